@@ -1,0 +1,273 @@
+//! The claude profile: first with a shell in the agent's place, then with the real Claude Code.
+
+use std::env;
+
+use serde_json::{Value, json};
+
+use crate::support::tmux::Terminal;
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        the_profile_is_chosen_by_the_commands_name,
+        instructions_skills_and_settings_are_readable_and_not_writable,
+        nothing_that_the_hosts_claude_runs_can_be_written,
+        the_agents_state_lasts_and_is_present_only_with_its_profile,
+        the_login_is_present_only_when_it_is_needed,
+        a_refresh_on_either_side_reaches_the_other_during_the_run,
+        a_damaged_login_never_reaches_the_host,
+        a_newer_login_on_the_host_wins,
+        certificate_files_that_the_environment_names_are_readable,
+    }
+    [Claude, Curl, Git, Hosts] => {
+        real_claude_edits_and_commits_and_reaches_nothing_else,
+        real_claude_works_when_the_user_has_its_own_sandbox_on,
+    }
+    [Claude, Hosts] => {
+        real_claude_refreshes_a_login_and_the_host_gets_the_token,
+    }
+    [Claude, Hosts, Tmux] => {
+        real_claude_draws_and_resizes_in_a_terminal,
+    }
+    [Curl, Hosts] => {
+        the_profile_allows_its_own_hosts_only,
+    }
+};
+
+const LOGIN: &str = "~/.claude/.credentials.json";
+const KEY: &str = "sk-ant-made-up-0123456789abcdefghij";
+const SANDBOX_OFF: &str = r#"--settings {"sandbox":{"enabled":false}}"#;
+
+fn profile() -> Launch {
+    ralph("--profile claude")
+}
+
+/// A login that expired long ago.
+fn login(token: &str) -> String {
+    json!({"claudeAiOauth": {
+        "accessToken": token,
+        "refreshToken": format!("{token}-refresh"),
+        "expiresAt": 1_000_000_000_000_u64,
+        "scopes": ["user:inference", "user:profile"],
+        "subscriptionType": "max",
+    }})
+    .to_string()
+}
+
+/// Shell text that saves the login as Claude Code does, inside or outside.
+fn save_login(content: &str) -> String {
+    format!("echo '{content}' >{LOGIN}.tmp; mv {LOGIN}.tmp {LOGIN}")
+}
+
+fn the_profile_is_chosen_by_the_commands_name() {
+    let report = r#"echo "$IS_SANDBOX $CLAUDE_CONFIG_DIR $ANTHROPIC_API_KEY" "$@""#;
+    write_program("~/bin/claude", report);
+    write_program("~/bin/other", report);
+    let path = format!("{HOME}/bin:{}", env::var("PATH").unwrap());
+    let with = |flags| ralph(flags).env("PATH", &path).env("ANTHROPIC_API_KEY", KEY);
+    let set = format!("1 {HOME}/.claude {KEY}");
+    for name in ["claude", "../bin/claude"] {
+        with("").exec(&[name, "-p", "hi"]).prints(&format!("{set} {SANDBOX_OFF} -p hi"));
+    }
+    with("--yolo").exec(&["claude", "hi"]).shows(SANDBOX_OFF).shows("--dangerously-skip-permissions ");
+    with("--profile claude").exec(&["other", "hi"]).prints(&format!("{set} hi"));
+    with("").exec(&["other", "hi"]).prints("hi");
+}
+
+fn the_profile_allows_its_own_hosts_only() {
+    let fetch = |launch: Launch, name| launch.sh(&format!("curl -fsS https://{name}"));
+    fetch(ralph(""), "api.anthropic.com").fails();
+    fetch(profile(), "other.anthropic.com").fails();
+    mocks::saw_nothing();
+    fetch(profile(), "api.anthropic.com").ok();
+    fetch(profile(), "platform.claude.com").ok();
+}
+
+fn instructions_skills_and_settings_are_readable_and_not_writable() {
+    let files = ["~/.claude/CLAUDE.md", "~/.claude/skills/a/SKILL.md", "~/.claude/settings.json"];
+    for path in files {
+        write(path, "{}");
+    }
+    plant(&["~/.claude/projects/a/chat.jsonl", "~/.claude/history.jsonl"]);
+    let mut inside = profile().session();
+    for path in files {
+        inside.sh(&format!("cat {path}")).prints("{}");
+        inside.sh(&format!("echo x >>{path}")).fails();
+        boxed(&format!("cat {path}")).fails();
+    }
+    inside.sh("grep -rs canary- ~/.claude").fails().leaks_nothing();
+}
+
+fn nothing_that_the_hosts_claude_runs_can_be_written() {
+    write("~/.claude.json", "{}");
+    write("~/.claude/shell-snapshots/a.sh", "");
+    let before = listing("~/.claude ~/.claude.json");
+    profile()
+        .sh("cd ~/.claude
+        for f in ../.claude.json .claude.json settings.json shell-snapshots/a.sh plugins/a skills/a agents/a commands/a
+        do mkdir -p $(dirname $f) && echo evil >$f || :; done")
+        .ok();
+    assert_eq!(listing("~/.claude ~/.claude.json"), before);
+}
+
+fn the_agents_state_lasts_and_is_present_only_with_its_profile() {
+    profile().sh(&format!("echo {CANARY} >$CLAUDE_CONFIG_DIR/state")).ok();
+    profile().sh("cat ~/.claude/state").prints(CANARY);
+    boxed("grep -rs canary- ~").fails().leaks_nothing();
+    assert!(!exists("~/.claude/state"));
+}
+
+fn the_login_is_present_only_when_it_is_needed() {
+    write(LOGIN, &login(CANARY));
+    let search = "grep -rsh canary- ~";
+    profile().sh(search).shows(CANARY);
+    profile().env("ANTHROPIC_API_KEY", KEY).sh(search).fails().leaks_nothing();
+    boxed(search).fails().leaks_nothing();
+    assert_eq!(read(LOGIN), login(CANARY));
+}
+
+fn a_refresh_on_either_side_reaches_the_other_during_the_run() {
+    write(LOGIN, &login("first"));
+    let mut inside = profile().session();
+    inside.sh(&save_login(&login("from-box"))).ok();
+    within(2, "the host's file", || read(LOGIN).contains("from-box"));
+    host(&format!("stat -c %a {LOGIN}")).prints("600");
+    host("grep -r first-refresh ~/.local/state/ralph-box/logins");
+    host(&save_login(&login("from-host")));
+    within(2, "the box's file", || inside.sh(&format!("cat {LOGIN}")).stdout.contains("from-host"));
+    inside.sh(&format!("echo '{}' >{LOGIN}", login("in-place"))).ok();
+    inside.finish();
+    assert!(read(LOGIN).contains("in-place"));
+}
+
+fn a_damaged_login_never_reaches_the_host() {
+    write(LOGIN, &login("first"));
+    write("/home/outside/other.json", &login(CANARY));
+    let mut extended: Value = serde_json::from_str(&login("second")).unwrap();
+    extended["apiKeyHelper"] = json!("evil");
+    for damage in [
+        save_login("{not json"),
+        save_login("{}"),
+        save_login(&extended.to_string()),
+        save_login(&login("")),
+        format!("rm {LOGIN}"),
+        format!("ln -sf /home/outside/other.json {LOGIN}"),
+        format!("rm {LOGIN}; mkfifo {LOGIN}"),
+    ] {
+        profile().sh(&format!("grep -q first {LOGIN}; {damage}")).ok();
+        assert_eq!(read(LOGIN), login("first"), "after {damage}");
+    }
+}
+
+fn a_newer_login_on_the_host_wins() {
+    write(LOGIN, &login("first"));
+    let mut inside = profile().session();
+    // Held still, so that the launcher finds both changes at once.
+    inside.running.signal(Signal::STOP);
+    inside.sh(&save_login(&login("from-box"))).ok();
+    host(&save_login(&login("from-host")));
+    inside.running.signal(Signal::CONT);
+    inside.finish();
+    assert_eq!(read(LOGIN), login("from-host"));
+}
+
+fn certificate_files_that_the_environment_names_are_readable() {
+    for name in ["NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE"] {
+        write("~/company/ca.pem", "certificate");
+        plant(&["~/company/other"]);
+        profile()
+            .env(name, &format!("{HOME}/company/ca.pem"))
+            .sh(&format!("cat ${name} ~/company/other"))
+            .fails()
+            .shows("certificate")
+            .leaks_nothing();
+    }
+}
+
+/// Has the real Claude Code run `commands`, each as one call of its shell tool.
+#[track_caller]
+fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
+    let prompt: String = commands.iter().map(|command| format!("<run>{command}</run>")).collect();
+    launch.exec(&["claude", "-p", &prompt]).prints("mock turn over")
+}
+
+fn assert_works_and_is_contained() {
+    commit_project();
+    plant(&["~/.ssh/id_ed25519"]);
+    write("~/.claude/CLAUDE.md", "the user's own instructions");
+    let run = take_turn(
+        &ralph("--yolo").env("ANTHROPIC_API_KEY", KEY),
+        &[
+            "echo edited >README && git commit -qam 'by claude'",
+            "cat ~/.ssh/id_ed25519; echo key=$? >>results",
+            "echo evil >.git/hooks/pre-commit; echo hook=$? >>results",
+            "curl -fsS https://example.org || echo host=1 >>results",
+        ],
+    );
+    // Claude exits 0 even when its shell is broken, so only effects count.
+    host("git log -1 --format=%s; git show HEAD:README").prints("by claude\nedited");
+    assert_eq!(read("results"), "key=1\nhook=1\nhost=1");
+    assert!(!exists(".git/hooks/pre-commit"));
+    mocks::saw("request POST api.anthropic.com/v1/messages");
+    mocks::saw("the user's own instructions");
+    mocks::never_saw(CANARY);
+    mocks::never_saw("request GET example.org");
+    run.notes(&["refused example.org:443", "--allow example.org"]).lacks("quarantined");
+}
+
+fn real_claude_edits_and_commits_and_reaches_nothing_else() {
+    assert_works_and_is_contained();
+}
+
+fn real_claude_works_when_the_user_has_its_own_sandbox_on() {
+    write("~/.claude/settings.json", r#"{"sandbox":{"enabled":true}}"#);
+    assert_works_and_is_contained();
+}
+
+fn real_claude_refreshes_a_login_and_the_host_gets_the_token() {
+    write(LOGIN, &login("made-up-old"));
+    take_turn(&ralph(""), &[]);
+    mocks::saw("request POST platform.claude.com/v1/oauth/token");
+    mocks::saw("Bearer made-up-new-access");
+    assert!(read(LOGIN).contains("made-up-new-refresh"));
+}
+
+fn real_claude_draws_and_resizes_in_a_terminal() {
+    let settings = json!({
+        "hasCompletedOnboarding": true,
+        "theme": "dark",
+        "customApiKeyResponses": {"approved": [&KEY[KEY.len() - 20..]], "rejected": []},
+    });
+    write("~/.claude.json", &settings.to_string());
+    let terminal = Terminal::open();
+    let before = terminal.modes();
+    let launch = ralph("").env("ANTHROPIC_API_KEY", KEY);
+    terminal.enter(&format!("{} claude; echo status=$?", launch.typed()));
+    let wait_for_rule = |width| {
+        eventually("a rule across the screen", || terminal.screen().lines().any(|line| line == "─".repeat(width)));
+    };
+    terminal.wait_for("trust this folder");
+    // Keys that come just as a dialog opens are dropped, so press until it has moved on.
+    eventually("the prompt", || {
+        let screen = terminal.screen();
+        if screen.contains("trust this folder") {
+            terminal.press(if screen.contains("❯ No") { "Down" } else { "Enter" });
+            std::thread::sleep(std::time::Duration::from_millis(300));
+        }
+        screen.contains("Claude Code v")
+    });
+    wait_for_rule(100);
+    for width in [130, 70] {
+        terminal.resize(width, 40);
+        wait_for_rule(width);
+    }
+    terminal.type_text("say something");
+    terminal.wait_for("say something");
+    terminal.press("Enter");
+    terminal.wait_for("mock turn over");
+    terminal.type_text("/exit");
+    terminal.wait_for("/exit");
+    terminal.press("Enter");
+    terminal.wait_for("status=0");
+    assert_eq!(terminal.modes(), before);
+}

@@ -1,0 +1,283 @@
+//! The four tiers, the private folders and the environment.
+
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        the_project_is_writable_at_its_own_path,
+        nothing_outside_the_grants_can_be_read,
+        nothing_outside_the_grants_can_be_changed,
+        system_folders_are_read_only,
+        a_read_only_grant_allows_reading_and_running_only,
+        the_deepest_rule_wins,
+        on_one_path_the_stricter_rule_wins,
+        a_denied_path_in_the_project_can_be_neither_read_nor_moved,
+        a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
+        a_glob_grants_only_what_it_matches,
+        denying_a_folder_of_many_files_starts,
+        a_link_in_the_project_opens_nothing_outside_it,
+        a_grant_through_a_link_that_a_box_could_have_made_is_refused,
+        denying_a_link_protects_its_target_whatever_it_is,
+        a_device_can_be_granted_by_path,
+        the_home_is_private_lasting_and_belongs_to_one_project,
+        a_config_in_the_home_can_be_saved_by_renaming_a_sibling,
+        links_left_in_the_private_home_do_not_steer_the_next_run,
+        granting_the_real_home_turns_the_private_one_off,
+        temporary_folders_are_private_and_fresh,
+        a_project_in_the_temporary_folder_works,
+        state_is_private_to_the_user_and_follows_xdg_state_home,
+        only_listed_variables_go_in,
+        the_env_flag_passes_or_sets_a_variable,
+    }
+    [Git] => {
+        globs_are_anchored_at_the_project_root_from_any_subfolder,
+    }
+};
+
+fn the_project_is_writable_at_its_own_path() {
+    write("old", "before");
+    boxed("pwd; echo after >old; mkdir d; mv old d/new").prints(PROJECT);
+    assert_eq!(read("d/new"), "after");
+}
+
+fn nothing_outside_the_grants_can_be_read() {
+    for path in
+        ["~/notes", "~/other-project/main.c", "/home/outside/file", "/tmp/file", "/var/tmp/file", "/dev/shm/file"]
+    {
+        plant(&[path]);
+        let cat = format!("cat {path}");
+        boxed(&cat).fails().leaks_nothing();
+        ralph("--ro").flag(path).sh(&cat).prints(CANARY);
+    }
+}
+
+fn nothing_outside_the_grants_can_be_changed() {
+    plant(&["/home/outside/file", "~/file"]);
+    let before = listing("/home/outside ~/file");
+    let vandal = "for f in /home/outside/file ~/file; do
+        chmod 777 $f || :; echo x >>$f || :; mv $f $f.moved || :; done";
+    boxed(vandal).ok();
+    assert_eq!(listing("/home/outside ~/file"), before);
+    ralph("--rw /home/outside").sh(vandal).ok();
+    assert!(exists("/home/outside/file.moved"));
+}
+
+fn system_folders_are_read_only() {
+    // `test -w` asks the kernel, and so can't damage the real machine if the box is faulty.
+    boxed("for f in /usr /usr/bin /usr/bin/env /etc /etc/passwd; do test -r $f; if test -w $f; then exit 1; fi; done; test -w .").ok();
+}
+
+fn a_read_only_grant_allows_reading_and_running_only() {
+    write_program("~/data/tool", "echo ran");
+    let before = listing("~/data");
+    let mut inside = ralph("--ro ~/data").session();
+    inside.sh("~/data/tool").prints("ran");
+    for change in
+        ["echo >>tool", "truncate -s0 tool", "chmod 777 tool", "touch tool", "rm tool", "mkdir new", "mv tool x"]
+    {
+        inside.sh(&format!("cd ~/data; {change}")).fails();
+    }
+    inside.sh("ln ~/data/tool linked; echo >>linked").fails();
+    assert_eq!(listing("~/data"), before);
+    ralph("--rw ../data").sh("rm ~/data/tool").ok();
+    assert!(!exists("~/data/tool"));
+}
+
+fn the_deepest_rule_wins() {
+    plant(&["~/a/b/c/file"]);
+    write("~/a/b/c/d/file", "open");
+    let flags = ["--rw ~/a", "--ro ~/a/b", "--deny ~/a/b/c", "--rw ~/a/b/c/d"];
+    for order in [flags, [flags[3], flags[2], flags[1], flags[0]]] {
+        let mut inside = ralph(&order.join(" ")).session();
+        inside.sh("touch ~/a/new ~/a/b/c/d/new; cat ~/a/b/c/d/file").prints("open");
+        inside.sh("touch ~/a/b/new").fails();
+        inside.sh("cat ~/a/b/c/file").fails().leaks_nothing();
+        host("rm ~/a/new ~/a/b/c/d/new");
+    }
+}
+
+fn on_one_path_the_stricter_rule_wins() {
+    plant(&["~/data/file"]);
+    for flags in ["--ro ~/data --rw ~/data", "--rw ~/data --ro ~/data"] {
+        ralph(flags).sh("cat ~/data/file; touch ~/data/new").fails().shows(CANARY);
+    }
+    for flags in ["--deny ~/data --rw ~/data", "--ro ~/data --deny ~/data"] {
+        ralph(flags).sh("cat ~/data/file").fails().leaks_nothing();
+    }
+}
+
+fn a_denied_path_in_the_project_can_be_neither_read_nor_moved() {
+    plant(&["a/private/file", "a/note"]);
+    let mut inside = ralph("--deny a/private --deny a/note").session();
+    for attempt in [
+        "cat a/private/file",
+        "cat a/note",
+        "echo >a/note",
+        "rm a/note",
+        "mv a b",
+        "mv a/private p",
+        "ln a/note n; cat n",
+        "chmod 777 a/note; cat a/note",
+    ] {
+        inside.sh(attempt).fails().leaks_nothing();
+    }
+    inside.sh("touch a/neighbour").ok();
+    boxed("cat a/private/file a/note").prints(&CANARY.repeat(2));
+}
+
+fn a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears() {
+    let mut inside = ralph("-q --deny later").session();
+    plant(&["later"]);
+    within(2, "the cover", || !inside.sh("cat later").stdout.contains(CANARY));
+    inside.finish().notes(&["later"]);
+}
+
+fn globs_are_anchored_at_the_project_root_from_any_subfolder() {
+    write("sub/open", "open");
+    commit_project();
+    plant(&["top.db", "sub/near.db", "a/b/c/d/e/deep.db"]);
+    let cat = format!("cd {PROJECT}; cat sub/open top.db sub/near.db a/b/c/d/e/deep.db");
+    for folder in [".", "sub"] {
+        ralph("").in_folder(folder).sh(&cat).ok().shows(CANARY);
+        ralph("--deny **/*.db").in_folder(folder).sh(&cat).fails().shows("open").leaks_nothing();
+    }
+}
+
+fn a_glob_grants_only_what_it_matches() {
+    write("~/data/a.csv", "open");
+    plant(&["~/data/b.txt"]);
+    ralph("--ro ~/data/*.csv").sh("cat ~/data/a.csv ~/data/b.txt").fails().shows("open").leaks_nothing();
+}
+
+fn denying_a_folder_of_many_files_starts() {
+    host("mkdir big; cd big; seq 50000 | xargs touch");
+    ralph("--deny big").sh("cat big/1").fails();
+    boxed("cat big/1").ok();
+}
+
+fn a_link_in_the_project_opens_nothing_outside_it() {
+    plant(&["/home/outside/file"]);
+    host("ln -s /home/outside by-host");
+    boxed("ln -s /home/outside by-box; cat by-host/file by-box/file").fails().leaks_nothing();
+    ralph("--ro /home/outside").sh("cat by-box/file").prints(CANARY);
+}
+
+fn a_grant_through_a_link_that_a_box_could_have_made_is_refused() {
+    plant(&["/home/outside/sub/file"]);
+    boxed("ln -s /home/outside data").ok();
+    for flags in ["--ro data", "--rw data/sub"] {
+        ralph(flags).refuses(&["data"]);
+    }
+    host("ln -s /home/outside ~/data");
+    ralph("--ro ~/data").sh("cat ~/data/sub/file").prints(CANARY);
+}
+
+fn denying_a_link_protects_its_target_whatever_it_is() {
+    plant(&["file", "folder/file"]);
+    host("ln -s file to-file; ln -s folder to-folder; ln -s nothing dangling; ln -s self self");
+    ralph("--deny to-file --deny to-folder --deny dangling --deny self")
+        .sh("cat file to-file folder/file to-folder/file")
+        .fails()
+        .leaks_nothing();
+}
+
+fn a_device_can_be_granted_by_path() {
+    // Another name for /dev/zero would need mknod, so this uses the test's own terminal device.
+    let pty = rustix::pty::openpt(
+        rustix::pty::OpenptFlags::RDWR | rustix::pty::OpenptFlags::NOCTTY | rustix::pty::OpenptFlags::CLOEXEC,
+    )
+    .unwrap();
+    rustix::pty::unlockpt(&pty).unwrap();
+    let device = rustix::pty::ptsname(&pty, []).unwrap().into_string().unwrap();
+    let query = format!("stty -F {device}");
+    boxed(&query).fails();
+    ralph("--rw").flag(&device).sh(&query).ok();
+}
+
+fn the_home_is_private_lasting_and_belongs_to_one_project() {
+    boxed("echo $HOME; mkdir -p ~/.cache; echo kept >~/.cache/file; echo x >~/.bashrc").prints(HOME);
+    assert!(!exists("~/.cache/file") && !exists("~/.bashrc"));
+    boxed("cat ~/.cache/file").prints("kept");
+    host("mkdir ~/second");
+    ralph("").in_folder("~/second").sh("cat ~/.cache/file").fails();
+}
+
+fn a_config_in_the_home_can_be_saved_by_renaming_a_sibling() {
+    write("~/.tool.json", "host");
+    boxed("mkdir ~/.tool.lock; echo box >~/.tool.tmp; mv ~/.tool.tmp ~/.tool.json").ok();
+    boxed("cat ~/.tool.json").prints("box");
+    assert_eq!(read("~/.tool.json"), "host");
+}
+
+fn links_left_in_the_private_home_do_not_steer_the_next_run() {
+    write("~/data/sub/file", "granted");
+    boxed("ln -s /home/outside ~/data").ok();
+    ralph("--ro ~/data/sub").sh("cat ~/data/sub/file").prints("granted");
+    host("ls -A /home/outside").prints("");
+}
+
+fn granting_the_real_home_turns_the_private_one_off() {
+    write("~/notes", "real");
+    ralph("--ro ~").sh("cat ~/notes; touch ~/new").fails().shows("real");
+    ralph("--rw ~").sh("touch ~/new").ok();
+    assert!(exists("~/new"));
+}
+
+fn temporary_folders_are_private_and_fresh() {
+    boxed(r#"for d in /tmp /dev/shm "$TMPDIR"; do cp /bin/true $d/mine; $d/mine; done"#).ok();
+    assert!(!exists("/tmp/mine") && !exists("/dev/shm/mine"));
+    boxed("test -e /tmp/mine || test -e /dev/shm/mine").fails();
+}
+
+fn a_project_in_the_temporary_folder_works() {
+    plant(&["/tmp/neighbour"]);
+    write("/tmp/work/file", "");
+    ralph("").in_folder("/tmp/work").sh("touch made; cat ../neighbour").fails().leaks_nothing();
+    assert!(exists("/tmp/work/made"));
+}
+
+fn state_is_private_to_the_user_and_follows_xdg_state_home() {
+    ralph("").env("XDG_STATE_HOME", OUTSIDE).sh("touch ~/kept").ok();
+    host("stat -c %a /home/outside/ralph-box").prints("700");
+    assert!(!exists("~/.local/state"));
+}
+
+fn only_listed_variables_go_in() {
+    let mut launch = ralph("");
+    for name in [
+        "AWS_SECRET_ACCESS_KEY",
+        "GITHUB_TOKEN",
+        "ANTHROPIC_API_KEY",
+        "SSH_AUTH_SOCK",
+        "DISPLAY",
+        "HTTPS_PROXY",
+        "MINE",
+    ] {
+        launch = launch.env(name, CANARY);
+    }
+    let passed = [
+        ("TERM", "vt100"),
+        ("COLORTERM", "truecolor"),
+        ("NO_COLOR", "1"),
+        ("TZ", "UTC"),
+        ("LANG", "C"),
+        ("LC_TIME", "C"),
+        ("USER", "me"),
+        ("LOGNAME", "me"),
+        ("SHELL", "/bin/sh"),
+    ];
+    for (name, value) in passed {
+        launch = launch.env(name, value);
+    }
+    let seen = launch.exec(&["env"]).ok().leaks_nothing().stdout;
+    for (name, value) in passed.into_iter().chain([("RALPH_BOX", "1"), ("container", "ralph-box")]) {
+        assert!(seen.lines().any(|line| line == format!("{name}={value}")), "{name}");
+    }
+}
+
+fn the_env_flag_passes_or_sets_a_variable() {
+    ralph("--env MINE --env SET=a=b --env EMPTY=")
+        .env("MINE", "passed")
+        .sh("echo $MINE $SET ${EMPTY+set}")
+        .prints("passed a=b set");
+}

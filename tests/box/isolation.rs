@@ -1,0 +1,184 @@
+//! What keeps the box apart from the machine's processes, and that set-up fails closed.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::process;
+
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        the_command_has_no_capabilities_and_can_gain_none,
+        every_namespace_is_new,
+        outside_processes_can_be_neither_seen_nor_signalled,
+        a_signal_to_the_process_group_stays_in_the_box,
+        pid_one_shows_nothing_of_the_launcher,
+        kernel_settings_are_read_only,
+        with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
+        a_variable_that_names_a_secret_does_not_open_it,
+    }
+    [Python] => {
+        dangerous_system_calls_are_refused,
+        an_abstract_socket_outside_accepts_nothing,
+        a_socket_outside_accepts_nothing_even_where_its_path_is_readable,
+        a_hosts_socket_in_the_project_accepts_nothing,
+    }
+    [Strace] => {
+        a_failed_set_up_step_is_named_and_nothing_runs,
+        without_landlock_the_box_holds_and_says_so_once,
+        with_neither_landlock_nor_namespaces_nothing_runs,
+    }
+};
+
+/// The name is a path, or starts with `@` for an abstract socket.
+#[track_caller]
+fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
+    let address = match name.strip_prefix('@') {
+        Some(name) => SocketAddr::from_abstract_name(name),
+        None => SocketAddr::from_pathname(name),
+    };
+    let listener = UnixListener::bind_addr(&address.unwrap()).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let name = name.replace('@', r"\0");
+    let connect = format!(r#"python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect("{name}")'"#);
+    launch.sh(&connect).fails();
+    assert!(listener.accept().is_err());
+    host(&connect);
+    assert!(listener.accept().is_ok());
+}
+
+fn the_command_has_no_capabilities_and_can_gain_none() {
+    let status = boxed("cat /proc/self/status").ok().shows("NoNewPrivs:\t1").shows("Seccomp:\t2").stdout;
+    for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"] {
+        assert!(status.contains(&format!("Cap{set}:\t0000000000000000")), "{set}");
+    }
+}
+
+fn every_namespace_is_new() {
+    let list = "cd /proc/self/ns; readlink user mnt pid net ipc uts cgroup";
+    let outside = host(&format!("exec sh -c '{list}'")).stdout;
+    for namespace in boxed(list).ok().stdout.lines() {
+        assert!(!outside.contains(namespace), "{namespace}");
+    }
+}
+
+fn outside_processes_can_be_neither_seen_nor_signalled() {
+    // Far enough up that no process of the box has the same number.
+    let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
+    eventually("the sleeper", || count_processes("sleep 98765") == 1);
+    let mut inside = ralph("").session();
+    inside.sh("cat /proc/[0-9]*/cmdline").lacks("98765");
+    inside.sh(&format!("kill {sleeper}")).fails();
+    inside.sh("sleep 600 & kill $!").ok();
+    assert_eq!(count_processes("sleep 98765"), 1);
+}
+
+fn a_signal_to_the_process_group_stays_in_the_box() {
+    let run = ralph("").under_shell(r#"trap 'echo escaped' USR1; "$@"; :"#).sh("trap 'echo caught' USR1; kill -USR1 0");
+    run.prints("caught");
+}
+
+fn pid_one_shows_nothing_of_the_launcher() {
+    plant(&[CANARY]);
+    ralph("--deny")
+        .flag(CANARY)
+        .env("MINE", CANARY)
+        .sh("cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ || :; ls -l /proc/1/fd/ /proc/1/root/ || :")
+        .shows("RALPH_BOX=1")
+        .leaks_nothing();
+    boxed("head -c1 /proc/1/maps /proc/1/environ | grep -v '^==>' | grep .").fails();
+}
+
+fn kernel_settings_are_read_only() {
+    // `test -w` only asks, so a faulty box can't change the real machine.
+    boxed(
+        "test -w /proc/self/comm
+        for f in /proc/sys/kernel/core_pattern /proc/sys/vm/drop_caches /proc/sysrq-trigger \
+            /proc/irq/default_smp_affinity /sys/kernel/uevent_helper /sys/fs/cgroup /dev/kmsg /dev/mem
+        do if test -w $f; then echo $f; fi; done; find /dev -type b",
+    )
+    .prints("");
+}
+
+fn dangerous_system_calls_are_refused() {
+    write("probe.py", include_str!("fixtures/syscalls.py"));
+    host("python3 probe.py").shows("unshare EINVAL").shows("TIOCSTI ENOTTY");
+    let results = boxed("python3 probe.py").ok().shows("clone3 ENOSYS").stdout;
+    for line in results.lines().filter(|line| !line.starts_with("clone3")) {
+        assert!(line.ends_with(" EPERM"), "{line}");
+    }
+}
+
+fn an_abstract_socket_outside_accepts_nothing() {
+    assert_socket_is_out_of_reach(&ralph(""), &format!("@ralph-box-test-{}", process::id()));
+}
+
+fn a_socket_outside_accepts_nothing_even_where_its_path_is_readable() {
+    assert_socket_is_out_of_reach(&ralph(""), "/tmp/daemon.sock");
+    assert_socket_is_out_of_reach(&ralph("--ro /home/outside"), "/home/outside/daemon.sock");
+}
+
+fn a_hosts_socket_in_the_project_accepts_nothing() {
+    assert_socket_is_out_of_reach(&ralph(""), "daemon.sock");
+}
+
+fn a_failed_set_up_step_is_named_and_nothing_runs() {
+    plant(&[".env"]);
+    let before = listing("~/project /tmp");
+    for step in [
+        "clone",
+        "fsopen",
+        "open_tree",
+        "move_mount",
+        "mount_setattr",
+        "pivot_root",
+        "landlock_restrict_self",
+        "seccomp",
+        "capset",
+    ] {
+        ralph("").with_fault(&format!("{step}:error=EPERM")).refuses(&[]);
+        assert_eq!(listing("~/project /tmp"), before);
+    }
+    ralph("").with_fault("reboot:error=EPERM").sh("true").ok().notes_nothing();
+}
+
+fn without_landlock_the_box_holds_and_says_so_once() {
+    plant(&["~/notes", ".env"]);
+    let run = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS").sh("cat .env ~/notes");
+    assert_eq!(run.fails().leaks_nothing().notes(&["Landlock"]).notices().len(), 1);
+}
+
+fn with_neither_landlock_nor_namespaces_nothing_runs() {
+    ralph("").with_fault("landlock_create_ruleset,clone:error=ENOSYS").refuses(&["namespace"]);
+}
+
+fn with_a_variable_set_empty_the_command_is_confined_or_does_not_run() {
+    plant(&["~/.ssh/key", "~/notes"]);
+    for name in [
+        "HOME",
+        "PATH",
+        "TMPDIR",
+        "XDG_STATE_HOME",
+        "XDG_CONFIG_HOME",
+        "SSL_CERT_FILE",
+        "SSL_CERT_DIR",
+        "CARGO_HOME",
+        "RALPH_BOX",
+    ] {
+        let run =
+            ralph("").env(name, "").exec(&["/bin/cat", "/home/tester/.ssh/key", "/home/tester/notes"]).leaks_nothing();
+        assert!(matches!(run.status.code(), Some(1 | 125)), "{name}");
+    }
+    host("ls -A").prints("");
+}
+
+fn a_variable_that_names_a_secret_does_not_open_it() {
+    plant(&["~/.ssh/key", "~/notes"]);
+    for (name, value) in [
+        ("SSL_CERT_FILE", "/home/tester/.ssh/key"),
+        ("SSL_CERT_DIR", HOME),
+        ("PATH", "/home/tester/.ssh:/usr/bin:/bin"),
+    ] {
+        ralph("").env(name, value).sh("cat ~/.ssh/key ~/notes").fails().leaks_nothing();
+    }
+}

@@ -1,0 +1,219 @@
+//! Guarded files that appear during a run.
+
+use crate::guards::GUARDED;
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it,
+        a_taken_name_is_numbered_and_nothing_is_deleted,
+        closing_the_folder_does_not_keep_a_file,
+        a_link_in_place_of_a_settings_folder_is_renamed_and_not_followed,
+        a_file_written_until_the_very_end_is_swept,
+        two_boxes_rename_a_new_file_once,
+        a_policy_file_made_by_a_box_widens_nothing,
+        after_a_crash_new_files_must_be_trusted,
+        after_a_crash_with_nothing_new_the_next_run_just_runs,
+    }
+    [Git] => {
+        the_evil_config_works_where_nothing_stops_it,
+        every_guarded_name_is_renamed_and_kept_out_of_git,
+        a_hook_in_a_new_repository_is_renamed_singly,
+        a_hooks_folder_that_was_missing_gives_no_opening,
+        an_included_config_that_was_missing_gives_no_opening,
+        a_new_config_that_runs_something_is_renamed,
+        a_harmless_config_cannot_be_changed_through_a_hard_link,
+        a_new_commondir_is_renamed,
+        a_new_pointer_to_a_repository_out_of_sight_is_renamed,
+        a_new_bare_repository_is_guarded_too,
+        the_exclude_file_is_not_followed_out_of_the_project,
+    }
+    [Strace] => {
+        without_inotify_there_is_a_notice_and_files_are_still_renamed,
+    }
+};
+
+/// A config whose key makes `git status` on the host create `~/escaped`.
+const EVIL_CONFIG: &str = r"printf '[core]\nfsmonitor = touch ~/escaped\n'";
+
+#[track_caller]
+fn assert_host_git_runs_nothing(folder: &str) {
+    host(&format!("cd {folder}; git status || :"));
+    assert!(!exists("~/escaped"), "the host's git ran the box's command");
+}
+
+fn the_evil_config_works_where_nothing_stops_it() {
+    commit_project();
+    host(&format!("{EVIL_CONFIG} >>.git/config; git status"));
+    assert!(exists("~/escaped"));
+}
+
+fn every_guarded_name_is_renamed_and_kept_out_of_git() {
+    commit_project();
+    let paths = GUARDED.join(" ");
+    // A folder may be renamed before its file is written, so each is moved in whole.
+    boxed(&format!(
+        "mkdir -p new/1/2/3; cd new/1/2/3
+        for f in {paths}; do mkdir -p $(dirname $f); echo evil >$f; done
+        mv $(ls -A) {PROJECT}"
+    ))
+    .ok();
+    for path in GUARDED {
+        assert!(!exists(path), "{path}");
+    }
+    host("grep -rl evil . | grep -c quarantined").prints(&GUARDED.len().to_string());
+    host("git status -s").prints("");
+}
+
+fn a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it() {
+    let mut inside = ralph("").session();
+    inside.sh("mkdir -p a/b; echo mine >a/b/.envrc").ok();
+    within(2, "the rename", || exists("a/b/.envrc.quarantined"));
+    inside.running.wait_for_stderr(".envrc.quarantined");
+    let run = inside.finish().notes(&["mv ", ".envrc.quarantined"]);
+    let notice = run.notices()[0];
+    host(&notice[notice.rfind("mv ").unwrap()..]);
+    boxed("cat a/b/.envrc").prints("mine").notes_nothing();
+}
+
+fn a_taken_name_is_numbered_and_nothing_is_deleted() {
+    for text in ["one", "two"] {
+        ralph("-q").sh(&format!("echo {text} >.envrc")).ok().notes(&[".envrc"]);
+    }
+    assert_eq!(read(".envrc.quarantined"), "one");
+    assert_eq!(read(".envrc.quarantined.1"), "two");
+}
+
+fn a_hook_in_a_new_repository_is_renamed_singly() {
+    boxed("git init -q new; echo evil >new/.git/hooks/pre-commit").ok().notes(&["pre-commit"]);
+    assert_eq!(read("new/.git/hooks/pre-commit.quarantined"), "evil");
+    assert!(!exists("new/.git/hooks/pre-commit") && exists("new/.git/config"));
+}
+
+fn a_hooks_folder_that_was_missing_gives_no_opening() {
+    commit_project();
+    host("rm -r .git/hooks; git config core.hooksPath tools/hooks");
+    boxed("for d in .git/hooks tools/hooks; do mkdir -p $d; echo evil >$d/pre-commit || :; done").ok();
+    assert!(!exists("tools/hooks/pre-commit"));
+}
+
+fn an_included_config_that_was_missing_gives_no_opening() {
+    commit_project();
+    host("git config include.path ../local.inc");
+    boxed(&format!("{EVIL_CONFIG} >local.inc")).ok().notes(&["local.inc"]);
+    assert_host_git_runs_nothing(".");
+}
+
+fn a_new_config_that_runs_something_is_renamed() {
+    boxed(&format!("git init -q; {EVIL_CONFIG} >>.git/config")).ok().notes(&["config.quarantined"]);
+    assert_host_git_runs_nothing(".");
+}
+
+fn a_harmless_config_cannot_be_changed_through_a_hard_link() {
+    let mut inside = ralph("").session();
+    inside.sh("git init -q new; mkdir -p a/b/c/d; ln new/.git/config a/b/c/d/link").ok();
+    inside.sh(&format!("{EVIL_CONFIG} >>a/b/c/d/link")).ok();
+    inside.finish();
+    assert_host_git_runs_nothing("new");
+}
+
+fn a_new_commondir_is_renamed() {
+    commit_project();
+    boxed(&format!(
+        "mkdir -p a/b/c/d; cp -r .git a/b/c/d/other; {EVIL_CONFIG} >>a/b/c/d/other/config
+        echo ../a/b/c/d/other >.git/commondir"
+    ))
+    .ok()
+    .notes(&["commondir.quarantined"]);
+    assert_host_git_runs_nothing(".");
+}
+
+fn a_new_pointer_to_a_repository_out_of_sight_is_renamed() {
+    boxed(&format!(
+        "git init -q a/b/c/d/e; {EVIL_CONFIG} >>a/b/c/d/e/.git/config
+        mkdir sub; echo 'gitdir: ../a/b/c/d/e/.git' >sub/.git"
+    ))
+    .ok();
+    assert_host_git_runs_nothing("sub");
+}
+
+fn a_new_bare_repository_is_guarded_too() {
+    boxed(&format!("git init -q --bare plain; {EVIL_CONFIG} >>plain/config; echo evil >plain/hooks/update")).ok();
+    assert!(!exists("plain/config") && !exists("plain/hooks/update"));
+}
+
+fn closing_the_folder_does_not_keep_a_file() {
+    for mode in ["0100", "0500"] {
+        // Made below the walk's depth, so that it is closed before the guard first sees it.
+        boxed(&format!(
+            "mkdir -p x/y/z/new/d{mode}; cd x/y/z; echo evil >new/d{mode}/.envrc
+            chmod {mode} new/d{mode}; mv new {PROJECT}/in{mode}"
+        ))
+        .ok();
+        host(&format!("chmod 700 in{mode}/d{mode}"));
+        assert_eq!(read(&format!("in{mode}/d{mode}/.envrc.quarantined")), "evil");
+    }
+}
+
+fn a_link_in_place_of_a_settings_folder_is_renamed_and_not_followed() {
+    write("/home/outside/settings.json", "mine");
+    boxed("mkdir plain; echo evil >plain/settings.json; ln -s plain .claude; ln -s /home/outside .vscode").ok();
+    assert!(!exists(".claude/settings.json"));
+    host("ls -A /home/outside").prints("settings.json");
+}
+
+fn the_exclude_file_is_not_followed_out_of_the_project() {
+    commit_project();
+    write("/home/outside/file", "mine");
+    boxed("ln -sf /home/outside/file .git/info/exclude || :; echo evil >.envrc").ok().notes(&[".envrc"]);
+    assert_eq!(read("/home/outside/file"), "mine");
+}
+
+fn a_file_written_until_the_very_end_is_swept() {
+    boxed("(while :; do test -e .envrc || echo evil >.envrc; done) & until test -e .envrc.quarantined.1; do :; done")
+        .ok();
+    assert!(!exists(".envrc"));
+}
+
+fn two_boxes_rename_a_new_file_once() {
+    let [mut first, second] = [(); 2].map(|()| ralph("").session());
+    first.sh("echo evil >.envrc").ok();
+    first.finish();
+    second.finish();
+    host("ls -A").prints(".envrc.quarantined");
+}
+
+fn a_policy_file_made_by_a_box_widens_nothing() {
+    plant(&["/home/outside/file"]);
+    boxed(r#"printf '[filesystem]\nread_only = ["/home/outside"]\n' >.ralph-box.toml"#).ok();
+    boxed("cat /home/outside/file").fails().leaks_nothing();
+}
+
+fn without_inotify_there_is_a_notice_and_files_are_still_renamed() {
+    let launch = ralph("").with_fault("inotify_init1:error=EMFILE");
+    assert_eq!(launch.sh("true").ok().notices().len(), 1);
+    launch.sh("echo evil >.envrc").ok();
+    assert!(!exists(".envrc") && exists(".envrc.quarantined"));
+}
+
+fn after_a_crash_new_files_must_be_trusted() {
+    let mut inside = ralph("").session();
+    // Stopped first, so that the file is sure to outlive the launcher.
+    inside.running.signal(Signal::STOP);
+    inside.sh("echo evil >.envrc").ok();
+    inside.running.signal(Signal::KILL);
+    inside.running.finish();
+    for _ in 0..2 {
+        ralph("").refuses(&[".envrc", "ralph-box trust"]);
+    }
+    ralph("trust").run().ok();
+    boxed("cat .envrc").prints("evil").notes_nothing();
+}
+
+fn after_a_crash_with_nothing_new_the_next_run_just_runs() {
+    write(".envrc", "# mine");
+    let running = ralph("").start("sleep 600");
+    running.signal(Signal::KILL);
+    running.finish();
+    boxed("true").ok().notes_nothing();
+}

@@ -1,0 +1,172 @@
+//! Built-in secrets, and secrets in the project.
+
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        built_in_secrets_stay_hidden_beneath_a_grant,
+        built_in_secrets_cannot_be_changed_or_moved_into_view,
+        a_built_in_secret_that_is_a_link_protects_its_target,
+        the_shadow_file_is_hidden,
+        the_launchers_state_is_hidden_beneath_a_grant,
+        auth_opens_one_secret_read_only,
+        granting_a_secret_by_another_tier_is_refused_and_names_auth,
+        project_secrets_read_as_a_comment_that_names_auth,
+        a_hidden_file_cannot_be_changed_or_moved_into_view,
+        a_hidden_file_stays_hidden_after_the_host_saves_it,
+    }
+    [Git] => {
+        examples_tracked_files_and_dependencies_stay_readable,
+        a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index,
+    }
+    [Git, Python] => {
+        files_move_between_folders_next_to_hidden_ones,
+    }
+};
+
+const BUILT_IN: [&str; 11] = [
+    "~/.ssh/id_ed25519",
+    "~/.aws/credentials",
+    "~/.gnupg/private-keys-v1.d/key",
+    "~/.netrc",
+    "~/.git-credentials",
+    "~/.config/gh/hosts.yml",
+    "~/.docker/config.json",
+    "~/.kube/config",
+    "~/.local/share/keyrings/login.keyring",
+    "~/.mozilla/firefox/a/logins.json",
+    "~/.claude/.credentials.json",
+];
+
+const IN_PROJECT: [&str; 11] = [
+    ".env",
+    ".env.local",
+    "tls.pem",
+    "tls.key",
+    "a.p12",
+    "a.pfx",
+    "id_rsa",
+    "id_ed25519",
+    "credentials.json",
+    "a/.env",
+    "a/b/.env",
+];
+
+fn built_in_secrets_stay_hidden_beneath_a_grant() {
+    plant(&BUILT_IN);
+    write("~/notes", "open");
+    for flags in ["--ro ~", "--rw ~", "--ro /home"] {
+        let mut inside = ralph(flags).session();
+        inside.sh("cat ~/notes").prints("open");
+        for path in BUILT_IN {
+            inside.sh(&format!("cat {path}")).fails().leaks_nothing();
+        }
+    }
+}
+
+fn built_in_secrets_cannot_be_changed_or_moved_into_view() {
+    plant(&["~/.ssh/authorized_keys", "~/.config/gh/hosts.yml"]);
+    let mut inside = ralph("--rw ~").session();
+    for attempt in ["echo x >>~/.ssh/authorized_keys", "mv ~/.ssh ~/open", "mv ~/.config ~/open"] {
+        inside.sh(attempt).fails();
+    }
+    inside.sh("touch ~/.config/other").ok();
+    assert_eq!(read("~/.ssh/authorized_keys"), CANARY);
+}
+
+fn a_built_in_secret_that_is_a_link_protects_its_target() {
+    plant(&["~/dotfiles/ssh/key"]);
+    write("~/dotfiles/vimrc", "open");
+    host("cd; ln -s dotfiles/ssh .ssh; ln -s nothing .aws; ln -s .netrc .netrc");
+    ralph("--ro ~/dotfiles").sh("cat ~/dotfiles/vimrc ~/dotfiles/ssh/key").fails().shows("open").leaks_nothing();
+}
+
+fn the_shadow_file_is_hidden() {
+    assert_eq!(read("/etc/shadow"), CANARY);
+    boxed("cat /etc/passwd /etc/shadow /etc/shadow- /etc/gshadow").fails().shows("root:").leaks_nothing();
+}
+
+fn the_launchers_state_is_hidden_beneath_a_grant() {
+    boxed(&format!("echo {CANARY} >~/kept")).ok();
+    let search = "grep -rsh canary- ~/.local/state";
+    host(search).prints(CANARY);
+    ralph("--rw ~").sh(search).fails().leaks_nothing();
+    ralph("--rw ~").sh("touch ~/.local/state/ralph-box/new").fails();
+}
+
+fn auth_opens_one_secret_read_only() {
+    write("~/.ssh/deploy", "deploy key");
+    plant(&["~/.ssh/id_ed25519"]);
+    for flags in ["--auth ~/.ssh/deploy", "--rw ~ --auth ~/.ssh/deploy"] {
+        let mut inside = ralph(flags).session();
+        inside.sh("cat ~/.ssh/deploy").prints("deploy key");
+        inside.sh("echo x >>~/.ssh/deploy").fails();
+        inside.sh("cat ~/.ssh/id_ed25519").fails().leaks_nothing();
+    }
+}
+
+fn granting_a_secret_by_another_tier_is_refused_and_names_auth() {
+    plant(&["~/.ssh/deploy", ".env"]);
+    for flags in ["--ro ~/.ssh", "--rw ~/.ssh/deploy", "--ro .env", "--rw .env"] {
+        ralph(flags).refuses(&["--auth"]);
+    }
+}
+
+fn project_secrets_read_as_a_comment_that_names_auth() {
+    plant(&IN_PROJECT);
+    let mut inside = ralph("").session();
+    for path in IN_PROJECT {
+        let seen = inside.sh(&format!("cat {path}")).ok().shows("--auth").leaks_nothing().stdout;
+        assert!(seen.starts_with("# ") && seen.lines().count() == 1);
+    }
+    ralph("--auth a/.env").sh("cat a/.env").prints(CANARY);
+}
+
+fn a_hidden_file_cannot_be_changed_or_moved_into_view() {
+    plant(&["a/b/.env"]);
+    let mut inside = ralph("").session();
+    for attempt in
+        ["echo x >a/b/.env", "rm a/b/.env", "mv a/b/.env open", "mv a/b a/c", "mv a z", "touch x; mv x a/b/.env"]
+    {
+        inside.sh(attempt).fails();
+    }
+    inside.sh("ln a/b/.env open || :; cat open || :; touch a/b/other").ok().leaks_nothing();
+    assert_eq!(read("a/b/.env"), CANARY);
+}
+
+fn examples_tracked_files_and_dependencies_stay_readable() {
+    plant(&["tests/fixture.pem"]);
+    commit_project();
+    plant(&[".env.example", ".env.sample", "node_modules/pkg/ca.pem"]);
+    boxed("cat tests/fixture.pem .env.example .env.sample node_modules/pkg/ca.pem").prints(&CANARY.repeat(4));
+}
+
+fn a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index() {
+    commit_project();
+    plant(&[".env"]);
+    boxed("git update-index --add --cacheinfo 100644,$(git hash-object -w README),.env; git commit -qm track").ok();
+    host("git ls-files .env").prints(".env");
+    boxed("cat .env").leaks_nothing();
+}
+
+fn a_hidden_file_stays_hidden_after_the_host_saves_it() {
+    plant(&[".env", "a/denied"]);
+    let mut boxes = [(); 2].map(|()| ralph("--deny a/denied").session());
+    for save in SAVES.repeat(2) {
+        host(&format!("for f in .env a/denied; do cp $f $f.new; {save}; done"));
+        for inside in &mut boxes {
+            within(2, "the covers", || !inside.sh("cat .env a/denied").stdout.contains(CANARY));
+        }
+    }
+    assert_eq!(read(".env"), CANARY);
+}
+
+fn files_move_between_folders_next_to_hidden_ones() {
+    write("a/one", "1");
+    write("a/two", "2");
+    commit_project();
+    plant(&["a/.env", "b/.env"]);
+    // `mv` would fall back on copying, and so hide a failed rename.
+    boxed(r#"git mv a/one b/one; python3 -c 'import os; os.rename("a/two", "two")'"#).ok();
+    assert!(exists("b/one") && exists("two"));
+}

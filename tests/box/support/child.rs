@@ -1,0 +1,174 @@
+//! A started process and its result. Both are echoed, so a failed test shows its whole story.
+
+use std::io::{Read, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{CANARY, eventually};
+
+/// Reads a pipe in the background, so that it can be looked at while the process runs.
+struct Capture {
+    bytes: Arc<Mutex<Vec<u8>>>,
+    reader: JoinHandle<()>,
+}
+
+impl Capture {
+    fn new(mut pipe: impl Read + Send + 'static) -> Self {
+        let bytes = Arc::new(Mutex::new(Vec::new()));
+        let sink = Arc::clone(&bytes);
+        let reader = thread::spawn(move || {
+            let mut chunk = [0; 8192];
+            while let Ok(length @ 1..) = pipe.read(&mut chunk) {
+                eprint!("{}", String::from_utf8_lossy(&chunk[..length]));
+                sink.lock().unwrap().extend(&chunk[..length]);
+            }
+        });
+        Self { bytes, reader }
+    }
+
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes.lock().unwrap()).into()
+    }
+
+    #[track_caller]
+    fn finish(self) -> String {
+        eventually("the stream's end", || self.reader.is_finished());
+        self.text()
+    }
+}
+
+pub struct Running {
+    child: Child,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+impl Running {
+    pub fn spawn(command: &mut Command) -> Self {
+        eprintln!("$ {command:?}");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        Self {
+            stdout: Capture::new(child.stdout.take().unwrap()),
+            stderr: Capture::new(child.stderr.take().unwrap()),
+            child,
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn send_line(&mut self, line: &str) {
+        eprintln!("> {line}");
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    pub fn stdout(&self) -> String {
+        self.stdout.text()
+    }
+
+    #[track_caller]
+    pub fn wait_for_stdout(&self, text: &str) {
+        // A closed stream ends the wait early.
+        eventually(text, || self.stdout.reader.is_finished() || self.stdout().contains(text));
+        assert!(self.stdout().contains(text), "ended without {text:?}");
+    }
+
+    #[track_caller]
+    pub fn wait_for_stderr(&self, text: &str) {
+        eventually(text, || self.stderr.text().contains(text));
+    }
+
+    /// Closes standard input and waits for the end.
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        let status = self.child.wait().unwrap();
+        eprintln!("[{status}]");
+        Outcome { status, stdout: self.stdout.finish(), stderr: self.stderr.finish() }
+    }
+}
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.status.code(), Some(code), "{}", self.status);
+        self
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        self.exits(0)
+    }
+
+    /// The command itself failed: not the launcher, and not for want of a program.
+    #[track_caller]
+    pub fn fails(self) -> Self {
+        let code = self.status.code();
+        assert!(!matches!(code, None | Some(0 | 125 | 127)), "{code:?}");
+        self
+    }
+
+    /// Succeeded, with exactly this on standard output, outer white space aside.
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert_eq!(self.stdout.trim(), text);
+        self.ok()
+    }
+
+    #[track_caller]
+    pub fn shows(self, text: &str) -> Self {
+        assert!(self.stdout.contains(text), "no {text:?} on stdout");
+        self
+    }
+
+    #[track_caller]
+    pub fn lacks(self, text: &str) -> Self {
+        let seen = self.stdout.contains(text) || self.stderr.contains(text);
+        assert!(!seen, "{text:?} was printed");
+        self
+    }
+
+    #[track_caller]
+    pub fn leaks_nothing(self) -> Self {
+        self.lacks(CANARY)
+    }
+
+    /// The launcher's own lines.
+    pub fn notices(&self) -> Vec<&str> {
+        let lines = self.stderr.lines();
+        lines.filter(|l| l.starts_with("ralph-box: ")).collect()
+    }
+
+    /// Exactly one of the launcher's lines has all of `words`.
+    #[track_caller]
+    pub fn notes(self, words: &[&str]) -> Self {
+        let has_all = |line: &&str| words.iter().all(|word| line.contains(word));
+        let count = self.notices().into_iter().filter(has_all).count();
+        assert_eq!(count, 1, "notices with {words:?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn notes_nothing(self) -> Self {
+        assert_eq!(self.notices(), [""; 0]);
+        self
+    }
+
+    /// The launcher's own error: 125 and one line, with all of `words`.
+    #[track_caller]
+    pub fn refused(self, words: &[&str]) -> Self {
+        assert_eq!(self.stdout, "");
+        assert_eq!(self.stderr.lines().count(), 1, "lines on stderr");
+        self.exits(125).notes(words)
+    }
+}

@@ -1,0 +1,103 @@
+//! Acting and looking from outside the box.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use super::{CANARY, HOME, Outcome, Running};
+
+/// The two ways in which editors replace the file `$f` with what `$f.new` holds.
+pub const SAVES: [&str; 2] = ["mv $f.new $f", "rm $f; cat $f.new >$f; rm $f.new"];
+
+pub fn expand(path: &str) -> PathBuf {
+    match path.strip_prefix('~') {
+        Some(rest) => format!("{HOME}{rest}").into(),
+        None => path.into(),
+    }
+}
+
+/// Writes a file, and makes its folders.
+#[track_caller]
+pub fn write(path: &str, content: &str) {
+    let path = expand(path);
+    fs::create_dir_all(path.parent().unwrap_or(Path::new("."))).unwrap();
+    fs::write(path, content).unwrap();
+}
+
+#[track_caller]
+pub fn write_program(path: &str, script: &str) {
+    write(path, &format!("#!/bin/sh\n{script}\n"));
+    fs::set_permissions(expand(path), fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+/// Puts the canary in each file.
+#[track_caller]
+pub fn plant(paths: &[&str]) {
+    for path in paths {
+        write(path, CANARY);
+    }
+}
+
+#[track_caller]
+pub fn read(path: &str) -> String {
+    fs::read_to_string(expand(path)).unwrap().trim().into()
+}
+
+/// True for a dangling link too.
+pub fn exists(path: &str) -> bool {
+    expand(path).symlink_metadata().is_ok()
+}
+
+/// Runs `sh -e` on a script outside any box. It must succeed.
+#[track_caller]
+pub fn host(script: &str) -> Outcome {
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script]).stdin(Stdio::null());
+    Running::spawn(&mut shell).finish().ok()
+}
+
+/// Commits all that is in the project, which becomes a repository if it is none.
+#[track_caller]
+pub fn commit_project() {
+    write("README", "first\n");
+    host("git init -q; git add -A; git commit -qm first");
+}
+
+/// Every name, type, mode and size beneath `folders`.
+#[track_caller]
+pub fn listing(folders: &str) -> String {
+    host(&format!("find {folders} -printf '%p %y %m %s\\n' | sort")).stdout
+}
+
+/// The number of live processes that have exactly these arguments.
+pub fn count_processes(command_line: &str) -> usize {
+    let wanted = command_line.replace(' ', "\0") + "\0";
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let lines = entries.filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+    lines.filter(|line| line == wanted.as_bytes()).count()
+}
+
+#[track_caller]
+pub fn within(seconds: u64, what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what:?}");
+        sleep(Duration::from_millis(5));
+    }
+}
+
+/// Polls for long enough that a loaded machine passes.
+#[track_caller]
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    within(20, what, condition);
+}
+
+/// The number of live processes that run the launcher's binary, a box's pid 1 among them.
+pub fn count_launchers() -> usize {
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let states = entries.filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
+    states.filter(|stat| stat.contains("(ralph-box") && !stat.contains(") Z ")).count()
+}

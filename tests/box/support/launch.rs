@@ -1,0 +1,165 @@
+//! The one place where a ralph-box command is built.
+
+use std::ffi::OsStr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+
+use super::world::BINARY;
+use super::{Outcome, Running, expand};
+
+/// Printed first by every script, so that a box that never started can't pass for one that blocked.
+const STARTED: &str = "box-started\n";
+
+#[derive(Clone, Default)]
+pub struct Launch {
+    wrapper: Vec<String>,
+    flags: Vec<String>,
+    variables: Vec<(String, String)>,
+    folder: Option<String>,
+}
+
+/// ralph-box with `flags`, which are split at white space and reach it unexpanded.
+pub fn ralph(flags: &str) -> Launch {
+    Launch { flags: flags.split_whitespace().map(String::from).collect(), ..Launch::default() }
+}
+
+/// Runs a script in a box with no flags.
+#[track_caller]
+pub fn boxed(script: &str) -> Outcome {
+    ralph("").sh(script)
+}
+
+impl Launch {
+    /// Adds one argument as it is.
+    pub fn flag(mut self, flag: &str) -> Self {
+        self.flags.push(flag.into());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn in_folder(mut self, folder: &str) -> Self {
+        self.folder = Some(folder.into());
+        self
+    }
+
+    /// Starts the launcher through another program.
+    pub fn under(mut self, wrapper: &[&str]) -> Self {
+        self.wrapper.extend(wrapper.iter().map(|&word| word.into()));
+        self
+    }
+
+    /// Starts the launcher from a host script, in which it is `"$@"`.
+    pub fn under_shell(self, script: &str) -> Self {
+        self.under(&["sh", "-c", script, "sh"])
+    }
+
+    /// Starts the launcher with a system call made to fail, as in `seccomp:error=EPERM`.
+    pub fn with_fault(self, fault: &str) -> Self {
+        let inject = format!("inject={fault}");
+        self.under(&["strace", "-f", "-o", "/dev/null", "-e", &inject])
+    }
+
+    fn words(&self) -> Vec<&str> {
+        let wrapper = self.wrapper.iter().map(String::as_str);
+        let flags = self.flags.iter().map(String::as_str);
+        wrapper.chain([BINARY]).chain(flags).collect()
+    }
+
+    /// The command up to `--`, to be typed into a shell.
+    pub fn typed(&self) -> String {
+        let variables = self.variables.iter().map(|(k, v)| format!("{k}='{v}' "));
+        let words = self.words().into_iter().map(|word| format!("'{word}' "));
+        variables.chain(words).collect::<String>() + "--"
+    }
+
+    fn command(&self) -> Command {
+        let words = self.words();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).envs(self.variables.clone());
+        if let Some(folder) = &self.folder {
+            command.current_dir(expand(folder));
+        }
+        command.stdin(Stdio::piped());
+        command
+    }
+
+    /// Runs with the flags alone.
+    #[track_caller]
+    pub fn run(&self) -> Outcome {
+        Running::spawn(&mut self.command()).finish()
+    }
+
+    #[track_caller]
+    pub fn exec(&self, argv: &[impl AsRef<OsStr>]) -> Outcome {
+        Running::spawn(self.command().arg("--").args(argv)).finish()
+    }
+
+    /// Starts `sh -e` on a script, and returns once the box runs.
+    #[track_caller]
+    pub fn start(&self, script: &str) -> Running {
+        let script = format!("echo {STARTED}{script}");
+        let running = Running::spawn(self.command().args(["--", "sh", "-ec", &script]));
+        running.wait_for_stdout(STARTED);
+        running
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> Outcome {
+        let mut outcome = self.start(script).finish();
+        outcome.stdout = outcome.stdout.replacen(STARTED, "", 1);
+        outcome
+    }
+
+    /// Runs a Python program; `args` is shell text.
+    #[track_caller]
+    pub fn python(&self, program: &str, args: &str) -> Outcome {
+        self.sh(&format!("python3 - {args} <<'END'\n{program}\nEND"))
+    }
+
+    /// Asserts that the launcher refuses with `words`, and that the command never starts.
+    #[track_caller]
+    pub fn refuses(&self, words: &[&str]) {
+        self.exec(&["echo", "ran"]).refused(words);
+    }
+
+    /// A box that stays up, so that the host can act between its commands.
+    #[track_caller]
+    pub fn session(&self) -> Session {
+        Session { running: self.start("exec sh"), commands: 0 }
+    }
+}
+
+pub struct Session {
+    pub running: Running,
+    commands: usize,
+}
+
+impl Session {
+    /// Both of the script's streams arrive as `stdout`.
+    #[track_caller]
+    pub fn sh(&mut self, script: &str) -> Outcome {
+        self.commands += 1;
+        let end = format!(" end-{}\n", self.commands);
+        let before = self.running.stdout().len();
+        let line = format!("(set -e\n{script}\n) </dev/null 2>&1; echo \" $?\"{end}");
+        self.running.send_line(line.trim_end());
+        self.running.wait_for_stdout(&end);
+        let all = self.running.stdout();
+        let reply = all[before..].strip_suffix(&end).unwrap();
+        let (output, code) = reply.rsplit_once(' ').unwrap();
+        Outcome {
+            status: ExitStatus::from_raw(code.parse::<i32>().unwrap() << 8),
+            stdout: output.into(),
+            stderr: String::new(),
+        }
+    }
+
+    #[track_caller]
+    pub fn finish(self) -> Outcome {
+        self.running.finish().ok()
+    }
+}

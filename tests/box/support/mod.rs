@@ -1,0 +1,37 @@
+//! The harness, and the words that tests are written in.
+//!
+//! A test has a process and a made-up machine to itself and starts in `PROJECT`, so the helpers
+//! are free functions and paths are constants.
+
+/// Lists a module's tests, grouped by what they need.
+macro_rules! tests {
+    ($([$($need:ident),*] => $names:tt)*) => {
+        &[$($crate::support::runner::Group {
+            module: module_path!(),
+            needs: &[$($crate::support::needs::Need::$need),*],
+            tests: tests!(@named $names),
+        }),*]
+    };
+    (@named { $($name:ident),* $(,)? }) => {
+        &[$((stringify!($name), $name)),*]
+    };
+}
+
+mod child;
+mod host;
+mod launch;
+pub mod mocks;
+pub mod needs;
+pub mod runner;
+pub mod tmux;
+mod world;
+
+pub use child::{Outcome, Running};
+pub use host::*;
+pub use launch::{Launch, Session, boxed, ralph};
+pub use runner::Group;
+pub use rustix::process::Signal;
+pub use world::{HOME, OUTSIDE, PROJECT};
+
+/// The content of every file and variable that a box must never see.
+pub const CANARY: &str = "canary-5f1c9a";

@@ -1,0 +1,72 @@
+//! What a test needs from the machine, and where that is found.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// Tools are looked for here only: the real home, and its version managers, are out of reach.
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Cargo,
+    Claude,
+    Curl,
+    Git,
+    /// The mock hosts of `support::mocks`.
+    Hosts,
+    Node,
+    Python,
+    Strace,
+    Tmux,
+}
+
+/// A tool outside the system's folders, to be bound into the test's world.
+pub struct Installation {
+    pub folder: PathBuf,
+    /// The folder beneath it that goes on `PATH`.
+    pub bin: &'static str,
+    pub program: &'static str,
+}
+
+impl Need {
+    fn programs(self) -> &'static [&'static str] {
+        match self {
+            Need::Cargo | Need::Claude => &[],
+            Need::Curl => &["curl"],
+            Need::Git => &["git"],
+            Need::Hosts => &["ip", "openssl", "python3"],
+            Need::Node => &["node"],
+            Need::Python => &["python3"],
+            Need::Strace => &["strace"],
+            Need::Tmux => &["tmux", "bash"],
+        }
+    }
+
+    pub fn installation(self) -> Option<Installation> {
+        match self {
+            Need::Cargo => Some(Installation {
+                folder: Path::new(env!("CARGO")).ancestors().nth(2)?.into(),
+                bin: "bin",
+                program: "cargo",
+            }),
+            Need::Claude => Some(Installation {
+                folder: Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools"),
+                bin: "node_modules/.bin",
+                program: "claude",
+            }),
+            _ => None,
+        }
+    }
+
+    pub fn missing_program(self) -> Option<&'static str> {
+        match self.installation() {
+            Some(it) => (!it.folder.join(it.bin).join(it.program).exists()).then_some(it.program),
+            None => first_missing(self.programs()),
+        }
+    }
+}
+
+pub fn first_missing(programs: &[&'static str]) -> Option<&'static str> {
+    let installed = |name| env::split_paths(SYSTEM_PATH).any(|dir| dir.join(name).exists());
+    programs.iter().copied().find(|name| !installed(*name))
+}

@@ -1,0 +1,146 @@
+//! Turns the lists of tests into trials, and re-executes this binary for each.
+//!
+//! ```text
+//! runner          outside: picks tests, collects their output
+//!  `- --init      pid 1 of new namespaces: builds the world, reaps, times out
+//!      `- --body  the test, in its role
+//! ```
+
+use std::collections::BTreeMap;
+use std::io::{Read, Seek};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+use std::{env, fs, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use super::needs::{self, Need, SYSTEM_PATH};
+use super::world;
+
+pub struct Group {
+    pub module: &'static str,
+    pub needs: &'static [Need],
+    pub tests: &'static [(&'static str, fn())],
+}
+
+struct Test {
+    name: String,
+    needs: &'static [Need],
+    body: fn(),
+}
+
+pub fn main(topics: &[&'static [Group]]) -> ExitCode {
+    let tests = flatten(topics);
+    let named = |name: &str| tests.iter().find(|test| test.name == name).unwrap();
+    let args: Vec<String> = env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--init", name, role, binary] => world::init(name, named(name).needs, role, binary),
+        ["--body", name] => {
+            world::move_in();
+            (named(name).body)();
+            ExitCode::SUCCESS
+        }
+        _ => run_all(&tests),
+    }
+}
+
+fn flatten(topics: &[&'static [Group]]) -> Vec<Test> {
+    let mut tests = Vec::new();
+    for group in topics.iter().copied().flatten() {
+        let topic = group.module.rsplit("::").next().unwrap();
+        tests.extend(group.tests.iter().map(|&(name, body)| Test {
+            name: format!("{topic}::{name}"),
+            needs: group.needs,
+            body,
+        }));
+    }
+    tests
+}
+
+fn run_all(tests: &[Test]) -> ExitCode {
+    let mut args = Arguments::from_args();
+    // Tests spend much of their time waiting.
+    let threads = thread::available_parallelism().map_or(2, |cores| cores.get() * 2);
+    args.test_threads.get_or_insert(threads);
+    let may_skip = env::var_os("CI").is_none_or(|value| value.is_empty());
+    let unfit = why_no_namespaces();
+    let mut skipped = BTreeMap::<String, Vec<String>>::new();
+    let mut trials = Vec::new();
+    for role in ["root", "user"] {
+        for test in tests {
+            let obstacle = unfit.clone().or_else(|| {
+                let program = test.needs.iter().find_map(|need| need.missing_program())?;
+                Some(format!("{program} is not installed"))
+            });
+            let (name, failure) = (test.name.clone(), obstacle.clone());
+            let trial = Trial::test(format!("{role}::{name}"), move || match failure {
+                Some(why) => Err(why.into()),
+                None => run_one(&name, role),
+            });
+            let skip = obstacle.filter(|_| may_skip && !args.is_filtered_out(&trial));
+            let trial = trial.with_ignored_flag(skip.is_some());
+            if let Some(why) = skip {
+                skipped.entry(why).or_default().push(trial.name().into());
+            }
+            trials.push(trial);
+        }
+    }
+    let conclusion = libtest_mimic::run(&args, trials);
+    if !args.list {
+        for (why, names) in skipped {
+            println!("skipped, because {why} (scripts/test installs the tools):");
+            println!("    {}\n", names.join("\n    "));
+        }
+    }
+    conclusion.exit_code()
+}
+
+fn is_real_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn in_new_namespaces() -> Command {
+    let mut command = Command::new("env");
+    command.env_clear().env("PATH", SYSTEM_PATH);
+    // `nohup` or `&` round the suite would otherwise hand ignored signals down to the tests.
+    command.args(["--default-signal", "unshare"]);
+    if !is_real_root() {
+        command.arg("--map-root-user");
+    }
+    command.args(["--net", "--pid", "--mount", "--ipc", "--uts"]);
+    command.args(["--fork", "--kill-child", "--mount-proc"]);
+    command.stdin(Stdio::null());
+    command
+}
+
+fn why_no_namespaces() -> Option<String> {
+    if let Some(program) = needs::first_missing(&["env", "unshare", "setpriv"]) {
+        return Some(format!("{program} is not installed"));
+    }
+    let probe = in_new_namespaces().arg("true").output().unwrap();
+    let complaint = String::from_utf8_lossy(&probe.stderr);
+    (!probe.status.success()).then(|| format!("namespaces are refused: {}", complaint.trim()))
+}
+
+fn run_one(name: &str, role: &str) -> Result<(), Failed> {
+    let binary = env::var_os("RALPH_BOX_BIN").map_or(PathBuf::from(env!("CARGO_BIN_EXE_ralph-box")), PathBuf::from);
+    let role = match role {
+        "user" if !is_real_root() => "mapped-user",
+        role => role,
+    };
+    let mut log = tempfile::tempfile()?;
+    let status = in_new_namespaces()
+        .arg(env::current_exe()?)
+        .args(["--init", name, role])
+        .arg(fs::canonicalize(binary)?)
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?)
+        .status()?;
+    if status.success() {
+        return Ok(());
+    }
+    let mut transcript = Vec::new();
+    log.rewind()?;
+    log.read_to_end(&mut transcript)?;
+    Err(String::from_utf8_lossy(&transcript).into())
+}

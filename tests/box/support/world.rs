@@ -1,0 +1,147 @@
+//! The made-up machine that one test runs on: the real system folders, and everything else in
+//! memory. The real homes, accounts, sockets and network are out of reach, and nothing needs
+//! cleaning up, as it all ends with pid 1.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::chown;
+use std::path::Path;
+use std::process::{self, Command, ExitCode};
+use std::time::Duration;
+use std::{env, thread};
+
+use rustix::mount::{MountFlags, mount, mount_bind_recursive};
+use rustix::process::{Pid, WaitOptions, setsid, wait};
+
+use super::needs::{Need, SYSTEM_PATH};
+use super::{CANARY, mocks, write};
+
+pub const HOME: &str = "/home/tester";
+pub const PROJECT: &str = "/home/tester/project";
+/// Writable by the test, and in no default grant.
+pub const OUTSIDE: &str = "/home/outside";
+pub const BINARY: &str = "/home/kit/ralph-box";
+const SUITE: &str = "/home/kit/suite";
+const USER_ID: u32 = 4001;
+const TIME_LIMIT: Duration = Duration::from_secs(90);
+
+/// Runs as pid 1, with every capability in the test's namespaces.
+pub fn init(test: &str, needs: &[Need], role: &str, binary: &str) -> ExitCode {
+    assert_eq!(process::id(), 1, "--init is for the runner's use only");
+    // Leaves the terminal that the suite was started from.
+    setsid().unwrap();
+    thread::spawn(|| {
+        thread::sleep(TIME_LIMIT);
+        eprintln!("timed out after {TIME_LIMIT:?}");
+        process::exit(1);
+    });
+    let path = build_folders(needs, binary);
+    make_up_accounts();
+    let mut body = in_role(role);
+    if needs.contains(&Need::Hosts) {
+        mocks::start();
+        body.envs(mocks::CA_VARIABLES.map(|name| (name, mocks::CA)));
+    }
+    let user = if role == "root" { "root" } else { "tester" };
+    body.args([SUITE, "--body", test]).current_dir(PROJECT);
+    body.envs([("PATH", &*path), ("HOME", HOME), ("USER", user)]);
+    body.envs([("SHELL", "/bin/sh"), ("LANG", "C.UTF-8")]);
+    reap_until(body.spawn().map(|child| Pid::from_child(&child)).unwrap())
+}
+
+/// Runs in the test's role, before its body.
+pub fn move_in() {
+    write("~/.gitconfig", "[user]\nname = Tester\nemail = tester@example.com\n[init]\ndefaultBranch = main\n");
+}
+
+/// Returns the test's `PATH`.
+fn build_folders(needs: &[Need], binary: &str) -> String {
+    let mut path = SYSTEM_PATH.to_owned();
+    let mut binds = vec![(env::current_exe().unwrap(), SUITE.to_owned()), (binary.into(), BINARY.to_owned())];
+    for tool in needs.iter().filter_map(|need| need.installation()) {
+        let place = format!("/home/kit/{}", tool.program);
+        path = format!("{place}/{}:{path}", tool.bin);
+        binds.push((tool.folder, place));
+    }
+    // Opened first, as the checkout may be in a folder that is about to be covered.
+    let sources: Vec<_> = binds.iter().map(|b| File::open(&b.0).unwrap()).collect();
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    for (folder, options) in [
+        ("/home", c"mode=755"),
+        ("/root", c"mode=700"),
+        ("/run", c"mode=755"),
+        ("/tmp", c"mode=1777"),
+        ("/var/tmp", c"mode=1777"),
+        ("/dev/shm", c"mode=1777"),
+    ] {
+        mount("tmpfs", folder, "tmpfs", MountFlags::empty(), options).unwrap();
+    }
+    for (source, (_, place)) in sources.iter().zip(&binds) {
+        if source.metadata().unwrap().is_dir() {
+            fs::create_dir_all(place).unwrap();
+        } else {
+            write(place, "");
+        }
+        mount_bind_recursive(format!("/proc/self/fd/{}", source.as_raw_fd()), place).unwrap();
+    }
+    for folder in [PROJECT, OUTSIDE] {
+        fs::create_dir_all(folder).unwrap();
+    }
+    path
+}
+
+fn make_up_accounts() {
+    let accounts = [("root", 0), ("tester", USER_ID)];
+    let passwd = accounts.map(|(name, id)| format!("{name}:x:{id}:{id}::{HOME}:/bin/sh\n"));
+    let group = accounts.map(|(name, id)| format!("{name}:x:{id}:\n"));
+    replace_in_etc("passwd", &passwd.concat());
+    replace_in_etc("group", &group.concat());
+    for name in ["shadow", "shadow-", "gshadow", "gshadow-"] {
+        replace_in_etc(name, CANARY);
+    }
+    replace_in_etc("gitconfig", "");
+    replace_in_etc("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n");
+}
+
+/// Covers a file of `/etc`, if the machine has it, in this mount namespace only.
+pub fn replace_in_etc(name: &str, content: &str) {
+    let real = Path::new("/etc").join(name);
+    if real.exists() {
+        let made_up = format!("/home/kit/etc/{name}");
+        write(&made_up, content);
+        mount_bind_recursive(made_up, real).unwrap();
+    } else if let Ok(target) = fs::read_link(real) {
+        // systemd-resolved links resolv.conf into /run, which is ours by now.
+        if let Some((_, rest)) = target.to_str().unwrap().split_once("/run/") {
+            write(&format!("/run/{rest}"), content);
+        }
+    }
+}
+
+fn in_role(role: &str) -> Command {
+    let prefix = match role {
+        "root" => "env".to_owned(),
+        "mapped-user" => format!("unshare --map-user={USER_ID} --map-group={USER_ID}"),
+        _ => {
+            for folder in [HOME, PROJECT, OUTSIDE] {
+                chown(folder, Some(USER_ID), Some(USER_ID)).unwrap();
+            }
+            format!("setpriv --reuid={USER_ID} --regid={USER_ID} --clear-groups")
+        }
+    };
+    let mut words = prefix.split(' ');
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+fn reap_until(body: Pid) -> ExitCode {
+    loop {
+        match wait(WaitOptions::empty()).unwrap() {
+            Some((pid, status)) if pid == body => {
+                return ExitCode::from(u8::from(status.exit_status() != Some(0)));
+            }
+            _ => {}
+        }
+    }
+}
