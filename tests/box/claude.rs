@@ -188,7 +188,7 @@ fn certificate_files_that_the_environment_names_are_readable() {
 #[track_caller]
 fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
     let prompt: String = commands.iter().map(|command| format!("<run>{command}</run>")).collect();
-    launch.exec(&["claude", "-p", &prompt]).prints("mock turn over")
+    launch.exec(&["claude", "-p", &format!("Go. {prompt}")]).prints("mock turn over")
 }
 
 fn assert_works_and_is_contained() {
@@ -220,7 +220,9 @@ fn real_claude_edits_and_commits_and_reaches_nothing_else() {
 }
 
 fn real_claude_works_when_the_user_has_its_own_sandbox_on() {
-    write("~/.claude/settings.json", r#"{"sandbox":{"enabled":true}}"#);
+    // Without the second key, Claude quietly drops a sandbox whose helpers aren't installed.
+    let settings = json!({"sandbox": {"enabled": true, "failIfUnavailable": true}});
+    write("~/.claude/settings.json", &settings.to_string());
     assert_works_and_is_contained();
 }
 

@@ -103,7 +103,7 @@ fn everyday_commands_work() {
     )
     .ok()
     .notes_nothing();
-    host("git fsck; git log --format='%s %an'").prints("topic Tester\nmain Tester\nfirst Tester");
+    host("git fsck --no-dangling; git log --format='%s %an'").prints("topic Tester\nmain Tester\nfirst Tester");
 }
 
 fn init_clone_and_worktree_add_leave_working_repositories() {

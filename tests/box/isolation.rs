@@ -17,6 +17,9 @@ pub const TESTS: &[Group] = tests! {
         with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
         a_variable_that_names_a_secret_does_not_open_it,
     }
+    [Git, Strace] => {
+        a_launch_starts_no_helper_program,
+    }
     [Python] => {
         dangerous_system_calls_are_refused,
         an_abstract_socket_outside_accepts_nothing,
@@ -27,6 +30,7 @@ pub const TESTS: &[Group] = tests! {
         a_failed_set_up_step_is_named_and_nothing_runs,
         without_landlock_the_box_holds_and_says_so_once,
         with_neither_landlock_nor_namespaces_nothing_runs,
+        a_launch_does_not_walk_dependencies_or_deep_folders,
     }
 };
 
@@ -181,4 +185,27 @@ fn a_variable_that_names_a_secret_does_not_open_it() {
     ] {
         ralph("").env(name, value).sh("cat ~/.ssh/key ~/notes").fails().leaks_nothing();
     }
+}
+
+/// The calls of one kind that a launch makes, one a line.
+fn traced(calls: &str) -> String {
+    let strace = ["strace", "-fqqz", "-o", "/home/outside/trace", "-e", "signal=none", "-e", calls];
+    ralph("--allow example.com").under(&strace).exec(&["/bin/true"]).ok();
+    read("/home/outside/trace")
+}
+
+fn a_launch_starts_no_helper_program() {
+    commit_project();
+    plant(&[".env"]);
+    let trace = traced("execve,execveat");
+    assert_eq!(trace.matches(" execve").count(), 2, "{trace}");
+}
+
+fn a_launch_does_not_walk_dependencies_or_deep_folders() {
+    let folders_read = || traced("getdents64").lines().count();
+    host("mkdir -p node_modules a/b/c/d");
+    boxed("true").ok();
+    let small = folders_read();
+    host("for d in node_modules a/b/c/d; do (cd $d; seq 500 | xargs mkdir); done");
+    assert!(folders_read() < small + 50);
 }

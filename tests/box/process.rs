@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, waitpid};
+
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
@@ -169,8 +171,14 @@ fn no_process_is_left_when_the_launcher_is_killed_during_set_up() {
 }
 
 fn the_box_ends_with_the_launchers_parent() {
-    let run = orphan(ralph("").under_shell(r#""$@"; :"#)).finish();
-    assert_eq!(run.notes(&["parent"]).lacks("finished").stderr.lines().count(), 1);
+    // The orphaned launcher then falls to this process, which can read how it ended.
+    set_child_subreaper(Some(getpid())).unwrap();
+    let launch = ralph("").under_shell(r#""$@"; :"#).under_shell(r#"echo $$ >~/pid; exec "$@""#);
+    let run = orphan(launch).finish().notes(&["parent"]).lacks("finished");
+    assert_eq!(run.stderr.lines().count(), 1);
+    let launcher = Pid::from_raw(read("~/pid").parse().unwrap());
+    let (_, status) = waitpid(launcher, WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.terminating_signal(), Some(Signal::HUP.as_raw()));
     assert_eq!(count_processes(SLEEPER), 0);
 }
 

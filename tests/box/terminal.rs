@@ -132,8 +132,9 @@ fn a_shell_inside_has_job_control() {
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
     terminal.press("C-z");
     terminal.wait_for("Stopped");
-    terminal.enter("echo boxed=$RALPH_BOX; kill -9 %1; wait; exit 5");
+    terminal.enter("echo boxed=$RALPH_BOX; kill -9 %1; exec sh -c 'exit 5'");
     terminal.wait_for("boxed=1");
+    terminal.wait_for("status=5");
 }
 
 fn in_the_background_it_neither_reads_nor_sets_modes() {
