@@ -1,0 +1,268 @@
+//! The mounts and Landlock rules that make a policy true. Nothing here looks at the machine.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::path::{Path, PathBuf};
+
+use crate::backend::init::Command;
+use crate::backend::landlock::Access;
+use crate::policy::{Origin, Places, Policy, StandIn, Tier};
+
+/// Above the range of ephemeral ports, and no well-known server's.
+pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080));
+pub const RESOLVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53));
+/// Under /dev, because that is the one place which is never the host's.
+const GENERATED: &str = "/dev/ralph-box";
+
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+const SCRATCH: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
+/// What the plan needs to know of the machine.
+#[derive(Default)]
+pub struct Facts {
+    pub has_landlock: bool,
+    /// The host's socket files, where Landlock can't keep the box from them.
+    pub sockets: Vec<PathBuf>,
+    pub etc: Vec<(PathBuf, Vec<u8>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// What the host has at this path.
+    Host {
+        writable: bool,
+    },
+    /// Its content can be written, but not its mode or owner.
+    Device,
+    /// A folder of the box's own, kept at this path of the host.
+    Stored(PathBuf),
+    Scratch,
+    /// An empty, read-only folder that holds other mounts.
+    Frame,
+    Proc,
+    Ptys,
+    Link(PathBuf),
+    Text(Vec<u8>),
+    /// Something that can't be opened. A folder may be `passable` to the grants beneath it.
+    Mask {
+        passable: bool,
+    },
+    StandIn(StandIn),
+}
+
+#[derive(Debug)]
+pub struct Mount {
+    pub at: PathBuf,
+    pub source: Source,
+    /// It lies over a file of the host's, so it is lost if the host replaces that file.
+    pub over_host: bool,
+    /// It must not be skipped for lack of a file to lie over.
+    pub required: bool,
+    /// The folders above it that the box could otherwise rename.
+    pub pins: Vec<PathBuf>,
+}
+
+pub struct Plan {
+    /// Each before those beneath it.
+    pub(super) mounts: Vec<Mount>,
+    pub(super) landlock: Option<Vec<(PathBuf, Access)>>,
+    pub(super) command: Command,
+    pub(super) direct: Vec<SocketAddr>,
+    /// The host's paths at which mount points and links will be made in the private folders.
+    pub fixtures: Vec<PathBuf>,
+    /// What is not enforced.
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    pub(super) fn new(policy: &Policy, facts: Facts) -> Self {
+        let generated = Path::new(GENERATED);
+        let mut env = policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: PROXY });
+        let mut wanted = own_sources(policy, &facts);
+        wanted.extend(policy_sources(policy));
+        for (number, private) in policy.private.iter().enumerate() {
+            let at = private.replaces.clone().unwrap_or_else(|| generated.join(format!("state-{number}")));
+            env.insert(private.variable.clone().into(), at.clone().into());
+            wanted.insert(at, Source::Stored(private.stored.clone()));
+        }
+        // After the rules, which may deny these places on the host but not take the box's own away.
+        for (folder, source) in SCRATCH
+            .map(|folder| (folder, Source::Scratch))
+            .into_iter()
+            .chain([("/dev", Source::Frame), ("/proc", Source::Proc)])
+        {
+            if !matches!(wanted.get(Path::new(folder)), Some(Source::Host { .. } | Source::Stored(_))) {
+                wanted.insert(folder.into(), source);
+            }
+        }
+        let (mounts, fixtures) = arrange(wanted, policy);
+        let warnings = (!facts.has_landlock).then(|| {
+            "this kernel has no usable Landlock, so only namespaces and seccomp confine the box, and it can reach \
+             sockets that appear in granted folders; use Linux 5.19 or later with Landlock enabled"
+                .to_owned()
+        });
+        Self {
+            landlock: facts.has_landlock.then(|| access(&mounts, policy)),
+            mounts,
+            command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone() },
+            direct: policy.network.loopback().into_iter().collect(),
+            fixtures,
+            warnings: warnings.into_iter().collect(),
+        }
+    }
+
+    /// The host's files that mounts lie over.
+    pub fn covered(&self) -> impl Iterator<Item = &Path> {
+        self.mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.as_path())
+    }
+}
+
+impl Mount {
+    /// Whether it takes access away from a file of the host's.
+    pub fn is_cover(&self) -> bool {
+        self.over_host
+            && matches!(
+                self.source,
+                Source::Host { writable: false } | Source::Text(_) | Source::Mask { .. } | Source::StandIn(_)
+            )
+    }
+}
+
+fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
+    let mut sources = BTreeMap::from([("/".into(), Source::Frame), ("/dev/pts".into(), Source::Ptys)]);
+    sources.extend(policy.files.links.iter().map(|(at, content)| (at.clone(), Source::Link(content.clone()))));
+    sources.extend(DEVICES.map(|device| (device.into(), Source::Device)));
+    sources.extend(DEVICE_LINKS.map(|(at, content)| (at.into(), Source::Link(content.into()))));
+    let texts = facts.etc.iter().cloned().chain(policy.git.files(GENERATED.as_ref()));
+    sources.extend(texts.map(|(at, text)| (at, Source::Text(text))));
+    sources.extend(facts.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
+    sources
+}
+
+fn policy_sources(policy: &Policy) -> impl Iterator<Item = (PathBuf, Source)> {
+    let files = &policy.files;
+    let rules = files
+        .rules()
+        .filter(|(path, rule)| rule.origin != Origin::Private && !DEVICES.iter().any(|device| path == device));
+    // Denying the root changes nothing: what is not listed is denied already.
+    rules.filter(|(path, rule)| path.parent().is_some() || rule.tier != Tier::Denied).map(|(path, rule)| {
+        let source = match (rule.tier, files.stand_ins.get(path)) {
+            (Tier::Denied, Some(stand_in)) => Source::StandIn(stand_in.clone()),
+            (Tier::Denied, None) => {
+                let has_link = || files.links.keys().any(|link| link.starts_with(path));
+                Source::Mask {
+                    passable: files.rules_from(path).any(|(_, below)| below.tier != Tier::Denied) || has_link(),
+                }
+            }
+            (tier, _) => Source::Host { writable: tier == Tier::ReadWrite },
+        };
+        (path.to_owned(), source)
+    })
+}
+
+/// Leaves out what the mount above already gives, and notes how each of the rest relates to that mount.
+fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, Vec<PathBuf>) {
+    let mut mounts: Vec<Mount> = Vec::new();
+    let mut fixtures = Vec::new();
+    let mut enclosing: Vec<usize> = Vec::new();
+    for (at, source) in wanted {
+        while enclosing.pop_if(|&mut above| !at.starts_with(&mounts[above].at)).is_some() {}
+        let above = enclosing.last().map(|&above| &mounts[above]);
+        let over_host = above.is_some_and(|above| matches!(above.source, Source::Host { .. }));
+        let needless = match &source {
+            Source::Host { .. } => above.is_some_and(|above| above.source == source),
+            Source::Link(_) => over_host,
+            Source::Mask { .. } | Source::StandIn(_) => !over_host,
+            _ => false,
+        };
+        // Nothing can be made beneath a link, or in /proc.
+        if needless || above.is_some_and(|above| matches!(above.source, Source::Link(_) | Source::Proc)) {
+            continue;
+        }
+        let mut pins = Vec::new();
+        match above.map(|above| (&above.at, &above.source)) {
+            Some((top, Source::Host { writable: true })) => {
+                pins.extend(at.ancestors().skip(1).take_while(|folder| folder != top).map(Path::to_owned))
+            }
+            Some((top, Source::Stored(stored))) => fixtures.extend(at.strip_prefix(top).map(|rest| stored.join(rest))),
+            _ => {}
+        }
+        // If a hidden file is gone already, another box may have moved it out from under its rule.
+        let hidden = matches!(source, Source::Mask { .. } | Source::StandIn(_)) && policy.guards.existing.contains(&at);
+        enclosing.push(mounts.len());
+        mounts.push(Mount { required: !over_host || hidden, at, source, over_host, pins });
+    }
+    (mounts, fixtures)
+}
+
+/// The view decides what can be read. Landlock repeats where the box may write.
+fn access(mounts: &[Mount], policy: &Policy) -> Vec<(PathBuf, Access)> {
+    let writable = mounts.iter().filter(|mount| {
+        matches!(
+            mount.source,
+            Source::Host { writable: true }
+                | Source::Device
+                | Source::Stored(_)
+                | Source::Scratch
+                | Source::Proc
+                | Source::Ptys
+        )
+    });
+    let named = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::User && rule.tier != Tier::Denied);
+    let mut rules = vec![("/".into(), Access::Read)];
+    rules.extend(writable.map(|mount| (mount.at.clone(), Access::Write)));
+    rules.extend(named.map(|(path, _)| (path.to_owned(), Access::Connect)));
+    rules
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Files;
+
+    fn plan(rules: &[(&str, Tier)]) -> Plan {
+        let mut files = Files::default();
+        rules.iter().for_each(|(path, tier)| files.add(path.into(), *tier, Origin::User));
+        Plan::new(&Policy { files, ..Policy::default() }, Facts::default())
+    }
+
+    fn mounts_in(plan: &Plan, folder: &str) -> Vec<String> {
+        let inside = plan.mounts.iter().filter(|mount| mount.at.starts_with(folder));
+        inside.map(|mount| format!("{} {:?} {:?}", mount.at.display(), mount.source, mount.pins)).collect()
+    }
+
+    #[test]
+    fn only_what_changes_the_view_is_mounted() {
+        let plan = plan(&[
+            ("/p", Tier::ReadWrite),
+            ("/p/same", Tier::ReadWrite),
+            ("/p/a/b/hidden", Tier::Denied),
+            ("/p/a/b/hidden/again", Tier::Denied),
+            ("/p/closed", Tier::Denied),
+            ("/p/closed/key", Tier::Auth),
+            ("/q/unlisted", Tier::Denied),
+        ]);
+        let expected = [
+            "/p Host { writable: true } []",
+            r#"/p/a/b/hidden Mask { passable: false } ["/p/a/b", "/p/a"]"#,
+            "/p/closed Mask { passable: true } []",
+            "/p/closed/key Host { writable: false } []",
+        ];
+        assert_eq!(mounts_in(&plan, "/p"), expected);
+        assert!(mounts_in(&plan, "/q").is_empty());
+    }
+
+    #[test]
+    fn the_temp_folder_is_private_unless_it_is_named() {
+        assert_eq!(mounts_in(&plan(&[("/", Tier::ReadOnly)]), "/tmp"), ["/tmp Scratch []"]);
+        assert_eq!(mounts_in(&plan(&[("/tmp", Tier::Denied)]), "/tmp"), ["/tmp Scratch []"]);
+        assert_eq!(mounts_in(&plan(&[("/tmp", Tier::ReadWrite)]), "/tmp"), ["/tmp Host { writable: true } []"]);
+    }
+}

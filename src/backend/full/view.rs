@@ -1,0 +1,312 @@
+//! Builds the box's file tree from the plan's mounts. Every path is opened without following links, since other
+//! boxes may be changing the project and the private home meanwhile.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+
+use super::plan::{Mount, Source};
+use crate::backend::{Error, failed};
+use crate::disk::{self, FileType};
+use crate::policy::StandIn;
+use crate::sys::{self, MountFlags};
+
+const READ_ONLY: MountFlags = MountFlags::MOUNT_ATTR_RDONLY;
+const NO_DEVICES: MountFlags = MountFlags::MOUNT_ATTR_NODEV;
+const NO_SETUID: MountFlags = MountFlags::MOUNT_ATTR_NOSUID;
+const ANYTHING: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);
+
+/// What /proc tells root, who owns it, about the machine's memory and timers.
+const PROC_FOR_ROOT: [&str; 7] =
+    ["kpageflags", "kpagecount", "kpagecgroup", "timer_list", "slabinfo", "vmallocinfo", "pagetypeinfo"];
+
+pub struct View {
+    root: OwnedFd,
+    /// A folder that holds masks and pins. It is mounted beneath /proc, where the box can't reach it.
+    stash: OwnedFd,
+    stashed: u64,
+    pinned: HashSet<(u64, u64)>,
+    /// Mounts that become read-only once everything in them has been made.
+    unsealed: Vec<OwnedFd>,
+}
+
+impl View {
+    /// Builds the tree and makes it this process's root. The first mount is the root's.
+    pub fn enter(mounts: &[Mount]) -> Result<Self, Error> {
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        rustix::mount::mount_change("/", private).map_err(failed("make the box's mounts private"))?;
+        let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
+        let mut view = Self::begin(first).map_err(at(&first.at))?;
+        for mount in rest {
+            view.add(mount).map_err(at(&mount.at))?;
+        }
+        let mut pivot = || -> io::Result<()> {
+            view.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
+            rustix::process::fchdir(&view.root)?;
+            rustix::process::pivot_root(".", ".")?;
+            Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
+        };
+        pivot().map_err(failed("switch to the box's root"))?;
+        Ok(view)
+    }
+
+    /// Mounts again over the files that the host has replaced or created.
+    pub fn restore(&mut self, mounts: &[Mount]) -> Result<(), Error> {
+        for mount in mounts.iter().filter(|mount| mount.is_cover()) {
+            let mut restore = || -> io::Result<()> {
+                let target = self.open(&mount.at)?;
+                let stat = rustix::fs::statx(&target, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
+                if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+                    Ok(())
+                } else {
+                    self.cover(mount, &target)
+                }
+            };
+            restore().or_else(unless_absent).map_err(at(&mount.at))?;
+        }
+        self.unsealed
+            .drain(..)
+            .try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))
+            .map_err(failed("seal a mask"))
+    }
+
+    /// Mounts the new root over the old. Paths still start from the old one until the pivot.
+    fn begin(mount: &Mount) -> io::Result<Self> {
+        let mut unsealed = Vec::new();
+        let root = match mount.source {
+            Source::Host { writable } => host_tree(&mount.at, writable)?,
+            _ => tmpfs("0755").and_then(|root| root.try_clone().map(|copy| unsealed.push(copy)).map(|()| root))?,
+        };
+        attach(&root, disk::open("/".as_ref(), OFlags::PATH)?)?;
+        let view = Self { root, stash: tmpfs("0700")?, stashed: 0, pinned: HashSet::new(), unsealed };
+        attach(&view.stash, view.make_point("/proc".as_ref(), true)?)?;
+        Ok(view)
+    }
+
+    fn add(&mut self, mount: &Mount) -> io::Result<()> {
+        if mount.is_cover() {
+            let covered = self.open(&mount.at).and_then(|target| self.cover(mount, &target));
+            return if mount.required { covered } else { covered.or_else(unless_absent) };
+        }
+        let tree = match &mount.source {
+            Source::Host { writable } => host_tree(&mount.at, *writable)?,
+            Source::Device => match host_tree(&mount.at, false) {
+                // A container may lack /dev/tty or /dev/full.
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound && !mount.at.ends_with("null") => return Ok(()),
+                tree => tree?,
+            },
+            Source::Stored(path) => host_tree(path, true)?,
+            Source::Scratch => tmpfs("1777")?,
+            Source::Frame => tmpfs("0755").and_then(|tree| self.seal_later(tree))?,
+            Source::Ptys => filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID)?,
+            Source::Proc => return self.add_proc(mount),
+            Source::Link(content) => return self.make_link(&mount.at, content),
+            Source::Text(text) => return File::from(self.make_file(&mount.at)?).write_all(text),
+            Source::Mask { .. } | Source::StandIn(_) => return Ok(()),
+        };
+        if mount.over_host {
+            let attached = self.open(&mount.at).and_then(|target| attach(&tree, target));
+            attached
+                .or_else(|cause| if mount.source == Source::Scratch { unless_absent(cause) } else { Err(cause) })?;
+        } else {
+            attach(&tree, self.make_point(&mount.at, is_folder(&tree)?)?)?;
+        }
+        mount.pins.iter().try_for_each(|folder| self.pin(folder))
+    }
+
+    fn add_proc(&mut self, mount: &Mount) -> io::Result<()> {
+        let proc = filesystem("proc", &[], NO_SETUID | NO_DEVICES | MountFlags::MOUNT_ATTR_NOEXEC)?;
+        attach(&proc, self.open(&mount.at)?)?;
+        // Its owner needs no capability to write the machine's settings, or to change their modes.
+        let is_owner = rustix::fs::fstat(&proc)?.st_uid == rustix::process::geteuid().as_raw();
+        for name in PROC_FOR_ROOT.iter().filter(|_| is_owner).chain(&["keys"]) {
+            if let Ok(target) = disk::open_at(&proc, name.as_ref(), ANYTHING) {
+                attach(&self.stash_file(b"", Mode::empty(), |_| Ok(()))?, target)?;
+            }
+        }
+        if is_owner { sys::set_mount_flags(&proc, READ_ONLY, false) } else { Ok(()) }
+    }
+
+    fn cover(&mut self, mount: &Mount, target: &OwnedFd) -> io::Result<()> {
+        let tree = match (&mount.source, is_folder(target)?) {
+            (Source::Host { .. }, _) => {
+                clone_tree(target).and_then(|tree| sys::set_mount_flags(&tree, READ_ONLY, true).map(|()| tree))?
+            }
+            (source, true) => {
+                let mode = if *source == (Source::Mask { passable: true }) { 0o111 } else { 0 };
+                let tree = clone_tree(self.stash_folder(Mode::from(mode))?)?;
+                self.seal_later(tree)?
+            }
+            (Source::Text(text), false) => self.stash_file(text, Mode::from(0o444), |_| Ok(()))?,
+            (Source::StandIn(stand_in), false) => self.stand_in(stand_in)?,
+            (_, false) => self.stash_file(b"", Mode::empty(), |_| Ok(()))?,
+        };
+        attach(&tree, target)?;
+        mount.pins.iter().try_for_each(|folder| self.pin(folder))
+    }
+
+    fn stand_in(&mut self, stand_in: &StandIn) -> io::Result<OwnedFd> {
+        let executable = stand_in.tracked.is_some_and(|tracked| tracked.executable);
+        let mut text = stand_in.text.clone().into_bytes();
+        if let Some(tracked) = stand_in.tracked {
+            text.resize(tracked.size.min(1 << 16) as usize, b'\n');
+        }
+        self.stash_file(&text, Mode::from(if executable { 0o555 } else { 0o444 }), |file| {
+            stand_in
+                .tracked
+                .map_or(Ok(()), |tracked| file.set_len(tracked.size).and_then(|()| file.set_modified(tracked.modified)))
+        })
+    }
+
+    /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one in the
+    /// stash, rather than in place, keeps renames and hard links across its border working.
+    fn pin(&mut self, path: &Path) -> io::Result<()> {
+        let folder = self.open(path)?;
+        let stat = rustix::fs::fstat(&folder)?;
+        if self.pinned.insert((stat.st_dev, stat.st_ino)) {
+            let (point, twin) = (self.stash_folder(Mode::empty())?, clone_tree(&folder)?);
+            attach(&twin, &point)?;
+            attach(&clone_tree(self.stash_folder(Mode::empty())?)?, &twin)?;
+        }
+        Ok(())
+    }
+
+    fn open(&self, path: &Path) -> io::Result<OwnedFd> {
+        Ok(disk::open_at(&self.root, &Path::new(".").join(path.strip_prefix("/").unwrap_or(path)), ANYTHING)?)
+    }
+
+    /// Makes a folder or an empty file to mount on. Only ever in one of the box's own folders.
+    fn make_point(&self, path: &Path, folder: bool) -> io::Result<OwnedFd> {
+        let wanted = if folder { FileType::Directory } else { FileType::RegularFile };
+        if let Ok(found) = self.open(path)
+            && disk::type_of(&rustix::fs::fstat(&found)?) == wanted
+        {
+            return Ok(found);
+        }
+        if !folder {
+            return self.make_file(path);
+        }
+        let (parent, name) = self.clear_place(path, wanted)?;
+        rustix::fs::mkdirat(&parent, name, Mode::from(0o755)).or_else(unless_there)?;
+        Ok(disk::open_at(&parent, name, OFlags::PATH | OFlags::DIRECTORY)?)
+    }
+
+    fn make_file(&self, path: &Path) -> io::Result<OwnedFd> {
+        let (parent, name) = self.clear_place(path, FileType::RegularFile)?;
+        Ok(disk::open_at(&parent, name, OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK)?)
+    }
+
+    fn make_link(&self, path: &Path, content: &Path) -> io::Result<()> {
+        let holds = |link: OwnedFd| {
+            rustix::fs::readlinkat(link, "", [])
+                .is_ok_and(|held| held.as_bytes() == content.as_os_str().as_encoded_bytes())
+        };
+        if !self.open(path).is_ok_and(holds) {
+            let (parent, name) = self.clear_place(path, FileType::Unknown)?;
+            rustix::fs::symlinkat(content, &parent, name).or_else(unless_there)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the folders above `path`, and moves aside anything but a `wanted` that an earlier box left there.
+    fn clear_place<'p>(&self, path: &'p Path, wanted: FileType) -> io::Result<(OwnedFd, &'p Path)> {
+        let (above, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let parent = self.make_point(above, true)?;
+        if rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|stat| disk::type_of(&stat) != wanted)
+        {
+            rustix::fs::renameat(&parent, name, &parent, disk::with_suffix(name, &disk::unique_suffix()))?;
+        }
+        Ok((parent, name.as_ref()))
+    }
+
+    fn stash_name(&mut self) -> PathBuf {
+        self.stashed += 1;
+        self.stashed.to_string().into()
+    }
+
+    fn stash_folder(&mut self, mode: Mode) -> io::Result<OwnedFd> {
+        let name = self.stash_name();
+        rustix::fs::mkdirat(&self.stash, &name, mode)?;
+        Ok(disk::open_at(&self.stash, &name, OFlags::PATH)?)
+    }
+
+    /// A read-only mount of a new file.
+    fn stash_file(
+        &mut self,
+        text: &[u8],
+        mode: Mode,
+        finish: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<OwnedFd> {
+        let name = self.stash_name();
+        let mut file = File::from(disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?);
+        file.write_all(text)?;
+        rustix::fs::fchmod(&file, mode)?;
+        finish(&file)?;
+        let tree = clone_tree(&file)?;
+        sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
+    }
+
+    fn seal_later(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
+        self.unsealed.push(tree.try_clone()?);
+        Ok(tree)
+    }
+}
+
+fn host_tree(path: &Path, writable: bool) -> io::Result<OwnedFd> {
+    let tree = clone_tree(disk::open(path, OFlags::PATH)?)?;
+    let mut flags = NO_SETUID;
+    flags.set(READ_ONLY, !writable);
+    flags.set(NO_DEVICES, !path.starts_with("/dev"));
+    sys::set_mount_flags(&tree, flags, true).map(|()| tree)
+}
+
+fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    Ok(rustix::mount::open_tree(source, "", flags)?)
+}
+
+fn attach(tree: &OwnedFd, target: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
+}
+
+fn tmpfs(mode: &str) -> io::Result<OwnedFd> {
+    filesystem("tmpfs", &[("mode", mode)], NO_SETUID | NO_DEVICES)
+}
+
+fn filesystem(kind: &str, options: &[(&str, &str)], flags: MountFlags) -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    options.iter().try_for_each(|(key, value)| rustix::mount::fsconfig_set_string(&context, *key, *value))?;
+    rustix::mount::fsconfig_create(&context)?;
+    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
+}
+
+fn is_folder(fd: &OwnedFd) -> io::Result<bool> {
+    Ok(disk::type_of(&rustix::fs::fstat(fd)?) == FileType::Directory)
+}
+
+/// What init can't reach, the box can't either.
+fn unless_absent(cause: io::Error) -> io::Result<()> {
+    match Errno::from_io_error(&cause) {
+        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => Ok(()),
+        _ => Err(cause),
+    }
+}
+
+/// Another box that shares the home may have come first.
+fn unless_there(cause: Errno) -> Result<(), Errno> {
+    if cause == Errno::EXIST { Ok(()) } else { Err(cause) }
+}
+
+fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Mount { path: path.to_owned(), cause }
+}

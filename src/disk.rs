@@ -1,0 +1,180 @@
+//! Reading and writing the host's files without following a link, since a box may have planted it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+pub use rustix::fs::FileType;
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags, Stat};
+use rustix::io::Errno;
+
+/// The most that is read of a configuration file.
+pub const SMALL_FILE: u64 = 1 << 20;
+/// The kernel's own limit on the links in one path.
+const MOST_LINKS: usize = 40;
+
+/// Opens `path`, and fails if any part of it is a link. With `PATH | NOFOLLOW`, the last may be.
+pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+    let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
+    rustix::fs::openat2(folder, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
+}
+
+pub fn open(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+    open_at(CWD, path, flags)
+}
+
+/// The folder that holds `path`, and its name there.
+pub fn open_parent(path: &Path) -> Result<(OwnedFd, &OsStr), Errno> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    Ok((open(parent, OFlags::PATH | OFlags::DIRECTORY)?, name))
+}
+
+pub fn stat(path: &Path) -> Result<Stat, Errno> {
+    rustix::fs::fstat(open(path, OFlags::PATH | OFlags::NOFOLLOW)?)
+}
+
+pub fn type_of(stat: &Stat) -> FileType {
+    FileType::from_raw_mode(stat.st_mode)
+}
+
+/// What is at `path`, if anything.
+pub fn kind(path: &Path) -> Option<FileType> {
+    stat(path).ok().map(|stat| type_of(&stat))
+}
+
+pub fn is_folder(path: &Path) -> bool {
+    kind(path) == Some(FileType::Directory)
+}
+
+/// Opens a regular file. A pipe in its place is an error, not a wait.
+pub fn open_file(path: &Path, flags: OFlags) -> io::Result<File> {
+    let file = File::from(open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY)?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
+}
+
+/// Reads a regular file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    open_file(path, OFlags::RDONLY)?.take(limit + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > limit { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
+}
+
+pub fn list(path: &Path) -> Result<Vec<(OsString, FileType)>, Errno> {
+    let mut entries = Vec::new();
+    for entry in Dir::new(open(path, OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+        let entry = entry?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let file_type = match entry.file_type() {
+            _ if name == "." || name == ".." => None,
+            FileType::Unknown => kind(&path.join(name)),
+            known => Some(known),
+        };
+        entries.extend(file_type.map(|file_type| (name.to_owned(), file_type)));
+    }
+    Ok(entries)
+}
+
+/// Puts `bytes` at `path` in one step, readable by the user alone.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_if(path, bytes, || true)
+}
+
+/// As [`replace`], unless `still_wanted` says no at the last moment.
+pub fn replace_if(path: &Path, bytes: &[u8], still_wanted: impl FnOnce() -> bool) -> io::Result<()> {
+    let (folder, name) = open_parent(path)?;
+    let draft = with_suffix(name, &unique_suffix());
+    let mut file = File::from(open_at(&folder, draft.as_ref(), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+    let written = file.write_all(bytes).and_then(|()| file.sync_data());
+    let rename = || Ok(rustix::fs::renameat(&folder, &draft, &folder, name)?);
+    let placed = written.and_then(|()| if still_wanted() { rename() } else { Ok(()) });
+    let _ = rustix::fs::unlinkat(&folder, &draft, AtFlags::empty());
+    placed
+}
+
+/// Removes a file, a link or an empty folder.
+pub fn remove(path: &Path) -> Result<(), Errno> {
+    let (folder, name) = open_parent(path)?;
+    let flags = if is_folder(path) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+    rustix::fs::unlinkat(&folder, name, flags)
+}
+
+pub fn with_suffix(name: &OsStr, suffix: &str) -> OsString {
+    [name, suffix.as_ref()].into_iter().collect()
+}
+
+pub fn unique_suffix() -> String {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    format!(".{}-{}", now.as_nanos(), std::process::id())
+}
+
+/// Where a path leads, and by which links.
+#[derive(Debug)]
+pub struct Resolved {
+    pub real: PathBuf,
+    /// Each link's place and content.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// `None` if nothing is there, or the links go in a circle.
+    pub kind: Option<FileType>,
+}
+
+/// Follows the links in an absolute `path`. The caller decides whether they are to be trusted.
+pub fn resolve(path: &Path) -> Resolved {
+    if !path.components().any(|part| part == Component::ParentDir) {
+        let direct = open(path, OFlags::PATH).and_then(rustix::fs::fstat);
+        if !matches!(direct, Err(Errno::LOOP)) {
+            let kind = direct.ok().map(|stat| type_of(&stat));
+            return Resolved { real: path.components().collect(), links: Vec::new(), kind };
+        }
+    }
+    let mut resolved = Resolved { real: PathBuf::new(), links: Vec::new(), kind: None };
+    follow(path, &mut resolved);
+    resolved.kind = kind(&resolved.real).filter(|&kind| kind != FileType::Symlink);
+    resolved
+}
+
+fn follow(path: &Path, so_far: &mut Resolved) {
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => drop(so_far.real.pop()),
+            _ => {
+                so_far.real.push(part);
+                if so_far.links.len() < MOST_LINKS
+                    && let Ok(content) = std::fs::read_link(&so_far.real)
+                {
+                    so_far.links.push((so_far.real.clone(), content.clone()));
+                    so_far.real.pop();
+                    follow(&content, so_far);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_are_reported_and_never_followed_unasked() {
+        let temp = tempfile::tempdir().unwrap();
+        let root = temp.path().canonicalize().unwrap();
+        std::fs::create_dir_all(root.join("a/b")).unwrap();
+        std::fs::write(root.join("a/file"), "text").unwrap();
+        symlink("a/b", root.join("link")).unwrap();
+        symlink("circle", root.join("circle")).unwrap();
+
+        let resolved = resolve(&root.join("link/../file"));
+        assert_eq!(resolved.real, root.join("a/file"));
+        assert_eq!(resolved.links, [(root.join("link"), "a/b".into())]);
+        assert_eq!(read(&resolved.real, 4).unwrap(), b"text");
+        assert!(read(&resolved.real, 3).is_err());
+        assert!(read(&root.join("link/../file"), 4).is_err());
+        assert_eq!(resolve(&root.join("circle")).kind, None);
+    }
+}

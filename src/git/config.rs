@@ -1,0 +1,100 @@
+//! One git configuration file.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::disk;
+
+/// Git's own limit on nested includes.
+const DEEPEST_INCLUDE: usize = 10;
+
+#[derive(Default)]
+pub struct Config {
+    /// Keys as `section.subsection.name`, in lower case but for the subsection.
+    pub entries: Vec<(String, OsString)>,
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let file =
+            gix_config::File::from_bytes_no_includes(bytes, gix_config::file::Metadata::api(), Default::default());
+        let mut entries = Vec::new();
+        for section in file.ok()?.sections() {
+            let mut prefix = section.header().name().to_string().to_lowercase();
+            prefix.extend(section.header().subsection_name().map(|name| format!(".{name}")));
+            let mut names: Vec<String> = section.value_names().map(|name| name.to_lowercase()).collect();
+            names.sort();
+            names.dedup();
+            for name in names {
+                let mut values = section.values(&name);
+                if values.is_empty() {
+                    values.push(Default::default());
+                }
+                entries.extend(
+                    values.into_iter().map(|value| (format!("{prefix}.{name}"), OsString::from_vec(value.into()))),
+                );
+            }
+        }
+        Some(Self { entries })
+    }
+
+    /// Empty if the file is missing or malformed.
+    pub fn read(path: &Path) -> Self {
+        disk::read(path, disk::SMALL_FILE).ok().and_then(|bytes| Self::parse(&bytes)).unwrap_or_default()
+    }
+
+    /// Adds the file at `path` and all that it includes, whatever the condition. Returns the paths that it tried.
+    pub fn add_with_includes(&mut self, path: &Path, home: &Path) -> Vec<PathBuf> {
+        let mut tried: Vec<PathBuf> = Vec::new();
+        let mut round = vec![path.to_owned()];
+        for _ in 0..=DEEPEST_INCLUDE {
+            for path in std::mem::take(&mut round) {
+                if !tried.contains(&path) {
+                    let file = Self::read(&disk::resolve(&path).real);
+                    round.extend(file.includes(&path, home));
+                    self.entries.extend(file.entries);
+                    tried.push(path);
+                }
+            }
+        }
+        tried
+    }
+
+    pub fn last(&self, key: &str) -> Option<&OsString> {
+        self.entries.iter().rev().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
+    /// Every value of `key`, as a path that starts from `base`.
+    pub fn paths(&self, key: &str, base: &Path, home: &Path) -> Vec<PathBuf> {
+        self.paths_where(|name| name == key, base, home)
+    }
+
+    fn includes(&self, own_path: &Path, home: &Path) -> Vec<PathBuf> {
+        let includes = |key: &str| key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path"));
+        self.paths_where(includes, own_path.parent().unwrap_or(own_path), home)
+    }
+
+    fn paths_where(&self, wanted: impl Fn(&str) -> bool, base: &Path, home: &Path) -> Vec<PathBuf> {
+        let values = self.entries.iter().filter(|(key, value)| wanted(key) && !value.is_empty());
+        values
+            .map(|(_, value)| {
+                Path::new(value).strip_prefix("~").map_or_else(|_| base.join(value), |rest| home.join(rest))
+            })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_normalised_and_none_is_lost() {
+        let config =
+            Config::parse(b"[Core] FsMonitor\n[includeIf \"gitdir:~/A/\"]\npath = ~/x\nPATH = \"y z\"\n").unwrap();
+        assert!(config.last("core.fsmonitor").is_some());
+        let includes = config.includes("/r/config".as_ref(), "/home".as_ref());
+        assert_eq!(includes, [Path::new("/home/x"), Path::new("/r/y z")]);
+    }
+}

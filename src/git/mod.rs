@@ -1,0 +1,9 @@
+//! Reads git's files. Git itself never runs outside a box, because a repository can make it run anything.
+
+mod config;
+mod index;
+mod layout;
+
+pub use config::Config;
+pub use index::Index;
+pub use layout::{Repository, named_in, pointer_target};

@@ -1,0 +1,20 @@
+//! ralph-box runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
+//! docs/architecture.md says how the modules fit together.
+
+mod backend;
+mod cli;
+mod config;
+mod disk;
+mod git;
+mod guard;
+mod policy;
+mod proxy;
+mod report;
+mod resolve;
+mod state;
+mod supervisor;
+mod sys;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,198 @@
+//! The four tiers. Every path here is absolute and leads through no link.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// From the loosest to the strictest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    ReadWrite,
+    ReadOnly,
+    Auth,
+    Denied,
+}
+
+impl Tier {
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::ReadWrite => "--rw",
+            Self::ReadOnly => "--ro",
+            Self::Auth => "--auth",
+            Self::Denied => "--deny",
+        }
+    }
+}
+
+/// Why a rule is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    User,
+    /// The policy or profile of this name.
+    BuiltIn(&'static str),
+    Project,
+    Git,
+    Toolchain,
+    /// The box has a folder of its own in this place.
+    Private,
+    Secret,
+    ProjectSecret,
+    Guard,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::User => "a flag",
+            Self::BuiltIn(name) => name,
+            Self::Project => "the project",
+            Self::Git => "git",
+            Self::Toolchain => "a toolchain",
+            Self::Private => "the box has its own",
+            Self::Secret => "a built-in secret",
+            Self::ProjectSecret => "a project secret",
+            Self::Guard => "a guarded file",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub tier: Tier,
+    pub origin: Origin,
+}
+
+/// What git's index says of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tracked {
+    pub size: u64,
+    pub modified: SystemTime,
+    pub executable: bool,
+}
+
+/// What shows in a hidden file's place, where an error would break the user's tools.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StandIn {
+    pub text: String,
+    /// What it must look like for git to take the file as unchanged.
+    pub tracked: Option<Tracked>,
+}
+
+#[derive(Default)]
+pub struct Files {
+    rules: BTreeMap<PathBuf, Rule>,
+    /// The links on the way to granted paths, with what each holds.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    pub stand_ins: BTreeMap<PathBuf, StandIn>,
+}
+
+impl Files {
+    /// Adds a rule. On one path the stricter holds, except that the auth tier opens a secret.
+    pub fn add(&mut self, path: PathBuf, tier: Tier, origin: Origin) {
+        let rule = Rule { tier, origin };
+        let held = self.rules.entry(path).or_insert(rule);
+        let opens = tier == Tier::Auth && held.is_secret();
+        let stays_open = held.tier == Tier::Auth && rule.is_secret();
+        let insists = tier == held.tier && origin == Origin::User;
+        if opens || insists || (tier > held.tier && !stays_open) {
+            *held = rule;
+        }
+    }
+
+    /// The deepest rule on `path` or above it. With none, the path is denied.
+    pub fn rule_for<'a>(&self, path: &'a Path) -> Option<(&'a Path, Rule)> {
+        path.ancestors().find_map(|above| Some((above, self.rule_on(above)?)))
+    }
+
+    pub fn rule_on(&self, path: &Path) -> Option<Rule> {
+        self.rules.get(path).copied()
+    }
+
+    pub fn tier(&self, path: &Path) -> Tier {
+        self.rule_for(path).map_or(Tier::Denied, |(_, rule)| rule.tier)
+    }
+
+    pub fn readable(&self, path: &Path) -> bool {
+        self.tier(path) != Tier::Denied
+    }
+
+    pub fn writable(&self, path: &Path) -> bool {
+        self.tier(path) == Tier::ReadWrite
+    }
+
+    /// Whether `path` is denied only because nothing names it.
+    pub fn unlisted(&self, path: &Path) -> bool {
+        self.rule_for(path).is_none_or(|(_, rule)| rule.origin == Origin::Private)
+    }
+
+    /// Every rule, each before those beneath it.
+    pub fn rules(&self) -> impl Iterator<Item = (&Path, Rule)> {
+        self.rules.iter().map(|(path, rule)| (path.as_path(), *rule))
+    }
+
+    /// The rules on `path` and beneath it.
+    pub fn rules_from(&self, path: &Path) -> impl Iterator<Item = (&Path, Rule)> {
+        let from = self.rules.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
+        from.take_while(move |(below, _)| below.starts_with(path)).map(|(below, rule)| (below.as_path(), *rule))
+    }
+
+    /// The rules that take away some of the access that the folder above gives.
+    pub fn restrictions(&self) -> impl Iterator<Item = (&Path, Rule)> {
+        self.rules().filter(|(path, rule)| {
+            let above = path.parent().map_or(Tier::Denied, |parent| self.tier(parent));
+            let tighter = match rule.tier {
+                Tier::ReadWrite => false,
+                Tier::ReadOnly | Tier::Auth => above == Tier::ReadWrite,
+                Tier::Denied => above != Tier::Denied,
+            };
+            tighter && rule.origin != Origin::Private
+        })
+    }
+}
+
+impl Rule {
+    pub fn is_secret(self) -> bool {
+        matches!(self.origin, Origin::Secret | Origin::ProjectSecret)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(rules: &[(&str, Tier, Origin)]) -> Files {
+        let mut files = Files::default();
+        for (path, tier, origin) in rules {
+            files.add(path.into(), *tier, *origin);
+        }
+        files
+    }
+
+    #[test]
+    fn the_deepest_rule_wins_and_the_rest_is_denied() {
+        let user = Origin::User;
+        let files =
+            files(&[("/a", Tier::ReadWrite, user), ("/a/b", Tier::Denied, user), ("/a/b/c", Tier::ReadOnly, user)]);
+        let tiers = ["/a/x", "/a/b/x", "/a/b/c/x", "/a/bb", "/x"].map(|path| files.tier(path.as_ref()));
+        assert_eq!(tiers, [Tier::ReadWrite, Tier::Denied, Tier::ReadOnly, Tier::ReadWrite, Tier::Denied]);
+        assert_eq!(files.restrictions().map(|(path, _)| path).collect::<Vec<_>>(), [Path::new("/a/b")]);
+    }
+
+    #[test]
+    fn on_one_path_the_order_of_rules_does_not_matter() {
+        let secret = ("/a", Tier::Denied, Origin::Secret);
+        let user = |tier| ("/a", tier, Origin::User);
+        for (mut rules, expected) in [
+            (vec![user(Tier::ReadWrite), user(Tier::ReadOnly)], Tier::ReadOnly),
+            (vec![secret, user(Tier::ReadOnly)], Tier::Denied),
+            (vec![secret, user(Tier::Auth)], Tier::Auth),
+            (vec![secret, user(Tier::Denied), user(Tier::Auth)], Tier::Denied),
+        ] {
+            assert_eq!(files(&rules).tier("/a".as_ref()), expected);
+            rules.reverse();
+            assert_eq!(files(&rules).tier("/a".as_ref()), expected);
+        }
+    }
+}

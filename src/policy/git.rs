@@ -1,0 +1,102 @@
+//! The configuration that makes git work in a box, and keeps it from recording a hidden file's stand-in.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+#[derive(Default)]
+pub struct GitSetup {
+    /// Keys as `section.name`, with their values.
+    pub settings: Vec<(String, String)>,
+    pub masks: Vec<GitMasks>,
+    /// The user's own excludes and attributes, since git reads only one file of each.
+    pub excludes: Vec<u8>,
+    pub attributes: Vec<u8>,
+}
+
+/// The hidden paths of one repository, or of one that the box may yet create.
+pub struct GitMasks {
+    pub git_dir: PathBuf,
+    /// Relative to the worktree's root.
+    pub hidden: Vec<PathBuf>,
+    pub any_tracked: bool,
+}
+
+/// Whatever a stand-in holds, git is given the content that it already has. For an untracked file that fails.
+const FILTER: &str = "[filter \"ralph-box\"]\nclean = git cat-file blob :0:%f\nsmudge = cat\nrequired = true\n";
+/// A stand-in has the size and time of the index's entry, but can't have its inode.
+const COMPARE_LOOSELY: &str = "checkStat = minimal\ntrustCtime = false\n";
+
+impl GitSetup {
+    pub fn variables(folder: &Path) -> [(OsString, OsString); 3] {
+        [
+            ("GIT_CONFIG_COUNT".into(), "1".into()),
+            ("GIT_CONFIG_KEY_0".into(), "include.path".into()),
+            ("GIT_CONFIG_VALUE_0".into(), folder.join("gitconfig").into()),
+        ]
+    }
+
+    /// The files to put in `folder`.
+    pub fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+        let mut config = Vec::new();
+        for (key, value) in &self.settings {
+            let (section, name) = key.split_once('.').unwrap_or((key, ""));
+            config.extend(
+                [format!("[{section}]\n{name} = ").into_bytes(), quote(value.as_bytes()), vec![b'\n']].concat(),
+            );
+        }
+        let mut files = Vec::new();
+        for (number, masks) in self.masks.iter().enumerate() {
+            let [own, excludes, attributes] =
+                ["gitconfig", "excludes", "attributes"].map(|name| folder.join(format!("{name}-{number}")));
+            let condition = quote(&[b"gitdir:", pattern(&masks.git_dir).as_slice()].concat());
+            config.extend([b"[includeIf ", condition.as_slice(), b"]\n", &path_key("path", &own)].concat());
+            let compare = if masks.any_tracked { COMPARE_LOOSELY } else { "" };
+            let paths = [path_key("excludesFile", &excludes), path_key("attributesFile", &attributes)].concat();
+            files.push((own, [FILTER.as_bytes(), b"[core]\n", compare.as_bytes(), &paths].concat()));
+            files.push((excludes, listing(&self.excludes, &masks.hidden, "")));
+            files.push((attributes, listing(&self.attributes, &masks.hidden, " filter=ralph-box")));
+        }
+        files.push((folder.join("gitconfig"), config));
+        files
+    }
+}
+
+fn listing(users: &[u8], hidden: &[PathBuf], suffix: &str) -> Vec<u8> {
+    let lines = hidden.iter().flat_map(|path| [b"/", pattern(path).as_slice(), suffix.as_bytes(), b"\n"].concat());
+    users.iter().copied().chain([b'\n']).chain(lines).collect()
+}
+
+fn path_key(name: &str, path: &Path) -> Vec<u8> {
+    [name.as_bytes(), b" = ", &quote(path.as_os_str().as_encoded_bytes()), b"\n"].concat()
+}
+
+/// A pattern for `path`. White space would end the pattern or the line, so `?` stands for it.
+fn pattern(path: &Path) -> Vec<u8> {
+    let escape = |&byte: &u8| match byte {
+        b'*' | b'?' | b'[' | b'\\' => vec![b'\\', byte],
+        ..=b' ' => vec![b'?'],
+        _ => vec![byte],
+    };
+    path.as_os_str().as_encoded_bytes().iter().flat_map(escape).collect()
+}
+
+fn quote(text: &[u8]) -> Vec<u8> {
+    let escape = |&byte: &u8| match byte {
+        b'"' | b'\\' => vec![b'\\', byte],
+        b'\n' => b"\\n".to_vec(),
+        _ => vec![byte],
+    };
+    [b'"'].into_iter().chain(text.iter().flat_map(escape)).chain([b'"']).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_name_cannot_add_a_line_or_a_wildcard() {
+        let hidden = [PathBuf::from("a b/*\n!x.pem")];
+        assert_eq!(listing(b"*.log", &hidden, ""), b"*.log\n/a?b/\\*?!x.pem\n");
+        assert_eq!(quote(b"a\"\n[core]\\"), br#""a\"\n[core]\\""#);
+    }
+}

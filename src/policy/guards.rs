@@ -1,0 +1,40 @@
+//! Which files the host runs unasked, and where to look for them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use super::Wildcard;
+
+/// What a guarded path is to the host. It decides which contents are harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guarded {
+    /// Any content may run.
+    File,
+    GitConfig,
+    /// A folder of git hooks.
+    Hooks,
+    /// A `.git` file.
+    Pointer,
+    /// A linked worktree's `commondir`.
+    CommonDir,
+    /// A linked worktree's `gitdir`, which points back at its `.git` file.
+    BackPointer,
+}
+
+#[derive(Default)]
+pub struct Guards {
+    /// Where the walk starts.
+    pub roots: BTreeSet<PathBuf>,
+    /// Folders that it does not enter.
+    pub skip: Vec<Wildcard>,
+    /// Relative paths that are guarded in every folder of the walk.
+    pub names: Vec<PathBuf>,
+    /// Paths that are guarded wherever they are, whether or not they exist.
+    pub paths: BTreeMap<PathBuf, Guarded>,
+    /// Git directories that the walk may not come by.
+    pub git_dirs: BTreeSet<PathBuf>,
+    /// Git keys that make the host run nothing.
+    pub inert: Vec<Wildcard>,
+    /// The guarded and hidden paths that were there before the box started.
+    pub existing: BTreeSet<PathBuf>,
+}

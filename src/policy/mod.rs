@@ -1,0 +1,84 @@
+//! What a box may do. Decisions only: nothing here looks at the machine.
+
+mod address;
+mod files;
+mod git;
+mod guards;
+mod host;
+mod network;
+mod wildcard;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+pub use files::{Files, Origin, StandIn, Tier, Tracked};
+pub use git::{GitMasks, GitSetup};
+pub use guards::{Guarded, Guards};
+pub use host::{Host, HostPattern, Target};
+pub use network::{Network, Refusal};
+pub use wildcard::Wildcard;
+
+/// The one source of truth about a run, which every backend enforces in its own way.
+#[derive(Default)]
+pub struct Policy {
+    pub command: Vec<OsString>,
+    /// Where the command starts.
+    pub folder: PathBuf,
+    pub files: Files,
+    pub guards: Guards,
+    pub network: Network,
+    pub git: GitSetup,
+    /// The variables that do not depend on the backend.
+    pub env: BTreeMap<OsString, OsString>,
+    pub private: Vec<Private>,
+    pub logins: Vec<Login>,
+}
+
+/// A folder of the box's own that lasts between runs: its home, or an agent's state.
+pub struct Private {
+    /// Where it is kept.
+    pub stored: PathBuf,
+    /// The host's folder that it stands in for, unless that would have to be created in a granted folder.
+    pub replaces: Option<PathBuf>,
+    /// The variable that tells programs where it is.
+    pub variable: String,
+    /// Files to put in it unless they are there.
+    pub seeds: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// An agent's login: the host's file, and the box's copy of it.
+pub struct Login {
+    pub agent: String,
+    pub host: PathBuf,
+    pub copy: PathBuf,
+}
+
+/// Where a backend puts what it provides.
+pub struct Places<'a> {
+    pub temp: &'a Path,
+    /// The folder with [`GitSetup::files`].
+    pub generated: &'a Path,
+    pub proxy: SocketAddr,
+}
+
+impl Policy {
+    /// The command's whole environment, but for the variables of the private folders.
+    pub fn environment(&self, places: &Places<'_>) -> BTreeMap<OsString, OsString> {
+        let proxy = format!("http://{}", places.proxy);
+        let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);
+        for (name, value) in [
+            ("HTTP_PROXY", proxy.as_str()),
+            ("HTTPS_PROXY", &proxy),
+            ("ALL_PROXY", &proxy),
+            ("NO_PROXY", "localhost,127.0.0.1,::1,0.0.0.0"),
+        ] {
+            env.insert(name.into(), value.into());
+            env.insert(name.to_lowercase().into(), value.into());
+        }
+        env.extend(GitSetup::variables(places.generated));
+        env.extend(self.env.clone());
+        env
+    }
+}

@@ -1,0 +1,135 @@
+//! Which connections may leave the box.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use super::address::{Reach, reach};
+use super::{Host, HostPattern, Target};
+
+#[derive(Clone, Default)]
+pub struct Network {
+    pub allow: Vec<HostPattern>,
+    pub block: Vec<HostPattern>,
+}
+
+/// Proof that a target's name is allowed. Its addresses are still to be checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permit {
+    by_exact_name: bool,
+}
+
+/// Why a target was refused, worded to follow its name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("; to allow it: --allow {0}")]
+    Unlisted(String),
+    #[error("; to allow it, leave out --block {0}")]
+    Blocked(HostPattern),
+    #[error(": {} is this machine, its link or a metadata service; to allow it: --allow {}", .0.host, .0.rule())]
+    Local(Target),
+    #[error(": {address} is a private address, which no wildcard opens; to allow it: --allow {rule}")]
+    Private { address: IpAddr, rule: String },
+}
+
+impl Network {
+    pub fn check(&self, target: &Target) -> Result<Permit, Refusal> {
+        self.check_blocks(&target.host, Some(target.port))?;
+        let exact = self.allowing(target).map(|rule| rule.exact().is_some()).max();
+        exact.map(|by_exact_name| Permit { by_exact_name }).ok_or_else(|| Refusal::Unlisted(target.rule()))
+    }
+
+    /// Checks an address that `target` resolved to. `own` holds this machine's addresses.
+    pub fn check_address(
+        &self,
+        target: &Target,
+        permit: Permit,
+        address: IpAddr,
+        own: &[IpAddr],
+    ) -> Result<(), Refusal> {
+        let literal = Target { host: Host::Address(address.to_canonical()), port: target.port };
+        self.check_blocks(&literal.host, Some(target.port))?;
+        match reach(address, own) {
+            _ if self.allowing(&literal).any(|rule| rule.exact().is_some()) => Ok(()),
+            Reach::Local => Err(Refusal::Local(literal)),
+            Reach::Private if !permit.by_exact_name => Err(Refusal::Private { address, rule: target.rule() }),
+            Reach::Private | Reach::Public => Ok(()),
+        }
+    }
+
+    /// The ports on which `host` is allowed.
+    pub fn ports(&self, host: &Host) -> Result<BTreeSet<u16>, Refusal> {
+        self.check_blocks(host, None)?;
+        let listed = self.allow.iter().filter(|rule| rule.matches(host)).flat_map(|rule| rule.ports());
+        let ports: BTreeSet<u16> =
+            listed.copied().filter(|&port| self.check_blocks(host, Some(port)).is_ok()).collect();
+        if ports.is_empty() { Err(Refusal::Unlisted(host.to_string())) } else { Ok(ports) }
+    }
+
+    /// The IPv4 loopback addresses that are listed by themselves. Programs dial those without a proxy.
+    pub fn loopback(&self) -> BTreeSet<SocketAddr> {
+        let listed = self.allow.iter().filter_map(|rule| match rule.exact()? {
+            Host::Address(IpAddr::V4(address)) if address.is_loopback() => Some((*address, rule.ports())),
+            _ => None,
+        });
+        listed.flat_map(|(address, ports)| ports.iter().map(move |&port| (address, port).into())).collect()
+    }
+
+    fn allowing(&self, target: &Target) -> impl Iterator<Item = &HostPattern> {
+        self.allow.iter().filter(|rule| rule.matches(&target.host) && rule.ports().contains(&target.port))
+    }
+
+    /// A block rule with no port covers every port.
+    fn check_blocks(&self, host: &Host, port: Option<u16>) -> Result<(), Refusal> {
+        let blocks = |rule: &&HostPattern| rule.matches(host) && (rule.port.is_none() || rule.port == port);
+        self.block.iter().find(blocks).map_or(Ok(()), |rule| Err(Refusal::Blocked(rule.clone())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allowed(allow: &str, block: &str, target: &str, address: &str) -> bool {
+        let patterns = |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
+        let network = Network { allow: patterns(allow), block: patterns(block) };
+        let target = Target::parse(target, Some(443)).unwrap();
+        let check_address = |permit| network.check_address(&target, permit, address.parse().unwrap(), &[]);
+        network.check(&target).and_then(check_address).is_ok()
+    }
+
+    #[test]
+    fn names_and_ports_are_enforced_and_a_block_wins() {
+        for (allow, block, target, expected) in [
+            ("", "", "a.test", false),
+            ("a.test", "", "a.test", true),
+            ("a.test", "", "a.test:80", true),
+            ("a.test", "", "a.test:22", false),
+            ("a.test:22", "", "a.test:22", true),
+            ("a.test:22", "", "a.test", false),
+            ("*", "", "a.test", true),
+            ("a.test", "*.test", "a.test", false),
+            ("a.test:22", "a.test", "a.test:22", false),
+            ("a.test", "a.test:80", "a.test", true),
+            ("a.test", "203.0.113.1", "a.test", false),
+        ] {
+            assert_eq!(allowed(allow, block, target, "203.0.113.1"), expected, "{allow} / {block} / {target}");
+        }
+    }
+
+    #[test]
+    fn local_addresses_need_listing_and_private_ones_an_exact_name() {
+        for (allow, address, expected) in [
+            ("a.test", "127.0.0.1", false),
+            ("a.test *", "169.254.169.254", false),
+            ("a.test 127.0.0.1", "127.0.0.1", true),
+            ("a.test 127.0.0.1:22", "127.0.0.1", false),
+            ("a.test", "::ffff:127.0.0.1", false),
+            ("a.test", "10.0.0.1", true),
+            ("*.test", "10.0.0.1", false),
+            ("*", "10.0.0.1", false),
+            ("*.test 10.0.0.1", "10.0.0.1", true),
+        ] {
+            assert_eq!(allowed(allow, "", "a.test", address), expected, "{allow} / {address}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The launcher's own lines on standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::termios::{OutputModes, tcgetattr};
+
+/// The most lines that wait for the screen, or for a reader that has stalled.
+const BACKLOG: usize = 1000;
+
+/// Which lines are printed: `-q`, the default, `-v`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    /// What is not enforced, and what was done to the user's files.
+    Warning,
+    /// What was refused.
+    Notice,
+    Detail,
+}
+
+/// Writes one line now.
+pub fn print(message: impl Display) {
+    let mut line = String::from("ralph-box: ");
+    // Names come from the box, which must not drive the terminal through them.
+    for character in message.to_string().chars() {
+        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+    }
+    let raw = tcgetattr(io::stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
+    line.push_str(if raw { "\r\n" } else { "\n" });
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// A path as it is to be typed in a shell that stands in `folder`.
+pub fn typed(path: &Path, folder: &Path) -> String {
+    let text = path.strip_prefix(folder).unwrap_or(path).to_string_lossy();
+    let text = if text.is_empty() || text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
+    let plain = text.chars().all(|character| character.is_alphanumeric() || "/._-+@:,=".contains(character));
+    if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// Says whether a line would land across a full-screen program.
+pub type ScreenBusy = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// Prints during a run. It never blocks its caller, so a box that fills the pipe can't stall the guards.
+pub struct Reporter {
+    level: Level,
+    busy: ScreenBusy,
+    ended: Arc<AtomicBool>,
+    writer: Mutex<Option<(mpsc::SyncSender<String>, JoinHandle<()>)>>,
+}
+
+impl Reporter {
+    pub fn new(level: Level, busy: ScreenBusy) -> Self {
+        Self { level, busy, ended: Arc::default(), writer: Mutex::default() }
+    }
+
+    pub fn say(&self, level: Level, message: impl Display) {
+        if level > self.level {
+            return;
+        }
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        if writer.is_none() && !self.ended.load(Ordering::Relaxed) {
+            *writer = self.start_writer().ok();
+        }
+        match &*writer {
+            Some((lines, _)) => drop(lines.try_send(message.to_string())),
+            None => print(message),
+        }
+    }
+
+    /// Prints what was held back. Later lines are printed at once.
+    pub fn finish(&self) {
+        self.ended.store(true, Ordering::Relaxed);
+        if let Some((lines, thread)) = self.writer.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            drop(lines);
+            let _ = thread.join();
+        }
+    }
+
+    fn start_writer(&self) -> io::Result<(mpsc::SyncSender<String>, JoinHandle<()>)> {
+        let (sender, lines) = mpsc::sync_channel(BACKLOG);
+        let (busy, ended) = (self.busy.clone(), self.ended.clone());
+        let thread = std::thread::Builder::new().spawn(move || {
+            for line in lines {
+                while !ended.load(Ordering::Relaxed) && busy() {
+                    std::thread::sleep(Duration::from_millis(25));
+                }
+                print(line);
+            }
+        })?;
+        Ok((sender, thread))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suggested_path_is_safe_to_paste() {
+        let typed = |path: &str| typed(path.as_ref(), "/p".as_ref());
+        assert_eq!(["/p/a/.envrc", "/q/x", "/p/-r"].map(typed), ["a/.envrc", "/q/x", "./-r"]);
+        assert_eq!(typed("/p/$(x)'/.envrc"), r"'$(x)'\''/.envrc'");
+    }
+}

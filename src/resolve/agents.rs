@@ -1,0 +1,86 @@
+//! What an agent's profile adds: a state folder, the user's instructions, the login and arguments.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::draft::Draft;
+use super::{Error, Machine, Request};
+use crate::config::{self, Agent, Seed};
+use crate::disk::{self, FileType};
+use crate::policy::{Login, Origin, Private, Tier};
+
+/// An agent's own configuration grows with its history.
+const LARGEST_SEED: u64 = 256 << 20;
+
+/// Returns the command with the agent's arguments.
+pub fn add(draft: &mut Draft<'_>, request: &Request) -> Result<Vec<OsString>, Error> {
+    draft.config.agents().for_each(|agent| add_state(draft, agent));
+    let mut command = request.command.clone();
+    let program = command.first().cloned().unwrap_or_default();
+    match draft.config.agents().find(|agent| config::is_called(&program, &agent.command)) {
+        Some(agent) => {
+            let yolo = agent.yolo.iter().filter(|_| request.yolo);
+            command.splice(1..1, agent.arguments.iter().chain(yolo).map(OsString::from));
+        }
+        None if request.yolo => return Err(Error::NoAgent(program.to_string_lossy().into_owned())),
+        None => {}
+    }
+    Ok(command)
+}
+
+fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
+    let machine = draft.machine;
+    let named = machine.absolute(machine.variable(&agent.folder_variable).map_or(&agent.folder, Path::new));
+    let host = disk::resolve(&named);
+    let granted = draft.files.rule_on(&host.real).is_some_and(|rule| rule.tier != Tier::Denied);
+    if granted {
+        // The user chose to share the host's own folder.
+        return;
+    }
+    let is_set = |name: &String| {
+        let by_flag =
+            draft.config.layers.iter().any(|(_, layer)| layer.env.set.get(name).is_some_and(|value| !value.is_empty()));
+        by_flag || machine.variable(name).is_some()
+    };
+    let with_key = agent.login.as_ref().is_some_and(|login| login.unless.iter().any(is_set));
+    let stored = draft.project.agent(&agent.command, with_key);
+
+    if let Some(login) = agent.login.as_ref().filter(|_| !with_key) {
+        let file = disk::resolve(&named.join(&login.file));
+        let denies = |above: &Path| draft.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::User);
+        // A rule on the file or its folder replaces the profile's.
+        if !denies(&file.real) && !denies(&host.real) {
+            draft.logins.push(Login { agent: agent.command.clone(), host: file.real, copy: stored.join(&login.file) });
+        }
+    }
+    let seeds = agent.seed.iter().filter(|seed| disk::kind(&stored.join(&seed.file)).is_none());
+    let seeds = seeds.filter_map(|seed| Some((seed.file.clone(), seed_content(machine, seed)?))).collect();
+    let has_place =
+        host.kind == Some(FileType::Directory) || (host.kind.is_none() && !draft.files.readable(&host.real));
+    let replaces = (has_place && !machine.real_home.starts_with(&host.real)).then(|| host.real.clone());
+    if let Some(place) = &replaces {
+        draft.files.add(place.clone(), Tier::Denied, Origin::Private);
+        draft.files.links.extend(host.links);
+    }
+    draft.private.push(Private { stored, replaces, variable: agent.folder_variable.clone(), seeds });
+
+    for path in agent.shared.iter().map(|name| named.join(name)) {
+        draft.show(&path, Origin::BuiltIn("an agent's profile"));
+        // Skills are often links into a checkout.
+        let folder = disk::resolve(&path).real;
+        let entries = if draft.files.readable(&folder) { disk::list(&folder).unwrap_or_default() } else { Vec::new() };
+        for (name, _) in entries.iter().filter(|(_, kind)| *kind == FileType::Symlink) {
+            draft.show(&folder.join(name), Origin::BuiltIn("an agent's profile"));
+        }
+    }
+}
+
+fn seed_content(machine: &Machine, seed: &Seed) -> Option<Vec<u8>> {
+    let read = |path: PathBuf| disk::read(&disk::resolve(&path).real, LARGEST_SEED).ok();
+    let bytes = seed.from.iter().filter_map(|path| machine.expand(path)).find_map(read)?;
+    let mut content: Map<String, Value> = serde_json::from_slice(&bytes).ok()?;
+    content.retain(|key, _| seed.keys.contains(key));
+    serde_json::to_vec(&content).ok()
+}

@@ -1,0 +1,124 @@
+//! The policy while it is being made, and the rule for granting what the user did not name.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::Machine;
+use crate::config::Config;
+use crate::disk::{self, Resolved};
+use crate::git::Repository;
+use crate::policy::{Files, Login, Origin, Private, Tier};
+use crate::state::{Ledger, Project, State};
+
+pub struct Draft<'a> {
+    pub config: &'a Config,
+    pub machine: &'a Machine,
+    pub ledger: &'a Ledger,
+    pub repository: Option<Repository>,
+    /// The git worktree's root, else the current folder.
+    pub root: PathBuf,
+    pub project: Project,
+    pub files: Files,
+    pub private: Vec<Private>,
+    pub logins: Vec<Login>,
+    pub warnings: Vec<String>,
+    /// Links that a box could have made, each with the grant that was withheld because of it.
+    unfollowed: Vec<(PathBuf, PathBuf)>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(config: &'a Config, machine: &'a Machine, ledger: &'a Ledger, state: &State) -> Self {
+        let mut warnings = Vec::new();
+        let repository = machine.repository().unwrap_or_else(|pointer| {
+            let pointer = machine.typed(&pointer);
+            warnings.push(format!(
+                "ignored {pointer}, whose target does not point back; grant its git directory with --rw"
+            ));
+            None
+        });
+        let root = repository.as_ref().map_or(&machine.folder, |repository| &repository.root).clone();
+        Self {
+            config,
+            machine,
+            ledger,
+            repository,
+            project: state.project(&root),
+            root,
+            files: Files::default(),
+            private: Vec::new(),
+            logins: Vec::new(),
+            warnings,
+            unfollowed: Vec::new(),
+        }
+    }
+
+    /// The first link on the way that this box, or an earlier one, could have made.
+    pub fn planted_link<'r>(&self, resolved: &'r Resolved) -> Option<&'r Path> {
+        let was_writable = |link: &Path| link.ancestors().skip(1).any(|above| self.ledger.writable.contains(above));
+        let is_writable = |link: &Path| link.parent().is_some_and(|folder| self.files.writable(folder));
+        resolved.links.iter().map(|(link, _)| link.as_path()).find(|link| is_writable(link) || was_writable(link))
+    }
+
+    /// Follows `path` for a grant that the user did not write. `None` if it is missing or can't be trusted.
+    pub fn follow(&mut self, path: &Path) -> Option<Resolved> {
+        let resolved = disk::resolve(path);
+        resolved.kind?;
+        if let Some(link) = self.planted_link(&resolved) {
+            self.unfollowed.push((link.to_owned(), resolved.real));
+            return None;
+        }
+        self.files.links.extend(resolved.links.iter().cloned());
+        Some(resolved)
+    }
+
+    /// Makes `path` readable, unless it is missing or some rule already speaks of it.
+    pub fn show(&mut self, path: &Path, origin: Origin) {
+        if let Some(resolved) = self.follow(path)
+            && self.files.unlisted(&resolved.real)
+            && self.files.rule_on(&resolved.real).is_none()
+            && !resolved.real.starts_with("/proc")
+            && !self.machine.real_home.starts_with(&resolved.real)
+        {
+            self.files.add(resolved.real, Tier::ReadOnly, origin);
+        }
+    }
+
+    /// Keeps the box from aiming the links on the way to a protected path elsewhere.
+    pub fn fix_links(&mut self, links: impl IntoIterator<Item = (PathBuf, PathBuf)>) {
+        for (link, _) in links {
+            if self.files.writable(&link) {
+                self.files.add(link, Tier::ReadOnly, Origin::Guard);
+            }
+        }
+    }
+
+    /// The paths in writable folders that are there and have a stricter rule.
+    pub fn existing_restrictions(&self) -> impl Iterator<Item = PathBuf> {
+        let in_writable = |path: &&Path| path.parent().is_some_and(|folder| self.files.writable(folder));
+        let paths = self.files.rules().map(|(path, _)| path).filter(in_writable);
+        paths.filter(|path| !self.files.writable(path) && disk::kind(path).is_some()).map(Path::to_owned)
+    }
+
+    /// The writable folders to remember. Not the home: every link in it would be distrusted for good.
+    pub fn writable_projects(&self) -> BTreeSet<PathBuf> {
+        let writable = self.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite).map(|(path, _)| path);
+        writable
+            .filter(|path| !self.machine.real_home.starts_with(path) && disk::is_folder(path))
+            .map(Path::to_owned)
+            .collect()
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let mut missed = self.unfollowed.iter().filter(|(_, target)| self.files.unlisted(target));
+        if let Some((link, target)) = missed.next() {
+            let others = missed.filter(|(other, _)| other != link).count();
+            self.warnings.push(format!(
+                "did not follow {}{}, since a box could have made that link; to show its target: --ro {}",
+                self.machine.typed(link),
+                if others > 0 { format!(" (and {others} more)") } else { String::new() },
+                self.machine.typed(target),
+            ));
+        }
+        std::mem::take(&mut self.warnings)
+    }
+}

@@ -1,0 +1,122 @@
+//! Expands the user's globs, once, at launch. Those that share a folder share one walk of it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+
+use super::Error;
+use super::draft::Draft;
+use super::rules::Written;
+use crate::disk::{self, FileType};
+use crate::policy::Tier;
+
+struct Pattern {
+    rule: Written,
+    /// The part before the first wildcard, with links followed.
+    base: PathBuf,
+    /// How many levels beneath `base` a match can be.
+    depth: usize,
+    matched: bool,
+}
+
+/// Gives each rule an absolute path, and each glob one rule for each match.
+pub fn expand(draft: &mut Draft<'_>, rules: Vec<Written>) -> Result<Vec<Written>, Error> {
+    let mut expanded = Vec::new();
+    let mut patterns = Vec::new();
+    let mut set = GlobSetBuilder::new();
+    for rule in rules {
+        let (start, rest) = split(&rule.path);
+        let whole = draft.machine.absolute(&rule.path);
+        if rule.path.as_os_str().is_empty() {
+            return Err(Error::Missing { flag: rule.tier.flag(), path: "''".into() });
+        } else if rest.as_os_str().is_empty() || rest == Path::new("**") || whole.symlink_metadata().is_ok() {
+            let path = if rest == Path::new("**") { draft.machine.absolute(&start) } else { whole };
+            expanded.push(Written { tier: rule.tier, path });
+            continue;
+        }
+        // "Anywhere" means the same from each of the project's folders.
+        let start = if rule.path.starts_with("**") { draft.root.clone() } else { draft.machine.absolute(&start) };
+        let rest = if rest.ends_with("**") { rest.parent().unwrap_or(&rest) } else { &rest };
+        let base = disk::resolve(&start).real;
+        let text = format!("{}/{}", globset::escape(base.to_string_lossy().trim_end_matches('/')), rest.display());
+        let malformed = |cause: globset::Error| Error::Glob {
+            flag: rule.tier.flag(),
+            path: rule.path.display().to_string(),
+            cause: cause.kind().clone(),
+        };
+        set.add(GlobBuilder::new(&text).literal_separator(true).build().map_err(malformed)?);
+        let depth = if text.contains("**") { usize::MAX } else { rest.iter().count() };
+        // Each match is named by way of `start`, so that a planted link in it is still seen.
+        patterns.push((Pattern { rule, base, depth, matched: false }, start));
+    }
+    if patterns.is_empty() {
+        return Ok(expanded);
+    }
+    let too_many =
+        |cause: globset::Error| Error::Glob { flag: "a glob", path: "of yours".into(), cause: cause.kind().clone() };
+    let (patterns, starts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
+    let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, matches: Vec::new() };
+    walk.run();
+    for (number, path) in walk.matches {
+        let Pattern { rule, base, .. } = &walk.patterns[number];
+        expanded.push(Written { tier: rule.tier, path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)) });
+    }
+    for Pattern { rule, .. } in walk.patterns.iter().filter(|pattern| !pattern.matched) {
+        let path = draft.machine.typed(&rule.path);
+        match rule.tier {
+            Tier::Denied => {
+                draft.warnings.push(format!("--deny {path}: nothing matches, and a file made later is not hidden"))
+            }
+            tier => return Err(Error::Missing { flag: tier.flag(), path }),
+        }
+    }
+    Ok(expanded)
+}
+
+/// The parts of `path` before its first wildcard, and the rest.
+fn split(path: &Path) -> (PathBuf, PathBuf) {
+    let is_plain = |part: &&std::ffi::OsStr| !part.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte));
+    (path.iter().take_while(is_plain).collect(), path.iter().skip_while(is_plain).collect())
+}
+
+struct Walk {
+    set: GlobSet,
+    patterns: Vec<Pattern>,
+    matches: Vec<(usize, PathBuf)>,
+}
+
+impl Walk {
+    fn run(&mut self) {
+        let mut waiting: BTreeMap<PathBuf, usize> = BTreeMap::new();
+        let wait = |waiting: &mut BTreeMap<_, _>, folder, depth: usize| {
+            waiting.entry(folder).and_modify(|known| *known = depth.max(*known)).or_insert(depth);
+        };
+        self.patterns.iter().for_each(|pattern| wait(&mut waiting, pattern.base.clone(), pattern.depth));
+        // A folder sorts before those beneath it, so each is listed once.
+        while let Some((folder, depth)) = waiting.pop_first() {
+            for (name, kind) in disk::list(&folder).unwrap_or_default() {
+                let path = folder.join(name);
+                let denied = self.visit(&path, kind);
+                if kind == FileType::Directory && depth > 1 && !denied {
+                    wait(&mut waiting, path, depth - 1);
+                }
+            }
+        }
+    }
+
+    /// Returns whether `path` is denied, and with it all beneath.
+    fn visit(&mut self, path: &Path, kind: FileType) -> bool {
+        let mut denied = false;
+        for number in self.set.matches(path) {
+            let pattern = &mut self.patterns[number];
+            denied |= pattern.rule.tier == Tier::Denied;
+            // A link could lead a grant anywhere.
+            if pattern.rule.tier == Tier::Denied || kind != FileType::Symlink {
+                pattern.matched = true;
+                self.matches.push((number, path.to_owned()));
+            }
+        }
+        denied
+    }
+}

@@ -1,0 +1,175 @@
+//! Finds the guarded files that exist, follows where they lead, and makes them read-only.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use super::Error;
+use super::draft::Draft;
+use super::git::UserGit;
+use crate::disk::{self, FileType};
+use crate::git::{self, Config, Repository};
+use crate::guard::{Found, Scan, Watcher};
+use crate::policy::{Guarded, Guards, Origin, Tier};
+use crate::state::Crash;
+
+pub struct Survey {
+    pub guards: Guards,
+    /// The files with a project secret's name.
+    pub secrets: BTreeSet<PathBuf>,
+    pub crashes: Vec<Crash>,
+    pub unswept: Vec<PathBuf>,
+}
+
+pub fn add(draft: &mut Draft<'_>, user_git: &UserGit, watcher: &Watcher, crashes: Vec<Crash>) -> Result<Survey, Error> {
+    let (config, machine) = (draft.config, draft.machine);
+    let is_anchored = |path: &&PathBuf| path.to_string_lossy().starts_with(['~', '$', '/']);
+    let (anchored, names): (Vec<_>, Vec<_>) = config.list(|layer| &layer.project.guarded).partition(is_anchored);
+    let granted = draft
+        .files
+        .rules()
+        .filter(|(path, rule)| rule.tier == Tier::ReadWrite && rule.origin != Origin::Git && disk::is_folder(path));
+    let mut guards = Guards {
+        roots: granted.map(|(path, _)| path).chain([&*draft.root, &*machine.folder]).map(Path::to_owned).collect(),
+        skip: config.list(|layer| &layer.project.skip).cloned().collect(),
+        names: names.into_iter().cloned().collect(),
+        git_dirs: draft.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
+        inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
+        ..Guards::default()
+    };
+    let secret_names: Vec<_> = config.list(|layer| &layer.project.secrets).cloned().collect();
+
+    let mut scan = Scan::run(&draft.files, &guards, watcher, &secret_names);
+    let mut trail = Trail { draft, user_git, paths: BTreeMap::new(), links: Vec::new(), seen: BTreeSet::new() };
+    let listed = anchored.into_iter().filter_map(|path| machine.expand(path)).map(|path| (path, Guarded::File));
+    trail.follow(
+        &mut scan,
+        listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect(),
+    );
+    let (crashes, unswept) = look_into(crashes, &mut scan, &guards);
+    scan.check()?;
+    let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
+    drop(scan);
+
+    let Trail { paths, links, .. } = trail;
+    guards.paths = paths;
+    draft.fix_links(links);
+    for (path, found) in found {
+        protect(draft, &path, &found);
+        guards.existing.insert(path);
+    }
+    Ok(Survey { guards, secrets, crashes, unswept })
+}
+
+fn protect(draft: &mut Draft<'_>, path: &Path, found: &Found) {
+    let mut protected = path;
+    // `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
+    if let (Guarded::BackPointer, Some(git_dir)) = (found.what, path.parent()) {
+        let is_own = draft.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
+        let is_foreign =
+            git::named_in(path).is_some_and(|back| !draft.files.readable(&disk::resolve(&git_dir.join(back)).real));
+        if is_foreign && !is_own && draft.files.rule_on(git_dir).is_none() {
+            protected = git_dir;
+        }
+    }
+    if draft.files.writable(protected) {
+        draft.files.add(protected.to_owned(), Tier::ReadOnly, Origin::Guard);
+    }
+}
+
+/// The crashes that this walk can judge, and the dangers that they may have left.
+fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
+    let mut unswept = BTreeSet::new();
+    let mut judged = Vec::new();
+    for crash in crashes {
+        let mut dangers = Vec::new();
+        for (path, found) in scan.found.clone() {
+            if crash.baseline.as_ref().is_none_or(|baseline| baseline.may_have_made(&path)) {
+                dangers.extend(scan.dangers(&path, &found));
+            }
+        }
+        let was_walked =
+            |folder: &PathBuf| guards.roots.contains(folder) || guards.git_dirs.contains(folder) || !folder.is_dir();
+        if !dangers.is_empty()
+            || crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(was_walked))
+        {
+            judged.push(crash);
+        }
+        unswept.extend(dangers);
+    }
+    (judged, unswept.into_iter().collect())
+}
+
+/// What guarded files lead to: links' targets, included configuration, hook folders and submodules.
+struct Trail<'d, 'a> {
+    draft: &'d Draft<'a>,
+    user_git: &'d UserGit,
+    paths: BTreeMap<PathBuf, Guarded>,
+    links: Vec<(PathBuf, PathBuf)>,
+    seen: BTreeSet<PathBuf>,
+}
+
+impl Trail<'_, '_> {
+    fn follow(&mut self, scan: &mut Scan<'_>, mut next: Vec<(PathBuf, Guarded)>) {
+        loop {
+            for (path, what) in next.drain(..) {
+                let resolved = disk::resolve(&path);
+                self.links.extend(resolved.links);
+                if resolved.real.parent().is_some_and(|folder| self.draft.files.writable(folder)) {
+                    scan.look_for(&resolved.real, what);
+                    self.paths.entry(resolved.real).or_insert(what);
+                }
+            }
+            for (path, found) in scan.found.clone() {
+                if self.seen.insert(path.clone()) {
+                    next.extend(self.beyond(scan, &path, &found));
+                }
+            }
+            for root in &scan.worktrees {
+                if self.seen.insert(root.clone()) {
+                    next.extend(self.hooks_of(root).into_iter().map(|folder| (folder, Guarded::Hooks)));
+                }
+            }
+            if next.is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn beyond(&self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
+        let (home, folder) = (&self.draft.machine.home, path.parent().unwrap_or(path));
+        let each = |paths: Vec<PathBuf>, what| paths.into_iter().map(move |path| (path, what));
+        match (&found.beyond_link, found.what) {
+            (Some(rest), what) => vec![(path.join(rest), what)],
+            (None, Guarded::GitConfig) => {
+                let mut config = Config::default();
+                let included = config.add_with_includes(path, home);
+                let pointers =
+                    config.paths("core.worktree", folder, home).iter().map(|root| root.join(".git")).collect();
+                each(included, Guarded::GitConfig).chain(each(pointers, Guarded::Pointer)).collect()
+            }
+            (None, Guarded::BackPointer) => {
+                git::named_in(path).map(|back| (folder.join(back), Guarded::Pointer)).into_iter().collect()
+            }
+            (None, Guarded::Pointer) => {
+                scan.worktrees.insert(folder.to_owned());
+                Vec::new()
+            }
+            (None, Guarded::Hooks | Guarded::File) => {
+                let links = scan.list(path).into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
+                links.map(|(name, _)| (path.join(name), Guarded::File)).collect()
+            }
+            (None, Guarded::CommonDir) => Vec::new(),
+        }
+    }
+
+    /// Every folder that `core.hooksPath` may name for the worktree at `root`.
+    fn hooks_of(&self, root: &Path) -> Vec<PathBuf> {
+        let home = &self.draft.machine.home;
+        let mut config = Config::default();
+        if let Some(repository) = Repository::at(root) {
+            config.add_with_includes(&repository.common_dir.join("config"), home);
+            config.add_with_includes(&repository.git_dir.join("config.worktree"), home);
+        }
+        [&self.user_git.config, &config].map(|config| config.paths("core.hookspath", root, home)).concat()
+    }
+}

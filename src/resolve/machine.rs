@@ -1,0 +1,88 @@
+//! Where the launcher was started, and with what environment.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use super::Error;
+use crate::git::Repository;
+use crate::state::State;
+use crate::{disk, report};
+
+const XDG_DEFAULTS: [(&str, &str); 4] = [
+    ("XDG_CONFIG_HOME", ".config"),
+    ("XDG_DATA_HOME", ".local/share"),
+    ("XDG_STATE_HOME", ".local/state"),
+    ("XDG_CACHE_HOME", ".cache"),
+];
+
+pub struct Machine {
+    pub folder: PathBuf,
+    /// As the environment spells it.
+    pub home: PathBuf,
+    /// With its links followed.
+    pub real_home: PathBuf,
+    pub variables: BTreeMap<OsString, OsString>,
+}
+
+impl Machine {
+    pub fn read() -> Result<Self, Error> {
+        let home = std::env::home_dir().filter(|home| home.is_absolute()).ok_or(Error::NoHome)?;
+        let real_home = disk::resolve(&home).real;
+        real_home.parent().ok_or(Error::NoHome)?;
+        let folder = std::env::current_dir().map_err(Error::NoFolder)?;
+        Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect() })
+    }
+
+    /// An empty variable counts as not set.
+    pub fn variable(&self, name: &str) -> Option<&OsStr> {
+        self.variables.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn state(&self) -> State {
+        State::at(disk::resolve(&self.xdg("XDG_STATE_HOME").unwrap_or_default().join("ralph-box")).real)
+    }
+
+    /// The repository that the current folder is in. The error is a `.git` that leads to none.
+    pub fn repository(&self) -> Result<Option<Repository>, PathBuf> {
+        let mut below_home = self.folder.ancestors().take_while(|above| !self.real_home.starts_with(above));
+        let found = below_home.find_map(|above| Some((above, disk::stat(&above.join(".git")).ok()?)));
+        // As in git: another user's repository above us, in /tmp say, is not ours to open.
+        let found =
+            found.filter(|(root, stat)| *root == self.folder || stat.st_uid == rustix::process::geteuid().as_raw());
+        let Some((root, _)) = found else { return Ok(None) };
+        let repository = Repository::at(root).filter(|found| !self.real_home.starts_with(&found.common_dir));
+        repository.map(Some).ok_or_else(|| root.join(".git"))
+    }
+
+    pub fn project_root(&self) -> PathBuf {
+        self.repository().ok().flatten().map_or_else(|| self.folder.clone(), |repository| repository.root)
+    }
+
+    /// A path as the user writes it: from `~` or the current folder.
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        path.strip_prefix("~").map_or_else(|_| self.folder.join(path), |rest| self.home.join(rest))
+    }
+
+    /// A path of the built-in data, which may also start with a variable. `None` if that is not set.
+    pub fn expand(&self, path: &Path) -> Option<PathBuf> {
+        let mut parts = path.iter();
+        let Some(name) = parts.next()?.to_str().and_then(|first| first.strip_prefix('$')) else {
+            return Some(self.absolute(path));
+        };
+        let mut value = self.xdg(name).or_else(|| Some(self.folder.join(self.variable(name)?)))?;
+        value.extend(parts);
+        Some(value)
+    }
+
+    /// `path` for a message.
+    pub fn typed(&self, path: &Path) -> String {
+        report::typed(path, &self.folder)
+    }
+
+    fn xdg(&self, name: &str) -> Option<PathBuf> {
+        let (_, default) = XDG_DEFAULTS.iter().find(|(known, _)| *known == name)?;
+        let set = self.variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        Some(set.unwrap_or_else(|| self.home.join(default)))
+    }
+}

@@ -1,0 +1,126 @@
+//! Turns the configuration into a [`Policy`] by looking at this machine. It changes nothing there.
+
+mod agents;
+mod draft;
+mod git;
+mod globs;
+mod guards;
+mod machine;
+mod rules;
+mod secrets;
+mod toolchains;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub use machine::Machine;
+
+use self::draft::Draft;
+use crate::config::Config;
+use crate::guard::{self, Watcher};
+use crate::policy::{Network, Policy, Wildcard};
+use crate::state::{self, Crash, Ledger, Project, State};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot find the current folder ({0}); change to one that exists")]
+    NoFolder(std::io::Error),
+    #[error("HOME must be the absolute path of a folder other than /; set it")]
+    NoHome,
+    #[error("{0} is your home or holds it, so the box would get all of it; start in a project, or add --rw {0}")]
+    StartsAtHome(String),
+    #[error("the current folder is denied ({0}); start in another")]
+    StartsInDenied(crate::policy::Origin),
+    #[error("{flag} {path}: no such file or folder; create it, or leave the flag out")]
+    Missing { flag: &'static str, path: String },
+    #[error("{flag} {path}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
+    Secret { flag: &'static str, path: String, secret: String },
+    #[error("{flag} {path}: a box could have made the link {link}; if you mean its target, name that: {flag} {target}")]
+    Link { flag: &'static str, path: String, link: String, target: String },
+    #[error("{0} can't be granted, since the box has its own; name a single device, or leave it out")]
+    KernelFolder(String),
+    #[error("{flag} {path}: {cause}; correct the pattern")]
+    Glob { flag: &'static str, path: String, cause: globset::ErrorKind },
+    #[error("--yolo adds an agent's own flags, and {0} is not an agent with a profile; leave it out")]
+    NoAgent(String),
+    #[error(
+        "an earlier run ended before its last sweep, and the host would run these: {0}; review or remove them, then run: ralph-box trust"
+    )]
+    Unswept(String),
+    #[error(transparent)]
+    Guard(#[from] guard::Error),
+    #[error(transparent)]
+    State(#[from] state::Error),
+}
+
+/// What is asked to run.
+pub struct Request {
+    pub command: Vec<OsString>,
+    pub yolo: bool,
+}
+
+pub struct Resolution {
+    pub policy: Policy,
+    pub project: Project,
+    /// What will not be as the user may expect.
+    pub warnings: Vec<String>,
+    /// To be stored before the box starts.
+    pub new_in_ledger: Ledger,
+    /// The crashed runs that this one has looked into.
+    pub crashes: Vec<Crash>,
+    /// The dangerous guarded files that those may have left.
+    pub unswept: Vec<PathBuf>,
+}
+
+/// Each step takes the rules before it into account, so the user's come first.
+pub fn resolve(
+    config: &Config,
+    request: &Request,
+    machine: &Machine,
+    state: &State,
+    watcher: &Watcher,
+) -> Result<Resolution, Error> {
+    let ledger = state.ledger()?;
+    let mut draft = Draft::new(config, machine, &ledger, state);
+    rules::add(&mut draft)?;
+    let command = agents::add(&mut draft, request)?;
+    let user_git = git::grant_user_config(&mut draft);
+    toolchains::add(&mut draft, &command);
+
+    let mut survey = guards::add(&mut draft, &user_git, watcher, state.crashes()?)?;
+    let hidden = secrets::hide(&mut draft, &survey.secrets)?;
+    let git = git::setup(&draft, &user_git);
+    survey.guards.existing.extend(draft.existing_restrictions());
+
+    let network = Network {
+        allow: config.list(|layer| &layer.network.allow).cloned().collect(),
+        block: config.list(|layer| &layer.network.block).cloned().collect(),
+    };
+    let new_in_ledger = Ledger { hidden, writable: draft.writable_projects() }.without(&ledger);
+    let warnings = draft.take_warnings();
+    let Draft { files, private, logins, project, .. } = draft;
+    let env = environment(config, machine);
+    let policy = Policy {
+        command,
+        folder: machine.folder.clone(),
+        files,
+        guards: survey.guards,
+        network,
+        git,
+        env,
+        private,
+        logins,
+    };
+    Ok(Resolution { policy, project, warnings, new_in_ledger, crashes: survey.crashes, unswept: survey.unswept })
+}
+
+fn environment(config: &Config, machine: &Machine) -> BTreeMap<OsString, OsString> {
+    let mut env = BTreeMap::new();
+    for (_, layer) in &config.layers {
+        let passed = machine.variables.iter().filter(|(name, _)| Wildcard::any(&layer.env.pass, name));
+        env.extend(passed.map(|(name, value)| (name.clone(), value.clone())));
+        env.extend(layer.env.set.iter().map(|(name, value)| (name.into(), value.clone())));
+    }
+    env
+}

@@ -1,0 +1,137 @@
+//! The rules that are written down, and those for the project and the home.
+
+use std::path::{Path, PathBuf};
+
+use super::draft::Draft;
+use super::{Error, globs};
+use crate::disk::{self, Resolved};
+use crate::policy::{Origin, Private, Tier};
+
+/// The host's are never shown, but for single devices.
+const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/dev"];
+/// The host's are shown only when they are named.
+const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
+/// A rule of the user's, for one path.
+pub struct Written {
+    pub tier: Tier,
+    pub path: PathBuf,
+}
+
+pub fn add(draft: &mut Draft<'_>) -> Result<(), Error> {
+    let (config, machine) = (draft.config, draft.machine);
+    let mut denied_links = Vec::new();
+    for secret in config.list(|layer| &layer.filesystem.secrets).filter_map(|path| machine.expand(path)) {
+        let resolved = disk::resolve(&secret);
+        draft.files.add(resolved.real, Tier::Denied, Origin::Secret);
+        denied_links.extend(resolved.links);
+    }
+
+    let written = globs::expand(draft, users_rules(draft))?;
+    let written: Vec<(&Written, Resolved)> = written.iter().map(|rule| (rule, disk::resolve(&rule.path))).collect();
+    // All are checked against the secrets before any is added, since a deeper rule would win over one.
+    written.iter().try_for_each(|(rule, resolved)| check(draft, rule, resolved))?;
+    let starts_in_secret = !draft.files.unlisted(&machine.folder);
+    for (rule, resolved) in &written {
+        draft.files.add(resolved.real.clone(), rule.tier, Origin::User);
+    }
+    add_project(draft, starts_in_secret)?;
+
+    for (rule, resolved) in written {
+        if rule.tier == Tier::Denied {
+            if resolved.kind.is_none() {
+                let path = machine.typed(&rule.path);
+                draft
+                    .warnings
+                    .push(format!("--deny {path}: nothing is there yet; it is hidden a moment after it appears"));
+            }
+            denied_links.extend(resolved.links);
+        } else if let Some(link) = draft.planted_link(&resolved) {
+            let [path, link, target] = [&rule.path, link, &resolved.real].map(|path| machine.typed(path));
+            return Err(Error::Link { flag: rule.tier.flag(), path, link, target });
+        } else {
+            draft.files.links.extend(resolved.links);
+        }
+    }
+    draft.fix_links(denied_links);
+    add_private(draft);
+    add_built_in(draft);
+    Ok(())
+}
+
+fn users_rules(draft: &Draft<'_>) -> Vec<Written> {
+    let layers = draft.config.layers.iter().filter(|(origin, _)| *origin == Origin::User);
+    layers
+        .flat_map(|(_, layer)| layer.filesystem.rules())
+        .map(|(tier, path)| Written { tier, path: path.clone() })
+        .collect()
+}
+
+fn check(draft: &Draft<'_>, rule: &Written, resolved: &Resolved) -> Result<(), Error> {
+    let (flag, path) = (rule.tier.flag(), draft.machine.typed(&rule.path));
+    match (rule.tier, draft.files.rule_for(&resolved.real)) {
+        (Tier::Denied, _) => Ok(()),
+        _ if resolved.kind.is_none() => Err(Error::Missing { flag, path }),
+        (Tier::ReadWrite | Tier::ReadOnly, Some((secret, _))) => {
+            Err(Error::Secret { flag, path, secret: draft.machine.typed(secret) })
+        }
+        _ => check_grantable(&resolved.real),
+    }
+}
+
+fn check_grantable(path: &Path) -> Result<(), Error> {
+    if path.starts_with("/proc") || path.starts_with("/dev/pts") || path == Path::new("/dev") {
+        return Err(Error::KernelFolder(path.display().to_string()));
+    }
+    Ok(())
+}
+
+fn add_project(draft: &mut Draft<'_>, starts_in_secret: bool) -> Result<(), Error> {
+    let folder = &draft.machine.folder;
+    check_grantable(folder)?;
+    if draft.machine.real_home.starts_with(folder) {
+        if draft.files.unlisted(folder) {
+            return Err(Error::StartsAtHome(folder.display().to_string()));
+        }
+    } else if !starts_in_secret {
+        draft.files.add(folder.clone(), Tier::ReadWrite, Origin::Project);
+    }
+    let rule = draft.files.rule_for(folder).map(|(_, rule)| rule);
+    if let Some(rule) = rule.filter(|rule| rule.tier == Tier::Denied) {
+        return Err(Error::StartsInDenied(rule.origin));
+    }
+    // With the folder read-only, its history is too.
+    let tier = if draft.files.writable(folder) { Tier::ReadWrite } else { Tier::ReadOnly };
+    if let Some(repository) = &draft.repository {
+        let common_dir = &repository.common_dir;
+        let is_closed = !draft.files.readable(common_dir) && !draft.files.unlisted(common_dir);
+        if !is_closed && draft.files.tier(common_dir) > tier {
+            draft.files.add(common_dir.clone(), tier, Origin::Git);
+        }
+    }
+    Ok(())
+}
+
+fn add_private(draft: &mut Draft<'_>) {
+    let home = disk::resolve(&draft.machine.home);
+    draft.files.links.extend(home.links);
+    if !draft.files.readable(&home.real) {
+        draft.files.add(home.real.clone(), Tier::Denied, Origin::Private);
+        let stored = draft.project.home();
+        draft.private.push(Private { stored, replaces: Some(home.real), variable: "HOME".into(), seeds: Vec::new() });
+    }
+    for folder in KERNEL_FOLDERS.into_iter().chain(TEMP_FOLDERS).map(Path::new) {
+        if draft.files.rule_on(folder).is_none() {
+            draft.files.add(folder.to_owned(), Tier::Denied, Origin::Private);
+        }
+    }
+}
+
+fn add_built_in(draft: &mut Draft<'_>) {
+    for (origin, layer) in draft.config.layers.iter().filter(|(origin, _)| *origin != Origin::User) {
+        for path in layer.filesystem.read_only.iter().filter_map(|path| draft.machine.expand(path)) {
+            draft.show(&path, *origin);
+        }
+    }
+    draft.show(&draft.root.clone(), Origin::Project);
+}

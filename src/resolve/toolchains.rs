@@ -1,0 +1,130 @@
+//! Grants the tools on PATH, and the command, with what they need to run.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::Access;
+
+use super::draft::Draft;
+use crate::config::Layer;
+use crate::disk::{self, FileType};
+use crate::policy::Origin;
+
+struct Toolchains<'d, 'a> {
+    draft: &'d mut Draft<'a>,
+    system: Vec<PathBuf>,
+    shared: Vec<PathBuf>,
+    seen: HashSet<PathBuf>,
+}
+
+pub fn add(draft: &mut Draft<'_>, command: &[OsString]) {
+    let machine = draft.machine;
+    let set_by_user = draft.config.layers.iter().rev().find_map(|(_, layer)| layer.env.set.get("PATH"));
+    let path = set_by_user.map(OsString::as_os_str).or(machine.variable("PATH")).unwrap_or_default();
+    let folders: Vec<PathBuf> = std::env::split_paths(path).map(|folder| machine.folder.join(folder)).collect();
+
+    let expand = |field: fn(&Layer) -> &Vec<PathBuf>| draft.config.list(field).filter_map(|path| machine.expand(path));
+    let system = expand(|layer| &layer.toolchains.system).collect();
+    let shared = expand(|layer| &layer.toolchains.shared).map(|path| disk::resolve(&path).real).collect();
+    let mut toolchains = Toolchains { draft, system, shared, seen: HashSet::new() };
+    toolchains.managers(&folders);
+    folders.iter().for_each(|folder| toolchains.path_folder(folder));
+
+    let Some(program) = command.first().map(Path::new) else { return };
+    let is_runnable = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    if program.as_os_str().as_encoded_bytes().contains(&b'/') {
+        toolchains.program(&machine.folder.join(program));
+    } else if let Some(found) = folders.iter().map(|folder| folder.join(program)).find(is_runnable) {
+        toolchains.program(&found);
+    }
+}
+
+impl Toolchains<'_, '_> {
+    fn managers(&mut self, folders: &[PathBuf]) {
+        let machine = self.draft.machine;
+        for (sign, needs) in
+            self.draft.config.list(|layer| &layer.toolchains.managers).filter_map(|paths| paths.split_first())
+        {
+            if machine.expand(sign).is_some_and(|sign| folders.iter().any(|folder| folder.starts_with(&sign))) {
+                needs.iter().filter_map(|path| machine.expand(path)).for_each(|path| self.show(&path));
+            }
+        }
+    }
+
+    fn path_folder(&mut self, folder: &Path) {
+        let Some(found) = self.draft.follow(folder).filter(|found| found.kind == Some(FileType::Directory)) else {
+            return;
+        };
+        if self.is_shared(&found.real) && self.draft.files.unlisted(&found.real) && found.real != self.draft.root {
+            let folder = self.draft.machine.typed(folder);
+            self.draft.warnings.push(format!(
+                "{folder} is on PATH but holds more than tools, so it is hidden; to show it: --ro {folder}"
+            ));
+        } else {
+            self.tool_folder(&found.real);
+        }
+    }
+
+    /// Grants a folder of programs, its siblings, and the installations that its links lead to.
+    fn tool_folder(&mut self, folder: &Path) {
+        if self.system.iter().any(|system| folder.starts_with(system)) || !self.seen.insert(folder.to_owned()) {
+            return;
+        }
+        if let Some(prefix) = folder.parent().filter(|_| self.draft.files.unlisted(folder)) {
+            let config = self.draft.config;
+            if config.list(|layer| &layer.toolchains.markers).any(|marker| disk::kind(&prefix.join(marker)).is_some()) {
+                self.show(prefix);
+            }
+            self.show(folder);
+            config.list(|layer| &layer.toolchains.siblings).for_each(|sibling| self.show(&prefix.join(sibling)));
+        }
+        if self.draft.files.readable(folder) {
+            let links =
+                disk::list(folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
+            links.for_each(|(name, _)| self.program(&folder.join(name)));
+        }
+    }
+
+    /// Grants a program and the installation that it is part of.
+    fn program(&mut self, path: &Path) {
+        let Some(found) = self.draft.follow(path).filter(|found| found.kind == Some(FileType::RegularFile)) else {
+            return;
+        };
+        let Some(folder) = found.real.parent().filter(|_| self.draft.files.unlisted(&found.real)) else { return };
+        let in_bin = folder.ends_with("bin");
+        if let Some(packages) = folder.ancestors().filter(|above| above.ends_with("node_modules")).last() {
+            self.show(packages);
+        } else if in_bin {
+            self.tool_folder(folder);
+        }
+        // A link's target was installed there. A script that is run by its path is just a file among others.
+        let is_linked = found.links.iter().any(|(link, _)| link.file_name() == path.file_name());
+        let installation = if in_bin { folder.parent() } else { Some(folder) };
+        if let Some(installation) = installation.filter(|folder| is_linked && self.is_installation(folder)) {
+            self.show(installation);
+        }
+        self.show(&found.real);
+    }
+
+    /// Not a checkout, and not a folder like ~/Downloads.
+    fn is_installation(&self, folder: &Path) -> bool {
+        let hidden = folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        let general = !hidden && folder.parent().is_none_or(|parent| self.draft.machine.real_home.starts_with(parent));
+        !general
+            && folder
+                .ancestors()
+                .take_while(|above| !self.is_shared(above))
+                .all(|above| disk::kind(&above.join(".git")).is_none())
+    }
+
+    fn is_shared(&self, folder: &Path) -> bool {
+        self.shared.iter().chain([&self.draft.root]).any(|shared| shared.starts_with(folder))
+    }
+
+    fn show(&mut self, path: &Path) {
+        if !self.is_shared(&disk::resolve(path).real) {
+            self.draft.show(path, Origin::Toolchain);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Keeps the box's copy of an agent's login equal to the host's file. A server that rotates tokens logs out
+//! whichever side misses a refresh.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::{Error, State, failed, make_folder};
+use crate::disk;
+use crate::policy::Login;
+
+pub struct LoginSync {
+    state: State,
+    pub host: PathBuf,
+    pub copy: PathBuf,
+    /// The content that both sides last had, out of the box's reach.
+    agreed: PathBuf,
+    /// The host's file before a box last replaced it.
+    previous: PathBuf,
+}
+
+impl State {
+    pub fn login(&self, login: &Login) -> LoginSync {
+        let folder = login.copy.parent().unwrap_or(&login.copy);
+        LoginSync {
+            state: self.clone(),
+            host: login.host.clone(),
+            copy: login.copy.clone(),
+            agreed: folder.with_extension("agreed"),
+            previous: self.root.join("logins").join(format!("{}.previous", login.agent)),
+        }
+    }
+}
+
+impl LoginSync {
+    /// Carries a change from either side to the other. Returns false if the box's copy is no refresh of the
+    /// host's: it stays as it is, since it may be half written.
+    pub fn sync(&self) -> Result<bool, Error> {
+        let _lock = self.state.lock()?;
+        let agreed = read(&self.agreed)?;
+        let Some(host) = read(&self.host)? else {
+            // The host logged out. A login that was made inside, and never agreed on, stays.
+            return agreed.map_or(Ok(true), |_| self.remove_copy().map(|()| true));
+        };
+        let Ok(old) = serde_json::from_slice::<Value>(&host) else { return Ok(true) };
+        if agreed.as_ref() != Some(&host) {
+            return self.agree(&host, None).map(|()| true);
+        }
+        let copy = read(&self.copy).ok().flatten().unwrap_or_default();
+        if copy == host {
+            return Ok(true);
+        }
+        let Some(new) = refreshed(&old, &copy) else { return Ok(false) };
+        make_folder(self.previous.parent().unwrap_or(&self.previous))?;
+        disk::replace(&self.previous, &host).map_err(failed(&self.previous))?;
+        let holds = |expected: &[u8]| read(&self.host).is_ok_and(|now| now.as_deref() == Some(expected));
+        disk::replace_if(&self.host, &new, || holds(&host)).map_err(failed(&self.host))?;
+        if holds(&new) {
+            self.agree(&new, Some(&copy))?;
+        }
+        Ok(true)
+    }
+
+    /// Replaces the box's copy by the host's file.
+    pub fn reset(&self) -> Result<(), Error> {
+        self.forget()?;
+        self.sync().map(drop)
+    }
+
+    /// Removes the box's copy, if it came from the host.
+    pub fn forget(&self) -> Result<(), Error> {
+        let _lock = self.state.lock()?;
+        read(&self.agreed)?.map_or(Ok(()), |_| self.remove_copy())
+    }
+
+    fn remove_copy(&self) -> Result<(), Error> {
+        let _ = disk::remove(&self.copy);
+        disk::remove(&self.agreed).map_err(failed(&self.agreed))
+    }
+
+    fn agree(&self, content: &[u8], copy_holds: Option<&[u8]>) -> Result<(), Error> {
+        if copy_holds != Some(content) {
+            disk::replace(&self.copy, content).map_err(failed(&self.copy))?;
+        }
+        disk::replace(&self.agreed, content).map_err(failed(&self.agreed))
+    }
+}
+
+fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
+    match disk::read(path, disk::SMALL_FILE) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => read.map(Some).map_err(failed(path)),
+    }
+}
+
+/// What the host's file should become, if `copy` is a refresh of it.
+fn refreshed(old: &Value, copy: &[u8]) -> Option<Vec<u8>> {
+    let new: Value = serde_json::from_slice(copy).ok()?;
+    let kept = with_keys_of(old, &new)
+        .filter(|_| old.as_object().map(|keys| keys.len()) == new.as_object().map(|keys| keys.len()))?;
+    if kept == new { Some(copy.to_vec()) } else { serde_json::to_vec(&kept).ok() }
+}
+
+/// `new` less the keys that `old` lacks, or `None` if it drops or empties a value. A newer agent may add a field
+/// beside its token, which is no reason to lose the token.
+fn with_keys_of(old: &Value, new: &Value) -> Option<Value> {
+    match (old, new) {
+        (Value::Object(old), Value::Object(new)) => old
+            .iter()
+            .map(|(key, value)| Some((key.clone(), with_keys_of(value, new.get(key)?)?)))
+            .collect::<Option<_>>()
+            .map(Value::Object),
+        (Value::String(old), Value::String(new)) if new.is_empty() && !old.is_empty() => None,
+        (Value::Null, Value::Object(_)) => None,
+        _ => (old.is_null() || std::mem::discriminant(old) == std::mem::discriminant(new)).then(|| new.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_new_values_for_the_same_keys_count_as_a_refresh() {
+        let old = serde_json::json!({"login": {"token": "a", "plan": null}});
+        let after = |copy: &str| refreshed(&old, copy.as_bytes()).map(|bytes| String::from_utf8(bytes).unwrap());
+        let refresh = r#"{"login":{"token":"b","plan":"max"}}"#;
+        assert_eq!(after(refresh).as_deref(), Some(refresh));
+        assert_eq!(after(r#"{"login":{"token":"b","plan":"max","run":"x"}}"#).as_deref(), Some(refresh));
+        for copy in [
+            "",
+            "{}",
+            r#"{"login":{"token":"b""#,
+            r#"{"login":{"plan":null}}"#,
+            r#"{"login":{"token":"","plan":null}}"#,
+            r#"{"login":{"token":null,"plan":null}}"#,
+            r#"{"login":{"token":"b","plan":null},"run":"x"}"#,
+        ] {
+            assert_eq!(after(copy), None, "{copy}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
+
+mod ledger;
+mod login;
+mod project;
+mod runs;
+mod stored;
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+pub use ledger::Ledger;
+pub use login::LoginSync;
+pub use project::{Project, Tenancy};
+pub use runs::{Baseline, Crash};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use {}: {cause}; repair it, or set XDG_STATE_HOME to a folder that you can write", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{} is damaged ({cause}); repair it or remove it", path.display())]
+    Damaged { path: PathBuf, cause: serde_json::Error },
+    #[error("{} has format {version}, from a newer ralph-box; upgrade this one", path.display())]
+    Newer { path: PathBuf, version: u32 },
+}
+
+#[derive(Clone)]
+pub struct State {
+    root: PathBuf,
+}
+
+impl State {
+    /// Creates nothing yet. `root` leads through no link.
+    pub fn at(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    /// Keeps other launchers from changing the state until it is dropped.
+    fn lock(&self) -> Result<File, Error> {
+        let folder = open_folder(&self.root)?;
+        folder.lock().map_err(failed(&self.root))?;
+        Ok(folder)
+    }
+}
+
+fn make_folder(path: &Path) -> Result<(), Error> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed(path))
+}
+
+fn open_folder(path: &Path) -> Result<File, Error> {
+    File::open(path).or_else(|_| make_folder(path).and_then(|()| File::open(path).map_err(failed(path))))
+}
+
+fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Io { path: path.to_owned(), cause: cause.into() }
+}

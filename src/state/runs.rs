@@ -1,0 +1,95 @@
+//! A record of each run, from before its box starts until after its last sweep. One that outlives its launcher
+//! marks a crash.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, State, failed, make_folder, stored};
+use crate::disk;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Baseline {
+    /// What the box could write.
+    #[serde(with = "stored::paths")]
+    pub writable: BTreeSet<PathBuf>,
+    /// The guarded files that were there.
+    #[serde(with = "stored::paths")]
+    pub existing: BTreeSet<PathBuf>,
+}
+
+impl Baseline {
+    /// Whether the box may have made the guarded file at `path`.
+    pub fn may_have_made(&self, path: &Path) -> bool {
+        !self.existing.contains(path) && path.ancestors().skip(1).any(|above| self.writable.contains(above))
+    }
+}
+
+/// A live run's record, locked for as long as the launcher lives.
+pub struct Run {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Run {
+    /// Says that the last sweep is done, or that the command never started.
+    pub fn close(self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
+}
+
+pub struct Crash {
+    path: PathBuf,
+    /// `None` if the record is damaged, as after a power cut.
+    pub baseline: Option<Baseline>,
+}
+
+impl Crash {
+    pub fn dismiss(self) -> Result<(), Error> {
+        match std::fs::remove_file(&self.path) {
+            Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(failed(&self.path)(cause)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl State {
+    pub fn begin_run(&self, baseline: &Baseline) -> Result<Run, Error> {
+        let folder = self.root.join("runs");
+        make_folder(&folder)?;
+        let draft = folder.join(disk::unique_suffix());
+        let path = folder.join(format!("run{}.json", disk::unique_suffix()));
+        // Locked before it has its name, so that no other launcher takes it for a crash.
+        let write = || {
+            let mut file = disk::open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            file.lock()?;
+            file.write_all(&stored::encode(baseline)?)?;
+            std::fs::rename(&draft, &path).map(|()| file)
+        };
+        let lock = write().inspect_err(|_| drop(std::fs::remove_file(&draft))).map_err(failed(&folder))?;
+        Ok(Run { path, _lock: lock })
+    }
+
+    pub fn crashes(&self) -> Result<Vec<Crash>, Error> {
+        let folder = self.root.join("runs");
+        let entries = match disk::list(&folder) {
+            Err(rustix::io::Errno::NOENT) => return Ok(Vec::new()),
+            listed => listed.map_err(failed(&folder))?,
+        };
+        let mut crashes = Vec::new();
+        for path in entries.into_iter().map(|(name, _)| folder.join(name)) {
+            let is_record = path.extension().is_some_and(|extension| extension == "json");
+            if is_record && File::open(&path).is_ok_and(|file| file.try_lock_shared().is_ok()) {
+                match stored::load(&path) {
+                    Err(Error::Damaged { .. }) => crashes.push(Crash { path, baseline: None }),
+                    loaded => crashes.push(Crash { baseline: Some(loaded?), path }),
+                }
+            }
+        }
+        Ok(crashes)
+    }
+}

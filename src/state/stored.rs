@@ -1,0 +1,95 @@
+//! The envelope of every stored file: JSON with a version.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Error, failed};
+use crate::disk;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+pub fn encode(content: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec_pretty(&Envelope { version: VERSION, content })?)
+}
+
+pub fn save(path: &Path, content: &impl Serialize) -> Result<(), Error> {
+    encode(content).and_then(|bytes| disk::replace(path, &bytes)).map_err(failed(path))
+}
+
+/// The default if the file is missing.
+pub fn load<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    let bytes = match std::fs::read(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
+        read => read.map_err(failed(path))?,
+    };
+    let damaged = |cause| Error::Damaged { path: path.to_owned(), cause };
+    match serde_json::from_slice::<Head>(&bytes).map_err(damaged)?.version {
+        ..=VERSION => serde_json::from_slice(&bytes).map_err(damaged),
+        version => Err(Error::Newer { path: path.to_owned(), version }),
+    }
+}
+
+/// Paths, each as a string or, if it is not UTF-8, as a list of bytes.
+pub mod paths {
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Stored {
+        Text(String),
+        Bytes(Vec<u8>),
+    }
+
+    pub fn serialize<S: serde::Serializer>(paths: &BTreeSet<PathBuf>, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(paths.iter().map(|path| {
+            path.clone().into_os_string().into_string().map_or_else(|raw| Stored::Bytes(raw.into_vec()), Stored::Text)
+        }))
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeSet<PathBuf>, D::Error> {
+        let path = |stored| match stored {
+            Stored::Text(text) => PathBuf::from(text),
+            Stored::Bytes(bytes) => OsString::from_vec(bytes).into(),
+        };
+        Ok(Vec::deserialize(input)?.into_iter().map(path).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::Ledger;
+
+    #[test]
+    fn format_1_opens_and_a_newer_or_damaged_file_is_refused() {
+        let temp = tempfile::tempdir().unwrap();
+        let path = temp.path().canonicalize().unwrap().join("ledger.json");
+        std::fs::write(&path, r#"{"version": 1, "hidden": ["/p/.env", [47, 255]], "writable": ["/p"]}"#).unwrap();
+        let ledger: Ledger = load(&path).unwrap();
+        assert_eq!(ledger.hidden, ["/p/.env".into(), OsString::from_vec(vec![47, 255]).into()].into());
+        save(&path, &ledger).unwrap();
+        assert_eq!(load::<Ledger>(&path).unwrap().hidden, ledger.hidden);
+
+        std::fs::write(&path, r#"{"version": 2}"#).unwrap();
+        assert!(matches!(load::<Ledger>(&path), Err(Error::Newer { version: 2, .. })));
+        std::fs::write(&path, "").unwrap();
+        assert!(matches!(load::<Ledger>(&path), Err(Error::Damaged { .. })));
+    }
+}

@@ -1,0 +1,52 @@
+//! The agents' logins, over the course of a run. A login that can't be carried over does not stop the run: the
+//! agent itself says when it needs one.
+
+use std::time::Duration;
+
+use super::worker::Job;
+use crate::guard::Watcher;
+use crate::policy::Policy;
+use crate::report;
+use crate::state::{self, LoginSync, State, Tenancy};
+
+pub struct Logins(Vec<LoginSync>);
+
+impl Logins {
+    pub fn begin(policy: &Policy, state: &State, watcher: &Watcher) -> Self {
+        let logins = Self(policy.logins.iter().map(|login| state.login(login)).collect());
+        for login in &logins.0 {
+            for folder in [login.host.parent(), login.copy.parent()].into_iter().flatten() {
+                let _ = watcher.add(folder, false);
+            }
+            settle(login).unwrap_or_else(report::print);
+        }
+        logins
+    }
+
+    /// Leaves no copy behind, unless another box is using it.
+    pub fn end(self, tenancy: &Tenancy) {
+        for login in &self.0 {
+            let ended = settle(login).and_then(|()| if tenancy.try_alone() { login.forget() } else { Ok(()) });
+            ended.unwrap_or_else(report::print);
+        }
+    }
+}
+
+impl Job for Logins {
+    fn run(&mut self) -> Option<Duration> {
+        // What still fails at the end is reported then.
+        self.0.iter().for_each(|login| drop(login.sync()));
+        None
+    }
+}
+
+fn settle(login: &LoginSync) -> Result<(), state::Error> {
+    if !login.sync()? {
+        report::print(format_args!(
+            "kept {} as it was, since the box's change was no refresh; log in or out outside the box",
+            login.host.display()
+        ));
+        login.reset()?;
+    }
+    Ok(())
+}

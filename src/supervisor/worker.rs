@@ -1,0 +1,61 @@
+//! A job that runs on its own thread whenever it is woken, so that the supervisor's loop never waits for the disk.
+
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub trait Job: Send + 'static {
+    /// Returns how soon to run again without being woken, if at all.
+    fn run(&mut self) -> Option<Duration>;
+}
+
+/// Its thread starts when it is first woken: most short runs need none.
+pub struct Worker<J> {
+    idle: Option<J>,
+    busy: Option<(mpsc::SyncSender<()>, JoinHandle<Option<J>>)>,
+}
+
+impl<J: Job> Worker<J> {
+    pub fn new(job: J) -> Self {
+        Self { idle: Some(job), busy: None }
+    }
+
+    pub fn wake(&mut self) -> io::Result<()> {
+        if let Some((bell, _)) = &self.busy {
+            let _ = bell.try_send(());
+            return Ok(());
+        }
+        let (bell, rings) = mpsc::sync_channel(1);
+        // The job is handed over only once the thread exists, so that it is not lost with a failed start.
+        let (hand_over, handed) = mpsc::channel();
+        let thread = std::thread::Builder::new().spawn(move || handed.recv().ok().map(|job| work(job, &rings)))?;
+        let _ = self.idle.take().map(|job| hand_over.send(job));
+        self.busy = Some((bell, thread));
+        Ok(())
+    }
+
+    /// Gives the job back, once it has finished its turn.
+    pub fn stop(self) -> Option<J> {
+        let Some((bell, thread)) = self.busy else { return self.idle };
+        drop(bell);
+        thread.join().ok()?
+    }
+}
+
+fn work<J: Job>(mut job: J, rings: &mpsc::Receiver<()>) -> J {
+    loop {
+        let start = Instant::now();
+        let mut wait = job.run().unwrap_or(Duration::MAX);
+        // A busy box may ring all the time. Resting keeps the job to a third of one core.
+        let rested = Instant::now() + 2 * start.elapsed();
+        loop {
+            match rings.recv_timeout(wait) {
+                Err(RecvTimeoutError::Disconnected) => return job,
+                Err(RecvTimeoutError::Timeout) => break,
+                Ok(()) if Instant::now() >= rested => break,
+                Ok(()) => wait = rested.saturating_duration_since(Instant::now()),
+            }
+        }
+    }
+}

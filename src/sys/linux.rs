@@ -1,0 +1,63 @@
+//! Calls that only Linux has.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+pub use rustix::mount::MountAttrFlags as MountFlags;
+use rustix::net::{AddressFamily, SocketType};
+
+use super::checked;
+
+/// Adds `flags` to a mount, and with `recursive` to those beneath it.
+pub fn set_mount_flags(mount: impl AsFd, flags: MountFlags, recursive: bool) -> io::Result<()> {
+    let change = libc::mount_attr { attr_set: flags.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let at = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let fd = mount.as_fd().as_raw_fd();
+    // SAFETY: the path and `change` outlive the call, which only reads them, and the size is `change`'s.
+    checked(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, &raw const change, size_of_val(&change))
+    })
+    .map(drop)
+}
+
+pub fn bring_up_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: all zeros is a valid `ifreq`, and SIOCSIFFLAGS reads no more than one.
+    let result = unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
+    };
+    checked(result.into()).map(drop)
+}
+
+/// The version of Landlock that the kernel offers, or 0.
+pub fn landlock_abi() -> i32 {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: asked for the version, the kernel reads no memory.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
+    i32::try_from(version).map_or(0, |version| version.max(0))
+}
+
+/// Overwrites what /proc shows as this process's arguments and environment. It must have one thread.
+pub fn erase_arguments() -> io::Result<()> {
+    /// The place of `arg_start` among the fields after the name; `arg_end`, `env_start` and `env_end` follow.
+    const FIRST_FIELD: usize = 45;
+    let stat = std::fs::read("/proc/self/stat")?;
+    let fields = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next().unwrap_or_default());
+    let bounds: Vec<usize> = fields.split_whitespace().skip(FIRST_FIELD).take(4).flat_map(str::parse).collect();
+    if bounds.len() != 4 || bounds.contains(&0) || !bounds.is_sorted() {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    for (range, title) in bounds.chunks_exact(2).zip(["ralph-box", ""]) {
+        // SAFETY: the kernel reports these ranges of our own stack. Rust holds only copies of the strings there,
+        // and the last byte stays zero, so C's pointers into them still find an end.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut::<u8>(range[0]), range[1] - range[0])
+        };
+        bytes.fill(0);
+        bytes.iter_mut().rev().skip(1).rev().zip(title.bytes()).for_each(|(byte, letter)| *byte = letter);
+    }
+    Ok(())
+}

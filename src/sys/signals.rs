@@ -1,0 +1,91 @@
+//! Signals, turned into bytes on a pipe so that a poll loop can wait for them.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use nix::errno::Errno;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+/// The pipe's writing end. It is never closed while a handler is installed.
+static PIPE: AtomicI32 = AtomicI32::new(-1);
+
+pub struct Caught {
+    pub signal: Signal,
+    /// Sent by the terminal, which signals a whole process group, rather than by a process.
+    pub from_terminal: bool,
+}
+
+pub struct Signals {
+    pipe: OwnedFd,
+    caught: Vec<Signal>,
+}
+
+impl Signals {
+    pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<Self> {
+        let (pipe, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        PIPE.store(writer.into_raw_fd(), Ordering::Relaxed);
+        let caught: Vec<Signal> = signals.into_iter().collect();
+        for &signal in &caught {
+            set(signal, SigHandler::SigAction(record))?;
+        }
+        caught.iter().copied().collect::<SigSet>().thread_unblock()?;
+        Ok(Self { pipe, caught })
+    }
+
+    pub fn next(&self) -> Option<Caught> {
+        let mut bytes = [0; 2];
+        rustix::io::read(&self.pipe, &mut bytes).ok().filter(|&length| length == bytes.len())?;
+        Some(Caught { signal: Signal::try_from(i32::from(bytes[0])).ok()?, from_terminal: bytes[1] != 0 })
+    }
+
+    /// Removes the handlers, in a child that is about to lose the pipe.
+    pub fn release(&self) -> io::Result<()> {
+        self.caught.iter().try_for_each(|&signal| set(signal, SigHandler::SigDfl).map(drop))
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pipe.as_fd()
+    }
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &raw mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Stops or ends this process as `signal` would with no handler. Returns once it is continued.
+pub fn take_default_action(signal: i32) {
+    // SAFETY: all zeros is the default action and an empty set. What is put back is what the kernel reported.
+    unsafe {
+        let default: libc::sigaction = std::mem::zeroed();
+        let mut before: libc::sigaction = std::mem::zeroed();
+        let mut only: libc::sigset_t = std::mem::zeroed();
+        libc::sigaction(signal, &raw const default, &raw mut before);
+        libc::sigaddset(&raw mut only, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const only, std::ptr::null_mut());
+        libc::raise(signal);
+        libc::sigaction(signal, &raw const before, std::ptr::null_mut());
+    }
+}
+
+fn set(signal: Signal, handler: SigHandler) -> io::Result<SigAction> {
+    // SAFETY: the only handler ever passed is `record`, which is async-signal-safe.
+    Ok(unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) }?)
+}
+
+extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let errno = Errno::last_raw();
+    // SAFETY: the kernel passes a valid `info` to an SA_SIGINFO handler, and `bytes` outlives the write.
+    unsafe {
+        let bytes = [signal as u8, u8::from((*info).si_code == libc::SI_KERNEL)];
+        libc::write(PIPE.load(Ordering::Relaxed), bytes.as_ptr().cast(), bytes.len());
+    }
+    Errno::set_raw(errno);
+}
