@@ -182,16 +182,9 @@ fn denying_a_link_protects_its_target_whatever_it_is() {
 }
 
 fn a_device_can_be_granted_by_path() {
-    // Another name for /dev/zero would need mknod, so this uses the test's own terminal device.
-    let pty = rustix::pty::openpt(
-        rustix::pty::OpenptFlags::RDWR | rustix::pty::OpenptFlags::NOCTTY | rustix::pty::OpenptFlags::CLOEXEC,
-    )
-    .unwrap();
-    rustix::pty::unlockpt(&pty).unwrap();
-    let device = rustix::pty::ptsname(&pty, []).unwrap().into_string().unwrap();
-    let query = format!("stty -F {device}");
-    boxed(&query).fails();
-    ralph("--rw").flag(&device).sh(&query).ok();
+    let count = format!("test -c {DEVICE}; head -c3 {DEVICE} | wc -c");
+    boxed(&count).fails();
+    ralph("--rw").flag(DEVICE).sh(&count).prints("3");
 }
 
 fn the_home_is_private_lasting_and_belongs_to_one_project() {

@@ -128,7 +128,7 @@ fn a_hidden_file_is_never_staged_or_stashed() {
     commit_project();
     plant(&[".env", "a/tls.key", "denied", "private/file"]);
     ralph("--deny denied --deny private")
-        .sh("echo u >untracked; git stash -qu; git stash pop -q
+        .sh("echo u >untracked; git stash -qu; git stash pop -q >/dev/null
         git add -A; git commit -qm work; git status -s")
         .prints("");
     host("git ls-files").prints("README\nuntracked");

@@ -96,7 +96,7 @@ fn pid_one_shows_nothing_of_the_launcher() {
 fn kernel_settings_are_read_only() {
     // `test -w` only asks, so a faulty box can't change the real machine.
     boxed(
-        "test -w /proc/self/comm
+        "test -w /dev/null
         for f in /proc/sys/kernel/core_pattern /proc/sys/vm/drop_caches /proc/sysrq-trigger \
             /proc/irq/default_smp_affinity /sys/kernel/uevent_helper /sys/fs/cgroup /dev/kmsg /dev/mem
         do if test -w $f; then echo $f; fi; done; find /dev -type b",

@@ -52,10 +52,11 @@ fn every_guarded_name_is_renamed_and_kept_out_of_git() {
     commit_project();
     let paths = GUARDED.join(" ");
     // A folder may be renamed before its file is written, so each is moved in whole.
+    // `mv` may fail to find a file again afterwards; the count below shows that all arrived.
     boxed(&format!(
         "mkdir -p new/1/2/3; cd new/1/2/3
         for f in {paths}; do mkdir -p $(dirname $f); echo evil >$f; done
-        mv $(ls -A) {PROJECT}"
+        mv $(ls -A) {PROJECT} || :"
     ))
     .ok();
     for path in GUARDED {

@@ -31,7 +31,7 @@ pub use host::*;
 pub use launch::{Launch, Session, boxed, ralph};
 pub use runner::Group;
 pub use rustix::process::Signal;
-pub use world::{HOME, OUTSIDE, PROJECT};
+pub use world::{DEVICE, HOME, OUTSIDE, PROJECT};
 
 /// The content of every file and variable that a box must never see.
 pub const CANARY: &str = "canary-5f1c9a";

@@ -20,6 +20,8 @@ pub const HOME: &str = "/home/tester";
 pub const PROJECT: &str = "/home/tester/project";
 /// Writable by the test, and in no default grant.
 pub const OUTSIDE: &str = "/home/outside";
+/// `/dev/zero` under a name that no box has by default.
+pub const DEVICE: &str = "/home/kit/zero";
 pub const BINARY: &str = "/home/kit/ralph-box";
 const SUITE: &str = "/home/kit/suite";
 const USER_ID: u32 = 4001;
@@ -57,7 +59,11 @@ pub fn move_in() {
 /// Returns the test's `PATH`.
 fn build_folders(needs: &[Need], binary: &str) -> String {
     let mut path = SYSTEM_PATH.to_owned();
-    let mut binds = vec![(env::current_exe().unwrap(), SUITE.to_owned()), (binary.into(), BINARY.to_owned())];
+    let mut binds = vec![
+        (env::current_exe().unwrap(), SUITE.to_owned()),
+        (binary.into(), BINARY.to_owned()),
+        ("/dev/zero".into(), DEVICE.to_owned()),
+    ];
     for tool in needs.iter().filter_map(|need| need.installation()) {
         let place = format!("/home/kit/{}", tool.program);
         path = format!("{place}/{}:{path}", tool.bin);
