@@ -26,7 +26,7 @@ pub fn run(arguments: RunArguments) -> Result<Ending, Error> {
     // All input is good. Nothing has been changed until here.
     resolved.crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
     state.add_to_ledger(resolved.new_in_ledger)?;
-    resolved.warnings.iter().chain(&plan.warnings).for_each(report::print);
+    let warnings = [resolved.warnings, plan.warnings.clone()].concat();
     let level = arguments.level();
     if level == Level::Detail {
         describe(&resolved.policy);
@@ -35,6 +35,7 @@ pub fn run(arguments: RunArguments) -> Result<Ending, Error> {
     Ok(supervisor::run(Run {
         policy,
         plan,
+        warnings,
         watcher,
         state: &state,
         project,

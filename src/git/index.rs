@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 use std::time::{Duration, UNIX_EPOCH};
 
+use gix_index::Entry;
 use gix_index::entry::Mode;
 
 use super::{Config, Repository};
@@ -33,19 +34,32 @@ impl Index {
 
     /// `path` is relative to the worktree's root.
     pub fn tracked(&self, path: &Path) -> Option<Tracked> {
-        let entry = self.0.entry_by_path(path.as_os_str().as_encoded_bytes().into())?;
-        Some(Tracked {
-            size: entry.stat.size.into(),
-            modified: UNIX_EPOCH + Duration::new(entry.stat.mtime.secs.into(), entry.stat.mtime.nsecs),
-            executable: entry.mode == Mode::FILE_EXECUTABLE,
-        })
+        self.0.entry_by_path(path.as_os_str().as_bytes().into()).map(tracked)
+    }
+
+    /// The regular files in `folder`. All paths are relative to the worktree's root.
+    pub fn files_in(&self, folder: &Path) -> impl Iterator<Item = (&Path, Tracked)> {
+        let entries = self.0.prefixed_entries(folder.join("").as_os_str().as_bytes().into()).unwrap_or_default();
+        let files = entries.iter().filter(|entry| [Mode::FILE, Mode::FILE_EXECUTABLE].contains(&entry.mode));
+        files.filter_map(|entry| Some((self.path_of(entry)?, tracked(entry))))
     }
 
     /// Where the submodules are, relative to the worktree's root.
     pub fn submodules(&self) -> impl Iterator<Item = &Path> {
-        let entries = self.0.entries().iter().filter(|entry| entry.mode == Mode::COMMIT);
-        let paths = entries.map(|entry| Path::new(OsStr::from_bytes(entry.path(&self.0))));
-        // A box can write anything into the index.
-        paths.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))))
+        self.0.entries().iter().filter(|entry| entry.mode == Mode::COMMIT).filter_map(|entry| self.path_of(entry))
+    }
+
+    /// A box can write anything into the index, so a path that leaves the worktree is dropped.
+    fn path_of(&self, entry: &Entry) -> Option<&Path> {
+        let path = Path::new(OsStr::from_bytes(entry.path(&self.0)));
+        path.components().all(|part| matches!(part, Component::Normal(_))).then_some(path)
+    }
+}
+
+fn tracked(entry: &Entry) -> Tracked {
+    Tracked {
+        size: entry.stat.size.into(),
+        modified: UNIX_EPOCH + Duration::new(entry.stat.mtime.secs.into(), entry.stat.mtime.nsecs),
+        executable: entry.mode == Mode::FILE_EXECUTABLE,
     }
 }

@@ -1,6 +1,6 @@
 //! The user's git configuration, and the settings that the box lays over it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
@@ -78,7 +78,7 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit) -> GitSetup {
 fn masks(draft: &Draft<'_>) -> Vec<GitMasks> {
     let mut by_root: BTreeMap<&Path, Vec<&Path>> = BTreeMap::new();
     let hidden = draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied).map(|(path, _)| path);
-    for path in hidden {
+    for path in hidden.chain(draft.files.stand_ins.keys().map(PathBuf::as_path)).collect::<BTreeSet<_>>() {
         let in_reach = |above: &&Path| above.starts_with(&draft.root) || draft.files.writable(above);
         path.ancestors().skip(1).take_while(in_reach).for_each(|root| by_root.entry(root).or_default().push(path));
     }

@@ -9,6 +9,9 @@ use crate::disk::{self, FileType};
 use crate::git::{Index, Repository};
 use crate::policy::{Origin, StandIn, Tier, Tracked};
 
+/// A denied folder with more tracked files gets no stand-ins, as they would slow the launch. Git then warns of each.
+const MOST_IN_FOLDER: usize = 1000;
+
 /// `named` holds the files with a secret's name. Returns those that are to stay hidden in later runs.
 pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>, Error> {
     let mut indexes = Indexes::default();
@@ -42,21 +45,27 @@ pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>) -> Result<BTreeSet
         }
     }
 
+    draft.files.stand_ins = stand_ins(draft, &mut indexes);
+    Ok(hidden)
+}
+
+fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
     let mut stand_ins = BTreeMap::new();
     for (path, rule) in draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
-        let tracked = if disk::kind(path) == Some(FileType::RegularFile) { indexes.tracked(path) } else { None };
-        let text = match rule.origin {
+        if rule.origin == Origin::ProjectSecret {
             // A comment, since `.env` loaders stop at a file that they can't read.
-            Origin::ProjectSecret => {
-                format!("# Hidden by ralph-box; to read it: --auth {}\n", draft.machine.typed(path).replace('\n', "?"))
+            let flag = draft.machine.typed(path).replace('\n', "?");
+            let text = format!("# Hidden by ralph-box; to read it: --auth {flag}\n");
+            stand_ins.insert(path.to_owned(), StandIn { text, tracked: indexes.tracked(path) });
+        } else if path.starts_with(&draft.root) {
+            for (file, tracked) in
+                indexes.tracked_from(path).into_iter().filter(|(file, _)| !draft.files.readable(file))
+            {
+                stand_ins.insert(file, StandIn { text: "# Denied by ralph-box.\n".into(), tracked: Some(tracked) });
             }
-            _ if tracked.is_some() => "# Denied by ralph-box.\n".to_owned(),
-            _ => continue,
-        };
-        stand_ins.insert(path.to_owned(), StandIn { text, tracked });
+        }
     }
-    draft.files.stand_ins = stand_ins;
-    Ok(hidden)
+    stand_ins
 }
 
 fn is_example(draft: &Draft<'_>, path: &Path) -> bool {
@@ -80,8 +89,24 @@ struct Indexes(BTreeMap<PathBuf, Option<Index>>);
 
 impl Indexes {
     fn tracked(&mut self, path: &Path) -> Option<Tracked> {
+        let (root, index) = self.around(path)?;
+        index.tracked(path.strip_prefix(root).ok()?)
+    }
+
+    /// The file at `path`, or those in the folder there unless they are too many.
+    fn tracked_from(&mut self, path: &Path) -> Vec<(PathBuf, Tracked)> {
+        if !disk::is_folder(path) {
+            return self.tracked(path).map(|tracked| (path.to_owned(), tracked)).into_iter().collect();
+        }
+        let Some((root, index)) = self.around(path) else { return Vec::new() };
+        let files = path.strip_prefix(&root).into_iter().flat_map(|folder| index.files_in(folder));
+        let files: Vec<_> = files.take(MOST_IN_FOLDER + 1).map(|(file, tracked)| (root.join(file), tracked)).collect();
+        if files.len() > MOST_IN_FOLDER { Vec::new() } else { files }
+    }
+
+    fn around(&mut self, path: &Path) -> Option<(PathBuf, &Index)> {
         let repository = Repository::around(path)?;
         let index = self.0.entry(repository.root.clone()).or_insert_with(|| Index::read(&repository));
-        index.as_ref()?.tracked(path.strip_prefix(&repository.root).ok()?)
+        Some((repository.root, index.as_ref()?))
     }
 }

@@ -50,6 +50,8 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
 pub struct Run<'a> {
     pub policy: Policy,
     pub plan: Plan,
+    /// Printed once the box is set up, so that a failed start is one line.
+    pub warnings: Vec<String>,
     /// It has been watching since the policy was made.
     pub watcher: Watcher,
     pub state: &'a State,
@@ -59,7 +61,7 @@ pub struct Run<'a> {
 }
 
 pub fn run(run: Run<'_>) -> Result<Ending, Error> {
-    let Run { policy, plan, watcher, state, project, level, keep_running } = run;
+    let Run { policy, plan, mut warnings, watcher, state, project, level, keep_running } = run;
     let parent = if keep_running || sys::is_ignored(SIGHUP) {
         None
     } else {
@@ -69,8 +71,10 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
     let logins = Logins::begin(&policy, state, &watcher);
     sentry::watch_covered(plan.covered(), &watcher);
     if watcher.is_incomplete() {
-        report::print(
-            "out of inotify watches, so guarded files are checked only at intervals; raise fs.inotify.max_user_instances and max_user_watches",
+        warnings.push(
+            "out of inotify watches, so guarded files are checked only at intervals; \
+raise fs.inotify.max_user_instances and max_user_watches"
+                .into(),
         );
     }
     let terminal = Terminal::find();
@@ -93,6 +97,7 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
             return Err(error.into());
         }
     };
+    warnings.iter().for_each(report::print);
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
     let busy = relay.as_ref().ok().and_then(Option::as_ref).map(Relay::screen_busy);

@@ -20,16 +20,20 @@ pub fn set_mount_flags(mount: impl AsFd, flags: MountFlags, recursive: bool) -> 
     .map(drop)
 }
 
+/// Also adds a second address: with only 127.0.0.1, the C library takes IPv4 for absent and resolves nothing.
 pub fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: all zeros is a valid `ifreq`, and SIOCSIFFLAGS reads no more than one.
-    let result = unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&[b'l' as libc::c_char, b'o' as libc::c_char]);
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
+    let configure = |name: &str, action, ifr_ifru| {
+        let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
+        request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(place, letter)| *place = letter as libc::c_char);
+        // SAFETY: both actions only read one `ifreq`, and of its union only the member that is set for them.
+        checked(unsafe { libc::ioctl(socket.as_raw_fd(), action, &raw const request) }.into()).map(drop)
     };
-    checked(result.into()).map(drop)
+    configure("lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short })?;
+    // Two bytes of port, then the address.
+    let sa_data = [0, 0, 127, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0];
+    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data };
+    configure("lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr })
 }
 
 /// The version of Landlock that the kernel offers, or 0.

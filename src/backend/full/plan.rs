@@ -50,7 +50,7 @@ pub enum Source {
     Ptys,
     Link(PathBuf),
     Text(Vec<u8>),
-    /// Something that can't be opened. A folder may be `passable` to the grants beneath it.
+    /// Something that can't be opened. A folder may be `passable` to what lies beneath it.
     Mask {
         passable: bool,
     },
@@ -87,6 +87,7 @@ impl Plan {
         let mut env = policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: PROXY });
         let mut wanted = own_sources(policy, &facts);
         wanted.extend(policy_sources(policy));
+        wanted.extend(policy.files.stand_ins.iter().map(|(at, file)| (at.clone(), Source::StandIn(file.clone()))));
         for (number, private) in policy.private.iter().enumerate() {
             let at = private.replaces.clone().unwrap_or_else(|| generated.join(format!("state-{number}")));
             env.insert(private.variable.clone().into(), at.clone().into());
@@ -153,15 +154,9 @@ fn policy_sources(policy: &Policy) -> impl Iterator<Item = (PathBuf, Source)> {
         .filter(|(path, rule)| rule.origin != Origin::Private && !DEVICES.iter().any(|device| path == device));
     // Denying the root changes nothing: what is not listed is denied already.
     rules.filter(|(path, rule)| path.parent().is_some() || rule.tier != Tier::Denied).map(|(path, rule)| {
-        let source = match (rule.tier, files.stand_ins.get(path)) {
-            (Tier::Denied, Some(stand_in)) => Source::StandIn(stand_in.clone()),
-            (Tier::Denied, None) => {
-                let has_link = || files.links.keys().any(|link| link.starts_with(path));
-                Source::Mask {
-                    passable: files.rules_from(path).any(|(_, below)| below.tier != Tier::Denied) || has_link(),
-                }
-            }
-            (tier, _) => Source::Host { writable: tier == Tier::ReadWrite },
+        let source = match rule.tier {
+            Tier::Denied => Source::Mask { passable: false },
+            tier => Source::Host { writable: tier == Tier::ReadWrite },
         };
         (path.to_owned(), source)
     })
@@ -179,7 +174,8 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
         let needless = match &source {
             Source::Host { .. } => above.is_some_and(|above| above.source == source),
             Source::Link(_) => over_host,
-            Source::Mask { .. } | Source::StandIn(_) => !over_host,
+            Source::Mask { .. } => !over_host,
+            Source::StandIn(_) => !over_host && !above.is_some_and(|above| matches!(above.source, Source::Mask { .. })),
             _ => false,
         };
         // Nothing can be made beneath a link, or in /proc.
@@ -196,6 +192,9 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
         }
         // If a hidden file is gone already, another box may have moved it out from under its rule.
         let hidden = matches!(source, Source::Mask { .. } | Source::StandIn(_)) && policy.guards.existing.contains(&at);
+        if let Some(Source::Mask { passable }) = enclosing.last().map(|&above| &mut mounts[above].source) {
+            *passable = true;
+        }
         enclosing.push(mounts.len());
         mounts.push(Mount { required: !over_host || hidden, at, source, over_host, pins });
     }

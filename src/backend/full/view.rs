@@ -107,8 +107,9 @@ impl View {
             Source::Ptys => filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID)?,
             Source::Proc => return self.add_proc(mount),
             Source::Link(content) => return self.make_link(&mount.at, content),
-            Source::Text(text) => return File::from(self.make_file(&mount.at)?).write_all(text),
-            Source::Mask { .. } | Source::StandIn(_) => return Ok(()),
+            Source::Text(_) | Source::Mask { .. } | Source::StandIn(_) => {
+                return fill(self.make_file(&mount.at)?, &mount.source).map(drop);
+            }
         };
         if mount.over_host {
             let attached = self.open(&mount.at).and_then(|target| attach(&tree, target));
@@ -127,7 +128,7 @@ impl View {
         let is_owner = rustix::fs::fstat(&proc)?.st_uid == rustix::process::geteuid().as_raw();
         for name in PROC_FOR_ROOT.iter().filter(|_| is_owner).chain(&["keys"]) {
             if let Ok(target) = disk::open_at(&proc, name.as_ref(), ANYTHING) {
-                attach(&self.stash_file(b"", Mode::empty(), |_| Ok(()))?, target)?;
+                attach(&self.stash_file(&Source::Mask { passable: false })?, target)?;
             }
         }
         if is_owner { sys::set_mount_flags(&proc, READ_ONLY, false) } else { Ok(()) }
@@ -143,25 +144,10 @@ impl View {
                 let tree = clone_tree(self.stash_folder(Mode::from(mode))?)?;
                 self.seal_later(tree)?
             }
-            (Source::Text(text), false) => self.stash_file(text, Mode::from(0o444), |_| Ok(()))?,
-            (Source::StandIn(stand_in), false) => self.stand_in(stand_in)?,
-            (_, false) => self.stash_file(b"", Mode::empty(), |_| Ok(()))?,
+            (source, false) => self.stash_file(source)?,
         };
         attach(&tree, target)?;
         mount.pins.iter().try_for_each(|folder| self.pin(folder))
-    }
-
-    fn stand_in(&mut self, stand_in: &StandIn) -> io::Result<OwnedFd> {
-        let executable = stand_in.tracked.is_some_and(|tracked| tracked.executable);
-        let mut text = stand_in.text.clone().into_bytes();
-        if let Some(tracked) = stand_in.tracked {
-            text.resize(tracked.size.min(1 << 16) as usize, b'\n');
-        }
-        self.stash_file(&text, Mode::from(if executable { 0o555 } else { 0o444 }), |file| {
-            stand_in
-                .tracked
-                .map_or(Ok(()), |tracked| file.set_len(tracked.size).and_then(|()| file.set_modified(tracked.modified)))
-        })
     }
 
     /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one in the
@@ -237,18 +223,10 @@ impl View {
     }
 
     /// A read-only mount of a new file.
-    fn stash_file(
-        &mut self,
-        text: &[u8],
-        mode: Mode,
-        finish: impl FnOnce(&File) -> io::Result<()>,
-    ) -> io::Result<OwnedFd> {
+    fn stash_file(&mut self, source: &Source) -> io::Result<OwnedFd> {
         let name = self.stash_name();
-        let mut file = File::from(disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?);
-        file.write_all(text)?;
-        rustix::fs::fchmod(&file, mode)?;
-        finish(&file)?;
-        let tree = clone_tree(&file)?;
+        let file = disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?;
+        let tree = clone_tree(fill(file, source)?)?;
         sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
@@ -258,11 +236,33 @@ impl View {
     }
 }
 
+/// Makes an empty file into a text, a stand-in or a mask.
+fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
+    let mut file = File::from(file);
+    let mode = match source {
+        Source::Text(text) => file.write_all(text).map(|()| 0o444)?,
+        Source::StandIn(StandIn { text, tracked: None }) => file.write_all(text.as_bytes()).map(|()| 0o444)?,
+        Source::StandIn(StandIn { text, tracked: Some(tracked) }) => {
+            let mut text = text.clone().into_bytes();
+            text.resize(tracked.size.min(4096) as usize, b'\n');
+            file.write_all(&text)?;
+            file.set_len(tracked.size)?;
+            file.set_modified(tracked.modified)?;
+            if tracked.executable { 0o555 } else { 0o444 }
+        }
+        _ => 0,
+    };
+    rustix::fs::fchmod(&file, Mode::from(mode))?;
+    Ok(file)
+}
+
 fn host_tree(path: &Path, writable: bool) -> io::Result<OwnedFd> {
     let tree = clone_tree(disk::open(path, OFlags::PATH)?)?;
+    let is_device =
+        matches!(disk::type_of(&rustix::fs::fstat(&tree)?), FileType::CharacterDevice | FileType::BlockDevice);
     let mut flags = NO_SETUID;
     flags.set(READ_ONLY, !writable);
-    flags.set(NO_DEVICES, !path.starts_with("/dev"));
+    flags.set(NO_DEVICES, !is_device && !path.starts_with("/dev"));
     sys::set_mount_flags(&tree, flags, true).map(|()| tree)
 }
 
