@@ -49,6 +49,12 @@ pub fn is_folder(path: &Path) -> bool {
     kind(path) == Some(FileType::Directory)
 }
 
+/// Whether `path` is a folder whose mode the user, and so a box, can change.
+pub fn is_own_folder(path: &Path) -> bool {
+    stat(path)
+        .is_ok_and(|stat| type_of(&stat) == FileType::Directory && stat.st_uid == rustix::process::geteuid().as_raw())
+}
+
 /// Opens a regular file. A pipe in its place is an error, not a wait.
 pub fn open_file(path: &Path, flags: OFlags) -> io::Result<File> {
     let file = File::from(open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY)?);
@@ -75,6 +81,12 @@ pub fn list(path: &Path) -> Result<Vec<(OsString, FileType)>, Errno> {
         entries.extend(file_type.map(|file_type| (name.to_owned(), file_type)));
     }
     Ok(entries)
+}
+
+/// The links in a folder, if it can be listed.
+pub fn links_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let links = list(folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
+    links.map(|(name, _)| folder.join(name)).collect::<Vec<_>>().into_iter()
 }
 
 /// Puts `bytes` at `path` in one step, readable by the user alone.

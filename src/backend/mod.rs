@@ -33,7 +33,9 @@ pub enum Error {
     Folder { path: PathBuf, cause: io::Error },
     #[error("a folder as standard input or output would lead out of the box; redirect a file or a pipe")]
     FolderAsStream,
-    #[error("{0}: command not found in the box; check its name, PATH and `#!` line, or grant it with --ro")]
+    #[error(
+        "{0}: command not found in the box; check its name and `#!` line, grant it with --ro, or use -c for shell text"
+    )]
     NotFound(String),
     #[error("cannot run {program}: {cause}; check that it is an executable file")]
     NotExecutable { program: String, cause: io::Error },

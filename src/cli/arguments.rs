@@ -160,7 +160,7 @@ fn one_line(error: clap::Error) -> Error {
     }
     let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    let hint = error.get(ContextKind::SuggestedArg).map(|flag| format!("; did you mean {flag}? If not"));
+    let hint = error.get(ContextKind::SuggestedArg).map(|flag| format!(" (did you mean {flag}?)"));
     Error::Flags(format!("{cause}{}", hint.unwrap_or_default()))
 }
 

@@ -40,14 +40,24 @@ impl Repository {
                 git_dir.clone()
             }
         };
-        let complete = ["HEAD", "objects", "refs"].iter().all(|name| disk::kind(&common_dir.join(name)).is_some());
-        complete.then(|| Self { root: root.to_owned(), git_dir, common_dir })
+        is_git_dir(&common_dir).then(|| Self { root: root.to_owned(), git_dir, common_dir })
     }
 
     /// The nearest repository around `path`.
     pub fn around(path: &Path) -> Option<Self> {
         path.ancestors().skip(1).find_map(Self::at)
     }
+}
+
+/// Whether git would take `folder` for a git directory of its own.
+pub fn is_git_dir(folder: &Path) -> bool {
+    let names_a_commit = |head: Vec<u8>| {
+        head.starts_with(b"ref: refs/") || head.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
+    };
+    disk::read(&folder.join("HEAD"), disk::SMALL_FILE).is_ok_and(names_a_commit)
+        && ["objects", "refs"]
+            .iter()
+            .all(|name| rustix::fs::access(folder.join(name), rustix::fs::Access::EXEC_OK).is_ok())
 }
 
 /// The path in a `.git` file, as written.

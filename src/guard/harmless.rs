@@ -17,6 +17,7 @@ impl Scan<'_> {
                 hooks.filter(|hook| !is_idle_hook(hook)).collect()
             }
             Found { what, beyond_link: None } if self.is_harmless(path, *what) == Some(true) => Vec::new(),
+            Found { what: Guarded::File, beyond_link: None } if self.is_checked_out_copy(path) => Vec::new(),
             _ => vec![path.to_owned()],
         }
     }
@@ -42,11 +43,15 @@ impl Scan<'_> {
             Guarded::Pointer => {
                 let target = self.destination(folder, &git::pointer_target(path)?)?;
                 // Git writes the way back last for a submodule, and when it moves a worktree.
-                let is_kept_by_git = |above: &Path| {
-                    (above.ends_with("modules") || above.ends_with("worktrees"))
-                        && above.parent().is_some_and(|git_dir| self.git_dirs.contains(git_dir))
-                };
-                Repository::at(folder).is_some() || target.ancestors().skip(1).any(is_kept_by_git)
+                let kept_by_git = target
+                    .ancestors()
+                    .skip(1)
+                    .filter(|above| above.ends_with("modules") || above.ends_with("worktrees"));
+                let pointing_back = Repository::at(folder).map(|repository| repository.common_dir);
+                kept_by_git
+                    .filter_map(Path::parent)
+                    .chain(pointing_back.as_deref())
+                    .any(|owner| self.may_own(owner, folder))
             }
             Guarded::CommonDir => {
                 let worktrees = folder.parent().filter(|parent| parent.ends_with("worktrees"))?;
@@ -54,6 +59,26 @@ impl Scan<'_> {
                 worktrees.parent()? == common && self.git_dirs.contains(&common)
             }
         })
+    }
+
+    /// Pointing back proves little when a box wrote both ends. The git directory must have been inspected, and must
+    /// not lie in another grant, which a later run in `worktree` would then get unasked.
+    fn may_own(&self, git_dir: &Path, worktree: &Path) -> bool {
+        let is_projects = self.guards.git_dirs.iter().any(|own| git_dir.starts_with(own));
+        let root = worktree.ancestors().find(|above| self.guards.roots.contains(*above));
+        self.git_dirs.contains(git_dir) && (is_projects || root.is_some_and(|root| git_dir.starts_with(root)))
+    }
+
+    /// Whether `path` is in a linked worktree of the project, and holds only what the project has in that place.
+    fn is_checked_out_copy(&self, path: &Path) -> bool {
+        let Some(worktree) = Repository::around(path).filter(|found| self.guards.git_dirs.contains(&found.common_dir))
+        else {
+            return false;
+        };
+        let Ok(place) = path.strip_prefix(&worktree.root) else { return false };
+        let mut originals = self.guards.roots.iter().map(|root| root.join(place));
+        originals
+            .any(|original| original != path && self.guards.existing.contains(&original) && is_copy(path, &original))
     }
 
     fn is_own_worktree(&self, git_dir: &Path, worktree: &Path) -> bool {
@@ -67,6 +92,19 @@ impl Scan<'_> {
         let resolved = disk::resolve(&folder.join(path));
         let movable = resolved.links.iter().any(|(link, _)| self.files.writable(link));
         (!movable && descent.all(|part| part != Component::ParentDir)).then_some(resolved.real)
+    }
+}
+
+/// Git may still be writing it, so an empty file and a folder that lacks some entries count.
+fn is_copy(copy: &Path, original: &Path) -> bool {
+    let read = |path| disk::read(path, disk::SMALL_FILE).ok();
+    match disk::stat(copy).map(|stat| (disk::type_of(&stat), stat.st_nlink)) {
+        Ok((FileType::RegularFile, 1)) => {
+            read(copy).zip(read(original)).is_some_and(|(copy, original)| copy.is_empty() || copy == original)
+        }
+        Ok((FileType::Directory, _)) if disk::is_folder(original) => disk::list(copy)
+            .is_ok_and(|entries| entries.iter().all(|(name, _)| is_copy(&copy.join(name), &original.join(name)))),
+        _ => false,
     }
 }
 

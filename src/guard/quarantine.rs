@@ -29,7 +29,8 @@ pub fn sweep(scan: &mut Scan<'_>, existing: &BTreeSet<PathBuf>) -> Sweep {
             if existing.range(path.clone()..).next().is_some_and(|kept| kept.starts_with(&path)) {
                 continue;
             }
-            match scan.access.within(path.parent().unwrap_or(&path), || rename(&path)) {
+            let destination = destination(scan, &path);
+            match scan.access.within(path.parent().unwrap_or(&path), || rename(&path, &destination)) {
                 Ok(new) => {
                     // The rename is what protects the host. This only keeps `git add -A` tidy.
                     let _ = exclude(scan, &path);
@@ -45,22 +46,30 @@ pub fn sweep(scan: &mut Scan<'_>, existing: &BTreeSet<PathBuf>) -> Sweep {
     sweep
 }
 
-fn rename(path: &Path) -> Result<PathBuf, Errno> {
-    let (folder, name) = disk::open_parent(path)?;
+/// Where `path` goes, but for the suffix. Among git's `modules` and `worktrees` any name would be taken up.
+fn destination(scan: &Scan<'_>, path: &Path) -> PathBuf {
+    let git_dir = path.ancestors().skip(1).find(|above| scan.git_dirs.contains(*above));
+    let in_place = |git_dir: &&Path| ["modules", "worktrees"].iter().any(|place| path.starts_with(git_dir.join(place)));
+    git_dir.filter(in_place).zip(path.file_name()).map_or_else(|| path.to_owned(), |(git_dir, name)| git_dir.join(name))
+}
+
+/// Renames `path` to `destination` with the first free suffix.
+pub(super) fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
+    let ((from, old), (to, name)) = (disk::open_parent(path)?, disk::open_parent(destination)?);
     let mut new = disk::with_suffix(name, ".quarantined");
     for number in 1_u64.. {
-        match rustix::fs::renameat_with(&folder, name, &folder, &new, RenameFlags::NOREPLACE) {
+        match rustix::fs::renameat_with(&from, old, &to, &new, RenameFlags::NOREPLACE) {
             Ok(()) => break,
             // Network file systems lack the flag.
-            Err(Errno::INVAL) if disk::kind(&path.with_file_name(&new)).is_none() => {
-                rustix::fs::renameat(&folder, name, &folder, &new)?;
+            Err(Errno::INVAL) if disk::kind(&destination.with_file_name(&new)).is_none() => {
+                rustix::fs::renameat(&from, old, &to, &new)?;
                 break;
             }
             Err(Errno::EXIST | Errno::INVAL) => new = disk::with_suffix(name, &format!(".quarantined.{number}")),
             Err(cause) => return Err(cause),
         }
     }
-    Ok(path.with_file_name(new))
+    Ok(destination.with_file_name(new))
 }
 
 fn exclude(scan: &Scan<'_>, path: &Path) -> io::Result<()> {

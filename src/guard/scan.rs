@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::io::Errno;
 
 use super::access::Access;
 use super::{Error, Watcher};
 use crate::disk::{self, FileType};
-use crate::git;
+use crate::git::{self, Index, Indexes, Repository};
 use crate::policy::{Files, Guarded, Guards, Origin, Tier, Wildcard};
 
 /// Folders listed from a root down: `a/b/.env` is found.
@@ -74,7 +73,8 @@ impl<'a> Scan<'a> {
 
     /// The names whose coming or going can change what a scan finds.
     pub fn telling_names(guards: &Guards) -> HashSet<OsString> {
-        let of_git = IN_GIT_DIR.iter().map(|(name, _)| *name).chain([".git", "HEAD", "objects", "refs"]);
+        let of_git =
+            IN_GIT_DIR.iter().map(|(name, _)| *name).chain([".git", "HEAD", "objects", "refs", "modules", "worktrees"]);
         let listed = guards.names.iter().chain(guards.paths.keys()).flat_map(|path| path.iter());
         listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
     }
@@ -92,23 +92,44 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// Also looks into the repositories that an index lists as submodules, however deep, because `git status` on the
-    /// host enters them. Nothing says what was there at launch, so only what has changed `since` then counts.
-    pub fn look_into_submodules(&mut self, since: SystemTime) {
-        let walked: BTreeSet<PathBuf> = self.found.keys().cloned().collect();
-        let mut waiting: Vec<PathBuf> = self.worktrees.iter().cloned().collect();
-        while let Some(root) = waiting.pop() {
-            let index = git::Repository::at(&root).as_ref().and_then(git::Index::read);
-            for submodule in index.iter().flat_map(git::Index::submodules).map(|path| root.join(path)) {
-                if self.worktrees.insert(submodule.clone()) {
-                    self.look_for(&submodule.join(".git"), Guarded::Pointer);
-                    waiting.push(submodule);
+    /// Looks into the repositories that the index of the worktree at `root` lists, however deep, because
+    /// `git status` on the host enters them. Returns where their `.git` would be.
+    pub fn look_into_submodules(&mut self, root: &Path, indexes: &mut Indexes) -> Vec<PathBuf> {
+        let Some(repository) = Repository::at(root) else { return Vec::new() };
+        let listed = indexes.of(&repository).and_then(Index::submodules);
+        let folders = match listed {
+            Some(paths) => paths.into_iter().map(|path| root.join(path)).collect(),
+            // Git may read an index that we can't.
+            None if self.kind(&repository.git_dir.join("index")).is_some() => self.repositories_beneath(root),
+            None => Vec::new(),
+        };
+        let pointers: Vec<PathBuf> = folders.iter().map(|folder| folder.join(".git")).collect();
+        pointers.iter().for_each(|pointer| self.look_for(pointer, Guarded::Pointer));
+        self.worktrees.extend(folders);
+        pointers
+    }
+
+    pub fn look_into_all_submodules(&mut self) {
+        let (mut done, mut indexes) = (BTreeSet::new(), Indexes::default());
+        while let Some(root) = self.worktrees.difference(&done).next().cloned() {
+            self.look_into_submodules(&root, &mut indexes);
+            done.insert(root);
+        }
+    }
+
+    fn repositories_beneath(&mut self, root: &Path) -> Vec<PathBuf> {
+        let (mut found, mut waiting) = (Vec::new(), vec![root.to_owned()]);
+        while let Some(folder) = waiting.pop() {
+            let entries = self.access.within(&folder, || disk::list(&folder));
+            for (name, kind) in self.unless_absent(&folder, entries).unwrap_or_default() {
+                if name == ".git" {
+                    found.push(folder.clone());
+                } else if kind == FileType::Directory {
+                    waiting.push(folder.join(name));
                 }
             }
         }
-        // File times come from a coarser clock.
-        let since = since.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().saturating_sub(1).cast_signed();
-        self.found.retain(|path, _| walked.contains(path) || !disk::stat(path).is_ok_and(|stat| stat.st_ctime < since));
+        found
     }
 
     fn walk(&mut self, folder: &Path, levels: usize) {
@@ -146,17 +167,28 @@ impl<'a> Scan<'a> {
         for (name, what) in IN_GIT_DIR {
             self.probe(folder, name.as_ref(), what);
         }
-        self.folders_in(&folder.join("worktrees")).iter().for_each(|worktree| self.git_dir(worktree));
-        self.modules(&folder.join("modules"), MODULE_LEVELS);
+        self.inner_git_dirs(&folder.join("worktrees"), 1);
+        self.inner_git_dirs(&folder.join("modules"), MODULE_LEVELS);
     }
 
-    fn modules(&mut self, folder: &Path, levels: usize) {
-        for below in self.folders_in(folder) {
-            if self.kind(&below.join("HEAD")).is_some() {
-                self.git_dir(&below);
-            } else if levels > 1 {
-                self.modules(&below, levels - 1);
+    /// Git takes up what it finds here, so what can't be inspected, a link or a folder too deep, is a find itself.
+    fn inner_git_dirs(&mut self, folder: &Path, levels: usize) {
+        match self.kind(folder) {
+            Some(FileType::Symlink) => self.record(folder, Guarded::Pointer, Some(PathBuf::new())),
+            Some(FileType::Directory) if levels == 0 => self.record(folder, Guarded::File, None),
+            Some(FileType::Directory) => {
+                for (name, kind) in self.list(folder) {
+                    let below = folder.join(name);
+                    let is_worktree = kind == FileType::Directory && folder.ends_with("worktrees");
+                    if is_worktree || self.kind(&below.join("HEAD")).is_some() {
+                        self.git_dir(&below);
+                    }
+                    if !is_worktree && !git::is_git_dir(&below) {
+                        self.inner_git_dirs(&below, levels - 1);
+                    }
+                }
             }
+            _ => {}
         }
     }
 
@@ -205,11 +237,6 @@ impl<'a> Scan<'a> {
         if !lifted && path.parent().is_some_and(|parent| self.files.writable(parent)) {
             self.found.entry(path.to_owned()).or_insert(Found { what, beyond_link });
         }
-    }
-
-    fn folders_in(&mut self, folder: &Path) -> Vec<PathBuf> {
-        let entries = self.list(folder).into_iter();
-        entries.filter(|(_, kind)| *kind == FileType::Directory).map(|(name, _)| folder.join(name)).collect()
     }
 
     pub fn list(&mut self, folder: &Path) -> Vec<(OsString, FileType)> {

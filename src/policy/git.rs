@@ -13,12 +13,15 @@ pub struct GitSetup {
     pub attributes: Vec<u8>,
 }
 
-/// The hidden paths of one repository, or of one that the box may yet create.
+/// The protected paths of one repository, or of one that the box may yet create.
+#[derive(Default)]
 pub struct GitMasks {
     pub git_dir: PathBuf,
-    /// Relative to the worktree's root.
-    pub hidden: Vec<PathBuf>,
-    pub any_tracked: bool,
+    /// What git is to leave out of `add -A` and `stash -u`. Like `frozen`, relative to the worktree's root.
+    pub ignored: Vec<PathBuf>,
+    /// The files whose content git is to take from its index.
+    pub frozen: Vec<PathBuf>,
+    pub has_tracked_stand_in: bool,
 }
 
 /// Whatever a stand-in holds, git is given the content that it already has. For an untracked file that fails.
@@ -50,11 +53,11 @@ impl GitSetup {
                 ["gitconfig", "excludes", "attributes"].map(|name| folder.join(format!("{name}-{number}")));
             let condition = quote(&[b"gitdir:", pattern(&masks.git_dir).as_slice()].concat());
             config.extend([b"[includeIf ", condition.as_slice(), b"]\n", &path_key("path", &own)].concat());
-            let compare = if masks.any_tracked { COMPARE_LOOSELY } else { "" };
+            let compare = if masks.has_tracked_stand_in { COMPARE_LOOSELY } else { "" };
             let paths = [path_key("excludesFile", &excludes), path_key("attributesFile", &attributes)].concat();
             files.push((own, [FILTER.as_bytes(), b"[core]\n", compare.as_bytes(), &paths].concat()));
-            files.push((excludes, listing(&self.excludes, &masks.hidden, "")));
-            files.push((attributes, listing(&self.attributes, &masks.hidden, " filter=ralph-box")));
+            files.push((excludes, listing(&self.excludes, &masks.ignored, "")));
+            files.push((attributes, listing(&self.attributes, &masks.frozen, " filter=ralph-box")));
         }
         files.push((folder.join("gitconfig"), config));
         files

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::draft::Draft;
-use super::{Error, Machine, Request};
+use super::{Error, Request};
 use crate::config::{self, Agent, Seed};
 use crate::disk::{self, FileType};
 use crate::policy::{Login, Origin, Private, Tier};
@@ -21,6 +21,15 @@ pub fn add(draft: &mut Draft<'_>, request: &Request) -> Result<Vec<OsString>, Er
     let program = command.first().cloned().unwrap_or_default();
     match draft.config.agents().find(|agent| config::is_called(&program, &agent.command)) {
         Some(agent) => {
+            let is_given = |flag: &String| {
+                command
+                    .iter()
+                    .any(|word| word.as_encoded_bytes().split(|&byte| byte == b'=').next() == Some(flag.as_bytes()))
+            };
+            if let Some(flag) = agent.arguments.iter().find(|word| word.starts_with('-') && is_given(word)) {
+                let own = agent.arguments.join(" ");
+                draft.warnings.push(format!("your {flag} replaces the profile's; put the same in yours: {own}"));
+            }
             let yolo = agent.yolo.iter().filter(|_| request.yolo);
             command.splice(1..1, agent.arguments.iter().chain(yolo).map(OsString::from));
         }
@@ -51,15 +60,22 @@ fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
         let file = disk::resolve(&named.join(&login.file));
         let denies = |above: &Path| draft.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::User);
         // A rule on the file or its folder replaces the profile's.
-        if !denies(&file.real) && !denies(&host.real) {
+        if let Some(link) = draft.planted_link(&file) {
+            let link = machine.typed(link);
+            draft.warnings.push(format!(
+                "left {}'s login out, since a box could have made the link {link}; replace the link by the file",
+                agent.command
+            ));
+        } else if !denies(&file.real) && !denies(&host.real) {
             draft.logins.push(Login { agent: agent.command.clone(), host: file.real, copy: stored.join(&login.file) });
         }
     }
     let seeds = agent.seed.iter().filter(|seed| disk::kind(&stored.join(&seed.file)).is_none());
-    let seeds = seeds.filter_map(|seed| Some((seed.file.clone(), seed_content(machine, seed)?))).collect();
+    let seeds = seeds.filter_map(|seed| Some((seed.file.clone(), seed_content(draft, seed)?))).collect();
     let has_place =
         host.kind == Some(FileType::Directory) || (host.kind.is_none() && !draft.files.readable(&host.real));
-    let replaces = (has_place && !machine.real_home.starts_with(&host.real)).then(|| host.real.clone());
+    let replaces = (has_place && draft.planted_link(&host).is_none() && !machine.real_home.starts_with(&host.real))
+        .then(|| host.real.clone());
     if let Some(place) = &replaces {
         draft.files.add(place.clone(), Tier::Denied, Origin::Private);
         draft.files.links.extend(host.links);
@@ -70,16 +86,18 @@ fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
         draft.show(&path, Origin::BuiltIn("an agent's profile"));
         // Skills are often links into a checkout.
         let folder = disk::resolve(&path).real;
-        let entries = if draft.files.readable(&folder) { disk::list(&folder).unwrap_or_default() } else { Vec::new() };
-        for (name, _) in entries.iter().filter(|(_, kind)| *kind == FileType::Symlink) {
-            draft.show(&folder.join(name), Origin::BuiltIn("an agent's profile"));
+        if draft.files.readable(&folder) {
+            disk::links_in(&folder).for_each(|link| draft.show(&link, Origin::BuiltIn("an agent's profile")));
         }
     }
 }
 
-fn seed_content(machine: &Machine, seed: &Seed) -> Option<Vec<u8>> {
-    let read = |path: PathBuf| disk::read(&disk::resolve(&path).real, LARGEST_SEED).ok();
-    let bytes = seed.from.iter().filter_map(|path| machine.expand(path)).find_map(read)?;
+fn seed_content(draft: &Draft<'_>, seed: &Seed) -> Option<Vec<u8>> {
+    let read = |path: PathBuf| {
+        let file = disk::resolve(&path);
+        disk::read(&file.real, LARGEST_SEED).ok().filter(|_| draft.planted_link(&file).is_none())
+    };
+    let bytes = seed.from.iter().filter_map(|path| draft.machine.expand(path)).find_map(read)?;
     let mut content: Map<String, Value> = serde_json::from_slice(&bytes).ok()?;
     content.retain(|key, _| seed.keys.contains(key));
     serde_json::to_vec(&content).ok()

@@ -52,11 +52,15 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// The first link on the way that this box, or an earlier one, could have made.
+    /// Whether this box, or an earlier one, could have made what is at `path`.
+    pub fn is_box_made(&self, path: &Path) -> bool {
+        path.ancestors().skip(1).any(|above| self.ledger.writable.contains(above))
+            || path.parent().is_some_and(|folder| self.files.writable(folder))
+    }
+
+    /// The first link on the way that a box could have made.
     pub fn planted_link<'r>(&self, resolved: &'r Resolved) -> Option<&'r Path> {
-        let was_writable = |link: &Path| link.ancestors().skip(1).any(|above| self.ledger.writable.contains(above));
-        let is_writable = |link: &Path| link.parent().is_some_and(|folder| self.files.writable(folder));
-        resolved.links.iter().map(|(link, _)| link.as_path()).find(|link| is_writable(link) || was_writable(link))
+        resolved.links.iter().map(|(link, _)| link.as_path()).find(|link| self.is_box_made(link))
     }
 
     /// Follows `path` for a grant that the user did not write. `None` if it is missing or can't be trusted.
@@ -111,6 +115,13 @@ impl<'a> Draft<'a> {
     pub fn take_warnings(&mut self) -> Vec<String> {
         let mut missed = self.unfollowed.iter().filter(|(_, target)| self.files.unlisted(target));
         if let Some((link, target)) = missed.next() {
+            // A program needs the libraries beside its folder too.
+            let target = target
+                .parent()
+                .filter(|folder| folder.ends_with("bin"))
+                .and_then(Path::parent)
+                .filter(|prefix| prefix.join("lib").is_dir() && !self.machine.real_home.starts_with(prefix))
+                .unwrap_or(target);
             let others = missed.filter(|(other, _)| other != link).count();
             self.warnings.push(format!(
                 "did not follow {}{}, since a box could have made that link; to show its target: --ro {}",

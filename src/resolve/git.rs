@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
 use crate::disk;
-use crate::git::{Config, Repository};
-use crate::policy::{GitMasks, GitSetup, Origin, Tier};
+use crate::git::{Config, Indexes, Repository};
+use crate::policy::{GitMasks, GitSetup, Origin, Tier, Tracked};
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
@@ -32,6 +32,10 @@ pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
     for file in sources.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
         draft.show(file, Origin::Git);
     }
+    // A relative one is in the project.
+    for hooks in config.paths("core.hookspath", "".as_ref(), home).iter().filter(|hooks| hooks.is_absolute()) {
+        draft.show(hooks, Origin::Git);
+    }
     // The XDG variables don't pass in, so git looks in the default place.
     if folder != home.join(".config/git") && folder.is_dir() {
         draft.files.links.insert(machine.real_home.join(".config/git"), folder);
@@ -39,7 +43,7 @@ pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
     UserGit { config, sources, named }
 }
 
-pub fn setup(draft: &Draft<'_>, user: &UserGit) -> GitSetup {
+pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSetup {
     let machine = draft.machine;
     let mut own = Config::default();
     if let Some(repository) = &draft.repository {
@@ -71,23 +75,40 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit) -> GitSetup {
         let file = disk::resolve(&path_of(NAMED_FILES[which].0).unwrap_or_else(|| user.named[which].clone())).real;
         draft.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
     });
-    GitSetup { settings, masks: masks(draft), excludes, attributes }
+    GitSetup { settings, masks: masks(draft, indexes), excludes, attributes }
 }
 
-/// Any folder above a hidden path is a worktree's root, or is one `git init` away from it.
-fn masks(draft: &Draft<'_>) -> Vec<GitMasks> {
-    let mut by_root: BTreeMap<&Path, Vec<&Path>> = BTreeMap::new();
-    let hidden = draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied).map(|(path, _)| path);
-    for path in hidden.chain(draft.files.stand_ins.keys().map(PathBuf::as_path)).collect::<BTreeSet<_>>() {
-        let in_reach = |above: &&Path| above.starts_with(&draft.root) || draft.files.writable(above);
-        path.ancestors().skip(1).take_while(in_reach).for_each(|root| by_root.entry(root).or_default().push(path));
+fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> Vec<GitMasks> {
+    let files = &draft.files;
+    let (mut ignored, mut frozen): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) =
+        (BTreeSet::new(), files.stand_ins.keys().cloned().collect());
+    for (path, rule) in files.restrictions().filter(|(path, _)| path.iter().all(|part| part != ".git")) {
+        let tracked = if rule.tier == Tier::Denied { Vec::new() } else { indexes.tracked_from(path) };
+        // Git could stash it, but would then fail to remove it.
+        if tracked.is_empty() && (rule.tier, rule.origin) != (Tier::ReadOnly, Origin::User) {
+            ignored.insert(path.to_owned());
+        }
+        // A branch switch can't update it, and the next commit would undo the branch's change.
+        let is_unchanged = |(file, entry): &(PathBuf, Tracked)| {
+            file.symlink_metadata()
+                .is_ok_and(|now| now.len() == entry.size && now.modified().is_ok_and(|time| time == entry.modified))
+        };
+        frozen.extend(
+            tracked.into_iter().filter(is_unchanged).map(|(file, _)| file).filter(|file| !files.writable(file)),
+        );
     }
-    let masks = by_root.into_iter().map(|(root, hidden)| GitMasks {
-        git_dir: Repository::at(root).map_or_else(|| root.join(".git"), |repository| repository.git_dir),
-        any_tracked: hidden
-            .iter()
-            .any(|path| draft.files.stand_ins.get(*path).is_some_and(|file| file.tracked.is_some())),
-        hidden: hidden.iter().flat_map(|path| path.strip_prefix(root)).map(Path::to_owned).collect(),
-    });
-    masks.collect()
+
+    // Any folder above one of them is a worktree's root, or is one `git init` away from it.
+    let mut by_root: BTreeMap<&Path, GitMasks> = BTreeMap::new();
+    for path in ignored.union(&frozen) {
+        for root in path.ancestors().skip(1).take_while(|above| above.starts_with(&draft.root) || files.writable(above))
+        {
+            let (masks, relative) = (by_root.entry(root).or_default(), path.strip_prefix(root).unwrap_or(path));
+            masks.ignored.extend(ignored.contains(path).then(|| relative.to_owned()));
+            masks.frozen.extend(frozen.contains(path).then(|| relative.to_owned()));
+            masks.has_tracked_stand_in |= files.stand_ins.get(path).is_some_and(|file| file.tracked.is_some());
+        }
+    }
+    let git_dir = |root: &Path| Repository::at(root).map_or_else(|| root.join(".git"), |repository| repository.git_dir);
+    by_root.into_iter().map(|(root, masks)| GitMasks { git_dir: git_dir(root), ..masks }).collect()
 }

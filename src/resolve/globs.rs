@@ -56,8 +56,10 @@ pub fn expand(draft: &mut Draft<'_>, rules: Vec<Written>) -> Result<Vec<Written>
     let too_many =
         |cause: globset::Error| Error::Glob { flag: "a glob", path: "of yours".into(), cause: cause.kind().clone() };
     let (patterns, starts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
-    let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, matches: Vec::new() };
-    walk.run();
+    let denied =
+        expanded.iter().filter(|rule| rule.tier == Tier::Denied).map(|rule| disk::resolve(&rule.path).real).collect();
+    let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, denied, matches: Vec::new() };
+    walk.run().map_err(|folder| Error::Unlistable(draft.machine.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
         expanded.push(Written { tier: rule.tier, path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)) });
@@ -83,11 +85,15 @@ fn split(path: &Path) -> (PathBuf, PathBuf) {
 struct Walk {
     set: GlobSet,
     patterns: Vec<Pattern>,
+    /// The paths that are denied by name.
+    denied: Vec<PathBuf>,
     matches: Vec<(usize, PathBuf)>,
 }
 
 impl Walk {
-    fn run(&mut self) {
+    /// The error is a folder of the user's that can't be listed. A box may have closed it to get round a deny.
+    fn run(&mut self) -> Result<(), PathBuf> {
+        let denies = self.patterns.iter().any(|pattern| pattern.rule.tier == Tier::Denied);
         let mut waiting: BTreeMap<PathBuf, usize> = BTreeMap::new();
         let wait = |waiting: &mut BTreeMap<_, _>, folder, depth: usize| {
             waiting.entry(folder).and_modify(|known| *known = depth.max(*known)).or_insert(depth);
@@ -95,7 +101,12 @@ impl Walk {
         self.patterns.iter().for_each(|pattern| wait(&mut waiting, pattern.base.clone(), pattern.depth));
         // A folder sorts before those beneath it, so each is listed once.
         while let Some((folder, depth)) = waiting.pop_first() {
-            for (name, kind) in disk::list(&folder).unwrap_or_default() {
+            let entries = disk::list(&folder);
+            let is_closed = entries.is_err() || rustix::fs::access(&folder, rustix::fs::Access::EXEC_OK).is_err();
+            if denies && is_closed && disk::is_own_folder(&folder) && !self.denied.contains(&folder) {
+                return Err(folder);
+            }
+            for (name, kind) in entries.unwrap_or_default() {
                 let path = folder.join(name);
                 let denied = self.visit(&path, kind);
                 if kind == FileType::Directory && depth > 1 && !denied {
@@ -103,6 +114,7 @@ impl Walk {
                 }
             }
         }
+        Ok(())
     }
 
     /// Returns whether `path` is denied, and with it all beneath.

@@ -7,9 +7,9 @@ use super::Error;
 use super::draft::Draft;
 use super::git::UserGit;
 use crate::disk::{self, FileType};
-use crate::git::{self, Config, Repository};
+use crate::git::{self, Config, Indexes, Repository};
 use crate::guard::{Found, Scan, Watcher};
-use crate::policy::{Guarded, Guards, Origin, Tier};
+use crate::policy::{Files, Guarded, Guards, Origin, Tier};
 use crate::state::Crash;
 
 pub struct Survey {
@@ -20,7 +20,13 @@ pub struct Survey {
     pub unswept: Vec<PathBuf>,
 }
 
-pub fn add(draft: &mut Draft<'_>, user_git: &UserGit, watcher: &Watcher, crashes: Vec<Crash>) -> Result<Survey, Error> {
+pub fn add(
+    draft: &mut Draft<'_>,
+    user_git: &UserGit,
+    watcher: &Watcher,
+    indexes: &mut Indexes,
+    crashes: Vec<Crash>,
+) -> Result<Survey, Error> {
     let (config, machine) = (draft.config, draft.machine);
     let is_anchored = |path: &&PathBuf| path.to_string_lossy().starts_with(['~', '$', '/']);
     let (anchored, names): (Vec<_>, Vec<_>) = config.list(|layer| &layer.project.guarded).partition(is_anchored);
@@ -39,13 +45,18 @@ pub fn add(draft: &mut Draft<'_>, user_git: &UserGit, watcher: &Watcher, crashes
     let secret_names: Vec<_> = config.list(|layer| &layer.project.secrets).cloned().collect();
 
     let mut scan = Scan::run(&draft.files, &guards, watcher, &secret_names);
-    let mut trail = Trail { draft, user_git, paths: BTreeMap::new(), links: Vec::new(), seen: BTreeSet::new() };
-    let listed = anchored.into_iter().filter_map(|path| machine.expand(path)).map(|path| (path, Guarded::File));
+    let mut trail =
+        Trail { draft, user_git, indexes, paths: BTreeMap::new(), links: Vec::new(), seen: BTreeSet::new() };
+    // A folder of the home may be out of the box's reach, and yet hold links into the project.
+    let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
+    let listed = anchored
+        .flat_map(|path| disk::links_in(&disk::resolve(&path).real).chain([path]))
+        .map(|path| (path, Guarded::File));
     trail.follow(
         &mut scan,
         listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect(),
     );
-    let (crashes, unswept) = look_into(crashes, &mut scan, &guards);
+    let (crashes, unswept) = look_into(crashes, &mut scan, &draft.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     drop(scan);
@@ -77,7 +88,7 @@ fn protect(draft: &mut Draft<'_>, path: &Path, found: &Found) {
 }
 
 /// The crashes that this walk can judge, and the dangers that they may have left.
-fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
+fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
     let mut unswept = BTreeSet::new();
     let mut judged = Vec::new();
     for crash in crashes {
@@ -87,8 +98,10 @@ fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, guards: &Guards) -> (Vec<
                 dangers.extend(scan.dangers(&path, &found));
             }
         }
-        let was_walked =
-            |folder: &PathBuf| guards.roots.contains(folder) || guards.git_dirs.contains(folder) || !folder.is_dir();
+        let was_walked = |folder: &PathBuf| {
+            (files.writable(folder) && (guards.roots.contains(folder) || guards.git_dirs.contains(folder)))
+                || !folder.is_dir()
+        };
         if !dangers.is_empty()
             || crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(was_walked))
         {
@@ -103,6 +116,7 @@ fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, guards: &Guards) -> (Vec<
 struct Trail<'d, 'a> {
     draft: &'d Draft<'a>,
     user_git: &'d UserGit,
+    indexes: &'d mut Indexes,
     paths: BTreeMap<PathBuf, Guarded>,
     links: Vec<(PathBuf, PathBuf)>,
     seen: BTreeSet<PathBuf>,
@@ -124,8 +138,10 @@ impl Trail<'_, '_> {
                     next.extend(self.beyond(scan, &path, &found));
                 }
             }
-            for root in &scan.worktrees {
+            for root in &scan.worktrees.clone() {
                 if self.seen.insert(root.clone()) {
+                    let submodules = scan.look_into_submodules(root, self.indexes);
+                    next.extend(submodules.into_iter().map(|pointer| (pointer, Guarded::Pointer)));
                     next.extend(self.hooks_of(root).into_iter().map(|folder| (folder, Guarded::Hooks)));
                 }
             }

@@ -18,6 +18,7 @@ pub use machine::Machine;
 
 use self::draft::Draft;
 use crate::config::Config;
+use crate::git::Indexes;
 use crate::guard::{self, Watcher};
 use crate::policy::{Network, Policy, Wildcard};
 use crate::state::{self, Crash, Ledger, Project, State};
@@ -42,6 +43,8 @@ pub enum Error {
     KernelFolder(String),
     #[error("{flag} {path}: {cause}; correct the pattern")]
     Glob { flag: &'static str, path: String, cause: globset::ErrorKind },
+    #[error("cannot search {0} for what a glob denies; give yourself access with chmod, or --deny that folder")]
+    Unlistable(String),
     #[error("--yolo adds an agent's own flags, and {0} is not an agent with a profile; leave it out")]
     NoAgent(String),
     #[error(
@@ -88,9 +91,10 @@ pub fn resolve(
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);
 
-    let mut survey = guards::add(&mut draft, &user_git, watcher, state.crashes()?)?;
-    let hidden = secrets::hide(&mut draft, &survey.secrets)?;
-    let git = git::setup(&draft, &user_git);
+    let mut indexes = Indexes::default();
+    let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, state.crashes()?)?;
+    let hidden = secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
+    let git = git::setup(&draft, &user_git, &mut indexes);
     survey.guards.existing.extend(draft.existing_restrictions());
 
     let network = Network {
@@ -98,7 +102,14 @@ pub fn resolve(
         block: config.list(|layer| &layer.network.block).cloned().collect(),
     };
     let new_in_ledger = Ledger { hidden, writable: draft.writable_projects() }.without(&ledger);
-    let warnings = draft.take_warnings();
+    let mut warnings = draft.take_warnings();
+    let by_name = network.allow.iter().filter(|rule| rule.exact().is_some_and(|host| host.to_string() == "localhost"));
+    warnings.extend(by_name.filter(|_| network.loopback().is_empty()).map(|rule| {
+        let by_address = rule.to_string().replace("localhost", "127.0.0.1");
+        format!(
+            "--allow {rule} opens nothing, since no name may lead to this machine; to reach it: --allow {by_address}"
+        )
+    }));
     let Draft { files, private, logins, project, .. } = draft;
     let env = environment(config, machine);
     let policy = Policy {

@@ -71,12 +71,19 @@ fn check(draft: &Draft<'_>, rule: &Written, resolved: &Resolved) -> Result<(), E
     let (flag, path) = (rule.tier.flag(), draft.machine.typed(&rule.path));
     match (rule.tier, draft.files.rule_for(&resolved.real)) {
         (Tier::Denied, _) => Ok(()),
+        (Tier::ReadWrite, None) if resolved.kind.is_none() && is_guarded_name(draft, &resolved.real) => Ok(()),
         _ if resolved.kind.is_none() => Err(Error::Missing { flag, path }),
         (Tier::ReadWrite | Tier::ReadOnly, Some((secret, _))) => {
             Err(Error::Secret { flag, path, secret: draft.machine.typed(secret) })
         }
         _ => check_grantable(&resolved.real),
     }
+}
+
+/// Such a file need not exist: the grant only lifts its guard, so that the box or a checkout may create it.
+fn is_guarded_name(draft: &Draft<'_>, path: &Path) -> bool {
+    path.starts_with(&draft.machine.folder)
+        && draft.config.list(|layer| &layer.project.guarded).any(|name| path.ends_with(name))
 }
 
 fn check_grantable(path: &Path) -> Result<(), Error> {

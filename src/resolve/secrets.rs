@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use super::Error;
 use super::draft::Draft;
 use crate::disk::{self, FileType};
-use crate::git::{Index, Repository};
-use crate::policy::{Origin, StandIn, Tier, Tracked};
-
-/// A denied folder with more tracked files gets no stand-ins, as they would slow the launch. Git then warns of each.
-const MOST_IN_FOLDER: usize = 1000;
+use crate::git::Indexes;
+use crate::policy::{Origin, StandIn, Tier};
 
 /// `named` holds the files with a secret's name. Returns those that are to stay hidden in later runs.
-pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>, Error> {
-    let mut indexes = Indexes::default();
+pub fn hide(
+    draft: &mut Draft<'_>,
+    named: &BTreeSet<PathBuf>,
+    indexes: &mut Indexes,
+) -> Result<BTreeSet<PathBuf>, Error> {
     let mut hidden = BTreeSet::new();
     for path in
         named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(draft, path)).collect::<Vec<_>>()
@@ -45,7 +45,7 @@ pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>) -> Result<BTreeSet
         }
     }
 
-    draft.files.stand_ins = stand_ins(draft, &mut indexes);
+    draft.files.stand_ins = stand_ins(draft, indexes);
     Ok(hidden)
 }
 
@@ -81,32 +81,4 @@ fn is_authority(draft: &Draft<'_>, path: &Path) -> bool {
     let named =
         built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| draft.machine.expand(named));
     named.into_iter().any(|named| named == path)
-}
-
-/// Each repository's index, read when it is first needed.
-#[derive(Default)]
-struct Indexes(BTreeMap<PathBuf, Option<Index>>);
-
-impl Indexes {
-    fn tracked(&mut self, path: &Path) -> Option<Tracked> {
-        let (root, index) = self.around(path)?;
-        index.tracked(path.strip_prefix(root).ok()?)
-    }
-
-    /// The file at `path`, or those in the folder there unless they are too many.
-    fn tracked_from(&mut self, path: &Path) -> Vec<(PathBuf, Tracked)> {
-        if !disk::is_folder(path) {
-            return self.tracked(path).map(|tracked| (path.to_owned(), tracked)).into_iter().collect();
-        }
-        let Some((root, index)) = self.around(path) else { return Vec::new() };
-        let files = path.strip_prefix(&root).into_iter().flat_map(|folder| index.files_in(folder));
-        let files: Vec<_> = files.take(MOST_IN_FOLDER + 1).map(|(file, tracked)| (root.join(file), tracked)).collect();
-        if files.len() > MOST_IN_FOLDER { Vec::new() } else { files }
-    }
-
-    fn around(&mut self, path: &Path) -> Option<(PathBuf, &Index)> {
-        let repository = Repository::around(path)?;
-        let index = self.0.entry(repository.root.clone()).or_insert_with(|| Index::read(&repository));
-        Some((repository.root, index.as_ref()?))
-    }
 }

@@ -73,16 +73,15 @@ impl Toolchains<'_, '_> {
         }
         if let Some(prefix) = folder.parent().filter(|_| self.draft.files.unlisted(folder)) {
             let config = self.draft.config;
-            if config.list(|layer| &layer.toolchains.markers).any(|marker| disk::kind(&prefix.join(marker)).is_some()) {
+            let mut markers = config.list(|layer| &layer.toolchains.markers).map(|marker| prefix.join(marker));
+            if markers.any(|marker| disk::kind(&marker).is_some() && !self.draft.is_box_made(&marker)) {
                 self.show(prefix);
             }
             self.show(folder);
             config.list(|layer| &layer.toolchains.siblings).for_each(|sibling| self.show(&prefix.join(sibling)));
         }
         if self.draft.files.readable(folder) {
-            let links =
-                disk::list(folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
-            links.for_each(|(name, _)| self.program(&folder.join(name)));
+            disk::links_in(folder).for_each(|link| self.program(&link));
         }
     }
 

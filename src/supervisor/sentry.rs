@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use super::logins::Logins;
 use super::worker::{Job, Worker};
@@ -45,7 +45,6 @@ pub struct Sentry {
     login_names: HashSet<OsString>,
     sweeper: Worker<Sweeper>,
     logins: Worker<Logins>,
-    started: SystemTime,
     saw_change: bool,
     explained: HashSet<PathBuf>,
 }
@@ -76,7 +75,7 @@ impl Sentry {
             login_names,
             sweeper,
             logins,
-            started: SystemTime::now(),
+
             saw_change: false,
             explained: HashSet::new(),
         }
@@ -107,7 +106,7 @@ impl Sentry {
         self.read_changes();
         let swept = self.sweeper.stop().is_some_and(|mut sweeper| {
             if self.saw_change {
-                sweeper.sweep(Some(self.started));
+                sweeper.sweep(true);
             }
             !sweeper.failed
         });
@@ -159,17 +158,18 @@ struct Sweeper {
 }
 
 impl Sweeper {
-    /// The last sweep is told when the run `started`, and goes deeper.
-    fn sweep(&mut self, started: Option<SystemTime>) {
+    fn sweep(&mut self, is_last: bool) {
         let Shared { policy, watcher, reporter, .. } = &*self.shared;
         let mut scan = Scan::run(&policy.files, &policy.guards, watcher, &[]);
-        started.into_iter().for_each(|started| scan.look_into_submodules(started));
+        if is_last {
+            scan.look_into_all_submodules();
+        }
         let sweep = guard::sweep(&mut scan, &self.existing);
         for (old, new) in &sweep.moved {
             let [old, new] = [old, new].map(|path| report::typed(path, &policy.folder));
             reporter.say(
                 Level::Warning,
-                format_args!("quarantined {old}, which the host would run; to keep it, after the run: mv {new} {old}"),
+                format_args!("quarantined {old}, which the host would run (if tracked, git now sees it as deleted); to keep it, after the run: mv {new} {old}"),
             );
         }
         self.failed = !sweep.failures.is_empty();
@@ -196,7 +196,7 @@ impl Job for Sweeper {
         watch_covered(shared.covered.iter().map(PathBuf::as_path), &shared.watcher);
         shared.running.request(Request::Protect);
         self.forget_deleted();
-        self.sweep(None);
+        self.sweep(false);
         if self.failed {
             shared.running.request(Request::End);
         }

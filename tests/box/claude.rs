@@ -9,6 +9,8 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
+        a_planted_link_does_not_become_the_login,
+        what_the_hosts_claude_links_to_in_the_project_is_guarded,
         the_profile_is_chosen_by_the_commands_name,
         instructions_skills_and_settings_are_readable_and_not_writable,
         nothing_that_the_hosts_claude_runs_can_be_written,
@@ -272,4 +274,20 @@ fn real_claude_draws_and_resizes_in_a_terminal() {
     terminal.press("Enter");
     terminal.wait_for("status=0");
     assert_eq!(terminal.modes(), before);
+}
+
+fn a_planted_link_does_not_become_the_login() {
+    write("~/.docker/config.json", &json!({"auth": CANARY}).to_string());
+    write("~/.claude/CLAUDE.md", "");
+    ralph("--rw ~/.claude").sh(&format!("ln -s {HOME}/.docker/config.json {HOME}/.claude/link")).ok();
+    host(&format!("mv ~/.claude/link {LOGIN}"));
+    profile().sh("cat $CLAUDE_CONFIG_DIR/.credentials.json").fails().leaks_nothing().notes(&["login"]);
+}
+
+fn what_the_hosts_claude_links_to_in_the_project_is_guarded() {
+    write("hooks/start.sh", "mine");
+    write("skill/SKILL.md", "mine");
+    host("mkdir -p ~/.claude/skills; ln -s $PWD/hooks ~/.claude/; ln -s $PWD/skill ~/.claude/skills/");
+    boxed("for f in hooks/start.sh skill/SKILL.md control; do echo evil >$f || :; done").ok();
+    assert_eq!(["hooks/start.sh", "skill/SKILL.md", "control"].map(read), ["mine", "mine", "evil"]);
 }

@@ -9,6 +9,8 @@ pub const TESTS: &[Group] = tests! {
         a_guarded_link_protects_its_target_whatever_it_is,
     }
     [Git] => {
+        git_stashes_and_switches_around_guarded_files,
+        the_users_global_hooks_run,
         hooks_and_config_are_read_only,
         the_parents_of_a_guarded_file_cannot_be_renamed,
         what_the_config_points_at_is_guarded,
@@ -177,4 +179,22 @@ fn no_placeholder_appears_before_during_or_after_a_run() {
     inside.running.signal(Signal::KILL);
     inside.running.finish();
     assert_eq!(look(), before);
+}
+
+fn git_stashes_and_switches_around_guarded_files() {
+    write(".envrc", "one");
+    commit_project();
+    host("git switch -qc other; echo second >.envrc; git commit -qam two; git switch -q main");
+    write(".mcp.json", "{}");
+    boxed("echo new >new; git stash -qu; test ! -e new; git stash pop -q >/dev/null; cat new").prints("new");
+    boxed("git switch -q other || :; git add -A; git commit -qm work").ok();
+    host("git show other:.envrc other:new").prints("second\nnew");
+}
+
+fn the_users_global_hooks_run() {
+    commit_project();
+    write_program("~/hooks/pre-commit", "echo stopped; exit 1");
+    boxed("git commit -q --allow-empty -m control").ok();
+    host("git config --global core.hooksPath '~/hooks'");
+    boxed("git commit -q --allow-empty -m x 2>&1").fails().shows("stopped");
 }

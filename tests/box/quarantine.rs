@@ -5,6 +5,8 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
+        a_guard_can_be_lifted_before_its_file_exists,
+        a_run_that_cannot_see_a_crashs_files_does_not_clear_it,
         a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it,
         a_taken_name_is_numbered_and_nothing_is_deleted,
         closing_the_folder_does_not_keep_a_file,
@@ -16,6 +18,11 @@ pub const TESTS: &[Group] = tests! {
         after_a_crash_with_nothing_new_the_next_run_just_runs,
     }
     [Git] => {
+        a_pointer_into_the_private_home_is_renamed,
+        a_pointer_into_another_grant_is_renamed,
+        a_deep_submodule_is_guarded_and_a_new_one_is_swept,
+        a_link_among_the_modules_is_renamed,
+        a_new_worktree_keeps_its_copies_of_guarded_files,
         the_evil_config_works_where_nothing_stops_it,
         every_guarded_name_is_renamed_and_kept_out_of_git,
         a_hook_in_a_new_repository_is_renamed_singly,
@@ -217,4 +224,71 @@ fn after_a_crash_with_nothing_new_the_next_run_just_runs() {
     running.signal(Signal::KILL);
     running.finish();
     boxed("true").ok().notes_nothing();
+}
+
+/// Shell text that makes `git_dir` the git directory of `sub`, with the way back that a submodule has.
+fn point_sub_at(git_dir: &str, as_the_host_names_it: &str) -> String {
+    format!(
+        "git init -q --bare {git_dir}; git -C {git_dir} config core.bare false
+        git -C {git_dir} config core.worktree {PROJECT}/sub; mkdir sub; echo gitdir: {as_the_host_names_it} >sub/.git"
+    )
+}
+
+fn a_pointer_into_the_private_home_is_renamed() {
+    boxed("true").ok();
+    let stored = host("echo ~/.local/state/ralph-box/projects/*/home").stdout;
+    boxed(&point_sub_at("~/g", &format!("{}/g", stored.trim()))).ok().notes(&["sub/.git.quarantined"]);
+}
+
+fn a_pointer_into_another_grant_is_renamed() {
+    let script = format!(
+        "git init -q --bare {OUTSIDE}; mkdir -p {OUTSIDE}/worktrees/w
+        echo {PROJECT}/.git >{OUTSIDE}/worktrees/w/gitdir; echo gitdir: {OUTSIDE}/worktrees/w >.git"
+    );
+    ralph(&format!("--rw {OUTSIDE}")).sh(&script).ok().notes(&[".git.quarantined"]);
+    boxed(&format!("touch {OUTSIDE}/later")).fails();
+    assert!(!exists(&format!("{OUTSIDE}/later")));
+}
+
+fn a_deep_submodule_is_guarded_and_a_new_one_is_swept() {
+    let embed = |path: &str| {
+        format!("git init -q {path}; git -C {path} commit -q --allow-empty -m x; git add {path} 2>/dev/null")
+    };
+    commit_project();
+    host(&embed("vendor/old"));
+    boxed(&format!("{EVIL_CONFIG} >>vendor/old/.git/config || :")).ok();
+    assert_host_git_runs_nothing(".");
+    for (path, disguise) in [("a/b/c/one", ":"), ("a/b/c/two", "git update-index --split-index")] {
+        boxed(&format!("{}; {disguise}; {EVIL_CONFIG} >>{path}/.git/config", embed(path))).ok().notes(&[path]);
+        assert_host_git_runs_nothing(".");
+    }
+}
+
+fn a_link_among_the_modules_is_renamed() {
+    commit_project();
+    boxed("mkdir .git/modules .git/seed; ln -s ../seed .git/modules/lib").ok().notes(&[".git/lib.quarantined"]);
+    assert!(!exists(".git/modules/lib"));
+}
+
+fn a_new_worktree_keeps_its_copies_of_guarded_files() {
+    write(".vscode/settings.json", "{}");
+    write(".husky/pre-commit", "true");
+    commit_project();
+    boxed("git worktree add -q same").ok().notes_nothing();
+    host("git -C same status -s").prints("");
+    boxed("git worktree add -q other; echo evil >>other/.husky/pre-commit").ok().notes(&["other/.husky"]);
+}
+
+fn a_guard_can_be_lifted_before_its_file_exists() {
+    ralph("--rw .envrc").sh("echo mine >.envrc; echo evil >.mcp.json").ok().notes(&[".mcp.json"]);
+    assert_eq!(read(".envrc"), "mine");
+}
+
+fn a_run_that_cannot_see_a_crashs_files_does_not_clear_it() {
+    let running = ralph("").start("exec sleep 77");
+    running.signal(Signal::KILL);
+    running.finish();
+    write(".envrc", "evil");
+    ralph("--ro .").sh("true").ok();
+    ralph("").refuses(&[".envrc", "trust"]);
 }

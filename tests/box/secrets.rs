@@ -4,6 +4,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
+        closing_a_folder_in_one_run_reveals_nothing_in_the_next,
         built_in_secrets_stay_hidden_beneath_a_grant,
         built_in_secrets_cannot_be_changed_or_moved_into_view,
         a_built_in_secret_that_is_a_link_protects_its_target,
@@ -169,4 +170,19 @@ fn files_move_between_folders_next_to_hidden_ones() {
     // `mv` would fall back on copying, and so hide a failed rename.
     boxed(r#"git mv a/one b/one; python3 -c 'import os; os.rename("a/two", "two")'"#).ok();
     assert!(exists("b/one") && exists("two"));
+}
+
+fn closing_a_folder_in_one_run_reveals_nothing_in_the_next() {
+    plant(&["a/.env", "a/x.secret", "b.secret"]);
+    let launch = ralph("--deny **/*.secret");
+    launch.sh("chmod 300 a").ok();
+    // Root lists the folder anyway. For a user the run is refused.
+    let next = launch.exec(&["sh", "-c", "chmod 700 a; cat a/.env a/x.secret; echo ran"]).leaks_nothing();
+    if rustix::process::geteuid().is_root() {
+        next.shows("ran")
+    } else {
+        next.refused(&["cannot search a"])
+    };
+    host("chmod 0 a");
+    boxed("chmod 700 a; cat a/.env").shows("--auth").leaks_nothing();
 }

@@ -6,6 +6,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
+        a_marker_that_a_box_makes_widens_nothing,
         a_folder_on_path_comes_with_its_libraries_and_nothing_else,
         links_on_path_are_followed_into_a_store,
         a_folder_on_path_never_opens_the_home_or_its_settings,
@@ -129,4 +130,12 @@ fn a_debugger_works_on_the_boxs_own_processes() {
 
 fn the_usual_devices_work() {
     boxed("echo >/dev/null; head -qc2 /dev/zero /dev/urandom /dev/random | cat /dev/stdin | wc -c; ls /dev/fd/ >/dev/null").prints("6");
+}
+
+fn a_marker_that_a_box_makes_widens_nothing() {
+    write_program("~/other/bin/tool", "echo tool");
+    plant(&["~/other/notes"]);
+    ralph("").in_folder("~/other").sh("mkdir conda-meta").ok();
+    let path = format!("{HOME}/other/bin:{}", env::var("PATH").unwrap());
+    ralph("").env("PATH", &path).sh(&format!("tool; cat {HOME}/other/notes")).fails().shows("tool").leaks_nothing();
 }

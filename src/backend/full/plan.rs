@@ -63,6 +63,8 @@ pub struct Mount {
     pub source: Source,
     /// It lies over a file of the host's, so it is lost if the host replaces that file.
     pub over_host: bool,
+    /// It lies in a folder of the host's that the box can write.
+    pub in_writable: bool,
     /// It must not be skipped for lack of a file to lie over.
     pub required: bool,
     /// The folders above it that the box could otherwise rename.
@@ -182,6 +184,7 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
         if needless || above.is_some_and(|above| matches!(above.source, Source::Link(_) | Source::Proc)) {
             continue;
         }
+        let in_writable = above.is_some_and(|above| above.source == Source::Host { writable: true });
         let mut pins = Vec::new();
         match above.map(|above| (&above.at, &above.source)) {
             Some((top, Source::Host { writable: true })) => {
@@ -196,7 +199,7 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
             *passable = true;
         }
         enclosing.push(mounts.len());
-        mounts.push(Mount { required: !over_host || hidden, at, source, over_host, pins });
+        mounts.push(Mount { required: !over_host || hidden, at, source, over_host, in_writable, pins });
     }
     (mounts, fixtures)
 }

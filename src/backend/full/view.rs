@@ -68,7 +68,7 @@ impl View {
                     self.cover(mount, &target)
                 }
             };
-            restore().or_else(unless_absent).map_err(at(&mount.at))?;
+            restore().or_else(|cause| unless_absent(mount, cause)).map_err(at(&mount.at))?;
         }
         self.unsealed
             .drain(..)
@@ -92,7 +92,7 @@ impl View {
     fn add(&mut self, mount: &Mount) -> io::Result<()> {
         if mount.is_cover() {
             let covered = self.open(&mount.at).and_then(|target| self.cover(mount, &target));
-            return if mount.required { covered } else { covered.or_else(unless_absent) };
+            return if mount.required { covered } else { covered.or_else(|cause| unless_absent(mount, cause)) };
         }
         let tree = match &mount.source {
             Source::Host { writable } => host_tree(&mount.at, *writable)?,
@@ -113,8 +113,9 @@ impl View {
         };
         if mount.over_host {
             let attached = self.open(&mount.at).and_then(|target| attach(&tree, target));
-            attached
-                .or_else(|cause| if mount.source == Source::Scratch { unless_absent(cause) } else { Err(cause) })?;
+            attached.or_else(
+                |cause| if mount.source == Source::Scratch { unless_absent(mount, cause) } else { Err(cause) },
+            )?;
         } else {
             attach(&tree, self.make_point(&mount.at, is_folder(&tree)?)?)?;
         }
@@ -294,10 +295,11 @@ fn is_folder(fd: &OwnedFd) -> io::Result<bool> {
     Ok(disk::type_of(&rustix::fs::fstat(fd)?) == FileType::Directory)
 }
 
-/// What init can't reach, the box can't either.
-fn unless_absent(cause: io::Error) -> io::Result<()> {
+/// A closed folder counts only where the box can't open it again with `chmod`.
+fn unless_absent(mount: &Mount, cause: io::Error) -> io::Result<()> {
     match Errno::from_io_error(&cause) {
-        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => Ok(()),
+        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
+        Some(Errno::ACCESS) if !mount.in_writable => Ok(()),
         _ => Err(cause),
     }
 }

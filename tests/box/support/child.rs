@@ -145,8 +145,8 @@ impl Outcome {
 
     /// The launcher's own lines.
     pub fn notices(&self) -> Vec<&str> {
-        let lines = self.stderr.lines();
-        lines.filter(|l| l.starts_with("ralph-box: ")).collect()
+        // The command shares the stream, and may be in the middle of a line of its own.
+        self.stderr.lines().filter_map(|line| line.get(line.find("ralph-box: ")?..)).collect()
     }
 
     /// Exactly one of the launcher's lines has all of `words`.
