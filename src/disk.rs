@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 pub use rustix::fs::FileType;
-use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags, Stat};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 /// The most that is read of a configuration file.
@@ -16,11 +16,58 @@ pub const SMALL_FILE: u64 = 1 << 20;
 /// The kernel's own limit on the links in one path.
 const MOST_LINKS: usize = 40;
 
-/// Opens `path`, and fails if any part of it is a link. With `PATH | NOFOLLOW`, the last may be.
-pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
-    rustix::fs::openat2(folder, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::NO_SYMLINKS)
+#[cfg(target_os = "linux")]
+mod system {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    /// Opens for use as a place, not for the content.
+    pub const HANDLE: OFlags = OFlags::PATH;
+
+    /// Opens `path`, and fails if any part of it is a link. With `HANDLE | NOFOLLOW`, the last may be.
+    pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+        let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
+        rustix::fs::openat2(folder, path, flags | OFlags::CLOEXEC, mode, rustix::fs::ResolveFlags::NO_SYMLINKS)
+    }
+
+    pub fn stat(path: &Path) -> Result<Stat, Errno> {
+        rustix::fs::fstat(open(path, HANDLE | OFlags::NOFOLLOW)?)
+    }
+
+    pub fn set_mode(path: &Path, mode: Mode) -> Result<(), Errno> {
+        rustix::fs::chmod(path_of(&open(path, HANDLE)?), mode)
+    }
+
+    /// A path that leads to exactly this open file.
+    pub fn path_of(file: &OwnedFd) -> PathBuf {
+        format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+    }
 }
+
+#[cfg(target_os = "macos")]
+mod system {
+    use super::*;
+
+    pub const HANDLE: OFlags = OFlags::NONBLOCK;
+    const NO_LINKS: OFlags = OFlags::from_bits_retain(libc::O_NOFOLLOW_ANY.cast_unsigned());
+    /// AT_SYMLINK_NOFOLLOW_ANY.
+    const AT_NO_LINKS: AtFlags = AtFlags::from_bits_retain(0x800);
+
+    pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+        rustix::fs::openat(folder, path, flags | NO_LINKS | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
+    }
+
+    pub fn stat(path: &Path) -> Result<Stat, Errno> {
+        rustix::fs::statat(CWD, path, AT_NO_LINKS)
+    }
+
+    pub fn set_mode(path: &Path, mode: Mode) -> Result<(), Errno> {
+        rustix::fs::chmodat(CWD, path, mode, AT_NO_LINKS)
+    }
+}
+
+pub use system::*;
 
 pub fn open(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
     open_at(CWD, path, flags)
@@ -29,11 +76,7 @@ pub fn open(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
 /// The folder that holds `path`, and its name there.
 pub fn open_parent(path: &Path) -> Result<(OwnedFd, &OsStr), Errno> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-    Ok((open(parent, OFlags::PATH | OFlags::DIRECTORY)?, name))
-}
-
-pub fn stat(path: &Path) -> Result<Stat, Errno> {
-    rustix::fs::fstat(open(path, OFlags::PATH | OFlags::NOFOLLOW)?)
+    Ok((open(parent, HANDLE | OFlags::DIRECTORY)?, name))
 }
 
 pub fn type_of(stat: &Stat) -> FileType {
@@ -113,6 +156,22 @@ pub fn remove(path: &Path) -> Result<(), Errno> {
     rustix::fs::unlinkat(&folder, name, flags)
 }
 
+/// Removes a folder that nobody is using, whatever modes a box left in it.
+pub fn remove_tree(path: &Path) {
+    let mut waiting = vec![path.to_owned()];
+    while let Some(folder) = waiting.pop() {
+        let _ = set_mode(&folder, Mode::RWXU);
+        let below = list(&folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Directory);
+        waiting.extend(below.map(|(name, _)| folder.join(name)));
+    }
+    let _ = std::fs::remove_dir_all(path);
+}
+
+/// For creating something that another launcher may have created first.
+pub fn unless_there(cause: Errno) -> Result<(), Errno> {
+    if cause == Errno::EXIST { Ok(()) } else { Err(cause) }
+}
+
 pub fn with_suffix(name: &OsStr, suffix: &str) -> OsString {
     [name, suffix.as_ref()].into_iter().collect()
 }
@@ -135,9 +194,9 @@ pub struct Resolved {
 /// Follows the links in an absolute `path`. The caller decides whether they are to be trusted.
 pub fn resolve(path: &Path) -> Resolved {
     if !path.components().any(|part| part == Component::ParentDir) {
-        let direct = open(path, OFlags::PATH).and_then(rustix::fs::fstat);
-        if !matches!(direct, Err(Errno::LOOP)) {
-            let kind = direct.ok().map(|stat| type_of(&stat));
+        let direct = stat(path).map(|stat| type_of(&stat));
+        if !matches!(direct, Err(Errno::LOOP) | Ok(FileType::Symlink)) {
+            let kind = direct.ok();
             return Resolved { real: path.components().collect(), links: Vec::new(), kind };
         }
     }

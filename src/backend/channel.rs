@@ -1,18 +1,18 @@
 //! Messages, each with at most one descriptor, between the supervisor and init.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketFlags, SocketType,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const LONGEST_MESSAGE: usize = 16 << 10;
+use super::{Error, Obstacle, failed};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -39,6 +39,13 @@ pub enum Event {
         status: u8,
         message: String,
     },
+    /// Namespaces can't be used here.
+    Forbidden {
+        obstacle: Obstacle,
+        cause: String,
+    },
+    /// Init refused the box something; this says what and how to allow it.
+    Refused(String),
     /// The command was stopped by this signal.
     Stopped(i32),
     /// The command has ended, and every other process has been ended.
@@ -51,46 +58,60 @@ pub enum Ending {
     Signalled(i32),
 }
 
-pub struct Channel(OwnedFd);
+/// A stream of JSON messages, each after two bytes of length.
+pub struct Channel(UnixStream);
 
 impl Channel {
-    pub fn pair() -> io::Result<(Self, Self)> {
-        let (one, other) =
-            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        Ok((Self(one), Self(other)))
+    pub fn pair() -> Result<(Self, Self), Error> {
+        UnixStream::pair().map(|(one, other)| (Self(one), Self(other))).map_err(failed("talk to the box"))
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
     }
 
     pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let fds = fd.as_slice();
+        self.send_with(message, fd.as_slice(), SendFlags::empty())
+    }
+
+    /// For news that the box can cause at will: if the other end is not reading, waiting could block both.
+    pub fn send_or_drop(&self, event: &Event) {
+        let _ = self.send_with(event, &[], SendFlags::DONTWAIT);
+    }
+
+    fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>], flags: SendFlags) -> io::Result<()> {
         let bytes = serde_json::to_vec(message)?;
+        let length = u16::try_from(bytes.len()).map_err(io::Error::other)?.to_ne_bytes();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        retry_on_intr(|| rustix::net::sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL))?;
+        // One call for a whole message, so that those of two threads never mix.
+        retry_on_intr(|| {
+            rustix::net::sendmsg(&self.0, &[IoSlice::new(&length), IoSlice::new(&bytes)], &mut control, flags)
+        })?;
         Ok(())
     }
 
     /// `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
-        let mut bytes = vec![0; LONGEST_MESSAGE];
+        let mut length = [0; 2];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut receive =
-            || rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC);
-        let length = loop {
-            match receive() {
-                // A peer that closed with our messages unread resets us once. Its own last message is still there.
-                Err(rustix::io::Errno::INTR | rustix::io::Errno::CONNRESET) => {}
-                received => break received?.bytes,
-            }
-        };
+        let receive =
+            || rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::WAITALL);
+        if retry_on_intr(receive)?.bytes < length.len() {
+            return Ok(None);
+        }
         let fd = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
         });
-        Ok(if length == 0 { None } else { Some((serde_json::from_slice(&bytes[..length])?, fd)) })
+        let mut bytes = vec![0; u16::from_ne_bytes(length).into()];
+        (&self.0).read_exact(&mut bytes)?;
+        Ok(Some((serde_json::from_slice(&bytes)?, fd)))
     }
 }
 

@@ -5,20 +5,23 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use nix::sys::signal::{SigSet, Signal::SIGCHLD, Signal::SIGTTOU};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal::SIGCHLD};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Signal, WaitOptions};
 
 use super::channel::Channel;
-use super::{Ending, Error, Event, Request, failed};
+use super::pty::Pty;
+use super::{Ending, Error, Event, Launch, Request, failed};
 use crate::sys::{self, Signals};
 
+#[derive(Clone)]
 pub struct Command {
     pub arguments: Vec<OsString>,
     pub env: BTreeMap<OsString, OsString>,
@@ -30,70 +33,113 @@ pub trait Isolation {
     /// Restricts the calling process, which is about to become the command.
     fn confine(&self) -> Result<(), Error>;
     /// Called in init once the command has been started.
-    fn settle(&self) -> Result<(), Error>;
+    fn settle(&mut self) -> Result<(), Error>;
     /// Hides or guards again what the host has replaced.
-    fn protect(&mut self) -> Result<(), Error>;
+    fn protect(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
     /// Signals every process of the box but init.
     fn signal_all(&self, signal: Signal);
 }
 
 pub struct Init<'a> {
-    pub channel: &'a Channel,
-    pub doors: &'a Channel,
-    pub terminal: Option<OwnedFd>,
-    pub open_files: Rlimit,
+    channel: &'a Channel,
+    launch: &'a Launch<'a>,
+    /// Where the proxy asks for listeners, if the box has a network of its own.
+    doors: Option<&'a Channel>,
+    terminal: Option<Pty>,
 }
 
 /// Tells the supervisor why a process of the box gives up, and returns that process's exit status.
-pub fn give_up(channel: &Channel, error: &Error) -> i32 {
-    let message = error.to_string().chars().take(2000).collect();
-    let _ = channel.send(&Event::Failed { status: error.status(), message }, None);
-    error.status().into()
+fn give_up(channel: &Channel, error: Error) -> i32 {
+    let status = error.status();
+    let event = match error {
+        Error::Forbidden { obstacle, cause } => Event::Forbidden { obstacle, cause },
+        error => Event::Failed { status, message: error.to_string().chars().take(1000).collect() },
+    };
+    let _ = channel.send(&event, None);
+    status.into()
 }
 
-impl Init<'_> {
-    pub fn run(mut self, command: &Command, isolation: &mut impl Isolation) -> Result<(), Error> {
+impl<'a> Init<'a> {
+    /// The whole life of a new process. `body` sets the box up, calls [`Self::run`] and returns its result.
+    pub fn main(
+        channel: &'a Channel,
+        doors: Option<&'a Channel>,
+        launch: &'a Launch<'a>,
+        body: impl FnOnce(Self) -> Result<Option<Ending>, Error>,
+    ) -> i32 {
+        let begin = || {
+            launch.signals.release().map_err(failed("reset signals"))?;
+            let kept: Vec<_> =
+                [Some(channel.as_fd()), doors.map(AsFd::as_fd), launch.slow_to_close].into_iter().flatten().collect();
+            sys::close_all_but(&kept).map_err(failed("close inherited descriptors"))?;
+            rustix::process::setsid().map_err(failed("start a session"))
+        };
+        // With `body` goes the pty's last holder, so the supervisor can read to the end of the output.
+        match begin().and_then(|_| body(Self { channel, launch, doors, terminal: None })) {
+            Ok(ending) => {
+                let _ = ending.map(|ending| channel.send(&Event::Ended(ending), None));
+                while launch.slow_to_close.is_some() && matches!(channel.receive::<Request>(), Ok(Some(_))) {}
+                0
+            }
+            Err(error) => give_up(channel, error),
+        }
+    }
+
+    /// Returns the pty's path, if the box has one.
+    pub fn open_terminal(&mut self) -> Result<Option<PathBuf>, Error> {
+        self.terminal =
+            self.launch.pty.map(|spec| spec.open(self.channel)).transpose().map_err(failed("open a terminal"))?;
+        Ok(self.terminal.as_ref().map(|pty| pty.path.clone()))
+    }
+
+    /// Returns once no process of the box is left: with the command's ending, or `None` if the supervisor went first.
+    pub fn run(self, command: &Command, isolation: &mut impl Isolation) -> Result<Option<Ending>, Error> {
+        self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))?;
+        // Only the supervisor's word, or its end, may end init: nobody else would end the box.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(failed("block signals"))?;
         let children = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
-        let become_command = || match self.prepare(command).and_then(|()| isolation.confine()) {
-            Ok(()) => give_up(self.channel, &exec(command)),
-            Err(error) => give_up(self.channel, &error),
+        let become_command = || {
+            let unblock = || mask.thread_set_mask().map_err(failed("unblock signals"));
+            let ready = self.prepare(command).and_then(|()| isolation.confine()).and_then(|()| unblock());
+            give_up(self.channel, ready.map_or_else(|error| error, |()| exec(command)))
         };
         let pid = sys::fork(become_command).map_err(failed("start the command"))?;
         // The child does the same. Whichever comes first, a signal finds the group.
         let _ = rustix::process::setpgid(Some(pid), Some(pid));
-        release_streams().map_err(failed("close init's streams"))?;
-        isolation.settle()?;
-
-        let Some(ending) = self.serve(pid, &children, isolation)? else { return Ok(()) };
-        isolation.signal_all(Signal::KILL);
-        while !matches!(rustix::process::wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
-        // With the pty's last holder gone, the supervisor reads to the end of the output.
-        self.terminal = None;
-        let _ = self.channel.send(&Event::Ended(ending), None);
-        while let Ok(Some(_)) = self.channel.receive::<Request>() {}
-        Ok(())
+        let settled = release_streams().map_err(failed("close init's streams")).and_then(|()| isolation.settle());
+        let ending = settled.and_then(|()| self.serve(pid, &children, isolation));
+        // On macOS, orphans do not come to init, so having no child proves nothing.
+        if cfg!(target_os = "macos") {
+            isolation.signal_all(Signal::KILL);
+        }
+        while has_children() {
+            isolation.signal_all(Signal::KILL);
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        ending
     }
 
     fn prepare(&self, command: &Command) -> Result<(), Error> {
         rustix::process::setpgid(None, None).map_err(failed("make a process group"))?;
         if let Some(terminal) = &self.terminal {
-            let blocked = SigSet::from(SIGTTOU);
-            blocked.thread_block().map_err(failed("take the terminal"))?;
-            rustix::termios::tcsetpgrp(terminal, rustix::process::getpid()).map_err(failed("take the terminal"))?;
-            blocked.thread_unblock().map_err(failed("take the terminal"))?;
+            rustix::termios::tcsetpgrp(&terminal.inner, rustix::process::getpid())
+                .map_err(failed("take the terminal"))?;
         }
-        rustix::process::setrlimit(Resource::Nofile, self.open_files).map_err(failed("restore the limit on files"))?;
+        rustix::process::setrlimit(Resource::Nofile, self.launch.open_files)
+            .map_err(failed("restore the limit on files"))?;
         std::env::set_current_dir(&command.folder)
             .map_err(|cause| Error::Folder { path: command.folder.clone(), cause })
     }
 
     /// Returns how the command ended, or `None` if the supervisor went first.
     fn serve(&self, command: Pid, children: &Signals, isolation: &mut impl Isolation) -> Result<Option<Ending>, Error> {
-        let mut doors_open = true;
+        let mut doors = self.doors;
         loop {
-            let mut fds = [self.channel.as_fd(), children.as_fd(), self.doors.as_fd()]
+            let mut fds = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            match poll(&mut fds[..2 + usize::from(doors_open)], None) {
+            match poll(&mut fds[..2 + usize::from(doors.is_some())], None) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the command")(cause)),
             }
@@ -103,7 +149,7 @@ impl Init<'_> {
                 self.answer(request, command, isolation)?;
             }
             if knocked {
-                doors_open = self.open_door().is_some();
+                doors = doors.filter(|doors| open_door(doors).is_some());
             }
             if signalled
                 && children.next().is_some()
@@ -118,7 +164,8 @@ impl Init<'_> {
         match request {
             Request::Signal { number, group } => {
                 let Some(signal) = Signal::from_named_raw(number) else { return Ok(()) };
-                let foreground = self.terminal.as_ref().and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
+                let foreground =
+                    self.terminal.as_ref().and_then(|terminal| rustix::termios::tcgetpgrp(&terminal.inner).ok());
                 let foreground = foreground.filter(|&group| group != rustix::process::getpid()).unwrap_or(command);
                 if !group || rustix::process::kill_process_group(foreground, signal).is_err() {
                     let _ = rustix::process::kill_process(command, signal);
@@ -135,27 +182,37 @@ impl Init<'_> {
         Ok(())
     }
 
-    fn open_door(&self) -> Option<()> {
-        let (address, _) = self.doors.receive::<SocketAddr>().ok()??;
-        match TcpListener::bind(address) {
-            Ok(listener) => self.doors.send(&0, Some(listener.as_fd())).ok(),
-            Err(cause) => self.doors.send(&cause.raw_os_error().unwrap_or(libc::EINVAL), None).ok(),
-        }
-    }
-
     fn reap(&self, command: Pid) -> Option<Ending> {
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
             if pid != command {
                 continue;
             }
             if let Some(signal) = status.stopping_signal() {
-                let _ = self.channel.send(&Event::Stopped(signal), None);
+                self.channel.send_or_drop(&Event::Stopped(signal));
                 continue;
             }
             let exited = status.exit_status().and_then(|code| u8::try_from(code).ok()).map(Ending::Exited);
             return exited.or(status.terminating_signal().map(Ending::Signalled));
         }
         None
+    }
+}
+
+fn open_door(doors: &Channel) -> Option<()> {
+    let (address, _) = doors.receive::<SocketAddr>().ok()??;
+    match TcpListener::bind(address) {
+        Ok(listener) => doors.send(&0, Some(listener.as_fd())).ok(),
+        Err(cause) => doors.send(&cause.raw_os_error().unwrap_or(libc::EINVAL), None).ok(),
+    }
+}
+
+/// Reaps those that have ended.
+fn has_children() -> bool {
+    loop {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            outcome => return !matches!(outcome, Err(Errno::CHILD)),
+        }
     }
 }
 

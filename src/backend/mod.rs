@@ -2,28 +2,47 @@
 //! runs the command and answers the supervisor. The supervisor sees only [`Plan`] and [`Running`].
 
 mod channel;
+#[cfg(target_os = "linux")]
 mod full;
+mod furnish;
 mod init;
+#[cfg(target_os = "linux")]
 mod landlock;
+#[cfg(target_os = "linux")]
+mod linux;
+mod obstacle;
+mod processes;
 mod pty;
-mod seccomp;
+pub mod seatbelt;
+mod unmounted;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
 use self::channel::Channel;
 pub use self::channel::{Ending, Event, Request};
-pub use self::full::Plan;
+pub use self::obstacle::{Obstacle, apparmor_profile};
 pub use self::pty::PtySpec;
+use crate::disk::{self, FileType};
+use crate::policy::Policy;
 use crate::sys::Signals;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Full,
+    Landlock,
+    Seatbelt,
+}
+
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {step}: {cause}; ralph-box needs Linux 5.12 or later with unprivileged user namespaces allowed")]
+    #[error("cannot {step}: {cause}; run `ralph-box doctor` to see what this machine gives")]
     Setup { step: &'static str, cause: io::Error },
     #[error("cannot set up {} in the box: {cause}; check that you can reach it and that user namespaces may mount", path.display())]
     Mount { path: PathBuf, cause: io::Error },
@@ -31,6 +50,16 @@ pub enum Error {
     Confine { layer: &'static str, cause: Box<dyn std::error::Error + Send + Sync> },
     #[error("cannot start in {}: {cause}; start in a folder that is your own", path.display())]
     Folder { path: PathBuf, cause: io::Error },
+    #[error("namespaces are forbidden here ({cause}); {obstacle}")]
+    Forbidden { obstacle: Obstacle, cause: String },
+    #[error("the landlock backend can't keep the promise of {promise}: {cause}")]
+    Promise { promise: &'static str, cause: &'static str },
+    #[error("the landlock backend can't enforce {flag} {} inside a writable folder; leave it out, or use --isolation full", path.display())]
+    Unenforceable { flag: &'static str, path: PathBuf },
+    #[error("that isolation is not available on this system; leave out --isolation")]
+    Unavailable,
+    #[error(transparent)]
+    Seatbelt(#[from] seatbelt::ProfileError),
     #[error("a folder as standard input or output would lead out of the box; redirect a file or a pipe")]
     FolderAsStream,
     #[error(
@@ -61,6 +90,43 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error::Setup { step, cause: cause.into() }
 }
 
+/// `scratch` is where a backend without mounts may make the run's folders. Nothing is made yet.
+pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>, Error> {
+    let is_folder = |stream| rustix::fs::fstat(stream).is_ok_and(|stat| disk::type_of(&stat) == FileType::Directory);
+    if [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].into_iter().any(is_folder) {
+        return Err(Error::FolderAsStream);
+    }
+    match kind {
+        #[cfg(target_os = "linux")]
+        Kind::Full => Ok(Box::new(full::plan(policy))),
+        #[cfg(target_os = "linux")]
+        Kind::Landlock => Ok(Box::new(landlock::plan(policy, scratch)?)),
+        Kind::Seatbelt if cfg!(target_os = "macos") => Ok(Box::new(seatbelt::plan(policy, scratch)?)),
+        _ => Err(Error::Unavailable),
+    }
+}
+
+pub trait Plan {
+    fn outline(&self) -> &Outline;
+    /// The caller must have started no thread.
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error>;
+}
+
+/// What the supervisor must know of a plan.
+#[derive(Default)]
+pub struct Outline {
+    /// The host's paths at which mount points and links will be made in the private folders.
+    pub fixtures: Vec<PathBuf>,
+    /// The host's files that mounts lie over. Init must be told when they are replaced.
+    pub covered: Vec<PathBuf>,
+    /// The read-only paths that the box can change all the same, for the supervisor to put back.
+    pub undone: Vec<PathBuf>,
+    /// The project secrets that the box can read all the same.
+    pub exposed: Vec<PathBuf>,
+    /// What else is not enforced.
+    pub warnings: Vec<String>,
+}
+
 /// What a launch needs besides the plan.
 pub struct Launch<'a> {
     pub pty: Option<&'a PtySpec>,
@@ -82,6 +148,8 @@ pub struct Started {
 /// Where the box's connections arrive.
 pub struct Sockets {
     pub proxy: TcpListener,
+    /// Where the host's programs can reach the proxy too: the `user:password` that the box has.
+    pub credentials: Option<String>,
     /// The listed loopback addresses, which programs dial without a proxy.
     pub direct: Vec<TcpListener>,
     /// With a network of the box's own: its resolver, and the means to listen at more addresses.
@@ -104,6 +172,8 @@ impl Doors {
 /// The supervisor's hold on a box. The box ends when it is dropped, or when the launcher dies.
 pub struct Running {
     init: Pid,
+    /// Whether the kernel ends the box when init ends.
+    ends_with_init: bool,
     channel: Channel,
 }
 
@@ -119,13 +189,32 @@ impl Running {
 
     /// Returns once every process of the box is gone.
     pub fn kill(&self) {
+        if !self.ends_with_init {
+            self.request(Request::End);
+            while !matches!(self.next_event(), Ok(Event::Ended(_)) | Err(Error::Lost)) {}
+        }
         let _ = rustix::process::kill_process(self.init, Signal::KILL);
         let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.init), WaitOptions::empty()));
+        if !self.ends_with_init {
+            processes::end_orphans();
+        }
+    }
+
+    /// Takes `count` descriptors from init, then the pty's if there is one, and waits until the box is ready.
+    fn await_ready(&self, count: usize, launch: &Launch<'_>) -> Result<(Vec<OwnedFd>, Option<OwnedFd>), Error> {
+        let next = || self.receive().and_then(|(_, fd)| fd.ok_or(Error::Lost));
+        let receive = || {
+            let handed =
+                ((0..count).map(|_| next()).collect::<Result<_, _>>()?, launch.pty.map(|_| next()).transpose()?);
+            self.receive().map(|_ready| handed)
+        };
+        receive().inspect_err(|_| self.kill())
     }
 
     fn receive(&self) -> Result<(Event, Option<OwnedFd>), Error> {
         match self.channel.receive() {
             Ok(Some((Event::Failed { status, message }, _))) => Err(Error::Reported { status, message }),
+            Ok(Some((Event::Forbidden { obstacle, cause }, _))) => Err(Error::Forbidden { obstacle, cause }),
             Ok(Some(received)) => Ok(received),
             Ok(None) | Err(_) => Err(Error::Lost),
         }

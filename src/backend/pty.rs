@@ -1,10 +1,17 @@
 //! The box's own terminal. With no hold on the user's, it can't type into it.
 
+use std::ffi::OsString;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::fs::{Mode, OFlags};
+use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize};
+
+use super::Event;
+use super::channel::Channel;
 
 pub struct PtySpec {
     pub modes: Termios,
@@ -14,17 +21,19 @@ pub struct PtySpec {
 }
 
 pub struct Pty {
-    pub outer: OwnedFd,
     pub inner: OwnedFd,
+    pub path: PathBuf,
 }
 
 impl PtySpec {
-    /// Opens a pty and makes it the controlling terminal of the caller, which leads a session.
-    pub fn open(&self) -> io::Result<Pty> {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let outer = openpt(flags)?;
+    /// Opens a pty and makes it the controlling terminal of the caller, which leads a session. The outer end goes
+    /// to the supervisor.
+    pub fn open(&self, channel: &Channel) -> io::Result<Pty> {
+        let outer = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+        grantpt(&outer)?;
         unlockpt(&outer)?;
-        let inner = ioctl_tiocgptpeer(&outer, flags)?;
+        let path = PathBuf::from(OsString::from_vec(ptsname(&outer, [])?.into_bytes()));
+        let inner = rustix::fs::open(&path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
         tcsetattr(&inner, OptionalActions::Now, &self.modes)?;
         tcsetwinsize(&inner, self.size)?;
         rustix::process::ioctl_tiocsctty(&inner)?;
@@ -32,6 +41,7 @@ impl PtySpec {
         for (redirect, _) in redirects.into_iter().zip(self.streams).filter(|(_, is_terminal)| *is_terminal) {
             redirect(&inner)?;
         }
-        Ok(Pty { outer, inner })
+        channel.send(&Event::Descriptor, Some(outer.as_fd()))?;
+        Ok(Pty { inner, path })
     }
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
 
 use crate::config::Layer;
-use crate::policy::HostPattern;
+use crate::policy::{HostPattern, Service};
 use crate::report::Level;
 
 /// Kept for subcommands, so that adding one never changes what an existing script runs.
@@ -44,6 +44,50 @@ pub enum Error {
 pub enum Invocation {
     Run(Box<RunArguments>),
     Trust,
+    Doctor(DoctorArguments),
+    Policy(Box<PolicyArguments>),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Isolation {
+    /// The best that the machine gives
+    #[default]
+    Auto,
+    /// Namespaces, Landlock and seccomp
+    Full,
+    /// No namespaces
+    Landlock,
+}
+
+/// Says what this machine gives, and tries each core promise in a real box.
+#[derive(Parser)]
+#[command(name = "ralph-box doctor")]
+pub struct DoctorArguments {
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// The isolation to test
+    #[arg(long, value_enum, default_value_t, value_name = "KIND")]
+    pub isolation: Isolation,
+    /// Only print the AppArmor profile that lets this binary use namespaces
+    #[arg(long, conflicts_with_all = ["json", "isolation"])]
+    pub apparmor: bool,
+    /// What the self-test runs, in a box and outside
+    #[arg(long, hide = true, num_args = 2)]
+    pub probe: Vec<OsString>,
+}
+
+/// Prints the policy that a command would get.
+#[derive(Parser)]
+#[command(name = "ralph-box policy")]
+pub struct PolicyArguments {
+    #[command(flatten)]
+    pub policy: PolicyFlags,
+    /// As the Seatbelt profile of macOS
+    #[arg(long, required = true)]
+    seatbelt: bool,
+    #[arg(trailing_var_arg = true)]
+    pub command: Vec<OsString>,
 }
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
@@ -52,7 +96,8 @@ pub enum Invocation {
     name = "ralph-box",
     version,
     args_override_self = true,
-    override_usage = "ralph-box [OPTIONS] [--] COMMAND [ARG...]\n       ralph-box [OPTIONS] -c 'SHELL TEXT'\n       ralph-box trust",
+    override_usage = "ralph-box [OPTIONS] [--] COMMAND [ARG...]\n       ralph-box [OPTIONS] -c 'SHELL TEXT'\n       \
+        ralph-box doctor [--json]\n       ralph-box policy [OPTIONS] --seatbelt [-- COMMAND]\n       ralph-box trust",
     after_help = "Lists repeat. A path may start with ~ or be a glob. The deepest rule wins; on one path, the stricter.\n\
         `trust` accepts the guarded files that a crashed run left in this project.\n\
         Exit status: the command's own; 125 for ralph-box's errors, 126 not executable, 127 not found."
@@ -60,6 +105,9 @@ pub enum Invocation {
 pub struct RunArguments {
     #[command(flatten)]
     pub policy: PolicyFlags,
+    /// How the box is made
+    #[arg(long, value_enum, default_value_t, value_name = "KIND")]
+    pub isolation: Isolation,
     /// Add the agent's own no-questions flags
     #[arg(long)]
     pub yolo: bool,
@@ -105,6 +153,9 @@ pub struct PolicyFlags {
     /// Use an agent's profile for another command, such as a script that calls the agent
     #[arg(long, value_name = "NAME")]
     pub profile: Vec<String>,
+    /// Open a service of macOS
+    #[arg(long, value_enum, value_name = "SERVICE")]
+    pub macos_allow: Vec<Service>,
 }
 
 impl RunArguments {
@@ -141,12 +192,21 @@ impl PolicyFlags {
 }
 
 pub fn parse(words: Vec<OsString>) -> Result<Invocation, Error> {
+    let rest = words.iter().skip(1);
+    match words.get(1).and_then(|word| word.to_str()) {
+        Some("doctor") => return DoctorArguments::try_parse_from(rest).map(Invocation::Doctor).map_err(one_line),
+        Some("policy") => {
+            return Ok(Invocation::Policy(Box::new(PolicyArguments::try_parse_from(rest).map_err(one_line)?)));
+        }
+        _ => {}
+    }
     let arguments = RunArguments::try_parse_from(&words).map_err(one_line)?;
     let first = arguments.command.first().and_then(|word| word.to_str());
     let after_dashes = words.iter().rev().nth(arguments.command.len()).is_some_and(|word| word == "--");
     match first.filter(|word| !after_dashes && RESERVED.contains(word)) {
         Some("trust") if words.len() == 2 => Ok(Invocation::Trust),
         Some("trust") => Err(Error::Flags("`trust` takes no flags or arguments".into())),
+        Some(word @ ("doctor" | "policy")) => Err(Error::Flags(format!("write `{word}` before its flags"))),
         Some(word) => Err(Error::Reserved(word.into())),
         None if arguments.command().is_empty() => Err(Error::NoCommand),
         None => Ok(Invocation::Run(Box::new(arguments))),
@@ -159,7 +219,7 @@ fn one_line(error: clap::Error) -> Error {
         error.exit();
     }
     let text = error.to_string();
-    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").replace("\n  ", " ");
     let hint = error.get(ContextKind::SuggestedArg).map(|flag| format!(" (did you mean {flag}?)"));
     Error::Flags(format!("{cause}{}", hint.unwrap_or_default()))
 }

@@ -1,6 +1,8 @@
 //! The command line, and the exit status.
 
 mod arguments;
+mod doctor;
+mod policy;
 mod run;
 mod trust;
 
@@ -26,6 +28,10 @@ enum Error {
     Backend(#[from] backend::Error),
     #[error(transparent)]
     Supervisor(#[from] supervisor::Error),
+    #[error(transparent)]
+    Doctor(#[from] doctor::Error),
+    #[error("{without}; and {forbidden}")]
+    NoBackend { forbidden: backend::Error, without: backend::Error },
 }
 
 pub fn main() -> ExitCode {
@@ -34,6 +40,7 @@ pub fn main() -> ExitCode {
         Ok(Ending::Signalled(signal)) => {
             // The command has dumped its own core, if any.
             let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+            #[cfg(target_os = "linux")]
             let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
             sys::take_default_action(signal);
             u8::try_from(128 + signal).unwrap_or(u8::MAX).into()
@@ -50,7 +57,9 @@ pub fn main() -> ExitCode {
 
 fn dispatch() -> Result<Ending, Error> {
     match arguments::parse(std::env::args_os().collect())? {
-        Invocation::Run(arguments) => run::run(*arguments),
+        Invocation::Run(arguments) => run::run(&arguments),
+        Invocation::Doctor(arguments) => doctor::run(&arguments).map(Ending::Exited),
+        Invocation::Policy(arguments) => policy::run(*arguments).map(|()| Ending::Exited(0)),
         Invocation::Trust => trust::run().map(|()| Ending::Exited(0)),
     }
 }

@@ -1,62 +1,116 @@
 //! `ralph-box COMMAND`.
 
 use super::Error;
-use super::arguments::RunArguments;
-use crate::backend::{Ending, Plan};
+use super::arguments::{Isolation, PolicyFlags, RunArguments};
+use crate::backend::{self, Ending, Kind, Outline};
 use crate::config::Config;
 use crate::guard::Watcher;
 use crate::policy::{Policy, Tier};
-use crate::report::{self, Level};
-use crate::resolve::{self, Machine, Request};
+use crate::report::Level;
+use crate::resolve::{self, Machine, Request, Resolution};
 use crate::supervisor::{self, Run};
 
-pub fn run(arguments: RunArguments) -> Result<Ending, Error> {
-    let request = Request { command: arguments.command(), yolo: arguments.yolo };
-    let program = request.command.first().cloned().unwrap_or_default();
-    let config = Config::load(&arguments.policy.profile, &program, arguments.policy.layer())?;
+pub fn run(arguments: &RunArguments) -> Result<Ending, Error> {
     let machine = Machine::read()?;
-    let (state, watcher) = (machine.state(), Watcher::new());
-    let resolved = resolve::resolve(&config, &request, &machine, &state, &watcher)?;
-    if !resolved.unswept.is_empty() {
-        let paths: Vec<String> = resolved.unswept.iter().map(|path| machine.typed(path)).collect();
-        return Err(resolve::Error::Unswept(paths.join(" ")).into());
+    let attempt = |kind, forbidden| attempt(arguments, &machine, kind, forbidden);
+    match arguments.isolation {
+        Isolation::Full => attempt(Kind::Full, None),
+        Isolation::Landlock => attempt(Kind::Landlock, None),
+        Isolation::Auto if cfg!(target_os = "macos") => attempt(Kind::Seatbelt, None),
+        // Trying is the only probe that finds every way in which namespaces are forbidden, and it costs a launch that
+        // works nothing.
+        Isolation::Auto => match attempt(Kind::Full, None) {
+            Err(Error::Supervisor(supervisor::Error::Backend(forbidden @ backend::Error::Forbidden { .. }))) => {
+                match attempt(Kind::Landlock, Some(&forbidden)) {
+                    Err(Error::Backend(without)) => Err(Error::NoBackend { forbidden, without }),
+                    outcome => outcome,
+                }
+            }
+            outcome => outcome,
+        },
     }
-    let plan = Plan::for_this_machine(&resolved.policy)?;
+}
+
+pub fn resolve(
+    flags: &PolicyFlags,
+    request: &Request,
+    machine: &Machine,
+    watcher: &Watcher,
+) -> Result<Resolution, Error> {
+    let program = request.command.first().cloned().unwrap_or_default();
+    let config = Config::load(&flags.profile, &program, flags.layer())?;
+    Ok(resolve::resolve(&config, request, machine, &machine.state(), watcher)?)
+}
+
+fn attempt(
+    arguments: &RunArguments,
+    machine: &Machine,
+    kind: Kind,
+    forbidden: Option<&backend::Error>,
+) -> Result<Ending, Error> {
+    let request =
+        Request { command: arguments.command(), yolo: arguments.yolo, services: arguments.policy.macos_allow.clone() };
+    let watcher = Watcher::new();
+    let Resolution { policy, project, mut warnings, new_in_ledger, crashes, unswept } =
+        resolve(&arguments.policy, &request, machine, &watcher)?;
+    if !unswept.is_empty() {
+        return Err(resolve::Error::Unswept(
+            unswept.iter().map(|path| machine.typed(path)).collect::<Vec<_>>().join(" "),
+        )
+        .into());
+    }
+    let state = machine.state();
+    let plan = backend::plan(kind, &policy, &state.scratch())?;
+    warnings.extend(lacks(plan.outline(), forbidden, machine).into_iter().chain(plan.outline().warnings.clone()));
 
     // All input is good. Nothing has been changed until here.
-    resolved.crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
-    state.add_to_ledger(resolved.new_in_ledger)?;
-    let warnings = [resolved.warnings, plan.warnings.clone()].concat();
-    let level = arguments.level();
+    crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
+    state.add_to_ledger(new_in_ledger)?;
+    let (level, keep_running) = (arguments.level(), arguments.keep_running);
     if level == Level::Detail {
-        describe(&resolved.policy);
+        warnings.extend(describe(&policy));
     }
-    let (policy, project) = (resolved.policy, &resolved.project);
     Ok(supervisor::run(Run {
         policy,
-        plan,
+        plan: &*plan,
         warnings,
         watcher,
         state: &state,
-        project,
+        project: &project,
         level,
-        keep_running: arguments.keep_running,
+        keep_running,
     })?)
 }
 
-fn describe(policy: &Policy) {
+/// The one line on what the landlock backend does not enforce. If it was asked for, only exposed secrets are news.
+fn lacks(outline: &Outline, forbidden: Option<&backend::Error>, machine: &Machine) -> Option<String> {
+    let exposed = outline.exposed.split_first().map(|(first, others)| {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        format!("{}{others}", machine.typed(first))
+    });
+    let Some(backend::Error::Forbidden { obstacle, cause }) = forbidden else {
+        return exposed.map(|files| format!("the landlock backend can't hide {files} from the box; move such files out of the project, or use --isolation full"));
+    };
+    let hidden = exposed.map_or("project secrets".to_owned(), |files| format!("project secrets ({files})"));
+    Some(format!(
+        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, guarded \
+         files are only put back, and the loopback and process list are not private; {obstacle}"
+    ))
+}
+
+fn describe(policy: &Policy) -> Vec<String> {
     let granted = policy.files.rules().filter(|(_, rule)| rule.tier != Tier::Denied);
     let hidden = policy.files.restrictions().filter(|(path, rule)| rule.tier == Tier::Denied && path.exists());
-    for (path, rule) in granted.chain(hidden) {
-        report::print(format_args!("{} {} ({})", rule.tier.flag(), path.display(), rule.origin));
-    }
-    policy
-        .logins
-        .iter()
-        .for_each(|login| report::print(format_args!("--auth {} ({}'s login)", login.host.display(), login.agent)));
-    policy.private.iter().for_each(|private| {
-        report::print(format_args!("{} is kept in {}", private.variable, private.stored.display()))
-    });
-    policy.network.allow.iter().for_each(|host| report::print(format_args!("--allow {host}")));
-    policy.network.block.iter().for_each(|host| report::print(format_args!("--block {host}")));
+    let mut lines: Vec<String> = granted
+        .chain(hidden)
+        .map(|(path, rule)| format!("{} {} ({})", rule.tier.flag(), path.display(), rule.origin))
+        .collect();
+    lines
+        .extend(policy.logins.iter().map(|login| format!("--auth {} ({}'s login)", login.host.display(), login.agent)));
+    lines.extend(
+        policy.private.iter().map(|private| format!("{} is kept in {}", private.variable, private.stored.display())),
+    );
+    lines.extend(policy.network.allow.iter().map(|host| format!("--allow {host}")));
+    lines.extend(policy.network.block.iter().map(|host| format!("--block {host}")));
+    lines
 }

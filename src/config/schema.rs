@@ -142,6 +142,8 @@ pub struct Login {
     pub file: PathBuf,
     /// It is left out when one of these variables is set.
     pub unless: Vec<String>,
+    /// What to do instead on macOS, where the agent keeps its login in the keychain.
+    pub without_keychain: Option<String>,
 }
 
 /// A JSON file in the agent's folder that starts with some keys of the first host file that exists.

@@ -1,10 +1,9 @@
 //! Getting into folders that a box has locked. Git on the host runs a hook in a folder that it can't list.
 
-use std::collections::BTreeSet;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::Mode;
 use rustix::io::Errno;
 
 use crate::disk;
@@ -13,13 +12,12 @@ use crate::policy::Files;
 /// Gives the owner full access to folders as needed, and puts their modes back when dropped.
 pub struct Access<'a> {
     files: &'a Files,
-    unlocked: Vec<(OwnedFd, Mode)>,
-    seen: BTreeSet<(u64, u64)>,
+    unlocked: BTreeMap<PathBuf, Mode>,
 }
 
 impl<'a> Access<'a> {
     pub fn new(files: &'a Files) -> Self {
-        Self { files, unlocked: Vec::new(), seen: BTreeSet::new() }
+        Self { files, unlocked: BTreeMap::new() }
     }
 
     /// Runs `action`, and if it is refused, again with `folder` and those above it unlocked.
@@ -40,14 +38,11 @@ impl<'a> Access<'a> {
     }
 
     fn unlock(&mut self, folder: &Path) -> Result<(), Errno> {
-        let handle = disk::open(folder, OFlags::PATH | OFlags::DIRECTORY)?;
-        let stat = rustix::fs::fstat(&handle)?;
+        let stat = disk::stat(folder)?;
         let mode = Mode::from_raw_mode(stat.st_mode);
-        if !mode.contains(Mode::RWXU) {
-            set_mode(&handle, mode | Mode::RWXU)?;
-            if self.seen.insert((stat.st_dev, stat.st_ino)) {
-                self.unlocked.push((handle, mode));
-            }
+        if disk::type_of(&stat) == disk::FileType::Directory && !mode.contains(Mode::RWXU) {
+            disk::set_mode(folder, mode | Mode::RWXU)?;
+            self.unlocked.entry(folder.to_owned()).or_insert(mode);
         }
         Ok(())
     }
@@ -55,12 +50,8 @@ impl<'a> Access<'a> {
 
 impl Drop for Access<'_> {
     fn drop(&mut self) {
-        for (handle, mode) in &self.unlocked {
-            let _ = set_mode(handle, *mode);
+        for (folder, mode) in self.unlocked.iter().rev() {
+            let _ = disk::set_mode(folder, *mode);
         }
     }
-}
-
-fn set_mode(handle: &OwnedFd, mode: Mode) -> Result<(), Errno> {
-    rustix::fs::chmod(format!("/proc/self/fd/{}", handle.as_raw_fd()), mode)
 }

@@ -17,6 +17,8 @@ const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantine
 pub struct Sweep {
     /// Each quarantined path, and where it is now.
     pub moved: Vec<(PathBuf, PathBuf)>,
+    /// Each path that was put back, and where its changed copy is, unless it had been removed.
+    pub put_back: Vec<(PathBuf, Option<PathBuf>)>,
     pub failures: Vec<Error>,
 }
 
@@ -72,7 +74,7 @@ pub(super) fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> 
     Ok(destination.with_file_name(new))
 }
 
-fn exclude(scan: &Scan<'_>, path: &Path) -> io::Result<()> {
+pub(super) fn exclude(scan: &Scan<'_>, path: &Path) -> io::Result<()> {
     let Some(repository) = Repository::around(path) else { return Ok(()) };
     let list = repository.common_dir.join("info/exclude");
     let listed =
@@ -80,6 +82,6 @@ fn exclude(scan: &Scan<'_>, path: &Path) -> io::Result<()> {
     if listed || path.starts_with(&repository.common_dir) || !scan.files.writable(&list) {
         return Ok(());
     }
-    let _ = rustix::fs::mkdirat(disk::open(&repository.common_dir, OFlags::PATH)?, "info", Mode::from(0o777));
+    let _ = rustix::fs::mkdirat(disk::open(&repository.common_dir, disk::HANDLE)?, "info", Mode::from(0o777));
     disk::open_file(&list, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)?.write_all(EXCLUDES.as_bytes())
 }

@@ -134,7 +134,8 @@ impl<'a> Scan<'a> {
 
     fn walk(&mut self, folder: &Path, levels: usize) {
         let entries = self.list(folder);
-        let has = |wanted: &OsStr| entries.iter().any(|(name, _)| name == wanted);
+        // Where the file system ignores case, so does the host that looks for the file.
+        let has = |wanted: &OsStr| entries.iter().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
         // Git takes any such folder for a repository, whatever its name.
         if has("HEAD".as_ref()) && (has("commondir".as_ref()) || has("objects".as_ref()) && has("refs".as_ref())) {
             self.git_dir(folder);

@@ -12,23 +12,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
+use super::Change;
+
 const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVE)
     .union(WatchFlags::MODIFY)
     .union(WatchFlags::ONLYDIR)
     .union(WatchFlags::DONT_FOLLOW);
-
-pub enum Change<'a> {
-    Entry {
-        folder: &'a Path,
-        name: &'a OsStr,
-        is_folder: bool,
-        deleted: bool,
-    },
-    /// The queue overflowed, or the folder is one in which every entry matters.
-    Anything,
-}
 
 pub struct Watcher {
     inotify: Option<OwnedFd>,

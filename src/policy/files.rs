@@ -101,6 +101,10 @@ impl Files {
         }
     }
 
+    pub fn remove(&mut self, path: &Path) {
+        self.rules.remove(path);
+    }
+
     /// The deepest rule on `path` or above it. With none, the path is denied.
     pub fn rule_for<'a>(&self, path: &'a Path) -> Option<(&'a Path, Rule)> {
         path.ancestors().find_map(|above| Some((above, self.rule_on(above)?)))

@@ -37,4 +37,6 @@ pub struct Guards {
     pub inert: Vec<Wildcard>,
     /// The guarded and hidden paths that were there before the box started.
     pub existing: BTreeSet<PathBuf>,
+    /// Those of them that are folders of git hooks.
+    pub existing_hooks: BTreeSet<PathBuf>,
 }

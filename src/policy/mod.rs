@@ -10,7 +10,6 @@ mod wildcard;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 pub use files::{Files, Origin, StandIn, Tier, Tracked};
@@ -34,6 +33,16 @@ pub struct Policy {
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
+    pub services: Vec<Service>,
+}
+
+/// A service of macOS that stays shut unless it is named.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Service {
+    /// Every item of the user's keychains that asks no question
+    Keychain,
+    /// Certificate checks by the system, which older Go programs need and which can carry data out
+    Trustd,
 }
 
 /// A folder of the box's own that lasts between runs: its home, or an agent's state.
@@ -60,18 +69,18 @@ pub struct Places<'a> {
     pub temp: &'a Path,
     /// The folder with [`GitSetup::files`].
     pub generated: &'a Path,
-    pub proxy: SocketAddr,
+    /// A URL.
+    pub proxy: &'a str,
 }
 
 impl Policy {
     /// The command's whole environment, but for the variables of the private folders.
     pub fn environment(&self, places: &Places<'_>) -> BTreeMap<OsString, OsString> {
-        let proxy = format!("http://{}", places.proxy);
         let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);
         for (name, value) in [
-            ("HTTP_PROXY", proxy.as_str()),
-            ("HTTPS_PROXY", &proxy),
-            ("ALL_PROXY", &proxy),
+            ("HTTP_PROXY", places.proxy),
+            ("HTTPS_PROXY", places.proxy),
+            ("ALL_PROXY", places.proxy),
             ("NO_PROXY", "localhost,127.0.0.1,::1,0.0.0.0"),
         ] {
             env.insert(name.into(), value.into());

@@ -71,7 +71,9 @@ impl Network {
             Host::Address(IpAddr::V4(address)) if address.is_loopback() => Some((*address, rule.ports())),
             _ => None,
         });
-        listed.flat_map(|(address, ports)| ports.iter().map(move |&port| (address, port).into())).collect()
+        let listed =
+            listed.flat_map(|(address, ports)| ports.iter().map(move |&port| SocketAddr::from((address, port))));
+        listed.filter(|listed| self.check_blocks(&Host::Address(listed.ip()), Some(listed.port())).is_ok()).collect()
     }
 
     fn allowing(&self, target: &Target) -> impl Iterator<Item = &HostPattern> {

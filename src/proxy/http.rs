@@ -4,11 +4,13 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{Either, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
+use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 
 use super::gate::{Failure, Gate};
@@ -21,9 +23,25 @@ type Reply = Response<Either<Incoming, Full<Bytes>>>;
 const HOP_HEADERS: [&str; 6] =
     ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "upgrade"];
 
-pub async fn serve(client: TcpStream, gate: Arc<Gate>, slot: Slot) {
+/// What a client must show when others than the box can reach the proxy. As a digest, so that the time that a
+/// comparison takes tells nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Password([u8; 32]);
+
+impl Password {
+    pub fn new(credentials: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::digest(credentials).into())
+    }
+
+    fn shown_in(headers: &HeaderMap) -> Option<Self> {
+        let (scheme, encoded) = headers.get(header::PROXY_AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic")).map(Self::new)
+    }
+}
+
+pub async fn serve(client: TcpStream, gate: Arc<Gate>, password: Option<Password>, slot: Slot) {
     let service = hyper::service::service_fn(move |request| {
-        let answering = answer(request, gate.clone(), slot.clone());
+        let answering = answer(request, gate.clone(), password, slot.clone());
         async { Ok::<_, Infallible>(answering.await) }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
@@ -31,7 +49,12 @@ pub async fn serve(client: TcpStream, gate: Arc<Gate>, slot: Slot) {
     let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
 }
 
-async fn answer(request: Request<Incoming>, gate: Arc<Gate>, slot: Slot) -> Reply {
+async fn answer(request: Request<Incoming>, gate: Arc<Gate>, password: Option<Password>, slot: Slot) -> Reply {
+    if password.is_some() && password != Password::shown_in(request.headers()) {
+        let mut reply = explain(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "use the user and password in HTTPS_PROXY");
+        reply.headers_mut().insert(header::PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"ralph-box\""));
+        return reply;
+    }
     let is_tunnel = request.method() == Method::CONNECT;
     let Some(authority) = request.uri().authority().filter(|_| is_tunnel || request.uri().scheme_str() == Some("http"))
     else {

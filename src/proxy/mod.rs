@@ -51,7 +51,8 @@ async fn serve(sockets: Sockets, gate: Arc<Gate>) -> io::Result<()> {
         let directory = Directory::new(doors, gate.clone(), slots.clone(), open_files / 8);
         tokio::spawn(resolver::serve(UdpSocket::from_std(resolver)?, directory));
     }
-    accept(adopt(sockets.proxy)?, slots, move |client, slot| http::serve(client, gate.clone(), slot)).await;
+    let password = sockets.credentials.as_deref().map(http::Password::new);
+    accept(adopt(sockets.proxy)?, slots, move |client, slot| http::serve(client, gate.clone(), password, slot)).await;
     Ok(())
 }
 

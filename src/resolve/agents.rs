@@ -58,6 +58,12 @@ fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
 
     if let Some(login) = agent.login.as_ref().filter(|_| !with_key) {
         let file = disk::resolve(&named.join(&login.file));
+        if let Some(fix) = login.without_keychain.as_ref().filter(|_| cfg!(target_os = "macos") && file.kind.is_none())
+        {
+            draft
+                .warnings
+                .push(format!("{}'s login is in the keychain, which the box can't open; {fix}", agent.command));
+        }
         let denies = |above: &Path| draft.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::User);
         // A rule on the file or its folder replaces the profile's.
         if let Some(link) = draft.planted_link(&file) {

@@ -8,7 +8,7 @@ use super::draft::Draft;
 use super::git::UserGit;
 use crate::disk::{self, FileType};
 use crate::git::{self, Config, Indexes, Repository};
-use crate::guard::{Found, Scan, Watcher};
+use crate::guard::{self, Found, Scan, Watcher};
 use crate::policy::{Files, Guarded, Guards, Origin, Tier};
 use crate::state::Crash;
 
@@ -64,26 +64,29 @@ pub fn add(
     let Trail { paths, links, .. } = trail;
     guards.paths = paths;
     draft.fix_links(links);
-    for (path, found) in found {
-        protect(draft, &path, &found);
-        guards.existing.insert(path);
+    for (path, found) in &found {
+        if draft.files.writable(path) {
+            draft.files.add(path.clone(), Tier::ReadOnly, Origin::Guard);
+        }
+        guards.existing_hooks.extend((found.what == Guarded::Hooks).then(|| path.clone()));
     }
+    found
+        .iter()
+        .filter(|(_, found)| found.what == Guarded::BackPointer)
+        .for_each(|(path, _)| protect_worktree(draft, path));
+    guards.existing.extend(found.into_keys());
     Ok(Survey { guards, secrets, crashes, unswept })
 }
 
-fn protect(draft: &mut Draft<'_>, path: &Path, found: &Found) {
-    let mut protected = path;
-    // `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
-    if let (Guarded::BackPointer, Some(git_dir)) = (found.what, path.parent()) {
-        let is_own = draft.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
-        let is_foreign =
-            git::named_in(path).is_some_and(|back| !draft.files.readable(&disk::resolve(&git_dir.join(back)).real));
-        if is_foreign && !is_own && draft.files.rule_on(git_dir).is_none() {
-            protected = git_dir;
-        }
-    }
-    if draft.files.writable(protected) {
-        draft.files.add(protected.to_owned(), Tier::ReadOnly, Origin::Guard);
+/// `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
+fn protect_worktree(draft: &mut Draft<'_>, back_pointer: &Path) {
+    let Some((git_dir, back)) = back_pointer.parent().zip(git::named_in(back_pointer)) else { return };
+    let is_own = draft.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
+    if !is_own
+        && !draft.files.readable(&disk::resolve(&git_dir.join(back)).real)
+        && draft.files.rule_on(git_dir).is_none()
+    {
+        draft.files.add(git_dir.to_owned(), Tier::ReadOnly, Origin::Git);
     }
 }
 
@@ -98,6 +101,12 @@ fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: &G
                 dangers.extend(scan.dangers(&path, &found));
             }
         }
+        let kept = crash.baseline.iter().flat_map(|baseline| baseline.kept.iter().zip(&baseline.digests));
+        let kept = kept.filter(|(path, _)| files.readable(path));
+        dangers.extend(
+            kept.filter(|(path, then)| guard::digest(path).is_some_and(|now| now != **then))
+                .map(|(path, _)| path.clone()),
+        );
         let was_walked = |folder: &PathBuf| {
             (files.writable(folder) && (guards.roots.contains(folder) || guards.git_dirs.contains(folder)))
                 || !folder.is_dir()

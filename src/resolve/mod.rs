@@ -20,7 +20,7 @@ use self::draft::Draft;
 use crate::config::Config;
 use crate::git::Indexes;
 use crate::guard::{self, Watcher};
-use crate::policy::{Network, Policy, Wildcard};
+use crate::policy::{Network, Origin, Policy, Service, Tier, Wildcard};
 use crate::state::{self, Crash, Ledger, Project, State};
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +61,7 @@ pub enum Error {
 pub struct Request {
     pub command: Vec<OsString>,
     pub yolo: bool,
+    pub services: Vec<Service>,
 }
 
 pub struct Resolution {
@@ -87,6 +88,9 @@ pub fn resolve(
     let ledger = state.ledger()?;
     let mut draft = Draft::new(config, machine, &ledger, state);
     rules::add(&mut draft)?;
+    if request.services.contains(&Service::Keychain) {
+        draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::User);
+    }
     let command = agents::add(&mut draft, request)?;
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);
@@ -122,6 +126,7 @@ pub fn resolve(
         env,
         private,
         logins,
+        services: request.services.clone(),
     };
     Ok(Resolution { policy, project, warnings, new_in_ledger, crashes: survey.crashes, unswept: survey.unswept })
 }

@@ -37,6 +37,11 @@ impl State {
         Self { root }
     }
 
+    /// Where backends without mounts make each run's temp folder.
+    pub fn scratch(&self) -> PathBuf {
+        self.root.join("tmp")
+    }
+
     /// Keeps other launchers from changing the state until it is dropped.
     fn lock(&self) -> Result<File, Error> {
         let folder = open_folder(&self.root)?;

@@ -20,6 +20,12 @@ pub struct Baseline {
     /// The guarded files that were there.
     #[serde(with = "stored::paths")]
     pub existing: BTreeSet<PathBuf>,
+    /// Those that the box could change, for the launcher to put back.
+    #[serde(default, with = "stored::paths")]
+    pub kept: BTreeSet<PathBuf>,
+    /// A digest of each of `kept`, in order.
+    #[serde(default)]
+    pub digests: Vec<String>,
 }
 
 impl Baseline {

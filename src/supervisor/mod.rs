@@ -19,16 +19,18 @@ use rustix::process::{Resource, Rlimit};
 
 use self::logins::Logins;
 use self::parent::Parent;
-use self::sentry::Sentry;
+use self::sentry::{Sentry, Watch};
 use self::terminal::{Relay, Terminal};
 use crate::backend::{self, Ending, Event, Launch, Plan, Request, Running, Started};
-use crate::guard::Watcher;
-use crate::policy::{Policy, Tier};
+use crate::guard::{self, Watcher};
+use crate::policy::Policy;
 use crate::proxy;
-use crate::report::{self, Level, Reporter};
-use crate::state::{self, Baseline, Project, State};
+use crate::report::{self, Level, Reporter, ScreenBusy};
+use crate::state::{self, Project, State};
 use crate::sys::{self, Caught, Signals};
 
+const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
+    raise fs.inotify.max_user_instances and max_user_watches";
 const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP];
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +39,8 @@ pub enum Error {
     Backend(#[from] backend::Error),
     #[error(transparent)]
     State(#[from] state::Error),
+    #[error(transparent)]
+    Guard(#[from] guard::Error),
     #[error("cannot {step}: {cause}; check the limits on processes and open files")]
     Setup { step: &'static str, cause: io::Error },
     #[error("ended the box, because a guarded file could not be set aside; review it before you use the project")]
@@ -49,7 +53,7 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
 
 pub struct Run<'a> {
     pub policy: Policy,
-    pub plan: Plan,
+    pub plan: &'a dyn Plan,
     /// Printed once the box is set up, so that a failed start is one line.
     pub warnings: Vec<String>,
     /// It has been watching since the policy was made.
@@ -61,75 +65,84 @@ pub struct Run<'a> {
 }
 
 pub fn run(run: Run<'_>) -> Result<Ending, Error> {
-    let Run { policy, plan, mut warnings, watcher, state, project, level, keep_running } = run;
-    let parent = if keep_running || sys::is_ignored(SIGHUP) {
-        None
-    } else {
-        Parent::watch().map_err(failed("watch the parent process"))?
-    };
-    let tenancy = project.enter(&policy.private, &plan.fixtures)?;
-    let logins = Logins::begin(&policy, state, &watcher);
-    sentry::watch_covered(plan.covered(), &watcher);
-    if watcher.is_incomplete() {
-        warnings.push(
-            "out of inotify watches, so guarded files are checked only at intervals; \
-raise fs.inotify.max_user_instances and max_user_watches"
-                .into(),
-        );
+    let Run { mut policy, plan, mut warnings, watcher, state, project, level, keep_running } = run;
+    let watcher = Arc::new(watcher);
+    let stays = keep_running || sys::is_ignored(SIGHUP);
+    let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
+    let watch = Watch::begin(&mut policy, plan.outline(), watcher.clone())?;
+    if watcher.is_incomplete() && cfg!(target_os = "linux") {
+        warnings.push(OUT_OF_WATCHES.into());
     }
+    let tenancy = project.enter(&policy.private, &plan.outline().fixtures)?;
+    let record = state.begin_run(&watch.baseline(&policy))?;
+    let logins = Logins::begin(&policy, state, &watcher);
     let terminal = Terminal::find();
-    // A signal that was ignored stays so, in the command too.
-    let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
-    let signals = Signals::catch(caught).map_err(failed("catch signals"))?;
-
-    let record = state.begin_run(&baseline(&policy))?;
-    let launch = Launch {
-        pty: terminal.as_ref().map(Terminal::spec),
-        signals: &signals,
-        slow_to_close: watcher.fd(),
-        open_files: raise_open_files(),
-    };
-    let Started { running, pty, sockets } = match plan.launch(&launch) {
-        Ok(started) => started,
+    let (Started { running, pty, sockets }, signals) = match launch(plan, &policy, terminal.as_ref(), &watcher) {
+        Ok(launched) => launched,
         Err(error) => {
             record.close();
             logins.end(&tenancy);
-            return Err(error.into());
+            return Err(error);
         }
     };
     warnings.iter().for_each(report::print);
+
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
-    let busy = relay.as_ref().ok().and_then(Option::as_ref).map(Relay::screen_busy);
-    let reporter = Arc::new(Reporter::new(level, busy.unwrap_or_else(|| Arc::new(|| false))));
-    let network = policy.network.clone();
-    let mut sentry = Sentry::new(policy, plan.covered(), watcher, logins, running.clone(), reporter.clone());
-
-    let mut relay = relay.map_err(failed("relay the terminal"));
-    let ending = match &mut relay {
-        Ok(relay) => {
-            proxy::start(sockets, network, reporter.clone()).map_err(failed("start the proxy")).and_then(|()| {
-                release_streams();
-                let relay = relay.as_ref();
-                Supervisor { running: &running, signals, parent, relay, reporter: &reporter, asked_to_stop: false }
-                    .serve(&mut sentry)
-            })
-        }
-        Err(_) => Ok(None),
+    let (relay, relayed) =
+        relay.map_or_else(|cause| (None, Err(failed("relay the terminal")(cause))), |relay| (relay, Ok(())));
+    let reporter = Arc::new(Reporter::new(
+        level,
+        relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy),
+    ));
+    let proxied = proxy::start(sockets, policy.network.clone(), reporter.clone()).map_err(failed("start the proxy"));
+    let mut sentry = Sentry::new(policy, watch, logins, running.clone(), reporter.clone());
+    release_streams();
+    let supervisor = Supervisor {
+        running: &running,
+        signals,
+        parent,
+        relay: relay.as_ref(),
+        reporter: &reporter,
+        asked_to_stop: false,
     };
+    let ending = relayed.and(proxied).and_then(|()| supervisor.serve(&mut sentry));
     if !matches!(ending, Ok(Some(_))) {
         running.kill();
     }
+
     // Before anything that waits on the terminal: the host's files come first.
-    let swept = sentry.finish(&tenancy);
-    if swept {
-        record.close();
-    }
-    let relayed = relay.map(drop);
+    let swept = sentry.finish(&tenancy).then(|| record.close());
+    // Init lingers until `running` is dropped, so that it is the one to close the watcher.
+    drop((relay, watcher));
     reporter.finish();
-    relayed.and(ending).and_then(|ending| {
-        if swept { Ok(ending.unwrap_or(Ending::Signalled(SIGHUP as i32))) } else { Err(Error::Unguarded) }
-    })
+    let ending = ending?.unwrap_or(Ending::Signalled(SIGHUP as i32));
+    swept.map(|()| ending).ok_or(Error::Unguarded)
+}
+
+/// If it fails, the process is as it was, so that another backend can be tried.
+fn launch(
+    plan: &dyn Plan,
+    policy: &Policy,
+    terminal: Option<&Terminal>,
+    watcher: &Watcher,
+) -> Result<(Started, Signals), Error> {
+    // A signal that was ignored stays so, in the command too.
+    let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
+    let signals = Signals::catch(caught).map_err(failed("catch signals"))?;
+    // Each connection takes two descriptors.
+    let open_files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit { current: open_files.maximum.or(Some(10240)), ..open_files },
+    );
+    let launch =
+        Launch { pty: terminal.map(Terminal::spec), signals: &signals, slow_to_close: watcher.fd(), open_files };
+    let started = plan.launch(policy, &launch).inspect_err(|_| {
+        let _ = (signals.release(), rustix::process::setrlimit(Resource::Nofile, open_files));
+        std::iter::from_fn(|| signals.next()).for_each(|caught| sys::take_default_action(caught.signal as i32));
+    })?;
+    Ok((started, signals))
 }
 
 struct Supervisor<'a> {
@@ -169,7 +182,8 @@ impl Supervisor<'_> {
                 match self.running.next_event()? {
                     Event::Ended(ending) => return Ok(Some(ending)),
                     Event::Stopped(signal) => self.stop(signal),
-                    Event::Descriptor | Event::Ready | Event::Failed { .. } => {}
+                    Event::Refused(what) => self.reporter.say(Level::Notice, what),
+                    Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
                 }
             } else if orphaned {
                 self.reporter.say(
@@ -209,24 +223,6 @@ impl Supervisor<'_> {
         }
         self.running.request(Request::Resume);
     }
-}
-
-fn baseline(policy: &Policy) -> Baseline {
-    let writable: std::collections::BTreeSet<_> = policy
-        .files
-        .rules()
-        .filter(|(_, rule)| rule.tier == Tier::ReadWrite)
-        .map(|(path, _)| path.to_owned())
-        .collect();
-    // A lifted guard's file was there too.
-    Baseline { existing: policy.guards.existing.union(&writable).cloned().collect(), writable }
-}
-
-/// Each connection takes two descriptors. Returns the limit as it was.
-fn raise_open_files() -> Rlimit {
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    limit
 }
 
 /// So that the other end of a pipe sees the command close it. The relay has its own copies of the terminal.

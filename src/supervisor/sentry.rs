@@ -11,29 +11,66 @@ use std::time::{Duration, Instant};
 
 use super::logins::Logins;
 use super::worker::{Job, Worker};
-use crate::backend::{Request, Running};
-use crate::guard::{self, Change, Scan, Watcher};
-use crate::policy::{Origin, Policy};
+use crate::backend::{Outline, Request, Running};
+use crate::guard::{self, Change, Scan, Snapshot, Watcher};
+use crate::policy::{Origin, Policy, Tier};
 use crate::report::{self, Level, Reporter};
-use crate::state::Tenancy;
+use crate::state::{Baseline, Tenancy};
 
 /// How often to look when the kernel can't tell us.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// How long a guarded file may be gone and still count as being saved, not deleted.
 const SAVE_TIME: Duration = Duration::from_millis(250);
 
-/// Watches the folders above each of `covered`, since they too may be replaced or may not exist yet.
-pub fn watch_covered<'a>(covered: impl Iterator<Item = &'a Path>, watcher: &Watcher) {
-    let folders: BTreeSet<&Path> = covered.flat_map(|path| path.ancestors().skip(1).take(3)).collect();
-    for folder in folders {
-        let _ = watcher.add(folder, false);
+/// What is watched, from before the box starts.
+pub struct Watch {
+    watcher: Arc<Watcher>,
+    covered: Vec<PathBuf>,
+    snapshot: Snapshot,
+}
+
+impl Watch {
+    /// Takes the rules that the backend leaves to us out of `policy`, which then says what the box can really write.
+    pub fn begin(policy: &mut Policy, outline: &Outline, watcher: Arc<Watcher>) -> Result<Self, guard::Error> {
+        let snapshot = Snapshot::take(&outline.undone, &policy.guards.existing_hooks)?;
+        for path in &outline.undone {
+            policy.files.remove(path);
+            policy.guards.existing.remove(path);
+        }
+        policy.guards.existing.extend(snapshot.paths().cloned());
+        let watch = Self { watcher, covered: outline.covered.clone(), snapshot };
+        watch.renew();
+        Ok(watch)
+    }
+
+    pub fn baseline(&self, policy: &Policy) -> Baseline {
+        let writable = policy.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite);
+        let writable: BTreeSet<PathBuf> = writable.map(|(path, _)| path.to_owned()).collect();
+        Baseline {
+            // A lifted guard's file was there too.
+            existing: policy.guards.existing.union(&writable).cloned().collect(),
+            writable,
+            kept: self.snapshot.paths().cloned().collect(),
+            digests: self.snapshot.digests(),
+        }
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.covered.iter().chain(self.snapshot.paths())
+    }
+
+    /// Watches the folders above each path, since they too may be replaced or may not exist yet.
+    fn renew(&self) {
+        for folder in self.paths().flat_map(|path| path.ancestors().skip(1).take(3)).collect::<BTreeSet<_>>() {
+            let _ = self.watcher.add(folder, false);
+        }
+        self.snapshot.watch(&self.watcher);
     }
 }
 
 struct Shared {
     policy: Policy,
-    covered: Vec<PathBuf>,
-    watcher: Watcher,
+    watcher: Arc<Watcher>,
     running: Arc<Running>,
     reporter: Arc<Reporter>,
 }
@@ -50,33 +87,28 @@ pub struct Sentry {
 }
 
 impl Sentry {
-    pub fn new<'a>(
-        policy: Policy,
-        covered: impl Iterator<Item = &'a Path>,
-        watcher: Watcher,
-        logins: Logins,
-        running: Arc<Running>,
-        reporter: Arc<Reporter>,
-    ) -> Self {
-        let covered: Vec<PathBuf> = covered.map(Path::to_owned).collect();
+    pub fn new(policy: Policy, watch: Watch, logins: Logins, running: Arc<Running>, reporter: Arc<Reporter>) -> Self {
         let login_files = policy.logins.iter().flat_map(|login| [&login.host, &login.copy]);
+
         let login_names = login_files.filter_map(|path| path.file_name()).map(OsStr::to_owned).collect();
-        let covered_names = covered.iter().flat_map(|path| path.iter()).map(OsStr::to_owned).collect();
-        let telling_names = Scan::telling_names(&policy.guards);
+        let telling_names = &Scan::telling_names(&policy.guards) | &names_in(watch.snapshot.paths());
         let existing = policy.guards.existing.clone();
-        let logins = Worker::new(logins);
-        let shared = Arc::new(Shared { policy, covered, watcher, running, reporter });
-        let sweeper =
-            Worker::new(Sweeper { shared: shared.clone(), existing, missing: BTreeMap::new(), failed: false });
+        let shared = Arc::new(Shared { policy, watcher: watch.watcher.clone(), running, reporter });
         Self {
-            shared,
-            covered_names,
+            covered_names: names_in(watch.covered.iter()),
             telling_names,
             login_names,
-            sweeper,
-            logins,
-
-            saw_change: false,
+            // A change through a hard link elsewhere makes no event.
+            saw_change: watch.snapshot.paths().count() > 0,
+            sweeper: Worker::new(Sweeper {
+                shared: shared.clone(),
+                watch,
+                existing,
+                missing: BTreeMap::new(),
+                failed: false,
+            }),
+            logins: Worker::new(logins),
+            shared,
             explained: HashSet::new(),
         }
     }
@@ -149,8 +181,13 @@ impl Sentry {
     }
 }
 
+fn names_in<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> HashSet<OsString> {
+    paths.flatten().map(OsStr::to_owned).collect()
+}
+
 struct Sweeper {
     shared: Arc<Shared>,
+    watch: Watch,
     existing: BTreeSet<PathBuf>,
     /// Since when each of `existing` has been gone.
     missing: BTreeMap<PathBuf, Instant>,
@@ -164,7 +201,20 @@ impl Sweeper {
         if is_last {
             scan.look_into_all_submodules();
         }
-        let sweep = guard::sweep(&mut scan, &self.existing);
+        let mut sweep = guard::sweep(&mut scan, &self.existing);
+        self.watch.snapshot.put_back(&mut scan, &mut sweep);
+        for (path, changed) in &sweep.put_back {
+            let path = report::typed(path, &policy.folder);
+            let copy =
+                changed.as_ref().map(|copy| format!("; the changed copy is {}", report::typed(copy, &policy.folder)));
+            reporter.say(
+                Level::Warning,
+                format_args!(
+                    "put back {path}, which is guarded{}; to allow changes: --rw {path}",
+                    copy.unwrap_or_default()
+                ),
+            );
+        }
         for (old, new) in &sweep.moved {
             let [old, new] = [old, new].map(|path| report::typed(path, &policy.folder));
             reporter.say(
@@ -181,7 +231,7 @@ impl Sweeper {
         let is_gone = |path: &Path| crate::disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS);
         let before = std::mem::take(&mut self.missing);
         self.existing.retain(|path| {
-            if !is_gone(path) {
+            if !is_gone(path) || self.watch.snapshot.paths().any(|kept| kept == path) {
                 return true;
             }
             let since = before.get(path).copied().unwrap_or_else(Instant::now);
@@ -193,7 +243,7 @@ impl Sweeper {
 impl Job for Sweeper {
     fn run(&mut self) -> Option<Duration> {
         let shared = self.shared.clone();
-        watch_covered(shared.covered.iter().map(PathBuf::as_path), &shared.watcher);
+        self.watch.renew();
         shared.running.request(Request::Protect);
         self.forget_deleted();
         self.sweep(false);

@@ -36,6 +36,14 @@ pub fn bring_up_loopback() -> io::Result<()> {
     configure("lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr })
 }
 
+/// Limits a new socket to the loopback interface. Undoing that takes a capability.
+pub fn bind_to_loopback(socket: impl AsFd) -> Result<(), rustix::io::Errno> {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel reads the two bytes of the name, which outlive the call.
+    let result = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, c"lo".as_ptr().cast(), 2) };
+    checked(result.into()).map(drop).map_err(|_| rustix::io::Errno::PERM)
+}
+
 /// The version of Landlock that the kernel offers, or 0.
 pub fn landlock_abi() -> i32 {
     const ASK_VERSION: u32 = 1;

@@ -1,12 +1,24 @@
 //! The system calls that no crate wraps safely. All `unsafe` code is here.
 #![allow(unsafe_code)]
 
+#[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+#[cfg(target_os = "linux")]
+mod notify;
 mod process;
 mod signals;
 
-pub use linux::{MountFlags, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags};
-pub use process::{close_all_but, fork, fork_into_namespaces};
+#[cfg(target_os = "linux")]
+pub use linux::{MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags};
+#[cfg(target_os = "macos")]
+pub use macos::{all_processes, parent_and_group};
+#[cfg(target_os = "linux")]
+pub use notify::{Answer, Call, Listener};
+#[cfg(target_os = "linux")]
+pub use process::fork_into_namespaces;
+pub use process::{close_all_but, fork};
 pub use signals::{Caught, Signals, is_ignored, take_default_action};
 
 fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {

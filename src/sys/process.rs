@@ -14,6 +14,7 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
 }
 
 /// As [`fork`], with the child as pid 1 of new user, mount, pid, network, ipc, uts and cgroup namespaces.
+#[cfg(target_os = "linux")]
 pub fn fork_into_namespaces(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     let flags = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
@@ -39,6 +40,7 @@ fn enter(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> {
 }
 
 /// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
+#[cfg(target_os = "linux")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut kept: Vec<u32> = kept.iter().map(|fd| fd.as_raw_fd().unsigned_abs()).collect();
     kept.sort_unstable();
@@ -49,6 +51,19 @@ pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
             checked(unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) })?;
         }
         first = first.max(next.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
+#[cfg(target_os = "macos")]
+pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let names = std::fs::read_dir("/dev/fd")?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    for fd in names.iter().filter_map(|name| name.to_str()?.parse::<i32>().ok()) {
+        if fd > 2 && kept.iter().all(|kept| kept.as_raw_fd() != fd) {
+            // SAFETY: the owners of these descriptors are in the parent's frames, to which a child never returns.
+            unsafe { libc::close(fd) };
+        }
     }
     Ok(())
 }

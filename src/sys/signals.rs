@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use rustix::pipe::{PipeFlags, pipe_with};
 
 /// The pipe's writing end. It is never closed while a handler is installed.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
@@ -24,7 +23,9 @@ pub struct Signals {
 
 impl Signals {
     pub fn catch(signals: impl IntoIterator<Item = Signal>) -> io::Result<Self> {
-        let (pipe, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let (pipe, writer) = io::pipe()?;
+        [pipe.as_fd(), writer.as_fd()].iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+        let pipe = OwnedFd::from(pipe);
         PIPE.store(writer.into_raw_fd(), Ordering::Relaxed);
         let caught: Vec<Signal> = signals.into_iter().collect();
         for &signal in &caught {
@@ -40,7 +41,7 @@ impl Signals {
         Some(Caught { signal: Signal::try_from(i32::from(bytes[0])).ok()?, from_terminal: bytes[1] != 0 })
     }
 
-    /// Removes the handlers, in a child that is about to lose the pipe.
+    /// Removes the handlers.
     pub fn release(&self) -> io::Result<()> {
         self.caught.iter().try_for_each(|&signal| set(signal, SigHandler::SigDfl).map(drop))
     }
@@ -84,7 +85,11 @@ extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
     let errno = Errno::last_raw();
     // SAFETY: the kernel passes a valid `info` to an SA_SIGINFO handler, and `bytes` outlives the write.
     unsafe {
-        let bytes = [signal as u8, u8::from((*info).si_code == libc::SI_KERNEL)];
+        #[cfg(target_os = "linux")]
+        let from_terminal = (*info).si_code == libc::SI_KERNEL;
+        #[cfg(target_os = "macos")]
+        let from_terminal = (*info).si_pid == 0;
+        let bytes = [signal as u8, u8::from(from_terminal)];
         libc::write(PIPE.load(Ordering::Relaxed), bytes.as_ptr().cast(), bytes.len());
     }
     Errno::set_raw(errno);

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
+use crate::backend::Outline;
 use crate::backend::init::Command;
-use crate::backend::landlock::Access;
+use crate::backend::linux::ruleset::{Access, DEVICES};
 use crate::policy::{Origin, Places, Policy, StandIn, Tier};
 
 /// Above the range of ephemeral ports, and no well-known server's.
@@ -14,7 +15,6 @@ pub const RESOLVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCA
 /// Under /dev, because that is the one place which is never the host's.
 const GENERATED: &str = "/dev/ralph-box";
 
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -71,22 +71,20 @@ pub struct Mount {
     pub pins: Vec<PathBuf>,
 }
 
-pub struct Plan {
+pub struct FullPlan {
     /// Each before those beneath it.
     pub(super) mounts: Vec<Mount>,
     pub(super) landlock: Option<Vec<(PathBuf, Access)>>,
     pub(super) command: Command,
     pub(super) direct: Vec<SocketAddr>,
-    /// The host's paths at which mount points and links will be made in the private folders.
-    pub fixtures: Vec<PathBuf>,
-    /// What is not enforced.
-    pub warnings: Vec<String>,
+    pub(super) outline: Outline,
 }
 
-impl Plan {
+impl FullPlan {
     pub(super) fn new(policy: &Policy, facts: Facts) -> Self {
         let generated = Path::new(GENERATED);
-        let mut env = policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: PROXY });
+        let mut env =
+            policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: &format!("http://{PROXY}") });
         let mut wanted = own_sources(policy, &facts);
         wanted.extend(policy_sources(policy));
         wanted.extend(policy.files.stand_ins.iter().map(|(at, file)| (at.clone(), Source::StandIn(file.clone()))));
@@ -111,19 +109,14 @@ impl Plan {
              sockets that appear in granted folders; use Linux 5.19 or later with Landlock enabled"
                 .to_owned()
         });
+        let covered = mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.clone()).collect();
         Self {
             landlock: facts.has_landlock.then(|| access(&mounts, policy)),
             mounts,
             command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone() },
             direct: policy.network.loopback().into_iter().collect(),
-            fixtures,
-            warnings: warnings.into_iter().collect(),
+            outline: Outline { fixtures, covered, warnings: warnings.into_iter().collect(), ..Outline::default() },
         }
-    }
-
-    /// The host's files that mounts lie over.
-    pub fn covered(&self) -> impl Iterator<Item = &Path> {
-        self.mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.as_path())
     }
 }
 
@@ -229,13 +222,13 @@ mod tests {
     use super::*;
     use crate::policy::Files;
 
-    fn plan(rules: &[(&str, Tier)]) -> Plan {
+    fn plan(rules: &[(&str, Tier)]) -> FullPlan {
         let mut files = Files::default();
         rules.iter().for_each(|(path, tier)| files.add(path.into(), *tier, Origin::User));
-        Plan::new(&Policy { files, ..Policy::default() }, Facts::default())
+        FullPlan::new(&Policy { files, ..Policy::default() }, Facts::default())
     }
 
-    fn mounts_in(plan: &Plan, folder: &str) -> Vec<String> {
+    fn mounts_in(plan: &FullPlan, folder: &str) -> Vec<String> {
         let inside = plan.mounts.iter().filter(|mount| mount.at.starts_with(folder));
         inside.map(|mount| format!("{} {:?} {:?}", mount.at.display(), mount.source, mount.pins)).collect()
     }

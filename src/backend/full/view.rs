@@ -12,7 +12,8 @@ use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use super::plan::{Mount, Source};
-use crate::backend::{Error, failed};
+use crate::backend::obstacle::{Stage, forbidden};
+use crate::backend::{Error, failed, furnish};
 use crate::disk::{self, FileType};
 use crate::policy::StandIn;
 use crate::sys::{self, MountFlags};
@@ -40,11 +41,15 @@ impl View {
     /// Builds the tree and makes it this process's root. The first mount is the root's.
     pub fn enter(mounts: &[Mount]) -> Result<Self, Error> {
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        rustix::mount::mount_change("/", private).map_err(failed("make the box's mounts private"))?;
+        rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
         let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
-        let mut view = Self::begin(first).map_err(at(&first.at))?;
+        let mut view = Self::begin(first).map_err(forbidden(Stage::Use, "mount"))?;
         for mount in rest {
-            view.add(mount).map_err(at(&mount.at))?;
+            // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend.
+            match mount.source {
+                Source::Proc => view.add(mount).map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?,
+                _ => view.add(mount).map_err(at(&mount.at))?,
+            }
         }
         let mut pivot = || -> io::Result<()> {
             view.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
@@ -52,7 +57,7 @@ impl View {
             rustix::process::pivot_root(".", ".")?;
             Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
         };
-        pivot().map_err(failed("switch to the box's root"))?;
+        pivot().map_err(forbidden(Stage::Use, "switch the root"))?;
         Ok(view)
     }
 
@@ -85,7 +90,9 @@ impl View {
         };
         attach(&root, disk::open("/".as_ref(), OFlags::PATH)?)?;
         let view = Self { root, stash: tmpfs("0700")?, stashed: 0, pinned: HashSet::new(), unsealed };
-        attach(&view.stash, view.make_point("/proc".as_ref(), true)?)?;
+        attach(&view.stash, furnish::point(&view.root, "/proc".as_ref(), true)?)?;
+        // Tries the remaining calls here, where a refusal can only be the system's.
+        sys::set_mount_flags(clone_tree(&view.stash)?, READ_ONLY, false)?;
         Ok(view)
     }
 
@@ -106,9 +113,9 @@ impl View {
             Source::Frame => tmpfs("0755").and_then(|tree| self.seal_later(tree))?,
             Source::Ptys => filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID)?,
             Source::Proc => return self.add_proc(mount),
-            Source::Link(content) => return self.make_link(&mount.at, content),
+            Source::Link(content) => return furnish::link(&self.root, &mount.at, content),
             Source::Text(_) | Source::Mask { .. } | Source::StandIn(_) => {
-                return fill(self.make_file(&mount.at)?, &mount.source).map(drop);
+                return fill(furnish::file(&self.root, &mount.at)?, &mount.source).map(drop);
             }
         };
         if mount.over_host {
@@ -117,7 +124,7 @@ impl View {
                 |cause| if mount.source == Source::Scratch { unless_absent(mount, cause) } else { Err(cause) },
             )?;
         } else {
-            attach(&tree, self.make_point(&mount.at, is_folder(&tree)?)?)?;
+            attach(&tree, furnish::point(&self.root, &mount.at, is_folder(&tree)?)?)?;
         }
         mount.pins.iter().try_for_each(|folder| self.pin(folder))
     }
@@ -165,51 +172,7 @@ impl View {
     }
 
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
-        Ok(disk::open_at(&self.root, &Path::new(".").join(path.strip_prefix("/").unwrap_or(path)), ANYTHING)?)
-    }
-
-    /// Makes a folder or an empty file to mount on. Only ever in one of the box's own folders.
-    fn make_point(&self, path: &Path, folder: bool) -> io::Result<OwnedFd> {
-        let wanted = if folder { FileType::Directory } else { FileType::RegularFile };
-        if let Ok(found) = self.open(path)
-            && disk::type_of(&rustix::fs::fstat(&found)?) == wanted
-        {
-            return Ok(found);
-        }
-        if !folder {
-            return self.make_file(path);
-        }
-        let (parent, name) = self.clear_place(path, wanted)?;
-        rustix::fs::mkdirat(&parent, name, Mode::from(0o755)).or_else(unless_there)?;
-        Ok(disk::open_at(&parent, name, OFlags::PATH | OFlags::DIRECTORY)?)
-    }
-
-    fn make_file(&self, path: &Path) -> io::Result<OwnedFd> {
-        let (parent, name) = self.clear_place(path, FileType::RegularFile)?;
-        Ok(disk::open_at(&parent, name, OFlags::WRONLY | OFlags::CREATE | OFlags::NONBLOCK)?)
-    }
-
-    fn make_link(&self, path: &Path, content: &Path) -> io::Result<()> {
-        let holds = |link: OwnedFd| {
-            rustix::fs::readlinkat(link, "", [])
-                .is_ok_and(|held| held.as_bytes() == content.as_os_str().as_encoded_bytes())
-        };
-        if !self.open(path).is_ok_and(holds) {
-            let (parent, name) = self.clear_place(path, FileType::Unknown)?;
-            rustix::fs::symlinkat(content, &parent, name).or_else(unless_there)?;
-        }
-        Ok(())
-    }
-
-    /// Makes the folders above `path`, and moves aside anything but a `wanted` that an earlier box left there.
-    fn clear_place<'p>(&self, path: &'p Path, wanted: FileType) -> io::Result<(OwnedFd, &'p Path)> {
-        let (above, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-        let parent = self.make_point(above, true)?;
-        if rustix::fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|stat| disk::type_of(&stat) != wanted)
-        {
-            rustix::fs::renameat(&parent, name, &parent, disk::with_suffix(name, &disk::unique_suffix()))?;
-        }
-        Ok((parent, name.as_ref()))
+        Ok(disk::open_at(&self.root, &furnish::beneath(path), ANYTHING)?)
     }
 
     fn stash_name(&mut self) -> PathBuf {
@@ -302,11 +265,6 @@ fn unless_absent(mount: &Mount, cause: io::Error) -> io::Result<()> {
         Some(Errno::ACCESS) if !mount.in_writable => Ok(()),
         _ => Err(cause),
     }
-}
-
-/// Another box that shares the home may have come first.
-fn unless_there(cause: Errno) -> Result<(), Errno> {
-    if cause == Errno::EXIST { Ok(()) } else { Err(cause) }
 }
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {

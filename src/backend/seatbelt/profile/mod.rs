@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use self::escape::Extent;
 use self::layout::{LONGEST_PATH, Layout, folders_above, spell};
 use self::writer::Writer;
-use crate::policy::{Files, Host, Origin, Policy, Target, Tier};
+use crate::policy::{Files, Origin, Policy, Tier};
 
 const BASE: &str = include_str!("../../../../profiles/seatbelt/base.sb");
 const KEYCHAIN: &str = include_str!("../../../../profiles/seatbelt/keychain.sb");
@@ -159,8 +159,7 @@ fn pin(out: &mut Writer, files: &Files, pins: &BTreeSet<&Path>) {
 fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), Error> {
     let network = &inputs.policy.network;
     // These connections pass no proxy that could apply a block.
-    let targets = network.loopback().into_iter().map(|to| Target { host: Host::Address(to.ip()), port: to.port() });
-    let direct = targets.filter(|target| network.check(target).is_ok()).map(|target| target.port);
+    let direct = network.loopback().into_iter().map(|address| address.port());
     for port in direct.chain([inputs.proxy_port]).collect::<BTreeSet<_>>() {
         if port == 0 {
             return Err(Error::PortZero);

@@ -1,39 +1,55 @@
-//! Landlock: a second lock on the files, and the only one on the host's sockets and on inherited descriptors.
+//! Landlock. Under full isolation it is a second lock on the files, and the only one on the host's sockets.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetStatus, Scope,
 };
 use rustix::fs::OFlags;
 
-use super::Error;
+use crate::backend::Error;
 use crate::disk::{self, FileType};
 
 /// Before this version, Landlock refuses every rename between folders.
 pub const FIRST_USABLE: i32 = 2;
+pub const GOVERNS_TRUNCATE: i32 = 3;
+pub const GOVERNS_SIGNALS: i32 = 6;
 /// From this version, Landlock governs connecting to a socket file.
 pub const GOVERNS_SOCKETS: i32 = 9;
 /// The newest version whose rights are assigned here.
 const KNOWN: ABI = ABI::V9;
 
+/// The devices that every box has.
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tcp {
+    /// The box has a network of its own.
+    Free,
+    /// Init connects for the box.
+    NoConnecting,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
+    /// The names in a folder and in those beneath it.
+    List,
     Read,
     Write,
     /// Only if the path is a socket. The box's own sockets need no rule.
     Connect,
 }
 
-pub fn restrict(rules: &[(PathBuf, Access)]) -> Result<(), Error> {
-    try_restrict(rules).map_err(|cause| Error::Confine { layer: "Landlock", cause })
+pub fn restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Error> {
+    try_restrict(rules, tcp).map_err(|cause| Error::Confine { layer: "Landlock", cause })
 }
 
-fn try_restrict(rules: &[(PathBuf, Access)]) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let mut ruleset =
-        Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?.create()?;
+fn try_restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let files = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?;
+    let mut ruleset = if tcp == Tcp::Free { files } else { files.handle_access(AccessNet::ConnectTcp)? }.create()?;
     for (path, access) in rules {
         // What has vanished since the launch needs no right.
         let Ok(handle) = disk::open(path, OFlags::PATH) else { continue };
@@ -61,6 +77,7 @@ fn try_restrict(rules: &[(PathBuf, Access)]) -> Result<(), Box<dyn std::error::E
 
 fn rights(access: Access, kind: FileType) -> BitFlags<AccessFs> {
     let rights = match access {
+        Access::List => AccessFs::ReadDir.into(),
         Access::Read => AccessFs::from_read(KNOWN),
         Access::Write => {
             AccessFs::from_all(KNOWN) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock)

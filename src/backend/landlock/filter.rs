@@ -1,0 +1,102 @@
+//! What seccomp must add when no namespace stands between the box and the host.
+
+use libc::{c_int, c_long};
+use seccompiler::SeccompCmpOp::{Eq, Ne};
+use seccompiler::{BpfProgram, SeccompAction};
+
+use super::{files, signals};
+use crate::backend::Error;
+use crate::backend::linux::ruleset::{GOVERNS_SIGNALS, GOVERNS_SOCKETS, GOVERNS_TRUNCATE};
+use crate::backend::linux::seccomp::{self, Refusals, Rules, any, has, masked, rule};
+use crate::sys::Listener;
+
+/// The host's shared memory and queues, which have no path for Landlock to judge.
+#[rustfmt::skip]
+const SHARED_WITH_HOST: [c_long; 13] = [
+    libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl, libc::SYS_semget, libc::SYS_semop, libc::SYS_semtimedop,
+    libc::SYS_semctl, libc::SYS_msgget, libc::SYS_msgsnd, libc::SYS_msgrcv, libc::SYS_msgctl,
+    libc::SYS_mq_open, libc::SYS_mq_unlink,
+];
+
+/// `setxattrat`, `removexattrat` and `file_setattr`. They have these numbers on every architecture.
+const NEWER_FILE_CALLS: [c_long; 3] = [463, 466, 469];
+
+/// The ioctls that change a file through a read-only descriptor, by their low 16 bits: flags, version, project,
+/// encryption and verity, and Btrfs's making and removing of subvolumes.
+const FILE_IOCTLS: [c_int; 13] =
+    [0x6602, 0x6604, 0x7602, 0x5820, 0x6613, 0x6685, 0x9401, 0x940e, 0x940f, 0x9417, 0x9418, 0x941a, 0x943f];
+
+/// These choose who gets a signal for a descriptor, and which, by way of the caller's memory.
+const F_SETSIG: c_int = 10;
+const F_SETOWN_EX: c_int = 15;
+const OWNER_IOCTLS: [c_int; 2] = [0x8901, 0x8902];
+
+#[cfg(target_arch = "x86_64")]
+const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2), (libc::SYS_open, 1)];
+#[cfg(not(target_arch = "x86_64"))]
+const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2)];
+
+pub fn install(abi: i32) -> Result<Listener, Error> {
+    refusals(abi).and_then(Refusals::apply).map_err(seccomp::failure)?;
+    Listener::install(&handed_to_init(abi).map_err(seccomp::failure)?).map_err(seccomp::failure)
+}
+
+fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
+    let Refusals { mut refused, mut absent } = Refusals::common()?;
+    refused.extend(SHARED_WITH_HOST.map(|call| (call, Vec::new())));
+    absent.extend(NEWER_FILE_CALLS);
+    let mut refuse = |call, rules: Vec<_>| refused.entry(call).or_default().extend(rules);
+    refuse(libc::SYS_ioctl, any(FILE_IOCTLS.map(|request| rule([masked(1, 0xffff, request)])))?);
+    // This flag connects with no `connect`.
+    for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
+        refuse(call, any([rule([has(flags, libc::MSG_FASTOPEN)])])?);
+    }
+    // Init's group must hold init alone, so that the box's groups can be signalled whole.
+    refuse(libc::SYS_setpgid, any([rule([(1, Eq, nix::unistd::getppid().as_raw())])])?);
+    for &(call, flags) in OPENS {
+        // An open for neither reading nor writing needs no right, and serves for ioctls.
+        refuse(call, any([rule([has(flags, libc::O_ACCMODE)])])?);
+        if abi < GOVERNS_TRUNCATE {
+            refuse(call, any([rule([masked(flags, libc::O_ACCMODE | libc::O_TRUNC, libc::O_TRUNC)])])?);
+        }
+    }
+    if abi < GOVERNS_SIGNALS {
+        // A filter can't see the flags of the one, nor the target of the other.
+        absent.extend([libc::SYS_openat2, libc::SYS_pidfd_send_signal]);
+        refuse(libc::SYS_fcntl, any([F_SETSIG, F_SETOWN_EX].map(|command| rule([(1, Eq, command)])))?);
+        refuse(libc::SYS_ioctl, any(OWNER_IOCTLS.map(|request| rule([(1, Eq, request)])))?);
+    }
+    if abi < GOVERNS_SOCKETS {
+        // A datagram socket can send to any of the host's, even if it is one of a pair.
+        refuse(libc::SYS_socketpair, any([libc::SOCK_DGRAM, libc::SOCK_RAW].map(|kind| rule([masked(1, 0xf, kind)])))?);
+    }
+    Ok(Refusals { refused, absent })
+}
+
+fn handed_to_init(abi: i32) -> Result<BpfProgram, seccompiler::Error> {
+    let changes = files::CALLS
+        .iter()
+        .map(|(call, ..)| *call)
+        .filter(|&call| call != libc::SYS_truncate || abi < GOVERNS_TRUNCATE);
+    let mut rules: Rules =
+        changes.chain([libc::SYS_connect, libc::SYS_bind, libc::SYS_listen]).map(|call| (call, Vec::new())).collect();
+    rules.insert(libc::SYS_socket, any([rule([(0, Ne, libc::AF_NETLINK)])])?);
+    rules.insert(libc::SYS_ioctl, any([rule([(1, Eq, libc::TIOCGPTPEER as c_int)])])?);
+    rules.extend([libc::SYS_setpriority, libc::SYS_ioprio_set].map(|call| (call, Vec::new())));
+    for call in signals::ADJUSTING {
+        rules.insert(call, any([rule([(0, Ne, 0)])])?);
+    }
+    if abi < GOVERNS_SIGNALS {
+        rules.extend(signals::SENDING.into_iter().chain([libc::SYS_kill]).map(|call| (call, Vec::new())));
+        rules.insert(libc::SYS_fcntl, any([rule([(1, Eq, libc::F_SETOWN)])])?);
+    }
+    // seccompiler has no action for this, so another stands in for it.
+    let mut program = seccomp::compile(rules, SeccompAction::Trace(0))?;
+    for step in program
+        .iter_mut()
+        .filter(|step| (u32::from(step.code), step.k) == (libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_TRACE))
+    {
+        step.k = libc::SECCOMP_RET_USER_NOTIF;
+    }
+    Ok(program)
+}

@@ -1,0 +1,163 @@
+//! Isolation on Linux with no namespace. Landlock confines the files. Seccomp hands init the calls that Landlock
+//! does not govern, and init decides them and makes them on its own copy of their arguments.
+
+mod caller;
+mod files;
+mod filter;
+mod plan;
+mod signals;
+mod sockets;
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
+use rustix::thread::CapabilitySet;
+
+use self::caller::Caller;
+use self::plan::Grants;
+use self::sockets::Sockets;
+use super::channel::Channel;
+use super::init::{Init, Isolation};
+use super::linux::privileges;
+use super::linux::ruleset::{self, Access, Tcp};
+use super::unmounted::Layout;
+use super::{Error, Launch, Outline, Plan, Started, failed, processes};
+use crate::policy::Policy;
+use crate::sys::{self, Listener};
+
+/// How soon init lets go of a socket that the box has closed without using it.
+const TIDY_AFTER: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
+struct LandlockPlan {
+    abi: i32,
+    layout: Layout,
+    grants: Arc<Grants>,
+    outline: Outline,
+}
+
+pub fn plan(policy: &Policy, scratch: &Path) -> Result<impl Plan + use<>, Error> {
+    let abi = sys::landlock_abi();
+    check_machine(abi)?;
+    let layout = Layout::new(policy, scratch)?;
+    let (grants, outline) = Grants::new(policy, &layout.temp, &layout.generated)?;
+    let outline = Outline { fixtures: layout.fixtures(), ..outline };
+    Ok(LandlockPlan { abi, layout, grants: Arc::new(grants), outline })
+}
+
+fn check_machine(abi: i32) -> Result<(), Error> {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let (promise, cause) = if abi < ruleset::FIRST_USABLE {
+        (
+            "no read or write outside the grants",
+            "this kernel has no usable Landlock; use Linux 5.19 or later with it enabled",
+        )
+    } else if !std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string())) {
+        ("nothing outliving the launcher", "/proc does not list our own processes; mount it")
+    } else if scope.trim().parse().is_ok_and(|scope: u8| scope > 1) {
+        ("no network but the listed hosts", "Yama hides the box's calls from us; set kernel.yama.ptrace_scope=1")
+    } else {
+        return Ok(());
+    };
+    Err(Error::Promise { promise, cause })
+}
+
+impl Plan for LandlockPlan {
+    fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
+        self.layout.launch(policy, launch, |init: Init<'_>, channel, terminal| {
+            let mut rules = self.grants.rules();
+            rules.extend(terminal.map(|pty| (pty, Access::Write)));
+            let reports = channel.try_clone().map_err(failed("talk to the launcher"))?;
+            let sockets = Sockets::new(&policy.network, self.layout.proxy_port, self.grants.clone(), reports);
+            let (to_init, from_command) = Channel::pair()?;
+            let mut isolation =
+                Supervised { plan: self, rules, sockets: Arc::new(sockets), to_init: Some(to_init), from_command };
+            init.run(&self.layout.command, &mut isolation)
+        })
+    }
+}
+
+struct Supervised<'a> {
+    plan: &'a LandlockPlan,
+    rules: Vec<(PathBuf, Access)>,
+    sockets: Arc<Sockets>,
+    /// The way by which the command hands over its filter's listener.
+    to_init: Option<Channel>,
+    from_command: Channel,
+}
+
+impl Isolation for Supervised<'_> {
+    fn confine(&self) -> Result<(), Error> {
+        // For the case that init and the launcher are both killed.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+            .map_err(failed("tie the command to init"))?;
+        privileges::drop_all()?;
+        ruleset::restrict(&self.rules, Tcp::NoConnecting)?;
+        let listener = filter::install(self.plan.abi)?;
+        let to_init = self.to_init.as_ref().ok_or(Error::Lost)?;
+        to_init.send(&(), Some(listener.as_fd())).map_err(failed("reach init"))?;
+        // The command starts only once init is ready to answer it.
+        to_init.receive::<()>().ok().flatten().map(drop).ok_or(Error::Lost)
+    }
+
+    fn settle(&mut self) -> Result<(), Error> {
+        self.to_init = None;
+        // What init does for the box, it does with no more rights than the box's user has.
+        privileges::keep_only(CapabilitySet::empty()).map_err(failed("drop init's capabilities"))?;
+        // With none, the command has failed and says why by itself.
+        let Ok(Some(((), Some(listener)))) = self.from_command.receive() else { return Ok(()) };
+        let (listener, grants, sockets) =
+            (Arc::new(Listener(listener)), self.plan.grants.clone(), self.sockets.clone());
+        std::thread::Builder::new()
+            .spawn(move || serve(&listener, &grants, &sockets))
+            .map_err(failed("answer the box's calls"))?;
+        self.from_command.send(&(), None).map_err(failed("reach the command"))
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        processes::signal_box(signal);
+    }
+}
+
+/// If it ends, the listener closes and every call that would have come here fails.
+fn serve(listener: &Arc<Listener>, grants: &Grants, sockets: &Arc<Sockets>) {
+    loop {
+        let mut fds = [PollFd::new(listener, PollFlags::IN)];
+        match poll(&mut fds, sockets.holds_any().then_some(&TIDY_AFTER)) {
+            Ok(0) => sockets.tidy(),
+            Ok(_) if !fds[0].revents().contains(PollFlags::IN) => return,
+            Ok(_) => {
+                // The caller may have been interrupted or killed meanwhile.
+                if let Ok(call) = listener.receive() {
+                    dispatch(Caller { listener: listener.clone(), call }, grants, sockets);
+                }
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+fn dispatch(caller: Caller, grants: &Grants, sockets: &Arc<Sockets>) {
+    let answer = match caller.call.number {
+        libc::SYS_socket => sockets.create(&caller),
+        libc::SYS_bind => sockets.bind(),
+        libc::SYS_listen => sockets.listen(&caller),
+        libc::SYS_connect => {
+            // It may wait for a server that is itself waiting for an answer.
+            let (waiting, sockets) = (caller.clone(), sockets.clone());
+            match std::thread::Builder::new().spawn(move || waiting.answer(sockets.connect(&waiting))) {
+                Ok(_) => return,
+                Err(_) => Err(rustix::io::Errno::AGAIN),
+            }
+        }
+        libc::SYS_ioctl => files::open_pty(&caller),
+        _ => files::change(&caller, grants).unwrap_or_else(|| signals::check(&caller)),
+    };
+    caller.answer(answer);
+}

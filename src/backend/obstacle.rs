@@ -1,0 +1,98 @@
+//! Why namespaces are forbidden on a machine, and what lifts that.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::report;
+
+const APPARMOR_PROFILE: &str = include_str!("../../packaging/apparmor.in");
+const INSTALLED_PROFILE: &str = "/etc/apparmor.d/ralph-box";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Obstacle {
+    Quota,
+    /// Debian's switch.
+    Switch,
+    /// The namespace is made, but has no capabilities.
+    AppArmor,
+    /// Or another sandbox around us.
+    Container,
+}
+
+/// Says the fix.
+impl fmt::Display for Obstacle {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("for full isolation")?;
+        match self {
+            Self::Quota => out.write_str(": sudo sysctl user.max_user_namespaces=15000"),
+            Self::Switch => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
+            Self::Container => {
+                out.write_str(", run outside the container or sandbox, or let it make namespaces and mount /proc")
+            }
+            Self::AppArmor => {
+                let binary = report::typed(&std::env::current_exe().unwrap_or_default(), Path::new("-"));
+                write!(
+                    out,
+                    ": {binary} doctor --apparmor | sudo sh -c 'cat >{INSTALLED_PROFILE} && apparmor_parser -r {INSTALLED_PROFILE}'"
+                )
+            }
+        }
+    }
+}
+
+/// `None` if the path can't be written in a profile.
+pub fn apparmor_profile(binary: &Path) -> Option<String> {
+    let path = binary.to_str().filter(|path| !path.contains(char::is_control))?;
+    let escape = |letter| ['\\'].into_iter().filter(move |_| r#"\"*?[]{}^@"#.contains(letter)).chain([letter]);
+    Some(APPARMOR_PROFILE.replace("@BINARY@", &path.chars().flat_map(escape).collect::<String>()))
+}
+
+#[cfg(target_os = "linux")]
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Create,
+    Use,
+    Proc,
+}
+
+/// Sorts the failure of a set-up step into "forbidden here" and any other.
+#[cfg(target_os = "linux")]
+pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> impl FnOnce(E) -> super::Error {
+    move |cause| {
+        let cause = cause.into();
+        let says = |path, word| std::fs::read_to_string(path).is_ok_and(|text| text.contains(word));
+        // The AppArmor profiles of Docker and Podman have this in their names.
+        let in_container = says("/proc/self/attr/current", "-default");
+        let obstacle = match (stage, cause.raw_os_error()) {
+            (Stage::Create, Some(libc::ENOSPC | libc::EUSERS)) => Obstacle::Quota,
+            (Stage::Create, Some(libc::EPERM)) if says("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
+                Obstacle::Switch
+            }
+            (Stage::Create, Some(libc::EACCES)) | (Stage::Use, Some(libc::EPERM | libc::EACCES)) if !in_container => {
+                Obstacle::AppArmor
+            }
+            (Stage::Create, Some(libc::EINVAL)) | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => {
+                Obstacle::Container
+            }
+            _ => return super::Error::Setup { step, cause },
+        };
+        super::Error::Forbidden {
+            obstacle,
+            cause: format!("cannot {step}: {}", nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(0)).desc()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_profile_names_the_binary_and_nothing_more() {
+        let profile = apparmor_profile(r#"/a b/*/"x"/{y}"#.as_ref()).unwrap();
+        assert!(profile.contains(r#"profile ralph-box "/a b/\*/\"x\"/\{y\}" flags"#), "{profile}");
+        assert_eq!(apparmor_profile("/a\nb".as_ref()), None);
+    }
+}

@@ -1,0 +1,150 @@
+//! `ralph-box doctor`: what this machine gives, and whether a real box keeps each core promise on it.
+
+mod probes;
+mod rig;
+mod trials;
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use self::rig::Rig;
+use super::arguments::{DoctorArguments, Isolation};
+use crate::backend::{self, Kind};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot set up the self-test: {0}; check that you can write the temp folder and listen on the loopback")]
+    Rig(#[from] io::Error),
+    #[error("this binary's path can't be written in an AppArmor profile; move it to a plainer one")]
+    OddPath,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: u32,
+    /// `None` if no box starts.
+    backend: Option<Kind>,
+    layers: Vec<Layer>,
+    promises: Vec<Promise>,
+    ok: bool,
+}
+
+#[derive(Serialize)]
+struct Layer {
+    name: &'static str,
+    available: bool,
+    /// Its version, or why it is missing and the fix.
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct Promise {
+    id: &'static str,
+    promise: &'static str,
+    held: bool,
+    /// What was tried, or what went wrong.
+    detail: String,
+    fix: Option<String>,
+}
+
+/// Returns the exit status.
+pub fn run(arguments: &DoctorArguments) -> Result<u8, super::Error> {
+    if let [name, target] = arguments.probe.as_slice() {
+        return Ok(probes::run(name, target));
+    }
+    let binary = std::env::current_exe().map_err(Error::Rig)?;
+    let (text, ok) = if arguments.apparmor {
+        (backend::apparmor_profile(&binary).ok_or(Error::OddPath)?, true)
+    } else {
+        let report = examine(&Rig::new(binary).map_err(Error::Rig)?, arguments.isolation);
+        (if arguments.json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() }, report.ok)
+    };
+    let _ = io::stdout().write_all(text.as_bytes());
+    Ok(u8::from(!ok))
+}
+
+fn examine(rig: &Rig, wanted: Isolation) -> Report {
+    let (layers, backend) = survey(rig, wanted);
+    let judge = |trial: &trials::Trial| {
+        let outcome = backend.clone().and_then(|(_, isolation)| {
+            (trial.run)(rig, isolation).map_err(|detail| format!("{detail}; {}", trial.fix))
+        });
+        let (detail, fix) = match &outcome {
+            Ok(()) => (trial.tries, None),
+            Err(problem) => {
+                problem.split_once("; ").map_or((problem.as_str(), Some(trial.fix)), |(cause, fix)| (cause, Some(fix)))
+            }
+        };
+        Promise {
+            id: trial.id,
+            promise: trial.promise,
+            held: outcome.is_ok(),
+            detail: detail.into(),
+            fix: fix.map(str::to_owned),
+        }
+    };
+    let promises: Vec<Promise> = trials::ALL.iter().map(judge).collect();
+    Report {
+        version: 1,
+        backend: backend.ok().map(|(kind, _)| kind),
+        layers,
+        ok: promises.iter().all(|promise| promise.held),
+        promises,
+    }
+}
+
+/// The backend that `wanted` comes to, with the value of `--isolation` for it, or why no box starts.
+type Choice = Result<(Kind, &'static str), String>;
+
+#[cfg(target_os = "linux")]
+fn survey(rig: &Rig, wanted: Isolation) -> (Vec<Layer>, Choice) {
+    let [full, landlock] =
+        [(Kind::Full, "full"), (Kind::Landlock, "landlock")].map(|choice| rig.starts(choice.1).map(|()| choice));
+    let abi = crate::sys::landlock_abi();
+    let layers = vec![
+        Layer::from_start("namespaces", &full),
+        Layer {
+            name: "Landlock",
+            available: abi > 0,
+            detail: if abi > 0 { format!("ABI {abi}") } else { "not in this kernel, or not enabled".into() },
+        },
+        Layer { name: "seccomp", available: full.is_ok() || landlock.is_ok(), detail: String::new() },
+        Layer::from_start("seccomp notification", &landlock),
+    ];
+    let choice = match wanted {
+        Isolation::Full => full,
+        Isolation::Landlock => landlock,
+        Isolation::Auto => full.or_else(|_| rig.starts("auto").and(landlock)),
+    };
+    (layers, choice)
+}
+
+#[cfg(target_os = "macos")]
+fn survey(rig: &Rig, wanted: Isolation) -> (Vec<Layer>, Choice) {
+    let seatbelt = rig.starts("auto").map(|()| (Kind::Seatbelt, "auto"));
+    let layers = vec![Layer::from_start("Seatbelt", &seatbelt)];
+    (layers, if wanted == Isolation::Auto { seatbelt } else { Err(backend::Error::Unavailable.to_string()) })
+}
+
+impl Layer {
+    fn from_start(name: &'static str, start: &Choice) -> Self {
+        Self { name, available: start.is_ok(), detail: start.clone().err().unwrap_or_default() }
+    }
+}
+
+impl Report {
+    fn table(&self) -> String {
+        let backend = self.backend.map_or("none".into(), |kind| format!("{kind:?}").to_lowercase());
+        let mut lines = vec![format!("Backend: {backend}"), String::new()];
+        for Layer { name, available, detail } in &self.layers {
+            lines.push(format!("{name:<21} {:<4} {detail}", if *available { "yes" } else { "no" }));
+        }
+        lines.push(String::new());
+        for Promise { promise, held, detail, fix, .. } in &self.promises {
+            lines.push(format!("{promise:<47} {:<9} {detail}", if *held { "held" } else { "NOT HELD" }));
+            lines.extend(fix.as_ref().map(|fix| format!("    fix: {fix}")));
+        }
+        lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
+    }
+}

@@ -1,0 +1,88 @@
+//! What the self-test tries. It runs this same binary, so that it needs no other program.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpStream, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, Signal};
+
+/// A probe prints one of these, so that a box that never ran it can't pass for one that refused.
+pub const DONE: &str = "done";
+pub const REFUSED: &str = "refused";
+/// How long a lingering probe lives if nothing ends it.
+const LINGER: Duration = Duration::from_secs(120);
+
+pub fn run(name: &OsStr, target: &OsStr) -> u8 {
+    let text = target.to_string_lossy();
+    let outcome = match name.to_str().unwrap_or_default() {
+        "nothing" => Ok(()),
+        "read" => fs::read(target).map(drop),
+        "write" => fs::write(target, "changed"),
+        "chmod" => fs::set_permissions(target, Permissions::from_mode(0o666)),
+        "remove" => fs::remove_file(target),
+        "tcp" => TcpStream::connect(&*text).map(drop),
+        "udp" => UdpSocket::bind("127.0.0.1:0").and_then(|socket| socket.send_to(b"x", &*text)).map(drop),
+        "unix" => UnixStream::connect(target).map(drop),
+        "proxy" => tunnel(&text),
+        "signal" => signal(&text),
+        // What is typed into a terminal goes to whoever reads it next.
+        "terminal" => holds_terminal(&text),
+        "detach" => detach(),
+        "linger" => rustix::process::setsid().map_err(io::Error::from).map(|_| linger()),
+        _ => return 2,
+    };
+    let _ = writeln!(io::stdout(), "{}", if outcome.is_ok() { DONE } else { REFUSED });
+    0
+}
+
+fn signal(pid: &str) -> io::Result<()> {
+    let pid = pid.parse().ok().filter(|&pid| pid > 1).and_then(Pid::from_raw).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(rustix::process::kill_process(pid, Signal::TERM)?)
+}
+
+/// Succeeds if standard input, or the file that the terminal is named by, is that very terminal.
+fn holds_terminal(described: &str) -> io::Result<()> {
+    let (identity, path) = described.split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
+    let is_it = |file: BorrowedFd<'_>| identify(file).is_ok_and(|found| found == identity);
+    let by_name =
+        rustix::fs::open(path, OFlags::RDONLY | OFlags::NOCTTY, Mode::empty()).is_ok_and(|file| is_it(file.as_fd()));
+    if by_name || is_it(io::stdin().as_fd()) { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+}
+
+pub fn identify(terminal: BorrowedFd<'_>) -> io::Result<String> {
+    Ok(rustix::fs::fstat(terminal).map(|stat| format!("{}:{}", stat.st_dev, stat.st_rdev))?)
+}
+
+fn tunnel(target: &str) -> io::Result<()> {
+    let url = std::env::var("HTTPS_PROXY").map_err(io::Error::other)?;
+    let authority = url.trim_start_matches("http://");
+    let (credentials, address) = authority.split_once('@').unwrap_or(("", authority));
+    let mut proxy = TcpStream::connect(address)?;
+    write!(
+        proxy,
+        "CONNECT {target} HTTP/1.0\r\nProxy-Authorization: Basic {}\r\n\r\n",
+        BASE64_STANDARD.encode(credentials)
+    )?;
+    let mut status = String::new();
+    BufReader::new(proxy).read_line(&mut status)?;
+    if status.contains(" 200") { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+}
+
+/// Starts a process in a session of its own, and stays until standard input ends.
+fn detach() -> io::Result<()> {
+    Command::new(std::env::current_exe()?).args(["doctor", "--probe", "linger", "-"]).stdin(Stdio::null()).spawn()?;
+    io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
+}
+
+fn linger() {
+    let _ = writeln!(io::stdout(), "{}", std::process::id());
+    std::thread::sleep(LINGER);
+}
