@@ -6,10 +6,8 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
-
 use super::gate::Gate;
-use super::{accept, adopt, tunnel};
+use super::{Slots, accept, adopt, tunnel};
 use crate::backend::Doors;
 use crate::policy::{Host, Target};
 
@@ -19,7 +17,7 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
 pub struct Directory {
     doors: Doors,
     pub gate: Arc<Gate>,
-    slots: Arc<Semaphore>,
+    slots: Slots,
     addresses: HashMap<Host, Ipv4Addr>,
     listening: HashSet<SocketAddr>,
     most: usize,
@@ -27,7 +25,7 @@ pub struct Directory {
 
 impl Directory {
     /// It opens at most `most` listeners.
-    pub fn new(doors: Doors, gate: Arc<Gate>, slots: Arc<Semaphore>, most: usize) -> Self {
+    pub fn new(doors: Doors, gate: Arc<Gate>, slots: Slots, most: usize) -> Self {
         Self { doors, gate, slots, addresses: HashMap::new(), listening: HashSet::new(), most }
     }
 
@@ -66,14 +64,13 @@ impl Directory {
 }
 
 /// Relays each connection to `listener` to `target`.
-pub fn serve(listener: tokio::net::TcpListener, target: Target, gate: Arc<Gate>, slots: Arc<Semaphore>) {
+pub fn serve(listener: tokio::net::TcpListener, target: Target, gate: Arc<Gate>, slots: Slots) {
     tokio::spawn(accept(listener, slots, move |client, slot| {
         let (gate, target) = (gate.clone(), target.clone());
         async move {
             if let Ok(server) = gate.connect(&target).await {
-                tunnel::relay(client, server, &target, &gate).await;
+                tunnel::relay(client, server, &target, &gate, &slot).await;
             }
-            drop(slot);
         }
     }));
 }

@@ -71,14 +71,15 @@ async fn answer(request: Request<Incoming>, gate: Arc<Gate>, password: Option<Pa
         Err(failure @ Failure::Unreachable(..)) => return explain(StatusCode::BAD_GATEWAY, failure),
     };
     if !is_tunnel {
+        // Its client waits for the answer.
+        slot.has_sent_all();
         let failed = |cause| explain(StatusCode::BAD_GATEWAY, format_args!("{target} gave no answer: {cause}"));
         return forward(request, server, &target, slot).await.unwrap_or_else(failed);
     }
     tokio::spawn(async move {
         if let Ok(client) = hyper::upgrade::on(request).await {
-            tunnel::relay(TokioIo::new(client), server, &target, &gate).await;
+            tunnel::relay(TokioIo::new(client), server, &target, &gate, &slot).await;
         }
-        drop(slot);
     });
     Response::new(Either::Right(Full::default()))
 }

@@ -6,6 +6,7 @@ use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
+use super::Slot;
 use super::gate::Gate;
 use crate::policy::{Host, Target};
 
@@ -21,7 +22,13 @@ enum Opening {
 }
 
 /// Each direction ends by itself, so a client may finish sending and go on reading.
-pub async fn relay(client: impl AsyncRead + AsyncWrite, mut server: TcpStream, target: &Target, gate: &Gate) {
+pub async fn relay(
+    client: impl AsyncRead + AsyncWrite,
+    mut server: TcpStream,
+    target: &Target,
+    gate: &Gate,
+    slot: &Slot,
+) {
     let (mut from_client, mut to_client) = tokio::io::split(client);
     let (from_server, mut to_server) = server.split();
     let upward = async {
@@ -35,6 +42,7 @@ pub async fn relay(client: impl AsyncRead + AsyncWrite, mut server: TcpStream, t
         }
         // If the server stops reading, what it has said must still arrive.
         let _ = copy(first.as_slice().chain(from_client), &mut to_server).await;
+        slot.has_sent_all();
         io::Result::Ok(())
     };
     // Not held up by the check: in ssh and other protocols, the server speaks first.

@@ -24,7 +24,7 @@ use self::terminal::{Relay, Terminal};
 use crate::backend::{self, Ending, Event, Launch, Plan, Request, Running, Started};
 use crate::guard::{self, Watcher};
 use crate::policy::Policy;
-use crate::proxy;
+use crate::proxy::Proxy;
 use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::state::{self, Project, State};
 use crate::sys::{self, Caught, Signals};
@@ -89,13 +89,13 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
 
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
-    let (relay, relayed) =
-        relay.map_or_else(|cause| (None, Err(failed("relay the terminal")(cause))), |relay| (relay, Ok(())));
+    let (relay, relayed) = apart(relay, "relay the terminal");
     let reporter = Arc::new(Reporter::new(
         level,
         relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy),
     ));
-    let proxied = proxy::start(sockets, policy.network.clone(), reporter.clone()).map_err(failed("start the proxy"));
+    let (proxy, proxied) =
+        apart(Proxy::start(sockets, policy.network.clone(), reporter.clone()).map(Some), "start the proxy");
     let mut sentry = Sentry::new(policy, watch, logins, running.clone(), reporter.clone());
     release_streams();
     let supervisor = Supervisor {
@@ -113,11 +113,17 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
 
     // Before anything that waits on the terminal: the host's files come first.
     let swept = sentry.finish(&tenancy).then(|| record.close());
+    proxy.into_iter().for_each(Proxy::finish);
     // Init lingers until `running` is dropped, so that it is the one to close the watcher.
     drop((relay, watcher));
     reporter.finish();
     let ending = ending?.unwrap_or(Ending::Signalled(SIGHUP as i32));
     swept.map(|()| ending).ok_or(Error::Unguarded)
+}
+
+/// Once the box runs, a failure can't return early: the box must be ended and swept first.
+fn apart<T>(started: io::Result<Option<T>>, step: &'static str) -> (Option<T>, Result<(), Error>) {
+    started.map_or_else(|cause| (None, Err(failed(step)(cause))), |part| (part, Ok(())))
 }
 
 /// If it fails, the process is as it was, so that another backend can be tried.
