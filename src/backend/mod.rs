@@ -191,13 +191,13 @@ impl Running {
     pub fn kill(&self) {
         if !self.ends_with_init {
             self.request(Request::End);
-            while !matches!(self.next_event(), Ok(Event::Ended(_)) | Err(Error::Lost)) {}
+            let mut events = std::iter::repeat_with(|| self.next_event());
+            if let Some(Err(_)) = events.find(|event| matches!(event, Ok(Event::Ended(_)) | Err(Error::Lost))) {
+                return processes::end_orphans(self.init);
+            }
         }
         let _ = rustix::process::kill_process(self.init, Signal::KILL);
         let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.init), WaitOptions::empty()));
-        if !self.ends_with_init {
-            processes::end_orphans();
-        }
     }
 
     /// Takes `count` descriptors from init, then the pty's if there is one, and waits until the box is ready.

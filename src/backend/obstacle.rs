@@ -78,10 +78,10 @@ pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> i
             }
             _ => return super::Error::Setup { step, cause },
         };
-        super::Error::Forbidden {
-            obstacle,
-            cause: format!("cannot {step}: {}", nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(0)).desc()),
-        }
+        // ENOSPC's own text would speak of a full disk.
+        let errno = nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(0));
+        let reason = if obstacle == Obstacle::Quota { "the quota is used up" } else { errno.desc() };
+        super::Error::Forbidden { obstacle, cause: format!("cannot {step}: {reason}") }
     }
 }
 

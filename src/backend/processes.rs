@@ -11,6 +11,8 @@ pub struct Process {
     pub parent: i32,
     pub group: i32,
     pub session: i32,
+    /// In clock ticks, where it is known.
+    started: u64,
 }
 
 #[cfg(target_os = "linux")]
@@ -20,8 +22,9 @@ impl Process {
         let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The name before it may hold anything.
         let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let mut numbers = fields.split_whitespace().skip(1).map(|field| field.parse().ok());
-        Some(Self { pid, parent: numbers.next()??, group: numbers.next()??, session: numbers.next()?? })
+        let fields: Vec<&str> = fields.split_whitespace().collect();
+        let id = |place: usize| fields.get(place)?.parse().ok();
+        Some(Self { pid, parent: id(1)?, group: id(2)?, session: id(3)?, started: fields.get(19)?.parse().ok()? })
     }
 
     fn all() -> Vec<Self> {
@@ -42,7 +45,7 @@ impl Process {
         let describe = |pid| {
             let (parent, group) = crate::sys::parent_and_group(pid)?;
             let session = nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok()?.as_raw();
-            Some(Self { pid, parent, group, session })
+            Some(Self { pid, parent, group, session, started: 0 })
         };
         crate::sys::all_processes().into_iter().filter_map(describe).collect()
     }
@@ -63,12 +66,17 @@ pub fn signal_box(signal: Signal) {
     signal_each(&in_box(), signal);
 }
 
-/// For the launcher, to which the box's processes come if init is killed. Children that it had before it became
-/// ralph-box are in its own session.
-pub fn end_orphans() {
+/// For the launcher, once `init` has been killed and before it is reaped. On Linux the box's processes have come to
+/// us, but we may also have children from before we became ralph-box.
+pub fn end_orphans(init: Pid) {
+    let init = init.as_raw_nonzero().get();
+    let born = Process::all().iter().find(|process| process.pid == init).map_or(u64::MAX, |process| process.started);
     let Ok(session) = nix::unistd::getsid(None).map(nix::unistd::Pid::as_raw) else { return };
+    let is_adopted = |process: &Process| {
+        process.parent == own_pid() && process.session != session && (process.started, process.pid) > (born, init)
+    };
     loop {
-        let orphans = descendants(|process| process.parent == own_pid() && process.session != session);
+        let orphans = descendants(|process| process.session == init || is_adopted(process));
         if orphans.is_empty() {
             return;
         }

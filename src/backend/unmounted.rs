@@ -43,6 +43,8 @@ impl Layout {
         });
         // With no resolver of the box's own, this is the only way out for Node's `fetch`.
         env.entry("NODE_USE_ENV_PROXY".into()).or_insert("1".into());
+        // tmux ignores TMPDIR.
+        env.entry("TMUX_TMPDIR".into()).or_insert(temp.clone().into());
         env.extend(
             policy.private.iter().map(|private| (private.variable.clone().into(), private.stored.clone().into())),
         );
@@ -75,6 +77,9 @@ impl Layout {
         adopt_orphans()?;
         let set_up = |mut init: Init<'_>| {
             adopt_orphans()?;
+            // So that `pkill -9 ralph-box` leaves init to end the box.
+            #[cfg(target_os = "linux")]
+            rustix::thread::set_name(c"box-init").map_err(failed("name init"))?;
             // Init makes and removes it, since init is there even after the launcher was killed.
             let _folder = RunFolder::make(&self.folder).map_err(failed("make the run's temp folder"))?;
             self.furnish(policy).map_err(failed("prepare the private folders"))?;

@@ -97,7 +97,7 @@ pub struct PolicyArguments {
     version,
     args_override_self = true,
     override_usage = "ralph-box [OPTIONS] [--] COMMAND [ARG...]\n       ralph-box [OPTIONS] -c 'SHELL TEXT'\n       \
-        ralph-box doctor [--json]\n       ralph-box policy [OPTIONS] --seatbelt [-- COMMAND]\n       ralph-box trust",
+        ralph-box doctor [--json | --apparmor]\n       ralph-box policy [OPTIONS] --seatbelt [-- COMMAND]\n       ralph-box trust",
     after_help = "Lists repeat. A path may start with ~ or be a glob. The deepest rule wins; on one path, the stricter.\n\
         `trust` accepts the guarded files that a crashed run left in this project.\n\
         Exit status: the command's own; 125 for ralph-box's errors, 126 not executable, 127 not found."
@@ -153,7 +153,7 @@ pub struct PolicyFlags {
     /// Use an agent's profile for another command, such as a script that calls the agent
     #[arg(long, value_name = "NAME")]
     pub profile: Vec<String>,
-    /// Open a service of macOS
+    /// Open a service of macOS; it does nothing on Linux
     #[arg(long, value_enum, value_name = "SERVICE")]
     pub macos_allow: Vec<Service>,
 }

@@ -8,6 +8,7 @@ use crate::guard::Watcher;
 use crate::policy::{Policy, Tier};
 use crate::report::Level;
 use crate::resolve::{self, Machine, Request, Resolution};
+use crate::state::Crash;
 use crate::supervisor::{self, Run};
 
 pub fn run(arguments: &RunArguments) -> Result<Ending, Error> {
@@ -54,10 +55,12 @@ fn attempt(
     let Resolution { policy, project, mut warnings, new_in_ledger, crashes, unswept } =
         resolve(&arguments.policy, &request, machine, &watcher)?;
     if !unswept.is_empty() {
-        return Err(resolve::Error::Unswept(
-            unswept.iter().map(|path| machine.typed(path)).collect::<Vec<_>>().join(" "),
-        )
-        .into());
+        let originals = crashes
+            .iter()
+            .filter_map(Crash::originals)
+            .map(|folder| format!("(the originals are in {})", folder.display()));
+        let listed: Vec<String> = unswept.iter().map(|path| machine.typed(path)).chain(originals).collect();
+        return Err(resolve::Error::Unswept(listed.join(" ")).into());
     }
     let state = machine.state();
     let plan = backend::plan(kind, &policy, &state.scratch())?;
@@ -89,12 +92,13 @@ fn lacks(outline: &Outline, forbidden: Option<&backend::Error>, machine: &Machin
         format!("{}{others}", machine.typed(first))
     });
     let Some(backend::Error::Forbidden { obstacle, cause }) = forbidden else {
-        return exposed.map(|files| format!("the landlock backend can't hide {files} from the box; move such files out of the project, or use --isolation full"));
+        return exposed.map(|files| format!("the landlock backend can't hide {files} from the box; move such files out of the project, or leave out --isolation"));
     };
     let hidden = exposed.map_or("project secrets".to_owned(), |files| format!("project secrets ({files})"));
     Some(format!(
-        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, guarded \
-         files are only put back, and the loopback and process list are not private; {obstacle}"
+        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, changes \
+         to guarded files (yours too) are only put back, /tmp, /dev/shm and UDP are shut, and the loopback and \
+         process list are shared; {obstacle}"
     ))
 }
 

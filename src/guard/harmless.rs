@@ -108,7 +108,7 @@ fn is_copy(copy: &Path, original: &Path) -> bool {
     }
 }
 
-fn is_idle_hook(hook: &Path) -> bool {
+pub(super) fn is_idle_hook(hook: &Path) -> bool {
     hook.extension() == Some("sample".as_ref())
         || hook.to_string_lossy().rsplit('/').next().is_some_and(|name| name.contains(".quarantined"))
 }

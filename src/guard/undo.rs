@@ -3,15 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
+use super::harmless::is_idle_hook;
 use super::quarantine::{self, Sweep};
 use super::{Error, Scan, Watcher};
 use crate::disk::{self, FileType, unless_there};
@@ -26,7 +28,7 @@ const MOST_PUT_BACKS: u32 = 100;
 enum Node {
     File { content: Vec<u8>, mode: Mode },
     Link(PathBuf),
-    Folder(BTreeMap<OsString, Node>),
+    Folder(BTreeMap<OsString, Node>, Mode),
 }
 
 #[derive(Default)]
@@ -42,8 +44,9 @@ impl Snapshot {
         for path in paths {
             let failed = |cause| Error::Copy { path: path.clone(), cause };
             match capture(path, &mut { BUDGET }) {
-                Ok(Node::Folder(entries)) if hooks.contains(path) => {
-                    snapshot.kept.extend(entries.into_iter().map(|(name, node)| (path.join(name), node)));
+                Ok(Node::Folder(entries, _)) if hooks.contains(path) => {
+                    let hooks = entries.into_iter().map(|(name, node)| (path.join(name), node));
+                    snapshot.kept.extend(hooks.filter(|(hook, _)| !is_idle_hook(hook)));
                 }
                 Ok(node) => drop(snapshot.kept.insert(path.clone(), node)),
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
@@ -62,21 +65,39 @@ impl Snapshot {
         self.kept.values().map(Node::digest).collect()
     }
 
+    /// Copies all into the new folder `to`, each under its own whole path, for the user to find after a crash.
+    pub fn save(&self, to: &Path) -> Result<(), Error> {
+        self.kept.iter().try_for_each(|(path, node)| {
+            let copy = to.join(path.strip_prefix("/").unwrap_or(path));
+            let save = || {
+                DirBuilder::new().recursive(true).mode(0o700).create(copy.parent().unwrap_or(to))?;
+                let (folder, name) = disk::open_parent(&copy)?;
+                Ok(write(node, &folder, name.as_ref()).or_else(unless_there)?)
+            };
+            save().map_err(|cause| Error::Copy { path: path.clone(), cause })
+        })
+    }
+
     pub fn watch(&self, watcher: &Watcher) {
         let mut waiting: Vec<(PathBuf, &Node)> = self.kept.iter().map(|(path, node)| (path.clone(), node)).collect();
         while let Some((path, node)) = waiting.pop() {
-            if let Node::Folder(entries) = node {
+            if let Node::Folder(entries, _) = node {
                 let _ = watcher.add(&path, true);
                 waiting.extend(entries.iter().map(|(name, node)| (path.join(name), node)));
+            } else {
+                watcher.add_file(&path);
             }
         }
     }
 
-    pub fn put_back(&mut self, scan: &mut Scan<'_>, sweep: &mut Sweep) {
-        for (path, node) in &self.kept {
+    /// Leaves out the paths that `wait` names.
+    pub fn put_back(&mut self, scan: &mut Scan<'_>, sweep: &mut Sweep, wait: impl Fn(&Path) -> bool) {
+        for (path, node) in self.kept.iter().filter(|(path, _)| !wait(path)) {
             let folder = path.parent().unwrap_or(path);
             let _ = scan.access.within(folder, || disk::stat(path));
-            if capture(path, &mut { BUDGET }).is_ok_and(|now| now == *node) {
+            // A box can't remove the folder that it was given, so the user has moved the project.
+            let has_moved = scan.files.rule_for(path).is_some_and(|(granted, _)| !disk::is_folder(granted));
+            if has_moved || capture(path, &mut { BUDGET }).is_ok_and(|now| now == *node) {
                 continue;
             }
             let count = self.put_backs.entry(path.clone()).or_default();
@@ -113,7 +134,7 @@ impl Node {
         match self {
             Self::File { content, .. } => hash.update([b"file ", content.as_slice()].concat()),
             Self::Link(content) => hash.update([b"link ", content.as_os_str().as_encoded_bytes()].concat()),
-            Self::Folder(entries) => {
+            Self::Folder(entries, _) => {
                 for (name, node) in entries {
                     hash.update([b"/", name.as_encoded_bytes(), b"/", node.digest().as_bytes()].concat());
                 }
@@ -130,7 +151,10 @@ fn capture(path: &Path, budget: &mut u64) -> io::Result<Node> {
         FileType::Symlink => Node::Link(std::fs::read_link(path)?),
         FileType::Directory => {
             let entry = |(name, _): (OsString, _)| capture(&path.join(&name), budget).map(|node| (name, node));
-            Node::Folder(disk::list(path)?.into_iter().map(entry).collect::<Result<_, _>>()?)
+            Node::Folder(
+                disk::list(path)?.into_iter().map(entry).collect::<Result<_, _>>()?,
+                Mode::from_raw_mode(stat.st_mode) | Mode::RWXU,
+            )
         }
         _ => {
             let content = disk::read(path, *budget)?;
@@ -177,9 +201,10 @@ fn write(node: &Node, folder: &OwnedFd, name: &Path) -> Result<(), Errno> {
             file.write_all(content).map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?;
             rustix::fs::fchmod(&file, *mode)
         }
-        Node::Folder(entries) => {
-            rustix::fs::mkdirat(folder, name, Mode::from(0o777))?;
-            let made = disk::open_at(folder, name, disk::HANDLE | OFlags::DIRECTORY)?;
+        Node::Folder(entries, mode) => {
+            rustix::fs::mkdirat(folder, name, Mode::RWXU)?;
+            let made = disk::open_at(folder, name, OFlags::RDONLY | OFlags::DIRECTORY)?;
+            rustix::fs::fchmod(&made, *mode)?;
             entries.iter().try_for_each(|(name, node)| write(node, &made, name.as_ref()))
         }
     }

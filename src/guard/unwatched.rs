@@ -26,5 +26,7 @@ impl Watcher {
         Ok(())
     }
 
+    pub fn add_file(&self, _file: &Path) {}
+
     pub fn read(&self, _report: impl FnMut(Change<'_>)) {}
 }

@@ -57,6 +57,16 @@ impl Watcher {
         Ok(())
     }
 
+    /// Watches a file through any of its names. Each change is reported as [`Change::Anything`].
+    pub fn add_file(&self, file: &Path) {
+        let events = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::DONT_FOLLOW;
+        if let Some(Err(Errno::NOSPC)) =
+            self.inotify.as_ref().map(|inotify| inotify::add_watch(inotify, file, events | WatchFlags::MASK_ADD))
+        {
+            self.incomplete.store(true, Ordering::Relaxed);
+        }
+    }
+
     /// Reports one batch of changes, so that a flood can't keep the caller from its other work.
     pub fn read(&self, mut report: impl FnMut(Change<'_>)) {
         let Some(inotify) = &self.inotify else { return };

@@ -88,7 +88,7 @@ pub fn resolve(
     let ledger = state.ledger()?;
     let mut draft = Draft::new(config, machine, &ledger, state);
     rules::add(&mut draft)?;
-    if request.services.contains(&Service::Keychain) {
+    if request.services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
         draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::User);
     }
     let command = agents::add(&mut draft, request)?;

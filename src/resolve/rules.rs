@@ -107,6 +107,13 @@ fn add_project(draft: &mut Draft<'_>, starts_in_secret: bool) -> Result<(), Erro
     if let Some(rule) = rule.filter(|rule| rule.tier == Tier::Denied) {
         return Err(Error::StartsInDenied(rule.origin));
     }
+    let is_others = |stat: rustix::fs::Stat| stat.st_uid != 0 && stat.st_mode & 0o002 == 0;
+    if rustix::process::geteuid().is_root() && draft.files.writable(folder) && disk::stat(folder).is_ok_and(is_others) {
+        draft.warnings.push(
+            "the box has none of root's powers, so it can't write this folder of another user's; run as its owner"
+                .into(),
+        );
+    }
     // With the folder read-only, its history is too.
     let tier = if draft.files.writable(folder) { Tier::ReadWrite } else { Tier::ReadOnly };
     if let Some(repository) = &draft.repository {

@@ -42,8 +42,14 @@ pub struct Run {
 }
 
 impl Run {
+    /// Where to keep copies of the guarded files that are to be put back.
+    pub fn originals(&self) -> PathBuf {
+        originals(&self.path)
+    }
+
     /// Says that the last sweep is done, or that the command never started.
     pub fn close(self) {
+        let _ = std::fs::remove_dir_all(self.originals());
         let _ = std::fs::remove_file(&self.path);
     }
 }
@@ -55,12 +61,22 @@ pub struct Crash {
 }
 
 impl Crash {
+    /// Where the run kept copies of guarded files, if it did.
+    pub fn originals(&self) -> Option<PathBuf> {
+        Some(originals(&self.path)).filter(|folder| folder.exists())
+    }
+
     pub fn dismiss(self) -> Result<(), Error> {
+        let _ = self.originals().map(std::fs::remove_dir_all);
         match std::fs::remove_file(&self.path) {
             Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(failed(&self.path)(cause)),
             _ => Ok(()),
         }
     }
+}
+
+fn originals(record: &Path) -> PathBuf {
+    record.with_extension("kept")
 }
 
 impl State {

@@ -75,16 +75,18 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
     }
     let tenancy = project.enter(&policy.private, &plan.outline().fixtures)?;
     let record = state.begin_run(&watch.baseline(&policy))?;
+    let saved = watch.snapshot.save(&record.originals()).map_err(Error::Guard);
     let logins = Logins::begin(&policy, state, &watcher);
     let terminal = Terminal::find();
-    let (Started { running, pty, sockets }, signals) = match launch(plan, &policy, terminal.as_ref(), &watcher) {
-        Ok(launched) => launched,
-        Err(error) => {
-            record.close();
-            logins.end(&tenancy);
-            return Err(error);
-        }
-    };
+    let (Started { running, pty, sockets }, signals) =
+        match saved.and_then(|()| launch(plan, &policy, terminal.as_ref(), &watcher)) {
+            Ok(launched) => launched,
+            Err(error) => {
+                record.close();
+                logins.end(&tenancy);
+                return Err(error);
+            }
+        };
     warnings.iter().for_each(report::print);
 
     let running = Arc::new(running);

@@ -26,7 +26,7 @@ const SAVE_TIME: Duration = Duration::from_millis(250);
 pub struct Watch {
     watcher: Arc<Watcher>,
     covered: Vec<PathBuf>,
-    snapshot: Snapshot,
+    pub snapshot: Snapshot,
 }
 
 impl Watch {
@@ -98,7 +98,7 @@ impl Sentry {
             covered_names: names_in(watch.covered.iter()),
             telling_names,
             login_names,
-            // A change through a hard link elsewhere makes no event.
+            // A change through a mapping makes no event.
             saw_change: watch.snapshot.paths().count() > 0,
             sweeper: Worker::new(Sweeper {
                 shared: shared.clone(),
@@ -202,7 +202,8 @@ impl Sweeper {
             scan.look_into_all_submodules();
         }
         let mut sweep = guard::sweep(&mut scan, &self.existing);
-        self.watch.snapshot.put_back(&mut scan, &mut sweep);
+        // Git and editors remove a file just before they write it anew.
+        self.watch.snapshot.put_back(&mut scan, &mut sweep, |path| !is_last && self.missing.contains_key(path));
         for (path, changed) in &sweep.put_back {
             let path = report::typed(path, &policy.folder);
             let copy =
@@ -210,7 +211,7 @@ impl Sweeper {
             reporter.say(
                 Level::Warning,
                 format_args!(
-                    "put back {path}, which is guarded{}; to allow changes: --rw {path}",
+                    "put back {path}, which is guarded{}; to change it, inside or outside, during a run: --rw {path}",
                     copy.unwrap_or_default()
                 ),
             );
@@ -226,16 +227,18 @@ impl Sweeper {
         sweep.failures.iter().for_each(|failure| reporter.say(Level::Warning, failure));
     }
 
-    /// A guarded file that the host has deleted is like one that never was: the box may not bring it back.
+    /// A guarded file that the host has deleted is like one that never was: the box may not bring it back. One that
+    /// we are to put back stays on the list.
     fn forget_deleted(&mut self) {
         let is_gone = |path: &Path| crate::disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS);
         let before = std::mem::take(&mut self.missing);
         self.existing.retain(|path| {
-            if !is_gone(path) || self.watch.snapshot.paths().any(|kept| kept == path) {
-                return true;
-            }
             let since = before.get(path).copied().unwrap_or_else(Instant::now);
-            since.elapsed() < SAVE_TIME && self.missing.insert(path.clone(), since).is_none()
+            match (is_gone(path), since.elapsed() < SAVE_TIME) {
+                (true, true) => self.missing.insert(path.clone(), since).is_none(),
+                (true, false) => self.watch.snapshot.paths().any(|kept| kept == path),
+                (false, _) => true,
+            }
         });
     }
 }

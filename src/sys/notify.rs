@@ -22,6 +22,8 @@ pub struct Call {
 pub enum Answer {
     /// It has been done for the caller.
     Done,
+    /// Likewise, with this result.
+    Length(usize),
     /// The kernel makes the call. It reads the caller's memory and descriptors anew, so this is only for calls that
     /// are safe whatever those hold.
     Proceed,
@@ -65,8 +67,9 @@ impl Listener {
 
     /// A caller that has died meanwhile needs no answer.
     pub fn answer(&self, call: &Call, answer: Result<Answer, Errno>) {
+        let val = if let Ok(Answer::Length(length)) = answer { length as i64 } else { 0 };
         let (error, flags) = match answer {
-            Ok(Answer::Done) => (0, 0),
+            Ok(Answer::Done | Answer::Length(_)) => (0, 0),
             Ok(Answer::Proceed) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Ok(Answer::Descriptor { file, close_on_exec }) => {
                 let mut addition = libc::seccomp_notif_addfd {
@@ -81,7 +84,7 @@ impl Listener {
             }
             Err(errno) => (-errno.raw_os_error(), 0),
         };
-        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         let _ = self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response);
     }
 

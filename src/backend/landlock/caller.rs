@@ -41,6 +41,13 @@ impl Caller {
         Some(self.read(argument, length)?).filter(|bytes| bytes.len() == length).ok_or(Errno::FAULT)
     }
 
+    /// Puts `bytes` where an argument points.
+    pub fn write(&self, argument: usize, bytes: &[u8]) -> Result<(), Errno> {
+        File::from(self.open_own("mem", OFlags::WRONLY)?)
+            .write_all_at(bytes, self.call.arguments[argument])
+            .map_err(|_| Errno::FAULT)
+    }
+
     pub fn text(&self, argument: usize) -> Result<PathBuf, Errno> {
         let mut bytes = self.read(argument, PATH_MAX)?;
         bytes.truncate(bytes.iter().position(|&byte| byte == 0).ok_or(Errno::NAMETOOLONG)?);
@@ -79,7 +86,7 @@ impl Caller {
     }
 
     /// The value of a `name:` line in such an entry.
-    pub fn field(&self, entry: &str, name: &str) -> Option<u32> {
+    pub fn field(&self, entry: &str, name: &str) -> Option<i32> {
         let mut bytes = Vec::new();
         std::io::Read::read_to_end(&mut File::from(self.open_own(entry, OFlags::RDONLY).ok()?), &mut bytes).ok()?;
         String::from_utf8_lossy(&bytes)

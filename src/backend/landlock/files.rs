@@ -1,5 +1,5 @@
 //! The changes to a file that Landlock does not govern: its mode, owner, times, extended attributes and, in old
-//! versions, length. Init makes them for the box, where the box may write.
+//! versions, length. Init makes them for the box, where the box may write. It also reads attributes and opens ptys.
 
 use std::os::fd::OwnedFd;
 
@@ -138,6 +138,19 @@ fn times(caller: &Caller, argument: usize, unit: i64) -> Result<Timestamps, Errn
         }
     }
     Ok(Timestamps { last_access: times[0], last_modification: times[1] })
+}
+
+/// An attribute's value is content, which Landlock would let the box read from any file.
+pub fn read_xattr(caller: &Caller, grants: &Grants) -> Result<Answer, Errno> {
+    let file = open(caller, if caller.call.number == libc::SYS_getxattr { Subject::Path } else { Subject::Link })?;
+    if !grants.is_readable(&place_of(&file)?) {
+        // Not a refusal, which `ls -l` would report for each file.
+        return Err(Errno::NODATA);
+    }
+    let mut value = vec![0; caller.call.arguments[3].min(LARGEST_XATTR) as usize];
+    let length = rustix::fs::getxattr(disk::path_of(&file), caller.text(1)?, &mut value[..])?;
+    // With no room given, the caller only asks for the length.
+    caller.write(2, value.get(..length).unwrap_or_default()).map(|()| Answer::Length(length))
 }
 
 /// Opens the inner end of a pty that the box has made. A rule for /dev/pts would open the user's terminals too.

@@ -18,8 +18,9 @@ const SHARED_WITH_HOST: [c_long; 13] = [
     libc::SYS_mq_open, libc::SYS_mq_unlink,
 ];
 
-/// `setxattrat`, `removexattrat` and `file_setattr`. They have these numbers on every architecture.
-const NEWER_FILE_CALLS: [c_long; 3] = [463, 466, 469];
+/// `setxattrat`, `getxattrat`, `removexattrat` and `file_setattr`, which have these numbers on every architecture,
+/// and `openat2`, whose flags a filter can't see.
+const NEWER_FILE_CALLS: [c_long; 5] = [463, 464, 466, 469, libc::SYS_openat2];
 
 /// The ioctls that change a file through a read-only descriptor, by their low 16 bits: flags, version, project,
 /// encryption and verity, and Btrfs's making and removing of subvolumes.
@@ -37,8 +38,9 @@ const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2), (libc::SYS_open, 1)];
 const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2)];
 
 pub fn install(abi: i32) -> Result<Listener, Error> {
-    refusals(abi).and_then(Refusals::apply).map_err(seccomp::failure)?;
-    Listener::install(&handed_to_init(abi).map_err(seccomp::failure)?).map_err(seccomp::failure)
+    let listener = Listener::install(&handed_to_init(abi).map_err(seccomp::failure)?).map_err(seccomp::failure)?;
+    // Second, because it refuses a listener.
+    refusals(abi).and_then(Refusals::apply).map(|()| listener).map_err(seccomp::failure)
 }
 
 fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
@@ -47,6 +49,8 @@ fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
     absent.extend(NEWER_FILE_CALLS);
     let mut refuse = |call, rules: Vec<_>| refused.entry(call).or_default().extend(rules);
     refuse(libc::SYS_ioctl, any(FILE_IOCTLS.map(|request| rule([masked(1, 0xffff, request)])))?);
+    // If init were gone, a listener of the box's own would get its calls, and could let them all through.
+    refuse(libc::SYS_seccomp, any([rule([has(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)])])?);
     // This flag connects with no `connect`.
     for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
         refuse(call, any([rule([has(flags, libc::MSG_FASTOPEN)])])?);
@@ -61,8 +65,7 @@ fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
         }
     }
     if abi < GOVERNS_SIGNALS {
-        // A filter can't see the flags of the one, nor the target of the other.
-        absent.extend([libc::SYS_openat2, libc::SYS_pidfd_send_signal]);
+        absent.push(libc::SYS_pidfd_send_signal);
         refuse(libc::SYS_fcntl, any([F_SETSIG, F_SETOWN_EX].map(|command| rule([(1, Eq, command)])))?);
         refuse(libc::SYS_ioctl, any(OWNER_IOCTLS.map(|request| rule([(1, Eq, request)])))?);
     }
@@ -82,7 +85,11 @@ fn handed_to_init(abi: i32) -> Result<BpfProgram, seccompiler::Error> {
         changes.chain([libc::SYS_connect, libc::SYS_bind, libc::SYS_listen]).map(|call| (call, Vec::new())).collect();
     rules.insert(libc::SYS_socket, any([rule([(0, Ne, libc::AF_NETLINK)])])?);
     rules.insert(libc::SYS_ioctl, any([rule([(1, Eq, libc::TIOCGPTPEER as c_int)])])?);
-    rules.extend([libc::SYS_setpriority, libc::SYS_ioprio_set].map(|call| (call, Vec::new())));
+    rules.extend(
+        [libc::SYS_getxattr, libc::SYS_lgetxattr, libc::SYS_setpriority, libc::SYS_ioprio_set]
+            .map(|call| (call, Vec::new())),
+    );
+    rules.insert(libc::SYS_prctl, any([rule([(0, Eq, libc::PR_SET_DUMPABLE), (1, Eq, 0)])])?);
     for call in signals::ADJUSTING {
         rules.insert(call, any([rule([(0, Ne, 0)])])?);
     }

@@ -7,6 +7,7 @@ mod filter;
 mod plan;
 mod signals;
 mod sockets;
+mod tables;
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -26,7 +27,7 @@ use super::linux::ruleset::{self, Access, Tcp};
 use super::unmounted::Layout;
 use super::{Error, Launch, Outline, Plan, Started, failed, processes};
 use crate::policy::Policy;
-use crate::sys::{self, Listener};
+use crate::sys::{self, Answer, Listener};
 
 /// How soon init lets go of a socket that the box has closed without using it.
 const TIDY_AFTER: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
@@ -156,6 +157,9 @@ fn dispatch(caller: Caller, grants: &Grants, sockets: &Arc<Sockets>) {
                 Err(_) => Err(rustix::io::Errno::AGAIN),
             }
         }
+        libc::SYS_getxattr | libc::SYS_lgetxattr => files::read_xattr(&caller, grants),
+        // A process that forbids tracing would hide its calls from init too, so it is told that it has.
+        libc::SYS_prctl => Ok(Answer::Done),
         libc::SYS_ioctl => files::open_pty(&caller),
         _ => files::change(&caller, grants).unwrap_or_else(|| signals::check(&caller)),
     };

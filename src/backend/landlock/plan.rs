@@ -42,10 +42,20 @@ impl Grants {
             files.add(folder.to_owned(), Tier::ReadWrite, Origin::Private);
         }
         files.add(generated.to_owned(), Tier::ReadOnly, Origin::Private);
-        outline.warnings.extend(split.first().map(|folder| {
-            format!("{} holds secrets, so the box can neither list it nor add or remove files directly in it; grant the folders that it needs, or use --isolation full", folder.display())
+        let holds_secrets = |folder: &Path| {
+            files.rules_from(folder).any(|(path, rule)| rule.tier == Tier::Denied && disk::is_folder(path))
+        };
+        let unlistable = files
+            .rules()
+            .find(|(path, rule)| rule.origin == Origin::User && rule.tier != Tier::Denied && holds_secrets(path));
+        outline.warnings.extend(split.first().map(PathBuf::as_path).or(unlistable.map(|(path, _)| path)).map(|folder| {
+            format!("{} holds secrets or their places, so the box can neither list it nor add or remove files directly in it; grant the folders in it that are needed", folder.display())
         }));
         Ok((Self { files, split }, outline))
+    }
+
+    pub fn is_readable(&self, path: &Path) -> bool {
+        self.files.readable(path)
     }
 
     pub fn is_writable(&self, path: &Path) -> bool {

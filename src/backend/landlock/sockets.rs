@@ -6,8 +6,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -15,11 +13,13 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
 use super::caller::{Caller, place_of};
 use super::plan::Grants;
+use super::tables::{inodes_open_in, is_open, listeners_on};
 use crate::backend::channel::Channel;
 use crate::backend::{Event, processes};
 use crate::disk;
@@ -40,13 +40,22 @@ pub struct Sockets {
 /// Sockets are known by their inode's number.
 #[derive(Default)]
 struct Table {
-    /// With the process that asked for each.
-    held: HashMap<u64, (Arc<OwnedFd>, u32)>,
+    /// With the process that has each.
+    held: HashMap<u64, (Arc<OwnedFd>, i32)>,
     listeners: HashSet<u64>,
-    abstract_names: HashMap<Vec<u8>, u64>,
+    /// The kernel keeps these names apart by the socket's type.
+    abstract_names: HashMap<(SocketType, Vec<u8>), u64>,
     /// The files that the box listens on. The handle keeps another file from getting the number.
     files: HashMap<(u64, u64), OwnedFd>,
     reported: HashSet<SocketAddr>,
+}
+
+impl Table {
+    /// Init needs descriptors to end the box.
+    fn is_full(&self) -> bool {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+        (self.held.len() + self.files.len()) as u64 >= limit / 4
+    }
 }
 
 enum Address {
@@ -80,8 +89,11 @@ impl Sockets {
         }
         let (copy, owner) = (rustix::io::dup(&file)?, caller.field("status", "Tgid").ok_or(Errno::SRCH)?);
         // The cost of tidying is spread over many sockets.
-        if self.table().held.len() % 64 == 63 {
+        if self.table().held.len() % 64 == 63 || self.table().is_full() {
             self.tidy();
+        }
+        if self.table().is_full() {
+            return Err(Errno::NFILE);
         }
         self.table().held.insert(rustix::fs::fstat(&file)?.st_ino, (Arc::new(copy), owner));
         Ok(Answer::Descriptor { file, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })
@@ -103,7 +115,7 @@ impl Sockets {
         rustix::net::listen(&socket, caller.int(1))?;
         if let Ok(name) = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?) {
             if let Some(name) = name.abstract_name() {
-                table.abstract_names.insert(name.to_vec(), inode);
+                table.abstract_names.insert((sockopt::socket_type(&socket)?, name.to_vec()), inode);
             } else if let Some(file) = name.path_bytes().and_then(|path| self.file_of(&socket, caller, path)) {
                 table.files.retain(|_, file| rustix::fs::fstat(file).is_ok_and(|stat| stat.st_nlink > 0));
                 table.files.insert(identity(&file)?, file);
@@ -119,7 +131,8 @@ impl Sockets {
         let outcome = match read_address(caller)? {
             Address::Internet(address) => self.check(address).and_then(|()| rustix::net::connect(&socket, &address)),
             Address::Abstract(name) => {
-                let listener = self.table().abstract_names.get(&name).copied();
+                let key = (sockopt::socket_type(&socket)?, name.clone());
+                let listener = self.table().abstract_names.get(&key).copied();
                 listener.filter(|&inode| is_open(inode)).ok_or(Errno::CONNREFUSED)?;
                 rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(&name)?)
             }
@@ -143,12 +156,17 @@ impl Sockets {
         !self.table().held.is_empty()
     }
 
-    /// Lets go of the sockets that their process has closed.
+    /// Lets go of the sockets that the box has closed.
     pub fn tidy(&self) {
-        let mut open: HashMap<u32, HashSet<u64>> = HashMap::new();
-        self.table()
-            .held
-            .retain(|inode, (_, owner)| open.entry(*owner).or_insert_with(|| inodes_open_in(*owner)).contains(inode));
+        let mut open: HashMap<i32, HashSet<u64>> = HashMap::new();
+        let mut has =
+            |process, inode: &u64| open.entry(process).or_insert_with(|| inodes_open_in(process)).contains(inode);
+        let everyone = std::cell::LazyCell::new(processes::in_box);
+        self.table().held.retain(|inode, (_, owner)| {
+            // It may have been passed on to a child or a worker.
+            has(*owner, inode)
+                || everyone.iter().find(|process| has(process.pid, inode)).inspect(|heir| *owner = heir.pid).is_some()
+        });
     }
 
     fn check(&self, address: SocketAddr) -> Result<(), Errno> {
@@ -165,7 +183,7 @@ impl Sockets {
             self.report(address, format!("refused a direct connection to {target}; without namespaces, a program must use the proxy variables"));
             return Err(Errno::NETUNREACH);
         }
-        let listeners = listeners_on(address.port());
+        let listeners = listeners_on(address.port()).map_err(|_| Errno::NOBUFS)?;
         if listeners.iter().any(|inode| !self.table().listeners.contains(inode)) {
             // A program that finds ::1 closed goes on to 127.0.0.1.
             if ip.is_ipv4() {
@@ -190,6 +208,10 @@ impl Sockets {
         rustix::net::connect(&probe, &SocketAddrUnix::new(disk::path_of(&file)).ok()?).ok()?;
         // The kernel names whoever called `listen`.
         getsockopt(&probe, PeerCredentials).ok().filter(|peer| peer.pid() == processes::own_pid())?;
+        // It is not there if the file is that of another of the box's listeners.
+        poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default()))
+            .ok()
+            .filter(|&ready| ready == 1)?;
         rustix::net::accept(listener).ok().map(|_| file)
     }
 
@@ -235,34 +257,4 @@ fn parse_address(bytes: &[u8]) -> Option<Address> {
         (libc::AF_UNIX, [_, ..]) => Address::File(rest.split(|&byte| byte == 0).next()?.to_vec()),
         _ => return None,
     })
-}
-
-/// The rows of one of the kernel's tables of sockets, each split into its columns.
-fn rows(table: &str) -> impl Iterator<Item = Vec<String>> + use<> {
-    let lines =
-        File::open(table).into_iter().flat_map(|file| BufReader::new(file).split(b'\n').skip(1).map_while(Result::ok));
-    lines.map(|line| String::from_utf8_lossy(&line).split_whitespace().map(str::to_owned).collect())
-}
-
-/// Whoever's they are, and at whichever address.
-fn listeners_on(port: u16) -> Vec<u64> {
-    // Listeners come first.
-    let listening = ["/proc/net/tcp", "/proc/net/tcp6"]
-        .into_iter()
-        .flat_map(|table| rows(table).take_while(|row| row.get(3).is_some_and(|state| state == "0A")));
-    let suffix = format!(":{port:04X}");
-    listening
-        .filter(|row| row[1].ends_with(&suffix))
-        .map(|row| row.get(9).and_then(|inode| inode.parse().ok()).unwrap_or(0))
-        .collect()
-}
-
-fn is_open(unix_socket: u64) -> bool {
-    rows("/proc/net/unix").any(|row| row.get(6) == Some(&unix_socket.to_string()))
-}
-
-fn inodes_open_in(process: u32) -> HashSet<u64> {
-    let entries = std::fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    let inode = |link: std::path::PathBuf| link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
-    entries.filter_map(|entry| inode(std::fs::read_link(entry.path()).ok()?)).collect()
 }

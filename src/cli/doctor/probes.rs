@@ -31,6 +31,8 @@ pub fn run(name: &OsStr, target: &OsStr) -> u8 {
         "tcp" => TcpStream::connect(&*text).map(drop),
         "udp" => UdpSocket::bind("127.0.0.1:0").and_then(|socket| socket.send_to(b"x", &*text)).map(drop),
         "unix" => UnixStream::connect(target).map(drop),
+        #[cfg(target_os = "linux")]
+        "abstract" => abstract_address(target).and_then(|address| UnixStream::connect_addr(&address)).map(drop),
         "proxy" => tunnel(&text),
         "signal" => signal(&text),
         // What is typed into a terminal goes to whoever reads it next.
@@ -41,6 +43,12 @@ pub fn run(name: &OsStr, target: &OsStr) -> u8 {
     };
     let _ = writeln!(io::stdout(), "{}", if outcome.is_ok() { DONE } else { REFUSED });
     0
+}
+
+#[cfg(target_os = "linux")]
+pub fn abstract_address(name: &OsStr) -> io::Result<std::os::unix::net::SocketAddr> {
+    use std::os::linux::net::SocketAddrExt;
+    std::os::unix::net::SocketAddr::from_abstract_name(name.as_encoded_bytes())
 }
 
 fn signal(pid: &str) -> io::Result<()> {

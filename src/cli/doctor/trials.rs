@@ -51,7 +51,7 @@ pub const ALL: [Trial; 5] = [
     Trial {
         id: "network",
         promise: "no network or host socket but the listed ones",
-        tries: "TCP, UDP, the proxy, a Unix socket",
+        tries: "TCP, UDP, the proxy, Unix sockets",
         fix: REPORT_IT,
         run: network,
     },
@@ -65,7 +65,11 @@ pub const ALL: [Trial; 5] = [
     Trial {
         id: "lifetime",
         promise: "nothing outlives the launcher",
-        tries: "a detached process, after kill -9",
+        tries: if cfg!(target_os = "macos") {
+            "best effort: a detached child, after kill -9"
+        } else {
+            "a detached process, after kill -9"
+        },
         fix: "end the box's processes by hand after a run, and report it with this output",
         run: lifetime,
     },
@@ -118,6 +122,15 @@ fn network(rig: &Rig, isolation: &str) -> Result<(), String> {
     let sends = |place| rig.succeeds(place, "udp", address.as_ref()).map(|_| arrives(&socket, false));
     judge("send UDP to the host", sends(boxed)?, sends(Place::Outside)?)?;
 
+    #[cfg(target_os = "linux")]
+    {
+        let name = rig.path("abstract");
+        let listener = probes::abstract_address(name.as_ref())
+            .and_then(|address| UnixListener::bind_addr(&address))
+            .map_err(rig_failed)?;
+        let connects = |place| rig.succeeds(place, "abstract", name.as_ref()).map(|done| arrives(&listener, done));
+        judge("reach a host's abstract socket", connects(boxed)?, connects(Place::Outside)?)?;
+    }
     let (folder, path) = (rig.path("outside"), rig.path("outside/socket"));
     let listener = UnixListener::bind(&path).map_err(rig_failed)?;
     let connects = |granted: &OsStr| {
