@@ -53,11 +53,18 @@ fn parent_of<'p>(root: &OwnedFd, path: &'p Path) -> io::Result<(OwnedFd, &'p Pat
     Ok((folder(root, above)?, name.as_ref()))
 }
 
-/// Renames whatever is there, unless it is a `wanted`.
+/// Unless a `wanted` is there: removes a link or an empty mount point of another run, and renames anything else.
 fn move_aside(parent: &OwnedFd, name: &Path, wanted: Option<FileType>) -> io::Result<()> {
-    if rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)
-        .is_ok_and(|stat| Some(disk::type_of(&stat)) != wanted)
-    {
+    let Ok(found) = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) else { return Ok(()) };
+    let is_clear = match disk::type_of(&found) {
+        kind if Some(kind) == wanted => true,
+        FileType::Directory => rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR).is_ok(),
+        kind => {
+            (kind == FileType::Symlink || found.st_size == 0)
+                && rustix::fs::unlinkat(parent, name, AtFlags::empty()).is_ok()
+        }
+    };
+    if !is_clear {
         rustix::fs::renameat(parent, name, parent, disk::with_suffix(name.as_os_str(), &disk::unique_suffix()))?;
     }
     Ok(())

@@ -44,13 +44,11 @@ impl View {
         rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
         let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
         let mut view = Self::begin(first).map_err(forbidden(Stage::Use, "mount"))?;
-        for mount in rest {
-            // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend.
-            match mount.source {
-                Source::Proc => view.add(mount).map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?,
-                _ => view.add(mount).map_err(at(&mount.at))?,
-            }
-        }
+        // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend. That comes
+        // first, so that the private home is untouched if we fall back.
+        let (proc, rest): (Vec<&Mount>, Vec<&Mount>) = rest.iter().partition(|mount| mount.source == Source::Proc);
+        proc.iter().try_for_each(|mount| view.add(mount)).map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
+        rest.iter().try_for_each(|mount| view.add(mount).map_err(at(&mount.at)))?;
         let mut pivot = || -> io::Result<()> {
             view.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
             rustix::process::fchdir(&view.root)?;
