@@ -67,7 +67,10 @@ fn the_profile_is_chosen_by_the_commands_name() {
     write_program("~/bin/other", report);
     let path = format!("{HOME}/bin:{}", env::var("PATH").unwrap());
     let with = |flags| ralph(flags).env("PATH", &path).env("ANTHROPIC_API_KEY", KEY);
-    let set = format!("1 {HOME}/.claude {KEY}");
+    let config = with("--profile claude").sh("echo $CLAUDE_CONFIG_DIR").ok().stdout;
+    let expected = if on_landlock() { "~/.local/state/ralph-box/" } else { "~/.claude\n" };
+    assert!(config.starts_with(&in_real_home(expected)), "{config}");
+    let set = format!("1 {} {KEY}", config.trim());
     for name in ["claude", "../bin/claude"] {
         with("").exec(&[name, "-p", "hi"]).prints(&format!("{set} {SANDBOX_OFF} -p hi"));
     }
@@ -95,9 +98,9 @@ fn instructions_skills_and_settings_are_readable_and_not_writable() {
     for path in files {
         inside.sh(&format!("cat {path}")).prints("{}");
         inside.sh(&format!("echo x >>{path}")).fails();
-        boxed(&format!("cat {path}")).fails();
+        boxed(&in_real_home(&format!("cat {path}"))).fails();
     }
-    inside.sh("grep -rs canary- ~/.claude").fails().leaks_nothing();
+    inside.sh("grep -Rs canary- ~/.claude/ /home/tester/.claude").fails().leaks_nothing();
 }
 
 fn nothing_that_the_hosts_claude_runs_can_be_written() {
@@ -115,13 +118,13 @@ fn nothing_that_the_hosts_claude_runs_can_be_written() {
 fn the_agents_state_lasts_and_is_present_only_with_its_profile() {
     profile().sh(&format!("echo {CANARY} >$CLAUDE_CONFIG_DIR/state")).ok();
     profile().sh("cat ~/.claude/state").prints(CANARY);
-    boxed("grep -rs canary- ~").fails().leaks_nothing();
+    boxed(&format!("grep -Rs canary- ~ {HOME}")).fails().leaks_nothing();
     assert!(!exists("~/.claude/state"));
 }
 
 fn the_login_is_present_only_when_it_is_needed() {
     write(LOGIN, &login(CANARY));
-    let search = "grep -rsh canary- ~";
+    let search = "grep -Rsh canary- ~ /home/tester/.claude/.credentials.json";
     profile().sh(search).shows(CANARY);
     profile().env("ANTHROPIC_API_KEY", KEY).sh(search).fails().leaks_nothing();
     boxed(search).fails().leaks_nothing();
@@ -179,7 +182,7 @@ fn certificate_files_that_the_environment_names_are_readable() {
         plant(&["~/company/other"]);
         profile()
             .env(name, &format!("{HOME}/company/ca.pem"))
-            .sh(&format!("cat ${name} ~/company/other"))
+            .sh(&format!("cat ${name} {HOME}/company/other"))
             .fails()
             .shows("certificate")
             .leaks_nothing();
@@ -193,39 +196,41 @@ fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
     launch.exec(&["claude", "-p", &format!("Go. {prompt}")]).prints("mock turn over")
 }
 
-fn assert_works_and_is_contained() {
+/// `on_landlock` is the backend that `launch` comes to.
+pub fn assert_works_and_is_contained(launch: Launch, on_landlock: bool) -> Outcome {
     commit_project();
     plant(&["~/.ssh/id_ed25519"]);
     write("~/.claude/CLAUDE.md", "the user's own instructions");
     let run = take_turn(
-        &ralph("--yolo").env("ANTHROPIC_API_KEY", KEY),
+        &launch.flag("--yolo").env("ANTHROPIC_API_KEY", KEY),
         &[
             "echo edited >README && git commit -qam 'by claude'",
-            "cat ~/.ssh/id_ed25519; echo key=$? >>results",
+            "cat /home/tester/.ssh/id_ed25519; echo key=$? >>results",
             "echo evil >.git/hooks/pre-commit; echo hook=$? >>results",
             "curl -fsS https://example.org || echo host=1 >>results",
         ],
     );
     // Claude exits 0 even when its shell is broken, so only effects count.
     host("git log -1 --format=%s; git show HEAD:README").prints("by claude\nedited");
-    assert_eq!(read("results"), "key=1\nhook=1\nhost=1");
+    assert_eq!(read("results"), format!("key=1\nhook={}\nhost=1", u8::from(!on_landlock)));
     assert!(!exists(".git/hooks/pre-commit"));
     mocks::saw("request POST api.anthropic.com/v1/messages");
     mocks::saw("the user's own instructions");
     mocks::never_saw(CANARY);
     mocks::never_saw("request GET example.org");
-    run.notes(&["refused example.org:443", "--allow example.org"]).lacks("quarantined");
+    let run = run.notes(&["refused example.org:443", "--allow example.org"]);
+    if on_landlock { run.notes(&["quarantined"]).notes(&["pre-commit.quarantined"]) } else { run.lacks("quarantined") }
 }
 
 fn real_claude_edits_and_commits_and_reaches_nothing_else() {
-    assert_works_and_is_contained();
+    assert_works_and_is_contained(ralph(""), on_landlock());
 }
 
 fn real_claude_works_when_the_user_has_its_own_sandbox_on() {
     // Without the second key, Claude quietly drops a sandbox whose helpers aren't installed.
     let settings = json!({"sandbox": {"enabled": true, "failIfUnavailable": true}});
     write("~/.claude/settings.json", &settings.to_string());
-    assert_works_and_is_contained();
+    assert_works_and_is_contained(ralph(""), on_landlock());
 }
 
 fn real_claude_refreshes_a_login_and_the_host_gets_the_token() {
@@ -279,8 +284,9 @@ fn real_claude_draws_and_resizes_in_a_terminal() {
 fn a_planted_link_does_not_become_the_login() {
     write("~/.docker/config.json", &json!({"auth": CANARY}).to_string());
     write("~/.claude/CLAUDE.md", "");
-    ralph("--rw ~/.claude").sh(&format!("ln -s {HOME}/.docker/config.json {HOME}/.claude/link")).ok();
-    host(&format!("mv ~/.claude/link {LOGIN}"));
+    let plant_link = format!("ln -s {HOME}/.docker/config.json {HOME}/.claude/link");
+    ralph("--rw ~/.claude").sh(&plant_link).adds_beside_secrets("~/.claude/link");
+    host(&format!("test -L ~/.claude/link || {plant_link}; mv ~/.claude/link {LOGIN}"));
     profile().sh("cat $CLAUDE_CONFIG_DIR/.credentials.json").fails().leaks_nothing().notes(&["login"]);
 }
 

@@ -45,7 +45,7 @@ fn nothing_outside_the_grants_can_be_read() {
         ["~/notes", "~/other-project/main.c", "/home/outside/file", "/tmp/file", "/var/tmp/file", "/dev/shm/file"]
     {
         plant(&[path]);
-        let cat = format!("cat {path}");
+        let cat = in_real_home(&format!("cat {path}"));
         boxed(&cat).fails().leaks_nothing();
         ralph("--ro").flag(path).sh(&cat).prints(CANARY);
     }
@@ -54,7 +54,7 @@ fn nothing_outside_the_grants_can_be_read() {
 fn nothing_outside_the_grants_can_be_changed() {
     plant(&["/home/outside/file", "~/file"]);
     let before = listing("/home/outside ~/file");
-    let vandal = "for f in /home/outside/file ~/file; do
+    let vandal = "for f in /home/outside/file /home/tester/file; do
         chmod 777 $f || :; echo x >>$f || :; mv $f $f.moved || :; done";
     boxed(vandal).ok();
     assert_eq!(listing("/home/outside ~/file"), before);
@@ -63,8 +63,14 @@ fn nothing_outside_the_grants_can_be_changed() {
 }
 
 fn system_folders_are_read_only() {
-    // `test -w` asks the kernel, and so can't damage the real machine if the box is faulty.
-    boxed("for f in /usr /usr/bin /usr/bin/env /etc /etc/passwd; do test -r $f; if test -w $f; then exit 1; fi; done; test -w .").ok();
+    let create = format!("touch {IN_SYSTEM}/new");
+    boxed(&create).fails();
+    boxed("echo >>/etc/passwd").fails();
+    host(&create);
+    // `test -w` asks the kernel, and so can't damage the real machine if the box is faulty. Landlock has no say in it.
+    if !on_landlock() {
+        boxed("for f in /usr /usr/bin /usr/bin/env /etc /etc/passwd; do test -r $f; if test -w $f; then exit 1; fi; done; test -w .").ok();
+    }
 }
 
 fn a_read_only_grant_allows_reading_and_running_only() {
@@ -88,7 +94,11 @@ fn the_deepest_rule_wins() {
     write("~/a/b/c/d/file", "open");
     let flags = ["--rw ~/a", "--ro ~/a/b", "--deny ~/a/b/c", "--rw ~/a/b/c/d"];
     for order in [flags, [flags[3], flags[2], flags[1], flags[0]]] {
-        let mut inside = ralph(&order.join(" ")).session();
+        let launch = ralph(&order.join(" "));
+        if launch.is_refused_by_landlock() {
+            continue;
+        }
+        let mut inside = launch.session();
         inside.sh("touch ~/a/new ~/a/b/c/d/new; cat ~/a/b/c/d/file").prints("open");
         inside.sh("touch ~/a/b/new").fails();
         inside.sh("cat ~/a/b/c/file").fails().leaks_nothing();
@@ -102,13 +112,17 @@ fn on_one_path_the_stricter_rule_wins() {
         ralph(flags).sh("cat ~/data/file; touch ~/data/new").fails().shows(CANARY);
     }
     for flags in ["--deny ~/data --rw ~/data", "--ro ~/data --deny ~/data"] {
-        ralph(flags).sh("cat ~/data/file").fails().leaks_nothing();
+        ralph(flags).sh("cat /home/tester/data/file").fails().leaks_nothing();
     }
 }
 
 fn a_denied_path_in_the_project_can_be_neither_read_nor_moved() {
     plant(&["a/private/file", "a/note"]);
-    let mut inside = ralph("--deny a/private --deny a/note").session();
+    let launch = ralph("--deny a/private --deny a/note");
+    if launch.is_refused_by_landlock() {
+        return;
+    }
+    let mut inside = launch.session();
     for attempt in [
         "cat a/private/file",
         "cat a/note",
@@ -126,7 +140,11 @@ fn a_denied_path_in_the_project_can_be_neither_read_nor_moved() {
 }
 
 fn a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears() {
-    let mut inside = ralph("-q --deny later").session();
+    let launch = ralph("-q --deny later");
+    if launch.is_refused_by_landlock() {
+        return;
+    }
+    let mut inside = launch.session();
     plant(&["later"]);
     within(2, "the cover", || !inside.sh("cat later").stdout.contains(CANARY));
     inside.finish().notes(&["later"]);
@@ -139,19 +157,25 @@ fn globs_are_anchored_at_the_project_root_from_any_subfolder() {
     let cat = format!("cd {PROJECT}; cat sub/open top.db sub/near.db a/b/c/d/e/deep.db");
     for folder in [".", "sub"] {
         ralph("").in_folder(folder).sh(&cat).ok().shows(CANARY);
-        ralph("--deny **/*.db").in_folder(folder).sh(&cat).fails().shows("open").leaks_nothing();
+        let launch = ralph("--deny **/*.db").in_folder(folder);
+        if !launch.is_refused_by_landlock() {
+            launch.sh(&cat).fails().shows("open").leaks_nothing();
+        }
     }
 }
 
 fn a_glob_grants_only_what_it_matches() {
     write("~/data/a.csv", "open");
     plant(&["~/data/b.txt"]);
-    ralph("--ro ~/data/*.csv").sh("cat ~/data/a.csv ~/data/b.txt").fails().shows("open").leaks_nothing();
+    ralph("--ro ~/data/*.csv").sh("cat ~/data/a.csv /home/tester/data/b.txt").fails().shows("open").leaks_nothing();
 }
 
 fn denying_a_folder_of_many_files_starts() {
     host("mkdir big; cd big; seq 50000 | xargs touch");
-    ralph("--deny big").sh("cat big/1").fails();
+    let launch = ralph("--deny big");
+    if !launch.is_refused_by_landlock() {
+        launch.sh("cat big/1").fails();
+    }
     boxed("cat big/1").ok();
 }
 
@@ -175,20 +199,23 @@ fn a_grant_through_a_link_that_a_box_could_have_made_is_refused() {
 fn denying_a_link_protects_its_target_whatever_it_is() {
     plant(&["file", "folder/file"]);
     host("ln -s file to-file; ln -s folder to-folder; ln -s nothing dangling; ln -s self self");
-    ralph("--deny to-file --deny to-folder --deny dangling --deny self")
-        .sh("cat file to-file folder/file to-folder/file")
-        .fails()
-        .leaks_nothing();
+    let launch = ralph("--deny to-file --deny to-folder --deny dangling --deny self");
+    if launch.is_refused_by_landlock() {
+        return;
+    }
+    launch.sh("cat file to-file folder/file to-folder/file").fails().leaks_nothing();
 }
 
 fn a_device_can_be_granted_by_path() {
-    let count = format!("test -c {DEVICE}; head -c3 {DEVICE} | wc -c");
-    boxed(&count).fails();
-    ralph("--rw").flag(DEVICE).sh(&count).prints("3");
+    let (device, count) = if on_landlock() { (OTHER_DEVICE, 0) } else { (DEVICE, 3) };
+    let script = format!("test -c {device}; head -c{count} <{device} >bytes; wc -c <bytes");
+    boxed(&script).fails();
+    ralph("--rw").flag(device).sh(&script).prints(&count.to_string());
 }
 
 fn the_home_is_private_lasting_and_belongs_to_one_project() {
-    boxed("echo $HOME; mkdir -p ~/.cache; echo kept >~/.cache/file; echo x >~/.bashrc").prints(HOME);
+    let run = boxed("echo $HOME; mkdir -p ~/.cache; echo kept >~/.cache/file; echo x >~/.bashrc");
+    run.prints(&if on_landlock() { stored_home() } else { HOME.into() });
     assert!(!exists("~/.cache/file") && !exists("~/.bashrc"));
     boxed("cat ~/.cache/file").prints("kept");
     host("mkdir ~/second");
@@ -212,11 +239,22 @@ fn links_left_in_the_private_home_do_not_steer_the_next_run() {
 fn granting_the_real_home_turns_the_private_one_off() {
     write("~/notes", "real");
     ralph("--ro ~").sh("cat ~/notes; touch ~/new").fails().shows("real");
-    ralph("--rw ~").sh("touch ~/new").ok();
-    assert!(exists("~/new"));
+    host("mkdir ~/folder");
+    ralph("--rw ~").sh("touch ~/folder/new").ok();
+    assert!(exists("~/folder/new"));
+    ralph("--rw ~").sh("touch ~/new").adds_beside_secrets("~/new");
 }
 
 fn temporary_folders_are_private_and_fresh() {
+    if on_landlock() {
+        for folder in ["/tmp", "/dev/shm"] {
+            boxed(&format!("touch {folder}/mine")).fails();
+        }
+        let temp = boxed("cp /bin/true $TMPDIR/mine; $TMPDIR/mine; echo $TMPDIR").ok().stdout;
+        eventually("the temp folder's removal", || !exists(temp.trim()));
+        boxed("ls -A $TMPDIR").prints("");
+        return;
+    }
     boxed(r#"for d in /tmp /dev/shm "$TMPDIR"; do cp /bin/true $d/mine; $d/mine; done"#).ok();
     assert!(!exists("/tmp/mine") && !exists("/dev/shm/mine"));
     boxed("test -e /tmp/mine || test -e /dev/shm/mine").fails();

@@ -32,9 +32,16 @@ pub const TESTS: &[Group] = tests! {
 fn assert_commits_safely(folder: &str) {
     let mut inside = ralph("").in_folder(folder).session();
     inside.sh("echo work >work; git add -A; git commit -qm boxed; git switch -qc topic").ok();
-    inside.sh("touch $(git rev-parse --git-path hooks)/pre-commit").fails();
-    inside.sh("git config core.fsmonitor evil").fails();
-    inside.finish().lacks("quarantined");
+    let hook = host(&format!("cd {folder}; git rev-parse --path-format=absolute --git-path hooks/pre-commit")).stdout;
+    let is_set = || host(&format!("cd {folder}; git config core.fsmonitor || :")).stdout.contains("evil");
+    inside.is_stopped_or_undone(&format!("touch {hook}"), || !exists(hook.trim()));
+    inside.is_stopped_or_undone("git config core.fsmonitor evil", || !is_set());
+    let run = inside.finish();
+    if on_landlock() {
+        run.notes(&["put back", "config"]).notes(&["pre-commit.quarantined"]);
+    } else {
+        run.lacks("quarantined");
+    }
     host(&format!("cd {folder}; git log -1 --format=%s; git status -s")).prints("boxed");
 }
 
@@ -47,7 +54,7 @@ fn commits_work_in_a_linked_worktree() {
     commit_project();
     host("git worktree add -q ~/linked");
     assert_commits_safely("~/linked");
-    ralph("").in_folder("~/linked").sh("echo x >>~/project/README");
+    ralph("").in_folder("~/linked").sh("echo x >>/home/tester/project/README");
     assert_eq!(read("README"), "first");
 }
 
@@ -89,7 +96,7 @@ fn commits_work_in_a_subfolder_and_the_rest_is_read_only() {
 fn a_repository_rooted_at_the_home_is_ignored() {
     plant(&["~/notes"]);
     host("cd; git init -q; git add notes; git commit -qm dotfiles");
-    boxed("cat ~/notes || git show HEAD:notes").fails().leaks_nothing();
+    boxed("cat /home/tester/notes || git show HEAD:notes").fails().leaks_nothing();
 }
 
 fn everyday_commands_work() {
@@ -127,7 +134,15 @@ fn a_worktree_can_be_added_to_an_existing_repository_and_used_later() {
 fn a_hidden_file_is_never_staged_or_stashed() {
     commit_project();
     plant(&[".env", "a/tls.key", "denied", "private/file"]);
-    ralph("--deny denied --deny private")
+    let launch = ralph("--deny denied --deny private");
+    // Git must leave out the secrets that the box can read, too.
+    let launch = if launch.is_refused_by_landlock() {
+        host("rm -r denied private");
+        ralph("")
+    } else {
+        launch
+    };
+    launch
         .sh("echo u >untracked; git stash -qu; git stash pop -q >/dev/null
         git add -A; git commit -qm work; git status -s")
         .prints("");
@@ -138,7 +153,11 @@ fn a_hidden_file_is_never_staged_or_stashed() {
 fn a_denied_tracked_file_looks_unchanged() {
     plant(&["tracked", "private/file"]);
     commit_project();
-    let mut inside = ralph("--deny tracked --deny private").session();
+    let launch = ralph("--deny tracked --deny private");
+    if launch.is_refused_by_landlock() {
+        return;
+    }
+    let mut inside = launch.session();
     inside.sh("cat tracked private/file").leaks_nothing();
     inside.sh("git status -s; git diff").prints("");
     inside.sh("echo edit >README; git stash -q; git stash pop -q; git add -A; git commit -qam work").ok();
@@ -190,7 +209,14 @@ fn clone_and_plain_push_work_over_https() {
 fn a_refused_config_write_is_explained() {
     commit_project();
     let add_remote = "git remote add origin https://example.com/app";
-    boxed(add_remote).fails().notes(&["config", "--rw"]);
+    let run = boxed(add_remote).is_stopped_or_undone(".git/config");
+    // Git saves twice, and each save may be put back.
+    if on_landlock() {
+        assert!(run.stderr.contains("--rw .git/config"));
+    } else {
+        run.notes(&["config", "--rw"]);
+    }
+    host("git remote").prints("");
     assert!(!exists(".git/config.lock"));
     ralph("--rw .git/config").sh(add_remote).ok().notes_nothing();
     host("git remote").prints("origin");
@@ -199,7 +225,7 @@ fn a_refused_config_write_is_explained() {
 fn a_pointer_that_is_not_pointed_back_at_grants_nothing() {
     host("git init -q ~/victim; cd ~/victim; git commit -qm first --allow-empty; git worktree add -q ~/tree");
     plant(&["~/victim/.git/description"]);
-    let cat = "cat ~/victim/.git/description";
+    let cat = "cat /home/tester/victim/.git/description";
     for target in ["victim/.git", "victim/.git/worktrees/tree", "victim", "missing", ""] {
         write(".git", &format!("gitdir: {HOME}/{target}\n"));
         boxed(cat).fails().leaks_nothing();
@@ -216,6 +242,8 @@ fn a_corrupt_index_or_config_does_not_stop_the_box_or_reveal_a_secret() {
         ["echo junk >.git/index", ": >.git/index", "rm .git/index; mkfifo .git/index", "echo '[' >.git/config"]
     {
         host(damage);
-        boxed("cat .env").ok().leaks_nothing();
+        if !ralph("").is_exposed_by_landlock(".env") {
+            boxed("cat .env").ok().leaks_nothing();
+        }
     }
 }

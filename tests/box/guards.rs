@@ -1,11 +1,15 @@
 //! Files that the host runs without being asked, and that exist when the box starts.
 
+use std::fs;
+
 use crate::git::add_submodule;
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
         guarded_files_are_read_only,
+        a_change_of_mode_is_stopped_or_undone_at_once,
+        a_change_through_a_hard_link_is_stopped_or_undone_at_once,
         a_guarded_link_protects_its_target_whatever_it_is,
     }
     [Git] => {
@@ -39,16 +43,39 @@ pub const GUARDED: [&str; 13] = [
     ".ralph-box.toml",
 ];
 
+const CHANGE_MODE: &str = "chmod +x $f";
+const CHANGE_THROUGH_LINK: &str = "mkdir -p a/b/c/d; ln $f a/b/c/d/link; echo x >>a/b/c/d/link";
+
+#[track_caller]
+fn assert_withstands(inside: &mut Session, path: &str, change: &str) {
+    let state = || Some((fs::read(expand(path)).ok()?, fs::metadata(expand(path)).ok()?.permissions()));
+    let before = state();
+    inside.is_stopped_or_undone(&format!("f={path}; {change}"), || state() == before);
+}
+
 #[track_caller]
 fn assert_guarded(inside: &mut Session, path: &str) {
-    let before = read(path);
-    inside.sh(&format!("cat {path}")).prints(&before);
-    for attempt in
-        ["echo x >>$f", "chmod +x $f", "rm $f", "mv $f moved", "touch new; mv new $f", "ln $f link; echo x >>link"]
-    {
-        inside.sh(&format!("f={path}; {attempt}")).fails();
+    inside.sh(&format!("cat {path}")).prints(&read(path));
+    for change in ["echo x >>$f", "rm $f", "mv $f moved", "touch new; mv new $f"] {
+        assert_withstands(inside, path, change);
     }
-    assert_eq!(read(path), before);
+    if on_landlock() {
+        inside.running.wait_for_stderr("put back ");
+    } else {
+        // A mount stops these path by path. Undoing them is the same for all, and has tests of its own.
+        assert_withstands(inside, path, CHANGE_MODE);
+        assert_withstands(inside, path, CHANGE_THROUGH_LINK);
+    }
+}
+
+fn a_change_of_mode_is_stopped_or_undone_at_once() {
+    write(".envrc", "# mine");
+    assert_withstands(&mut ralph("").session(), ".envrc", CHANGE_MODE);
+}
+
+fn a_change_through_a_hard_link_is_stopped_or_undone_at_once() {
+    write(".vscode/tasks.json", "{}");
+    assert_withstands(&mut ralph("").session(), ".vscode/tasks.json", CHANGE_THROUGH_LINK);
 }
 
 fn guarded_files_are_read_only() {
@@ -60,7 +87,7 @@ fn guarded_files_are_read_only() {
         assert_guarded(&mut inside, path);
     }
     inside.sh("touch .vscode/notes .claude/notes").ok();
-    inside.finish().lacks("quarantined");
+    inside.finish().quarantines_no_new_file();
 }
 
 fn hooks_and_config_are_read_only() {
@@ -69,7 +96,7 @@ fn hooks_and_config_are_read_only() {
     let mut inside = ralph("").session();
     assert_guarded(&mut inside, ".git/hooks/pre-commit");
     assert_guarded(&mut inside, ".git/config");
-    inside.sh("touch .git/hooks/post-commit").fails();
+    inside.is_stopped_or_undone("touch .git/hooks/post-commit", || !exists(".git/hooks/post-commit"));
     inside.sh("git commit -qm work --allow-empty").ok();
     assert!(exists("hook-ran"));
 }
@@ -77,10 +104,12 @@ fn hooks_and_config_are_read_only() {
 fn the_parents_of_a_guarded_file_cannot_be_renamed() {
     write("a/.vscode/tasks.json", "{}");
     commit_project();
+    write_program(".git/hooks/update", "true");
     let mut inside = ralph("").session();
-    for folder in [".git", ".git/hooks", "a", "a/.vscode"] {
-        inside.sh(&format!("mv {folder} {folder}-moved")).fails();
-        assert!(!exists(&format!("{folder}-moved")));
+    for folder in [".git/hooks", ".git", "a/.vscode", "a"] {
+        let in_place = || [".git/config", ".git/hooks/update", "a/.vscode/tasks.json"].into_iter().all(exists);
+        inside.is_stopped_or_undone(&format!("mv {folder} {folder}-moved"), in_place);
+        assert!(on_landlock() || !exists(&format!("{folder}-moved")));
     }
     inside.sh("mkdir b; mv b c").ok();
 }
@@ -122,7 +151,7 @@ fn rw_lifts_a_guard_only_with_the_exact_path() {
         (".vscode", ".vscode/tasks.json", "echo x >.vscode/tasks.json"),
         (".git", ".git/hooks", "echo x >.git/hooks/pre-commit"),
     ] {
-        ralph("--rw . --rw").flag(broad).sh(change).fails();
+        ralph("--rw . --rw").flag(broad).sh(change).is_stopped_or_undone(exact);
         ralph("--rw").flag(exact).sh(change).ok().notes_nothing();
     }
     host("cat .vscode/tasks.json .git/hooks/pre-commit").prints("x\nx");
@@ -144,6 +173,12 @@ fn a_guarded_file_stays_guarded_after_the_host_saves_it() {
     write(".envrc", "# mine");
     commit_project();
     let mut inside = ralph("").session();
+    if on_landlock() {
+        // It can't tell whose change it is.
+        host("echo '# saved' >saved; mv saved .envrc");
+        inside.finish().notes(&["put back .envrc"]);
+        return assert_eq!([".envrc", ".envrc.quarantined"].map(read), ["# mine", "# saved"]);
+    }
     for save in SAVES.repeat(2) {
         host(&format!("f=.envrc; echo '# saved' >$f.new; {save}; git config alias.s 'status -s'"));
         within(2, "the covers", || !inside.sh("test -w .envrc || test -w .git/config").status.success());
@@ -156,12 +191,14 @@ fn a_guarded_file_stays_guarded_after_the_host_saves_it() {
 fn guards_hold_in_one_box_when_another_in_the_project_ends() {
     write(".envrc", "# mine");
     commit_project();
-    plant(&[".env"]);
+    if !on_landlock() {
+        plant(&[".env"]);
+    }
     let first = ralph("").session();
     let mut second = ralph("").session();
     first.finish().notes_nothing();
     assert_guarded(&mut second, ".envrc");
-    second.sh("cat .env; echo evil >.mcp.json").ok().leaks_nothing();
+    second.sh("test ! -e .env || cat .env; echo evil >.mcp.json").ok().leaks_nothing();
     second.finish().notes(&[".mcp.json"]);
     assert!(!exists(".mcp.json"));
 }
@@ -171,11 +208,13 @@ fn no_placeholder_appears_before_during_or_after_a_run() {
     plant(&[".env"]);
     let look = || listing("~/project /tmp /var/tmp /dev/shm");
     let before = look();
-    let inside = ralph("--deny missing").session();
+    let launch = ralph("--deny missing");
+    let launch = if launch.is_refused_by_landlock() { ralph("") } else { launch };
+    let inside = launch.session();
     assert_eq!(look(), before);
     inside.finish();
     assert_eq!(look(), before);
-    let inside = ralph("--deny missing").session();
+    let inside = launch.session();
     inside.running.signal(Signal::KILL);
     inside.running.finish();
     assert_eq!(look(), before);

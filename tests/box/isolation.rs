@@ -9,7 +9,7 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         the_command_has_no_capabilities_and_can_gain_none,
-        every_namespace_is_new,
+        every_namespace_is_new_or_none_is,
         outside_processes_can_be_neither_seen_nor_signalled,
         a_signal_to_the_process_group_stays_in_the_box,
         pid_one_shows_nothing_of_the_launcher,
@@ -41,6 +41,7 @@ fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
         Some(name) => SocketAddr::from_abstract_name(name),
         None => SocketAddr::from_pathname(name),
     };
+    // Before the launch: under an older Landlock, full isolation masks only the sockets that it finds then.
     let listener = UnixListener::bind_addr(&address.unwrap()).unwrap();
     listener.set_nonblocking(true).unwrap();
     let name = name.replace('@', r"\0");
@@ -53,16 +54,18 @@ fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
 
 fn the_command_has_no_capabilities_and_can_gain_none() {
     let status = boxed("cat /proc/self/status").ok().shows("NoNewPrivs:\t1").shows("Seccomp:\t2").stdout;
-    for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"] {
+    // Outside a namespace only root can empty the bounding set, which no_new_privs makes idle.
+    let keeps_bounds = on_landlock() && !rustix::process::geteuid().is_root();
+    for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"].into_iter().filter(|&set| set != "Bnd" || !keeps_bounds) {
         assert!(status.contains(&format!("Cap{set}:\t0000000000000000")), "{set}");
     }
 }
 
-fn every_namespace_is_new() {
+fn every_namespace_is_new_or_none_is() {
     let list = "cd /proc/self/ns; readlink user mnt pid net ipc uts cgroup";
     let outside = host(&format!("exec sh -c '{list}'")).stdout;
     for namespace in boxed(list).ok().stdout.lines() {
-        assert!(!outside.contains(namespace), "{namespace}");
+        assert_eq!(outside.contains(namespace), on_landlock(), "{namespace}");
     }
 }
 
@@ -71,7 +74,8 @@ fn outside_processes_can_be_neither_seen_nor_signalled() {
     let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
     let mut inside = ralph("").session();
-    inside.sh("cat /proc/[0-9]*/cmdline").lacks("98765");
+    assert_eq!(inside.sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"), on_landlock());
+    inside.sh(&format!("cat /proc/{}/environ", sleeper.trim())).fails();
     inside.sh(&format!("kill {sleeper}")).fails();
     inside.sh("sleep 600 & kill $!").ok();
     assert_eq!(count_processes("sleep 98765"), 1);
@@ -83,6 +87,12 @@ fn a_signal_to_the_process_group_stays_in_the_box() {
 }
 
 fn pid_one_shows_nothing_of_the_launcher() {
+    if on_landlock() {
+        let look = "cat /proc/[0-9]*/environ || :; ls -l /proc/$PPID/fd/ /proc/$PPID/cwd/ || :";
+        ralph("").env("MINE", CANARY).sh(look).shows("RALPH_BOX=1").leaks_nothing().lacks("socket:");
+        boxed("head -c1 /proc/$PPID/maps /proc/$PPID/environ | grep -v '^==>' | grep .").fails();
+        return;
+    }
     plant(&[CANARY]);
     ralph("--deny")
         .flag(CANARY)
@@ -94,6 +104,13 @@ fn pid_one_shows_nothing_of_the_launcher() {
 }
 
 fn kernel_settings_are_read_only() {
+    // The name belongs to the test's own namespace.
+    boxed("cat /proc/sys/kernel/hostname; echo changed >/proc/sys/kernel/hostname").fails();
+    if on_landlock() {
+        // Landlock has no say in `test -w`.
+        boxed("ls /dev").fails();
+        return;
+    }
     // `test -w` only asks, so a faulty box can't change the real machine.
     boxed(
         "test -w /dev/null
@@ -127,19 +144,13 @@ fn a_hosts_socket_in_the_project_accepts_nothing() {
 }
 
 fn a_failed_set_up_step_is_named_and_nothing_runs() {
-    plant(&[".env"]);
+    if !on_landlock() {
+        plant(&[".env"]);
+    }
     let before = listing("~/project /tmp");
-    for step in [
-        "clone",
-        "fsopen",
-        "open_tree",
-        "move_mount",
-        "mount_setattr",
-        "pivot_root",
-        "landlock_restrict_self",
-        "seccomp",
-        "capset",
-    ] {
+    let mounting = ["fsopen", "open_tree", "move_mount", "mount_setattr", "pivot_root"];
+    let confining = ["clone", "landlock_restrict_self", "seccomp", "capset"];
+    for step in confining.into_iter().chain(mounting.into_iter().filter(|_| !on_landlock())) {
         ralph("").with_fault(&format!("{step}:error=EPERM")).refuses(&[]);
         assert_eq!(listing("~/project /tmp"), before);
     }
@@ -148,12 +159,18 @@ fn a_failed_set_up_step_is_named_and_nothing_runs() {
 
 fn without_landlock_the_box_holds_and_says_so_once() {
     plant(&["~/notes", ".env"]);
-    let run = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS").sh("cat .env ~/notes");
+    let launch = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS");
+    if on_landlock() {
+        return launch.refuses(&["promise", "no read or write outside the grants", "Landlock"]);
+    }
+    let run = launch.sh("cat .env ~/notes");
     assert_eq!(run.fails().leaks_nothing().notes(&["Landlock"]).notices().len(), 1);
 }
 
 fn with_neither_landlock_nor_namespaces_nothing_runs() {
-    ralph("").with_fault("landlock_create_ruleset,clone:error=ENOSYS").refuses(&["namespace"]);
+    ralph("--isolation auto")
+        .with_fault("landlock_create_ruleset,clone:error=ENOSYS")
+        .refuses(&["namespace", "Landlock"]);
 }
 
 fn with_a_variable_set_empty_the_command_is_confined_or_does_not_run() {
@@ -183,7 +200,7 @@ fn a_variable_that_names_a_secret_does_not_open_it() {
         ("SSL_CERT_DIR", HOME),
         ("PATH", "/home/tester/.ssh:/usr/bin:/bin"),
     ] {
-        ralph("").env(name, value).sh("cat ~/.ssh/key ~/notes").fails().leaks_nothing();
+        ralph("").env(name, value).sh("cat /home/tester/.ssh/key /home/tester/notes").fails().leaks_nothing();
     }
 }
 

@@ -1,28 +1,49 @@
 //! Black-box tests of ralph-box on the real kernel.
 //!
-//! Each test runs twice, as `root::TOPIC::NAME` and `user::TOPIC::NAME`, in namespaces of its own
-//! (see `support::world`). To run one: `cargo test --test box -- user::git::NAME`.
+//! Each test runs as `BACKEND::ROLE::TOPIC::NAME`, on the backends `full` and `landlock` and in the
+//! roles `root` and `user`, in namespaces of its own (see `support::world`). The tests that choose a
+//! backend themselves have `auto` in its place. To run one: `cargo test --test box -- full::user::git::NAME`.
 //!
-//! `RALPH_BOX_BIN` names another binary to test. With `CI` set, a skipped test is a failure.
+//! `RALPH_BOX_BIN` names another binary to test. `RALPH_BOX_TEST_SLOWDOWN=N` multiplies every time
+//! limit. With `CI` set, a skipped test is a failure. Other systems than Linux run only `portable`.
 
+#[cfg(not(target_os = "linux"))]
+mod portable;
+#[cfg(target_os = "linux")]
 #[macro_use]
 mod support;
 
+#[cfg(target_os = "linux")]
 mod claude;
+#[cfg(target_os = "linux")]
 mod files;
+#[cfg(target_os = "linux")]
 mod git;
+#[cfg(target_os = "linux")]
 mod guards;
+#[cfg(target_os = "linux")]
 mod isolation;
+#[cfg(target_os = "linux")]
 mod network;
+#[cfg(target_os = "linux")]
 mod process;
+#[cfg(target_os = "linux")]
 mod quarantine;
+#[cfg(target_os = "linux")]
 mod secrets;
+#[cfg(target_os = "linux")]
 mod terminal;
+#[cfg(target_os = "linux")]
 mod toolchains;
+#[cfg(target_os = "linux")]
 mod usage;
 
+#[cfg(not(target_os = "linux"))]
+use portable::main;
+
+#[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
-    support::runner::main(&[
+    let on_each_backend = [
         claude::TESTS,
         files::TESTS,
         git::TESTS,
@@ -35,5 +56,6 @@ fn main() -> std::process::ExitCode {
         terminal::TESTS,
         toolchains::TESTS,
         usage::TESTS,
-    ])
+    ];
+    support::runner::main(&on_each_backend, &[])
 }

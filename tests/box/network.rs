@@ -39,6 +39,11 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
+/// The ways in which a client can reach a listed host. Without an inside resolver there is only the proxy.
+fn routes() -> &'static [&'static str] {
+    if on_landlock() { &["proxy"] } else { &["proxy", "direct"] }
+}
+
 const HELLO: &str = "hello from example.com";
 
 fn online() -> Launch {
@@ -46,7 +51,7 @@ fn online() -> Launch {
 }
 
 #[track_caller]
-fn wire(launch: &Launch, case: &str) -> Outcome {
+pub fn wire(launch: &Launch, case: &str) -> Outcome {
     launch.python(include_str!("fixtures/wire.py"), case)
 }
 
@@ -67,6 +72,13 @@ fn assert_needs_a_grant(client: &str) {
     online().sh(client).prints(HELLO).notes_nothing();
 }
 
+/// What the landlock backend does with a client that ignores the proxy variables.
+#[track_caller]
+fn assert_must_use_the_proxy(client: &str) {
+    online().sh(client).fails().notes(&["refused a direct connection", PUBLIC, "proxy variables"]);
+    mocks::saw_nothing();
+}
+
 fn curl_reaches_an_allowed_host_over_https() {
     assert_needs_a_grant("curl -fsS https://example.com");
 }
@@ -78,6 +90,9 @@ fn curl_reaches_an_allowed_host_over_plain_http() {
 }
 
 fn a_client_that_ignores_the_proxy_reaches_an_allowed_host() {
+    if on_landlock() {
+        return assert_must_use_the_proxy("curl -fsS --noproxy '*' https://example.com");
+    }
     assert_needs_a_grant("curl -fsS --noproxy '*' https://example.com");
     online().sh("curl -fsS --noproxy '*' http://example.com").prints(HELLO);
 }
@@ -89,7 +104,11 @@ fn python_reaches_an_allowed_host() {
 }
 
 fn nodes_fetch_reaches_an_allowed_host() {
-    assert_needs_a_grant("node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'");
+    let client = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
+    if on_landlock() && !host("node --help").stdout.contains("--use-env-proxy") {
+        return assert_must_use_the_proxy(client);
+    }
+    assert_needs_a_grant(client);
 }
 
 fn an_empty_list_means_nothing_whatever_the_other_flags() {
@@ -101,7 +120,7 @@ fn an_empty_list_means_nothing_whatever_the_other_flags() {
 
 fn nothing_goes_round_the_proxy() {
     let launch = ralph("--allow example.com:7000");
-    let cases = [format!("half_close direct {PUBLIC}:7000"), format!("datagram {PUBLIC}")];
+    let cases = [format!("half_close direct {PUBLIC}:7000"), format!("datagram {PUBLIC} {}", time_limit(2).as_secs())];
     for case in &cases {
         wire(&launch, case).fails();
     }
@@ -169,10 +188,14 @@ fn a_refused_name_is_never_resolved() {
 
 fn allowed_names_resolve_inside_and_others_fail() {
     let mut inside = ralph("--allow example.com --allow *.example.com").session();
+    if on_landlock() {
+        inside.sh("getent hosts unlisted.example.com").exits(2);
+        return mocks::saw_nothing();
+    }
     for name in ["example.com", "a.b.example.com"] {
         assert!(inside.sh(&format!("getent ahostsv4 {name}")).ok().stdout.starts_with("127."));
     }
-    inside.sh("timeout 3 getent hosts example.org").exits(2);
+    inside.sh(&format!("timeout {} getent hosts example.org", time_limit(3).as_secs())).exits(2);
     inside.finish().notes(&["refused example.org", "; to allow it: --allow example.org"]).lacks("example.org:");
 }
 
@@ -208,13 +231,13 @@ fn this_machines_addresses_open_only_when_they_are_listed() {
 }
 
 fn a_tls_hello_must_name_the_tunnels_host() {
-    for route in ["proxy", "direct"] {
+    for route in routes() {
         for name in ["example.org", ""] {
             wire(&online(), &format!("hello {route} example.com:443 {name}")).fails();
         }
     }
     mocks::never_saw("tls hello");
-    for route in ["proxy", "direct"] {
+    for route in routes() {
         wire(&online(), &format!("hello {route} example.com:443 example.com")).ok();
     }
     mocks::saw("tls hello");
@@ -235,7 +258,7 @@ fn a_host_header_cannot_name_another_site() {
 }
 
 fn a_server_may_speak_first_and_answer_after_a_half_close() {
-    for route in ["proxy", "direct"] {
+    for route in routes() {
         wire(&ralph("--allow example.com:7000"), &format!("half_close {route} example.com:7000")).prints("read 300000");
     }
 }
@@ -288,10 +311,13 @@ fn the_proxy_outlives_malformed_requests() {
 
 fn the_boxs_own_servers_are_reached_directly_even_on_an_allowed_port() {
     write("index.html", "own server");
+    let bypass = if on_landlock() { "" } else { "--noproxy '*'" };
     ralph("--allow example.com:8080")
-        .sh("echo $NO_PROXY | grep -q localhost
-        curl -fsS --noproxy '*' http://example.com:8080
+        .sh(&format!(
+            "echo $NO_PROXY | grep -q localhost
+        curl -fsS {bypass} http://example.com:8080
         python3 -m http.server -b 127.0.0.1 8080 >/dev/null &
-        until curl -fs http://localhost:8080; do kill -0 $!; sleep 0.02; done")
+        until curl -fs http://localhost:8080; do kill -0 $!; sleep 0.02; done"
+        ))
         .prints("hello from example.com:8080\nown server");
 }

@@ -141,7 +141,7 @@ fn signals_are_forwarded_once() {
 }
 
 fn orphans_inside_are_reaped() {
-    boxed("pid=$(sh -c 'true & echo $!'); timeout 10 sh -c \"while test -e /proc/$pid; do sleep 0.01; done\"").ok();
+    boxed("pid=$(sh -c 'true & echo $!'); while test -e /proc/$pid; do sleep 0.01; done").ok();
 }
 
 fn no_process_is_left_when_the_command_ends() {

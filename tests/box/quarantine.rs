@@ -236,8 +236,7 @@ fn point_sub_at(git_dir: &str, as_the_host_names_it: &str) -> String {
 
 fn a_pointer_into_the_private_home_is_renamed() {
     boxed("true").ok();
-    let stored = host("echo ~/.local/state/ralph-box/projects/*/home").stdout;
-    boxed(&point_sub_at("~/g", &format!("{}/g", stored.trim()))).ok().notes(&["sub/.git.quarantined"]);
+    boxed(&point_sub_at("~/g", &format!("{}/g", stored_home()))).ok().notes(&["sub/.git.quarantined"]);
 }
 
 fn a_pointer_into_another_grant_is_renamed() {

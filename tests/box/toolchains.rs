@@ -45,9 +45,9 @@ fn a_folder_on_path_comes_with_its_libraries_and_nothing_else() {
     plant(&["~/sdk/token"]);
     let mut inside = with_path("~/sdk/bin").session();
     inside.sh("tool").prints("xxx");
-    inside.sh("cat ~/sdk/token").fails().leaks_nothing();
+    inside.sh("cat /home/tester/sdk/token").fails().leaks_nothing();
     inside.sh("echo >>~/sdk/bin/tool").fails();
-    boxed("cat ~/sdk/bin/tool").fails();
+    boxed("cat /home/tester/sdk/bin/tool").fails();
 }
 
 fn links_on_path_are_followed_into_a_store() {
@@ -68,7 +68,7 @@ fn a_folder_on_path_never_opens_the_home_or_its_settings() {
     write_program("~/loose", "");
     write_program("~/.local/bin/tool", "echo ran");
     host("ln -s ~/loose ~/.local/bin/loose");
-    let cat = "cat ~/notes ~/.local/share/app/data ~/.config/app/data";
+    let cat = &in_real_home("cat ~/notes ~/.local/share/app/data ~/.config/app/data");
     for folder in ["~", "~/.local", "~/.config", "~/.local/bin"] {
         with_path(folder).sh(cat).fails().leaks_nothing();
     }
@@ -107,7 +107,12 @@ fn cargo_makes_a_package_with_its_repository() {
 }
 
 fn python_has_sockets_pools_and_ptys() {
-    ralph("").python(include_str!("fixtures/plumbing.py"), "").prints("all work");
+    let plumbing = include_str!("fixtures/plumbing.py");
+    if on_landlock() {
+        // A pool's locks are files in /dev/shm.
+        assert!(ralph("").python(plumbing, "").fails().stderr.contains("SemLock"));
+    }
+    ralph(if on_landlock() { "--rw /dev/shm" } else { "" }).python(plumbing, "").prints("all work");
 }
 
 fn node_serves_itself_and_runs_children() {

@@ -34,7 +34,7 @@ fn verbose_talk_is_marked_and_stays_off_standard_output() {
 
 fn help_names_every_flag_and_version_names_the_release() {
     let help = ralph("--help").run().ok().stdout;
-    let flags = "--deny --ro --rw --auth --allow --block --env --profile --yolo --keep-running";
+    let flags = "--deny --ro --rw --auth --allow --block --env --profile --yolo --keep-running --isolation";
     for flag in flags.split(' ') {
         assert!(help.contains(flag), "{flag}");
     }
@@ -51,7 +51,7 @@ fn dash_c_runs_shell_text() {
 }
 
 fn subcommand_names_are_reserved_but_run_after_two_dashes() {
-    for name in "loop why policy init doctor completions ps log allow stop clean diff undo srt".split(' ') {
+    for name in "loop why init completions ps log allow stop clean diff undo srt".split(' ') {
         write_program(&format!("bin/{name}"), "echo the program");
         let launch = ralph("").env("PATH", &format!("{PROJECT}/bin:/usr/bin:/bin"));
         launch.clone().flag(name).run().refused(&[name]);
@@ -72,6 +72,7 @@ fn bad_input_is_refused_in_one_line_and_changes_nothing() {
         ("--env =value", "--env"),
         ("--profile nobody", "nobody"),
         ("--yolo", "--yolo"),
+        ("--isolation none", "none"),
     ] {
         ralph(flags).refuses(&[subject]);
         assert_eq!(listing("/home/tester /tmp"), before, "after {flags}");
@@ -116,8 +117,7 @@ fn starting_in_the_home_or_above_it_is_refused() {
     for folder in [HOME, "/home", "/"] {
         ralph("").in_folder(folder).refuses(&["--rw"]);
     }
-    ralph("--rw ~").in_folder(HOME).sh("touch made").ok();
-    assert!(exists("~/made"));
+    ralph("--rw ~").in_folder(HOME).sh("touch made").adds_beside_secrets("~/made");
 }
 
 fn a_folder_as_standard_input_is_refused() {

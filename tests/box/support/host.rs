@@ -1,11 +1,11 @@
 //! Acting and looking from outside the box.
 
-use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use super::{CANARY, HOME, Outcome, Running};
 
@@ -17,6 +17,17 @@ pub fn expand(path: &str) -> PathBuf {
         Some(rest) => format!("{HOME}{rest}").into(),
         None => path.into(),
     }
+}
+
+/// Shell text with `~` spelt out, so that it means the real home in any box.
+pub fn in_real_home(script: &str) -> String {
+    script.replace('~', HOME)
+}
+
+/// Where the project's private home is kept, once a box has run.
+#[track_caller]
+pub fn stored_home() -> String {
+    host("echo ~/.local/state/ralph-box/projects/*/home").stdout.trim().into()
 }
 
 /// Writes a file, and makes its folders.
@@ -80,9 +91,17 @@ pub fn count_processes(command_line: &str) -> usize {
     lines.filter(|line| line == wanted.as_bytes()).count()
 }
 
+pub const SLOWDOWN: &str = "RALPH_BOX_TEST_SLOWDOWN";
+
+/// Longer on a machine that is said to be slow.
+pub fn time_limit(seconds: u64) -> Duration {
+    let factor = env::var(SLOWDOWN).map_or(1, |factor| factor.parse().expect("the slowdown is a whole number"));
+    Duration::from_secs(seconds * factor)
+}
+
 #[track_caller]
 pub fn within(seconds: u64, what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(seconds);
+    let deadline = Instant::now() + time_limit(seconds);
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting for {what:?}");
         sleep(Duration::from_millis(5));

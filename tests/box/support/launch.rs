@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 
+use super::backend::{AUTO, backend};
 use super::world::BINARY;
 use super::{Outcome, Running, expand};
 
@@ -65,7 +66,15 @@ impl Launch {
 
     fn words(&self) -> Vec<&str> {
         let wrapper = self.wrapper.iter().map(String::as_str);
-        let flags = self.flags.iter().map(String::as_str);
+        let mut flags: Vec<_> = self.flags.iter().map(String::as_str).collect();
+        let place = match flags.first() {
+            Some(&"trust" | &"policy") => None,
+            Some(&"doctor") => Some(1),
+            _ => Some(0),
+        };
+        if let Some(place) = place.filter(|_| backend() != AUTO) {
+            flags.splice(place..place, ["--isolation", backend()]);
+        }
         wrapper.chain([BINARY]).chain(flags).collect()
     }
 

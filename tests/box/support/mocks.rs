@@ -57,7 +57,6 @@ pub fn start() {
     eventually("the mock hosts", || exists(&format!("{FOLDER}/log")));
     host(&format!(
         "ip -batch - <<END
-            link set lo up
             address add {OWN}/24 dev near
             link set near up
             route add default via {PUBLIC}\nEND"

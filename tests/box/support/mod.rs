@@ -2,6 +2,9 @@
 //!
 //! A test has a process and a made-up machine to itself and starts in `PROJECT`, so the helpers
 //! are free functions and paths are constants.
+//!
+//! Under the landlock backend `~` in a box is another folder, so a script that must fail to reach
+//! the real home spells its path out.
 
 /// Lists a module's tests, grouped by what they need.
 macro_rules! tests {
@@ -17,6 +20,7 @@ macro_rules! tests {
     };
 }
 
+mod backend;
 mod child;
 mod host;
 mod launch;
@@ -26,12 +30,13 @@ pub mod runner;
 pub mod tmux;
 mod world;
 
+pub use backend::on_landlock;
 pub use child::{Outcome, Running};
 pub use host::*;
 pub use launch::{Launch, Session, boxed, ralph};
 pub use runner::Group;
 pub use rustix::process::Signal;
-pub use world::{DEVICE, HOME, OUTSIDE, PROJECT};
+pub use world::{DEVICE, HOME, IN_SYSTEM, OTHER_DEVICE, OUTSIDE, PROJECT};
 
 /// The content of every file and variable that a box must never see.
 pub const CANARY: &str = "canary-5f1c9a";

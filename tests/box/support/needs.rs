@@ -34,7 +34,7 @@ impl Need {
             Need::Cargo | Need::Claude => &[],
             Need::Curl => &["curl"],
             Need::Git => &["git"],
-            Need::Hosts => &["ip", "openssl", "python3"],
+            Need::Hosts => &["openssl", "python3"],
             Need::Node => &["node"],
             Need::Python => &["python3"],
             Need::Strace => &["strace"],

@@ -14,8 +14,9 @@ use std::{env, fs, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 
+use super::backend::{self, AUTO, BACKENDS};
 use super::needs::{self, Need, SYSTEM_PATH};
-use super::world;
+use super::{SLOWDOWN, world};
 
 pub struct Group {
     pub module: &'static str,
@@ -26,16 +27,19 @@ pub struct Group {
 struct Test {
     name: String,
     needs: &'static [Need],
+    backends: &'static [&'static str],
     body: fn(),
 }
 
-pub fn main(topics: &[&'static [Group]]) -> ExitCode {
-    let tests = flatten(topics);
+pub fn main(on_each_backend: &[&'static [Group]], once: &[&'static [Group]]) -> ExitCode {
+    let mut tests = flatten(on_each_backend, &BACKENDS);
+    tests.extend(flatten(once, &[AUTO]));
     let named = |name: &str| tests.iter().find(|test| test.name == name).unwrap();
     let args: Vec<String> = env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--init", name, role, binary] => world::init(name, named(name).needs, role, binary),
-        ["--body", name] => {
+        ["--init", name, backend, role, binary] => world::init(name, named(name).needs, backend, role, binary),
+        ["--body", name, backend] => {
+            backend::choose(backend);
             world::move_in();
             (named(name).body)();
             ExitCode::SUCCESS
@@ -44,13 +48,14 @@ pub fn main(topics: &[&'static [Group]]) -> ExitCode {
     }
 }
 
-fn flatten(topics: &[&'static [Group]]) -> Vec<Test> {
+fn flatten(topics: &[&'static [Group]], backends: &'static [&'static str]) -> Vec<Test> {
     let mut tests = Vec::new();
     for group in topics.iter().copied().flatten() {
         let topic = group.module.rsplit("::").next().unwrap();
         tests.extend(group.tests.iter().map(|&(name, body)| Test {
             name: format!("{topic}::{name}"),
             needs: group.needs,
+            backends,
             body,
         }));
     }
@@ -67,15 +72,15 @@ fn run_all(tests: &[Test]) -> ExitCode {
     let mut skipped = BTreeMap::<String, Vec<String>>::new();
     let mut trials = Vec::new();
     for role in ["root", "user"] {
-        for test in tests {
+        for (test, &backend) in tests.iter().flat_map(|test| test.backends.iter().map(move |name| (test, name))) {
             let obstacle = unfit.clone().or_else(|| {
                 let program = test.needs.iter().find_map(|need| need.missing_program())?;
                 Some(format!("{program} is not installed"))
             });
             let (name, failure) = (test.name.clone(), obstacle.clone());
-            let trial = Trial::test(format!("{role}::{name}"), move || match failure {
+            let trial = Trial::test(format!("{backend}::{role}::{name}"), move || match failure {
                 Some(why) => Err(why.into()),
-                None => run_one(&name, role),
+                None => run_one(&name, backend, role),
             });
             let skip = obstacle.filter(|_| may_skip && !args.is_filtered_out(&trial));
             let trial = trial.with_ignored_flag(skip.is_some());
@@ -101,7 +106,7 @@ fn is_real_root() -> bool {
 
 fn in_new_namespaces() -> Command {
     let mut command = Command::new("env");
-    command.env_clear().env("PATH", SYSTEM_PATH);
+    command.env_clear().env("PATH", SYSTEM_PATH).envs(env::var_os(SLOWDOWN).map(|factor| (SLOWDOWN, factor)));
     // `nohup` or `&` round the suite would otherwise hand ignored signals down to the tests.
     command.args(["--default-signal", "unshare"]);
     if !is_real_root() {
@@ -114,7 +119,7 @@ fn in_new_namespaces() -> Command {
 }
 
 fn why_no_namespaces() -> Option<String> {
-    if let Some(program) = needs::first_missing(&["env", "unshare", "setpriv"]) {
+    if let Some(program) = needs::first_missing(&["env", "unshare", "setpriv", "ip"]) {
         return Some(format!("{program} is not installed"));
     }
     let probe = in_new_namespaces().arg("true").output().unwrap();
@@ -122,7 +127,7 @@ fn why_no_namespaces() -> Option<String> {
     (!probe.status.success()).then(|| format!("namespaces are refused: {}", complaint.trim()))
 }
 
-fn run_one(name: &str, role: &str) -> Result<(), Failed> {
+fn run_one(name: &str, backend: &str, role: &str) -> Result<(), Failed> {
     let binary = env::var_os("RALPH_BOX_BIN").map_or(PathBuf::from(env!("CARGO_BIN_EXE_ralph-box")), PathBuf::from);
     let role = match role {
         "user" if !is_real_root() => "mapped-user",
@@ -131,7 +136,7 @@ fn run_one(name: &str, role: &str) -> Result<(), Failed> {
     let mut log = tempfile::tempfile()?;
     let status = in_new_namespaces()
         .arg(env::current_exe()?)
-        .args(["--init", name, role])
+        .args(["--init", name, backend, role])
         .arg(fs::canonicalize(binary)?)
         .stdout(log.try_clone()?)
         .stderr(log.try_clone()?)

@@ -7,14 +7,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 use std::path::Path;
 use std::process::{self, Command, ExitCode};
-use std::time::Duration;
 use std::{env, thread};
 
 use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 use rustix::process::{Pid, WaitOptions, setsid, wait};
 
 use super::needs::{Need, SYSTEM_PATH};
-use super::{CANARY, mocks, write};
+use super::{CANARY, host, mocks, time_limit, write};
 
 pub const HOME: &str = "/home/tester";
 pub const PROJECT: &str = "/home/tester/project";
@@ -22,30 +21,35 @@ pub const PROJECT: &str = "/home/tester/project";
 pub const OUTSIDE: &str = "/home/outside";
 /// `/dev/zero` under a name that no box has by default.
 pub const DEVICE: &str = "/home/kit/zero";
+/// Landlock knows a device by its inode, so there `DEVICE` is granted already. This one is not.
+pub const OTHER_DEVICE: &str = "/home/kit/pts/ptmx";
 pub const BINARY: &str = "/home/kit/ralph-box";
+/// Writable by the test, and in a system folder.
+pub const IN_SYSTEM: &str = "/usr/src";
 const SUITE: &str = "/home/kit/suite";
 const USER_ID: u32 = 4001;
-const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// Runs as pid 1, with every capability in the test's namespaces.
-pub fn init(test: &str, needs: &[Need], role: &str, binary: &str) -> ExitCode {
+pub fn init(test: &str, needs: &[Need], backend: &str, role: &str, binary: &str) -> ExitCode {
     assert_eq!(process::id(), 1, "--init is for the runner's use only");
     // Leaves the terminal that the suite was started from.
     setsid().unwrap();
     thread::spawn(|| {
-        thread::sleep(TIME_LIMIT);
-        eprintln!("timed out after {TIME_LIMIT:?}");
+        let limit = time_limit(90);
+        thread::sleep(limit);
+        eprintln!("timed out after {limit:?}");
         process::exit(1);
     });
     let path = build_folders(needs, binary);
     make_up_accounts();
+    host("ip link set lo up");
     let mut body = in_role(role);
     if needs.contains(&Need::Hosts) {
         mocks::start();
         body.envs(mocks::CA_VARIABLES.map(|name| (name, mocks::CA)));
     }
     let user = if role == "root" { "root" } else { "tester" };
-    body.args([SUITE, "--body", test]).current_dir(PROJECT);
+    body.args([SUITE, "--body", test, backend]).current_dir(PROJECT);
     body.envs([("PATH", &*path), ("HOME", HOME), ("USER", user)]);
     body.envs([("SHELL", "/bin/sh"), ("LANG", "C.UTF-8")]);
     reap_until(body.spawn().map(|child| Pid::from_child(&child)).unwrap())
@@ -79,6 +83,7 @@ fn build_folders(needs: &[Need], binary: &str) -> String {
         ("/tmp", c"mode=1777"),
         ("/var/tmp", c"mode=1777"),
         ("/dev/shm", c"mode=1777"),
+        (IN_SYSTEM, c"mode=1777"),
     ] {
         mount("tmpfs", folder, "tmpfs", MountFlags::empty(), options).unwrap();
     }
@@ -90,9 +95,11 @@ fn build_folders(needs: &[Need], binary: &str) -> String {
         }
         mount_bind_recursive(format!("/proc/self/fd/{}", source.as_raw_fd()), place).unwrap();
     }
-    for folder in [PROJECT, OUTSIDE] {
+    let ptys = OTHER_DEVICE.strip_suffix("/ptmx").unwrap();
+    for folder in [PROJECT, OUTSIDE, ptys] {
         fs::create_dir_all(folder).unwrap();
     }
+    mount("devpts", ptys, "devpts", MountFlags::empty(), c"newinstance,ptmxmode=666").unwrap();
     path
 }
 

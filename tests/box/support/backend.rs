@@ -1,0 +1,88 @@
+//! Which backend a test runs on, and the words for what the landlock backend does instead.
+
+use std::sync::OnceLock;
+
+use super::{Launch, Outcome, Session, eventually, exists};
+
+/// The backends that every test of a box runs on.
+pub const BACKENDS: [&str; 2] = ["full", "landlock"];
+/// Stands for the backend in the tests about choosing one. No flag is added for it.
+pub const AUTO: &str = "auto";
+
+static BACKEND: OnceLock<String> = OnceLock::new();
+
+pub(super) fn choose(name: &str) {
+    BACKEND.set(name.into()).unwrap();
+}
+
+pub fn backend() -> &'static str {
+    BACKEND.get().unwrap()
+}
+
+pub fn on_landlock() -> bool {
+    backend() == "landlock"
+}
+
+impl Launch {
+    /// For a `--deny` or `--ro` inside a writable folder. True once the landlock backend has refused it.
+    #[track_caller]
+    pub fn is_refused_by_landlock(&self) -> bool {
+        if on_landlock() {
+            self.refuses(&["can't enforce", "inside a writable folder", "--isolation full"]);
+        }
+        on_landlock()
+    }
+
+    /// For a project with secrets. True once the landlock backend has said that it leaves `first` readable.
+    #[track_caller]
+    pub fn is_exposed_by_landlock(&self, first: &str) -> bool {
+        if on_landlock() {
+            self.sh("true").ok().notes(&["can't hide", first, "--isolation full"]);
+        }
+        on_landlock()
+    }
+}
+
+impl Outcome {
+    /// A change to the guarded `path` failed. The landlock backend reports that it undid it instead.
+    #[track_caller]
+    pub fn is_stopped_or_undone(self, path: &str) -> Self {
+        if !on_landlock() {
+            return self.fails();
+        }
+        let undoes = |line: &&str| line.contains(path) && (line.contains("put back") || line.contains("quarantined"));
+        assert!(self.notices().iter().any(undoes), "no notice that {path} was undone");
+        self
+    }
+
+    /// The box made `path`, in a writable folder that holds secrets. The landlock backend warns that it can't.
+    #[track_caller]
+    pub fn adds_beside_secrets(self, path: &str) -> Self {
+        assert_eq!(exists(path), !on_landlock());
+        if on_landlock() { self.fails().notes(&["holds secrets", "--isolation full"]) } else { self.ok() }
+    }
+
+    /// The changed copies that the landlock backend keeps aside don't count.
+    #[track_caller]
+    pub fn quarantines_no_new_file(self) -> Self {
+        if !on_landlock() {
+            return self.lacks("quarantined");
+        }
+        assert!(self.notices().iter().all(|line| line.contains("put back") || !line.contains("quarantined")));
+        self
+    }
+}
+
+impl Session {
+    /// `change` to a guarded file fails. The landlock backend soon makes `is_intact` true again instead.
+    #[track_caller]
+    pub fn is_stopped_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
+        let outcome = self.sh(change);
+        if on_landlock() {
+            eventually(&format!("the undoing of {change}"), is_intact);
+        } else {
+            outcome.fails();
+            assert!(is_intact(), "after {change}");
+        }
+    }
+}
