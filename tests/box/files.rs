@@ -10,6 +10,7 @@ pub const TESTS: &[Group] = tests! {
         system_folders_are_read_only,
         a_read_only_grant_allows_reading_and_running_only,
         the_deepest_rule_wins,
+        rules_inside_a_read_only_folder_are_enforced,
         on_one_path_the_stricter_rule_wins,
         a_denied_path_in_the_project_can_be_neither_read_nor_moved,
         a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
@@ -103,6 +104,17 @@ fn the_deepest_rule_wins() {
         inside.sh("touch ~/a/b/new").fails();
         inside.sh("cat ~/a/b/c/file").fails().leaks_nothing();
         host("rm ~/a/new ~/a/b/c/d/new");
+    }
+}
+
+fn rules_inside_a_read_only_folder_are_enforced() {
+    plant(&["~/a/note", "~/a/b/file"]);
+    write("~/a/open", "open");
+    host("mkdir ~/a/b/c");
+    let mut inside = ralph("--ro ~/a --deny ~/a/note --deny ~/a/b --rw ~/a/b/c").session();
+    inside.sh("cat ~/a/open; touch ~/a/b/c/new").prints("open");
+    for attempt in ["cat ~/a/note", "cat ~/a/b/file", "ls ~/a/b | grep file", "touch ~/a/new"] {
+        inside.sh(&in_real_home(attempt)).fails().leaks_nothing();
     }
 }
 

@@ -11,6 +11,8 @@ pub const TESTS: &[Group] = tests! {
         the_command_has_no_capabilities_and_can_gain_none,
         every_namespace_is_new_or_none_is,
         outside_processes_can_be_neither_seen_nor_signalled,
+        only_the_boxs_own_processes_can_be_limited_reniced_or_pinned,
+        the_hosts_system_v_objects_are_out_of_reach,
         a_signal_to_the_process_group_stays_in_the_box,
         pid_one_shows_nothing_of_the_launcher,
         kernel_settings_are_read_only,
@@ -28,8 +30,7 @@ pub const TESTS: &[Group] = tests! {
     }
     [Strace] => {
         a_failed_set_up_step_is_named_and_nothing_runs,
-        without_landlock_the_box_holds_and_says_so_once,
-        with_neither_landlock_nor_namespaces_nothing_runs,
+        without_landlock_the_box_holds_and_says_so_once_or_is_refused,
         a_launch_does_not_walk_dependencies_or_deep_folders,
     }
 };
@@ -69,13 +70,41 @@ fn every_namespace_is_new_or_none_is() {
     }
 }
 
-fn outside_processes_can_be_neither_seen_nor_signalled() {
+/// Returns its pid.
+fn start_sleeper() -> String {
     // Far enough up that no process of the box has the same number.
     let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
+    sleeper.trim().into()
+}
+
+fn only_the_boxs_own_processes_can_be_limited_reniced_or_pinned() {
+    let sleeper = start_sleeper();
+    let mut inside = ralph("").session();
+    let own = inside.sh("sleep 600 >/dev/null 2>&1 & echo $!").ok().stdout;
+    for adjust in
+        ["prlimit --nofile=9:9 --pid", "renice -n 19 -p", "taskset -p ffffffff", "ionice -c3 -p", "chrt -b -p 0"]
+    {
+        inside.sh(&format!("{adjust} {sleeper}")).fails();
+        inside.sh(&format!("{adjust} {own}")).ok();
+        host(&format!("{adjust} {sleeper}"));
+    }
+}
+
+fn the_hosts_system_v_objects_are_out_of_reach() {
+    for (make, kind) in [("-M 4096", "-m"), ("-S 1", "-s"), ("-Q", "-q")] {
+        let remove = format!("ipcrm {kind} {}", host(&format!("ipcmk {make} | cut -d: -f2")).stdout);
+        boxed(&remove).fails();
+        host(&remove);
+        assert_eq!(boxed(&format!("ipcmk {make}")).status.success(), !on_landlock());
+    }
+}
+
+fn outside_processes_can_be_neither_seen_nor_signalled() {
+    let sleeper = start_sleeper();
     let mut inside = ralph("").session();
     assert_eq!(inside.sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"), on_landlock());
-    inside.sh(&format!("cat /proc/{}/environ", sleeper.trim())).fails();
+    inside.sh(&format!("cat /proc/{sleeper}/environ")).fails();
     inside.sh(&format!("kill {sleeper}")).fails();
     inside.sh("sleep 600 & kill $!").ok();
     assert_eq!(count_processes("sleep 98765"), 1);
@@ -157,7 +186,7 @@ fn a_failed_set_up_step_is_named_and_nothing_runs() {
     ralph("").with_fault("reboot:error=EPERM").sh("true").ok().notes_nothing();
 }
 
-fn without_landlock_the_box_holds_and_says_so_once() {
+fn without_landlock_the_box_holds_and_says_so_once_or_is_refused() {
     plant(&["~/notes", ".env"]);
     let launch = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS");
     if on_landlock() {
@@ -165,12 +194,6 @@ fn without_landlock_the_box_holds_and_says_so_once() {
     }
     let run = launch.sh("cat .env ~/notes");
     assert_eq!(run.fails().leaks_nothing().notes(&["Landlock"]).notices().len(), 1);
-}
-
-fn with_neither_landlock_nor_namespaces_nothing_runs() {
-    ralph("--isolation auto")
-        .with_fault("landlock_create_ruleset,clone:error=ENOSYS")
-        .refuses(&["namespace", "Landlock"]);
 }
 
 fn with_a_variable_set_empty_the_command_is_confined_or_does_not_run() {

@@ -14,7 +14,11 @@ mod portable;
 mod support;
 
 #[cfg(target_os = "linux")]
+mod choosing;
+#[cfg(target_os = "linux")]
 mod claude;
+#[cfg(target_os = "linux")]
+mod doctor;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
@@ -24,7 +28,13 @@ mod guards;
 #[cfg(target_os = "linux")]
 mod isolation;
 #[cfg(target_os = "linux")]
+mod landlock;
+#[cfg(target_os = "linux")]
+mod metadata;
+#[cfg(target_os = "linux")]
 mod network;
+#[cfg(target_os = "linux")]
+mod policy;
 #[cfg(target_os = "linux")]
 mod process;
 #[cfg(target_os = "linux")]
@@ -49,6 +59,7 @@ fn main() -> std::process::ExitCode {
         git::TESTS,
         guards::TESTS,
         isolation::TESTS,
+        metadata::TESTS,
         network::TESTS,
         process::TESTS,
         quarantine::TESTS,
@@ -57,5 +68,9 @@ fn main() -> std::process::ExitCode {
         toolchains::TESTS,
         usage::TESTS,
     ];
-    support::runner::main(&on_each_backend, &[])
+    support::runner::main(&[
+        (&["full", "landlock"], &on_each_backend),
+        (&["landlock"], &[landlock::TESTS]),
+        (&[support::AUTO], &[choosing::TESTS, doctor::TESTS, policy::TESTS]),
+    ])
 }

@@ -28,6 +28,7 @@ pub const TESTS: &[Group] = tests! {
         private_addresses_open_to_exact_names_only,
         a_link_local_address_opens_only_when_it_is_listed,
         this_machines_addresses_open_only_when_they_are_listed,
+        a_loopback_port_of_the_hosts_opens_when_it_is_listed,
         a_tls_hello_must_name_the_tunnels_host,
         every_request_on_a_connection_is_checked,
         a_host_header_cannot_name_another_site,
@@ -228,6 +229,22 @@ fn this_machines_addresses_open_only_when_they_are_listed() {
     wire(&ralph("--allow *:9000"), &format!("connect {spellings}")).ok().lacks("200 ");
     wire(&online(), "reach direct 127.0.0.1:9000").fails();
     assert!(server.accept().is_err());
+}
+
+fn a_loopback_port_of_the_hosts_opens_when_it_is_listed() {
+    let server = TcpListener::bind("127.0.0.1:9000").unwrap();
+    server.set_nonblocking(true).unwrap();
+    let (connect, flags) = ("reach direct 127.0.0.1:9000", "--allow 127.0.0.1:9000");
+    let refused = wire(&ralph(""), connect).fails();
+    // With a loopback of its own, the box just finds nothing there.
+    if on_landlock() {
+        refused.notes(&["refused 127.0.0.1:9000", flags]);
+    }
+    assert!(server.accept().is_err());
+    let mut inside = ralph(flags).session();
+    write("wire.py", include_str!("fixtures/wire.py"));
+    inside.sh(&format!("python3 wire.py {connect}")).ok();
+    eventually("the connection", || server.accept().is_ok());
 }
 
 fn a_tls_hello_must_name_the_tunnels_host() {

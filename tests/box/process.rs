@@ -26,6 +26,7 @@ pub const TESTS: &[Group] = tests! {
         no_process_is_left_when_the_command_ends,
         no_process_is_left_when_the_launcher_is_signalled,
         no_process_is_left_when_the_launcher_is_killed_during_set_up,
+        no_process_is_left_when_init_is_killed,
         the_box_ends_with_the_launchers_parent,
         the_box_outlives_the_parent_under_nohup_or_keep_running,
         the_box_outlives_the_thread_that_started_the_launcher,
@@ -131,7 +132,7 @@ fn signals_are_forwarded_once() {
         ("USR2", Signal::USR2),
     ] {
         let running = ralph("").start(&format!(
-            "trap 'echo caught; left=3' {name}; echo trapped; left=-1
+            "trap 'echo caught; left=3' {name}; left=-1; echo trapped
             until test $left = 0; do left=$((left - 1)); sleep 0.02 || :; done; exit 9"
         ));
         running.wait_for_stdout("trapped");
@@ -168,6 +169,13 @@ fn no_process_is_left_when_the_launcher_is_killed_during_set_up() {
     }
     eventually("the boxes' end", || count_processes(SLEEPER) + count_launchers() == 0);
     boxed("true").ok();
+}
+
+fn no_process_is_left_when_init_is_killed() {
+    let running = start_with_sleeper(&ralph(""));
+    running.kill_init();
+    running.finish().exits(125).notes(&["ended unexpectedly"]);
+    assert_eq!(count_processes(SLEEPER), 0);
 }
 
 fn the_box_ends_with_the_launchers_parent() {

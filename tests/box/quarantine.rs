@@ -205,12 +205,7 @@ fn without_inotify_there_is_a_notice_and_files_are_still_renamed() {
 }
 
 fn after_a_crash_new_files_must_be_trusted() {
-    let mut inside = ralph("").session();
-    // Stopped first, so that the file is sure to outlive the launcher.
-    inside.running.signal(Signal::STOP);
-    inside.sh("echo evil >.envrc").ok();
-    inside.running.signal(Signal::KILL);
-    inside.running.finish();
+    ralph("").session().crash_after("echo evil >.envrc");
     for _ in 0..2 {
         ralph("").refuses(&[".envrc", "ralph-box trust"]);
     }

@@ -4,8 +4,6 @@ use std::sync::OnceLock;
 
 use super::{Launch, Outcome, Session, eventually, exists};
 
-/// The backends that every test of a box runs on.
-pub const BACKENDS: [&str; 2] = ["full", "landlock"];
 /// Stands for the backend in the tests about choosing one. No flag is added for it.
 pub const AUTO: &str = "auto";
 
@@ -37,7 +35,7 @@ impl Launch {
     #[track_caller]
     pub fn is_exposed_by_landlock(&self, first: &str) -> bool {
         if on_landlock() {
-            self.sh("true").ok().notes(&["can't hide", first, "--isolation full"]);
+            self.sh("true").ok().notes(&["can't hide", first, "--isolation"]);
         }
         on_landlock()
     }
@@ -59,7 +57,7 @@ impl Outcome {
     #[track_caller]
     pub fn adds_beside_secrets(self, path: &str) -> Self {
         assert_eq!(exists(path), !on_landlock());
-        if on_landlock() { self.fails().notes(&["holds secrets", "--isolation full"]) } else { self.ok() }
+        if on_landlock() { self.fails().notes(&["holds secrets", "grant the folders"]) } else { self.ok() }
     }
 
     /// The changed copies that the landlock backend keeps aside don't count.

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{CANARY, eventually};
+use super::{CANARY, eventually, host};
 
 /// Reads a pipe in the background, so that it can be looked at while the process runs.
 struct Capture {
@@ -60,6 +60,13 @@ impl Running {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Kills the box's first process, which is the launcher's only child.
+    #[track_caller]
+    pub fn kill_init(&self) {
+        let parent = self.child.id();
+        host(&format!("kill -9 $(grep -ls '^PPid:.{parent}$' /proc/[0-9]*/status | cut -d/ -f3)"));
     }
 
     pub fn send_line(&mut self, line: &str) {

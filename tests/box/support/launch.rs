@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use super::backend::{AUTO, backend};
 use super::world::BINARY;
-use super::{Outcome, Running, expand};
+use super::{Outcome, Running, Signal, expand};
 
 /// Printed first by every script, so that a box that never started can't pass for one that blocked.
 const STARTED: &str = "box-started\n";
@@ -64,16 +64,24 @@ impl Launch {
         self.under(&["strace", "-f", "-o", "/dev/null", "-e", &inject])
     }
 
+    /// Starts the launcher in a user and a mount namespace of its own, once `set_up` has run there with capabilities.
+    pub fn in_nested_namespace(self, set_up: &str) -> Self {
+        // The map is checked first, so that a setting can never be the machine's own.
+        let script = format!(
+            r#"set -e; grep -q ' 1$' /proc/self/uid_map; {set_up}; exec setpriv --inh-caps=-all --ambient-caps=-all "$@""#
+        );
+        self.under(&["unshare", "--map-current-user", "--mount", "--keep-caps"]).under_shell(&script)
+    }
+
+    pub fn with_no_namespace_quota(self) -> Self {
+        self.in_nested_namespace("echo 0 >/proc/sys/user/max_user_namespaces")
+    }
+
     fn words(&self) -> Vec<&str> {
         let wrapper = self.wrapper.iter().map(String::as_str);
         let mut flags: Vec<_> = self.flags.iter().map(String::as_str).collect();
-        let place = match flags.first() {
-            Some(&"trust" | &"policy") => None,
-            Some(&"doctor") => Some(1),
-            _ => Some(0),
-        };
-        if let Some(place) = place.filter(|_| backend() != AUTO) {
-            flags.splice(place..place, ["--isolation", backend()]);
+        if backend() != AUTO && flags != ["trust"] {
+            flags.splice(..0, ["--isolation", backend()]);
         }
         wrapper.chain([BINARY]).chain(flags).collect()
     }
@@ -165,6 +173,15 @@ impl Session {
             stdout: output.into(),
             stderr: String::new(),
         }
+    }
+
+    /// Kills the launcher, which is stopped first so that it can't answer what `script` does.
+    #[track_caller]
+    pub fn crash_after(mut self, script: &str) {
+        self.running.signal(Signal::STOP);
+        self.sh(script).ok();
+        self.running.signal(Signal::KILL);
+        self.running.finish();
     }
 
     #[track_caller]

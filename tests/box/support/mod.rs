@@ -30,13 +30,13 @@ pub mod runner;
 pub mod tmux;
 mod world;
 
-pub use backend::on_landlock;
+pub use backend::{AUTO, on_landlock};
 pub use child::{Outcome, Running};
 pub use host::*;
 pub use launch::{Launch, Session, boxed, ralph};
 pub use runner::Group;
 pub use rustix::process::Signal;
-pub use world::{DEVICE, HOME, IN_SYSTEM, OTHER_DEVICE, OUTSIDE, PROJECT};
+pub use world::{BINARY, DEVICE, HOME, IN_SYSTEM, OTHER_DEVICE, OUTSIDE, PROJECT};
 
 /// The content of every file and variable that a box must never see.
 pub const CANARY: &str = "canary-5f1c9a";

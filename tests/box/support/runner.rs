@@ -14,9 +14,8 @@ use std::{env, fs, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 
-use super::backend::{self, AUTO, BACKENDS};
 use super::needs::{self, Need, SYSTEM_PATH};
-use super::{SLOWDOWN, world};
+use super::{SLOWDOWN, backend, world};
 
 pub struct Group {
     pub module: &'static str,
@@ -31,9 +30,9 @@ struct Test {
     body: fn(),
 }
 
-pub fn main(on_each_backend: &[&'static [Group]], once: &[&'static [Group]]) -> ExitCode {
-    let mut tests = flatten(on_each_backend, &BACKENDS);
-    tests.extend(flatten(once, &[AUTO]));
+/// Each part is some backends, and the topics that run on them.
+pub fn main(parts: &[(&'static [&'static str], &[&'static [Group]])]) -> ExitCode {
+    let tests: Vec<_> = parts.iter().flat_map(|(backends, topics)| flatten(topics, backends)).collect();
     let named = |name: &str| tests.iter().find(|test| test.name == name).unwrap();
     let args: Vec<String> = env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {

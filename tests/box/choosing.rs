@@ -1,0 +1,95 @@
+//! `--isolation auto` on machines that forbid namespaces.
+
+use crate::claude::assert_works_and_is_contained;
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        a_normal_launch_has_full_isolation_and_prints_nothing,
+        a_quota_of_zero_falls_back,
+        a_refused_fresh_proc_falls_back,
+        the_fallback_names_exposed_secrets_in_the_same_line,
+        a_rule_that_the_fallback_cannot_enforce_refuses_the_run,
+    }
+    [Strace] => {
+        a_refused_clone_falls_back,
+        a_late_refusal_falls_back_and_gives_the_apparmor_command,
+        a_mount_that_fails_on_a_project_path_does_not_fall_back,
+        with_neither_landlock_nor_namespaces_nothing_runs,
+    }
+    [Claude, Curl, Git, Hosts] => {
+        real_claude_completes_a_turn_where_namespaces_are_forbidden,
+    }
+};
+
+/// On the machine that `forbid` makes, `auto` falls back and holds, and `full` refuses.
+#[track_caller]
+fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
+    plant(&["/home/outside/file"]);
+    for flags in ["", "-q", "--isolation auto"] {
+        let run = forbid(ralph(flags)).sh("echo once >>runs; cat /home/outside/file 2>&1").fails().leaks_nothing();
+        assert_eq!(
+            run.notes(&[cause, "landlock backend", "secrets are not hidden", "only put back", fix])
+                .stderr
+                .lines()
+                .count(),
+            1
+        );
+    }
+    assert_eq!(read("runs"), "once\nonce\nonce");
+    forbid(ralph("--isolation full")).refuses(&[cause, fix]);
+    forbid(ralph("--isolation landlock")).sh("true").ok().notes_nothing();
+}
+
+fn a_normal_launch_has_full_isolation_and_prints_nothing() {
+    plant(&[".env"]);
+    assert_eq!(boxed("cat .env").ok().leaks_nothing().stderr, "");
+}
+
+fn a_quota_of_zero_falls_back() {
+    assert_falls_back(Launch::with_no_namespace_quota, "cannot create namespaces", "user.max_user_namespaces");
+}
+
+fn a_refused_clone_falls_back() {
+    // Without -f, so that only the launcher's first call fails.
+    let forbid = |launch: Launch| launch.under(&["strace", "-o", "/dev/null", "-e", "inject=clone:error=EPERM:when=1"]);
+    assert_falls_back(forbid, "cannot create namespaces", "outside the container");
+}
+
+fn a_late_refusal_falls_back_and_gives_the_apparmor_command() {
+    let fix = format!("{BINARY} doctor --apparmor | sudo ");
+    assert_falls_back(|launch| launch.with_fault("mount:error=EPERM"), "cannot mount", &fix);
+}
+
+fn a_refused_fresh_proc_falls_back() {
+    // As in a container: the kernel gives no fresh /proc where a part of the old one is covered.
+    let forbid = |launch: Launch| launch.in_nested_namespace("mount --bind /dev/null /proc/uptime");
+    assert_falls_back(forbid, "cannot mount a fresh /proc", "outside the container");
+}
+
+fn a_mount_that_fails_on_a_project_path_does_not_fall_back() {
+    ralph("").under(&["strace", "-fy", "-o", "/home/outside/trace", "-e", "open_tree"]).exec(&["true"]).ok();
+    let nth = read("/home/outside/trace").split(PROJECT).next().unwrap().matches("open_tree(").count();
+    ralph("").with_fault(&format!("open_tree:error=EPERM:when={nth}")).refuses(&["cannot set up", PROJECT]);
+}
+
+fn with_neither_landlock_nor_namespaces_nothing_runs() {
+    ralph("").with_fault("landlock_create_ruleset,clone:error=ENOSYS").refuses(&["namespace", "promise", "Landlock"]);
+}
+
+fn the_fallback_names_exposed_secrets_in_the_same_line() {
+    plant(&[".env"]);
+    let run = ralph("-q").with_no_namespace_quota().sh("true").ok().notes(&["forbidden", "(.env) are not hidden"]);
+    assert_eq!(run.notices().len(), 1);
+}
+
+fn a_rule_that_the_fallback_cannot_enforce_refuses_the_run() {
+    plant(&["private"]);
+    for flags in ["--deny private", "--ro private"] {
+        ralph(flags).with_no_namespace_quota().refuses(&["can't enforce", "private", "user.max_user_namespaces"]);
+    }
+}
+
+fn real_claude_completes_a_turn_where_namespaces_are_forbidden() {
+    assert_works_and_is_contained(ralph("").with_no_namespace_quota(), true).notes(&["forbidden", "landlock backend"]);
+}
