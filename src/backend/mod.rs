@@ -172,8 +172,8 @@ impl Doors {
 /// The supervisor's hold on a box. The box ends when it is dropped, or when the launcher dies.
 pub struct Running {
     init: Pid,
-    /// Whether the kernel ends the box when init ends.
-    ends_with_init: bool,
+    /// The run's own folder, on a backend where the kernel does not tidy up when init ends.
+    unmounted: Option<PathBuf>,
     channel: Channel,
 }
 
@@ -189,11 +189,12 @@ impl Running {
 
     /// Returns once every process of the box is gone.
     pub fn kill(&self) {
-        if !self.ends_with_init {
+        if let Some(folder) = &self.unmounted {
             self.request(Request::End);
             let mut events = std::iter::repeat_with(|| self.next_event());
             if let Some(Err(_)) = events.find(|event| matches!(event, Ok(Event::Ended(_)) | Err(Error::Lost))) {
-                return processes::end_orphans(self.init);
+                processes::end_orphans(self.init);
+                return disk::remove_tree(folder);
             }
         }
         let _ = rustix::process::kill_process(self.init, Signal::KILL);

@@ -88,7 +88,7 @@ impl Layout {
         };
         let init = sys::fork(|| Init::main(&init_channel, None, launch, set_up)).map_err(failed("start the box"))?;
         drop(init_channel);
-        let running = Running { init, ends_with_init: false, channel };
+        let running = Running { init, unmounted: Some(self.folder.clone()), channel };
         let (_, pty) = running.await_ready(0, launch)?;
         Ok(Started {
             running,

@@ -38,7 +38,6 @@ fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
     }
     assert_eq!(read("runs"), "once\nonce\nonce");
     forbid(ralph("--isolation full")).refuses(&[cause, fix]);
-    forbid(ralph("--isolation landlock")).sh("true").ok().notes_nothing();
 }
 
 fn a_normal_launch_has_full_isolation_and_prints_nothing() {
@@ -48,6 +47,7 @@ fn a_normal_launch_has_full_isolation_and_prints_nothing() {
 
 fn a_quota_of_zero_falls_back() {
     assert_falls_back(Launch::with_no_namespace_quota, "cannot create namespaces", "user.max_user_namespaces");
+    ralph("--isolation landlock").with_no_namespace_quota().sh("true").ok().notes_nothing();
 }
 
 fn a_refused_clone_falls_back() {
@@ -68,9 +68,12 @@ fn a_refused_fresh_proc_falls_back() {
 }
 
 fn a_mount_that_fails_on_a_project_path_does_not_fall_back() {
-    ralph("").under(&["strace", "-fy", "-o", "/home/outside/trace", "-e", "open_tree"]).exec(&["true"]).ok();
-    let nth = read("/home/outside/trace").split(PROJECT).next().unwrap().matches("open_tree(").count();
-    ralph("").with_fault(&format!("open_tree:error=EPERM:when={nth}")).refuses(&["cannot set up", PROJECT]);
+    ralph("").under(&["strace", "-f", "-o", "/home/outside/trace", "-e", "open_tree"]).exec(&["true"]).ok();
+    let failing = |nth| ralph("").with_fault(&format!("open_tree:error=EPERM:when={nth}"));
+    let calls = read("/home/outside/trace").matches("open_tree(").count();
+    let is_projects = |&nth: &usize| failing(nth).exec(&["true"]).stderr.contains(PROJECT);
+    failing((1..=calls).rfind(is_projects).unwrap()).refuses(&["cannot set up", PROJECT]);
+    failing(1).sh("true").ok().notes(&["landlock backend"]);
 }
 
 fn with_neither_landlock_nor_namespaces_nothing_runs() {

@@ -6,7 +6,7 @@ pub const TESTS: &[Group] = tests! {
     [Python] => {
         metadata_outside_the_writable_folders_cannot_be_changed,
         metadata_in_the_writable_folders_changes_as_it_does_outside,
-        file_flags_in_the_project_change_as_they_do_outside,
+        file_flags_in_the_project_change_or_are_refused,
     }
 };
 
@@ -47,6 +47,10 @@ fn metadata_in_the_writable_folders_changes_as_it_does_outside() {
     }
 }
 
-fn file_flags_in_the_project_change_as_they_do_outside() {
+fn file_flags_in_the_project_change_or_are_refused() {
+    if on_landlock() {
+        write("file", "text");
+        return drop(boxed(&change("file", "chattr")).prints("chattr EPERM"));
+    }
     assert_works_as_outside("file", "chattr");
 }

@@ -111,8 +111,11 @@ fn python_has_sockets_pools_and_ptys() {
     if on_landlock() {
         // A pool's locks are files in /dev/shm.
         assert!(ralph("").python(plumbing, "").fails().stderr.contains("SemLock"));
+        assert!(ralph("--rw /dev/shm").python(plumbing, "by-name").fails().stderr.contains("/dev/pts/"));
+        ralph("--rw /dev/shm").python(plumbing, "").prints("all work");
+    } else {
+        ralph("").python(plumbing, "by-name").prints("all work");
     }
-    ralph(if on_landlock() { "--rw /dev/shm" } else { "" }).python(plumbing, "").prints("all work");
 }
 
 fn node_serves_itself_and_runs_children() {

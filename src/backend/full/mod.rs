@@ -43,7 +43,7 @@ impl Plan for FullPlan {
         let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
         drop((init_channel, init_doors));
 
-        let running = Running { init, ends_with_init: true, channel };
+        let running = Running { init, unmounted: None, channel };
         let (mut fds, pty) = running.await_ready(self.direct.len() + 2, launch)?;
         let (resolver, proxy) = fds.pop().zip(fds.pop()).ok_or(Error::Lost)?;
         let direct = fds.into_iter().map(TcpListener::from).collect();
