@@ -25,14 +25,19 @@ pub enum Level {
 
 /// Writes one line now.
 pub fn print(message: impl Display) {
-    let mut line = String::from("ralph-box: ");
-    // Names come from the box, which must not drive the terminal through them.
-    for character in message.to_string().chars() {
-        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
-    }
+    let mut line = format!("ralph-box: {}", printable(&message.to_string()));
     let raw = tcgetattr(io::stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
     line.push_str(if raw { "\r\n" } else { "\n" });
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Names come from the box, which must not drive the terminal through them.
+pub fn printable(text: &str) -> String {
+    let mut line = String::new();
+    for character in text.chars() {
+        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+    }
+    line
 }
 
 /// A path as it is to be typed in a shell that stands in `folder`.

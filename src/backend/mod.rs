@@ -28,8 +28,11 @@ pub use self::channel::{Ending, Event, Request};
 pub use self::obstacle::{Obstacle, apparmor_profile};
 pub use self::pty::PtySpec;
 use crate::disk::{self, FileType};
-use crate::policy::Policy;
+use crate::policy::{Isolation, Policy};
 use crate::sys::Signals;
+
+/// The devices that every box has.
+pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -103,6 +106,18 @@ pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>
         Kind::Landlock => Ok(Box::new(landlock::plan(policy, scratch)?)),
         Kind::Seatbelt if cfg!(target_os = "macos") => Ok(Box::new(seatbelt::plan(policy, scratch)?)),
         _ => Err(Error::Unavailable),
+    }
+}
+
+/// The backend that a run would come to, for an explanation. The caller must have started no thread.
+pub fn choose(isolation: Isolation) -> Kind {
+    match isolation {
+        Isolation::Full => Kind::Full,
+        #[cfg(target_os = "macos")]
+        Isolation::Auto => Kind::Seatbelt,
+        #[cfg(target_os = "linux")]
+        Isolation::Auto if full::is_possible() => Kind::Full,
+        _ => Kind::Landlock,
     }
 }
 

@@ -1,23 +1,38 @@
 //! The command line, and the exit status.
 
-mod arguments;
 mod doctor;
+mod flags;
+mod init;
 mod policy;
 mod run;
+mod srt;
 mod trust;
+mod why;
 
+use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 
+use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
 use rustix::process::{Resource, Rlimit};
 
-use self::arguments::Invocation;
 use crate::backend::{self, Ending};
-use crate::{config, report, resolve, state, supervisor, sys};
+use crate::{config, launch, report, resolve, state, sys};
+
+/// Kept for subcommands, so that adding one never changes what an existing script runs.
+const RESERVED: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error(transparent)]
-    Usage(#[from] arguments::Error),
+    #[error("{0}; see ralph-box --help")]
+    Flags(String),
+    #[error("no command was given; write it like: ralph-box -- claude -p 'fix the build'")]
+    NoCommand,
+    #[error(
+        "`{0}` is kept for a subcommand of ralph-box, which comes before any flag; to run the program of that name: ralph-box -- {0}"
+    )]
+    Reserved(String),
     #[error(transparent)]
     Config(#[from] config::Error),
     #[error(transparent)]
@@ -27,15 +42,15 @@ enum Error {
     #[error(transparent)]
     Backend(#[from] backend::Error),
     #[error(transparent)]
-    Supervisor(#[from] supervisor::Error),
+    Launch(#[from] launch::Error),
     #[error(transparent)]
     Doctor(#[from] doctor::Error),
-    #[error("{without}; and {forbidden}")]
-    NoBackend { forbidden: backend::Error, without: backend::Error },
+    #[error(transparent)]
+    Init(#[from] init::Error),
 }
 
 pub fn main() -> ExitCode {
-    match dispatch() {
+    match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
         Ok(Ending::Exited(status)) => status.into(),
         Ok(Ending::Signalled(signal)) => {
             // The command has dumped its own core, if any.
@@ -47,19 +62,51 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             report::print(&error);
-            match error {
-                Error::Supervisor(supervisor::Error::Backend(error)) => error.status().into(),
-                _ => 125.into(),
-            }
+            if let Error::Launch(error) = error { error.status().into() } else { 125.into() }
         }
     }
 }
 
-fn dispatch() -> Result<Ending, Error> {
-    match arguments::parse(std::env::args_os().collect())? {
-        Invocation::Run(arguments) => run::run(&arguments),
-        Invocation::Doctor(arguments) => doctor::run(&arguments).map(Ending::Exited),
-        Invocation::Policy(arguments) => policy::run(*arguments).map(|()| Ending::Exited(0)),
-        Invocation::Trust => trust::run().map(|()| Ending::Exited(0)),
+fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
+    let rest = words.get(1..).unwrap_or_default();
+    if words.first().is_some_and(|name| config::is_called(name, "srt")) {
+        return Ok(srt::run(rest));
     }
+    let status = match rest.first().and_then(|word| word.to_str()) {
+        Some("doctor") => doctor::run(&parse(rest)?)?,
+        Some("init") => init::run(&parse(rest)?)?,
+        Some("policy") => policy::run(parse(rest)?)?,
+        Some("srt") => return Ok(srt::run(&rest[1..])),
+        Some("trust") => trust::run(&parse(rest)?)?,
+        Some("why") => why::run(&parse(rest)?)?,
+        _ => {
+            let arguments: run::Arguments = parse(words)?;
+            let after_dashes = words.iter().rev().nth(arguments.command.len()).is_some_and(|word| word == "--");
+            let first = arguments.command.first().filter(|_| !after_dashes);
+            return match RESERVED.split(' ').find(|name| first.is_some_and(|word| word == name)) {
+                Some(name) => Err(Error::Reserved(name.into())),
+                None => run::run(arguments),
+            };
+        }
+    };
+    Ok(Ending::Exited(status))
+}
+
+/// Exits for `--help` and `--version`.
+fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
+    let matches = T::command().args_override_self(true).try_get_matches_from(words);
+    matches.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
+        if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
+            error.exit();
+        }
+        let text = error.to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").replace("\n  ", " ");
+        let hint = error.get(ContextKind::SuggestedArg).map(|flag| format!(" (did you mean {flag}?)"));
+        Error::Flags(format!("{cause}{}", hint.unwrap_or_default()))
+    })
+}
+
+/// Prints a line of a subcommand's report. A reader that has gone is no error.
+fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{}", report::printable(&line.to_string()));
 }

@@ -1,20 +1,64 @@
-//! `ralph-box policy --seatbelt`.
+//! `ralph-box policy`.
 
+use std::ffi::OsString;
 use std::io::Write;
 
-use super::arguments::PolicyArguments;
-use super::{Error, run};
-use crate::backend::seatbelt;
-use crate::guard::Watcher;
-use crate::report;
-use crate::resolve::{Machine, Request};
+use serde_json::{Value, json};
 
-pub fn run(arguments: PolicyArguments) -> Result<(), Error> {
+use super::flags::PolicyFlags;
+use super::{Error, say};
+use crate::backend::seatbelt;
+use crate::explain::{Entry, Explained};
+use crate::report;
+use crate::resolve::Machine;
+
+/// Prints every rule that a command would get, with its origin.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box policy")]
+pub struct Arguments {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    /// As JSON
+    #[arg(long, conflicts_with = "seatbelt")]
+    json: bool,
+    /// As the Seatbelt profile of macOS
+    #[arg(long)]
+    seatbelt: bool,
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8, Error> {
     let machine = Machine::read()?;
-    let request = Request { command: arguments.command, yolo: false, services: arguments.policy.macos_allow.clone() };
-    let resolved = run::resolve(&arguments.policy, &request, &machine, &Watcher::new())?;
-    let profile = seatbelt::example(&resolved.policy, &machine.state().scratch())?;
-    resolved.warnings.iter().for_each(report::print);
-    let _ = std::io::stdout().write_all(profile.as_bytes());
-    Ok(())
+    let config = arguments.policy.config(&machine, &arguments.command)?;
+    let mut explained = Explained::new(&config, &machine, arguments.command)?;
+    if arguments.seatbelt {
+        let profile = seatbelt::example(&explained.policy, &machine.state().scratch())?;
+        let _ = std::io::stdout().write_all(profile.as_bytes());
+    } else {
+        explained.consider_backend()?;
+        let entries = explained.entries();
+        if arguments.json {
+            let layers: Vec<String> = config.layers.iter().map(|(origin, _)| origin.to_string()).collect();
+            let report: Value = json!({"version": 1, "backend": explained.backend, "layers": layers, "rules": entries});
+            let _ = writeln!(std::io::stdout(), "{report:#}");
+        } else {
+            print_table(&entries);
+        }
+    }
+    explained.warnings.iter().for_each(report::print);
+    Ok(0)
+}
+
+fn print_table(entries: &[Entry]) {
+    for (place, group) in entries.chunk_by(|one, other| one.kind == other.kind).enumerate() {
+        let width =
+            |text: fn(&Entry) -> &str| group.iter().map(|entry| text(entry).chars().count()).max().unwrap_or(0).min(56);
+        let (rules, subjects) = (width(|entry| entry.rule), width(|entry| &entry.subject));
+        (place > 0).then(|| say(""));
+        say(format_args!("[{}]", group[0].kind));
+        for Entry { rule, subject, origin, .. } in group {
+            say(format_args!("{rule:rules$}  {subject:subjects$}  {origin}"));
+        }
+    }
 }

@@ -1,22 +1,40 @@
-//! `ralph-box trust`: the user has reviewed what a crashed run left here.
+//! `ralph-box trust`: the user has read the project's file, and reviewed what a crashed run left here.
 
-use std::io::Write;
-
-use super::Error;
+use super::{Error, say};
+use crate::config::Document;
 use crate::resolve::Machine;
 
-pub fn run() -> Result<(), Error> {
+/// Accepts the project's .ralph-box.toml as it now is, and the guarded files that a crashed run left.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box trust")]
+pub struct Arguments {}
+
+pub fn run(_: &Arguments) -> Result<u8, Error> {
     let machine = Machine::read()?;
-    let project = machine.project_root();
-    let mut accepted = 0;
-    for crash in machine.state().crashes()? {
-        let overlaps = |folder: &std::path::PathBuf| folder.starts_with(&project) || project.starts_with(folder);
-        if crash.baseline.as_ref().is_none_or(|baseline| baseline.writable.iter().any(overlaps)) {
-            crash.dismiss()?;
-            accepted += 1;
+    let site = machine.site();
+    let documents = site.project_files().iter().map(|path| Document::read(path)).collect::<Result<Vec<_>, _>>()?;
+    documents.iter().try_for_each(|document| document.layer().map(drop))?;
+    let mut accepted = false;
+    for document in documents {
+        let widenings = document.widenings()?;
+        if !site.state.trusts(&document.path, &document.digest())? {
+            site.state.trust(&document.path, document.digest())?;
+            let effect = if widenings.is_empty() { "which only tightens the box" } else { "which says:" };
+            say(format_args!("Trusted {}, {effect}", document.path.display()));
+            for (key, value) in widenings {
+                say(format_args!("  {key} = {}", value.split_whitespace().collect::<Vec<_>>().join(" ")));
+            }
+            accepted = true;
         }
     }
-    let outcome = if accepted == 0 { "Nothing is waiting for trust in" } else { "Trusted the guarded files in" };
-    let _ = writeln!(std::io::stdout(), "{outcome} {}", project.display());
-    Ok(())
+    let overlaps = |folder: &std::path::PathBuf| folder.starts_with(&site.root) || site.root.starts_with(folder);
+    let mut crashes = site.state.crashes()?;
+    crashes.retain(|crash| crash.baseline.as_ref().is_none_or(|baseline| baseline.writable.iter().any(overlaps)));
+    if !crashes.is_empty() {
+        crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
+        say(format_args!("Trusted the guarded files in {}", site.root.display()));
+    } else if !accepted {
+        say(format_args!("Nothing is waiting for trust in {}", site.root.display()));
+    }
+    Ok(0)
 }

@@ -1,83 +1,166 @@
-//! The layers that a policy is made from: the base policy, profiles and flags.
+//! The layers that a policy is made from, and what they come to together.
 
-mod schema;
+pub mod agent;
+mod document;
+pub mod embedded;
+pub mod import;
+pub mod schema;
+mod sources;
+pub mod stack;
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-pub use schema::{Agent, Layer, Seed};
-
-use crate::policy::Origin;
-
-const DEFAULT_POLICY: &str = include_str!("../../policies/default.toml");
-const PROFILES: [(&str, &str); 1] = [("claude", include_str!("../../profiles/agents/claude.toml"))];
+pub use self::agent::Agent;
+pub use self::document::{Document, nearest, read_text};
+pub use self::schema::Layer;
+pub use self::sources::{PROJECT_FILE, Site, built_in, source};
+use crate::policy::{HostCeiling, HostPattern, Isolation, Limits, Network, Origin};
+use crate::state;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no profile is called `{0}`; choose from: {names}", names = PROFILES.map(|(name, _)| name).join(", "))]
-    UnknownProfile(String),
-    #[error("the built-in `{name}` is malformed ({}); rebuild ralph-box from clean sources", cause.message())]
-    Malformed { name: &'static str, cause: Box<toml::de::Error> },
+    #[error("{}no {kind} is called `{name}`; did you mean `{nearest}`? Choose from: {known}", place(*origin))]
+    Unknown { kind: &'static str, name: String, origin: Origin, nearest: String, known: String },
+    #[error("{}: {problem}", path.display())]
+    Unfit { path: PathBuf, problem: String },
+    #[error("{}:{line}: {problem}", path.display())]
+    Fault { path: PathBuf, line: usize, problem: String },
+    #[error("{} widens the box ({keys}) and is new or changed; read it, then run: ralph-box trust", path.display())]
+    Untrusted { path: PathBuf, keys: String },
+    #[error("{}{wanted} passes what {ceiling} permits ({permitted}); leave it out", place(*origin))]
+    Ceiling { origin: Origin, wanted: String, ceiling: Origin, permitted: String },
+    #[error(transparent)]
+    State(#[from] state::Error),
+}
+
+/// How a message about something that `origin` says starts.
+pub fn place(origin: Origin) -> String {
+    if origin == Origin::FLAG { String::new() } else { format!("{origin}: ") }
 }
 
 /// The layers of one run, lowest first.
 pub struct Config {
     pub layers: Vec<(Origin, Layer)>,
+    /// The files that they were read from.
+    pub files: Vec<PathBuf>,
 }
 
 impl Config {
-    /// The base policy, the profiles that were asked for or that `program` selects, then `flags`.
-    pub fn load(profiles: &[String], program: &OsStr, flags: Layer) -> Result<Self, Error> {
-        let known = |wanted: &&String| PROFILES.iter().any(|(name, _)| name == wanted);
-        if let Some(unknown) = profiles.iter().find(|wanted| !known(wanted)) {
-            return Err(Error::UnknownProfile(unknown.clone()));
-        }
-        let mut layers = vec![parse("default", DEFAULT_POLICY)?];
-        for (name, text) in PROFILES {
-            if profiles.iter().any(|wanted| wanted == name) || is_called(program, name) {
-                layers.push(parse(name, text)?);
-            }
-        }
-        layers.push((Origin::User, flags));
-        Ok(Self { layers })
-    }
-
     /// One list, added up over the layers.
     pub fn list<'a, T: 'a>(&'a self, field: fn(&Layer) -> &Vec<T>) -> impl Iterator<Item = &'a T> {
-        self.layers.iter().flat_map(move |(_, layer)| field(layer))
+        self.sourced(field).map(|(item, _)| item)
     }
 
+    /// The same, each item with its origin.
+    pub fn sourced<'a, T: 'a>(&'a self, field: fn(&Layer) -> &Vec<T>) -> impl Iterator<Item = (&'a T, Origin)> {
+        self.layers.iter().flat_map(move |(origin, layer)| field(layer).iter().map(|item| (item, *origin)))
+    }
+
+    /// One value, from the highest layer that has it.
+    pub fn value<'a, T>(&'a self, field: impl Fn(&'a Layer) -> Option<T>) -> Option<(T, Origin)> {
+        self.layers.iter().rev().find_map(|(origin, layer)| Some((field(layer)?, *origin)))
+    }
+
+    /// A higher layer's agent replaces a lower one's of the same command.
     pub fn agents(&self) -> impl Iterator<Item = &Agent> {
-        self.layers.iter().filter_map(|(_, layer)| layer.agent.as_ref())
+        let all: Vec<&Agent> = self.layers.iter().filter_map(|(_, layer)| layer.agent.as_ref()).collect();
+        let is_last = |place: usize| all[place + 1..].iter().all(|later| later.command != all[place].command);
+        (0..all.len()).filter(|&place| is_last(place)).map(|place| all[place]).collect::<Vec<_>>().into_iter()
+    }
+
+    pub fn network(&self) -> Network {
+        let reasons = self.layers.iter().flat_map(|(_, layer)| layer.network.reasons.clone());
+        Network {
+            allow: self.list(|layer| &layer.network.allow).cloned().collect(),
+            block: self.sourced(|layer| &layer.network.block).map(|(rule, origin)| (rule.clone(), origin)).collect(),
+            block_ranges: self
+                .sourced(|layer| &layer.network.block_ranges)
+                .map(|(&range, origin)| (range, origin))
+                .collect(),
+            reasons: reasons.collect(),
+            private: self.value(|layer| layer.network.private).is_some_and(|(private, _)| private),
+            ceilings: self.host_ceilings().collect(),
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.layers.iter().fold(Limits::default(), |lower, (_, layer)| {
+            if layer.only_tightens || layer.ceiling.is_managed {
+                layer.limits.within(lower)
+            } else {
+                layer.limits.over(lower)
+            }
+        })
+    }
+
+    /// With where it comes from, unless it is the default.
+    pub fn isolation(&self) -> (Isolation, Option<Origin>) {
+        let chosen = self.required_isolation().or(self.value(|layer| layer.isolation));
+        chosen.map_or((Isolation::Auto, None), |(isolation, origin)| (isolation, Some(origin)))
+    }
+
+    /// The layer that forbids an agent's no-questions flags, if any.
+    pub fn yolo_forbidden_by(&self) -> Option<Origin> {
+        self.value(|layer| layer.ceiling.yolo.filter(|allowed| !allowed)).map(|(_, origin)| origin)
+    }
+
+    /// For a rule of the user's. A profile's hosts are only held back when a connection is made.
+    pub fn check_host(&self, rule: &HostPattern, origin: Origin) -> Result<(), Error> {
+        let mut ceilings =
+            self.layers.iter().filter_map(|(origin, layer)| Some((*origin, layer.ceiling.hosts.as_ref()?)));
+        let Some((ceiling, hosts)) = ceilings.find(|(_, hosts)| !hosts.iter().any(|host| host.covers(rule))) else {
+            return Ok(());
+        };
+        let listed: Vec<String> = hosts.iter().take(10).map(HostPattern::to_string).collect();
+        let permitted = if listed.is_empty() { "no host".into() } else { listed.join(", ") };
+        Err(Error::Ceiling { origin, wanted: format!("allowing {rule}"), ceiling, permitted })
+    }
+
+    fn host_ceilings(&self) -> impl Iterator<Item = HostCeiling> {
+        self.layers
+            .iter()
+            .filter_map(|(origin, layer)| Some(HostCeiling { hosts: layer.ceiling.hosts.clone()?, origin: *origin }))
+    }
+
+    /// Only `full` can be required: the others would let a file that counts as tightening weaken the box.
+    fn required_isolation(&self) -> Option<(Isolation, Origin)> {
+        self.value(|layer| layer.ceiling.isolation.filter(|&isolation| isolation == Isolation::Full))
+    }
+
+    /// What can be judged without the machine. `resolve` judges the paths.
+    fn check_ceilings(&self) -> Result<(), Error> {
+        let mut users = self.sourced(|layer| &layer.network.allow).filter(|(_, origin)| origin.is_user());
+        users.try_for_each(|(rule, origin)| self.check_host(rule, origin))?;
+        if let Some((_, origin)) = self.value(|layer| layer.ceiling.isolation.filter(|&kind| kind != Isolation::Full)) {
+            let problem = "`isolation` in [ceiling] can only be \"full\"; leave it out".into();
+            return Err(Error::Unfit { path: origin.to_string().into(), problem });
+        }
+        if let (Some((_, ceiling)), Some((Isolation::Landlock, origin))) =
+            (self.required_isolation(), self.value(|layer| layer.isolation))
+        {
+            return Err(Error::Ceiling {
+                origin,
+                wanted: "isolation landlock".into(),
+                ceiling,
+                permitted: "full".into(),
+            });
+        }
+        let Some((most, ceiling)) = self.value(|layer| layer.ceiling.is_managed.then_some(layer.limits)) else {
+            return Ok(());
+        };
+        for (origin, layer) in self.layers.iter().filter(|(origin, layer)| origin.is_user() && !layer.only_tightens) {
+            let kept = layer.limits.within(most).listed();
+            if let Some((key, value)) = layer.limits.listed().into_iter().find(|limit| !kept.contains(limit)) {
+                let permitted =
+                    kept.into_iter().find(|(kept, _)| *kept == key).map(|(_, most)| most).unwrap_or_default();
+                return Err(Error::Ceiling { origin: *origin, wanted: format!("{key} {value}"), ceiling, permitted });
+            }
+        }
+        Ok(())
     }
 }
 
 pub fn is_called(program: &OsStr, name: &str) -> bool {
     Path::new(program).file_name() == Some(name.as_ref())
-}
-
-fn parse(name: &'static str, text: &str) -> Result<(Origin, Layer), Error> {
-    let layer = toml::from_str(text).map_err(|cause| Error::Malformed { name, cause: Box::new(cause) })?;
-    Ok((Origin::BuiltIn(name), layer))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_profile_is_selected_by_its_agents_command() {
-        for (name, _) in PROFILES {
-            let config = Config::load(&[], format!("/opt/bin/{name}").as_ref(), Layer::default()).unwrap();
-            assert_eq!(config.agents().map(|agent| agent.command.as_str()).collect::<Vec<_>>(), [name]);
-        }
-        assert_eq!(Config::load(&[], "sh".as_ref(), Layer::default()).unwrap().agents().count(), 0);
-    }
-
-    #[test]
-    fn an_unknown_key_or_version_is_an_error() {
-        assert!(parse("x", "version = 1\n[network]\nallow = []").is_ok());
-        assert!(parse("x", "[network]\nalow = []").is_err());
-        assert!(parse("x", "version = 2").is_err());
-    }
 }

@@ -1,24 +1,55 @@
-//! The one schema of policies and profiles. policies/default.toml explains each key where it uses it.
+//! The one schema of policies, profiles and configuration files. docs/configuration.md explains each key.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use ipnet::IpNet;
 use serde::Deserialize;
 
-use crate::policy::{HostPattern, Tier, Wildcard};
+use super::agent::Agent;
+use super::stack::Stack;
+use crate::policy::{HostPattern, Isolation, Limits, Service, Tier, Wildcard};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Layer {
     pub version: Version,
+    pub policy: Option<String>,
+    pub profiles: Vec<String>,
+    pub isolation: Option<Isolation>,
+    pub macos_allow: Vec<Service>,
     pub filesystem: Filesystem,
     pub project: Project,
     pub repository: Repository,
     pub toolchains: Toolchains,
     pub network: Network,
     pub env: Env,
+    pub limits: Limits,
+    pub ceiling: Ceiling,
     pub agent: Option<Agent>,
+    pub stack: Option<Stack>,
+    /// Where its relative paths start, if not in the current folder.
+    #[serde(skip)]
+    pub base: Option<PathBuf>,
+    /// It is used without trust, so its single values hold only where they are the tighter.
+    #[serde(skip)]
+    pub only_tightens: bool,
+}
+
+/// What no layer may pass.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ceiling {
+    /// The only hosts that may be allowed.
+    pub hosts: Option<Vec<HostPattern>>,
+    /// The only paths that may be in the auth tier, with what lies beneath them.
+    pub auth: Option<Vec<PathBuf>>,
+    pub isolation: Option<Isolation>,
+    pub yolo: Option<bool>,
+    /// Whether the layer's denied paths stay so against deeper rules, and its limits are the most.
+    #[serde(skip)]
+    pub is_managed: bool,
 }
 
 /// The only version of the schema.
@@ -60,9 +91,12 @@ impl Filesystem {
 #[serde(default, deny_unknown_fields)]
 pub struct Project {
     pub secrets: Vec<Wildcard>,
+    pub secret_folders: Vec<Wildcard>,
     pub examples: Vec<Wildcard>,
     pub skip: Vec<Wildcard>,
     pub guarded: Vec<PathBuf>,
+    /// With false, the current folder and its git directory get only what other rules give them.
+    pub writable: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -98,12 +132,22 @@ pub struct Toolchains {
 pub struct Network {
     pub allow: Vec<HostPattern>,
     pub block: Vec<HostPattern>,
+    pub block_ranges: Vec<IpNet>,
+    /// By the entry of `block` that each explains.
+    pub reasons: BTreeMap<HostPattern, String>,
+    pub private: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Env {
+    /// Forgets what the lower layers pass.
+    pub reset: bool,
     pub pass: Vec<Wildcard>,
+    /// Never passed, whatever a layer says.
+    pub deny: Vec<Wildcard>,
+    /// The dropped variables that `--trace` does not suggest.
+    pub unmentioned: Vec<Wildcard>,
     #[serde(deserialize_with = "text_values")]
     pub set: BTreeMap<String, OsString>,
 }
@@ -111,46 +155,8 @@ pub struct Env {
 /// A value from a flag may be any bytes; one from a file is text.
 fn text_values<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, OsString>, D::Error> {
     let values = BTreeMap::<String, String>::deserialize(input)?;
+    if values.iter().any(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')) {
+        return Err(serde::de::Error::custom("a variable has a name without `=`, and holds no zero byte"));
+    }
     Ok(values.into_iter().map(|(name, value)| (name, value.into())).collect())
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Agent {
-    /// The program's name.
-    pub command: String,
-    /// Put before the user's arguments.
-    #[serde(default)]
-    pub arguments: Vec<String>,
-    /// Put after those by `--yolo`.
-    pub yolo: Vec<String>,
-    /// Where the agent keeps its state. The box has a folder of its own in this place.
-    pub folder: PathBuf,
-    /// The variable that moves that folder.
-    pub folder_variable: String,
-    /// What the box may read in the host's folder.
-    #[serde(default)]
-    pub shared: Vec<PathBuf>,
-    pub login: Option<Login>,
-    pub seed: Option<Seed>,
-}
-
-/// A JSON file in the agent's folder that is kept equal to the host's.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Login {
-    pub file: PathBuf,
-    /// It is left out when one of these variables is set.
-    pub unless: Vec<String>,
-    /// What to do instead on macOS, where the agent keeps its login in the keychain.
-    pub without_keychain: Option<String>,
-}
-
-/// A JSON file in the agent's folder that starts with some keys of the first host file that exists.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Seed {
-    pub file: PathBuf,
-    pub from: Vec<PathBuf>,
-    pub keys: Vec<String>,
 }

@@ -10,7 +10,7 @@ use super::access::Access;
 use super::{Error, Watcher};
 use crate::disk::{self, FileType};
 use crate::git::{self, Index, Indexes, Repository};
-use crate::policy::{Files, Guarded, Guards, Origin, Tier, Wildcard};
+use crate::policy::{Files, Guarded, Guards, Tier, Wildcard};
 
 /// Folders listed from a root down: `a/b/.env` is found.
 const LEVELS: usize = 3;
@@ -148,11 +148,11 @@ impl<'a> Scan<'a> {
             self.probe(folder, name, Guarded::File);
         }
         for (name, kind) in &entries {
-            if *kind != FileType::Directory {
-                if Wildcard::any(self.secret_names, name) {
-                    self.secrets.insert(folder.join(name));
-                }
-            } else if levels > 1 && name != ".git" && !Wildcard::any(&self.guards.skip, name) {
+            let is_folder = *kind == FileType::Directory;
+            if Wildcard::any(if is_folder { &self.guards.secret_folders } else { self.secret_names }, name) {
+                self.secrets.insert(folder.join(name));
+            }
+            if is_folder && levels > 1 && name != ".git" && !Wildcard::any(&self.guards.skip, name) {
                 let below = folder.join(name);
                 if self.files.readable(&below) && !self.guards.roots.contains(&below) {
                     self.walk(&below, levels - 1);
@@ -233,8 +233,7 @@ impl<'a> Scan<'a> {
     }
 
     fn record(&mut self, path: &Path, what: Guarded, beyond_link: Option<PathBuf>) {
-        let lifted =
-            self.files.rule_on(path).is_some_and(|rule| (rule.tier, rule.origin) == (Tier::ReadWrite, Origin::User));
+        let lifted = self.files.rule_on(path).is_some_and(|rule| rule.tier == Tier::ReadWrite && rule.origin.is_user());
         if !lifted && path.parent().is_some_and(|parent| self.files.writable(parent)) {
             self.found.entry(path.to_owned()).or_insert(Found { what, beyond_link });
         }

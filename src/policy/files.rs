@@ -24,12 +24,23 @@ impl Tier {
             Self::Denied => "--deny",
         }
     }
+
+    /// Its key in a configuration file.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::ReadWrite => "read_write",
+            Self::ReadOnly => "read_only",
+            Self::Auth => "auth",
+            Self::Denied => "deny",
+        }
+    }
 }
 
 /// Why a rule is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    User,
+    /// The user wrote it: in the file at this path, or as a flag.
+    User(&'static str),
     /// The policy or profile of this name.
     BuiltIn(&'static str),
     Project,
@@ -42,11 +53,19 @@ pub enum Origin {
     Guard,
 }
 
+impl Origin {
+    pub const FLAG: Self = Self::User("a flag");
+
+    pub fn is_user(self) -> bool {
+        matches!(self, Self::User(_))
+    }
+}
+
 impl fmt::Display for Origin {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
-            Self::User => "a flag",
-            Self::BuiltIn(name) => name,
+            Self::User(place) => place,
+            Self::BuiltIn(name) => return write!(out, "built-in {name}"),
             Self::Project => "the project",
             Self::Git => "git",
             Self::Toolchain => "a toolchain",
@@ -95,7 +114,7 @@ impl Files {
         let held = self.rules.entry(path).or_insert(rule);
         let opens = tier == Tier::Auth && held.is_secret();
         let stays_open = held.tier == Tier::Auth && rule.is_secret();
-        let insists = tier == held.tier && origin == Origin::User;
+        let insists = tier == held.tier && origin.is_user();
         if opens || insists || (tier > held.tier && !stays_open) {
             *held = rule;
         }
@@ -176,7 +195,7 @@ mod tests {
 
     #[test]
     fn the_deepest_rule_wins_and_the_rest_is_denied() {
-        let user = Origin::User;
+        let user = Origin::FLAG;
         let files =
             files(&[("/a", Tier::ReadWrite, user), ("/a/b", Tier::Denied, user), ("/a/b/c", Tier::ReadOnly, user)]);
         let tiers = ["/a/x", "/a/b/x", "/a/b/c/x", "/a/bb", "/x"].map(|path| files.tier(path.as_ref()));
@@ -187,7 +206,7 @@ mod tests {
     #[test]
     fn on_one_path_the_order_of_rules_does_not_matter() {
         let secret = ("/a", Tier::Denied, Origin::Secret);
-        let user = |tier| ("/a", tier, Origin::User);
+        let user = |tier| ("/a", tier, Origin::FLAG);
         for (mut rules, expected) in [
             (vec![user(Tier::ReadWrite), user(Tier::ReadOnly)], Tier::ReadOnly),
             (vec![secret, user(Tier::ReadOnly)], Tier::Denied),

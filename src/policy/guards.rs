@@ -27,6 +27,8 @@ pub struct Guards {
     pub roots: BTreeSet<PathBuf>,
     /// Folders that it does not enter.
     pub skip: Vec<Wildcard>,
+    /// Folders that it takes for secrets.
+    pub secret_folders: Vec<Wildcard>,
     /// Relative paths that are guarded in every folder of the walk.
     pub names: Vec<PathBuf>,
     /// Paths that are guarded wherever they are, whether or not they exist.

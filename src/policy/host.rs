@@ -19,7 +19,7 @@ pub enum HostError {
     Port,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Host {
     /// In lower-case ASCII, with no final dot.
     Name(String),
@@ -90,14 +90,16 @@ impl fmt::Display for Target {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostPattern {
     hosts: Hosts,
     pub port: Option<u16>,
+    /// Written as `:*`.
+    every_port: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Hosts {
     Any,
     Beneath(String),
@@ -120,7 +122,22 @@ impl HostPattern {
         if let Hosts::Exact(host) = &self.hosts { Some(host) } else { None }
     }
 
-    /// The ports that it opens as an allow rule.
+    /// Whether it opens `target` as an allow rule.
+    pub fn opens(&self, target: &Target) -> bool {
+        self.matches(&target.host) && (self.every_port || self.ports().contains(&target.port))
+    }
+
+    /// Whether it opens all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let hosts = match &other.hosts {
+            Hosts::Exact(host) => self.matches(host),
+            Hosts::Beneath(parent) => self.matches(&Host::Name(format!("*.{parent}"))),
+            Hosts::Any => self.hosts == Hosts::Any,
+        };
+        hosts && (self.every_port || !other.every_port && other.ports().iter().all(|port| self.ports().contains(port)))
+    }
+
+    /// The ports that it opens to programs that ignore the proxy, each of which takes a listener.
     pub fn ports(&self) -> &[u16] {
         if self.port.is_some() { self.port.as_slice() } else { &WEB_PORTS }
     }
@@ -141,14 +158,15 @@ impl FromStr for HostPattern {
                 _ => HostError::Malformed,
             });
         }
-        let (host, port) = split_port(text)?;
+        let every_port = text.ends_with(":*");
+        let (host, port) = text.strip_suffix(":*").map_or_else(|| split_port(text), |host| Ok((host, None)))?;
         let hosts = match host.strip_prefix("*.").map(str::parse) {
             None if host == "*" => Hosts::Any,
             None => Hosts::Exact(host.parse()?),
             Some(Ok(Host::Name(parent))) => Hosts::Beneath(parent),
             Some(_) => return Err(HostError::Malformed),
         };
-        Ok(Self { hosts, port })
+        Ok(Self { hosts, port, every_port })
     }
 }
 
@@ -167,7 +185,8 @@ impl fmt::Display for HostPattern {
             Hosts::Beneath(parent) => write!(out, "*.{parent}")?,
             Hosts::Exact(host) => write!(out, "{host}")?,
         }
-        self.port.map_or(Ok(()), |port| write!(out, ":{port}"))
+        self.port.map_or(Ok(()), |port| write!(out, ":{port}"))?;
+        out.write_str(if self.every_port { ":*" } else { "" })
     }
 }
 
@@ -197,6 +216,7 @@ mod tests {
             ("[::ffff:127.0.0.1]:80", "127.0.0.1:80"),
             ("[2001:DB8::1]", "[2001:db8::1]"),
             ("*:22", "*:22"),
+            ("A.b:*", "a.b:*"),
         ] {
             assert_eq!(text.parse::<HostPattern>().unwrap().to_string(), expected);
         }
@@ -235,6 +255,25 @@ mod tests {
             assert_eq!(text.parse::<HostPattern>(), Err(HostError::Port), "{text:?}");
         }
         assert_eq!("https://u@A.b:8/x".parse::<HostPattern>(), Err(HostError::Url("a.b:8".into())));
+    }
+
+    #[test]
+    fn a_rule_covers_only_what_lies_wholly_within_it() {
+        for (outer, inner, expected) in [
+            ("*.a.b", "x.a.b:443", true),
+            ("*.a.b", "*.x.a.b", true),
+            ("*.a.b", "*.a.b", true),
+            ("*.a.b", "*.b", false),
+            ("*.a.b", "a.b", false),
+            ("a.b", "*.a.b", false),
+            ("a.b", "*", false),
+            ("a.b:443", "a.b", false),
+            ("a.b", "a.b:*", false),
+            ("*:*", "a.b:22", true),
+        ] {
+            let covers = outer.parse::<HostPattern>().unwrap().covers(&inner.parse().unwrap());
+            assert_eq!(covers, expected, "{outer} {inner}");
+        }
     }
 
     #[test]

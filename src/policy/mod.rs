@@ -5,6 +5,7 @@ mod files;
 mod git;
 mod guards;
 mod host;
+mod limits;
 mod network;
 mod wildcard;
 
@@ -12,11 +13,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-pub use files::{Files, Origin, StandIn, Tier, Tracked};
+pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
 pub use guards::{Guarded, Guards};
 pub use host::{Host, HostPattern, Target};
-pub use network::{Network, Refusal};
+pub use limits::Limits;
+pub use network::{HostCeiling, Network, Refusal};
 pub use wildcard::Wildcard;
 
 /// The one source of truth about a run, which every backend enforces in its own way.
@@ -34,10 +36,26 @@ pub struct Policy {
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
     pub services: Vec<Service>,
+    pub limits: Limits,
+    /// Whether to note the paths that the command looks for.
+    pub trace: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    /// The best that the machine gives
+    #[default]
+    Auto,
+    /// Namespaces, Landlock and seccomp
+    Full,
+    /// No namespaces
+    Landlock,
 }
 
 /// A service of macOS that stays shut unless it is named.
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Service {
     /// Every item of the user's keychains that asks no question
     Keychain,

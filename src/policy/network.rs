@@ -3,13 +3,29 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
+
 use super::address::{Reach, reach};
-use super::{Host, HostPattern, Target};
+use super::{Host, HostPattern, Origin, Target};
 
 #[derive(Clone, Default)]
 pub struct Network {
     pub allow: Vec<HostPattern>,
-    pub block: Vec<HostPattern>,
+    /// Each with where it was written.
+    pub block: Vec<(HostPattern, Origin)>,
+    pub block_ranges: Vec<(IpNet, Origin)>,
+    /// What to tell the box when one of `block` refuses it.
+    pub reasons: Vec<(HostPattern, String)>,
+    /// Whether wildcards open private addresses too.
+    pub private: bool,
+    pub ceilings: Vec<HostCeiling>,
+}
+
+/// The only hosts that may be allowed.
+#[derive(Clone)]
+pub struct HostCeiling {
+    pub hosts: Vec<HostPattern>,
+    pub origin: Origin,
 }
 
 /// Proof that a target's name is allowed. Its addresses are still to be checked.
@@ -25,6 +41,10 @@ pub enum Refusal {
     Unlisted(String),
     #[error("; to allow it, leave out --block {0}")]
     Blocked(HostPattern),
+    #[error(": {origin} blocks {rule}{}", reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default())]
+    BlockedIn { origin: Origin, rule: String, reason: Option<String> },
+    #[error(": it is not among the hosts that {0} lets you allow")]
+    Ceiling(Origin),
     #[error(": {} is this machine, its link or a metadata service; to allow it: --allow {}", .0.host, .0.rule())]
     Local(Target),
     #[error(": {address} is a private address, which no wildcard opens; to allow it: --allow {rule}")]
@@ -34,6 +54,7 @@ pub enum Refusal {
 impl Network {
     pub fn check(&self, target: &Target) -> Result<Permit, Refusal> {
         self.check_blocks(&target.host, Some(target.port))?;
+        self.check_ceilings(target)?;
         let exact = self.allowing(target).map(|rule| rule.exact().is_some()).max();
         exact.map(|by_exact_name| Permit { by_exact_name }).ok_or_else(|| Refusal::Unlisted(target.rule()))
     }
@@ -51,7 +72,9 @@ impl Network {
         match reach(address, own) {
             _ if self.allowing(&literal).any(|rule| rule.exact().is_some()) => Ok(()),
             Reach::Local => Err(Refusal::Local(literal)),
-            Reach::Private if !permit.by_exact_name => Err(Refusal::Private { address, rule: target.rule() }),
+            Reach::Private if !permit.by_exact_name && !self.private => {
+                Err(Refusal::Private { address, rule: target.rule() })
+            }
             Reach::Private | Reach::Public => Ok(()),
         }
     }
@@ -61,8 +84,11 @@ impl Network {
         self.check_blocks(host, None)?;
         let listed = self.allow.iter().filter(|rule| rule.matches(host)).flat_map(|rule| rule.ports());
         let ports: BTreeSet<u16> =
-            listed.copied().filter(|&port| self.check_blocks(host, Some(port)).is_ok()).collect();
-        if ports.is_empty() { Err(Refusal::Unlisted(host.to_string())) } else { Ok(ports) }
+            listed.copied().filter(|&port| self.check(&Target { host: host.clone(), port }).is_ok()).collect();
+        if ports.is_empty() {
+            self.check(&Target { host: host.clone(), port: 443 })?;
+        }
+        Ok(ports)
     }
 
     /// The IPv4 loopback addresses that are listed by themselves. Programs dial those without a proxy.
@@ -73,17 +99,34 @@ impl Network {
         });
         let listed =
             listed.flat_map(|(address, ports)| ports.iter().map(move |&port| SocketAddr::from((address, port))));
-        listed.filter(|listed| self.check_blocks(&Host::Address(listed.ip()), Some(listed.port())).is_ok()).collect()
+        listed
+            .filter(|listed| self.check(&Target { host: Host::Address(listed.ip()), port: listed.port() }).is_ok())
+            .collect()
     }
 
     fn allowing(&self, target: &Target) -> impl Iterator<Item = &HostPattern> {
-        self.allow.iter().filter(|rule| rule.matches(&target.host) && rule.ports().contains(&target.port))
+        self.allow.iter().filter(|rule| rule.opens(target))
+    }
+
+    fn check_ceilings(&self, target: &Target) -> Result<(), Refusal> {
+        let passed = self.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|rule| rule.opens(target)));
+        passed.map_or(Ok(()), |ceiling| Err(Refusal::Ceiling(ceiling.origin)))
     }
 
     /// A block rule with no port covers every port.
     fn check_blocks(&self, host: &Host, port: Option<u16>) -> Result<(), Refusal> {
-        let blocks = |rule: &&HostPattern| rule.matches(host) && (rule.port.is_none() || rule.port == port);
-        self.block.iter().find(blocks).map_or(Ok(()), |rule| Err(Refusal::Blocked(rule.clone())))
+        let holds = |range: &IpNet| matches!(host, Host::Address(address) if range.contains(address));
+        if let Some((range, origin)) = self.block_ranges.iter().find(|(range, _)| holds(range)) {
+            return Err(Refusal::BlockedIn { origin: *origin, rule: range.to_string(), reason: None });
+        }
+        match self.block.iter().find(|(rule, _)| rule.matches(host) && (rule.port.is_none() || rule.port == port)) {
+            None => Ok(()),
+            Some((rule, Origin::FLAG)) => Err(Refusal::Blocked(rule.clone())),
+            Some((rule, origin)) => {
+                let reason = self.reasons.iter().find(|(named, _)| named == rule).map(|(_, reason)| reason.clone());
+                Err(Refusal::BlockedIn { origin: *origin, rule: rule.to_string(), reason })
+            }
+        }
     }
 }
 
@@ -92,8 +135,9 @@ mod tests {
     use super::*;
 
     fn allowed(allow: &str, block: &str, target: &str, address: &str) -> bool {
-        let patterns = |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect();
-        let network = Network { allow: patterns(allow), block: patterns(block) };
+        let patterns = |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect::<Vec<_>>();
+        let block = patterns(block).into_iter().map(|rule| (rule, Origin::FLAG)).collect();
+        let network = Network { allow: patterns(allow), block, ..Network::default() };
         let target = Target::parse(target, Some(443)).unwrap();
         let check_address = |permit| network.check_address(&target, permit, address.parse().unwrap(), &[]);
         network.check(&target).and_then(check_address).is_ok()
@@ -109,6 +153,7 @@ mod tests {
             ("a.test:22", "", "a.test:22", true),
             ("a.test:22", "", "a.test", false),
             ("*", "", "a.test", true),
+            ("a.test:*", "", "a.test:22", true),
             ("a.test", "*.test", "a.test", false),
             ("a.test:22", "a.test", "a.test:22", false),
             ("a.test", "a.test:80", "a.test", true),

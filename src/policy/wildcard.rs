@@ -17,6 +17,12 @@ impl From<String> for Wildcard {
     }
 }
 
+impl std::fmt::Display for Wildcard {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.parts.join("*"))
+    }
+}
+
 impl Wildcard {
     pub fn matches(&self, name: impl AsRef<OsStr>) -> bool {
         let name = name.as_ref().as_encoded_bytes();

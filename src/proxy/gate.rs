@@ -1,12 +1,13 @@
 //! Checks a target, dials it and tells the user of refusals. Every front end goes through here.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
@@ -27,15 +28,27 @@ pub enum Failure {
     Unreachable(Target, io::Error),
 }
 
+/// Where the box went, as the rules that would allow it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub reached: BTreeSet<String>,
+    pub refusals: u64,
+}
+
 pub struct Gate {
     pub network: Network,
     reporter: Arc<Reporter>,
     told: Mutex<HashSet<String>>,
+    traffic: Mutex<Traffic>,
 }
 
 impl Gate {
     pub fn new(network: Network, reporter: Arc<Reporter>) -> Self {
-        Self { network, reporter, told: Mutex::default() }
+        Self { network, reporter, told: Mutex::default(), traffic: Mutex::default() }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub async fn connect(&self, target: &Target) -> Result<TcpStream, Failure> {
@@ -45,6 +58,11 @@ impl Gate {
         };
         let timed_out = |_| Err(Failure::Unreachable(target.clone(), io::ErrorKind::TimedOut.into()));
         let result = tokio::time::timeout(DIAL_TIMEOUT, attempt).await.unwrap_or_else(timed_out);
+        let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
+        traffic.refusals += u64::from(matches!(result, Err(Failure::Refused(..))));
+        if result.is_ok() && traffic.reached.len() < 1000 {
+            traffic.reached.insert(target.rule());
+        }
         match &result {
             Ok(_) => self.reporter.say(Level::Detail, format_args!("connected to {target}")),
             Err(failure) => self.tell(failure),
@@ -142,7 +160,7 @@ mod tests {
 
     /// The outcome for `target` when only `a.test` is allowed, and whether the resolver was asked.
     async fn outcome(target: &str, answers: &[&str]) -> (Result<Vec<String>, String>, bool) {
-        let network = Network { allow: vec!["a.test".parse().unwrap()], block: Vec::new() };
+        let network = Network { allow: vec!["a.test".parse().unwrap()], ..Network::default() };
         let asked = Cell::new(false);
         let resolve = async |_| {
             asked.set(true);

@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 
 use self::doors::Directory;
 use self::gate::Gate;
+pub use self::gate::Traffic;
 use self::slots::{Slot, Slots};
 use crate::backend::Sockets;
 use crate::policy::{Host, Network, Target};
@@ -28,7 +29,7 @@ const LAST_BYTES: Duration = Duration::from_secs(1);
 
 pub struct Proxy {
     end: oneshot::Sender<()>,
-    thread: JoinHandle<()>,
+    thread: JoinHandle<Traffic>,
 }
 
 impl Proxy {
@@ -37,7 +38,7 @@ impl Proxy {
         let run = move || {
             let gate = Arc::new(Gate::new(network, reporter.clone()));
             let served = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-                let served = runtime.block_on(serve(sockets, gate, ended));
+                let served = runtime.block_on(serve(sockets, gate.clone(), ended));
                 // A name may still be being resolved.
                 runtime.shutdown_background();
                 served
@@ -48,14 +49,15 @@ impl Proxy {
                     format_args!("the proxy failed ({cause}), so the box has no network; run the command again"),
                 );
             }
+            gate.traffic()
         };
         Ok(Self { end, thread: std::thread::Builder::new().name("proxy".into()).spawn(run)? })
     }
 
     /// A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
-    pub fn finish(self) {
+    pub fn finish(self) -> Traffic {
         drop(self.end);
-        let _ = self.thread.join();
+        self.thread.join().unwrap_or_default()
     }
 }
 

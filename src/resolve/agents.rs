@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 
 use super::draft::Draft;
 use super::{Error, Request};
-use crate::config::{self, Agent, Seed};
+use crate::config::agent::Seed;
+use crate::config::{self, Agent};
 use crate::disk::{self, FileType};
 use crate::policy::{Login, Origin, Private, Tier};
 
@@ -64,7 +65,7 @@ fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
                 .warnings
                 .push(format!("{}'s login is in the keychain, which the box can't open; {fix}", agent.command));
         }
-        let denies = |above: &Path| draft.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::User);
+        let denies = |above: &Path| draft.files.rule_on(above).is_some_and(|rule| rule.origin.is_user());
         // A rule on the file or its folder replaces the profile's.
         if let Some(link) = draft.planted_link(&file) {
             let link = machine.typed(link);
@@ -89,11 +90,11 @@ fn add_state(draft: &mut Draft<'_>, agent: &Agent) {
     draft.private.push(Private { stored, replaces, variable: agent.folder_variable.clone(), seeds });
 
     for path in agent.shared.iter().map(|name| named.join(name)) {
-        draft.show(&path, Origin::BuiltIn("an agent's profile"));
+        draft.show(&path, Origin::BuiltIn("agent profile"));
         // Skills are often links into a checkout.
         let folder = disk::resolve(&path).real;
         if draft.files.readable(&folder) {
-            disk::links_in(&folder).for_each(|link| draft.show(&link, Origin::BuiltIn("an agent's profile")));
+            disk::links_in(&folder).for_each(|link| draft.show(&link, Origin::BuiltIn("agent profile")));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The policy while it is being made, and the rule for granting what the user did not name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::Machine;
@@ -22,6 +23,10 @@ pub struct Draft<'a> {
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
     pub warnings: Vec<String>,
+    /// Variables that are worked out here. They replace a built-in layer's, but not the user's.
+    pub env: BTreeMap<OsString, OsString>,
+    /// The denied paths that no deeper rule opens.
+    pub sealed: Vec<(PathBuf, Origin)>,
     /// Links that a box could have made, each with the grant that was withheld because of it.
     unfollowed: Vec<(PathBuf, PathBuf)>,
 }
@@ -48,6 +53,8 @@ impl<'a> Draft<'a> {
             private: Vec::new(),
             logins: Vec::new(),
             warnings,
+            env: BTreeMap::new(),
+            sealed: Vec::new(),
             unfollowed: Vec::new(),
         }
     }

@@ -85,7 +85,7 @@ fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> Vec<GitMasks> {
     for (path, rule) in files.restrictions().filter(|(path, _)| path.iter().all(|part| part != ".git")) {
         let tracked = if rule.tier == Tier::Denied { Vec::new() } else { indexes.tracked_from(path) };
         // Git could stash it, but would then fail to remove it.
-        if tracked.is_empty() && (rule.tier, rule.origin) != (Tier::ReadOnly, Origin::User) {
+        if tracked.is_empty() && !(rule.tier == Tier::ReadOnly && rule.origin.is_user()) {
             ignored.insert(path.to_owned());
         }
         // A branch switch can't update it, and the next commit would undo the branch's change.

@@ -7,12 +7,12 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use super::Error;
 use super::draft::Draft;
-use super::rules::Written;
+use super::rules::{Written, warn_of};
 use crate::disk::{self, FileType};
 use crate::policy::Tier;
 
-struct Pattern {
-    rule: Written,
+struct Pattern<'a> {
+    rule: Written<'a>,
     /// The part before the first wildcard, with links followed.
     base: PathBuf,
     /// How many levels beneath `base` a match can be.
@@ -21,30 +21,32 @@ struct Pattern {
 }
 
 /// Gives each rule an absolute path, and each glob one rule for each match.
-pub fn expand(draft: &mut Draft<'_>, rules: Vec<Written>) -> Result<Vec<Written>, Error> {
+pub fn expand<'a>(draft: &mut Draft<'_>, rules: Vec<Written<'a>>) -> Result<Vec<Written<'a>>, Error> {
     let mut expanded = Vec::new();
     let mut patterns = Vec::new();
     let mut set = GlobSetBuilder::new();
     for rule in rules {
         let (start, rest) = split(&rule.path);
-        let whole = draft.machine.absolute(&rule.path);
+        let absolute = |path| draft.machine.written(rule.layer.base.as_deref(), path);
+        let whole = absolute(&rule.path);
         if rule.path.as_os_str().is_empty() {
-            return Err(Error::Missing { flag: rule.tier.flag(), path: "''".into() });
+            return Err(Error::Missing { rule: rule.describe(draft.machine) });
         } else if rest.as_os_str().is_empty() || rest == Path::new("**") || whole.symlink_metadata().is_ok() {
-            let path = if rest == Path::new("**") { draft.machine.absolute(&start) } else { whole };
-            expanded.push(Written { tier: rule.tier, path });
+            let path = if rest == Path::new("**") { absolute(&start) } else { whole };
+            expanded.push(Written { path, ..rule });
             continue;
         }
         // "Anywhere" means the same from each of the project's folders.
-        let start = if rule.path.starts_with("**") { draft.root.clone() } else { draft.machine.absolute(&start) };
+        let start = if rule.path.starts_with("**") && rule.layer.base.is_none() {
+            draft.root.clone()
+        } else {
+            absolute(&start)
+        };
         let rest = if rest.ends_with("**") { rest.parent().unwrap_or(&rest) } else { &rest };
         let base = disk::resolve(&start).real;
         let text = format!("{}/{}", globset::escape(base.to_string_lossy().trim_end_matches('/')), rest.display());
-        let malformed = |cause: globset::Error| Error::Glob {
-            flag: rule.tier.flag(),
-            path: rule.path.display().to_string(),
-            cause: cause.kind().clone(),
-        };
+        let malformed =
+            |cause: globset::Error| Error::Glob { rule: rule.describe(draft.machine), cause: cause.kind().clone() };
         set.add(GlobBuilder::new(&text).literal_separator(true).build().map_err(malformed)?);
         let depth = if text.contains("**") { usize::MAX } else { rest.iter().count() };
         // Each match is named by way of `start`, so that a planted link in it is still seen.
@@ -53,8 +55,7 @@ pub fn expand(draft: &mut Draft<'_>, rules: Vec<Written>) -> Result<Vec<Written>
     if patterns.is_empty() {
         return Ok(expanded);
     }
-    let too_many =
-        |cause: globset::Error| Error::Glob { flag: "a glob", path: "of yours".into(), cause: cause.kind().clone() };
+    let too_many = |cause: globset::Error| Error::Glob { rule: "a glob of yours".into(), cause: cause.kind().clone() };
     let (patterns, starts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
     let denied =
         expanded.iter().filter(|rule| rule.tier == Tier::Denied).map(|rule| disk::resolve(&rule.path).real).collect();
@@ -62,17 +63,14 @@ pub fn expand(draft: &mut Draft<'_>, rules: Vec<Written>) -> Result<Vec<Written>
     walk.run().map_err(|folder| Error::Unlistable(draft.machine.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
-        expanded.push(Written { tier: rule.tier, path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)) });
+        expanded.push(Written { path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)), ..rule.clone() });
     }
-    for Pattern { rule, .. } in walk.patterns.iter().filter(|pattern| !pattern.matched) {
-        let path = draft.machine.typed(&rule.path);
-        match rule.tier {
-            Tier::Denied => {
-                draft.warnings.push(format!("--deny {path}: nothing matches, and a file made later is not hidden"))
-            }
-            tier => return Err(Error::Missing { flag: tier.flag(), path }),
-        }
+    let unmatched: Vec<_> =
+        walk.patterns.iter().filter(|pattern| !pattern.matched).map(|pattern| &pattern.rule).collect();
+    if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
+        return Err(Error::Missing { rule: grant.describe(draft.machine) });
     }
+    warn_of(draft, &unmatched, "nothing matches, and a file made later is not hidden");
     Ok(expanded)
 }
 
@@ -82,15 +80,15 @@ fn split(path: &Path) -> (PathBuf, PathBuf) {
     (path.iter().take_while(is_plain).collect(), path.iter().skip_while(is_plain).collect())
 }
 
-struct Walk {
+struct Walk<'a> {
     set: GlobSet,
-    patterns: Vec<Pattern>,
+    patterns: Vec<Pattern<'a>>,
     /// The paths that are denied by name.
     denied: Vec<PathBuf>,
     matches: Vec<(usize, PathBuf)>,
 }
 
-impl Walk {
+impl Walk<'_> {
     /// The error is a folder of the user's that can't be listed. A box may have closed it to get round a deny.
     fn run(&mut self) -> Result<(), PathBuf> {
         let denies = self.patterns.iter().any(|pattern| pattern.rule.tier == Tier::Denied);

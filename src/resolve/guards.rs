@@ -37,6 +37,7 @@ pub fn add(
     let mut guards = Guards {
         roots: granted.map(|(path, _)| path).chain([&*draft.root, &*machine.folder]).map(Path::to_owned).collect(),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
+        secret_folders: config.list(|layer| &layer.project.secret_folders).cloned().collect(),
         names: names.into_iter().cloned().collect(),
         git_dirs: draft.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
         inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
@@ -51,6 +52,7 @@ pub fn add(
     let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
     let listed = anchored
         .flat_map(|path| disk::links_in(&disk::resolve(&path).real).chain([path]))
+        .chain(config.files.iter().chain(&draft.ledger.policies).cloned())
         .map(|path| (path, Guarded::File));
     trail.follow(
         &mut scan,

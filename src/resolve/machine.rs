@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::Error;
+use crate::config::Site;
 use crate::git::Repository;
 use crate::state::State;
 use crate::{disk, report};
@@ -16,6 +17,7 @@ const XDG_DEFAULTS: [(&str, &str); 4] = [
     ("XDG_CACHE_HOME", ".cache"),
 ];
 
+#[derive(Clone)]
 pub struct Machine {
     pub folder: PathBuf,
     /// As the environment spells it.
@@ -61,7 +63,18 @@ impl Machine {
 
     /// A path as the user writes it: from `~` or the current folder.
     pub fn absolute(&self, path: &Path) -> PathBuf {
-        path.strip_prefix("~").map_or_else(|_| self.folder.join(path), |rest| self.home.join(rest))
+        self.written(None, path)
+    }
+
+    /// The same in a layer whose relative paths may start from another `base`.
+    pub fn written(&self, base: Option<&Path>, path: &Path) -> PathBuf {
+        path.strip_prefix("~").map_or_else(|_| base.unwrap_or(&self.folder).join(path), |rest| self.home.join(rest))
+    }
+
+    /// Where the configuration is looked for.
+    pub fn site(&self) -> Site {
+        let user = self.xdg("XDG_CONFIG_HOME").unwrap_or_default().join("ralph-box");
+        Site { folder: self.folder.clone(), root: self.project_root(), user, state: self.state() }
     }
 
     /// A path of the built-in data, which may also start with a variable. `None` if that is not set.

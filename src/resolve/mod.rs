@@ -1,26 +1,29 @@
 //! Turns the configuration into a [`Policy`] by looking at this machine. It changes nothing there.
 
 mod agents;
+mod ceiling;
 mod draft;
+mod environment;
 mod git;
 mod globs;
 mod guards;
 mod machine;
+mod registry_settings;
 mod rules;
 mod secrets;
 mod toolchains;
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use environment::{Variable, variables};
 pub use machine::Machine;
 
 use self::draft::Draft;
-use crate::config::Config;
+use crate::config::{Config, PROJECT_FILE};
 use crate::git::Indexes;
 use crate::guard::{self, Watcher};
-use crate::policy::{Network, Origin, Policy, Service, Tier, Wildcard};
+use crate::policy::{Origin, Policy, Service, Tier};
 use crate::state::{self, Crash, Ledger, Project, State};
 
 #[derive(Debug, thiserror::Error)]
@@ -33,16 +36,20 @@ pub enum Error {
     StartsAtHome(String),
     #[error("the current folder is denied ({0}); start in another")]
     StartsInDenied(crate::policy::Origin),
-    #[error("{flag} {path}: no such file or folder; create it, or leave the flag out")]
-    Missing { flag: &'static str, path: String },
-    #[error("{flag} {path}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
-    Secret { flag: &'static str, path: String, secret: String },
-    #[error("{flag} {path}: a box could have made the link {link}; if you mean its target, name that: {flag} {target}")]
-    Link { flag: &'static str, path: String, link: String, target: String },
+    #[error("{rule}: no such file or folder; create it, or leave the rule out")]
+    Missing { rule: String },
+    #[error("{rule}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
+    Secret { rule: String, path: String, secret: String },
+    #[error("{rule}: a box could have made the link {link}; if you mean its target, name that: {instead}")]
+    Link { rule: String, link: String, instead: String },
+    #[error("{rule}: {ceiling} {says}; leave the rule out")]
+    Ceiling { rule: String, ceiling: Origin, says: String },
+    #[error("{ceiling} forbids running an agent without its questions; leave out {flag}")]
+    NoYolo { ceiling: Origin, flag: String },
     #[error("{0} can't be granted, since the box has its own; name a single device, or leave it out")]
     KernelFolder(String),
-    #[error("{flag} {path}: {cause}; correct the pattern")]
-    Glob { flag: &'static str, path: String, cause: globset::ErrorKind },
+    #[error("{rule}: {cause}; correct the pattern")]
+    Glob { rule: String, cause: globset::ErrorKind },
     #[error("cannot search {0} for what a glob denies; give yourself access with chmod, or --deny that folder")]
     Unlistable(String),
     #[error("--yolo adds an agent's own flags, and {0} is not an agent with a profile; leave it out")]
@@ -58,10 +65,11 @@ pub enum Error {
 }
 
 /// What is asked to run.
+#[derive(Clone, Default)]
 pub struct Request {
     pub command: Vec<OsString>,
     pub yolo: bool,
-    pub services: Vec<Service>,
+    pub trace: bool,
 }
 
 pub struct Resolution {
@@ -88,12 +96,15 @@ pub fn resolve(
     let ledger = state.ledger()?;
     let mut draft = Draft::new(config, machine, &ledger, state);
     rules::add(&mut draft)?;
-    if request.services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
-        draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::User);
+    let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();
+    if services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
+        draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
     }
     let command = agents::add(&mut draft, request)?;
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);
+    registry_settings::add(&mut draft)?;
+    ceiling::apply(&mut draft, request, &command)?;
 
     let mut indexes = Indexes::default();
     let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, state.crashes()?)?;
@@ -101,11 +112,10 @@ pub fn resolve(
     let git = git::setup(&draft, &user_git, &mut indexes);
     survey.guards.existing.extend(draft.existing_restrictions());
 
-    let network = Network {
-        allow: config.list(|layer| &layer.network.allow).cloned().collect(),
-        block: config.list(|layer| &layer.network.block).cloned().collect(),
-    };
-    let new_in_ledger = Ledger { hidden, writable: draft.writable_projects() }.without(&ledger);
+    let network = config.network();
+    let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && draft.is_box_made(file));
+    let new_in_ledger =
+        Ledger { hidden, writable: draft.writable_projects(), policies: policies.cloned().collect() }.without(&ledger);
     let mut warnings = draft.take_warnings();
     let by_name = network.allow.iter().filter(|rule| rule.exact().is_some_and(|host| host.to_string() == "localhost"));
     warnings.extend(by_name.filter(|_| network.loopback().is_empty()).map(|rule| {
@@ -114,8 +124,12 @@ pub fn resolve(
             "--allow {rule} opens nothing, since no name may lead to this machine; to reach it: --allow {by_address}"
         )
     }));
-    let Draft { files, private, logins, project, .. } = draft;
-    let env = environment(config, machine);
+    let Draft { files, private, logins, project, mut env, .. } = draft;
+    for (name, Variable { value, origin, .. }) in variables(config, machine) {
+        if origin.is_user() || !env.contains_key(&name) {
+            env.insert(name, value);
+        }
+    }
     let policy = Policy {
         command,
         folder: machine.folder.clone(),
@@ -126,17 +140,9 @@ pub fn resolve(
         env,
         private,
         logins,
-        services: request.services.clone(),
+        services,
+        limits: config.limits(),
+        trace: request.trace,
     };
     Ok(Resolution { policy, project, warnings, new_in_ledger, crashes: survey.crashes, unswept: survey.unswept })
-}
-
-fn environment(config: &Config, machine: &Machine) -> BTreeMap<OsString, OsString> {
-    let mut env = BTreeMap::new();
-    for (_, layer) in &config.layers {
-        let passed = machine.variables.iter().filter(|(name, _)| Wildcard::any(&layer.env.pass, name));
-        env.extend(passed.map(|(name, value)| (name.clone(), value.clone())));
-        env.extend(layer.env.set.iter().map(|(name, value)| (name.into(), value.clone())));
-    }
-    env
 }

@@ -20,11 +20,14 @@ pub fn hide(
         named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(draft, path)).collect::<Vec<_>>()
     {
         let file = disk::resolve(path);
+        if disk::is_folder(path) && draft.files.readable(path) && indexes.tracked_from(path).is_empty() {
+            hidden.insert(path.clone());
+        }
         let is_candidate =
             file.kind == Some(FileType::RegularFile) && (draft.files.readable(&file.real) || file.links.is_empty());
         // A link named like a secret must not cost the box a system file, now and in every later run.
         let in_project = file.real.starts_with(&draft.root)
-            || draft.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin == Origin::User);
+            || draft.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
         if is_candidate && in_project && !is_authority(draft, &file.real) && indexes.tracked(&file.real).is_none() {
             draft.fix_links(file.links);
             hidden.insert(file.real);
@@ -33,13 +36,13 @@ pub fn hide(
     let remembered = draft.ledger.hidden.iter().filter(|path| draft.files.readable(path) && !is_authority(draft, path));
     for path in remembered.chain(&hidden).collect::<Vec<_>>() {
         match draft.files.rule_on(path) {
-            Some(rule) if rule.origin == Origin::User && rule.tier < Tier::Auth => {
+            Some(rule) if rule.origin.is_user() && rule.tier < Tier::Auth => {
                 let path = draft.machine.typed(path);
-                return Err(Error::Secret { flag: rule.tier.flag(), secret: path.clone(), path });
+                let rule = super::rules::as_written(rule.tier, rule.origin, &path);
+                return Err(Error::Secret { rule, secret: path.clone(), path });
             }
             // What is gone may be made anew by the box, and a folder of that name is a virtual environment.
-            _ if draft.files.tier(path) == Tier::Auth
-                || disk::stat(path).is_ok_and(|stat| disk::type_of(&stat) == FileType::Directory) => {}
+            _ if draft.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
             _ if disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS) => {}
             _ => draft.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret),
         }
@@ -52,7 +55,7 @@ pub fn hide(
 fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
     let mut stand_ins = BTreeMap::new();
     for (path, rule) in draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
-        if rule.origin == Origin::ProjectSecret {
+        if rule.origin == Origin::ProjectSecret && !disk::is_folder(path) {
             // A comment, since `.env` loaders stop at a file that they can't read.
             let flag = draft.machine.typed(path).replace('\n', "?");
             let text = format!("# Hidden by ralph-box; to read it: --auth {flag}\n");
@@ -77,7 +80,7 @@ fn is_example(draft: &Draft<'_>, path: &Path) -> bool {
 
 /// A certificate authority's file that the environment names.
 fn is_authority(draft: &Draft<'_>, path: &Path) -> bool {
-    let built_in = draft.config.layers.iter().filter(|(origin, _)| *origin != Origin::User);
+    let built_in = draft.config.layers.iter().filter(|(origin, _)| !origin.is_user());
     let named =
         built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| draft.machine.expand(named));
     named.into_iter().any(|named| named == path)

@@ -16,6 +16,9 @@ pub struct Ledger {
     /// Folders in which a box may have planted links.
     #[serde(with = "stored::paths")]
     pub writable: BTreeSet<PathBuf>,
+    /// Policy files in writable folders, which stay guarded in runs that don't use them.
+    #[serde(default, with = "stored::paths")]
+    pub policies: BTreeSet<PathBuf>,
 }
 
 impl Ledger {
@@ -23,6 +26,7 @@ impl Ledger {
     pub fn without(mut self, known: &Self) -> Self {
         self.hidden.retain(|path| !known.hidden.contains(path));
         self.writable.retain(|path| !known.writable.contains(path));
+        self.policies.retain(|path| !known.policies.contains(path));
         self
     }
 }
@@ -33,7 +37,7 @@ impl State {
     }
 
     pub fn add_to_ledger(&self, new: Ledger) -> Result<(), Error> {
-        if new.hidden.is_empty() && new.writable.is_empty() {
+        if new.hidden.is_empty() && new.writable.is_empty() && new.policies.is_empty() {
             return Ok(());
         }
         let _lock = self.lock()?;
@@ -42,6 +46,8 @@ impl State {
         let (kept, gone): (BTreeSet<_>, BTreeSet<_>) =
             ledger.writable.into_iter().partition(|folder| folder.try_exists().unwrap_or(true));
         ledger.hidden.retain(|path| !path.ancestors().any(|above| gone.contains(above)));
+        ledger.policies.retain(|path| path.parent().is_some_and(|folder| folder.try_exists().unwrap_or(true)));
+        ledger.policies.extend(new.policies);
         ledger.writable = kept;
         ledger.hidden.extend(new.hidden);
         ledger.writable.extend(new.writable);

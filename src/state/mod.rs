@@ -3,8 +3,10 @@
 mod ledger;
 mod login;
 mod project;
+pub mod registries;
 mod runs;
 mod stored;
+mod trust;
 
 use std::fs::{DirBuilder, File};
 use std::io;

@@ -16,6 +16,7 @@ use nix::sys::signal::Signal::{
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit};
+use serde::{Deserialize, Serialize};
 
 use self::logins::Logins;
 use self::parent::Parent;
@@ -24,7 +25,7 @@ use self::terminal::{Relay, Terminal};
 use crate::backend::{self, Ending, Event, Launch, Plan, Request, Running, Started};
 use crate::guard::{self, Watcher};
 use crate::policy::Policy;
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, Traffic};
 use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::state::{self, Project, State};
 use crate::sys::{self, Caught, Signals};
@@ -64,7 +65,14 @@ pub struct Run<'a> {
     pub keep_running: bool,
 }
 
-pub fn run(run: Run<'_>) -> Result<Ending, Error> {
+/// How a run went.
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    pub ending: Ending,
+    pub traffic: Traffic,
+}
+
+pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let Run { mut policy, plan, mut warnings, watcher, state, project, level, keep_running } = run;
     let watcher = Arc::new(watcher);
     let stays = keep_running || sys::is_ignored(SIGHUP);
@@ -115,12 +123,12 @@ pub fn run(run: Run<'_>) -> Result<Ending, Error> {
 
     // Before anything that waits on the terminal: the host's files come first.
     let swept = sentry.finish(&tenancy).then(|| record.close());
-    proxy.into_iter().for_each(Proxy::finish);
+    let traffic = proxy.map(Proxy::finish).unwrap_or_default();
     // Init lingers until `running` is dropped, so that it is the one to close the watcher.
     drop((relay, watcher));
     reporter.finish();
     let ending = ending?.unwrap_or(Ending::Signalled(SIGHUP as i32));
-    swept.map(|()| ending).ok_or(Error::Unguarded)
+    swept.map(|()| Summary { ending, traffic }).ok_or(Error::Unguarded)
 }
 
 /// Once the box runs, a failure can't return early: the box must be ended and swept first.

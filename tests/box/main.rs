@@ -14,11 +14,19 @@ mod portable;
 mod support;
 
 #[cfg(target_os = "linux")]
+mod agents;
+#[cfg(target_os = "linux")]
+mod ceiling;
+#[cfg(target_os = "linux")]
 mod choosing;
 #[cfg(target_os = "linux")]
 mod claude;
 #[cfg(target_os = "linux")]
+mod configuration;
+#[cfg(target_os = "linux")]
 mod doctor;
+#[cfg(target_os = "linux")]
+mod explanations;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
@@ -26,9 +34,13 @@ mod git;
 #[cfg(target_os = "linux")]
 mod guards;
 #[cfg(target_os = "linux")]
+mod init;
+#[cfg(target_os = "linux")]
 mod isolation;
 #[cfg(target_os = "linux")]
 mod landlock;
+#[cfg(target_os = "linux")]
+mod limits;
 #[cfg(target_os = "linux")]
 mod metadata;
 #[cfg(target_os = "linux")]
@@ -42,6 +54,10 @@ mod quarantine;
 #[cfg(target_os = "linux")]
 mod secrets;
 #[cfg(target_os = "linux")]
+mod srt;
+#[cfg(target_os = "linux")]
+mod stacks;
+#[cfg(target_os = "linux")]
 mod terminal;
 #[cfg(target_os = "linux")]
 mod toolchains;
@@ -54,7 +70,11 @@ use portable::main;
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
     let on_each_backend = [
+        agents::TESTS,
         claude::TESTS,
+        explanations::TESTS,
+        limits::TESTS,
+        stacks::TESTS,
         files::TESTS,
         git::TESTS,
         guards::TESTS,
@@ -71,6 +91,17 @@ fn main() -> std::process::ExitCode {
     support::runner::main(&[
         (&["full", "landlock"], &on_each_backend),
         (&["landlock"], &[landlock::TESTS]),
-        (&[support::AUTO], &[choosing::TESTS, doctor::TESTS, policy::TESTS]),
+        (
+            &[support::AUTO],
+            &[
+                choosing::TESTS,
+                doctor::TESTS,
+                policy::TESTS,
+                configuration::TESTS,
+                ceiling::TESTS,
+                init::TESTS,
+                srt::TESTS,
+            ],
+        ),
     ])
 }

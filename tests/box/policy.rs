@@ -28,7 +28,8 @@ fn printing_it_runs_nothing_and_changes_nothing() {
 }
 
 fn bad_input_is_refused() {
-    for (flags, subject) in [("policy", "--seatbelt"), ("policy --seatbelt --ro missing", "missing")] {
+    for (flags, subject) in [("policy --json --seatbelt", "--seatbelt"), ("policy --seatbelt --ro missing", "missing")]
+    {
         ralph(flags).run().refused(&[subject]);
     }
 }

@@ -52,13 +52,9 @@ fn dash_c_runs_shell_text() {
 
 fn subcommand_names_are_reserved_but_run_after_two_dashes() {
     let launch = ralph("").env("PATH", &format!("{PROJECT}/bin:/usr/bin:/bin"));
-    for name in "loop why init completions ps log allow stop clean diff undo srt".split(' ') {
+    for name in "loop why init completions ps log allow stop clean diff undo srt doctor policy trust".split(' ') {
         write_program(&format!("bin/{name}"), "echo the program");
-        launch.clone().flag(name).run().refused(&[name]);
-        launch.exec(&[name]).prints("the program");
-    }
-    for name in ["doctor", "policy"] {
-        write_program(&format!("bin/{name}"), "echo the program");
+        launch.clone().flag("-q").flag(name).run().refused(&[name]);
         launch.exec(&[name]).prints("the program");
     }
 }

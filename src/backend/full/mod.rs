@@ -26,8 +26,18 @@ use crate::sys;
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
-    let sockets = if abi < ruleset::GOVERNS_SOCKETS { bound_sockets() } else { Vec::new() };
+    let sockets = if abi < ruleset::GOVERNS_SOCKETS { bound_sockets(policy) } else { Vec::new() };
     FullPlan::new(policy, Facts { has_landlock: abi >= ruleset::FIRST_USABLE, sockets, etc: etc::files(policy) })
+}
+
+/// Tries the steps that a machine may forbid.
+pub fn is_possible() -> bool {
+    let ids = (rustix::process::geteuid(), rustix::process::getegid());
+    let empty = FullPlan::new(&Policy::default(), Facts::default());
+    let set_up = || map_user(ids).is_ok() && sys::bring_up_loopback().is_ok() && View::enter(&empty.mounts).is_ok();
+    let ended = sys::fork_into_namespaces(|| i32::from(!set_up()))
+        .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
+    ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
 }
 
 impl Plan for FullPlan {
@@ -116,14 +126,17 @@ fn map_user((uid, gid): (Uid, Gid)) -> io::Result<()> {
     std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))
 }
 
-/// The socket files that the host's processes have bound by an absolute path.
-fn bound_sockets() -> Vec<PathBuf> {
+/// The socket files that the host's processes have bound. The kernel does not say where a relative path started, so
+/// each writable folder is tried.
+fn bound_sockets(policy: &Policy) -> Vec<PathBuf> {
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
-    let paths = table.split(|&byte| byte == b'\n').filter_map(|line| {
-        let start = line.windows(2).position(|pair| pair == b" /")?;
-        Some(Path::new(std::ffi::OsStr::from_bytes(&line[start + 1..])))
+    let names = table.split(|&byte| byte == b'\n').skip(1).filter_map(|line| {
+        let skip_field = |rest: &'_ [u8], _| rest.iter().position(|&byte| byte == b' ');
+        let name = (0..7).try_fold(line, |rest, field| Some(rest[skip_field(rest, field)?..].trim_ascii_start()))?;
+        (!name.starts_with(b"@")).then(|| Path::new(std::ffi::OsStr::from_bytes(name)))
     });
-    let paths: std::collections::BTreeSet<&Path> = paths.collect();
-    let found = paths.into_iter().map(disk::resolve).filter(|found| found.kind == Some(FileType::Socket));
+    let paths: std::collections::BTreeSet<PathBuf> =
+        names.flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
+    let found = paths.iter().map(|path| disk::resolve(path)).filter(|found| found.kind == Some(FileType::Socket));
     found.map(|found| found.real).collect()
 }

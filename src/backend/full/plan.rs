@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
+use crate::backend::DEVICES;
 use crate::backend::Outline;
 use crate::backend::init::Command;
-use crate::backend::linux::ruleset::{Access, DEVICES};
+use crate::backend::linux::ruleset::Access;
 use crate::policy::{Origin, Places, Policy, StandIn, Tier};
 
 /// Above the range of ephemeral ports, and no well-known server's.
@@ -210,7 +211,7 @@ fn access(mounts: &[Mount], policy: &Policy) -> Vec<(PathBuf, Access)> {
                 | Source::Ptys
         )
     });
-    let named = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::User && rule.tier != Tier::Denied);
+    let named = policy.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied);
     let mut rules = vec![("/".into(), Access::Read)];
     rules.extend(writable.map(|mount| (mount.at.clone(), Access::Write)));
     rules.extend(named.map(|(path, _)| (path.to_owned(), Access::Connect)));
@@ -224,7 +225,7 @@ mod tests {
 
     fn plan(rules: &[(&str, Tier)]) -> FullPlan {
         let mut files = Files::default();
-        rules.iter().for_each(|(path, tier)| files.add(path.into(), *tier, Origin::User));
+        rules.iter().for_each(|(path, tier)| files.add(path.into(), *tier, Origin::FLAG));
         FullPlan::new(&Policy { files, ..Policy::default() }, Facts::default())
     }
 

@@ -7,7 +7,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::backend::linux::ruleset::{Access, DEVICES};
+use crate::backend::DEVICES;
+use crate::backend::linux::ruleset::Access;
 use crate::backend::{Error, Outline};
 use crate::disk::{self, FileType};
 use crate::policy::{Files, Origin, Policy, Tier};
@@ -47,7 +48,7 @@ impl Grants {
         };
         let unlistable = files
             .rules()
-            .find(|(path, rule)| rule.origin == Origin::User && rule.tier != Tier::Denied && holds_secrets(path));
+            .find(|(path, rule)| rule.origin.is_user() && rule.tier != Tier::Denied && holds_secrets(path));
         outline.warnings.extend(split.first().map(PathBuf::as_path).or(unlistable.map(|(path, _)| path)).map(|folder| {
             format!("{} holds secrets or their places, so the box can neither list it nor add or remove files directly in it; grant the folders in it that are needed", folder.display())
         }));
@@ -64,7 +65,7 @@ impl Grants {
 
     /// Whether the user granted this very path, as a host's socket must be.
     pub fn names(&self, path: &Path) -> bool {
-        self.files.rule_on(path).is_some_and(|rule| rule.origin == Origin::User && rule.tier != Tier::Denied)
+        self.files.rule_on(path).is_some_and(|rule| rule.origin.is_user() && rule.tier != Tier::Denied)
     }
 
     /// Lists the folders that have to be split.
@@ -135,7 +136,7 @@ mod tests {
     fn each_rule_in_a_writable_folder_is_enforced_reported_or_refused() {
         let project = ("/h/p", Tier::ReadWrite, Origin::Project);
         let (kept, outline) = grants(&[
-            ("/h", Tier::ReadWrite, Origin::User),
+            ("/h", Tier::ReadWrite, Origin::FLAG),
             ("/h/.ssh", Tier::Denied, Origin::Secret),
             ("/h/.bashrc", Tier::ReadOnly, Origin::Guard),
             project,
@@ -149,7 +150,7 @@ mod tests {
         );
         assert_eq!((outline.exposed, outline.undone), (vec!["/h/p/.env".into()], vec!["/h/p/.envrc".into()]));
         for tier in [Tier::Denied, Tier::ReadOnly] {
-            assert!(matches!(grants(&[project, ("/h/p/x", tier, Origin::User)]), Err(Error::Unenforceable { .. })));
+            assert!(matches!(grants(&[project, ("/h/p/x", tier, Origin::FLAG)]), Err(Error::Unenforceable { .. })));
         }
     }
 }

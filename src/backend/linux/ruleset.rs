@@ -22,9 +22,6 @@ pub const GOVERNS_SOCKETS: i32 = 9;
 /// The newest version whose rights are assigned here.
 const KNOWN: ABI = ABI::V9;
 
-/// The devices that every box has.
-pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tcp {
     /// The box has a network of its own.

@@ -9,8 +9,26 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use self::rig::Rig;
-use super::arguments::{DoctorArguments, Isolation};
 use crate::backend::{self, Kind};
+use crate::policy::Isolation;
+
+/// Says what this machine gives, and tries each core promise in a real box.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box doctor")]
+pub struct Arguments {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// The isolation to test
+    #[arg(long, value_enum, default_value_t, value_name = "KIND")]
+    isolation: Isolation,
+    /// Only print the AppArmor profile that lets this binary use namespaces
+    #[arg(long, conflicts_with_all = ["json", "isolation"])]
+    apparmor: bool,
+    /// What the self-test runs, in a box and outside
+    #[arg(long, hide = true, num_args = 2)]
+    probe: Vec<std::ffi::OsString>,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,7 +67,7 @@ struct Promise {
 }
 
 /// Returns the exit status.
-pub fn run(arguments: &DoctorArguments) -> Result<u8, super::Error> {
+pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     if let [name, target] = arguments.probe.as_slice() {
         return Ok(probes::run(name, target));
     }

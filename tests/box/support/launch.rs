@@ -80,8 +80,13 @@ impl Launch {
     fn words(&self) -> Vec<&str> {
         let wrapper = self.wrapper.iter().map(String::as_str);
         let mut flags: Vec<_> = self.flags.iter().map(String::as_str).collect();
-        if backend() != AUTO && flags != ["trust"] {
-            flags.splice(..0, ["--isolation", backend()]);
+        let place = match flags.first().copied() {
+            Some("why" | "policy" | "loop") => Some(1),
+            Some("trust" | "init" | "srt" | "ps" | "log" | "allow" | "stop" | "clean" | "diff" | "undo") => None,
+            _ => Some(0),
+        };
+        if let Some(place) = place.filter(|_| backend() != AUTO) {
+            flags.splice(place..place, ["--isolation", backend()]);
         }
         wrapper.chain([BINARY]).chain(flags).collect()
     }

@@ -8,10 +8,10 @@
 
 /// Lists a module's tests, grouped by what they need.
 macro_rules! tests {
-    ($([$($need:ident),*] => $names:tt)*) => {
+    ($([$($need:ident $(($($detail:expr),*))?),*] => $names:tt)*) => {
         &[$($crate::support::runner::Group {
             module: module_path!(),
-            needs: &[$($crate::support::needs::Need::$need),*],
+            needs: &[$($crate::support::needs::Need::$need $(($($detail),*))?),*],
             tests: tests!(@named $names),
         }),*]
     };

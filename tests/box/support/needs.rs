@@ -15,9 +15,13 @@ pub enum Need {
     /// The mock hosts of `support::mocks`.
     Hosts,
     Node,
+    /// A program in the system's folders.
+    Program(&'static str),
     Python,
     Strace,
     Tmux,
+    /// A program that scripts/tools installs: its folder in target/tools, the folder of programs in that, and its name.
+    Tool(&'static str, &'static str, &'static str),
 }
 
 /// A tool outside the system's folders, to be bound into the test's world.
@@ -31,7 +35,7 @@ pub struct Installation {
 impl Need {
     fn programs(self) -> &'static [&'static str] {
         match self {
-            Need::Cargo | Need::Claude => &[],
+            Need::Cargo | Need::Claude | Need::Program(_) | Need::Tool(..) => &[],
             Need::Curl => &["curl"],
             Need::Git => &["git"],
             Need::Hosts => &["openssl", "python3"],
@@ -54,11 +58,19 @@ impl Need {
                 bin: "node_modules/.bin",
                 program: "claude",
             }),
+            Need::Tool(folder, bin, program) => Some(Installation {
+                folder: Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools").join(folder),
+                bin,
+                program,
+            }),
             _ => None,
         }
     }
 
     pub fn missing_program(self) -> Option<&'static str> {
+        if let Need::Program(name) = self {
+            return first_missing(&[name]);
+        }
         match self.installation() {
             Some(it) => (!it.folder.join(it.bin).join(it.program).exists()).then_some(it.program),
             None => first_missing(self.programs()),

@@ -87,7 +87,7 @@ fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), Error> {
         let path = spell(path)?;
         // `git worktree add` and `git submodule update` write these, and the quarantine judges them.
         let git_creates = matches!(what, Guarded::Pointer | Guarded::CommonDir | Guarded::BackPointer);
-        let lifted = files.rule_on(&path).is_some_and(|rule| rule.origin == Origin::User);
+        let lifted = files.rule_on(&path).is_some_and(|rule| rule.origin.is_user());
         if files.writable(&path) && !git_creates && !lifted {
             files.add(path, Tier::ReadOnly, Origin::Guard);
         }

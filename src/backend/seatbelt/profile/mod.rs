@@ -138,7 +138,7 @@ fn tiers<'a>(out: &mut Writer, files: &'a Files) -> BTreeSet<&'a Path> {
             }
             (_, Tier::ReadOnly | Tier::Auth) => write(format!("allow {READ}"), false),
             // With no rule above, it may still lie in a folder that a template opens.
-            (_, Tier::Denied) => write(format!("deny {READ} {WRITE}"), above.is_some() || rule.origin == Origin::User),
+            (_, Tier::Denied) => write(format!("deny {READ} {WRITE}"), above.is_some() || rule.origin.is_user()),
         }
     }
     pins
@@ -177,7 +177,7 @@ fn sockets(out: &mut Writer, layout: &Layout) {
             out.rule(head, &filter);
         }
     }
-    for (path, _) in layout.files.rules().filter(|(_, rule)| rule.origin == Origin::User && rule.tier != Tier::Denied) {
+    for (path, _) in layout.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied) {
         let filter = format!("(remote unix-socket (path-literal (param {})))", out.key(path));
         out.rule("allow network-outbound", &filter);
     }

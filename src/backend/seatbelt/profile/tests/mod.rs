@@ -22,7 +22,7 @@ fn with(mut policy: Policy, rules: &[(&str, Tier, Origin)]) -> Policy {
 }
 
 fn granting(rules: &[(&str, Tier)]) -> Policy {
-    with(Policy::default(), &rules.iter().map(|&(path, tier)| (path, tier, Origin::User)).collect::<Vec<_>>())
+    with(Policy::default(), &rules.iter().map(|&(path, tier)| (path, tier, Origin::FLAG)).collect::<Vec<_>>())
 }
 
 fn project() -> Policy {
@@ -32,11 +32,11 @@ fn project() -> Policy {
         ("/usr", Tier::ReadOnly, Origin::BuiltIn("default")),
         ("/private/etc", Tier::ReadOnly, Origin::BuiltIn("default")),
         ("/private/etc/sudoers", Tier::Denied, Origin::Secret),
-        ("/private/var/run/db.sock", Tier::ReadWrite, Origin::User),
+        ("/private/var/run/db.sock", Tier::ReadWrite, Origin::FLAG),
         ("/Users/me", Tier::Denied, Origin::Private),
         ("/Users/me/.local/state/ralph-box", Tier::Denied, Origin::Secret),
         ("/Users/me/.ssh", Tier::Denied, Origin::Secret),
-        ("/Users/me/.ssh/deploy", Tier::Auth, Origin::User),
+        ("/Users/me/.ssh/deploy", Tier::Auth, Origin::FLAG),
         (PROJECT, Tier::ReadWrite, Origin::Project),
         ("/Users/me/app/.git/config", Tier::ReadOnly, Origin::Guard),
         ("/Users/me/app/.git/hooks", Tier::ReadOnly, Origin::Guard),
@@ -105,7 +105,7 @@ fn the_boxs_own_folders_open_inside_the_denied_state_folder() {
 
 #[test]
 fn the_way_to_a_grant_can_be_seen_but_not_listed() {
-    let mut policy = with(project(), &[("/Users/me/app/closed", Tier::Denied, Origin::User)]);
+    let mut policy = with(project(), &[("/Users/me/app/closed", Tier::Denied, Origin::FLAG)]);
     policy
         .files
         .stand_ins
@@ -131,7 +131,7 @@ fn protected_paths_and_their_folders_stay_in_place_in_any_case() {
 fn an_absent_guard_cannot_be_created_unless_git_needs_it_or_it_is_lifted() {
     let absent = ["./tools/hooks", "./tools/HOOKS/pre-commit", "./tools"];
     check(&model(&project()), "file-write-create", &["./lib/.git", "./.envrc", "./tools/other"], &absent);
-    let lifted = with(project(), &[("/Users/me/app/tools/hooks", Tier::ReadWrite, Origin::User)]);
+    let lifted = with(project(), &[("/Users/me/app/tools/hooks", Tier::ReadWrite, Origin::FLAG)]);
     check(&model(&lifted), "file-write-create file-write-unlink", &absent, &[]);
 }
 
@@ -182,7 +182,7 @@ fn listening_opens_no_way_out() {
 
 #[test]
 fn sockets_open_in_the_boxs_own_folders_and_by_exact_grant() {
-    let model = model(&with(project(), &[("/srv", Tier::ReadWrite, Origin::User)]));
+    let model = model(&with(project(), &[("/srv", Tier::ReadWrite, Origin::FLAG)]));
     for (path, binds, connects) in [
         (format!("{TEMP}/s"), true, true),
         (format!("{HOME}/s"), true, true),

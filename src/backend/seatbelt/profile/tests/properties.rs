@@ -40,7 +40,7 @@ pub fn profile_with(name: &OsString) -> Profile {
     for (folder, tier) in
         [("/p/a", Tier::Denied), ("/p/b", Tier::ReadOnly), ("/q", Tier::Auth), ("/r", Tier::ReadWrite)]
     {
-        policy.files.add(under(folder).join(name), tier, Origin::User);
+        policy.files.add(under(folder).join(name), tier, Origin::FLAG);
     }
     policy.files.links.insert(under("/links"), name.into());
     policy.guards.paths.insert(under("/p/c"), Guarded::File);
@@ -83,7 +83,7 @@ fn the_deepest_rule_wins_as_it_does_in_the_policy() {
         for _ in 0..=random.below(16) {
             let tier = random.pick(&tiers);
             let origin =
-                if tier == Tier::Denied { random.pick(&[Origin::User, Origin::Private]) } else { Origin::User };
+                if tier == Tier::Denied { random.pick(&[Origin::FLAG, Origin::Private]) } else { Origin::FLAG };
             policy.files.add(paths[random.below(paths.len())].clone(), tier, origin);
         }
         let (model, files) = (model(&policy), &policy.files);

@@ -1,0 +1,118 @@
+//! The flags that shape a policy. They are the highest layer.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
+
+use super::Error;
+use crate::config::{Config, Layer};
+use crate::launch;
+use crate::policy::{HostPattern, Isolation, Limits, Service};
+use crate::report::Level;
+use crate::resolve::Machine;
+
+#[derive(Args, Default)]
+pub struct PolicyFlags {
+    /// Hide a path
+    #[arg(long, value_name = "PATH")]
+    deny: Vec<PathBuf>,
+    /// Let the box read and run a path
+    #[arg(long, value_name = "PATH")]
+    ro: Vec<PathBuf>,
+    /// Let the box change a path; a guarded file's exact path lifts its guard
+    #[arg(long, value_name = "PATH")]
+    rw: Vec<PathBuf>,
+    /// Let the box read a secret
+    #[arg(long, value_name = "PATH")]
+    auth: Vec<PathBuf>,
+    /// Let the box reach a host: example.com (ports 443 and 80), '*.example.com', example.com:22 or '*'
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow: Vec<HostPattern>,
+    /// Refuse a host, whatever is allowed
+    #[arg(long, value_name = "HOST[:PORT]")]
+    block: Vec<HostPattern>,
+    /// Pass a variable in, or set it
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
+    env: Vec<(String, Option<OsString>)>,
+    /// Add a stack's profile, such as node, or an agent's for a script that calls the agent
+    #[arg(long, value_name = "NAME")]
+    profile: Vec<String>,
+    /// The base: default, strict, offline, or a file
+    #[arg(long, value_name = "NAME|FILE", value_parser = NonEmptyStringValueParser::new())]
+    policy: Option<String>,
+    #[command(flatten)]
+    limits: Limits,
+    /// How the box is made
+    #[arg(long, value_enum, value_name = "KIND")]
+    isolation: Option<Isolation>,
+    /// Open a service of macOS; it does nothing on Linux
+    #[arg(long, value_enum, value_name = "SERVICE")]
+    macos_allow: Vec<Service>,
+}
+
+impl PolicyFlags {
+    /// Every layer of a run of `command`.
+    pub fn config(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
+        let mut config = Config::load(&machine.site(), command.first().map_or("".as_ref(), |word| word), self.layer())?;
+        launch::registries::add(&mut config, machine)?;
+        Ok(config)
+    }
+
+    pub fn layer(&self) -> Layer {
+        let mut layer = Layer {
+            policy: self.policy.clone(),
+            profiles: self.profile.clone(),
+            isolation: self.isolation,
+            macos_allow: self.macos_allow.clone(),
+            limits: self.limits,
+            ..Layer::default()
+        };
+        layer.filesystem.deny.clone_from(&self.deny);
+        layer.filesystem.read_only.clone_from(&self.ro);
+        layer.filesystem.read_write.clone_from(&self.rw);
+        layer.filesystem.auth.clone_from(&self.auth);
+        layer.network.allow.clone_from(&self.allow);
+        layer.network.block.clone_from(&self.block);
+        for (name, value) in self.env.iter().cloned() {
+            match value {
+                Some(value) => drop(layer.env.set.insert(name, value)),
+                None => layer.env.pass.push(name.into()),
+            }
+        }
+        layer
+    }
+}
+
+/// The flags of whatever runs boxes.
+#[derive(Args)]
+pub struct RunFlags {
+    /// Go on when the parent process ends
+    #[arg(long)]
+    pub keep_running: bool,
+    /// Don't report refusals
+    #[arg(short, long, overrides_with = "verbose")]
+    quiet: bool,
+    /// Also print the rules and each connection
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+impl RunFlags {
+    pub fn level(&self) -> Level {
+        match (self.quiet, self.verbose) {
+            (true, _) => Level::Warning,
+            (_, true) => Level::Detail,
+            _ => Level::Notice,
+        }
+    }
+}
+
+fn variable(text: OsString) -> Result<(String, Option<OsString>), &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = parts.next().and_then(|name| str::from_utf8(name).ok()).filter(|name| !name.is_empty());
+    let value = parts.next().map(|value| OsStr::from_bytes(value).to_owned());
+    Ok((name.ok_or("write it like NAME or NAME=VALUE")?.to_owned(), value))
+}

@@ -1,0 +1,49 @@
+//! `ralph-box why`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::flags::PolicyFlags;
+use super::{Error, say};
+use crate::explain::Explained;
+use crate::policy::{HostPattern, Target};
+use crate::resolve::Machine;
+
+/// Says whether a box may use a path, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box why")]
+pub struct Arguments {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    /// A word with a dot or a port is a host, unless a file has that name; write ./NAME for a missing file
+    #[arg(value_name = "PATH|HOST[:PORT]|'$NAME'", value_parser = clap::builder::PathBufValueParser::new())]
+    subject: std::path::PathBuf,
+    /// The command whose box is meant
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let machine = Machine::read()?;
+    let target = target_in(&arguments.subject)?;
+    let config = arguments.policy.config(&machine, &arguments.command)?;
+    let mut explained = Explained::new(&config, &machine, arguments.command.clone())?;
+    explained.consider_backend()?;
+    let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
+        (Some(target), _) => explained.host(&target),
+        (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
+        _ => explained.path(&machine.absolute(&arguments.subject)),
+    };
+    say(&verdict.text);
+    Ok(u8::from(!verdict.allowed))
+}
+
+fn target_in(subject: &Path) -> Result<Option<Target>, Error> {
+    let is_host = |word: &&str| {
+        let looks_so = word.contains("://") || !word.starts_with(['.', '~', '$']) && !word.contains('/');
+        looks_so && word.contains(['.', ':']) && subject.symlink_metadata().is_err()
+    };
+    let Some(word) = subject.to_str().filter(is_host) else { return Ok(None) };
+    let target = word.parse::<HostPattern>().and_then(|_| Target::parse(word, Some(443)));
+    target.map(Some).map_err(|cause| Error::Flags(format!("{word}: {cause}")))
+}

@@ -1,0 +1,242 @@
+//! One configuration file: its text, the keys in it that widen a policy, and its faults.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use super::{Error, Layer};
+use crate::disk;
+
+/// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
+const TIGHTENING: [&str; 13] = [
+    "version",
+    "filesystem.deny",
+    "filesystem.secrets",
+    "project.secrets",
+    "project.secret_folders",
+    "project.guarded",
+    "network.block",
+    "network.block_ranges",
+    "network.reasons",
+    "env.deny",
+    "limits",
+    "ceiling",
+    "policy",
+];
+
+pub struct Document {
+    /// As it was named.
+    pub path: PathBuf,
+    text: String,
+}
+
+/// Reads a file of settings, in any format.
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    let unfit = |problem: String| Error::Unfit { path: path.to_owned(), problem };
+    let bytes = disk::read(&disk::resolve(path).real, disk::SMALL_FILE).map_err(|cause| {
+        unfit(match cause.kind() {
+            std::io::ErrorKind::NotFound => "no such file; check its name".into(),
+            std::io::ErrorKind::FileTooLarge => "it is over 1 MiB; use fewer rules, such as wildcards".into(),
+            _ => format!("cannot read it ({cause}); make it a file that you can read"),
+        })
+    })?;
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| unfit("it is not UTF-8 text; save it as UTF-8".into()))?;
+    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    // It may have been cut short, and with it the user's denials.
+    if text.trim().is_empty() { Err(unfit("it is empty; fill it in or remove it".into())) } else { Ok(text.to_owned()) }
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        Ok(Self::new(path, read_text(path)?))
+    }
+
+    pub fn new(path: &Path, text: String) -> Self {
+        Self { path: path.to_owned(), text }
+    }
+
+    pub fn digest(&self) -> String {
+        Sha256::digest(&self.text).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    pub fn layer(&self) -> Result<Layer, Error> {
+        self.build(self.table()?)
+    }
+
+    /// The layer without its widening keys.
+    pub fn tightening_layer(&self) -> Result<Layer, Error> {
+        let mut table = self.table()?;
+        for (name, mut value) in std::mem::take(table.get_mut()) {
+            let mut is_kept = tightens(name.get_ref(), value.get_ref());
+            if let (false, DeValue::Table(inner)) = (is_kept, value.get_mut()) {
+                let keys = std::mem::take(inner).into_iter();
+                *inner = keys.filter(|(key, value)| tightens(&format!("{name}.{key}"), value.get_ref())).collect();
+                is_kept = !inner.is_empty();
+            }
+            table.get_mut().extend(is_kept.then_some((name, value)));
+        }
+        Ok(Layer { only_tightens: true, ..self.build(table)? })
+    }
+
+    /// Each widening key, with its value as it is written.
+    pub fn widenings(&self) -> Result<Vec<(String, &str)>, Error> {
+        let mut found = Vec::new();
+        for (name, value) in
+            self.table()?.get_ref().iter().filter(|(name, value)| !tightens(name.get_ref(), value.get_ref()))
+        {
+            match value.get_ref().as_table() {
+                Some(inner) => found.extend(inner.iter().map(|(key, value)| (format!("{name}.{key}"), value.clone()))),
+                None => found.push((name.to_string(), value.clone())),
+            }
+        }
+        found.retain(|(key, value)| !tightens(key, value.get_ref()));
+        found.sort_by_key(|(_, value)| value.span().start);
+        Ok(found.into_iter().map(|(key, value)| (key, self.text.get(extent(&value)).unwrap_or_default())).collect())
+    }
+
+    fn table(&self) -> Result<Spanned<DeTable<'_>>, Error> {
+        DeTable::parse(&self.text).map_err(|cause| self.fault(&cause, format!("{}; correct the TOML", cause.message())))
+    }
+
+    fn build(&self, table: Spanned<DeTable<'_>>) -> Result<Layer, Error> {
+        Layer::deserialize(Deserializer::from(table)).map_err(|cause| {
+            let mut keys = Vec::new();
+            if let (Ok(table), Some(span)) = (self.table(), cause.span()) {
+                find_keys(&DeValue::Table(table.into_inner()), &span, &mut keys);
+            }
+            self.fault(&cause, explain(cause.message(), keys))
+        })
+    }
+
+    fn fault(&self, cause: &toml::de::Error, problem: String) -> Error {
+        let before = cause.span().and_then(|span| self.text.get(..span.start)).unwrap_or_default();
+        Error::Fault { path: self.path.clone(), line: before.matches('\n').count() + 1, problem }
+    }
+}
+
+fn tightens(key: &str, value: &DeValue<'_>) -> bool {
+    TIGHTENING.contains(&key)
+        || (key, value.as_str()) == ("isolation", Some("full"))
+        || value.as_array().is_some_and(|list| list.is_empty())
+}
+
+/// A table's own span is only its header's.
+fn extent(value: &Spanned<DeValue<'_>>) -> Range<usize> {
+    let inner: Vec<_> = match value.get_ref() {
+        DeValue::Table(table) => table.values().map(extent).collect(),
+        DeValue::Array(list) => list.iter().map(extent).collect(),
+        _ => Vec::new(),
+    };
+    inner.into_iter().fold(value.span(), |all, one| all.start.min(one.start)..all.end.max(one.end))
+}
+
+/// Fills in the keys that lead to `span`, and returns whether it lies in `value`.
+fn find_keys(value: &DeValue<'_>, span: &Range<usize>, keys: &mut Vec<String>) -> bool {
+    let holds = |value: &Spanned<DeValue<'_>>, keys: &mut Vec<String>| {
+        find_keys(value.get_ref(), span, keys) || value.span().contains(&span.start)
+    };
+    match value {
+        DeValue::Array(list) => list.iter().any(|item| holds(item, keys)),
+        DeValue::Table(table) => table.iter().any(|(key, value)| {
+            keys.push(key.to_string());
+            key.span() == *span || holds(value, keys) || keys.pop().is_none()
+        }),
+        _ => false,
+    }
+}
+
+/// Puts serde's `message` in the words of TOML.
+fn explain(message: &str, mut keys: Vec<String>) -> String {
+    let key = keys.pop().unwrap_or_default();
+    let table = if keys.is_empty() { String::new() } else { format!(" in [{}]", keys.join(".")) };
+    let Some(known) = known_keys(message) else {
+        let message =
+            [("a sequence", "a list, like [\"a\"]"), ("sequence", "a list"), ("path string", "a path in quotes")]
+                .iter()
+                .fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours));
+        let message = message
+            .split_once("expected struct")
+            .map_or(message.clone(), |(found, _)| format!("{found}expected a table"));
+        return format!("`{key}`{table}: {}", message.replace("variant", "value").replace("field", "key"));
+    };
+    let hint = match home_of(&key) {
+        Some(home) => format!("it belongs {home}"),
+        None => nearest(&key, known).map(|key| format!("did you mean `{key}`?")).unwrap_or("leave it out".into()),
+    };
+    format!("unknown key `{key}`{table}; {hint}")
+}
+
+/// The keys that serde expected, if `message` is about one that it did not.
+fn known_keys(message: &str) -> Option<impl Iterator<Item = &str>> {
+    let (_, expected) = message.strip_prefix("unknown field")?.rsplit_once(", expected")?;
+    Some(expected.split('`').skip(1).step_by(2))
+}
+
+/// Where a key of this name is valid. The schema itself is asked, so no list can go stale.
+fn home_of(key: &str) -> Option<String> {
+    let refusal = |table: &str| toml::from_str::<Layer>(&format!("{table}\n'?' = 0")).err();
+    let top = refusal("")?;
+    if known_keys(top.message())?.any(|known| known == key) {
+        return Some("at the top, before any table".into());
+    }
+    let has_key = |table: &String| {
+        refusal(table)
+            .is_some_and(|refusal| known_keys(refusal.message()).into_iter().flatten().any(|known| known == key))
+    };
+    known_keys(top.message())?.map(|table| format!("[{table}]")).find(has_key).map(|table| format!("in {table}"))
+}
+
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name: String = name.to_lowercase().chars().take(100).collect();
+    let likeness = |known: &str| strsim::jaro_winkler(&name, &known.to_lowercase());
+    known.into_iter().max_by(|one, other| likeness(one).total_cmp(&likeness(other)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn document(text: &str) -> Document {
+        Document::new("f.toml".as_ref(), text.into())
+    }
+
+    #[test]
+    fn a_fault_names_the_line_the_key_and_the_fix() {
+        for (text, expected) in [
+            ("\n[network]\nalow = []", "f.toml:3: unknown key `alow` in [network]; did you mean `allow`?"),
+            ("[netwrk]", "f.toml:1: unknown key `netwrk`; did you mean `network`?"),
+            ("allow = []", "f.toml:1: unknown key `allow`; it belongs in [network]"),
+            (
+                "[env]\nprofiles = []",
+                "f.toml:2: unknown key `profiles` in [env]; it belongs at the top, before any table",
+            ),
+            (
+                "[network]\nallow = 'a.b'",
+                "f.toml:2: `allow` in [network]: invalid type: string \"a.b\", expected a list, like [\"a\"]",
+            ),
+            (
+                "[network]\nallow = [\n'a.b',\n'https://C.d/e']",
+                "f.toml:4: `allow` in [network]: that is a URL; write its host alone: c.d",
+            ),
+            ("version = 2", "f.toml:1: `version`: the version must be 1"),
+        ] {
+            assert_eq!(document(text).layer().err().unwrap().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn only_the_keys_that_take_access_away_are_used_without_trust() {
+        let tight = "policy = 'strict'\nisolation = 'full'\n[filesystem]\ndeny = ['a']\nread_write = []\n";
+        assert_eq!(document(tight).widenings().unwrap(), []);
+        let wide = document("isolation = 'landlock'\nenv.set.A = '1'\n[filesystem]\ndeny = ['a']\nread_only = ['b']");
+        let keys: Vec<String> = wide.widenings().unwrap().into_iter().map(|(key, _)| key).collect();
+        assert_eq!(keys, ["isolation", "env.set", "filesystem.read_only"]);
+        let kept = wide.tightening_layer().unwrap();
+        assert_eq!((kept.filesystem.rules().count(), kept.env.set.len(), kept.isolation.is_none()), (1, 0, true));
+    }
+}

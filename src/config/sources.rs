@@ -1,0 +1,228 @@
+//! Finds the layers of a run: the base policy, profiles, the user's, the project's and the managed file.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use super::document::{Document, nearest};
+use super::embedded::{AGENTS, POLICIES, STACKS, Shelf};
+use super::{Config, Error, Layer};
+use crate::disk;
+use crate::policy::Origin;
+use crate::state::State;
+
+pub const PROJECT_FILE: &str = ".ralph-box.toml";
+const MANAGED_FILE: &str = "/etc/ralph-box/managed.toml";
+
+type Source = (Origin, Layer);
+
+/// Where to look.
+pub struct Site {
+    pub folder: PathBuf,
+    /// The project's root: `folder`, or one above it.
+    pub root: PathBuf,
+    /// ralph-box's own in the user's configuration folder.
+    pub user: PathBuf,
+    pub state: State,
+}
+
+impl Site {
+    /// The project's files, from the root down to the current folder.
+    pub fn project_files(&self) -> Vec<PathBuf> {
+        let folders = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.root));
+        let mut files: Vec<_> = folders.map(|folder| folder.join(PROJECT_FILE)).filter(|file| is_there(file)).collect();
+        files.reverse();
+        files
+    }
+
+    /// A box can make a `.git` in a subfolder, which must not free that folder from the denials above it.
+    fn outer_files(&self) -> impl Iterator<Item = PathBuf> {
+        let is_own =
+            |file: &PathBuf| disk::stat(file).is_ok_and(|stat| stat.st_uid == rustix::process::geteuid().as_raw());
+        self.root.ancestors().skip(1).map(|folder| folder.join(PROJECT_FILE)).filter(is_own)
+    }
+}
+
+impl Config {
+    /// `program` selects an agent's profile. Only in `flags` may `policy` name a file.
+    pub fn load(site: &Site, program: &OsStr, mut flags: Layer) -> Result<Self, Error> {
+        let mut loader = Loader { site, files: Vec::new() };
+        let mut upper = Vec::new();
+        upper.extend(loader.optional(&site.user.join("config.toml"))?);
+        for path in site.outer_files() {
+            let document = loader.read(&path)?;
+            upper.push(source(&path, path.parent(), document.layer().and_then(|_| document.tightening_layer())?));
+        }
+        for path in site.project_files() {
+            upper.push(loader.project(&path)?);
+        }
+        let is_file =
+            |name: &mut String| name.contains(['/', '.']) || find(POLICIES, name).is_none() && is_there(name.as_ref());
+        let mut own_policy = Vec::new();
+        if let Some(name) = flags.policy.take_if(is_file) {
+            let path = site.folder.join(name);
+            let mut layer = loader.read(&path)?.layer()?;
+            flags.policy = layer.policy.take().or(Some("default".into()));
+            own_policy.push(source(&path, Some(&site.root), layer));
+        }
+        upper.push((Origin::FLAG, flags));
+
+        let mut layers = bases(&upper)?;
+        layers.extend(own_policy);
+        let named = layers
+            .iter()
+            .chain(&upper)
+            .flat_map(|(origin, layer)| layer.profiles.iter().map(|name| (*origin, name.clone())));
+        let profiles = loader.profiles(named.collect(), program)?;
+        layers.extend(profiles.into_iter().chain(upper));
+        Self { layers, files: loader.files }.under_managed()
+    }
+
+    /// These layers, lowest first, under the managed ceiling. No other file is read.
+    pub fn from_layers(layers: Vec<Source>, files: Vec<PathBuf>) -> Result<Self, Error> {
+        Self { layers, files }.under_managed()
+    }
+
+    fn under_managed(mut self) -> Result<Self, Error> {
+        let path = Path::new(MANAGED_FILE);
+        if is_there(path) {
+            let document = Document::read(path)?;
+            let mut layer = document.layer()?;
+            let mut unfit = document
+                .widenings()?
+                .into_iter()
+                .map(|(key, _)| key)
+                .chain(layer.policy.as_ref().map(|_| "policy".into()));
+            if let Some(key) = unfit.next() {
+                let problem = format!("`{key}` is no restriction that this file can make; have its owner remove it");
+                return Err(Error::Unfit { path: path.to_owned(), problem });
+            }
+            layer.ceiling.is_managed = true;
+            layer.ceiling.isolation = layer.ceiling.isolation.or(layer.isolation.take());
+            self.layers.push((Origin::User(MANAGED_FILE), layer));
+        }
+        self.check_ceilings()?;
+        Ok(self)
+    }
+}
+
+/// The built-in policy or profile of this name.
+pub fn built_in(name: &str) -> Result<Option<Source>, Error> {
+    [POLICIES, AGENTS, STACKS].into_iter().find_map(|shelf| find(shelf, name)).map(parse).transpose()
+}
+
+/// The highest layer that names a policy chooses it. One that may only tighten adds its choice to the others'.
+fn bases(upper: &[Source]) -> Result<Vec<Source>, Error> {
+    let mut chosen = Vec::new();
+    for (origin, layer) in upper {
+        let Some(name) = &layer.policy else { continue };
+        let unknown = || unknown("policy", name, *origin, POLICIES.iter().map(|(name, _)| name.to_string()).collect());
+        chosen.retain(|_| layer.only_tightens);
+        chosen.push(find(POLICIES, name).ok_or_else(unknown)?);
+    }
+    POLICIES.iter().filter(|policy| policy.0 == "default" || chosen.contains(policy)).copied().map(parse).collect()
+}
+
+struct Loader<'a> {
+    site: &'a Site,
+    files: Vec<PathBuf>,
+}
+
+impl Loader<'_> {
+    fn read(&mut self, path: &Path) -> Result<Document, Error> {
+        self.files.push(path.to_owned());
+        Document::read(path)
+    }
+
+    fn optional(&mut self, path: &Path) -> Result<Option<Source>, Error> {
+        is_there(path).then(|| Ok(source(path, Some(&self.site.root), self.read(path)?.layer()?))).transpose()
+    }
+
+    fn project(&mut self, path: &Path) -> Result<Source, Error> {
+        let document = self.read(path)?;
+        let mut layer = document.layer()?;
+        if !self.site.state.trusts(path, &document.digest())? {
+            let keys: Vec<String> = document.widenings()?.into_iter().map(|(key, _)| key).collect();
+            if !keys.is_empty() {
+                return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
+            }
+            layer.only_tightens = true;
+        }
+        Ok(source(path, path.parent(), layer))
+    }
+
+    /// The built-in and then the user's profile of each name, and of those that they name in turn.
+    fn profiles(&mut self, mut named: Vec<(Origin, String)>, program: &OsStr) -> Result<Vec<Source>, Error> {
+        let called = Path::new(program).file_name().and_then(OsStr::to_str).unwrap_or_default();
+        let is_agent = find(AGENTS, called).is_some()
+            || self.optional(&self.user_profile(called))?.is_some_and(|(_, layer)| layer.agent.is_some());
+        named.extend(is_agent.then(|| (Origin::FLAG, called.to_owned())));
+        let (mut layers, mut next) = (Vec::new(), 0);
+        while let Some((origin, name)) = named.get(next).cloned() {
+            if named[..next].iter().all(|(_, earlier)| *earlier != name) {
+                let built_in = find(AGENTS, &name).or(find(STACKS, &name)).map(parse).transpose()?;
+                let own = if name.contains('/') { None } else { self.optional(&self.user_profile(&name))? };
+                if built_in.is_none() && own.is_none() {
+                    return Err(unknown("profile", &name, origin, self.profile_names()));
+                }
+                for (origin, layer) in built_in.into_iter().chain(own) {
+                    if layer.policy.is_some() {
+                        let problem = "a profile can't choose the `policy`; move that key to config.toml".into();
+                        return Err(Error::Unfit { path: self.user_profile(&name), problem });
+                    }
+                    named.extend(layer.profiles.iter().map(|name| (origin, name.clone())));
+                    layers.push((origin, layer));
+                }
+            }
+            next += 1;
+        }
+        Ok(layers)
+    }
+
+    fn user_profile(&self, name: &str) -> PathBuf {
+        self.site.user.join("profiles").join(format!("{name}.toml"))
+    }
+
+    fn profile_names(&self) -> Vec<String> {
+        let own = disk::list(&disk::resolve(&self.site.user.join("profiles")).real).unwrap_or_default();
+        let own = own.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
+        AGENTS.iter().chain(STACKS).map(|(name, _)| name.to_string()).chain(own).collect()
+    }
+}
+
+/// Marks `layer` as the user's, from the file at `path`.
+pub fn source(path: &Path, base: Option<&Path>, layer: Layer) -> Source {
+    // Every rule carries its origin, for as long as the process lives.
+    (Origin::User(path.to_string_lossy().into_owned().leak()), Layer { base: base.map(Path::to_owned), ..layer })
+}
+
+/// A file that can't be looked at counts, so that it is reported rather than skipped.
+fn is_there(path: &Path) -> bool {
+    use std::io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
+    !path.symlink_metadata().is_err_and(|cause| matches!(cause.kind(), NotFound | NotADirectory | InvalidFilename))
+}
+
+fn find(shelf: Shelf, name: &str) -> Option<(&'static str, &'static str)> {
+    shelf.iter().copied().find(|(known, _)| *known == name)
+}
+
+fn parse((name, text): (&'static str, &str)) -> Result<Source, Error> {
+    Ok((Origin::BuiltIn(name), Document::new(name.as_ref(), text.into()).layer()?))
+}
+
+fn unknown(kind: &'static str, name: &str, origin: Origin, known: Vec<String>) -> Error {
+    let nearest = nearest(name, known.iter().map(String::as_str)).unwrap_or_default().to_owned();
+    Error::Unknown { kind, name: name.into(), origin, nearest, known: known.join(", ") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_parses_and_each_agent_is_named_after_its_command() {
+        for (name, _) in POLICIES.iter().chain(AGENTS).chain(STACKS) {
+            let (_, layer) = built_in(name).unwrap().unwrap();
+            assert!(layer.agent.is_none_or(|agent| agent.command == *name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Every rule, with its origin.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Explained;
+use crate::policy::{Isolation, Origin, Wildcard};
+use crate::resolve;
+
+#[derive(Serialize)]
+pub struct Entry {
+    pub kind: &'static str,
+    pub rule: &'static str,
+    pub subject: String,
+    pub origin: String,
+}
+
+#[derive(Default)]
+struct Listing(Vec<Entry>);
+
+impl Listing {
+    fn add<S: Display>(
+        &mut self,
+        kind: &'static str,
+        rule: &'static str,
+        items: impl IntoIterator<Item = (S, Origin)>,
+    ) {
+        let entry = |(subject, origin): (S, Origin)| Entry {
+            kind,
+            rule,
+            subject: subject.to_string(),
+            origin: origin.to_string(),
+        };
+        self.0.extend(items.into_iter().map(entry));
+    }
+}
+
+impl Explained<'_> {
+    /// Those of one kind are together. The value of a passed variable is never among them.
+    pub fn entries(&self) -> Vec<Entry> {
+        let (config, policy, mut listing) = (self.config, &self.policy, Listing::default());
+        for (path, rule) in policy.files.rules() {
+            let name = match rule.origin {
+                Origin::Private => "private",
+                _ if self.exposed.iter().any(|exposed| exposed == path) => "exposed",
+                _ => rule.tier.key(),
+            };
+            listing.add("filesystem", name, [(path.display(), rule.origin)]);
+        }
+        listing.add(
+            "filesystem",
+            "login",
+            policy.logins.iter().map(|login| (login.host.display(), self.origin_of_agent(&login.agent))),
+        );
+
+        listing.add("project", "secrets", config.sourced(|layer| &layer.project.secrets));
+        listing.add("project", "secret_folders", config.sourced(|layer| &layer.project.secret_folders));
+        listing.add(
+            "project",
+            "guarded",
+            config.sourced(|layer| &layer.project.guarded).map(|(path, origin)| (path.display(), origin)),
+        );
+
+        listing.add("network", "allow", config.sourced(|layer| &layer.network.allow));
+        listing.add("network", "block", config.sourced(|layer| &layer.network.block));
+        listing.add("network", "block", config.sourced(|layer| &layer.network.block_ranges));
+        listing.add("network", "private", config.value(|layer| layer.network.private));
+
+        for (name, variable) in resolve::variables(config, self.machine) {
+            let name = name.display();
+            match variable.passed {
+                true => listing.add("env", "pass", [(name, variable.origin)]),
+                false => listing.add("env", "set", [(format!("{name}={}", variable.value.display()), variable.origin)]),
+            }
+        }
+        listing.add::<&Wildcard>("env", "deny", config.sourced(|layer| &layer.env.deny));
+
+        for limit in policy.limits.listed() {
+            let origin = config.value(|layer| layer.limits.listed().contains(&limit).then_some(()));
+            listing.add("limits", limit.0, origin.map(|((), origin)| (&limit.1, origin)));
+        }
+        let (isolation, origin) = config.isolation();
+        let name = |isolation| match isolation {
+            Isolation::Auto => "auto",
+            Isolation::Full => "full",
+            Isolation::Landlock => "landlock",
+        };
+        listing.add("isolation", "isolation", [(name(isolation), origin.unwrap_or(Origin::BuiltIn("default")))]);
+
+        for &(origin, ref layer) in &config.layers {
+            let ceiling = &layer.ceiling;
+            let hosts = ceiling.hosts.iter().map(|hosts| joined(hosts.iter()));
+            listing.add("ceiling", "hosts", hosts.map(|hosts| (hosts, origin)));
+            let auth = ceiling.auth.iter().map(|paths| joined(paths.iter().map(PathBuf::as_path).map(Path::display)));
+            listing.add("ceiling", "auth", auth.map(|paths| (paths, origin)));
+            listing.add("ceiling", "isolation", ceiling.isolation.map(|isolation| (name(isolation), origin)));
+            listing.add("ceiling", "yolo", ceiling.yolo.map(|allowed| (allowed, origin)));
+        }
+        listing.0
+    }
+
+    pub(super) fn origin_of_agent(&self, command: &str) -> Origin {
+        let found = self.config.value(|layer| layer.agent.as_ref().filter(|agent| agent.command == command));
+        found.map_or(Origin::FLAG, |(_, origin)| origin)
+    }
+}
+
+fn joined(items: impl Iterator<Item = impl Display>) -> String {
+    format!("[{}]", items.map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,149 @@
+//! The verdict on one path, host or variable.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use super::Explained;
+use crate::backend::{DEVICES, Kind};
+use crate::policy::{Host, Origin, Places, Rule, Target, Tier, Wildcard};
+use crate::{disk, resolve};
+
+pub struct Verdict {
+    pub allowed: bool,
+    pub text: String,
+}
+
+fn yes(text: String) -> Verdict {
+    Verdict { allowed: true, text }
+}
+
+fn no(text: String) -> Verdict {
+    Verdict { allowed: false, text }
+}
+
+impl Explained<'_> {
+    /// Allowed means that the box can read the host's file at this absolute path.
+    pub fn path(&self, named: &Path) -> Verdict {
+        let files = &self.policy.files;
+        let resolved = disk::resolve(named);
+        let (path, shown) = (&resolved.real, self.machine.typed(&resolved.real));
+        let subject =
+            if resolved.links.is_empty() { shown.clone() } else { format!("{} -> {shown}", self.machine.typed(named)) };
+        if let Some(login) = self.policy.logins.iter().find(|login| login.host == *path) {
+            return yes(format!(
+                "{subject}: auth, as a copy that is kept equal ({})",
+                self.origin_of_agent(&login.agent)
+            ));
+        }
+        if DEVICES.iter().any(|device| path == Path::new(device)) || path.starts_with("/proc") {
+            return yes(format!("{subject}: every box has it"));
+        }
+        let is_unseen = |link: &&Path| !files.readable(link) && !files.links.contains_key(*link);
+        let unseen = resolved.links.iter().map(|(link, _)| link.as_path()).find(is_unseen);
+        if let Some(link) = unseen.filter(|_| self.backend == Kind::Full && files.readable(path)) {
+            return no(format!(
+                "{subject}: denied, since no rule shows the link {}; use the target's own path",
+                self.machine.typed(link)
+            ));
+        }
+        let Some((top, rule)) = files.rule_for(path) else {
+            return no(format!("{subject}: denied, since no rule lists it; to read it: --ro {shown}"));
+        };
+        let by = if top == path {
+            format!("({})", rule.origin)
+        } else {
+            format!("by the rule on {} ({})", top.display(), rule.origin)
+        };
+        let top_shown = self.machine.typed(top);
+        match (rule.tier, rule.origin) {
+            _ if self.exposed.iter().any(|exposed| exposed == top) => yes(format!(
+                "{subject}: readable, since the landlock backend can't hide it {by}; move it out of the project"
+            )),
+            (Tier::Denied, Origin::Private) => no(format!(
+                "{subject}: denied, since the box has a {} of its own; to read the host's: --ro {shown}",
+                top.display()
+            )),
+            (Tier::Denied, _) if self.is_sealed(rule) => no(format!("{subject}: denied {by}, which nothing overrides")),
+            (Tier::Denied, Origin::Secret | Origin::ProjectSecret) => {
+                no(format!("{subject}: denied {by}; to read it: --auth {shown}"))
+            }
+            (Tier::Denied, _) if top == path => no(format!("{subject}: denied {by}; to read it, remove that rule")),
+            (Tier::Denied, _) => no(format!("{subject}: denied {by}; to read it: --ro {shown}")),
+            (Tier::Auth, _) => yes(format!("{subject}: auth, read-only {by}")),
+            (Tier::ReadOnly, Origin::Guard) => {
+                let how = if self.undone.iter().any(|undone| undone == top) {
+                    "put back after a change"
+                } else {
+                    "read-only"
+                };
+                yes(format!(
+                    "{subject}: {how} {by}, so git can't change it on a branch switch either; to change it: --rw {top_shown}"
+                ))
+            }
+            (Tier::ReadOnly, Origin::User(_)) if top == path => {
+                yes(format!("{subject}: read-only {by}; to change it, make that rule read-write"))
+            }
+            (Tier::ReadOnly, _) => yes(format!("{subject}: read-only {by}; to change it: --rw {shown}")),
+            (Tier::ReadWrite, _) if top != path && self.has_guarded_name(path) && resolved.kind.is_none() => {
+                yes(format!(
+                    "{subject}: read-write {by}, but guarded, so a new one is quarantined; to keep it: --rw {shown}"
+                ))
+            }
+            (Tier::ReadWrite, _) => yes(format!("{subject}: read-write {by}")),
+        }
+    }
+
+    /// By its name alone: `why` resolves nothing.
+    pub fn host(&self, target: &Target) -> Verdict {
+        let network = &self.policy.network;
+        let checked = network.check(target).and_then(|permit| match target.host {
+            Host::Address(address) => network.check_address(target, permit, address, &[]),
+            Host::Name(ref name) if name.rsplit('.').next() == Some("localhost") => {
+                network.check_address(target, permit, [127, 0, 0, 1].into(), &[])
+            }
+            Host::Name(_) => Ok(()),
+        });
+        if let Err(refusal) = checked {
+            return no(format!("{target}: refused{refusal}"));
+        }
+        let rule = self.config.sourced(|layer| &layer.network.allow).filter(|(rule, _)| rule.opens(target)).last();
+        yes(format!(
+            "{target}: allowed{}",
+            rule.map(|(rule, origin)| format!(" by the rule {rule} ({origin})")).unwrap_or_default()
+        ))
+    }
+
+    pub fn variable(&self, name: &str) -> Verdict {
+        let key = OsStr::new(name);
+        let places = Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" };
+        let is_ours = self.policy.environment(&places).contains_key(key)
+            || self.policy.private.iter().any(|own| own.variable == name);
+        let lists = |list: &Vec<Wildcard>| Wildcard::any(list, name).then_some(());
+        // A layer that resets is the last to count.
+        let passing =
+            self.config.value(|layer| lists(&layer.env.pass).map(|()| true).or(layer.env.reset.then_some(false)));
+        match (
+            resolve::variables(self.config, self.machine).get(key),
+            self.config.value(|layer| lists(&layer.env.deny)),
+            passing,
+        ) {
+            (Some(variable), ..) if variable.passed => yes(format!("${name}: passed ({})", variable.origin)),
+            (Some(variable), ..) => yes(format!("${name}: set to {} ({})", variable.value.display(), variable.origin)),
+            _ if is_ours => yes(format!("${name}: set by ralph-box")),
+            (_, Some(((), origin)), _) => {
+                no(format!("${name}: dropped ({origin}); to pass it, remove it from `deny` there"))
+            }
+            (_, _, Some((true, origin))) => yes(format!("${name}: passed ({origin}), but it is not set")),
+            _ => no(format!("${name}: dropped, since no rule lists it; to pass it: --env {name}")),
+        }
+    }
+
+    fn is_sealed(&self, rule: Rule) -> bool {
+        self.config.layers.iter().any(|(origin, layer)| layer.ceiling.is_managed && *origin == rule.origin)
+    }
+
+    fn has_guarded_name(&self, path: &Path) -> bool {
+        let guards = &self.policy.guards;
+        guards.paths.contains_key(path) || guards.names.iter().any(|name| path.ends_with(name))
+    }
+}

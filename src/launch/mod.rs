@@ -1,0 +1,118 @@
+//! From a configuration to a finished run: it resolves the policy, picks the backend and hands over to the supervisor.
+
+mod child;
+mod notices;
+pub mod registries;
+
+pub use self::child::{Streams, output, spawn};
+use crate::backend::{self, Kind};
+use crate::config::{self, Config};
+use crate::guard::Watcher;
+use crate::policy::{Isolation, Origin};
+use crate::report::Level;
+use crate::resolve::{self, Machine, Request, Resolution};
+use crate::state::{self, Crash};
+use crate::supervisor::{self, Run, Summary};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] config::Error),
+    #[error(transparent)]
+    Resolve(#[from] resolve::Error),
+    #[error(transparent)]
+    State(#[from] state::Error),
+    #[error(transparent)]
+    Backend(#[from] backend::Error),
+    #[error(transparent)]
+    Supervisor(#[from] supervisor::Error),
+    #[error("{without}; and {forbidden}")]
+    NoBackend { forbidden: backend::Error, without: backend::Error },
+    #[error("{origin} asks for full isolation, {}", if let backend::Error::Unavailable = cause { "which only Linux has".into() } else { format!("but {cause}") })]
+    NotFull { origin: Origin, cause: backend::Error },
+    #[error("cannot start a box: {0}; check the limits on processes and open files")]
+    Spawn(std::io::Error),
+    /// One of the above, as a child reported it.
+    #[error("{message}")]
+    Reported { status: u8, message: String },
+}
+
+impl Error {
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Supervisor(supervisor::Error::Backend(error)) => error.status(),
+            Self::Reported { status, .. } => *status,
+            _ => 125,
+        }
+    }
+}
+
+/// One box to run.
+pub struct Job<'a> {
+    pub config: &'a Config,
+    pub machine: &'a Machine,
+    pub request: Request,
+    pub level: Level,
+    pub keep_running: bool,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(config: &'a Config, machine: &'a Machine, request: Request) -> Self {
+        Self { config, machine, request, level: Level::Notice, keep_running: false }
+    }
+}
+
+/// Runs the box from this process, which gives up its standard input and output and can run no second one.
+pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
+    let (isolation, origin) = job.config.isolation();
+    match isolation {
+        Isolation::Full => attempt(job, Kind::Full, None).map_err(|error| match (error, origin) {
+            (
+                Error::Supervisor(supervisor::Error::Backend(cause @ backend::Error::Forbidden { .. }))
+                | Error::Backend(cause @ backend::Error::Unavailable),
+                Some(origin),
+            ) if origin != Origin::FLAG => Error::NotFull { origin, cause },
+            (error, _) => error,
+        }),
+        Isolation::Landlock => attempt(job, Kind::Landlock, None),
+        Isolation::Auto if cfg!(target_os = "macos") => attempt(job, Kind::Seatbelt, None),
+        // Trying is the only probe that finds every way in which namespaces are forbidden, and it costs a launch that
+        // works nothing.
+        Isolation::Auto => match attempt(job, Kind::Full, None) {
+            Err(Error::Supervisor(supervisor::Error::Backend(forbidden @ backend::Error::Forbidden { .. }))) => {
+                match attempt(job, Kind::Landlock, Some(&forbidden)) {
+                    Err(Error::Backend(without)) => Err(Error::NoBackend { forbidden, without }),
+                    outcome => outcome,
+                }
+            }
+            outcome => outcome,
+        },
+    }
+}
+
+fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Result<Summary, Error> {
+    let Job { config, machine, ref request, level, keep_running } = *job;
+    let (state, watcher) = (machine.state(), Watcher::new());
+    let Resolution { policy, project, mut warnings, new_in_ledger, crashes, unswept } =
+        resolve::resolve(config, request, machine, &state, &watcher)?;
+    if !unswept.is_empty() {
+        let originals = crashes
+            .iter()
+            .filter_map(Crash::originals)
+            .map(|folder| format!("(the originals are in {})", folder.display()));
+        let listed: Vec<String> = unswept.iter().map(|path| machine.typed(path)).chain(originals).collect();
+        return Err(resolve::Error::Unswept(listed.join(" ")).into());
+    }
+    let plan = backend::plan(kind, &policy, &state.scratch())?;
+    warnings.extend(notices::lacks(plan.outline(), forbidden, machine));
+    warnings.extend(plan.outline().warnings.clone());
+
+    // All input is good. Nothing has been changed until here.
+    crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
+    state.add_to_ledger(new_in_ledger)?;
+    if level == Level::Detail {
+        warnings.extend(notices::describe(&policy));
+    }
+    let plan = &*plan;
+    Ok(supervisor::run(Run { policy, plan, warnings, watcher, state: &state, project: &project, level, keep_running })?)
+}

@@ -1,0 +1,147 @@
+//! How much of the machine a box may use.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// End the box if it uses more memory, such as 8g
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// Let the box use this many processors
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<NonZeroU32>,
+    /// Let the box have this many processes and threads
+    #[arg(long, value_name = "N")]
+    pub pids: Option<NonZeroU32>,
+    /// End the box after this time, such as 90s or 1h30m
+    #[arg(long, value_name = "TIME")]
+    pub timeout: Option<Span>,
+}
+
+impl Limits {
+    /// These, and `lower`'s where these have none.
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            memory: self.memory.or(lower.memory),
+            cpus: self.cpus.or(lower.cpus),
+            pids: self.pids.or(lower.pids),
+            timeout: self.timeout.or(lower.timeout),
+        }
+    }
+
+    /// The tighter of each pair.
+    pub fn within(self, other: Self) -> Self {
+        fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+            one.into_iter().chain(other).min()
+        }
+        Self {
+            memory: least(self.memory, other.memory),
+            cpus: least(self.cpus, other.cpus),
+            pids: least(self.pids, other.pids),
+            timeout: least(self.timeout, other.timeout),
+        }
+    }
+
+    /// The key and the value of each that is set.
+    pub fn listed(self) -> Vec<(&'static str, String)> {
+        let all = [
+            ("memory", self.memory.map(|size| size.to_string())),
+            ("cpus", self.cpus.map(|count| count.to_string())),
+            ("pids", self.pids.map(|count| count.to_string())),
+            ("timeout", self.timeout.map(|span| span.to_string())),
+        ];
+        all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+    }
+}
+
+/// In bytes. Every unit is a power of 1024, however it is spelt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // A bare 8 is a forgotten unit far more often than it is 8 bytes.
+        let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
+        bytes.filter(|&bytes| bytes >= 1 << 20).map(Self).ok_or("a size is at least 1m; write it like 512m or 8g")
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 >> 20 {
+            whole @ 1.. if whole % 1024 == 0 => write!(out, "{}g", whole / 1024),
+            whole => write!(out, "{whole}m"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // To the parser `M` is a month. The upper bound keeps every deadline within the clock's range.
+        let span = humantime::parse_duration(&text.trim().to_lowercase()).ok();
+        let span = span.filter(|span| !span.is_zero() && span.as_secs() <= 366 * 86_400);
+        span.map(Self).ok_or("a time is above zero and at most a year; write it like 90s, 20m or 1h30m")
+    }
+}
+
+impl TryFrom<String> for Span {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl Serialize for Span {
+    /// In seconds.
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_f64(self.0.as_secs_f64())
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&humantime::format_duration(self.0).to_string().replace(' ', ""))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_size_or_a_time_gives_one_value() {
+        for text in ["8g", "8G", "8GiB", "8GB", "8 gib", "8192m", "8589934592"] {
+            assert_eq!(text.parse::<Size>().unwrap().to_string(), "8g", "{text}");
+        }
+        for text in ["90m", "90M", "1h30m", "1h 30min", "5400s"] {
+            assert_eq!(text.parse::<Span>().unwrap().to_string(), "1h30m", "{text}");
+        }
+        for text in ["", "0", "8", "-1g", "lots", "0s", "99999999999999999999g", "400years"] {
+            assert!(text.parse::<Size>().is_err() && text.parse::<Span>().is_err(), "{text}");
+        }
+    }
+}

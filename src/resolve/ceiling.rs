@@ -1,0 +1,53 @@
+//! Holds the paths and the command to what each `[ceiling]`, and the managed file, permit.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::draft::Draft;
+use super::{Error, Request, rules};
+use crate::disk;
+use crate::policy::Tier;
+
+/// What the user wrote is refused. What was granted for them is left out.
+pub fn apply(draft: &mut Draft<'_>, request: &Request, command: &[OsString]) -> Result<(), Error> {
+    let machine = draft.machine;
+    for (denied, ceiling) in std::mem::take(&mut draft.sealed) {
+        if machine.folder.starts_with(&denied) {
+            return Err(Error::StartsInDenied(ceiling));
+        }
+        let beneath = draft.files.rules_from(&denied).filter(|(_, rule)| rule.tier != Tier::Denied);
+        for (path, rule) in beneath.map(|(path, rule)| (path.to_owned(), rule)).collect::<Vec<_>>() {
+            if rule.origin.is_user() {
+                let rule = rules::as_written(rule.tier, rule.origin, &machine.typed(&path));
+                return Err(Error::Ceiling { rule, ceiling, says: format!("denies {}", machine.typed(&denied)) });
+            }
+            draft.files.remove(&path);
+        }
+        leave_out_logins(draft, &format!("{ceiling} denies it"), |login| login.starts_with(&denied));
+    }
+
+    for (ceiling, layer) in &draft.config.layers {
+        let Some(listed) = &layer.ceiling.auth else { continue };
+        let permitted: Vec<PathBuf> =
+            listed.iter().map(|path| disk::resolve(&machine.written(layer.base.as_deref(), path)).real).collect();
+        let passes = |path: &Path| !permitted.iter().any(|above| path.starts_with(above));
+        if let Some((path, rule)) = draft.files.rules().find(|(path, rule)| rule.tier == Tier::Auth && passes(path)) {
+            let rule = rules::as_written(rule.tier, rule.origin, &machine.typed(path));
+            return Err(Error::Ceiling { rule, ceiling: *ceiling, says: "does not list it under `auth`".into() });
+        }
+        leave_out_logins(draft, &format!("{ceiling} does not list it under `auth`"), passes);
+    }
+
+    let Some(ceiling) = draft.config.yolo_forbidden_by() else { return Ok(()) };
+    let is_given = |flags: &[String]| {
+        !flags.is_empty() && command.windows(flags.len()).any(|words| words.iter().eq(flags.iter().map(String::as_str)))
+    };
+    let given = draft.config.agents().find(|agent| is_given(&agent.yolo)).map(|agent| agent.yolo.join(" "));
+    request.yolo.then(|| "--yolo".into()).or(given).map_or(Ok(()), |flag| Err(Error::NoYolo { ceiling, flag }))
+}
+
+fn leave_out_logins(draft: &mut Draft<'_>, why: &str, is_barred: impl Fn(&Path) -> bool) {
+    for login in draft.logins.extract_if(.., |login| is_barred(&login.host)).filter(|login| login.host.exists()) {
+        draft.warnings.push(format!("left {}'s login out, since {why}; use an API key", login.agent));
+    }
+}

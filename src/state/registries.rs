@@ -1,0 +1,1 @@
+//! The registries that the user's tools have reported.
