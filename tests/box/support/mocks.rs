@@ -16,7 +16,7 @@ const PRIVATE: &str = "10.9.8.7";
 const LINK_LOCAL: &str = "169.254.7.7";
 const FOLDER: &str = "/home/mocks";
 
-const NAMES: [(&str, &str); 14] = [
+const NAMES: &[(&str, &str)] = &[
     (PUBLIC, "example.com"),
     (PUBLIC, "www.example.com"),
     (PUBLIC, "a.b.example.com"),
@@ -26,6 +26,15 @@ const NAMES: [(&str, &str); 14] = [
     (PUBLIC, "api.anthropic.com"),
     (PUBLIC, "other.anthropic.com"),
     (PUBLIC, "platform.claude.com"),
+    (PUBLIC, "registry.example.com"),
+    (PUBLIC, "cdn.example.com"),
+    (PUBLIC, "github.com"),
+    (PUBLIC, "api.github.com"),
+    (PUBLIC, "api.openai.com"),
+    (PUBLIC, "auth.openai.com"),
+    (PUBLIC, "chatgpt.com"),
+    (PUBLIC, "generativelanguage.googleapis.com"),
+    (PUBLIC, "oauth2.googleapis.com"),
     (PRIVATE, "private.example.com"),
     (LINK_LOCAL, "link.example.com"),
     (OWN, "own.example.com"),
@@ -37,8 +46,8 @@ const NAMES: [(&str, &str); 14] = [
 pub fn start() {
     write(&format!("{FOLDER}/hosts.py"), include_str!("../fixtures/hosts.py"));
     write(&format!("{FOLDER}/anthropic.py"), include_str!("../fixtures/anthropic.py"));
-    let hosts = NAMES.map(|(address, name)| format!("{address} {name}\n"));
-    replace_in_etc("hosts", &hosts.concat());
+    write(&format!("{FOLDER}/models.py"), include_str!("../fixtures/models.py"));
+    replace_in_etc("hosts", &NAMES.iter().map(|(address, name)| format!("{address} {name}\n")).collect::<String>());
     replace_in_etc("resolv.conf", &format!("nameserver {PUBLIC}\n"));
     issue_certificates();
     let far_end = format!(
@@ -64,7 +73,7 @@ pub fn start() {
 }
 
 fn issue_certificates() {
-    let names = NAMES.map(|(_, name)| format!("DNS:{name}")).join(",");
+    let names = NAMES.iter().map(|(_, name)| format!("DNS:{name}")).collect::<Vec<_>>().join(",");
     let issue = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256";
     host(&format!(
         "cd {FOLDER}; exec 2>openssl.log
