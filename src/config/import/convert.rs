@@ -1,0 +1,191 @@
+//! The path and domain lists of another tool, as those of a project's file.
+
+use std::path::{Path, PathBuf};
+
+use super::entries::{self, PathEntry};
+use super::json::{File, Node};
+use crate::config::{Error, Layer, built_in};
+use crate::policy::Wildcard;
+
+#[derive(Debug, Default)]
+pub struct Imported {
+    pub deny: Vec<String>,
+    pub read_only: Vec<String>,
+    pub read_write: Vec<String>,
+    pub allow: Vec<String>,
+    pub block: Vec<String>,
+    /// Each key or entry that has no place above. An entry is followed by the reason.
+    pub left_out: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    DenyRead,
+    AllowRead,
+    AllowWrite,
+    DenyWrite,
+}
+
+struct Rule {
+    list: List,
+    key: String,
+    spelling: String,
+    place: PathBuf,
+    is_glob: bool,
+}
+
+struct Converter {
+    home: PathBuf,
+    root: PathBuf,
+    /// Where the file's relative paths start, if not in the project's root.
+    base: Option<PathBuf>,
+    defaults: Layer,
+    rules: Vec<Rule>,
+    imported: Imported,
+}
+
+/// Reads srt's settings, or Claude Code's with a `sandbox` block, for the project that the current folder is in.
+pub fn convert(path: &Path) -> Result<Imported, Error> {
+    let (home, folder) = (std::env::home_dir().unwrap_or_default(), std::env::current_dir().unwrap_or_default());
+    let mut below_home = folder.ancestors().take_while(|above| !home.starts_with(above));
+    let root = below_home.find(|above| above.join(".git").exists()).unwrap_or(&folder).to_owned();
+    convert_in(&folder.join(path), &File::read(path)?, home, root)
+}
+
+fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
+    let top = file.root();
+    let members = top.members()?;
+    let sandbox = top.get("sandbox");
+    if sandbox.is_none() && top.get("network").is_none() && top.get("filesystem").is_none() {
+        return Err(top.fault("has no `sandbox`, `network` or `filesystem`; name srt's or Claude Code's settings"));
+    }
+    let folder = crate::disk::resolve(place.parent().unwrap_or(place)).real;
+    let is_users = folder == crate::disk::resolve(&home.join(".claude")).real
+        || std::env::var_os("CLAUDE_CONFIG_DIR").is_some_and(|own| folder == own);
+    let project = folder.parent().filter(|project| folder.ends_with(".claude") && *project != root);
+    let base = sandbox.as_ref().and(if is_users { Some(&*folder) } else { project }).map(Path::to_owned);
+    let defaults = built_in("default")?.map(|(_, layer)| layer).unwrap_or_default();
+    let mut converter = Converter { home, root, base, defaults, rules: Vec::new(), imported: Imported::default() };
+    for (name, node) in sandbox.as_ref().unwrap_or(&top).members()? {
+        if matches!(name, "network" | "filesystem") {
+            node.members()?.iter().try_for_each(|(key, list)| converter.add(name, key, list))?;
+        } else {
+            converter.imported.left_out.push(node.key);
+        }
+    }
+    // Claude Code adds these rules to its sandbox's.
+    let permissions = members.into_iter().filter(|(name, _)| sandbox.is_some() && *name == "permissions");
+    converter.imported.left_out.extend(permissions.map(|(_, node)| node.key));
+    Ok(converter.finish())
+}
+
+impl Converter {
+    fn add(&mut self, table: &str, key: &str, node: &Node<'_>) -> Result<(), Error> {
+        let list = match (table, key) {
+            ("filesystem", "denyRead" | "deny") => List::DenyRead,
+            ("filesystem", "allowRead") => List::AllowRead,
+            ("filesystem", "allowWrite" | "allow") => List::AllowWrite,
+            ("filesystem", "denyWrite") => List::DenyWrite,
+            ("network", "allowedDomains" | "deniedDomains") => return self.add_hosts(key == "allowedDomains", node),
+            _ => {
+                self.imported.left_out.push(node.key.clone());
+                return Ok(());
+            }
+        };
+        for item in node.items()? {
+            let only_writes = key == "deny" && item.get("access").is_some_and(|access| access.value == "write");
+            let mut entry = PathEntry::read(&item)?;
+            if let Some(base) = self.base.as_ref().filter(|_| !entry.path.starts_with("~")) {
+                let path = base.join(&entry.path);
+                entry.path = path.strip_prefix(&self.home).map_or(path.clone(), |rest| Path::new("~").join(rest));
+                entry.path = entry.path.components().collect();
+            }
+            self.rules.push(Rule {
+                list: if only_writes { List::DenyWrite } else { list },
+                key: node.key.clone(),
+                spelling: entry.pattern(),
+                place: self.place(&entry.path),
+                is_glob: entry.is_glob,
+            });
+        }
+        Ok(())
+    }
+
+    fn add_hosts(&mut self, allows: bool, node: &Node<'_>) -> Result<(), Error> {
+        let Imported { allow, block, left_out, .. } = &mut self.imported;
+        for item in node.items()? {
+            item.text()?;
+            match if allows { entries::allowed(&item) } else { entries::blocked(&item) } {
+                Ok(host) if allows => allow.push(host.to_string()),
+                Ok(host) => block.push(host.to_string()),
+                Err(_) => left_out.push(format!("{} {} (not a host)", node.key, item.value)),
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&self, path: &Path) -> PathBuf {
+        let path = path.strip_prefix("~").map_or_else(|_| self.root.join(path), |rest| self.home.join(rest));
+        crate::disk::resolve(&path).real
+    }
+
+    fn is_under(&self, list: List, rule: &Rule) -> bool {
+        self.rules.iter().any(|above| above.list == list && rule.place.starts_with(&above.place))
+    }
+
+    fn is_secret(&self, rule: &Rule) -> bool {
+        let in_config = |path: &PathBuf| {
+            path.strip_prefix("$XDG_CONFIG_HOME").map_or(path.clone(), |rest| Path::new("~/.config").join(rest))
+        };
+        let name = rule.place.file_name().unwrap_or_default();
+        let project = &self.defaults.project;
+        self.defaults.filesystem.secrets.iter().any(|secret| rule.place.starts_with(self.place(&in_config(secret))))
+            || rule.place.starts_with(&self.root)
+                && Wildcard::any(&project.secrets, name)
+                && !Wildcard::any(&project.examples, name)
+    }
+
+    /// The list that gives a rule the meaning that it had, or why none does. Here the deepest rule wins, `read_only`
+    /// both grants and restricts, and a grant must name something that is there and is no secret.
+    fn sort(&self, rule: &Rule) -> Result<List, &'static str> {
+        let is_writable = rule.place.starts_with(&self.root) || self.is_under(List::AllowWrite, rule);
+        let holds_writable = self.root.starts_with(&rule.place);
+        match rule.list {
+            List::DenyRead => Ok(List::DenyRead),
+            List::DenyWrite if !is_writable && !holds_writable => Err("not writable anyway"),
+            List::DenyWrite if self.is_secret(rule) || self.is_under(List::DenyRead, rule) => Ok(List::DenyRead),
+            _ if self.is_secret(rule) => Err("a secret, which only `auth` opens"),
+            _ if rule.is_glob => Err("a glob, which must match something in every run"),
+            _ if !rule.place.exists() => Err("nothing is there"),
+            List::DenyWrite if holds_writable && rule.place != self.root => Err("it holds the project"),
+            List::AllowWrite if self.is_under(List::DenyWrite, rule) => Err("a denial of writes covers it"),
+            List::AllowRead if is_writable && !self.is_under(List::DenyWrite, rule) => {
+                let is_closed = |above: &Rule| above.list == List::DenyRead && rule.place.starts_with(&above.place);
+                let mut inner = self.rules.iter().filter(|above| !self.root.starts_with(&above.place));
+                let is_named = |other: &Rule| other.list == List::AllowWrite && other.place == rule.place;
+                if inner.any(is_closed) && !self.rules.iter().any(is_named) {
+                    Ok(List::AllowRead)
+                } else {
+                    Err("readable already")
+                }
+            }
+            list => Ok(list),
+        }
+    }
+
+    fn finish(mut self) -> Imported {
+        let mut imported = std::mem::take(&mut self.imported);
+        for rule in &self.rules {
+            let (list, entry) = match self.sort(rule) {
+                Ok(List::DenyRead) => (&mut imported.deny, rule.spelling.clone()),
+                Ok(List::AllowRead | List::DenyWrite) => (&mut imported.read_only, rule.spelling.clone()),
+                Ok(List::AllowWrite) => (&mut imported.read_write, rule.spelling.clone()),
+                Err(why) => (&mut imported.left_out, format!("{} {} ({why})", rule.key, rule.spelling)),
+            };
+            if !list.contains(&entry) {
+                list.push(entry);
+            }
+        }
+        imported
+    }
+}
