@@ -46,6 +46,9 @@ pub enum Event {
     },
     /// Init refused the box something; this says what and how to allow it.
     Refused(String),
+    Looked(Look),
+    /// Init is ending the box for this.
+    Exceeded(Excess),
     /// The command was stopped by this signal.
     Stopped(i32),
     /// The command has ended, and every other process has been ended.
@@ -56,6 +59,29 @@ pub enum Event {
 pub enum Ending {
     Exited(u8),
     Signalled(i32),
+}
+
+/// A traced command's use of a path.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Look {
+    pub path: String,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Purpose {
+    Find,
+    Read,
+    Write,
+}
+
+/// The limit that ended a box.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Excess {
+    Memory,
+    Pids,
+    Timeout,
 }
 
 /// A stream of JSON messages, each after two bytes of length.

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal::SIGCHLD};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Signal, WaitOptions};
@@ -37,6 +37,10 @@ pub trait Isolation {
     /// Hides or guards again what the host has replaced.
     fn protect(&mut self) -> Result<(), Error> {
         Ok(())
+    }
+    /// The memory that the box's temp folders take.
+    fn scratch_bytes(&self) -> u64 {
+        0
     }
     /// Signals every process of the box but init.
     fn signal_all(&self, signal: Signal);
@@ -72,7 +76,10 @@ impl<'a> Init<'a> {
         let begin = || {
             launch.signals.release().map_err(failed("reset signals"))?;
             let kept: Vec<_> =
-                [Some(channel.as_fd()), doors.map(AsFd::as_fd), launch.slow_to_close].into_iter().flatten().collect();
+                [Some(channel.as_fd()), doors.map(AsFd::as_fd), launch.slow_to_close, launch.restraint.fd()]
+                    .into_iter()
+                    .flatten()
+                    .collect();
             sys::close_all_but(&kept).map_err(failed("close inherited descriptors"))?;
             rustix::process::setsid().map_err(failed("start a session"))
         };
@@ -102,7 +109,8 @@ impl<'a> Init<'a> {
         let children = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
         let become_command = || {
             let unblock = || mask.thread_set_mask().map_err(failed("unblock signals"));
-            let ready = self.prepare(command).and_then(|()| isolation.confine()).and_then(|()| unblock());
+            let ready = self.prepare(command).and_then(|()| isolation.confine());
+            let ready = ready.and_then(|()| self.launch.restraint.apply()).and_then(|()| unblock());
             give_up(self.channel, ready.map_or_else(|error| error, |()| exec(command)))
         };
         let pid = sys::fork(become_command).map_err(failed("start the command"))?;
@@ -135,11 +143,17 @@ impl<'a> Init<'a> {
 
     /// Returns how the command ended, or `None` if the supervisor went first.
     fn serve(&self, command: Pid, children: &Signals, isolation: &mut impl Isolation) -> Result<Option<Ending>, Error> {
-        let mut doors = self.doors;
+        let (mut doors, mut gauge) = (self.doors, self.launch.restraint.gauge());
         loop {
+            if let Some(excess) = gauge.as_mut().and_then(|gauge| gauge.check(|| isolation.scratch_bytes())) {
+                isolation.signal_all(Signal::KILL);
+                let _ = self.channel.send(&Event::Exceeded(excess), None);
+                gauge = None;
+            }
+            let timeout = gauge.as_ref().and_then(|gauge| Timespec::try_from(gauge.due_in()).ok());
             let mut fds = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            match poll(&mut fds[..2 + usize::from(doors.is_some())], None) {
+            match poll(&mut fds[..2 + usize::from(doors.is_some())], timeout.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the command")(cause)),
             }

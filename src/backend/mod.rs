@@ -8,6 +8,7 @@ mod furnish;
 mod init;
 #[cfg(target_os = "linux")]
 mod landlock;
+mod limits;
 #[cfg(target_os = "linux")]
 mod linux;
 mod obstacle;
@@ -24,7 +25,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Pid, Signal, WaitOptions};
 
 use self::channel::Channel;
-pub use self::channel::{Ending, Event, Request};
+pub use self::channel::{Ending, Event, Excess, Look, Purpose, Request};
+pub use self::limits::{Restraint, prepare_limits};
 pub use self::obstacle::{Obstacle, apparmor_profile};
 pub use self::pty::PtySpec;
 use crate::disk::{self, FileType};
@@ -61,6 +63,8 @@ pub enum Error {
     Unenforceable { flag: &'static str, path: PathBuf },
     #[error("that isolation is not available on this system; leave out --isolation")]
     Unavailable,
+    #[error("{0} needs {1}; leave it out")]
+    Lacks(&'static str, &'static str),
     #[error(transparent)]
     Seatbelt(#[from] seatbelt::ProfileError),
     #[error("a folder as standard input or output would lead out of the box; redirect a file or a pipe")]
@@ -151,6 +155,7 @@ pub struct Launch<'a> {
     pub slow_to_close: Option<BorrowedFd<'a>>,
     /// The limit on open files before the launcher raised its own.
     pub open_files: rustix::process::Rlimit,
+    pub restraint: &'a Restraint,
 }
 
 /// A box whose set-up is done.

@@ -7,7 +7,9 @@ use clap::Parser;
 use super::Error;
 use super::flags::{PolicyFlags, RunFlags};
 use crate::backend::Ending;
+use crate::explain::Explained;
 use crate::launch::{self, Job};
+use crate::report;
 use crate::resolve::{Machine, Request};
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
@@ -46,5 +48,15 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
     let config = arguments.policy.config(&machine, &command)?;
     let request = Request { command, yolo: arguments.yolo, trace: arguments.trace };
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
-    Ok(launch::run(&Job { level, keep_running, ..Job::new(&config, &machine, request) })?.ending)
+    let job = Job { level, keep_running, ..Job::new(&config, &machine, request) };
+    let summary = launch::run(&job)?;
+    if arguments.trace {
+        // The command's status counts, even if the box has left a project that no policy can be made for.
+        let explained = Explained::new(&config, &machine, job.request.command);
+        explained
+            .map_or_else(|error| vec![error.to_string()], |it| it.trace(&summary.looks))
+            .iter()
+            .for_each(report::print);
+    }
+    Ok(summary.ending)
 }

@@ -73,6 +73,8 @@ pub struct Filesystem {
     pub read_write: Vec<PathBuf>,
     pub auth: Vec<PathBuf>,
     pub secrets: Vec<PathBuf>,
+    /// The hidden paths that `--trace` does not suggest.
+    pub unmentioned: Vec<PathBuf>,
 }
 
 impl Filesystem {

@@ -1,7 +1,7 @@
 //! Says what a policy comes to, and why.
 
 mod listing;
-pub mod trace;
+mod trace;
 mod verdicts;
 
 use std::ffi::OsString;

@@ -1,1 +1,142 @@
-//! The end of a traced run.
+//! The end of a traced run: what the command may have wanted and did not get.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use aho_corasick::AhoCorasick;
+use rustix::fs::OFlags;
+
+use super::Explained;
+use crate::backend::{DEVICES, Look, Purpose};
+use crate::disk;
+use crate::policy::{Origin, Places, Tier, Wildcard};
+
+const MOST_LINES: usize = 25;
+/// How much of the files that the command read is searched for variables' names.
+const MOST_SEARCHED: u64 = 1 << 30;
+/// A shorter name counts only as a word of its own. A longer one may lie among other strings in a binary.
+const DISTINCT_LENGTH: usize = 8;
+
+impl Explained<'_> {
+    pub fn trace(&self, looks: &[Look]) -> Vec<String> {
+        let mut wanted: BTreeMap<PathBuf, Purpose> = BTreeMap::new();
+        for (path, purpose) in looks.iter().filter_map(|look| Some((self.on_host(look.path.as_ref())?, look.purpose))) {
+            wanted.entry(path).and_modify(|known| *known = purpose.max(*known)).or_insert(purpose);
+        }
+        let unmentioned =
+            self.config.list(|layer| &layer.filesystem.unmentioned).filter_map(|path| self.machine.expand(path));
+        let unmentioned: Vec<PathBuf> = unmentioned.chain(DEVICES.map(PathBuf::from)).collect();
+        wanted.retain(|path, _| !unmentioned.iter().any(|above| path.starts_with(above)));
+
+        let mut lines: Vec<String> = wanted.iter().filter_map(|(path, &purpose)| self.advice(path, purpose)).collect();
+        if lines.len() > MOST_LINES {
+            let more = lines.split_off(MOST_LINES).len();
+            lines.push(format!("and {more} more paths; `ralph-box why PATH` explains any"));
+        }
+        let read =
+            wanted.iter().filter(|(path, purpose)| **purpose == Purpose::Read && self.policy.files.readable(path));
+        let named = self.dropped_and_named(read.map(|(path, _)| path.as_path()));
+        lines.extend(
+            named
+                .iter()
+                .map(|name| format!("${name} was dropped, and the command's files name it; to pass it: --env {name}")),
+        );
+        if lines.is_empty() {
+            lines.push("saw no hidden path or dropped variable to suggest; built-in secrets are never listed".into());
+        }
+        lines.into_iter().map(|line| format!("trace: {line}")).collect()
+    }
+
+    /// The host's file that the box would have found there. `None` if there is none, or the box had its own.
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let mut path = path.to_owned();
+        // The last is the deepest: an agent's folder lies in the home.
+        for private in self.policy.private.iter().rev() {
+            let Some(place) = &private.replaces else { continue };
+            let Ok(rest) = path.strip_prefix(&private.stored).or(path.strip_prefix(place)) else { continue };
+            let (own, hosts) = (private.stored.join(rest), place.join(rest));
+            if self.policy.files.unlisted(&hosts) && disk::kind(&own).is_some() {
+                return None;
+            }
+            path = hosts;
+            break;
+        }
+        let found = disk::resolve(&path);
+        found.kind.map(|_| found.real)
+    }
+
+    fn advice(&self, path: &Path, purpose: Purpose) -> Option<String> {
+        let files = &self.policy.files;
+        let (shown, rule) = (self.machine.typed(path), files.rule_for(path).map(|(_, rule)| rule));
+        // Programs look at every folder on the way to a file, and a folder above a secret is too much to suggest.
+        let is_above_rules =
+            files.rules_from(path).any(|(below, rule)| below != path || rule.origin == Origin::Private);
+        let flag = if purpose == Purpose::Write { "--rw" } else { "--ro" };
+        match rule.map(|rule| (rule.tier, rule.origin)) {
+            _ if is_above_rules => None,
+            None | Some((Tier::Denied, Origin::Private)) => {
+                Some(format!("{shown} is hidden; to grant it: {flag} {shown}"))
+            }
+            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != Purpose::Find => {
+                Some(format!("{shown} is a project secret; to read it: --auth {shown}"))
+            }
+            Some((Tier::Denied, origin @ Origin::User(_))) if purpose != Purpose::Find && !self.is_in_secret(path) => {
+                Some(format!("{shown} is denied by {origin}"))
+            }
+            Some((Tier::ReadOnly, origin)) if purpose == Purpose::Write => {
+                Some(format!("{shown} is read-only ({origin}); to change it: --rw {shown}"))
+            }
+            Some(_) => None,
+        }
+    }
+
+    fn is_in_secret(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.policy.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::Secret))
+    }
+
+    /// The dropped variables whose names are in the command or in `files`. No call shows a look at a variable.
+    fn dropped_and_named<'p>(&self, files: impl Iterator<Item = &'p Path>) -> BTreeSet<&str> {
+        let inside = self.policy.environment(&Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" });
+        let unmentioned: Vec<Wildcard> = self
+            .config
+            .list(|layer| &layer.env.unmentioned)
+            .chain(self.config.list(|layer| &layer.env.deny))
+            .cloned()
+            .collect();
+        let dropped = self
+            .machine
+            .variables
+            .keys()
+            .filter(|name| !inside.contains_key(*name) && !Wildcard::any(&unmentioned, name));
+        let dropped: Vec<&str> =
+            dropped.filter_map(|name| name.to_str()).filter(|name| name.bytes().all(is_in_name)).collect();
+        let Some(finder) = AhoCorasick::new(&dropped).ok().filter(|_| !dropped.is_empty()) else {
+            return BTreeSet::new();
+        };
+        let mut named = BTreeSet::new();
+        let mut search = |text: &[u8]| {
+            let is_edge = |at: Option<usize>| !at.and_then(|at| text.get(at)).copied().is_some_and(is_in_name);
+            let found = finder.find_overlapping_iter(text);
+            let found = found.filter(|hit| {
+                hit.len() >= DISTINCT_LENGTH || is_edge(hit.start().checked_sub(1)) && is_edge(Some(hit.end()))
+            });
+            named.extend(found.map(|hit| dropped[hit.pattern().as_usize()]));
+        };
+        self.policy.command.iter().for_each(|word| search(word.as_encoded_bytes()));
+        let mut budget = MOST_SEARCHED;
+        for file in files.filter_map(|path| disk::open_file(path, OFlags::RDONLY).ok()) {
+            let mut text = Vec::new();
+            while let Ok(length @ 1..) = (&file).take(budget.min(1 << 20)).read_to_end(&mut text) {
+                budget -= length as u64;
+                search(&text);
+                text.drain(..text.len().saturating_sub(256));
+            }
+        }
+        named
+    }
+}
+
+fn is_in_name(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}

@@ -5,7 +5,7 @@ mod notices;
 pub mod registries;
 
 pub use self::child::{Streams, output, spawn};
-use crate::backend::{self, Kind};
+use crate::backend::{self, Kind, Restraint};
 use crate::config::{self, Config};
 use crate::guard::Watcher;
 use crate::policy::{Isolation, Origin};
@@ -113,6 +113,17 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     if level == Level::Detail {
         warnings.extend(notices::describe(&policy));
     }
-    let plan = &*plan;
-    Ok(supervisor::run(Run { policy, plan, warnings, watcher, state: &state, project: &project, level, keep_running })?)
+    let (plan, restraint) = (&*plan, Restraint::new(policy.limits, kind)?);
+    warnings.extend(restraint.notice.clone());
+    Ok(supervisor::run(Run {
+        policy,
+        plan,
+        restraint,
+        warnings,
+        watcher,
+        state: &state,
+        project: &project,
+        level,
+        keep_running,
+    })?)
 }

@@ -1,5 +1,6 @@
 //! One run, seen from outside: it starts the box, serves it until it ends, and tidies up.
 
+mod events;
 mod logins;
 mod parent;
 mod screen;
@@ -8,27 +9,27 @@ mod terminal;
 mod worker;
 
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::sys::signal::Signal::{
     self, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
 };
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
+use self::events::{Seen, Supervisor};
 use self::logins::Logins;
 use self::parent::Parent;
 use self::sentry::{Sentry, Watch};
 use self::terminal::{Relay, Terminal};
-use crate::backend::{self, Ending, Event, Launch, Plan, Request, Running, Started};
+use crate::backend::{self, Ending, Excess, Launch, Look, Plan, Restraint, Started};
 use crate::guard::{self, Watcher};
-use crate::policy::Policy;
+use crate::policy::{Limits, Policy};
 use crate::proxy::{Proxy, Traffic};
 use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::state::{self, Project, State};
-use crate::sys::{self, Caught, Signals};
+use crate::sys::{self, Signals};
 
 const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
     raise fs.inotify.max_user_instances and max_user_watches";
@@ -55,6 +56,7 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
 pub struct Run<'a> {
     pub policy: Policy,
     pub plan: &'a dyn Plan,
+    pub restraint: Restraint,
     /// Printed once the box is set up, so that a failed start is one line.
     pub warnings: Vec<String>,
     /// It has been watching since the policy was made.
@@ -69,11 +71,13 @@ pub struct Run<'a> {
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
     pub ending: Ending,
+    pub excess: Option<Excess>,
     pub traffic: Traffic,
+    pub looks: Vec<Look>,
 }
 
 pub fn run(run: Run<'_>) -> Result<Summary, Error> {
-    let Run { mut policy, plan, mut warnings, watcher, state, project, level, keep_running } = run;
+    let Run { mut policy, plan, restraint, mut warnings, watcher, state, project, level, keep_running } = run;
     let watcher = Arc::new(watcher);
     let stays = keep_running || sys::is_ignored(SIGHUP);
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
@@ -87,7 +91,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let logins = Logins::begin(&policy, state, &watcher);
     let terminal = Terminal::find();
     let (Started { running, pty, sockets }, signals) =
-        match saved.and_then(|()| launch(plan, &policy, terminal.as_ref(), &watcher)) {
+        match saved.and_then(|()| launch(plan, &policy, terminal.as_ref(), &watcher, &restraint)) {
             Ok(launched) => launched,
             Err(error) => {
                 record.close();
@@ -106,6 +110,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     ));
     let (proxy, proxied) =
         apart(Proxy::start(sockets, policy.network.clone(), reporter.clone()).map(Some), "start the proxy");
+    let (limits, mut seen) = (policy.limits, Seen::default());
     let mut sentry = Sentry::new(policy, watch, logins, running.clone(), reporter.clone());
     release_streams();
     let supervisor = Supervisor {
@@ -114,7 +119,8 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         parent,
         relay: relay.as_ref(),
         reporter: &reporter,
-        asked_to_stop: false,
+        deadline: limits.timeout.map(|timeout| Instant::now() + timeout.0),
+        seen: &mut seen,
     };
     let ending = relayed.and(proxied).and_then(|()| supervisor.serve(&mut sentry));
     if !matches!(ending, Ok(Some(_))) {
@@ -128,7 +134,23 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     drop((relay, watcher));
     reporter.finish();
     let ending = ending?.unwrap_or(Ending::Signalled(SIGHUP as i32));
-    swept.map(|()| Summary { ending, traffic }).ok_or(Error::Unguarded)
+    let excess = restraint.ran_out_of_memory().then_some(Excess::Memory).or(seen.excess);
+    let ending = excess.map_or(ending, |excess| explain(excess, limits));
+    swept.map(|()| Summary { ending, excess, traffic, looks: seen.looks }).ok_or(Error::Unguarded)
+}
+
+fn explain(excess: Excess, limits: Limits) -> Ending {
+    let (key, problem, status) = match excess {
+        Excess::Memory => ("memory", "it ran out of memory", 137),
+        Excess::Pids => ("pids", "it had too many processes", 137),
+        Excess::Timeout => ("timeout", "its time was up", 124),
+    };
+    let limit = limits.listed().into_iter().find(|(listed, _)| *listed == key).map(|(_, value)| format!(" ({value})"));
+    report::print(format_args!(
+        "ended the box, because {problem}{}; to give it more: --{key}",
+        limit.unwrap_or_default()
+    ));
+    Ending::Exited(status)
 }
 
 /// Once the box runs, a failure can't return early: the box must be ended and swept first.
@@ -142,6 +164,7 @@ fn launch(
     policy: &Policy,
     terminal: Option<&Terminal>,
     watcher: &Watcher,
+    restraint: &Restraint,
 ) -> Result<(Started, Signals), Error> {
     // A signal that was ignored stays so, in the command too.
     let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
@@ -152,93 +175,18 @@ fn launch(
         Resource::Nofile,
         Rlimit { current: open_files.maximum.or(Some(10240)), ..open_files },
     );
-    let launch =
-        Launch { pty: terminal.map(Terminal::spec), signals: &signals, slow_to_close: watcher.fd(), open_files };
+    let launch = Launch {
+        pty: terminal.map(Terminal::spec),
+        signals: &signals,
+        slow_to_close: watcher.fd(),
+        open_files,
+        restraint,
+    };
     let started = plan.launch(policy, &launch).inspect_err(|_| {
         let _ = (signals.release(), rustix::process::setrlimit(Resource::Nofile, open_files));
         std::iter::from_fn(|| signals.next()).for_each(|caught| sys::take_default_action(caught.signal as i32));
     })?;
     Ok((started, signals))
-}
-
-struct Supervisor<'a> {
-    running: &'a Running,
-    signals: Signals,
-    parent: Option<Parent>,
-    relay: Option<&'a Relay>,
-    reporter: &'a Reporter,
-    asked_to_stop: bool,
-}
-
-impl Supervisor<'_> {
-    /// Returns how the command ended, or `None` if the box must end because the parent has.
-    fn serve(mut self, sentry: &mut Sentry) -> Result<Option<Ending>, Error> {
-        loop {
-            let timeout = sentry.interval().and_then(|interval| Timespec::try_from(interval).ok());
-            let watched = [
-                Some(self.running.as_fd()),
-                Some(self.signals.as_fd()),
-                self.parent.as_ref().map(Parent::as_fd),
-                sentry.fd(),
-            ];
-            let mut fds: Vec<PollFd<'_>> =
-                watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            match poll(&mut fds, timeout.as_ref()) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(cause) => return Err(failed("wait for the box")(cause)),
-            }
-            let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
-            let [has_event, _, orphaned, _] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
-
-            sentry.look().map_err(failed("start the guards"))?;
-            while let Some(caught) = self.signals.next() {
-                self.pass_on(&caught);
-            }
-            if has_event {
-                match self.running.next_event()? {
-                    Event::Ended(ending) => return Ok(Some(ending)),
-                    Event::Stopped(signal) => self.stop(signal),
-                    Event::Refused(what) => self.reporter.say(Level::Notice, what),
-                    Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
-                }
-            } else if orphaned {
-                self.reporter.say(
-                    Level::Warning,
-                    "ended the box, because the parent process has ended; to outlive it: --keep-running",
-                );
-                return Ok(None);
-            }
-        }
-    }
-
-    fn pass_on(&mut self, caught: &Caught) {
-        match (caught.signal, self.relay) {
-            (SIGWINCH, Some(relay)) => relay.resize(),
-            (SIGCONT, Some(relay)) => relay.resume(),
-            (signal, _) => {
-                self.asked_to_stop |= signal == SIGTSTP;
-                self.running.request(Request::Signal { number: signal as i32, group: caught.from_terminal });
-            }
-        }
-    }
-
-    /// Stops as the command did, so that the shell sees it. An unattended box can't stop its own guards this way.
-    fn stop(&mut self, signal: i32) {
-        if !std::mem::take(&mut self.asked_to_stop) && self.relay.is_none() {
-            return;
-        }
-        self.running.request(Request::Pause);
-        if self.relay.is_some_and(Relay::suspend) {
-            // The terminal was raw, so the script or pipeline around us has not had the key's signal. Ours is dropped.
-            let _ = rustix::process::kill_current_process_group(rustix::process::Signal::TSTP);
-            while self.signals.next().is_some() {}
-        }
-        sys::take_default_action(signal);
-        if let Some(relay) = self.relay {
-            relay.resume();
-        }
-        self.running.request(Request::Resume);
-    }
 }
 
 /// So that the other end of a pipe sees the command close it. The relay has its own copies of the terminal.

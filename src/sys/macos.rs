@@ -19,3 +19,14 @@ pub fn parent_and_group(pid: i32) -> Option<(i32, i32)> {
         (written == size).then_some((info.pbi_ppid.cast_signed(), info.pbi_pgid.cast_signed()))
     }
 }
+
+/// A process's resident bytes, and its threads.
+pub fn memory_and_threads(pid: i32) -> Option<(u64, u64)> {
+    let size = size_of::<libc::proc_taskinfo>() as i32;
+    // SAFETY: all zeros is a valid `proc_taskinfo`, and the call writes at most its size.
+    unsafe {
+        let mut info: libc::proc_taskinfo = std::mem::zeroed();
+        let written = libc::proc_pidinfo(pid, libc::PROC_PIDTASKINFO, 0, (&raw mut info).cast(), size);
+        (written == size).then_some((info.pti_resident_size, info.pti_threadnum.unsigned_abs().into()))
+    }
+}

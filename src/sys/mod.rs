@@ -13,7 +13,7 @@ mod signals;
 #[cfg(target_os = "linux")]
 pub use linux::{MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags};
 #[cfg(target_os = "macos")]
-pub use macos::{all_processes, parent_and_group};
+pub use macos::{all_processes, memory_and_threads, parent_and_group};
 #[cfg(target_os = "linux")]
 pub use notify::{Answer, Call, Listener};
 #[cfg(target_os = "linux")]

@@ -13,10 +13,12 @@ use std::path::{Path, PathBuf};
 use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid};
 use rustix::thread::CapabilitySet;
 
-use self::plan::{Facts, FullPlan, PROXY, RESOLVER};
+use self::plan::{Facts, FullPlan, PROXY, RESOLVER, Source};
 use self::view::View;
 use super::channel::Channel;
 use super::init::{Init, Isolation};
+use super::linux::handover::Handover;
+use super::linux::trace::{self, Tracer};
 use super::linux::{privileges, ruleset, seccomp};
 use super::obstacle::{Stage, forbidden};
 use super::{Doors, Ending, Error, Event, Launch, Outline, Plan, Running, Sockets, Started, failed};
@@ -45,11 +47,14 @@ impl Plan for FullPlan {
         &self.outline
     }
 
-    fn launch(&self, _: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
         let ((channel, init_channel), (doors, init_doors)) = (Channel::pair()?, Channel::pair()?);
         let ids = (rustix::process::geteuid(), rustix::process::getegid());
-        let be_init =
-            || Init::main(&init_channel, Some(&init_doors), launch, |init| self.set_up(init, ids, &init_channel));
+        let be_init = || {
+            Init::main(&init_channel, Some(&init_doors), launch, |init| {
+                self.set_up(init, ids, &init_channel, policy.trace)
+            })
+        };
         let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
         drop((init_channel, init_doors));
 
@@ -64,7 +69,13 @@ impl Plan for FullPlan {
 }
 
 impl FullPlan {
-    fn set_up(&self, mut init: Init<'_>, ids: (Uid, Gid), channel: &Channel) -> Result<Option<Ending>, Error> {
+    fn set_up(
+        &self,
+        mut init: Init<'_>,
+        ids: (Uid, Gid),
+        channel: &Channel,
+        traced: bool,
+    ) -> Result<Option<Ending>, Error> {
         // If the launcher has died already, its closed channel stops us before the command starts.
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
             .map_err(failed("tie the box to the launcher"))?;
@@ -85,13 +96,16 @@ impl FullPlan {
         let view = View::enter(&self.mounts)?;
         // After the view: the pty is then one of the box's own, and has a name there.
         init.open_terminal()?;
-        init.run(&self.command, &mut Full { plan: self, view })
+        let tracing =
+            || Ok::<_, Error>((Handover::new()?, channel.try_clone().map_err(failed("talk to the launcher"))?));
+        init.run(&self.command, &mut Full { plan: self, view, tracing: traced.then(tracing).transpose()? })
     }
 }
 
 struct Full<'a> {
     plan: &'a FullPlan,
     view: View,
+    tracing: Option<(Handover, Channel)>,
 }
 
 impl Isolation for Full<'_> {
@@ -100,6 +114,7 @@ impl Isolation for Full<'_> {
         if let Some(rules) = &self.plan.landlock {
             ruleset::restrict(rules, ruleset::Tcp::Free)?;
         }
+        self.tracing.iter().try_for_each(|(handover, _)| handover.give(trace::calls()))?;
         seccomp::Refusals::common().and_then(seccomp::Refusals::apply).map_err(seccomp::failure)
     }
 
@@ -107,7 +122,15 @@ impl Isolation for Full<'_> {
     /// from tracing it or lowering its priority.
     fn settle(&mut self) -> Result<(), Error> {
         let kept = CapabilitySet::SYS_ADMIN | CapabilitySet::DAC_OVERRIDE | CapabilitySet::NET_BIND_SERVICE;
-        privileges::keep_only(kept).map_err(failed("drop init's capabilities"))
+        privileges::keep_only(kept).map_err(failed("drop init's capabilities"))?;
+        let Some((mut handover, reports)) = self.tracing.take() else { return Ok(()) };
+        handover.take(move |listener| Tracer::new(reports).serve(&listener))
+    }
+
+    fn scratch_bytes(&self) -> u64 {
+        let scratch = self.plan.mounts.iter().filter(|mount| mount.source == Source::Scratch);
+        let usage = scratch.filter_map(|mount| rustix::fs::statvfs(&mount.at).ok());
+        usage.map(|usage| usage.f_blocks.saturating_sub(usage.f_bfree) * usage.f_frsize).sum()
     }
 
     fn protect(&mut self) -> Result<(), Error> {

@@ -7,8 +7,8 @@ use libc::c_long;
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use super::caller::{Caller, place_of};
 use super::plan::Grants;
+use crate::backend::linux::caller::{Caller, place_of};
 use crate::disk;
 use crate::sys::Answer;
 

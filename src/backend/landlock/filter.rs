@@ -2,13 +2,10 @@
 
 use libc::{c_int, c_long};
 use seccompiler::SeccompCmpOp::{Eq, Ne};
-use seccompiler::{BpfProgram, SeccompAction};
 
 use super::{files, signals};
-use crate::backend::Error;
 use crate::backend::linux::ruleset::{GOVERNS_SIGNALS, GOVERNS_SOCKETS, GOVERNS_TRUNCATE};
-use crate::backend::linux::seccomp::{self, Refusals, Rules, any, has, masked, rule};
-use crate::sys::Listener;
+use crate::backend::linux::seccomp::{Refusals, Rules, any, has, masked, rule};
 
 /// The host's shared memory and queues, which have no path for Landlock to judge.
 #[rustfmt::skip]
@@ -37,13 +34,7 @@ const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2), (libc::SYS_open, 1)];
 #[cfg(not(target_arch = "x86_64"))]
 const OPENS: &[(c_long, u8)] = &[(libc::SYS_openat, 2)];
 
-pub fn install(abi: i32) -> Result<Listener, Error> {
-    let listener = Listener::install(&handed_to_init(abi).map_err(seccomp::failure)?).map_err(seccomp::failure)?;
-    // Second, because it refuses a listener.
-    refusals(abi).and_then(Refusals::apply).map(|()| listener).map_err(seccomp::failure)
-}
-
-fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
+pub fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
     let Refusals { mut refused, mut absent } = Refusals::common()?;
     refused.extend(SHARED_WITH_HOST.map(|call| (call, Vec::new())));
     absent.extend(NEWER_FILE_CALLS);
@@ -76,7 +67,7 @@ fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
     Ok(Refusals { refused, absent })
 }
 
-fn handed_to_init(abi: i32) -> Result<BpfProgram, seccompiler::Error> {
+pub fn handed_to_init(abi: i32) -> Result<Rules, seccompiler::Error> {
     let changes = files::CALLS
         .iter()
         .map(|(call, ..)| *call)
@@ -97,13 +88,5 @@ fn handed_to_init(abi: i32) -> Result<BpfProgram, seccompiler::Error> {
         rules.extend(signals::SENDING.into_iter().chain([libc::SYS_kill]).map(|call| (call, Vec::new())));
         rules.insert(libc::SYS_fcntl, any([rule([(1, Eq, libc::F_SETOWN)])])?);
     }
-    // seccompiler has no action for this, so another stands in for it.
-    let mut program = seccomp::compile(rules, SeccompAction::Trace(0))?;
-    for step in program
-        .iter_mut()
-        .filter(|step| (u32::from(step.code), step.k) == (libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_TRACE))
-    {
-        step.k = libc::SECCOMP_RET_USER_NOTIF;
-    }
-    Ok(program)
+    Ok(rules)
 }

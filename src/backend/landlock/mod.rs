@@ -1,7 +1,6 @@
 //! Isolation on Linux with no namespace. Landlock confines the files. Seccomp hands init the calls that Landlock
 //! does not govern, and init decides them and makes them on its own copy of their arguments.
 
-mod caller;
 mod files;
 mod filter;
 mod plan;
@@ -9,7 +8,6 @@ mod signals;
 mod sockets;
 mod tables;
 
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,13 +15,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 
-use self::caller::Caller;
 use self::plan::Grants;
 use self::sockets::Sockets;
-use super::channel::Channel;
 use super::init::{Init, Isolation};
-use super::linux::privileges;
+use super::linux::caller::Caller;
+use super::linux::handover::Handover;
 use super::linux::ruleset::{self, Access, Tcp};
+use super::linux::trace::{self, Tracer};
+use super::linux::{privileges, seccomp};
 use super::unmounted::Layout;
 use super::{Error, Launch, Outline, Plan, Started, failed, processes};
 use crate::policy::Policy;
@@ -74,11 +73,11 @@ impl Plan for LandlockPlan {
         self.layout.launch(policy, launch, |init: Init<'_>, channel, terminal| {
             let mut rules = self.grants.rules();
             rules.extend(terminal.map(|pty| (pty, Access::Write)));
-            let reports = channel.try_clone().map_err(failed("talk to the launcher"))?;
-            let sockets = Sockets::new(&policy.network, self.layout.proxy_port, self.grants.clone(), reports);
-            let (to_init, from_command) = Channel::pair()?;
-            let mut isolation =
-                Supervised { plan: self, rules, sockets: Arc::new(sockets), to_init: Some(to_init), from_command };
+            let reports = || channel.try_clone().map_err(failed("talk to the launcher"));
+            let sockets =
+                Arc::new(Sockets::new(&policy.network, self.layout.proxy_port, self.grants.clone(), reports()?));
+            let tracer = policy.trace.then(reports).transpose()?.map(Tracer::new);
+            let mut isolation = Supervised { plan: self, rules, sockets, tracer, handover: Handover::new()? };
             init.run(&self.layout.command, &mut isolation)
         })
     }
@@ -88,9 +87,8 @@ struct Supervised<'a> {
     plan: &'a LandlockPlan,
     rules: Vec<(PathBuf, Access)>,
     sockets: Arc<Sockets>,
-    /// The way by which the command hands over its filter's listener.
-    to_init: Option<Channel>,
-    from_command: Channel,
+    tracer: Option<Tracer>,
+    handover: Handover,
 }
 
 impl Isolation for Supervised<'_> {
@@ -100,25 +98,18 @@ impl Isolation for Supervised<'_> {
             .map_err(failed("tie the command to init"))?;
         privileges::drop_all()?;
         ruleset::restrict(&self.rules, Tcp::NoConnecting)?;
-        let listener = filter::install(self.plan.abi)?;
-        let to_init = self.to_init.as_ref().ok_or(Error::Lost)?;
-        to_init.send(&(), Some(listener.as_fd())).map_err(failed("reach init"))?;
-        // The command starts only once init is ready to answer it.
-        to_init.receive::<()>().ok().flatten().map(drop).ok_or(Error::Lost)
+        let mut calls = filter::handed_to_init(self.plan.abi).map_err(seccomp::failure)?;
+        calls.extend(self.tracer.iter().flat_map(|_| trace::calls()));
+        self.handover.give(calls)?;
+        // Second, because it refuses a listener.
+        filter::refusals(self.plan.abi).and_then(seccomp::Refusals::apply).map_err(seccomp::failure)
     }
 
     fn settle(&mut self) -> Result<(), Error> {
-        self.to_init = None;
         // What init does for the box, it does with no more rights than the box's user has.
         privileges::keep_only(CapabilitySet::empty()).map_err(failed("drop init's capabilities"))?;
-        // With none, the command has failed and says why by itself.
-        let Ok(Some(((), Some(listener)))) = self.from_command.receive() else { return Ok(()) };
-        let (listener, grants, sockets) =
-            (Arc::new(Listener(listener)), self.plan.grants.clone(), self.sockets.clone());
-        std::thread::Builder::new()
-            .spawn(move || serve(&listener, &grants, &sockets))
-            .map_err(failed("answer the box's calls"))?;
-        self.from_command.send(&(), None).map_err(failed("reach the command"))
+        let (grants, sockets, tracer) = (self.plan.grants.clone(), self.sockets.clone(), self.tracer.take());
+        self.handover.take(move |listener| serve(&listener, &grants, &sockets, tracer))
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -126,8 +117,7 @@ impl Isolation for Supervised<'_> {
     }
 }
 
-/// If it ends, the listener closes and every call that would have come here fails.
-fn serve(listener: &Arc<Listener>, grants: &Grants, sockets: &Arc<Sockets>) {
+fn serve(listener: &Arc<Listener>, grants: &Grants, sockets: &Arc<Sockets>, mut tracer: Option<Tracer>) {
     loop {
         let mut fds = [PollFd::new(listener, PollFlags::IN)];
         match poll(&mut fds, sockets.holds_any().then_some(&TIDY_AFTER)) {
@@ -135,8 +125,10 @@ fn serve(listener: &Arc<Listener>, grants: &Grants, sockets: &Arc<Sockets>) {
             Ok(_) if !fds[0].revents().contains(PollFlags::IN) => return,
             Ok(_) => {
                 // The caller may have been interrupted or killed meanwhile.
-                if let Ok(call) = listener.receive() {
-                    dispatch(Caller { listener: listener.clone(), call }, grants, sockets);
+                if let Ok(caller) = listener.receive().map(|call| Caller { listener: listener.clone(), call })
+                    && !tracer.as_mut().is_some_and(|tracer| tracer.answers(&caller))
+                {
+                    dispatch(caller, grants, sockets);
                 }
             }
             Err(_) => {}

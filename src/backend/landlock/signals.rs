@@ -3,7 +3,7 @@
 use libc::c_long;
 use rustix::io::Errno;
 
-use super::caller::Caller;
+use crate::backend::linux::caller::Caller;
 use crate::backend::processes::{self, Process};
 use crate::sys::Answer;
 

@@ -17,10 +17,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
-use super::caller::{Caller, place_of};
 use super::plan::Grants;
 use super::tables::{inodes_open_in, is_open, listeners_on};
 use crate::backend::channel::Channel;
+use crate::backend::linux::caller::{Caller, place_of};
 use crate::backend::{Event, processes};
 use crate::disk;
 use crate::policy::{Host, Network, Target};

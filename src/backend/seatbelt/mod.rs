@@ -30,6 +30,9 @@ pub fn plan(policy: &Policy, scratch: &Path) -> Result<impl Plan + use<>, Error>
             cause: "this is a box already, and profiles do not nest".into(),
         });
     }
+    if policy.trace {
+        return Err(Error::Lacks("--trace", "Linux"));
+    }
     let layout = Layout::new(policy, scratch)?;
     Ok(SeatbeltPlan { outline: Outline { fixtures: layout.fixtures(), ..Outline::default() }, layout })
 }

@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use super::backend::{AUTO, backend};
 use super::world::BINARY;
-use super::{Outcome, Running, Signal, expand};
+use super::{Outcome, Running, Signal, expand, write};
 
 /// Printed first by every script, so that a box that never started can't pass for one that blocked.
 const STARTED: &str = "box-started\n";
@@ -71,6 +71,18 @@ impl Launch {
             r#"set -e; grep -q ' 1$' /proc/self/uid_map; {set_up}; exec setpriv --inh-caps=-all --ambient-caps=-all "$@""#
         );
         self.under(&["unshare", "--map-current-user", "--mount", "--keep-caps"]).under_shell(&script)
+    }
+
+    /// Starts the launcher on a machine whose managed file holds `text`.
+    pub fn managed(self, text: &str) -> Self {
+        write("/home/outside/managed/ralph-box/managed.toml", text);
+        // A folder of links, since the real /etc has no place to mount on.
+        self.in_nested_namespace(
+            "old=$(mktemp -d /var/tmp/etc.XXXX); mount --rbind /etc $old; mount -t tmpfs etc /etc
+            ln -s $old/* /etc; rm -f /etc/ralph-box /etc/hosts /etc/resolv.conf /etc/nsswitch.conf /etc/passwd /etc/ssl
+            cp -rL $old/hosts $old/resolv.conf $old/nsswitch.conf $old/passwd /home/outside/managed/* /etc
+            mkdir /etc/ssl; cp $old/ssl/openssl.cnf /etc/ssl",
+        )
     }
 
     pub fn with_no_namespace_quota(self) -> Self {

@@ -84,8 +84,12 @@ fn build_folders(needs: &[Need], binary: &str) -> String {
         ("/var/tmp", c"mode=1777"),
         ("/dev/shm", c"mode=1777"),
         (IN_SYSTEM, c"mode=1777"),
+        // No test may make a cgroup on the real machine. scripts/test-kernels tests those.
+        ("/sys/fs/cgroup", c"mode=755"),
     ] {
-        mount("tmpfs", folder, "tmpfs", MountFlags::empty(), options).unwrap();
+        if Path::new(folder).exists() {
+            mount("tmpfs", folder, "tmpfs", MountFlags::empty(), options).unwrap();
+        }
     }
     for (source, (_, place)) in sources.iter().zip(&binds) {
         if source.metadata().unwrap().is_dir() {

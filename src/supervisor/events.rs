@@ -1,0 +1,126 @@
+//! The supervisor's loop: it waits on the box, signals, the parent, the guards and the clock.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal::{SIGCONT, SIGTERM, SIGTSTP, SIGWINCH};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::parent::Parent;
+use super::sentry::Sentry;
+use super::terminal::Relay;
+use super::{Error, failed};
+use crate::backend::{Ending, Event, Excess, Look, Request, Running};
+use crate::report::{Level, Reporter};
+use crate::sys::{self, Caught, Signals};
+
+/// How long a command that is out of time has to end by itself.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Supervisor<'a> {
+    pub running: &'a Running,
+    pub signals: Signals,
+    pub parent: Option<Parent>,
+    pub relay: Option<&'a Relay>,
+    pub reporter: &'a Reporter,
+    pub deadline: Option<Instant>,
+    pub seen: &'a mut Seen,
+}
+
+/// What the loop has learnt so far.
+#[derive(Default)]
+pub struct Seen {
+    pub excess: Option<Excess>,
+    pub looks: Vec<Look>,
+    asked_to_stop: bool,
+}
+
+impl Supervisor<'_> {
+    /// Returns how the command ended, or `None` if the box must end because the parent has.
+    pub fn serve(mut self, sentry: &mut Sentry) -> Result<Option<Ending>, Error> {
+        loop {
+            let left = self.keep_time();
+            let timeout =
+                sentry.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
+            let watched = [
+                Some(self.running.as_fd()),
+                Some(self.signals.as_fd()),
+                self.parent.as_ref().map(Parent::as_fd),
+                sentry.fd(),
+            ];
+            let mut fds: Vec<PollFd<'_>> =
+                watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            match poll(&mut fds, timeout.as_ref()) {
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(cause) => return Err(failed("wait for the box")(cause)),
+            }
+            let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
+            let [has_event, _, orphaned, _] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
+
+            sentry.look().map_err(failed("start the guards"))?;
+            while let Some(caught) = self.signals.next() {
+                self.pass_on(&caught);
+            }
+            if has_event {
+                match self.running.next_event()? {
+                    Event::Ended(ending) => return Ok(Some(ending)),
+                    Event::Stopped(signal) => self.stop(signal),
+                    Event::Refused(what) => self.reporter.say(Level::Notice, what),
+                    Event::Looked(look) => self.seen.looks.push(look),
+                    Event::Exceeded(excess) => self.seen.excess = Some(excess),
+                    Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
+                }
+            }
+            if orphaned {
+                self.reporter.say(
+                    Level::Warning,
+                    "ended the box, because the parent process has ended; to outlive it: --keep-running",
+                );
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Asks the command to end at the deadline, and ends the box a little later. Returns the time to the next step.
+    fn keep_time(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
+            if self.seen.excess.is_some() {
+                self.running.request(Request::End);
+            } else {
+                self.running.request(Request::Signal { number: SIGTERM as i32, group: true });
+                (self.seen.excess, self.deadline) = (Some(Excess::Timeout), Some(now + GRACE));
+            }
+        }
+        self.deadline.map(|deadline| deadline - now)
+    }
+
+    fn pass_on(&mut self, caught: &Caught) {
+        match (caught.signal, self.relay) {
+            (SIGWINCH, Some(relay)) => relay.resize(),
+            (SIGCONT, Some(relay)) => relay.resume(),
+            (signal, _) => {
+                self.seen.asked_to_stop |= signal == SIGTSTP;
+                self.running.request(Request::Signal { number: signal as i32, group: caught.from_terminal });
+            }
+        }
+    }
+
+    /// Stops as the command did, so that the shell sees it. An unattended box can't stop its own guards this way.
+    fn stop(&mut self, signal: i32) {
+        if !std::mem::take(&mut self.seen.asked_to_stop) && self.relay.is_none() {
+            return;
+        }
+        self.running.request(Request::Pause);
+        if self.relay.is_some_and(Relay::suspend) {
+            // The terminal was raw, so the script or pipeline around us has not had the key's signal. Ours is dropped.
+            let _ = rustix::process::kill_current_process_group(rustix::process::Signal::TSTP);
+            while self.signals.next().is_some() {}
+        }
+        sys::take_default_action(signal);
+        if let Some(relay) = self.relay {
+            relay.resume();
+        }
+        self.running.request(Request::Resume);
+    }
+}
