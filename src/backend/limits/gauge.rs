@@ -27,21 +27,23 @@ impl Gauge {
         if start < self.due {
             return None;
         }
-        let usage: Vec<_> =
-            processes::in_box().iter().filter_map(|process| Some((process.pid, usage(process.pid)?))).collect();
-        if self.tasks.is_some_and(|most| usage.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
-            return Some(Excess::Pids);
-        }
-        let room = self.memory.map_or(Some(u64::MAX), |most| most.checked_sub(scratch_bytes()));
-        // The quick figure counts a page once for each process that shares it.
-        let is_over = |room| {
-            usage.iter().map(|(_, (bytes, _))| bytes).sum::<u64>() > room
-                && usage.iter().map(|&(pid, (bytes, _))| share(pid).unwrap_or(bytes)).sum::<u64>() > room
-        };
-        let excess = room.is_none_or(is_over).then_some(Excess::Memory);
+        let scratch = self.memory.map_or(0, |_| scratch_bytes());
+        // The processes are not read at one instant, so shares can add up to too much while some of them end.
+        let excess = self.excess(scratch).and_then(|_| self.excess(scratch));
         // On a machine with many processes, looking takes at most a twentieth of a processor, up to a point.
         self.due = Instant::now() + (start.elapsed() * 20).clamp(INTERVAL, INTERVAL * 10);
         excess
+    }
+
+    fn excess(&self, scratch: u64) -> Option<Excess> {
+        let all: Vec<_> = processes::in_box().iter().filter_map(|process| Some((process.pid, usage(process.pid)?))).collect();
+        if self.tasks.is_some_and(|most| all.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
+            return Some(Excess::Pids);
+        }
+        // The quick figure counts a page once for each process that shares it.
+        let quick = scratch + all.iter().map(|(_, (bytes, _))| bytes).sum::<u64>();
+        let exact = || scratch + all.iter().filter_map(|&(pid, _)| share(pid).or_else(|| Some(usage(pid)?.0))).sum::<u64>();
+        self.memory.filter(|&most| quick > most && exact() > most).map(|_| Excess::Memory)
     }
 }
 
