@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -53,8 +51,10 @@ impl Project {
     }
 
     /// Runs with an API key have a folder apart, so that they never see the login of a run beside them.
-    pub fn agent(&self, name: &str, with_key: bool) -> PathBuf {
-        self.folder.join("agents").join(name).join(if with_key { "key" } else { "login" })
+    /// `number` counts the agent's folders from 0.
+    pub fn agent(&self, name: &str, with_key: bool, number: usize) -> PathBuf {
+        let kind = if with_key { "key" } else { "login" };
+        self.folder.join("agents").join(name).join(if number == 0 { kind.into() } else { format!("{kind}-{number}") })
     }
 
     /// Makes the private folders. `fixtures` are the mount points and links that this run will put in them.
@@ -65,12 +65,7 @@ impl Project {
         tenancy.0.lock_shared().map_err(failed(&self.folder))?;
         for folder in private {
             make_folder(&folder.stored)?;
-            for (name, content) in &folder.seeds {
-                // Whatever is in its place, the box's agent put it there.
-                let created =
-                    disk::open_file(&folder.stored.join(name), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
-                created.map_or(Ok(()), |mut file| file.write_all(content)).map_err(failed(&folder.stored))?;
-            }
+            folder.seeds.iter().try_for_each(|(name, content)| sow(&folder.stored, name, content))?;
         }
         Ok(tenancy)
     }
@@ -100,4 +95,18 @@ impl Project {
             let _ = path.ancestors().take_while(is_inside).try_for_each(disk::remove);
         }
     }
+}
+
+/// Puts a seed in `folder`, unless the same one was put there before: then what is there is the agent's own work.
+fn sow(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
+    // Beside the folder, out of the box's reach.
+    let record = folder.with_extension("seeds").join(name);
+    let (file, digest) = (folder.join(name), Sha256::digest(content));
+    let is_sown = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
+    // A box may have put a folder in the file's place, which harms only its own agent.
+    if (is_sown && disk::kind(&file).is_some()) || disk::replace(&file, content).is_err() {
+        return Ok(());
+    }
+    make_folder(&folder.with_extension("seeds"))?;
+    disk::replace(&record, &digest).map_err(failed(&record))
 }

@@ -4,6 +4,7 @@ use std::env;
 
 use serde_json::{Value, json};
 
+use crate::agents::headless;
 use crate::support::tmux::Terminal;
 use crate::support::*;
 
@@ -193,7 +194,8 @@ fn certificate_files_that_the_environment_names_are_readable() {
 #[track_caller]
 fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
     let prompt: String = commands.iter().map(|command| format!("<run>{command}</run>")).collect();
-    launch.exec(&["claude", "-p", &format!("Go. {prompt}")]).prints("mock turn over")
+    let profile = include_str!("../../profiles/agents/claude.toml");
+    headless(launch.clone(), profile, &[], &format!("Go. {prompt}")).ok().shows(r#""result":"mock turn over""#)
 }
 
 /// `on_landlock` is the backend that `launch` comes to.
