@@ -13,6 +13,7 @@ pub const TESTS: &[Group] = tests! {
         each_agent_has_folders_of_its_own_with_the_users_settings_readable,
         folders_that_the_hosts_variables_move_are_found,
         copied_settings_are_the_boxs_to_change_until_the_hosts_change,
+        keys_that_are_no_login_open_only_through_the_auth_tier,
         a_denial_above_an_agents_folder_keeps_its_settings_and_login_out,
         a_users_own_profile_works_and_names_nothing_outside_its_folder,
     }
@@ -148,6 +149,15 @@ fn copied_settings_are_the_boxs_to_change_until_the_hosts_change() {
     plant(&["~/.ssh/id_ed25519"]);
     host(&format!("ln -sf ~/.ssh/id_ed25519 {settings}"));
     codex.sh(&show).prints("second");
+}
+
+fn keys_that_are_no_login_open_only_through_the_auth_tier() {
+    for (agent, file) in [("goose", "~/.config/goose/secrets.yaml"), ("aider", "~/.aider/oauth-keys.env")] {
+        plant(&[file]);
+        let look = format!("cat {file}");
+        ralph(&format!("--profile {agent}")).sh(&format!("{look} {}", in_real_home(file))).fails().leaks_nothing();
+        ralph(&format!("--profile {agent} --auth {file}")).sh(&look).prints(CANARY);
+    }
 }
 
 fn a_denial_above_an_agents_folder_keeps_its_settings_and_login_out() {
