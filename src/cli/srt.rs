@@ -1,10 +1,89 @@
 //! `ralph-box srt`, and the binary when it is called `srt`.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Parser;
 
 use crate::backend::Ending;
+use crate::config::import::srt;
+use crate::launch::{self, Job};
+use crate::report::{self, Level};
+use crate::resolve::{Machine, Request};
 
-pub fn run(_words: &[OsString]) -> Ending {
-    crate::report::print("`srt` is not built yet");
-    Ending::Exited(125)
+const DEFAULT_FILE: &str = ".srt-settings.json";
+const SUBCOMMANDS: [&str; 3] = ["proxy", "windows-install", "windows-uninstall"];
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("no command was given; write it like: srt -c 'npm test'")]
+    NoCommand,
+    #[error("--control-fd is not supported, since a box's rules are fixed when it starts; use --settings")]
+    ControlFd,
+    #[error("`srt {0}` is not supported; to run the program of that name: srt -- {0}")]
+    Subcommand(&'static str),
+    #[error("{}", .0.to_string().replace("ralph-box --help", "srt --help"))]
+    Common(super::Error),
+}
+
+/// Runs a command in a box, with the settings and the defaults of srt.
+#[derive(Parser)]
+#[command(
+    name = "srt (ralph-box)",
+    version,
+    override_usage = "srt [OPTIONS] [--] COMMAND [ARG...]\n       srt [OPTIONS] -c 'SHELL TEXT'"
+)]
+struct Arguments {
+    /// The settings, in place of ~/.srt-settings.json
+    #[arg(short, long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// Print the rules, each connection and each refusal; SRT_DEBUG does the same
+    #[arg(short, long)]
+    debug: bool,
+    /// Run this text with bash
+    #[arg(short = 'c', value_name = "SHELL TEXT", allow_hyphen_values = true)]
+    shell_text: Option<OsString>,
+    #[arg(long, hide = true)]
+    control_fd: Option<OsString>,
+    #[arg(trailing_var_arg = true, hide = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(words: &[OsString]) -> Ending {
+    try_run(words).unwrap_or_else(|error| {
+        report::print(&error);
+        // srt's own errors are 1, and the shell that it starts says 126 and 127.
+        Ending::Exited(match error {
+            Error::Common(super::Error::Launch(error)) if error.status() != 125 => error.status(),
+            _ => 1,
+        })
+    })
+}
+
+fn try_run(words: &[OsString]) -> Result<Ending, Error> {
+    if let Some(name) = SUBCOMMANDS.into_iter().find(|name| words.first().is_some_and(|word| word == name)) {
+        return Err(Error::Subcommand(name));
+    }
+    let arguments: Arguments = super::parse(&[&["srt".into()], words].concat()).map_err(Error::Common)?;
+    if arguments.control_fd.is_some() {
+        return Err(Error::ControlFd);
+    }
+    if arguments.shell_text.is_none() && arguments.command.is_empty() {
+        return Err(Error::NoCommand);
+    }
+    start(arguments).map_err(Error::Common)
+}
+
+fn start(arguments: Arguments) -> Result<Ending, super::Error> {
+    let machine = Machine::read()?;
+    let default = machine.home.join(DEFAULT_FILE);
+    // A file that can't be looked at may hold denials, so it is read, and reported.
+    let is_missing = default.symlink_metadata().is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound);
+    let file = arguments.settings.or((!is_missing).then_some(default));
+    let (config, warnings) = srt::load(file.as_deref(), &machine)?;
+    warnings.iter().for_each(report::print);
+    let command = arguments.shell_text.map_or(arguments.command, |text| vec!["bash".into(), "-c".into(), text]);
+    let level = if arguments.debug || machine.variable("SRT_DEBUG").is_some() { Level::Detail } else { Level::Warning };
+    let request = Request { command, ..Request::default() };
+    Ok(launch::run(&Job { level, ..Job::new(&config, &machine, request) })?.ending)
 }

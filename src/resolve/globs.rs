@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-use super::Error;
 use super::draft::Draft;
 use super::rules::{Written, warn_of};
+use super::{Error, Machine};
+use crate::config::Layer;
+use crate::config::import::srt::Locator;
 use crate::disk::{self, FileType};
-use crate::policy::Tier;
+use crate::policy::{Origin, Tier};
 
 struct Pattern<'a> {
     rule: Written<'a>,
@@ -22,56 +24,83 @@ struct Pattern<'a> {
 
 /// Gives each rule an absolute path, and each glob one rule for each match.
 pub fn expand<'a>(draft: &mut Draft<'_>, rules: Vec<Written<'a>>) -> Result<Vec<Written<'a>>, Error> {
+    let (expanded, unmatched) = search(draft.machine, &draft.root, rules)?;
+    if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
+        return Err(Error::Missing { rule: grant.describe(draft.machine) });
+    }
+    warn_of(draft, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
+    Ok(expanded)
+}
+
+impl Locator for Machine {
+    fn absolute(&self, path: &Path) -> PathBuf {
+        self.written(None, path)
+    }
+
+    fn matches(&self, glob: &Path, tier: Tier) -> Result<Vec<PathBuf>, String> {
+        let rule = Written { tier, path: glob.to_owned(), origin: Origin::FLAG, layer: &Layer::default() };
+        match search(self, &self.folder, vec![rule]) {
+            Ok((found, _)) => Ok(found.into_iter().map(|rule| rule.path).collect()),
+            Err(Error::Glob { cause, .. }) => Err(format!("{cause}; correct the pattern")),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}
+
+/// Returns the expanded rules, and the globs that match nothing.
+fn search<'a>(
+    machine: &Machine,
+    root: &Path,
+    rules: Vec<Written<'a>>,
+) -> Result<(Vec<Written<'a>>, Vec<Written<'a>>), Error> {
     let mut expanded = Vec::new();
     let mut patterns = Vec::new();
     let mut set = GlobSetBuilder::new();
     for rule in rules {
         let (start, rest) = split(&rule.path);
-        let absolute = |path| draft.machine.written(rule.layer.base.as_deref(), path);
+        let absolute = |path| machine.written(rule.layer.base.as_deref(), path);
         let whole = absolute(&rule.path);
+        let is_name = !rest.as_os_str().is_empty() && whole.symlink_metadata().is_ok();
         if rule.path.as_os_str().is_empty() {
-            return Err(Error::Missing { rule: rule.describe(draft.machine) });
-        } else if rest.as_os_str().is_empty() || rest == Path::new("**") || whole.symlink_metadata().is_ok() {
+            return Err(Error::Missing { rule: rule.describe(machine) });
+        } else if rest.as_os_str().is_empty() || rest == Path::new("**") || is_name && rule.tier != Tier::Denied {
             let path = if rest == Path::new("**") { absolute(&start) } else { whole };
             expanded.push(Written { path, ..rule });
             continue;
         }
+        // A denial counts both ways, or a box could switch it off by making a file that is called like the glob.
+        expanded.extend(is_name.then(|| Written { path: whole, ..rule.clone() }));
         // "Anywhere" means the same from each of the project's folders.
-        let start = if rule.path.starts_with("**") && rule.layer.base.is_none() {
-            draft.root.clone()
-        } else {
-            absolute(&start)
-        };
+        let start =
+            if rule.path.starts_with("**") && rule.layer.base.is_none() { root.to_owned() } else { absolute(&start) };
         let rest = if rest.ends_with("**") { rest.parent().unwrap_or(&rest) } else { &rest };
         let base = disk::resolve(&start).real;
         let text = format!("{}/{}", globset::escape(base.to_string_lossy().trim_end_matches('/')), rest.display());
         let malformed =
-            |cause: globset::Error| Error::Glob { rule: rule.describe(draft.machine), cause: cause.kind().clone() };
-        set.add(GlobBuilder::new(&text).literal_separator(true).build().map_err(malformed)?);
+            |cause: globset::Error| Error::Glob { rule: rule.describe(machine), cause: cause.kind().clone() };
+        match GlobBuilder::new(&text).literal_separator(true).build() {
+            Err(_) if is_name => continue,
+            glob => set.add(glob.map_err(malformed)?),
+        };
         let depth = if text.contains("**") { usize::MAX } else { rest.iter().count() };
         // Each match is named by way of `start`, so that a planted link in it is still seen.
-        patterns.push((Pattern { rule, base, depth, matched: false }, start));
+        patterns.push((Pattern { rule, base, depth, matched: is_name }, start));
     }
     if patterns.is_empty() {
-        return Ok(expanded);
+        return Ok((expanded, Vec::new()));
     }
     let too_many = |cause: globset::Error| Error::Glob { rule: "a glob of yours".into(), cause: cause.kind().clone() };
     let (patterns, starts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
     let denied =
         expanded.iter().filter(|rule| rule.tier == Tier::Denied).map(|rule| disk::resolve(&rule.path).real).collect();
     let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, denied, matches: Vec::new() };
-    walk.run().map_err(|folder| Error::Unlistable(draft.machine.typed(&folder)))?;
+    walk.run().map_err(|folder| Error::Unlistable(machine.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
         expanded.push(Written { path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)), ..rule.clone() });
     }
-    let unmatched: Vec<_> =
-        walk.patterns.iter().filter(|pattern| !pattern.matched).map(|pattern| &pattern.rule).collect();
-    if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
-        return Err(Error::Missing { rule: grant.describe(draft.machine) });
-    }
-    warn_of(draft, &unmatched, "nothing matches, and a file made later is not hidden");
-    Ok(expanded)
+    let unmatched = walk.patterns.into_iter().filter(|pattern| !pattern.matched).map(|pattern| pattern.rule);
+    Ok((expanded, unmatched.collect()))
 }
 
 /// The parts of `path` before its first wildcard, and the rest.

@@ -189,3 +189,40 @@ impl Converter {
         imported
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Converts `text`, saved at `name` in a made-up home with the project `p`.
+    fn converted(name: &str, text: &str) -> Imported {
+        let folder = tempfile::tempdir().unwrap();
+        let home = folder.path().canonicalize().unwrap();
+        for made in ["p/.claude", "p/locked/deeper", ".claude/notes", "out"] {
+            std::fs::create_dir_all(home.join(made)).unwrap();
+        }
+        let path = home.join(name);
+        std::fs::write(&path, text).unwrap();
+        convert_in(&path, &File::read(&path).unwrap(), home.clone(), home.join("p")).unwrap()
+    }
+
+    #[test]
+    fn srts_lists_keep_their_meaning_and_the_rest_is_named() {
+        let text = r#"{"allowPty": true, "network": {"allowedDomains": ["A.b", "c.d:22"], "deniedDomains": ["e.f"]},
+            "filesystem": {"denyRead": ["~/x/**", {"path": "[a]", "literal": true}], "allowRead": ["."],
+            "allowWrite": ["~/out/", "locked/deeper", "gone"], "denyWrite": ["./locked", ".env", "/etc"]}}"#;
+        let found = converted("s.json", text);
+        assert_eq!([found.allow, found.block], [vec!["a.b:*", "c.d:22"], vec!["e.f"]]);
+        assert_eq!(found.deny, ["~/x", "[[]a[]]", ".env"]);
+        assert_eq!([found.read_only, found.read_write], [["locked"], ["~/out"]]);
+        let named: Vec<_> = found.left_out.iter().map(|line| line.split(' ').nth(1).unwrap_or(line)).collect();
+        assert_eq!(named, ["allowPty", ".", "locked/deeper", "gone", "/etc"]);
+    }
+
+    #[test]
+    fn claude_codes_relative_paths_start_where_its_file_says() {
+        let text = r#"{"sandbox": {"filesystem": {"denyRead": ["./notes", "//srv"]}}}"#;
+        assert_eq!(converted("p/.claude/settings.json", text).deny, ["notes", "/srv"]);
+        assert_eq!(converted(".claude/settings.json", text).deny, ["~/.claude/notes", "/srv"]);
+    }
+}

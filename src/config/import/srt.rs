@@ -1,0 +1,177 @@
+//! srt's settings as the layers of a run.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use ipnet::IpNet;
+
+use super::entries::{self, PathEntry};
+use super::json::{File, Node};
+use super::keys;
+use super::paths::{Paths, Place};
+use crate::config::schema::Settings;
+use crate::config::{Config, Document, Error, Layer, built_in, source};
+use crate::policy::{Origin, Service, Tier};
+
+const DEFAULTS: &str = include_str!("../../../policies/srt.toml");
+/// How deep the walk for guarded files goes.
+const SEARCH_DEPTH: u64 = 3;
+
+/// The machine that the settings are for.
+pub trait Locator {
+    fn absolute(&self, path: &Path) -> PathBuf;
+    /// The error says what is wrong.
+    fn matches(&self, glob: &Path, tier: Tier) -> Result<Vec<PathBuf>, String>;
+}
+
+struct Reader<'a> {
+    locator: &'a dyn Locator,
+    layer: Layer,
+    paths: Paths,
+    warnings: Vec<Error>,
+}
+
+/// The configuration that the file at `path` comes to, or that no file does, and what to warn of.
+pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<Error>), Error> {
+    let mut defaults = Document::new("srt".as_ref(), DEFAULTS.into()).layer()?;
+    if let Some((_, default)) = built_in("default")? {
+        defaults.project.skip = default.project.skip;
+        defaults.repository.inert = default.repository.inert;
+    }
+    let mut reader = Reader { locator, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
+    if let Some(path) = path {
+        reader.read(&File::read(path)?.root())?;
+    }
+    let Reader { mut layer, mut paths, warnings, .. } = reader;
+    defaults.filesystem.rules().for_each(|(tier, path)| paths.offer(tier, locator.absolute(path).into()));
+    defaults.filesystem.read_only.clear();
+    defaults.filesystem.read_write.clear();
+    paths.add_to(&mut layer);
+    let layers = vec![(Origin::BuiltIn("srt"), defaults), source(path.unwrap_or("srt".as_ref()), None, layer)];
+    let files = path.map(|path| locator.absolute(&Path::new(".").join(path)).components().collect());
+    Ok((Config::from_layers(layers, files.into_iter().collect())?, warnings))
+}
+
+fn optional<'a>(table: &Node<'a>, name: &str) -> Result<Vec<Node<'a>>, Error> {
+    table.get(name).map_or(Ok(Vec::new()), |list| list.items())
+}
+
+fn is_on(table: &Node<'_>, name: &str) -> Result<bool, Error> {
+    table.get(name).map_or(Ok(false), |flag| flag.flag())
+}
+
+impl Reader<'_> {
+    fn read(&mut self, top: &Node<'_>) -> Result<(), Error> {
+        if let Some(sandbox) = top.get("sandbox").filter(|_| top.get("network").is_none()) {
+            return Err(sandbox.fault("is Claude Code's, not srt's; convert it with: ralph-box init --from FILE"));
+        }
+        keys::check(top, &mut self.warnings)?;
+        self.network(&top.require("network")?)?;
+        if let Some(credentials) = top.get("credentials") {
+            self.credentials(&credentials)?;
+        }
+        self.filesystem(&top.require("filesystem")?)?;
+        for folder in top.get("git").map_or(Ok(Vec::new()), |git| optional(&git, "safeDirectories"))? {
+            let set = [("safe.directory".into(), folder.text()?.into())].into();
+            self.layer.repository.settings.push(Settings { set, ..Settings::default() });
+        }
+        self.layer.macos_allow.extend(is_on(top, "enableWeakerNetworkIsolation")?.then_some(Service::Trustd));
+        match top.get("mandatoryDenySearchDepth").map(|depth| (depth.value.as_u64(), depth)) {
+            None | Some((Some(1..=SEARCH_DEPTH), _)) => Ok(()),
+            Some((_, depth)) => Err(depth.fault(format!(
+                "must be a number from 1 to {SEARCH_DEPTH} here; name deeper files in `denyWrite`, as in **/.mcp.json"
+            ))),
+        }
+    }
+
+    fn network(&mut self, table: &Node<'_>) -> Result<(), Error> {
+        let network = &mut self.layer.network;
+        for entry in table.require("allowedDomains")?.items()? {
+            let host = entries::allowed(&entry)?;
+            let text = host.to_string();
+            if text.starts_with('*') && text.matches('.').count() < 2 {
+                return Err(entry.fault("is too wide for srt; name a domain, like *.example.com"));
+            }
+            // No name leads to this machine unless its address is listed too.
+            let loopback = text.strip_prefix("localhost:").and_then(|port| format!("127.0.0.1:{port}").parse().ok());
+            network.allow.extend(loopback.into_iter().chain([host]));
+        }
+        for entry in table.require("deniedDomains")?.items()? {
+            network.block.push(entries::blocked(&entry)?);
+        }
+        for (host, reason) in table.get("deniedDomainReasons").map_or(Ok(Vec::new()), |reasons| reasons.members())? {
+            let reason = reason.text()?;
+            network.reasons.extend(host.parse().ok().map(|host| (host, reason.into())));
+        }
+        for entry in optional(table, "deniedResolvedAddresses")? {
+            let text = entry.text()?;
+            let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+            network
+                .block_ranges
+                .push(range.map_err(|_| entry.fault("must be an address or a range, like 10.0.0.0/8"))?);
+        }
+        let sockets = self.places(&optional(table, "allowUnixSockets")?, Tier::ReadOnly, false)?;
+        let is_socket = |place: &Place| crate::disk::kind(place.real()) == Some(crate::disk::FileType::Socket);
+        self.paths.allow_read.extend(sockets.into_iter().filter(is_socket));
+        Ok(())
+    }
+
+    fn filesystem(&mut self, table: &Node<'_>) -> Result<(), Error> {
+        let hidden = self.places(&table.require("denyRead")?.items()?, Tier::Denied, true)?;
+        self.paths.deny_read.extend(hidden);
+        let shown = self.places(&optional(table, "allowRead")?, Tier::ReadOnly, true)?;
+        self.paths.allow_read.extend(shown);
+        self.paths.allow_write = self.places(&table.require("allowWrite")?.items()?, Tier::ReadWrite, false)?;
+        // Searched as a denial, so that a folder which can't be listed stops the run.
+        self.paths.deny_write = self.places(&table.require("denyWrite")?.items()?, Tier::Denied, true)?;
+        let config = Place::from(self.locator.absolute(".git/config".as_ref()));
+        if is_on(table, "allowGitConfig")?
+            && self.paths.tier(config.real()) == Tier::ReadWrite
+            && config.real().exists()
+        {
+            self.layer.filesystem.read_write.push(".git/config".into());
+        }
+        Ok(())
+    }
+
+    fn credentials(&mut self, table: &Node<'_>) -> Result<(), Error> {
+        let check_mode = |entry: &Node<'_>| {
+            let mode = entry.require("mode")?;
+            match mode.text()? {
+                "deny" => Ok(()),
+                "mask" => Err(mode.fault("is \"mask\", which ralph-box can't enforce; make it \"deny\"")),
+                _ => Err(mode.fault("must be \"deny\" or \"mask\"")),
+            }
+        };
+        let files = optional(table, "files")?;
+        files.iter().try_for_each(check_mode)?;
+        let hidden = self.places(&files, Tier::Denied, true)?;
+        self.paths.deny_read.extend(hidden);
+        for variable in optional(table, "envVars")? {
+            check_mode(&variable)?;
+            self.layer.env.deny.push(variable.require("name")?.text()?.to_owned().into());
+        }
+        Ok(())
+    }
+
+    fn places(&mut self, entries: &[Node<'_>], tier: Tier, takes_globs: bool) -> Result<Vec<Place>, Error> {
+        let mut places = Vec::new();
+        for node in entries {
+            let entry = PathEntry::read(node)?;
+            let place = Place::from(self.locator.absolute(&entry.path));
+            if tier == Tier::Denied && place.real().starts_with("/proc") && place.real() != Path::new("/proc") {
+                return Err(keys::lacking(node));
+            }
+            let is_there = place.real().exists();
+            if entry.is_glob && takes_globs {
+                let matches = self.locator.matches(entry.pattern().as_ref(), tier);
+                let matches = matches.map_err(|problem| node.fault(format!("can't be expanded: {problem}")))?;
+                places.extend(matches.into_iter().map(Place::from));
+            } else if entry.is_glob && !is_there {
+                self.warnings.push(node.fault("is a glob, which opens nothing there; name each path"));
+            }
+            places.extend((!entry.is_glob || is_there).then_some(place));
+        }
+        Ok(places)
+    }
+}
