@@ -32,7 +32,7 @@ impl File {
             Err(cause) => {
                 let message = cause.to_string();
                 let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-                let problem = format!("{problem}; correct the JSON");
+                let problem = format!("{problem}; correct the JSON, which takes no comments");
                 Err(Error::Fault { path: path.to_owned(), line: cause.line(), problem })
             }
         }
