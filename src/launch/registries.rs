@@ -1,9 +1,176 @@
-//! Asks each stack's tool which registry it uses.
+//! Gives the box each stack's registry settings, and asks the stack's tools which registry they use.
 
-use super::Error;
-use crate::config::Config;
-use crate::resolve::Machine;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-pub fn add(_config: &mut Config, _machine: &Machine) -> Result<(), Error> {
+use sha2::{Digest, Sha256};
+
+use super::{Error, Job};
+use crate::config::stack::{Question, Stack};
+use crate::config::{self, Config, Layer};
+use crate::policy::{Origin, Target, Wildcard};
+use crate::resolve::{Machine, Request};
+use crate::{disk, report};
+
+/// Where a tool is asked: a folder that every system has, and that holds no project's configuration.
+const NEUTRAL_FOLDER: &str = "/usr/bin";
+const PATIENCE: &str = "30s";
+
+/// Adds the registries of the active stacks to `config`. Only an answer that is not stored starts a box.
+pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
+    if config.layers.iter().all(|(_, layer)| layer.stack.is_none()) {
+        return Ok(());
+    }
+    let shunned = shunned(config, machine)?;
+    let mut found = Vec::new();
+    for (origin, layer) in &config.layers {
+        let Some(stack) = &layer.stack else { continue };
+        let copies = stack.settings.iter().map(|file| (file.to.as_path(), machine.registry_file(file, &shunned)));
+        let inquiry = Inquiry { config, machine, profile: layer, stack, shunned: &shunned, copies: copies.collect() };
+        inquiry.furnish_home();
+        let known = found.len();
+        for question in &stack.registries {
+            let mut answer = Layer::default();
+            answer.network.allow = inquiry.hosts(question)?.iter().flat_map(|host| host.parse()).collect();
+            if !answer.network.allow.is_empty() {
+                found.push((Origin::BuiltIn(format!("registry lookup ({})", question.tool).leak()), answer));
+            }
+        }
+        // Someone who lists hosts has taken the advice.
+        let lists_hosts = config.sourced(|layer| &layer.network.allow).any(|(_, origin)| origin.is_user());
+        if found.len() == known && !stack.registries.is_empty() && !lists_hosts {
+            let tools: Vec<&str> = stack.registries.iter().map(|question| question.tool.as_str()).collect();
+            report::print(format_args!(
+                "{origin} allows no registry, since {} is missing or reported none; to find it: ralph-box init --learn, \
+                 or name it: --allow HOST",
+                tools.join(" or ")
+            ));
+        }
+    }
+    let place = config.layers.iter().take_while(|(_, layer)| !layer.ceiling.is_managed).count();
+    config.layers.splice(place..place, found);
     Ok(())
+}
+
+/// What must have no say in an answer: all that a box could have written, and what the user denies.
+fn shunned(config: &Config, machine: &Machine) -> Result<Vec<PathBuf>, Error> {
+    let written = machine.state().ledger()?.writable.into_iter().chain([machine.project_root()]);
+    let denied = config.layers.iter().flat_map(|(_, layer)| {
+        layer.filesystem.deny.iter().map(|path| disk::resolve(&machine.written(layer.base.as_deref(), path)).real)
+    });
+    Ok(written.chain(denied).filter(|folder| !machine.real_home.starts_with(folder)).collect())
+}
+
+struct Inquiry<'a> {
+    config: &'a Config,
+    machine: &'a Machine,
+    profile: &'a Layer,
+    stack: &'a Stack,
+    shunned: &'a [PathBuf],
+    /// By their place in the home.
+    copies: BTreeMap<&'a Path, Option<String>>,
+}
+
+impl Inquiry<'_> {
+    /// A failure is no reason to refuse the run, or a box could lock the user out by spoiling its home.
+    fn furnish_home(&self) {
+        let machine = self.machine;
+        let project = machine.state().project(&machine.project_root());
+        for (place, text) in &self.copies {
+            // The user's own rule decides what the box finds there.
+            let is_ruled = self.config.layers.iter().any(|(_, layer)| {
+                let mut rules = layer.filesystem.rules().map(|(_, path)| machine.written(layer.base.as_deref(), path));
+                rules.any(|path| machine.home.join(place).starts_with(path))
+            });
+            if let Err(error) = project.copy_settings(place, text.as_deref().filter(|_| !is_ruled)) {
+                report::print(format_args!("the box lacks your settings in ~/{}: {error}", place.display()));
+            }
+        }
+    }
+
+    /// As rules. Empty if the tool is missing or names none.
+    fn hosts(&self, question: &Question) -> Result<Vec<String>, Error> {
+        let (machine, state) = (self.machine, self.machine.state());
+        let folders = std::env::split_paths(machine.variable("PATH").unwrap_or_default());
+        let folders: Vec<PathBuf> =
+            folders.filter(|folder| folder.is_absolute() && machine.reach(folder, self.shunned).is_some()).collect();
+        let Some(tool) = folders.iter().find_map(|folder| machine.reach(&folder.join(&question.tool), self.shunned))
+        else {
+            return Ok(Vec::new());
+        };
+        let mut variables = machine.registry_variables(self.config, self.stack);
+        variables.insert("PATH".into(), std::env::join_paths(folders).unwrap_or_default());
+        let key = self.key(question, tool, &variables);
+        if let Some(hosts) = state.registries(&key)? {
+            return Ok(hosts);
+        }
+        let _turn = state.turn_to_ask()?;
+        if let Some(hosts) = state.registries(&key)? {
+            return Ok(hosts);
+        }
+        let hosts = hosts_in(&self.ask(question, variables)?);
+        if !hosts.is_empty() {
+            state.save_registries(key, hosts.clone())?;
+        }
+        Ok(hosts)
+    }
+
+    fn key(&self, question: &Question, tool: PathBuf, variables: &BTreeMap<String, OsString>) -> String {
+        let files = question.depends_on.iter().filter_map(|path| self.machine.expand(path)).chain([tool]);
+        let stamp = |path: &Path| path.metadata().ok().map(|file| (file.len(), file.ctime(), file.ctime_nsec()));
+        let stamps: Vec<_> = files.map(|path| (stamp(&path), path)).collect();
+        let env = &self.profile.env;
+        let passed: Vec<_> = self.machine.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
+        let all = format!("{:?}", (&question.ask, stamps, variables, passed, &env.set, &self.copies));
+        Sha256::digest(all).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Runs the question in a box with no network, no project and a home that holds only the copies.
+    fn ask(&self, question: &Question, variables: BTreeMap<String, OsString>) -> Result<String, Error> {
+        let mut layer = Layer { isolation: Some(self.config.isolation().0), ..Layer::default() };
+        layer.project.writable = Some(false);
+        layer.limits.timeout = PATIENCE.parse().ok();
+        layer.filesystem.secrets = self.shunned.to_vec();
+        layer.filesystem.read_only.clone_from(&self.profile.filesystem.read_only);
+        layer.toolchains.managers.clone_from(&self.profile.toolchains.managers);
+        layer.env.pass.clone_from(&self.profile.env.pass);
+        layer.env.deny = self.config.list(|layer| &layer.env.deny).cloned().collect();
+        layer.env.set = self.profile.env.set.clone().into_iter().chain(variables).collect();
+        let layers = config::built_in("default")?.into_iter().chain([(Origin::BuiltIn("registry lookup"), layer)]);
+        let config = Config::from_layers(layers.collect(), Vec::new())?;
+
+        let machine = Machine { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, ..self.machine.clone() };
+        let project = machine.state().project(&machine.project_root());
+        disk::remove_tree(&project.home());
+        self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;
+        let command = ["/bin/sh", "-c", &question.ask].map(OsString::from).into();
+        let outcome = super::output(&Job::new(&config, &machine, Request { command, ..Request::default() }));
+        disk::remove_tree(&project.home());
+        // If no box can start, the run itself will say why.
+        Ok(outcome.map(|(_, bytes)| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default())
+    }
+}
+
+/// The host of each web URL in `text`, as a rule. None is a wildcard.
+fn hosts_in(text: &str) -> Vec<String> {
+    let rests = ["https://", "http://"].into_iter().flat_map(|scheme| text.split(scheme).skip(1));
+    let targets = rests.filter_map(|rest| {
+        let authority = rest.split(|character: char| character.is_whitespace() || "/?#".contains(character)).next()?;
+        let host = authority.rsplit('@').next()?.split(['"', '\'', '`', ',', '|', ')', '\\']).next()?;
+        Target::parse(host, Some(443)).ok()
+    });
+    targets.map(|target| target.rule()).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_url_gives_its_host_and_never_a_wildcard() {
+        let text = "`sparse+https://u:p,q@A.test/x` http://b.test:81,https://c.test|direct https://*.test file:///d.test";
+        assert_eq!(hosts_in(text), ["a.test", "b.test:81", "c.test"]);
+    }
 }

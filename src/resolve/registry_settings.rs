@@ -1,8 +1,164 @@
 //! Carries the user's registry settings into the box, without their tokens.
 
-use super::Error;
-use super::draft::Draft;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
-pub fn add(_draft: &mut Draft<'_>) -> Result<(), Error> {
+use toml::Value;
+
+use super::draft::Draft;
+use super::{Error, Machine};
+use crate::config::Config;
+use crate::config::stack::{Format, Settings, Stack, quoted};
+use crate::disk;
+use crate::policy::{Target, Wildcard};
+
+/// The variables. The files are put in place by `launch::registries`, since resolving changes nothing.
+pub fn add(draft: &mut Draft<'_>) -> Result<(), Error> {
+    for stack in draft.config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
+        let variables = draft.machine.registry_variables(draft.config, stack);
+        draft.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
+    }
     Ok(())
+}
+
+impl Machine {
+    pub fn registry_variables(&self, config: &Config, stack: &Stack) -> BTreeMap<String, OsString> {
+        let is_denied = |name| config.list(|layer| &layer.env.deny).any(|denied| denied.matches(name));
+        let named = self.variables.iter().filter(|(name, _)| Wildcard::any(&stack.variables, name) && !is_denied(*name));
+        named.filter_map(|(name, value)| Some((name.to_str()?.into(), public(value.to_str()?).into()))).collect()
+    }
+
+    /// What the box's copy holds, if anything. Nothing in the `shunned` folders is read or followed.
+    pub fn registry_file(&self, settings: &Settings, shunned: &[PathBuf]) -> Option<String> {
+        let mut sources = settings.from.iter().filter_map(|path| self.reach(&self.expand(path)?, shunned));
+        let bytes = sources.find_map(|source| disk::read(&source, disk::SMALL_FILE).ok())?;
+        let text = filter(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}'), settings);
+        (!text.is_empty()).then_some(text)
+    }
+
+    /// Where `path` leads, unless it is missing or the way touches one of the `shunned` folders.
+    pub fn reach(&self, path: &Path, shunned: &[PathBuf]) -> Option<PathBuf> {
+        let found = disk::resolve(&self.folder.join(path));
+        let mut way = found.links.iter().map(|(link, _)| link).chain([&found.real]);
+        let is_clear = way.all(|step| !shunned.iter().any(|folder| step.starts_with(folder)));
+        (is_clear && found.kind.is_some()).then_some(found.real)
+    }
+}
+
+/// The text is made anew from the listed keys, so no comment survives.
+fn filter(text: &str, settings: &Settings) -> String {
+    match settings.format {
+        Format::Ini => filter_ini(text, &settings.keys),
+        Format::Toml => {
+            let table: toml::Table = toml::from_str(text).unwrap_or_default();
+            pairs(&table, "", &settings.keys).iter().map(|pair| format!("{pair}\n")).collect()
+        }
+        Format::Yaml => {
+            let entries = text.lines().filter_map(|line| line.split_once(": "));
+            let kept = entries.filter(|(key, _)| Wildcard::any(&settings.keys, key) && public(key) == *key);
+            kept.map(|(key, value)| format!("{key}: {}\n", quoted(&public(bare(value))))).collect()
+        }
+    }
+}
+
+fn filter_ini(text: &str, keys: &[Wildcard]) -> String {
+    let (mut kept, mut section, mut written_section, mut is_open) = (String::new(), "", "", false);
+    for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
+        let is_continued = line.starts_with([' ', '\t']) && line.trim_start().starts_with("http");
+        if let Some(name) = line.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+            (section, is_open) = (name, false);
+        } else if is_continued {
+            kept.extend(is_open.then(|| format!("    {}\n", public(bare(line)))));
+        } else if let Some((key, value)) = line.split_once('=').or(line.split_once(':')) {
+            let key = key.trim();
+            is_open = Wildcard::any(keys, if section.is_empty() { key.into() } else { format!("{section}.{key}") });
+            if is_open && std::mem::replace(&mut written_section, section) != section {
+                kept += &format!("[{section}]\n");
+            }
+            kept.extend(is_open.then(|| format!("{key}={}\n", public(bare(value)))));
+        }
+    }
+    kept
+}
+
+/// A value without its quotes, and without a comment after it.
+fn bare(value: &str) -> &str {
+    let end = [" #", "\t#", ";"].iter().filter_map(|mark| value.find(mark)).min().unwrap_or(value.len());
+    value[..end].trim().trim_matches(['"', '\''])
+}
+
+fn pairs(table: &toml::Table, prefix: &str, keys: &[Wildcard]) -> Vec<String> {
+    let pair = |(key, value): (&String, _)| {
+        let text = inline(value, &format!("{prefix}{key}"), keys).filter(|_| public(key) == *key)?;
+        Some(format!("{} = {text}", quoted(key)))
+    };
+    table.iter().filter_map(pair).collect()
+}
+
+fn inline(value: &Value, name: &str, keys: &[Wildcard]) -> Option<String> {
+    let joined = |parts: Vec<String>| (!parts.is_empty()).then(|| parts.join(", "));
+    match value {
+        Value::Table(table) => Some(format!("{{ {} }}", joined(pairs(table, &format!("{name}."), keys))?)),
+        Value::Array(list) => {
+            Some(format!("[{}]", joined(list.iter().filter_map(|item| inline(item, name, keys)).collect())?))
+        }
+        _ if !Wildcard::any(keys, name) => None,
+        Value::String(text) => Some(quoted(&public(text))),
+        Value::Boolean(flag) => Some(flag.to_string()),
+        _ => None,
+    }
+}
+
+/// A value without the user, the password and the query of each URL in it.
+fn public(value: &str) -> String {
+    let without_user = |part: &'_ str| {
+        let starts_with_host = Target::parse(part.split('/').next().unwrap_or_default(), Some(443)).is_ok();
+        // A path may hold `/@scope`. Any other `@` ends a password, even one that was not escaped.
+        let mut ends = part.rmatch_indices('@').filter(|(at, _)| !(starts_with_host && part[..*at].ends_with('/')));
+        part[ends.next().map_or(0, |(at, _)| at + 1)..].to_owned()
+    };
+    let words = value.split_whitespace().map(|word| {
+        let mut word = word.split("://").map(without_user).collect::<Vec<_>>().join("://");
+        word.truncate(word.find(['?', '#']).unwrap_or(word.len()));
+        word
+    });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_loses_its_credentials_and_nothing_else() {
+        for (value, expected) in [
+            ("https://u:p@a.test:8/x/", "https://a.test:8/x/"),
+            ("sparse+https://token@a.test/?key=k", "sparse+https://a.test/"),
+            ("https://u:p@a.test,https://v:q,r@b.test|direct", "https://a.test,https://b.test|direct"),
+            ("https://u:p/@a.test https://u@m:p/?#q@b.test", "https://a.test https://b.test"),
+            ("u:p@a.test", "a.test"),
+            ("https://a.test/@scope/", "https://a.test/@scope/"),
+        ] {
+            assert_eq!(public(value), expected);
+        }
+    }
+
+    #[test]
+    fn only_the_listed_keys_are_kept() {
+        for (format, text, expected) in [
+            (Format::Ini, "; url=x\r\nurl = \"https://u:p@a.test\" ; k\r\n//a.test/:_auth=k", "url=https://a.test\n"),
+            (
+                Format::Ini,
+                "[a]\nurl =\n  https://k@a.test\nkey =\n  https://k\n[b]\nurl = k",
+                "[a]\nurl=\n    https://a.test\n",
+            ),
+            (Format::Toml, "key = 'k'\n[[a]]\nurl = 'https://k@a.test'\nkey = 'k'", "\"a\" = [{ \"url\" = \"https://a.test\" }]\n"),
+            (Format::Toml, "url = 'k", ""),
+            (Format::Yaml, "---\nurl: 'https://k@a.test'\nkey: k\nb:\n  url: k", "url: \"https://a.test\"\n"),
+        ] {
+            let keys = ["url", "a.url"].map(|key| key.to_owned().into()).into();
+            assert_eq!(filter(text, &Settings { from: Vec::new(), to: PathBuf::new(), format, keys }), expected);
+        }
+    }
 }

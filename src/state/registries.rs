@@ -1,1 +1,80 @@
-//! The registries that the user's tools have reported.
+//! The registries that the user's tools have reported, and the copies of their settings in a private home.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Project, State, failed, make_folder, open_folder, stored};
+use crate::disk;
+
+const MOST_ANSWERS: usize = 100;
+/// Tells a copy from a file that a box wrote for itself.
+const HEADER: &str = "# ralph-box copies this from the host's settings at each launch.\n";
+
+#[derive(Default, Serialize, Deserialize)]
+struct Answers {
+    /// The newest first.
+    answers: Vec<Answer>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    /// A digest of all that the answer depends on.
+    key: String,
+    hosts: Vec<String>,
+}
+
+impl State {
+    pub fn registries(&self, key: &str) -> Result<Option<Vec<String>>, Error> {
+        let Answers { answers } = stored::load(&self.root.join("registries/answers.json"))?;
+        Ok(answers.into_iter().find(|answer| answer.key == key).map(|answer| answer.hosts))
+    }
+
+    /// Keeps other launchers from asking a tool until it is dropped. The state's own lock would stall the box.
+    pub fn turn_to_ask(&self) -> Result<File, Error> {
+        let path = self.root.join("registries");
+        let folder = open_folder(&path)?;
+        folder.lock().map_err(failed(&path))?;
+        Ok(folder)
+    }
+
+    /// The caller has the turn.
+    pub fn save_registries(&self, key: String, hosts: Vec<String>) -> Result<(), Error> {
+        let record = self.root.join("registries/answers.json");
+        let Answers { mut answers } = stored::load(&record)?;
+        answers.insert(0, Answer { key, hosts });
+        answers.truncate(MOST_ANSWERS);
+        stored::save(&record, &Answers { answers })
+    }
+}
+
+impl Project {
+    /// Puts `text` at `place` in the private home, or with `None` removes an earlier copy.
+    pub fn copy_settings(&self, place: &Path, text: Option<&str>) -> Result<(), Error> {
+        let (home, wanted) = (self.home(), text.map(|text| format!("{HEADER}{text}").into_bytes()));
+        let path = home.join(place);
+        let present = disk::read(&path, disk::SMALL_FILE).ok().filter(|bytes| bytes.starts_with(HEADER.as_bytes()));
+        match wanted {
+            _ if wanted == present => Ok(()),
+            None => disk::remove(&path).map_err(failed(&path)),
+            Some(bytes) => {
+                make_folder(&home)?;
+                make_parents(&home, place).and_then(|()| disk::replace(&path, &bytes)).map_err(failed(&path))
+            }
+        }
+    }
+}
+
+/// Follows no link, since boxes write the home.
+fn make_parents(home: &Path, place: &Path) -> io::Result<()> {
+    let flags = disk::HANDLE | OFlags::DIRECTORY;
+    let mut folder = disk::open(home, flags)?;
+    for name in place.parent().into_iter().flatten() {
+        rustix::fs::mkdirat(&folder, name, Mode::RWXU).or_else(disk::unless_there)?;
+        folder = disk::open_at(&folder, name.as_ref(), flags)?;
+    }
+    Ok(())
+}
