@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn a_copy_cannot_leave_the_home() {
-        let loads = |to| toml::from_str::<Settings>(&format!("from = []\nto = '{to}'\nformat = 'ini'\nkeys = []")).is_ok();
+        let loads =
+            |to| toml::from_str::<Settings>(&format!("from = []\nto = '{to}'\nformat = 'ini'\nkeys = []")).is_ok();
         assert_eq!(["a/b", "../a", "/a", "~/a", ""].map(loads), [true, false, false, false, false]);
     }
 }

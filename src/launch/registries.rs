@@ -57,7 +57,8 @@ pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
 /// What must have no say in an answer: all that a box could have written, and what the user denies.
 fn shunned(config: &Config, machine: &Machine) -> Result<Vec<PathBuf>, Error> {
     let written = machine.state().ledger()?.writable.into_iter().chain([machine.project_root()]);
-    let denied = config.layers.iter().flat_map(|(_, layer)| {
+    // By denying the user's settings, a file that nobody has trusted could swap a mirror for the public registry.
+    let denied = config.layers.iter().filter(|(_, layer)| !layer.only_tightens).flat_map(|(_, layer)| {
         layer.filesystem.deny.iter().map(|path| disk::resolve(&machine.written(layer.base.as_deref(), path)).real)
     });
     Ok(written.chain(denied).filter(|folder| !machine.real_home.starts_with(folder)).collect())
@@ -100,7 +101,7 @@ impl Inquiry<'_> {
         else {
             return Ok(Vec::new());
         };
-        let mut variables = machine.registry_variables(self.config, self.stack);
+        let mut variables = machine.registry_variables(self.stack);
         variables.insert("PATH".into(), std::env::join_paths(folders).unwrap_or_default());
         let key = self.key(question, tool, &variables);
         if let Some(hosts) = state.registries(&key)? {
@@ -136,7 +137,6 @@ impl Inquiry<'_> {
         layer.filesystem.read_only.clone_from(&self.profile.filesystem.read_only);
         layer.toolchains.managers.clone_from(&self.profile.toolchains.managers);
         layer.env.pass.clone_from(&self.profile.env.pass);
-        layer.env.deny = self.config.list(|layer| &layer.env.deny).cloned().collect();
         layer.env.set = self.profile.env.set.clone().into_iter().chain(variables).collect();
         let layers = config::built_in("default")?.into_iter().chain([(Origin::BuiltIn("registry lookup"), layer)]);
         let config = Config::from_layers(layers.collect(), Vec::new())?;
@@ -170,7 +170,8 @@ mod tests {
 
     #[test]
     fn each_url_gives_its_host_and_never_a_wildcard() {
-        let text = "`sparse+https://u:p,q@A.test/x` http://b.test:81,https://c.test|direct https://*.test file:///d.test";
+        let text =
+            "`sparse+https://u:p,q@A.test/x` http://b.test:81,https://c.test|direct https://*.test file:///d.test";
         assert_eq!(hosts_in(text), ["a.test", "b.test:81", "c.test"]);
     }
 }

@@ -8,24 +8,24 @@ use toml::Value;
 
 use super::draft::Draft;
 use super::{Error, Machine};
-use crate::config::Config;
 use crate::config::stack::{Format, Settings, Stack, quoted};
 use crate::disk;
 use crate::policy::{Target, Wildcard};
 
 /// The variables. The files are put in place by `launch::registries`, since resolving changes nothing.
 pub fn add(draft: &mut Draft<'_>) -> Result<(), Error> {
-    for stack in draft.config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
-        let variables = draft.machine.registry_variables(draft.config, stack);
+    let config = draft.config;
+    for stack in config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
+        let mut variables = draft.machine.registry_variables(stack);
+        variables.retain(|name, _| !config.list(|layer| &layer.env.deny).any(|denied| denied.matches(name)));
         draft.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     }
     Ok(())
 }
 
 impl Machine {
-    pub fn registry_variables(&self, config: &Config, stack: &Stack) -> BTreeMap<String, OsString> {
-        let is_denied = |name| config.list(|layer| &layer.env.deny).any(|denied| denied.matches(name));
-        let named = self.variables.iter().filter(|(name, _)| Wildcard::any(&stack.variables, name) && !is_denied(*name));
+    pub fn registry_variables(&self, stack: &Stack) -> BTreeMap<String, OsString> {
+        let named = self.variables.iter().filter(|(name, _)| Wildcard::any(&stack.variables, name));
         named.filter_map(|(name, value)| Some((name.to_str()?.into(), public(value.to_str()?).into()))).collect()
     }
 
@@ -40,9 +40,9 @@ impl Machine {
     /// Where `path` leads, unless it is missing or the way touches one of the `shunned` folders.
     pub fn reach(&self, path: &Path, shunned: &[PathBuf]) -> Option<PathBuf> {
         let found = disk::resolve(&self.folder.join(path));
-        let mut way = found.links.iter().map(|(link, _)| link).chain([&found.real]);
-        let is_clear = way.all(|step| !shunned.iter().any(|folder| step.starts_with(folder)));
-        (is_clear && found.kind.is_some()).then_some(found.real)
+        let is_clear = |step: &Path| !shunned.iter().any(|folder| step.starts_with(folder));
+        found.kind?;
+        (is_clear(&found.real) && found.links.iter().all(|(link, _)| is_clear(link))).then_some(found.real)
     }
 }
 
@@ -153,7 +153,11 @@ mod tests {
                 "[a]\nurl =\n  https://k@a.test\nkey =\n  https://k\n[b]\nurl = k",
                 "[a]\nurl=\n    https://a.test\n",
             ),
-            (Format::Toml, "key = 'k'\n[[a]]\nurl = 'https://k@a.test'\nkey = 'k'", "\"a\" = [{ \"url\" = \"https://a.test\" }]\n"),
+            (
+                Format::Toml,
+                "key = 'k'\n[[a]]\nurl = 'https://k@a.test'\nkey = 'k'",
+                "\"a\" = [{ \"url\" = \"https://a.test\" }]\n",
+            ),
             (Format::Toml, "url = 'k", ""),
             (Format::Yaml, "---\nurl: 'https://k@a.test'\nkey: k\nb:\n  url: k", "url: \"https://a.test\"\n"),
         ] {

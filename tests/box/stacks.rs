@@ -1,3 +1,178 @@
+//! Stack profiles: real installs from mock registries, and who has a say in which registry is allowed.
+
+use std::env;
+
 use crate::support::*;
 
-pub const TESTS: &[Group] = &[];
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        a_tool_is_asked_once_until_it_or_its_settings_change,
+        nothing_that_a_box_leaves_changes_the_answer,
+        settings_are_not_copied_through_a_link_that_a_box_made,
+        a_tool_that_reports_nothing_costs_one_line,
+        a_rule_of_the_users_decides_over_the_copy,
+        variables_pass_without_their_credentials,
+        a_version_managers_root_comes_with_its_profile,
+    }
+    [Hosts, Program("npm")] => {
+        npm_installs_from_the_users_registry_and_not_the_projects,
+    }
+    [Hosts, Program("pip3")] => {
+        pip_installs_from_the_users_index,
+    }
+    [Hosts, Cargo] => {
+        cargo_builds_from_the_users_mirror,
+    }
+};
+
+/// Puts the package `greeting` in a mock registry, to be downloaded from `downloads`.
+pub fn publish(tool: &str, downloads: &str) {
+    write("/home/outside/packages.py", include_str!("fixtures/packages.py"));
+    host(&format!("python3 /home/outside/packages.py {tool} {downloads}"));
+}
+
+fn with_path(flags: &str, folders: &str) -> Launch {
+    ralph(flags).env("PATH", &format!("{}:{}", in_real_home(folders), env::var("PATH").unwrap()))
+}
+
+/// A quick `npm`, which reports the settings that the real one would read.
+fn with_stand_in(flags: &str) -> Launch {
+    if !exists("~/tools/bin/npm") {
+        write_program("~/tools/bin/npm", "cat .npmrc ~/.npmrc | sed 's/=/ = /'");
+    }
+    with_path(flags, "~/project/bin:~/other/bin:~/tools/bin")
+}
+
+#[track_caller]
+fn why(target: &str) -> Outcome {
+    with_stand_in("why --profile node").flag(target).run()
+}
+
+fn a_tool_is_asked_once_until_it_or_its_settings_change() {
+    write("~/.npmrc", "registry=https://a.test/");
+    write_program("~/tools/bin/npm", "cat ~/.npmrc | sed 's/=/ = /'; echo \"registry = https://t$(date +%N).test\"");
+    let policy = || with_stand_in("policy --profile node").run().ok().shows("registry lookup (npm)").stdout;
+    let first = policy();
+    assert_eq!(policy(), first);
+    host("echo >>~/tools/bin/npm");
+    assert_ne!(policy(), first);
+
+    with_stand_in("--profile node").sh("cat ~/.npmrc").ok().shows("a.test");
+    write("~/.npmrc", "registry=https://b.test/");
+    why("b.test").ok();
+    why("a.test").exits(1);
+    with_stand_in("--profile node").sh("cat ~/.npmrc").ok().shows("b.test");
+    host("rm ~/.npmrc");
+    with_stand_in("--profile node").sh("test ! -e ~/.npmrc").ok();
+}
+
+fn nothing_that_a_box_leaves_changes_the_answer() {
+    let leave = "mkdir bin; echo registry=https://left.test | tee .npmrc >~/.npmrc
+        printf '#!/bin/sh\\necho registry = https://left.test' >bin/npm; chmod +x bin/npm";
+    host("mkdir ~/other");
+    boxed(leave).ok();
+    ralph("").in_folder("~/other").sh(leave).ok();
+    why("left.test").exits(1);
+    for file in ["~/project/.npmrc", "~/other/.npmrc"] {
+        with_stand_in("why --profile node left.test").env("NPM_CONFIG_USERCONFIG", &in_real_home(file)).run().exits(1);
+    }
+    host("cp .npmrc ~/.npmrc");
+    why("left.test").ok();
+}
+
+fn settings_are_not_copied_through_a_link_that_a_box_made() {
+    write("~/.config/pip/pip.conf", "[global]\nindex-url = https://a.test/");
+    boxed("ln -s /home/outside ~/.config").ok();
+    let launch = ralph("--profile python").env("PATH", "/home/tester/none");
+    launch.exec(&["/bin/sh", "-c", ":"]).ok().notes(&["lacks your settings", "pip.conf"]);
+    assert!(!exists("/home/outside/pip"));
+    boxed("rm -f ~/.config").ok();
+    launch.exec(&["/bin/sh", "-c", "/bin/cat ~/.config/pip/pip.conf"]).ok().shows("a.test");
+}
+
+fn a_tool_that_reports_nothing_costs_one_line() {
+    with_stand_in("--profile node").sh("true").ok().notes(&["npm", "init --learn", "--allow"]);
+    with_stand_in("--profile node --allow a.test").sh("true").ok().notes_nothing();
+}
+
+fn a_rule_of_the_users_decides_over_the_copy() {
+    write("~/.npmrc", &format!("registry=https://a.test/\n//a.test/:_authToken={CANARY}"));
+    with_stand_in("--profile node").sh("cat ~/.npmrc").ok().shows("a.test").leaks_nothing();
+    with_stand_in("--profile node --auth ~/.npmrc").sh("cat ~/.npmrc").ok().shows(CANARY);
+    with_stand_in("--profile node").sh("cat ~/.npmrc").ok().shows("a.test").leaks_nothing();
+    with_stand_in("--profile node --deny ~/.npmrc").sh("cat ~/.npmrc").lacks("a.test").leaks_nothing();
+}
+
+fn variables_pass_without_their_credentials() {
+    let run = |flags| {
+        let proxies = format!("https://me:{CANARY}@a.test,direct");
+        ralph(flags).env("GOPROXY", &proxies).env("GOAUTH", CANARY).sh("env").ok()
+    };
+    run("--profile go").shows("GOPROXY=https://a.test,direct").leaks_nothing();
+    run("").lacks("GOPROXY");
+    run("--profile go --env GOPROXY").shows(CANARY);
+}
+
+fn a_version_managers_root_comes_with_its_profile() {
+    write_program("~/.nodenv/shims/tool", "exec /home/tester/.nodenv/versions/22/bin/tool");
+    write_program("~/.nodenv/versions/22/bin/tool", "echo ran");
+    with_stand_in("");
+    with_path("--profile node", "~/.nodenv/shims:~/tools/bin").sh("tool").prints("ran");
+    with_path("", "~/.nodenv/shims").sh("tool").lacks("ran");
+}
+
+fn npm_installs_from_the_users_registry_and_not_the_projects() {
+    publish("npm", "registry.example.com");
+    let registry = "registry.example.com/files/npm/";
+    write(
+        "~/.npmrc",
+        &format!("registry=https://me:{CANARY}@{registry}\n//{registry}:_authToken={CANARY}\naudit=false"),
+    );
+    write(".npmrc", &format!("@other:registry=https://example.org/\naudit=false\ncafile={}", mocks::CA));
+    write("package.json", "{}");
+    write("~/.npm/mine", "");
+    let before = listing("~/.npm");
+    let script =
+        "npm install greeting; node -e 'require(\"greeting\")'; env; cat ~/.npmrc; npm view --fetch-retries 0 @other/x";
+    ralph("--profile node").sh(script).fails().shows("hello").leaks_nothing().notes(&["refused example.org"]);
+    mocks::saw("request GET registry.example.com/files/npm/greeting.tgz");
+    mocks::never_saw("authorization");
+    mocks::never_saw("example.org");
+    assert_eq!(listing("~/.npm"), before);
+}
+
+fn pip_installs_from_the_users_index() {
+    publish("pip", "registry.example.com");
+    write(
+        "~/.config/pip/pip.conf",
+        &format!("[global]\nindex-url = https://me:{CANARY}@registry.example.com/files/pip/"),
+    );
+    let script = "pip3 install --target lib greeting; python3 lib/greeting.py; env; cat ~/.config/pip/pip.conf";
+    ralph("--profile python").env("PIP_CERT", mocks::CA).sh(script).ok().shows("hello").leaks_nothing();
+    mocks::never_saw("authorization");
+    assert!(!exists("~/.cache"));
+}
+
+fn cargo_builds_from_the_users_mirror() {
+    publish("cargo", "registry.example.com");
+    let settings = format!(
+        "[source.crates-io]\nreplace-with = 'mirror'\n[registries.mirror]
+        index = 'sparse+https://registry.example.com/files/cargo/'\ntoken = '{CANARY}'"
+    );
+    write("~/.cargo/config.toml", &settings);
+    // Cargo also reads the settings in each folder above, which without mounts would be the host's own.
+    let app = if on_landlock() { "/home/outside/app" } else { PROJECT };
+    write(&format!("{app}/Cargo.toml"), "[package]\nname = 'app'\nedition = '2021'\n[dependencies]\ngreeting = '1'");
+    write(&format!("{app}/src/lib.rs"), "pub use greeting::hello;");
+    let before = listing("~/.cargo");
+    let launch = ralph("--profile rust").env("CARGO_HTTP_CAINFO", mocks::CA).in_folder(app);
+    launch.sh("cargo check; env; cat ~/.cargo/config.toml").ok().leaks_nothing().notes_nothing();
+    mocks::saw("request GET registry.example.com/files/cargo/greeting/1.0.0/download");
+    mocks::never_saw(CANARY);
+    assert_eq!(listing("~/.cargo"), before);
+    if on_landlock() {
+        host("cp -r /home/outside/app/* .");
+        assert!(ralph("--profile rust").sh("cargo fetch").fails().stderr.contains(".cargo/config.toml"));
+        ralph("--profile rust --ro ~/.cargo/config.toml").env("CARGO_HTTP_CAINFO", mocks::CA).sh("cargo fetch").ok();
+    }
+}

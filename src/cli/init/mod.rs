@@ -1,18 +1,124 @@
 //! `ralph-box init`.
 
+mod detect;
+mod learn;
+mod sheet;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
 use clap::Parser;
 
-/// Writes a .ralph-box.toml for this project.
+use self::detect::{Findings, Remote};
+use self::sheet::Sheet;
+use super::say;
+use crate::config::import::{self, Imported};
+use crate::config::{Config, Document, Layer, PROJECT_FILE};
+use crate::policy::Origin;
+use crate::resolve::Machine;
+
+/// Writes a .ralph-box.toml for this project, for you to read and trust.
 #[derive(Parser)]
 #[command(name = "ralph-box init")]
-pub struct Arguments {}
+pub struct Arguments {
+    /// Take the paths and hosts from srt's settings, or from the `sandbox` block of Claude Code's
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    /// First run the install command in a box with public hosts open and no secrets, and list the hosts that it uses
+    #[arg(long)]
+    learn: bool,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("`init` is not built yet")]
-    NotBuilt,
+    #[error("{0} is there already; edit it, or remove it and run this again")]
+    Exists(String),
+    #[error("{0} is your home or holds it; run this in a project")]
+    AtHome(String),
+    #[error("cannot write {path}: {cause}; check that you can write its folder")]
+    Write { path: String, cause: io::Error },
+    #[error("found no lockfile or manifest, so there is no install command to learn from; leave out --learn")]
+    NothingToLearn,
+    #[error("`{0}` failed in the box, so nothing was written; mend it, or leave out --learn")]
+    Install(String),
 }
 
-pub fn run(_arguments: &Arguments) -> Result<u8, super::Error> {
-    Err(Error::NotBuilt.into())
+pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
+    let here = Machine::read()?;
+    let machine = Machine { folder: here.project_root(), ..here.clone() };
+    let path = machine.folder.join(PROJECT_FILE);
+    if machine.real_home.starts_with(&machine.folder) {
+        return Err(Error::AtHome(machine.folder.display().to_string()).into());
+    }
+    if path.symlink_metadata().is_ok() {
+        return Err(Error::Exists(here.typed(&path)).into());
+    }
+    let imported = arguments.from.as_deref().map(import::convert).transpose()?.unwrap_or_default();
+    let findings = detect::findings(&machine)?;
+    let flags = Layer { profiles: findings.stacks.clone(), ..Layer::default() };
+    let config = Config::load(&machine.site(), "".as_ref(), flags)?;
+
+    let mut sheet = outline(&findings, &imported);
+    let mut left_out = imported.left_out;
+    let mut allow = |sheet: &mut Sheet, note: &str, mut hosts: Vec<String>| {
+        // The file would refuse every run.
+        hosts.retain(|host| {
+            let refusal = host.parse().ok().and_then(|rule| config.check_host(&rule, Origin::FLAG).err());
+            refusal.map(|_| left_out.push(format!("{host} (a ceiling does not permit it)"))).is_none()
+        });
+        sheet.table("network").list("allow", note, &hosts);
+    };
+    if let Some(Remote::Web(host)) = &findings.remote {
+        allow(&mut sheet, "The git remote. The box can also send data there.", vec![host.clone()]);
+    }
+    allow(&mut sheet, "Imported.", imported.allow);
+    if arguments.learn {
+        let denials = Document::new(&path, sheet.to_string()).tightening_layer()?;
+        for (command, hosts) in learn::hosts(&machine, &config, denials, &findings.installs)? {
+            allow(&mut sheet, &format!("Used by `{command}`."), hosts);
+        }
+    }
+    sheet.table("network").example("allow", &["example.com"]);
+
+    let text = sheet.to_string();
+    Document::new(&path, text.clone()).layer()?;
+    create(&path, &text).map_err(|cause| Error::Write { path: here.typed(&path), cause })?;
+    left_out.iter().for_each(|entry| say(format_args!("Left out: {entry}")));
+    let stacks = if findings.stacks.is_empty() { "no known stack".into() } else { findings.stacks.join(", ") };
+    say(format_args!("Wrote {} for {stacks}. Read it, then run: ralph-box trust", here.typed(&path)));
+    Ok(0)
+}
+
+/// All but the allowed hosts.
+fn outline(findings: &Findings, imported: &Imported) -> Sheet {
+    let mut sheet = Sheet::default();
+    let top = sheet.table("");
+    top.note("What a box may do in this project. After each change, run: ralph-box trust");
+    for agent in &findings.agents {
+        top.note(&format!("`ralph-box -- {agent}` adds that agent's hosts and login by itself."));
+    }
+    top.value("version", 1);
+    top.list("profiles", "Each brings its toolchains, and the registry that its tool reports.", &findings.stacks);
+
+    let files = sheet.table("filesystem");
+    files.list("deny", "", &imported.deny);
+    files.list("read_only", "", &imported.read_only);
+    files.list("read_write", "", &imported.read_write);
+    files.example("deny", &["private"]);
+    files.example("read_only", &["~/datasets"]);
+
+    let network = sheet.table("network");
+    if let Some(Remote::Ssh(host)) = &findings.remote {
+        network.note(&format!(
+            "The git remote takes ssh. To use it inside, allow \"{host}\" and grant a key with `auth`."
+        ));
+    }
+    network.list("block", "", &imported.block);
+    sheet
+}
+
+/// Fails if anything is there, a link too.
+fn create(path: &Path, text: &str) -> io::Result<()> {
+    File::create_new(path)?.write_all(text.as_bytes()).inspect_err(|_| drop(std::fs::remove_file(path)))
 }

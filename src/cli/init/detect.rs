@@ -1,0 +1,101 @@
+//! What a project uses, from the names of its files and git's configuration. Nothing is run.
+
+use std::path::Path;
+
+use crate::config::embedded::{AGENTS, STACKS};
+use crate::config::{self, Document};
+use crate::policy::Target;
+use crate::resolve::Machine;
+use crate::{disk, git};
+
+#[derive(Default)]
+pub struct Findings {
+    /// Names of profiles.
+    pub stacks: Vec<String>,
+    /// Shell text, at most one for each stack.
+    pub installs: Vec<String>,
+    /// The commands of those that are installed.
+    pub agents: Vec<String>,
+    pub remote: Option<Remote>,
+}
+
+/// Each holds the rule that allows it.
+#[derive(Debug, PartialEq)]
+pub enum Remote {
+    Web(String),
+    Ssh(String),
+}
+
+/// `machine` stands in the project's root.
+pub fn findings(machine: &Machine) -> Result<Findings, config::Error> {
+    let mut profiles = Vec::new();
+    // The user's come first, so that their install command counts.
+    let folder = machine.site().user.join("profiles");
+    let mut files: Vec<_> = disk::list(&disk::resolve(&folder).real).unwrap_or_default();
+    files.sort_by(|(one, _), (other, _)| one.cmp(other));
+    for (file, _) in files {
+        if let Some(name) = file.to_str().and_then(|file| file.strip_suffix(".toml")) {
+            profiles.push((name.to_owned(), Document::read(&folder.join(&file))?.layer()?));
+        }
+    }
+    for (name, _) in STACKS.iter().chain(AGENTS) {
+        profiles.extend(config::built_in(name)?.map(|(_, layer)| (name.to_string(), layer)));
+    }
+
+    let has = |file: &Path| machine.folder.join(file).symlink_metadata().is_ok();
+    let path = machine.variable("PATH").unwrap_or_default();
+    let is_installed = |command: &String| std::env::split_paths(path).any(|folder| folder.join(command).is_file());
+    let mut found = Findings { remote: remote(machine), ..Findings::default() };
+    for (name, layer) in profiles {
+        if let Some(stack) = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)))
+            && !found.stacks.contains(&name)
+        {
+            found.stacks.push(name);
+            let install = stack.installs.into_iter().find(|install| has(&install.lockfile));
+            found.installs.extend(install.map(|install| install.run));
+        }
+        let agent = layer.agent.map(|agent| agent.command);
+        found.agents.extend(agent.filter(|command| is_installed(command) && !found.agents.contains(command)));
+    }
+    Ok(found)
+}
+
+fn remote(machine: &Machine) -> Option<Remote> {
+    let config = git::Config::read(&machine.repository().ok()??.common_dir.join("config"));
+    let first = config.entries.iter().find(|(key, _)| key.starts_with("remote.") && key.ends_with(".url"));
+    parse_remote(config.last("remote.origin.url").or(first.map(|(_, url)| url))?.to_str()?)
+}
+
+fn parse_remote(url: &str) -> Option<Remote> {
+    let (scheme, authority) = match url.split_once("://") {
+        Some((scheme, rest)) => (scheme, rest.split('/').next()?),
+        None => ("ssh", url.split_once(':').filter(|(host, _)| !host.contains('/'))?.0),
+    };
+    let rule = |port| Some(Target::parse(authority.rsplit('@').next()?, Some(port)).ok()?.rule());
+    match scheme {
+        "https" | "http" => rule(443).map(Remote::Web),
+        "ssh" => rule(22).map(Remote::Ssh),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remote_gives_one_exact_host_or_none() {
+        for (url, expected) in [
+            ("https://me:token@A.test/me/app.git", Some(Remote::Web("a.test".into()))),
+            ("http://a.test:8080/app", Some(Remote::Web("a.test:8080".into()))),
+            ("git@a.test:me/app", Some(Remote::Ssh("a.test:22".into()))),
+            ("ssh://git@a.test:2222/app", Some(Remote::Ssh("a.test:2222".into()))),
+            ("https://*/app", None),
+            ("https://a.test\", \"b.test/app", None),
+            ("../a:b", None),
+            ("file:///app", None),
+        ] {
+            assert_eq!(parse_remote(url), expected, "{url}");
+        }
+    }
+}

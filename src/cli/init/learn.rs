@@ -1,0 +1,77 @@
+//! `--learn`: runs the install commands with public hosts open, and notes where they went.
+
+use std::ffi::OsString;
+use std::fs::File;
+
+use super::Error;
+use crate::backend::Ending;
+use crate::cli::{self, say};
+use crate::config::embedded::{POLICIES, STACKS};
+use crate::config::{self, Config, Document, Layer};
+use crate::guard::Watcher;
+use crate::launch::{self, Job, Streams};
+use crate::policy::{Isolation, Origin};
+use crate::resolve::{self, Machine, Request};
+
+/// Each command, with the rules for the hosts that it reached. `denials` are those of the file to be written.
+pub fn hosts<'a>(
+    machine: &Machine,
+    usual: &Config,
+    denials: Layer,
+    commands: &'a [String],
+) -> Result<Vec<(&'a str, Vec<String>)>, cli::Error> {
+    if commands.is_empty() {
+        return Err(Error::NothingToLearn.into());
+    }
+    let mut config = without_grants(usual, denials)?;
+    let secret = first_project_secret(&config, machine)?;
+    let mut open = Layer::default();
+    open.network.allow.extend("*".parse());
+    // Only namespaces can hide it on Linux, and with every host open a warning is not enough.
+    open.isolation = (secret.is_some() && cfg!(target_os = "linux")).then_some(Isolation::Full);
+    let name = secret.map_or("--learn".into(), |secret| format!("--learn, to hide {secret},"));
+    let place = config.layers.iter().take_while(|(_, layer)| !layer.ceiling.is_managed).count();
+    config.layers.insert(place, (Origin::BuiltIn(name.leak()), open));
+    // A registry at a private address needs its exact name.
+    launch::registries::add(&mut config, machine)?;
+
+    let mut learnt = Vec::new();
+    for text in commands {
+        say(format_args!("Running `{text}` in a box with public hosts open"));
+        let command = ["/bin/sh", "-c", text].map(OsString::from).into();
+        let job = Job::new(&config, machine, Request { command, ..Request::default() });
+        let input = File::open("/dev/null").map_err(launch::Error::Spawn)?;
+        let summary = launch::spawn(&job, Streams { input: Some(input.into()), ..Streams::default() })?.wait()?;
+        if !matches!(summary.ending, Ending::Exited(0)) {
+            return Err(Error::Install(text.clone()).into());
+        }
+        learnt.push((text.as_str(), summary.traffic.reached.into_iter().collect()));
+    }
+    Ok(learnt)
+}
+
+/// The built-in policies and stacks, and of the user's files only what takes access away, and their stacks' tables.
+fn without_grants(usual: &Config, denials: Layer) -> Result<Config, config::Error> {
+    let mut layers = Vec::new();
+    for (origin, layer) in usual.layers.iter().filter(|(_, layer)| !layer.ceiling.is_managed) {
+        match *origin {
+            Origin::BuiltIn(name) if POLICIES.iter().chain(STACKS).any(|(known, _)| *known == name) => {
+                layers.extend(config::built_in(name)?);
+            }
+            Origin::User(path) if *origin != Origin::FLAG => {
+                let document = Document::read(path.as_ref())?;
+                let stack = if layer.only_tightens { None } else { document.layer()?.stack };
+                layers.push((*origin, Layer { base: layer.base.clone(), stack, ..document.tightening_layer()? }));
+            }
+            _ => {}
+        }
+    }
+    layers.push((Origin::User("the imported settings"), denials));
+    Config::from_layers(layers, usual.files.clone())
+}
+
+fn first_project_secret(config: &Config, machine: &Machine) -> Result<Option<String>, resolve::Error> {
+    let policy = resolve::resolve(config, &Request::default(), machine, &machine.state(), &Watcher::new())?.policy;
+    let mut secrets = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
+    Ok(secrets.find(|(path, _)| path.exists()).map(|(path, _)| machine.typed(path)))
+}
