@@ -2,6 +2,7 @@
 //! docs/architecture.md says how the modules fit together.
 
 mod backend;
+mod checkpoint;
 mod cli;
 mod config;
 mod disk;

@@ -61,6 +61,13 @@ pub enum Ending {
     Signalled(i32),
 }
 
+/// What the proxy asks init for.
+#[derive(Serialize, Deserialize)]
+pub enum Door {
+    Listen(std::net::SocketAddr),
+    Socket { is_ipv6: bool },
+}
+
 /// A traced command's use of a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Look {

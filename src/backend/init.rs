@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,9 +14,10 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal::SIGCHLD};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Pid, Resource, Signal, WaitOptions};
 
-use super::channel::Channel;
+use super::channel::{Channel, Door};
 use super::pty::Pty;
 use super::{Ending, Error, Event, Launch, Request, failed};
 use crate::sys::{self, Signals};
@@ -213,9 +214,15 @@ impl<'a> Init<'a> {
 }
 
 fn open_door(doors: &Channel) -> Option<()> {
-    let (address, _) = doors.receive::<SocketAddr>().ok()??;
-    match TcpListener::bind(address) {
-        Ok(listener) => doors.send(&0, Some(listener.as_fd())).ok(),
+    let made = match doors.receive().ok()??.0 {
+        Door::Listen(address) => TcpListener::bind(address).map(OwnedFd::from),
+        Door::Socket { is_ipv6 } => {
+            let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+            rustix::net::socket(family, SocketType::STREAM, None).map_err(Into::into)
+        }
+    };
+    match made {
+        Ok(socket) => doors.send(&0, Some(socket.as_fd())).ok(),
         Err(cause) => doors.send(&cause.raw_os_error().unwrap_or(libc::EINVAL), None).ok(),
     }
 }

@@ -24,11 +24,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use self::channel::Channel;
+use self::channel::{Channel, Door};
 pub use self::channel::{Ending, Event, Excess, Look, Purpose, Request};
-pub use self::limits::{Restraint, prepare_limits};
+pub use self::limits::{Restraint, memory_beneath, prepare_limits};
 pub use self::obstacle::{Obstacle, apparmor_profile};
 pub use self::pty::PtySpec;
+pub use self::unmounted::remove_dead_folders;
 use crate::disk::{self, FileType};
 use crate::policy::{Isolation, Policy};
 use crate::sys::Signals;
@@ -181,9 +182,18 @@ pub struct Doors(Channel);
 impl Doors {
     /// Listens at `address` in the box's network.
     pub fn open(&self, address: SocketAddr) -> io::Result<TcpListener> {
-        self.0.send(&address, None)?;
+        self.ask(&Door::Listen(address)).map(Into::into)
+    }
+
+    /// A TCP socket of the box's network, with which to reach its servers.
+    pub fn socket(&self, is_ipv6: bool) -> io::Result<OwnedFd> {
+        self.ask(&Door::Socket { is_ipv6 })
+    }
+
+    fn ask(&self, door: &Door) -> io::Result<OwnedFd> {
+        self.0.send(door, None)?;
         match self.0.receive::<i32>()?.ok_or(io::ErrorKind::BrokenPipe)? {
-            (0, fd) => Ok(fd.ok_or(io::ErrorKind::InvalidData)?.into()),
+            (0, fd) => Ok(fd.ok_or(io::ErrorKind::InvalidData)?),
             (errno, _) => Err(io::Error::from_raw_os_error(errno)),
         }
     }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::channel::Channel;
 use super::init::{Command, Init};
 use super::{Ending, Error, Launch, Running, Sockets, Started, failed, furnish};
-use crate::policy::{Places, Policy, Tier};
+use crate::policy::{Host, Places, Policy, Target, Tier};
 use crate::{disk, sys};
 
 pub struct Layout {
@@ -29,6 +29,13 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(policy: &Policy, scratch: &Path) -> Result<Self, Error> {
+        let unread = |address: &std::net::SocketAddr| {
+            policy.network.has_rules_for(&Target { host: Host::Address(address.ip()), port: address.port() })
+        };
+        // The box dials those ports itself.
+        if policy.network.loopback().iter().any(unread) {
+            return Err(Error::Lacks("a request rule for a port of this machine", "full isolation"));
+        }
         let proxy =
             TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed("listen on the loopback for the proxy"))?;
         let address = proxy.local_addr().map_err(failed("listen on the loopback for the proxy"))?;
@@ -46,7 +53,10 @@ impl Layout {
         // tmux ignores TMPDIR.
         env.entry("TMUX_TMPDIR".into()).or_insert(temp.clone().into());
         env.extend(
-            policy.private.iter().map(|private| (private.variable.clone().into(), private.stored.clone().into())),
+            policy
+                .private
+                .iter()
+                .filter_map(|private| Some((private.variable.clone()?.into(), private.stored.clone().into()))),
         );
         let command = Command { arguments: policy.command.clone(), env, folder: policy.folder.clone() };
         Ok(Self {
@@ -100,7 +110,7 @@ impl Layout {
     fn furnish(&self, policy: &Policy) -> io::Result<()> {
         private_folders().create(&self.temp)?;
         let folder = disk::open(&self.folder, disk::HANDLE)?;
-        for (path, text) in policy.git.files(&self.generated) {
+        for (path, text) in policy.generated(&self.generated) {
             File::from(furnish::file(&folder, path.strip_prefix(&self.folder).unwrap_or(&path))?).write_all(&text)?;
         }
         for (private, place, content) in &self.links {
@@ -145,11 +155,7 @@ impl<'a> RunFolder<'a> {
         private_folders().create(parent)?;
         let turn = File::open(parent)?;
         turn.lock()?;
-        for other in disk::list(parent)?.into_iter().map(|(name, _)| parent.join(name)) {
-            if File::open(&other).is_ok_and(|folder| folder.try_lock().is_ok()) {
-                disk::remove_tree(&other);
-            }
-        }
+        remove_unlocked(parent);
         private_folders().recursive(false).create(path)?;
         let lock = File::open(path)?;
         lock.lock().map(|()| Self { path, _lock: lock })
@@ -160,6 +166,17 @@ impl Drop for RunFolder<'_> {
     fn drop(&mut self) {
         disk::remove_tree(self.path);
     }
+}
+
+/// Removes the folders in `scratch` of runs that are gone, and counts them.
+pub fn remove_dead_folders(scratch: &Path) -> usize {
+    File::open(scratch).and_then(|turn| turn.lock().map(|()| remove_unlocked(scratch))).unwrap_or(0)
+}
+
+fn remove_unlocked(scratch: &Path) -> usize {
+    let folders = disk::list(scratch).unwrap_or_default().into_iter().map(|(name, _)| scratch.join(name));
+    let dead = folders.filter(|path| File::open(path).is_ok_and(|folder| folder.try_lock().is_ok()));
+    dead.inspect(|path| disk::remove_tree(path)).count()
 }
 
 fn private_folders() -> DirBuilder {

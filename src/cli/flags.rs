@@ -1,6 +1,7 @@
 //! The flags that shape a policy. They are the highest layer.
 
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroU16;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -34,6 +35,15 @@ pub struct PolicyFlags {
     /// Refuse a host, whatever is allowed
     #[arg(long, value_name = "HOST[:PORT]")]
     block: Vec<HostPattern>,
+    /// Let the box reach this port on the host's loopback
+    #[arg(long, value_name = "N")]
+    host_port: Vec<NonZeroU16>,
+    /// Let the host reach this port of the box, on its loopback
+    #[arg(long, value_name = "N")]
+    publish: Vec<NonZeroU16>,
+    /// Give the box a stand-in for a variable; the proxy puts in the value for these hosts
+    #[arg(long, value_name = "NAME=HOST[,HOST]")]
+    secret: Vec<String>,
     /// Pass a variable in, or set it
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<(String, Option<OsString>)>,
@@ -56,9 +66,30 @@ pub struct PolicyFlags {
 impl PolicyFlags {
     /// Every layer of a run of `command`.
     pub fn config(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
-        let mut config = Config::load(&machine.site(), command.first().map_or("".as_ref(), |word| word), self.layer())?;
+        let mut config = Config::load(
+            &machine.site(),
+            command.first().map_or("".as_ref(), |word| word),
+            self.layer_with_secrets()?,
+        )?;
         launch::registries::add(&mut config, machine)?;
         Ok(config)
+    }
+
+    /// Not parsed by clap, which would print the flag's text: a user may have put the secret's value there.
+    fn layer_with_secrets(&self) -> Result<Layer, Error> {
+        let mut layer = self.layer();
+        for text in &self.secret {
+            let parts = text.split_once('=').filter(|(name, hosts)| {
+                !name.is_empty() && hosts.split(',').all(|host| host.contains(['.', ':', '*']))
+            });
+            let parsed = parts.and_then(|(name, hosts)| {
+                Some((name, hosts.split(',').map(|host| host.trim().parse().ok()).collect::<Option<Vec<_>>>()?))
+            });
+            let (name, hosts) =
+                parsed.ok_or(Error::Flags("write --secret like NAME=example.com, with the value in $NAME".into()))?;
+            layer.secrets.entry(name.into()).or_default().hosts.extend(hosts);
+        }
+        Ok(layer)
     }
 
     pub fn layer(&self) -> Layer {
@@ -76,6 +107,8 @@ impl PolicyFlags {
         layer.filesystem.auth.clone_from(&self.auth);
         layer.network.allow.clone_from(&self.allow);
         layer.network.block.clone_from(&self.block);
+        layer.network.host_ports.clone_from(&self.host_port);
+        layer.network.publish.clone_from(&self.publish);
         for (name, value) in self.env.iter().cloned() {
             match value {
                 Some(value) => drop(layer.env.set.insert(name, value)),

@@ -1,12 +1,21 @@
 //! The command line, and the exit status.
 
+mod allow;
+mod clean;
+mod connect;
+mod diff;
 mod doctor;
 mod flags;
 mod init;
+mod log;
 mod policy;
+mod ps;
 mod run;
+mod services;
 mod srt;
+mod stop;
 mod trust;
+mod undo;
 mod why;
 
 use std::ffi::OsString;
@@ -33,6 +42,12 @@ enum Error {
         "`{0}` is kept for a subcommand of ralph-box, which comes before any flag; to run the program of that name: ralph-box -- {0}"
     )]
     Reserved(String),
+    #[error("`{0}` does not work inside a box; run it in a terminal outside")]
+    Inside(&'static str),
+    #[error("{0}; `ralph-box ps` lists the running boxes")]
+    NoRun(String),
+    #[error("cannot {step}: {cause}; {fix}")]
+    Io { step: String, cause: std::io::Error, fix: &'static str },
     #[error(transparent)]
     Config(#[from] config::Error),
     #[error(transparent)]
@@ -43,6 +58,8 @@ enum Error {
     Backend(#[from] backend::Error),
     #[error(transparent)]
     Launch(#[from] launch::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] crate::checkpoint::Error),
     #[error(transparent)]
     Doctor(#[from] doctor::Error),
     #[error(transparent)]
@@ -73,6 +90,15 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         return Ok(srt::run(rest));
     }
     let status = match rest.first().and_then(|word| word.to_str()) {
+        Some("--connect") => connect::run(&rest[1..])?,
+        Some("--services") => services::run(&rest[1..])?,
+        Some("diff") => diff::run(&parse(rest)?)?,
+        Some("undo") => undo::run(&parse(rest)?)?,
+        Some("allow") => allow::run(&parse(rest)?)?,
+        Some("clean") => clean::run(&parse(rest)?)?,
+        Some("log") => log::run(&parse(rest)?)?,
+        Some("ps") => ps::run(&parse(rest)?)?,
+        Some("stop") => stop::run(&parse(rest)?)?,
         Some("doctor") => doctor::run(&parse(rest)?)?,
         Some("init") => init::run(&parse(rest)?)?,
         Some("policy") => policy::run(parse(rest)?)?,
@@ -104,6 +130,17 @@ fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
         let hint = error.get(ContextKind::SuggestedArg).map(|flag| format!(" (did you mean {flag}?)"));
         Error::Flags(format!("{cause}{}", hint.unwrap_or_default()))
     })
+}
+
+/// Only for a clear message: what keeps a box from the state folder is its policy.
+fn outside(subcommand: &'static str) -> Result<resolve::Machine, Error> {
+    let machine = resolve::Machine::read()?;
+    if machine.variable("RALPH_BOX").is_some() { Err(Error::Inside(subcommand)) } else { Ok(machine) }
+}
+
+/// A run may be named by the start or the end of its id.
+fn is_named(run: &str, name: &str) -> bool {
+    !name.is_empty() && (run.starts_with(name) || run.ends_with(&format!("-{name}")))
 }
 
 /// Prints a line of a subcommand's report. A reader that has gone is no error.

@@ -7,10 +7,13 @@ use clap::Parser;
 use super::Error;
 use super::flags::{PolicyFlags, RunFlags};
 use crate::backend::Ending;
+use crate::checkpoint::{self, Moment};
 use crate::explain::Explained;
 use crate::launch::{self, Job};
 use crate::report;
 use crate::resolve::{Machine, Request};
+use crate::state::log::LogPlace;
+use crate::supervisor::Role;
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
 #[derive(Parser)]
@@ -27,6 +30,9 @@ pub struct Arguments {
     /// Add the agent's own no-questions flags
     #[arg(long)]
     yolo: bool,
+    /// Save the project first, for `diff` and `undo`
+    #[arg(long)]
+    checkpoint: bool,
     /// At the end, list the hidden paths and dropped variables that the command may have wanted
     #[arg(long)]
     trace: bool,
@@ -45,10 +51,16 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
         return Err(Error::NoCommand);
     }
     let machine = Machine::read()?;
-    let config = arguments.policy.config(&machine, &command)?;
-    let request = Request { command, yolo: arguments.yolo, trace: arguments.trace };
+    let mut config = arguments.policy.config(&machine, &command)?;
+    let request =
+        Request { command, yolo: arguments.yolo, trace: arguments.trace, with_services: true, own: Vec::new() };
+    launch::secrets::fetch(&mut config, &machine, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
-    let job = Job { level, keep_running, ..Job::new(&config, &machine, request) };
+    let log = LogPlace::new(machine.state().project(&machine.project_root()).logs());
+    if arguments.checkpoint {
+        checkpoint::take(&config, &machine, &log.run, Moment::Start)?;
+    }
+    let job = Job { level, keep_running, role: Role::Named(&log), ..Job::new(&config, &machine, request) };
     let summary = launch::run(&job)?;
     if arguments.trace {
         // The command's status counts, even if the box has left a project that no policy can be made for.

@@ -17,6 +17,9 @@ pub struct Agent {
     /// Put after those by `--yolo`.
     #[serde(default, deserialize_with = "words")]
     pub yolo: Vec<String>,
+    /// The agent's other words to the same effect, which a ceiling must know.
+    #[serde(default)]
+    pub yolo_aliases: Vec<String>,
     /// Set by `--yolo`.
     #[serde(default)]
     pub yolo_env: BTreeMap<Variable, Word>,

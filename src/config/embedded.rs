@@ -12,4 +12,5 @@ pub type Shelf = &'static [(&'static str, &'static str)];
 pub const POLICIES: Shelf = embed!("policies": "default", "offline", "strict");
 pub const AGENTS: Shelf =
     embed!("profiles/agents": "claude", "codex", "gemini", "opencode", "aider", "amp", "goose", "ollama");
+pub const SERVICES: Shelf = embed!("profiles/services": "github");
 pub const STACKS: Shelf = embed!("profiles/stacks": "node", "python", "rust", "go", "ruby", "java", "elixir");

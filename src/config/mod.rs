@@ -7,15 +7,18 @@ pub mod import;
 pub mod schema;
 mod sources;
 pub mod stack;
+pub mod work;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 pub use self::agent::Agent;
 pub use self::document::{Document, nearest, read_text};
 pub use self::schema::Layer;
 pub use self::sources::{PROJECT_FILE, Site, built_in, source};
-use crate::policy::{HostCeiling, HostPattern, Isolation, Limits, Network, Origin};
+use crate::policy::{Host, HostCeiling, HostPattern, Isolation, Limits, Network, Origin, PushGuard, Secret, Target};
 use crate::state;
 
 #[derive(Debug, thiserror::Error)]
@@ -44,6 +47,8 @@ pub struct Config {
     pub layers: Vec<(Origin, Layer)>,
     /// The files that they were read from.
     pub files: Vec<PathBuf>,
+    /// By the secret's name, what its command gave. `None` if an optional one gave nothing.
+    pub fetched: BTreeMap<String, Option<Secret>>,
 }
 
 impl Config {
@@ -69,10 +74,25 @@ impl Config {
         (0..all.len()).filter(|&place| is_last(place)).map(|place| all[place]).collect::<Vec<_>>().into_iter()
     }
 
+    /// The rules under `allow`, and those that `host_ports` stands for.
+    pub fn allowed(&self) -> impl Iterator<Item = (HostPattern, Origin)> {
+        let ports = self.sourced(|layer| &layer.network.host_ports).flat_map(|(port, origin)| {
+            let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(Host::Address);
+            let hosts = addresses.into_iter().chain([Host::Name("localhost".into())]);
+            hosts.map(move |host| (Target { host, port: port.get() }.into(), origin))
+        });
+        self.sourced(|layer| &layer.network.allow).map(|(rule, origin)| (rule.clone(), origin)).chain(ports)
+    }
+
+    /// All of it but the secrets and the company's proxy, which depend on the machine.
     pub fn network(&self) -> Network {
+        let push = self.layers.iter().filter_map(|(_, layer)| layer.git.clone()).reduce(|lower, higher| PushGuard {
+            push: [lower.push, higher.push].concat(),
+            branches: [lower.branches, higher.branches].concat(),
+        });
         let reasons = self.layers.iter().flat_map(|(_, layer)| layer.network.reasons.clone());
         Network {
-            allow: self.list(|layer| &layer.network.allow).cloned().collect(),
+            allow: self.allowed().map(|(rule, _)| rule).collect(),
             block: self.sourced(|layer| &layer.network.block).map(|(rule, origin)| (rule.clone(), origin)).collect(),
             block_ranges: self
                 .sourced(|layer| &layer.network.block_ranges)
@@ -81,6 +101,10 @@ impl Config {
             reasons: reasons.collect(),
             private: self.value(|layer| layer.network.private).is_some_and(|(private, _)| private),
             ceilings: self.host_ceilings().collect(),
+            rules: self.list(|layer| &layer.network.rules).cloned().collect(),
+            push,
+            publish: self.list(|layer| &layer.network.publish).map(|port| port.get()).collect(),
+            ..Network::default()
         }
     }
 
@@ -132,6 +156,15 @@ impl Config {
     fn check_ceilings(&self) -> Result<(), Error> {
         let mut users = self.sourced(|layer| &layer.network.allow).filter(|(_, origin)| origin.is_user());
         users.try_for_each(|(rule, origin)| self.check_host(rule, origin))?;
+        for &(origin, ref layer) in self.layers.iter().filter(|(origin, _)| origin.is_user()) {
+            let on_host = |port: &std::num::NonZeroU16| Target {
+                host: Host::Address(Ipv4Addr::LOCALHOST.into()),
+                port: port.get(),
+            };
+            let secrets = layer.secrets.values().flat_map(|secret| secret.hosts.clone());
+            let mut implied = layer.network.host_ports.iter().map(|port| on_host(port).into()).chain(secrets);
+            implied.try_for_each(|rule| self.check_host(&rule, origin))?;
+        }
         if let Some((_, origin)) = self.value(|layer| layer.ceiling.isolation.filter(|&kind| kind != Isolation::Full)) {
             let problem = "`isolation` in [ceiling] can only be \"full\"; leave it out".into();
             return Err(Error::Unfit { path: origin.to_string().into(), problem });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
@@ -9,7 +10,8 @@ use serde::Deserialize;
 
 use super::agent::Agent;
 use super::stack::Stack;
-use crate::policy::{HostPattern, Isolation, Limits, Service, Tier, Wildcard};
+use super::work;
+use crate::policy::{HostPattern, Isolation, Limits, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,8 +27,14 @@ pub struct Layer {
     pub toolchains: Toolchains,
     pub network: Network,
     pub env: Env,
+    #[serde(deserialize_with = "secret_names")]
+    pub secrets: BTreeMap<String, SecretSource>,
+    pub git: Option<PushGuard>,
+    pub authorities: Authorities,
     pub limits: Limits,
     pub ceiling: Ceiling,
+    pub setup: Option<work::Setup>,
+    pub services: BTreeMap<String, work::Service>,
     pub agent: Option<Agent>,
     pub stack: Option<Stack>,
     /// Where its relative paths start, if not in the current folder.
@@ -127,6 +135,7 @@ pub struct Toolchains {
     pub markers: Vec<PathBuf>,
     pub shared: Vec<PathBuf>,
     pub managers: Vec<Vec<PathBuf>>,
+    pub interpreters: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -138,6 +147,43 @@ pub struct Network {
     /// By the entry of `block` that each explains.
     pub reasons: BTreeMap<HostPattern, String>,
     pub private: Option<bool>,
+    pub host_ports: Vec<NonZeroU16>,
+    pub publish: Vec<NonZeroU16>,
+    pub rules: Vec<RequestRule>,
+    pub upstream: Option<Upstream>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SecretSource {
+    pub hosts: Vec<HostPattern>,
+    /// The variables to take it from. With neither this nor a command, the one of its name.
+    pub from: Vec<String>,
+    /// Run outside the box, if none of those is set.
+    pub command: Vec<String>,
+    /// The variables that move its API. If one is set, that URL's host replaces `hosts`.
+    pub base_url: Vec<String>,
+}
+
+/// Where programs find the certificate authorities that they trust.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Authorities {
+    /// The first that exists is the system's.
+    pub system: Vec<PathBuf>,
+    /// Variables that name a file to use in place of that, and in addition to it.
+    pub replacing: Vec<String>,
+    pub adding: Vec<String>,
+}
+
+fn secret_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, SecretSource>, D::Error> {
+    let secrets = BTreeMap::<String, SecretSource>::deserialize(input)?;
+    let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
+    if secrets.keys().all(is_name) {
+        Ok(secrets)
+    } else {
+        Err(serde::de::Error::custom("name a secret as its variable"))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -146,6 +192,8 @@ pub struct Env {
     /// Forgets what the lower layers pass.
     pub reset: bool,
     pub pass: Vec<Wildcard>,
+    /// Passed only if the path in it is in the auth tier.
+    pub with_auth: Vec<String>,
     /// Never passed, whatever a layer says.
     pub deny: Vec<Wildcard>,
     /// The dropped variables that `--trace` does not suggest.

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::document::{Document, nearest};
-use super::embedded::{AGENTS, POLICIES, STACKS, Shelf};
+use super::embedded::{AGENTS, POLICIES, SERVICES, STACKS, Shelf};
 use super::{Config, Error, Layer};
 use crate::disk;
 use crate::policy::Origin;
@@ -74,12 +74,12 @@ impl Config {
             .flat_map(|(origin, layer)| layer.profiles.iter().map(|name| (*origin, name.clone())));
         let profiles = loader.profiles(named.collect(), program)?;
         layers.extend(profiles.into_iter().chain(upper));
-        Self { layers, files: loader.files }.under_managed()
+        Self::from_layers(layers, loader.files)
     }
 
     /// These layers, lowest first, under the managed ceiling. No other file is read.
     pub fn from_layers(layers: Vec<Source>, files: Vec<PathBuf>) -> Result<Self, Error> {
-        Self { layers, files }.under_managed()
+        Self { layers, files, fetched: Default::default() }.under_managed()
     }
 
     fn under_managed(mut self) -> Result<Self, Error> {
@@ -107,7 +107,7 @@ impl Config {
 
 /// The built-in policy or profile of this name.
 pub fn built_in(name: &str) -> Result<Option<Source>, Error> {
-    [POLICIES, AGENTS, STACKS].into_iter().find_map(|shelf| find(shelf, name)).map(parse).transpose()
+    [POLICIES, AGENTS, STACKS, SERVICES].into_iter().find_map(|shelf| find(shelf, name)).map(parse).transpose()
 }
 
 /// The highest layer that names a policy chooses it. One that may only tighten adds its choice to the others'.
@@ -159,7 +159,11 @@ impl Loader<'_> {
         let (mut layers, mut next) = (Vec::new(), 0);
         while let Some((origin, name)) = named.get(next).cloned() {
             if named[..next].iter().all(|(_, earlier)| *earlier != name) {
-                let built_in = find(AGENTS, &name).or(find(STACKS, &name)).map(parse).transpose()?;
+                let built_in = [AGENTS, STACKS, SERVICES]
+                    .into_iter()
+                    .find_map(|shelf| find(shelf, &name))
+                    .map(parse)
+                    .transpose()?;
                 let own = if name.contains('/') { None } else { self.optional(&self.user_profile(&name))? };
                 if built_in.is_none() && own.is_none() {
                     return Err(unknown("profile", &name, origin, self.profile_names()));
@@ -185,7 +189,7 @@ impl Loader<'_> {
     fn profile_names(&self) -> Vec<String> {
         let own = disk::list(&disk::resolve(&self.site.user.join("profiles")).real).unwrap_or_default();
         let own = own.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
-        AGENTS.iter().chain(STACKS).map(|(name, _)| name.to_string()).chain(own).collect()
+        AGENTS.iter().chain(STACKS).chain(SERVICES).map(|(name, _)| name.to_string()).chain(own).collect()
     }
 }
 
@@ -220,7 +224,7 @@ mod tests {
 
     #[test]
     fn every_built_in_parses_and_each_agent_is_named_after_its_command() {
-        for (name, _) in POLICIES.iter().chain(AGENTS).chain(STACKS) {
+        for (name, _) in POLICIES.iter().chain(AGENTS).chain(STACKS).chain(SERVICES) {
             let (_, layer) = built_in(name).unwrap().unwrap();
             assert!(layer.agent.is_none_or(|agent| agent.command == *name), "{name}");
         }

@@ -1,12 +1,13 @@
 //! Every rule, with its origin.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::Explained;
-use crate::policy::{Isolation, Origin, Wildcard};
+use crate::policy::{HostPattern, Isolation, Origin, Wildcard};
 use crate::resolve;
 
 #[derive(Serialize)]
@@ -63,12 +64,31 @@ impl Explained<'_> {
             config.sourced(|layer| &layer.project.guarded).map(|(path, origin)| (path.display(), origin)),
         );
 
-        listing.add("network", "allow", config.sourced(|layer| &layer.network.allow));
+        listing.add("network", "allow", self.allowed());
+        listing.add("network", "rule", config.sourced(|layer| &layer.network.rules));
+        listing.add("network", "publish", config.sourced(|layer| &layer.network.publish));
         listing.add("network", "block", config.sourced(|layer| &layer.network.block));
         listing.add("network", "block", config.sourced(|layer| &layer.network.block_ranges));
         listing.add("network", "private", config.value(|layer| layer.network.private));
 
-        for (name, variable) in resolve::variables(config, self.machine) {
+        for &(origin, ref layer) in &config.layers {
+            listing.add("git", "push", layer.git.iter().map(|guard| (joined(guard.push.iter()), origin)));
+            listing.add(
+                "git",
+                "branches",
+                layer.git.iter().flat_map(|guard| &guard.branches).map(|branch| (branch, origin)),
+            );
+        }
+        let secrets = policy.network.credentials.iter();
+        listing.add(
+            "env",
+            "secret",
+            secrets.map(|secret| (format!("{} for {}", secret.name, joined(secret.hosts.iter())), secret.origin)),
+        );
+        let is_secret = |name: &OsString| policy.network.credentials.iter().any(|secret| *secret.name == *name);
+        for (name, variable) in
+            resolve::variables(config, self.machine).into_iter().filter(|(name, _)| !is_secret(name))
+        {
             let name = name.display();
             match variable.passed {
                 true => listing.add("env", "pass", [(name, variable.origin)]),
@@ -99,6 +119,19 @@ impl Explained<'_> {
             listing.add("ceiling", "yolo", ceiling.yolo.map(|allowed| (allowed, origin)));
         }
         listing.0
+    }
+
+    /// The written rules, and then those that secrets and base URLs bring.
+    pub(super) fn allowed(&self) -> Vec<(HostPattern, Origin)> {
+        let mut rules: Vec<_> = self.config.allowed().collect();
+        let network = &self.policy.network;
+        for rule in network.allow.iter().skip(rules.len()) {
+            let secret = network.credentials.iter().find(|secret| secret.hosts.contains(rule));
+            if rules.iter().all(|(known, _)| known != rule) {
+                rules.push((rule.clone(), secret.map_or(Origin::BuiltIn("agent profile"), |secret| secret.origin)));
+            }
+        }
+        rules
     }
 
     pub(super) fn origin_of_agent(&self, command: &str) -> Origin {

@@ -98,7 +98,7 @@ impl Explained<'_> {
         let network = &self.policy.network;
         let checked = network.check(target).and_then(|permit| match target.host {
             Host::Address(address) => network.check_address(target, permit, address, &[]),
-            Host::Name(ref name) if name.rsplit('.').next() == Some("localhost") => {
+            Host::Name(_) if target.host.is_loopback() => {
                 network.check_address(target, permit, [127, 0, 0, 1].into(), &[])
             }
             Host::Name(_) => Ok(()),
@@ -106,18 +106,25 @@ impl Explained<'_> {
         if let Err(refusal) = checked {
             return no(format!("{target}: refused{refusal}"));
         }
-        let rule = self.config.sourced(|layer| &layer.network.allow).filter(|(rule, _)| rule.opens(target)).last();
-        yes(format!(
-            "{target}: allowed{}",
-            rule.map(|(rule, origin)| format!(" by the rule {rule} ({origin})")).unwrap_or_default()
-        ))
+        let rule = self.allowed().into_iter().rfind(|(rule, _)| rule.opens(target));
+        let rule = rule.map(|(rule, origin)| format!(" by the rule {rule} ({origin})")).unwrap_or_default();
+        let only = network.rules.iter().filter(|rule| rule.governs(target)).map(|rule| format!("; accepts {rule}"));
+        let secrets = network
+            .credentials
+            .iter()
+            .filter(|secret| secret.is_for(target))
+            .map(|secret| format!("; gets {}", secret.name));
+        yes(format!("{target}: allowed{rule}{}", only.chain(secrets).collect::<String>()))
     }
 
     pub fn variable(&self, name: &str) -> Verdict {
+        if let Some(secret) = self.policy.network.credentials.iter().find(|secret| secret.name == name) {
+            return yes(format!("${name}: a stand-in, which the proxy replaces for its hosts ({})", secret.origin));
+        }
         let key = OsStr::new(name);
         let places = Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" };
         let is_ours = self.policy.environment(&places).contains_key(key)
-            || self.policy.private.iter().any(|own| own.variable == name);
+            || self.policy.private.iter().any(|own| own.variable.as_deref() == Some(name));
         let lists = |list: &Vec<Wildcard>| Wildcard::any(list, name).then_some(());
         // A layer that resets is the last to count.
         let passing =

@@ -90,6 +90,16 @@ impl Snapshot {
         }
     }
 
+    /// Makes what is at `path` now the copy to put back, if `is_right` holds from before it is read until after.
+    pub fn accept(&mut self, path: &Path, is_right: impl Fn() -> bool) {
+        let read = || capture(path, &mut { BUDGET }).ok();
+        if let Some((kept, now)) =
+            self.kept.get_mut(path).zip(read().filter(|now| is_right() && read().as_ref() == Some(now)))
+        {
+            *kept = now;
+        }
+    }
+
     /// Leaves out the paths that `wait` names.
     pub fn put_back(&mut self, scan: &mut Scan<'_>, sweep: &mut Sweep, wait: impl Fn(&Path) -> bool) {
         for (path, node) in self.kept.iter().filter(|(path, _)| !wait(path)) {

@@ -3,16 +3,18 @@
 mod child;
 mod notices;
 pub mod registries;
+pub mod secrets;
 
 pub use self::child::{Streams, output, spawn};
 use crate::backend::{self, Kind, Restraint};
 use crate::config::{self, Config};
 use crate::guard::Watcher;
 use crate::policy::{Isolation, Origin};
+use crate::proxy::Authority;
 use crate::report::Level;
 use crate::resolve::{self, Machine, Request, Resolution};
 use crate::state::{self, Crash};
-use crate::supervisor::{self, Run, Summary};
+use crate::supervisor::{self, Role, Run, Summary};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,6 +34,10 @@ pub enum Error {
     NotFull { origin: Origin, cause: backend::Error },
     #[error("cannot start a box: {0}; check the limits on processes and open files")]
     Spawn(std::io::Error),
+    #[error("cannot make the run's certificate authority: {0}; run the command again")]
+    Authority(std::io::Error),
+    #[error("the secret {name}: its command {problem}; make it print the value when you run it yourself")]
+    Fetch { name: String, problem: String },
     /// One of the above, as a child reported it.
     #[error("{message}")]
     Reported { status: u8, message: String },
@@ -54,11 +60,12 @@ pub struct Job<'a> {
     pub request: Request,
     pub level: Level,
     pub keep_running: bool,
+    pub role: Role<'a>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(config: &'a Config, machine: &'a Machine, request: Request) -> Self {
-        Self { config, machine, request, level: Level::Notice, keep_running: false }
+        Self { config, machine, request, level: Level::Notice, keep_running: false, role: Role::Whole }
     }
 }
 
@@ -91,9 +98,9 @@ pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
 }
 
 fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Result<Summary, Error> {
-    let Job { config, machine, ref request, level, keep_running } = *job;
+    let Job { config, machine, ref request, level, keep_running, role } = *job;
     let (state, watcher) = (machine.state(), Watcher::new());
-    let Resolution { policy, project, mut warnings, new_in_ledger, crashes, unswept } =
+    let Resolution { mut policy, project, mut warnings, new_in_ledger, crashes, unswept, authorities, .. } =
         resolve::resolve(config, request, machine, &state, &watcher)?;
     if !unswept.is_empty() {
         let originals = crashes
@@ -102,6 +109,11 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
             .map(|folder| format!("(the originals are in {})", folder.display()));
         let listed: Vec<String> = unswept.iter().map(|path| machine.typed(path)).chain(originals).collect();
         return Err(resolve::Error::Unswept(listed.join(" ")).into());
+    }
+    let authority =
+        policy.network.reads_any().then(|| Authority::new(authorities)).transpose().map_err(Error::Authority)?;
+    for (bundle, authority) in policy.bundles.iter_mut().zip(authority.iter().cycle()) {
+        bundle.pem.extend(authority.pem.bytes());
     }
     let plan = backend::plan(kind, &policy, &state.scratch())?;
     warnings.extend(notices::lacks(plan.outline(), forbidden, machine));
@@ -118,7 +130,10 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     Ok(supervisor::run(Run {
         policy,
         plan,
+        kind,
         restraint,
+        authority,
+        role,
         warnings,
         watcher,
         state: &state,

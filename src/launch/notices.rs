@@ -30,9 +30,10 @@ pub fn describe(policy: &Policy) -> Vec<String> {
         .collect();
     lines
         .extend(policy.logins.iter().map(|login| format!("--auth {} ({}'s login)", login.host.display(), login.agent)));
-    lines.extend(
-        policy.private.iter().map(|private| format!("{} is kept in {}", private.variable, private.stored.display())),
-    );
+    lines.extend(policy.private.iter().map(|private| {
+        let place = private.replaces.as_ref().map(|place| place.display().to_string());
+        format!("{} is kept in {}", private.variable.clone().or(place).unwrap_or_default(), private.stored.display())
+    }));
     lines.extend(policy.network.allow.iter().map(|host| format!("--allow {host}")));
     lines.extend(policy.network.block.iter().map(|(host, _)| format!("--block {host}")));
     lines

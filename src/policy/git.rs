@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(Default)]
 pub struct GitSetup {
-    /// Keys as `section.name`, with their values.
+    /// Keys as `section.name` or `section.subsection.name`, with their values.
     pub settings: Vec<(String, String)>,
     pub masks: Vec<GitMasks>,
     /// The user's own excludes and attributes, since git reads only one file of each.
@@ -42,7 +42,10 @@ impl GitSetup {
     pub fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         let mut config = Vec::new();
         for (key, value) in &self.settings {
-            let (section, name) = key.split_once('.').unwrap_or((key, ""));
+            let (section, name) = key.rsplit_once('.').unwrap_or((key, ""));
+            let subsection =
+                |(section, sub): (&str, &str)| format!("{section} {}", String::from_utf8_lossy(&quote(sub.as_bytes())));
+            let section = section.split_once('.').map_or(section.to_owned(), subsection);
             config.extend(
                 [format!("[{section}]\n{name} = ").into_bytes(), quote(value.as_bytes()), vec![b'\n']].concat(),
             );

@@ -55,6 +55,21 @@ impl FromStr for Host {
     }
 }
 
+impl Host {
+    /// Programs dial 127.0.0.1 for `localhost`, and go on to call it by that name.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self == other || (self.to_string() == "localhost" && other.is_loopback())
+    }
+
+    /// Whether it means this machine by its very spelling.
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Name(name) => name.rsplit('.').next() == Some("localhost"),
+            Self::Address(address) => address.is_loopback(),
+        }
+    }
+}
+
 impl fmt::Display for Host {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -127,6 +142,20 @@ impl HostPattern {
         self.matches(&target.host) && (self.every_port || self.ports().contains(&target.port))
     }
 
+    /// Whether it applies as a restriction, which with no port of its own covers every port.
+    pub fn closes(&self, host: &Host, port: Option<u16>) -> bool {
+        self.matches(host) && (self.port.is_none() || self.port == port)
+    }
+
+    pub fn is_any_host(&self) -> bool {
+        self.hosts == Hosts::Any
+    }
+
+    /// Whether it opens a port that ssh may be on.
+    pub fn is_beyond_web(&self) -> bool {
+        self.every_port || self.port.is_some_and(|port| !WEB_PORTS.contains(&port))
+    }
+
     /// Whether it opens all that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         let hosts = match &other.hosts {
@@ -167,6 +196,12 @@ impl FromStr for HostPattern {
             Some(_) => return Err(HostError::Malformed),
         };
         Ok(Self { hosts, port, every_port })
+    }
+}
+
+impl From<Target> for HostPattern {
+    fn from(target: Target) -> Self {
+        Self { hosts: Hosts::Exact(target.host), port: Some(target.port), every_port: false }
     }
 }
 

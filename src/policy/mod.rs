@@ -7,6 +7,10 @@ mod guards;
 mod host;
 mod limits;
 mod network;
+mod push;
+mod request;
+mod secret;
+pub mod tokens;
 mod wildcard;
 
 use std::collections::BTreeMap;
@@ -16,9 +20,12 @@ use std::path::{Path, PathBuf};
 pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
 pub use guards::{Guarded, Guards};
-pub use host::{Host, HostPattern, Target};
-pub use limits::Limits;
-pub use network::{HostCeiling, Network, Refusal};
+pub use host::{Host, HostPattern, Target, WEB_PORTS};
+pub use limits::{Limits, Size, Span};
+pub use network::{HostCeiling, Network, Refusal, Upstream};
+pub use push::PushGuard;
+pub use request::{RequestRule, UrlPath};
+pub use secret::{Credential, Secret};
 pub use wildcard::Wildcard;
 
 /// The one source of truth about a run, which every backend enforces in its own way.
@@ -31,6 +38,8 @@ pub struct Policy {
     pub guards: Guards,
     pub network: Network,
     pub git: GitSetup,
+    /// Empty unless the proxy opens TLS.
+    pub bundles: Vec<Bundle>,
     /// The variables that do not depend on the backend.
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
@@ -63,6 +72,13 @@ pub enum Service {
     Trustd,
 }
 
+/// Certificate authorities for the box to trust. The run's own is added last.
+pub struct Bundle {
+    /// The variables that are to name the file.
+    pub variables: Vec<String>,
+    pub pem: Vec<u8>,
+}
+
 /// A folder of the box's own that lasts between runs: its home, or an agent's state.
 pub struct Private {
     /// Where it is kept.
@@ -70,8 +86,8 @@ pub struct Private {
     /// The host's folder that it stands in for, unless that would have to be created in a granted folder.
     pub replaces: Option<PathBuf>,
     /// The variable that tells programs where it is.
-    pub variable: String,
-    /// Files to put in it unless they are there.
+    pub variable: Option<String>,
+    /// Files to put in it, unless the same content was put there before.
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
 }
 
@@ -85,7 +101,7 @@ pub struct Login {
 /// Where a backend puts what it provides.
 pub struct Places<'a> {
     pub temp: &'a Path,
-    /// The folder with [`GitSetup::files`].
+    /// The folder with [`Policy::generated`].
     pub generated: &'a Path,
     /// A URL.
     pub proxy: &'a str,
@@ -106,6 +122,19 @@ impl Policy {
         }
         env.extend(GitSetup::variables(places.generated));
         env.extend(self.env.clone());
+        for (file, bundle) in self.bundle_files(places.generated) {
+            env.extend(bundle.variables.iter().map(|name| (name.into(), file.clone().into())));
+        }
         env
+    }
+
+    /// The files that a backend is to put in `folder`.
+    pub fn generated(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+        let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
+        self.git.files(folder).into_iter().chain(bundles).collect()
+    }
+
+    fn bundle_files(&self, folder: &Path) -> impl Iterator<Item = (PathBuf, &Bundle)> {
+        self.bundles.iter().enumerate().map(move |(number, bundle)| (folder.join(format!("ca-{number}.pem")), bundle))
     }
 }

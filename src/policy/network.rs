@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::address::{Reach, reach};
-use super::{Host, HostPattern, Origin, Target};
+use super::{Credential, Host, HostPattern, Origin, PushGuard, RequestRule, Target};
 
 #[derive(Clone, Default)]
 pub struct Network {
@@ -19,6 +19,21 @@ pub struct Network {
     /// Whether wildcards open private addresses too.
     pub private: bool,
     pub ceilings: Vec<HostCeiling>,
+    pub credentials: Vec<Credential>,
+    pub rules: Vec<RequestRule>,
+    pub push: Option<PushGuard>,
+    /// The box's ports that answer on the host's loopback.
+    pub publish: BTreeSet<u16>,
+    pub upstream: Upstream,
+}
+
+/// The company's proxy: URLs, and the hosts that go past it in the form of `NO_PROXY`.
+#[derive(Clone, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Upstream {
+    pub http: Option<String>,
+    pub https: Option<String>,
+    pub no_proxy: Option<String>,
 }
 
 /// The only hosts that may be allowed.
@@ -32,6 +47,8 @@ pub struct HostCeiling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permit {
     by_exact_name: bool,
+    /// The rule's place in `allow`.
+    pub rule: usize,
 }
 
 /// Why a target was refused, worded to follow its name.
@@ -55,8 +72,9 @@ impl Network {
     pub fn check(&self, target: &Target) -> Result<Permit, Refusal> {
         self.check_blocks(&target.host, Some(target.port))?;
         self.check_ceilings(target)?;
-        let exact = self.allowing(target).map(|rule| rule.exact().is_some()).max();
-        exact.map(|by_exact_name| Permit { by_exact_name }).ok_or_else(|| Refusal::Unlisted(target.rule()))
+        let opening = self.allow.iter().enumerate().filter(|(_, rule)| rule.opens(target));
+        let best = opening.map(|(place, rule)| (rule.exact().is_some(), place)).max();
+        best.map(|(by_exact_name, rule)| Permit { by_exact_name, rule }).ok_or_else(|| Refusal::Unlisted(target.rule()))
     }
 
     /// Checks an address that `target` resolved to. `own` holds this machine's addresses.
@@ -77,6 +95,19 @@ impl Network {
             }
             Reach::Private | Reach::Public => Ok(()),
         }
+    }
+
+    /// Whether the proxy must read some connection's requests, for which it needs a CA.
+    pub fn reads_any(&self) -> bool {
+        !self.credentials.is_empty() || !self.rules.is_empty() || self.push.is_some()
+    }
+
+    pub fn reads(&self, target: &Target) -> bool {
+        self.push.is_some() || self.has_rules_for(target) || self.credentials.iter().any(|secret| secret.is_for(target))
+    }
+
+    pub fn has_rules_for(&self, target: &Target) -> bool {
+        self.rules.iter().any(|rule| rule.governs(target))
     }
 
     /// The ports on which `host` is allowed.
@@ -119,7 +150,7 @@ impl Network {
         if let Some((range, origin)) = self.block_ranges.iter().find(|(range, _)| holds(range)) {
             return Err(Refusal::BlockedIn { origin: *origin, rule: range.to_string(), reason: None });
         }
-        match self.block.iter().find(|(rule, _)| rule.matches(host) && (rule.port.is_none() || rule.port == port)) {
+        match self.block.iter().find(|(rule, _)| rule.closes(host, port)) {
             None => Ok(()),
             Some((rule, Origin::FLAG)) => Err(Refusal::Blocked(rule.clone())),
             Some((rule, origin)) => {

@@ -3,10 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::gate::Gate;
+use super::gate::{Gate, Purpose};
 use super::{Slots, accept, adopt, tunnel};
 use crate::backend::Doors;
 use crate::policy::{Host, Target};
@@ -15,7 +15,7 @@ use crate::policy::{Host, Target};
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
 
 pub struct Directory {
-    doors: Doors,
+    doors: Arc<Doors>,
     pub gate: Arc<Gate>,
     slots: Slots,
     addresses: HashMap<Host, Ipv4Addr>,
@@ -25,7 +25,7 @@ pub struct Directory {
 
 impl Directory {
     /// It opens at most `most` listeners.
-    pub fn new(doors: Doors, gate: Arc<Gate>, slots: Slots, most: usize) -> Self {
+    pub fn new(doors: Arc<Doors>, gate: Arc<Gate>, slots: Slots, most: usize) -> Self {
         Self { doors, gate, slots, addresses: HashMap::new(), listening: HashSet::new(), most }
     }
 
@@ -68,9 +68,33 @@ pub fn serve(listener: tokio::net::TcpListener, target: Target, gate: Arc<Gate>,
     tokio::spawn(accept(listener, slots, move |client, slot| {
         let (gate, target) = (gate.clone(), target.clone());
         async move {
-            if let Ok(server) = gate.connect(&target).await {
-                tunnel::relay(client, server, &target, &gate, &slot).await;
+            if let Ok(server) = gate.connect(&target, Purpose::Tunnel).await {
+                tunnel::serve(client, server, target, gate, slot).await;
             }
         }
     }));
+}
+
+/// The other way: relays each connection to the host's `listener` to the same port in the box.
+pub fn publish(listener: tokio::net::TcpListener, doors: Arc<Doors>, slots: Slots) -> io::Result<()> {
+    let port = listener.local_addr()?.port();
+    tokio::spawn(accept(listener, slots, move |mut client, slot| {
+        let doors = doors.clone();
+        async move {
+            slot.has_sent_all();
+            // A server that listens on `localhost` may have taken either.
+            for address in [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()] {
+                let socket = doors.socket(address.is_ipv6()).map(std::net::TcpStream::from);
+                let Ok(socket) = socket.and_then(|socket| socket.set_nonblocking(true).map(|()| socket)) else {
+                    continue;
+                };
+                if let Ok(mut server) = tokio::net::TcpSocket::from_std_stream(socket).connect(address).await {
+                    let _ = server.set_nodelay(true);
+                    let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+                    return;
+                }
+            }
+        }
+    }));
+    Ok(())
 }

@@ -1,11 +1,22 @@
 //! The box's only way out. It runs on one thread of the launcher; if that ends, the box has no network.
 
+mod authority;
+mod dial;
 mod doors;
+mod exchange;
 mod gate;
 mod http;
+mod link;
+mod message;
+mod opened;
+mod opening;
+mod push;
 mod resolver;
+mod secrets;
 mod slots;
+mod socks;
 mod tunnel;
+mod upstream;
 
 use std::io;
 use std::sync::Arc;
@@ -13,55 +24,62 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::oneshot;
 
+pub use self::authority::Authority;
 use self::doors::Directory;
-use self::gate::Gate;
-pub use self::gate::Traffic;
+pub use self::gate::{Gate, Traffic};
 use self::slots::{Slot, Slots};
+pub use self::upstream::Company;
 use crate::backend::Sockets;
-use crate::policy::{Host, Network, Target};
-use crate::report::{Level, Reporter};
+use crate::policy::{Host, Target};
 
 /// How long the last bytes of a box that has ended may take to go out.
 const LAST_BYTES: Duration = Duration::from_secs(1);
+/// How long a client may take to say what it wants.
+const STALL_TIME: Duration = Duration::from_secs(10);
+
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 pub struct Proxy {
     end: oneshot::Sender<()>,
-    thread: JoinHandle<Traffic>,
+    thread: JoinHandle<()>,
 }
 
 impl Proxy {
-    pub fn start(sockets: Sockets, network: Network, reporter: Arc<Reporter>) -> io::Result<Self> {
+    /// `published` are the host's listeners that lead into the box.
+    pub fn start(sockets: Sockets, published: Vec<std::net::TcpListener>, gate: Arc<Gate>) -> io::Result<Self> {
         let (end, ended) = oneshot::channel();
         let run = move || {
-            let gate = Arc::new(Gate::new(network, reporter.clone()));
             let served = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-                let served = runtime.block_on(serve(sockets, gate.clone(), ended));
+                let served = runtime.block_on(serve(sockets, published, gate.clone(), ended));
                 // A name may still be being resolved.
                 runtime.shutdown_background();
                 served
             });
-            if let Err(cause) = served {
-                reporter.say(
-                    Level::Warning,
-                    format_args!("the proxy failed ({cause}), so the box has no network; run the command again"),
-                );
-            }
-            gate.traffic()
+            served.unwrap_or_else(|cause| {
+                gate.warn(format_args!("the proxy failed ({cause}), so the box has no network; run the command again"))
+            });
         };
         Ok(Self { end, thread: std::thread::Builder::new().name("proxy".into()).spawn(run)? })
     }
 
     /// A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
-    pub fn finish(self) -> Traffic {
+    pub fn finish(self) {
         drop(self.end);
-        self.thread.join().unwrap_or_default()
+        let _ = self.thread.join();
     }
 }
 
-async fn serve(sockets: Sockets, gate: Arc<Gate>, ended: oneshot::Receiver<()>) -> io::Result<()> {
+async fn serve(
+    sockets: Sockets,
+    published: Vec<std::net::TcpListener>,
+    gate: Arc<Gate>,
+    ended: oneshot::Receiver<()>,
+) -> io::Result<()> {
     // The guards need descriptors too, so the box's connections, at two each, and its doors get only a part.
     let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
     let slots = Slots::new(open_files / 4);
@@ -71,17 +89,30 @@ async fn serve(sockets: Sockets, gate: Arc<Gate>, ended: oneshot::Receiver<()>) 
         doors::serve(adopt(listener)?, target, gate.clone(), slots.clone());
     }
     if let Some((resolver, doors)) = sockets.inside {
+        let doors = Arc::new(doors);
+        published
+            .into_iter()
+            .try_for_each(|listener| doors::publish(adopt(listener)?, doors.clone(), slots.clone()))?;
         resolver.set_nonblocking(true)?;
         let directory = Directory::new(doors, gate.clone(), slots.clone(), open_files / 8);
         tokio::spawn(resolver::serve(UdpSocket::from_std(resolver)?, directory));
     }
     let password = sockets.credentials.as_deref().map(http::Password::new);
     tokio::spawn(accept(adopt(sockets.proxy)?, slots.clone(), move |client, slot| {
-        http::serve(client, gate.clone(), password, slot)
+        front(client, gate.clone(), password, slot)
     }));
     let _ = ended.await;
     let _ = tokio::time::timeout(LAST_BYTES, slots.drained()).await;
     Ok(())
+}
+
+async fn front(client: TcpStream, gate: Arc<Gate>, password: Option<http::Password>, slot: Slot) {
+    let mut first = [0];
+    match tokio::time::timeout(STALL_TIME, client.peek(&mut first)).await {
+        Ok(Ok(1)) if first[0] == socks::FIRST_BYTE => drop(socks::serve(client, gate, password, slot).await),
+        Ok(Ok(1)) => http::serve(client, gate, password, slot).await,
+        _ => {}
+    }
 }
 
 fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {

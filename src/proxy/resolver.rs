@@ -44,19 +44,19 @@ fn reply(query: &[u8], directory: &mut Directory) -> Option<Vec<u8>> {
 /// `None` for an allowed name that is asked for anything but an IPv4 address.
 fn look_up(question: &Question<'_>, directory: &mut Directory) -> Result<Option<Ipv4Addr>, RCODE> {
     let name = question.qname.as_bytes().collect::<Vec<_>>().join(&b'.');
-    let Ok(Ok(host @ Host::Name(name_text))) = &str::from_utf8(&name).map(str::parse) else {
+    let Ok(Ok(host @ Host::Name(_))) = &str::from_utf8(&name).map(str::parse) else {
         return Err(RCODE::NameError);
     };
     let wants_v4 = question.qtype == QTYPE::TYPE(TYPE::A);
-    if name_text.rsplit('.').next() == Some("localhost") {
+    if host.is_loopback() {
         return Ok(wants_v4.then_some(Ipv4Addr::LOCALHOST));
     }
-    match directory.gate.network.ports(host) {
+    match directory.gate.network().ports(host) {
         Ok(ports) if wants_v4 => directory.address_of(host, ports).map(Some).ok_or(RCODE::ServerFailure),
         Ok(_) => Ok(None),
         Err(refusal) => {
             if wants_v4 || question.qtype == QTYPE::TYPE(TYPE::AAAA) {
-                directory.gate.tell(format_args!("refused {host}{refusal}"));
+                directory.gate.refuse(host, None, refusal);
             }
             Err(RCODE::NameError)
         }

@@ -1,135 +1,62 @@
-//! Relays bytes both ways, once any TLS hello has been seen to name the tunnel's host.
+//! One tunnel, from whichever front end. Its bytes are relayed, unless its requests must be read.
 
-use std::io;
+use std::io::{self, Cursor};
+use std::sync::Arc;
 
-use rustls::server::Acceptor;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::Slot;
 use super::gate::Gate;
-use crate::policy::{Host, Target};
+use super::link::Link;
+use super::opening::{Opening, mismatch, read_opening};
+use super::{Slot, Stream, opened};
+use crate::policy::{Target, WEB_PORTS};
 
 const BUFFER: usize = 64 << 10;
 
-/// What a client's first bytes are.
-#[derive(Debug, PartialEq, Eq)]
-enum Opening {
-    NotTls,
-    /// With the name that it asks for, if any.
-    Hello(Option<Host>),
-    Malformed,
-}
-
 /// Each direction ends by itself, so a client may finish sending and go on reading.
-pub async fn relay(
-    client: impl AsyncRead + AsyncWrite,
-    mut server: TcpStream,
-    target: &Target,
-    gate: &Gate,
-    slot: &Slot,
-) {
+pub async fn serve(client: impl Stream, server: Link, target: Target, gate: Arc<Gate>, slot: Slot) {
     let (mut from_client, mut to_client) = tokio::io::split(client);
-    let (from_server, mut to_server) = server.split();
-    let upward = async {
-        let mut first = Vec::new();
-        let opening = read_opening(&mut from_client, &mut first).await?;
-        if let Some(problem) = mismatch(&opening, &target.host) {
-            gate.tell(format_args!(
-                "refused {target}: its TLS hello {problem}; connect to the host that you mean by its own name"
-            ));
-            return Err(io::ErrorKind::PermissionDenied.into());
+    let (from_server, mut to_server) = tokio::io::split(server);
+    let mut from_server = BufReader::with_capacity(BUFFER, from_server);
+    let network = gate.network();
+    let mut first = Vec::new();
+    let opening = {
+        let mut opening = std::pin::pin!(read_opening(&mut from_client, &mut first));
+        tokio::select! {
+            biased;
+            opening = &mut opening => opening,
+            // In ssh and other protocols, the server speaks first. What is not yet written stays in the buffer.
+            _ = copy(&mut from_server, &mut to_client) => opening.await,
         }
+    };
+    let Ok(opening) = opening else { return };
+    if let Some(problem) = mismatch(&opening, &target.host) {
+        let why = format_args!(": its TLS hello {problem}; connect to the host that you mean by its own name");
+        return gate.refuse(&target.host, Some(target.port), why);
+    }
+    let is_tls = opening != Opening::NotTls;
+    // On other ports, the push guard lets by what is plainly another protocol.
+    let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
+    let from_client = Cursor::new(first).chain(from_client);
+    if (is_tls && network.reads(&target)) || network.has_rules_for(&target) || may_push {
+        let (client, server) = (tokio::io::join(from_client, to_client), from_server.into_inner().unsplit(to_server));
+        return opened::serve(client, server, is_tls, target, gate, slot).await;
+    }
+    let upward = async {
         // If the server stops reading, what it has said must still arrive.
-        let _ = copy(first.as_slice().chain(from_client), &mut to_server).await;
+        let _ = copy(&mut BufReader::with_capacity(BUFFER, from_client), &mut to_server).await;
         slot.has_sent_all();
         io::Result::Ok(())
     };
-    // Not held up by the check: in ssh and other protocols, the server speaks first.
-    let _ = tokio::try_join!(upward, copy(from_server, &mut to_client));
+    let _ = tokio::try_join!(upward, copy(&mut from_server, &mut to_client));
 }
 
-async fn copy(from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let copied = tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from), to).await;
+fn may_be_http(first: &[u8]) -> bool {
+    !first.starts_with(b"SSH-")
+        && first.first().is_some_and(|byte| byte.is_ascii_alphabetic() || byte.is_ascii_whitespace())
+}
+
+async fn copy(from: &mut (impl AsyncBufRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    let copied = tokio::io::copy_buf(from, to).await;
     copied.and(to.shutdown().await)
-}
-
-fn mismatch(opening: &Opening, host: &Host) -> Option<String> {
-    match (opening, host) {
-        (Opening::NotTls, _) | (Opening::Hello(None), Host::Address(_)) => None,
-        (Opening::Hello(Some(named)), _) => (named != host).then(|| format!("names {named}")),
-        (Opening::Hello(None), Host::Name(_)) => Some("names no host".into()),
-        (Opening::Malformed, _) => Some("is malformed".into()),
-    }
-}
-
-/// Reads into `seen` until it knows. rustls bounds the hello's size.
-async fn read_opening(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> io::Result<Opening> {
-    let mut acceptor = Acceptor::default();
-    let mut given = 0;
-    loop {
-        seen.reserve(4096);
-        let ended = client.read_buf(seen).await? == 0;
-        match seen.as_slice() {
-            // Any kind of TLS record: some servers skip an alert that comes before the hello.
-            [20..=24] if !ended => continue,
-            [20..=24, 3, ..] if ended || seen.len() > 2 * BUFFER => return Ok(Opening::Malformed),
-            [20..=24, 3, ..] => {}
-            _ => return Ok(Opening::NotTls),
-        }
-        while given < seen.len() {
-            let Ok(taken @ 1..) = acceptor.read_tls(&mut &seen[given..]) else { return Ok(Opening::Malformed) };
-            given += taken;
-            match acceptor.accept() {
-                Ok(None) => {}
-                Ok(Some(accepted)) => {
-                    let name = accepted.client_hello().server_name().map(str::parse).transpose();
-                    return Ok(name.map_or(Opening::Malformed, Opening::Hello));
-                }
-                Err(_) => return Ok(Opening::Malformed),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn sized(width: usize, body: &[u8]) -> Vec<u8> {
-        [&body.len().to_be_bytes()[size_of::<usize>() - width..], body].concat()
-    }
-
-    /// A TLS 1.2 hello, in records of at most `record` bytes.
-    fn hello(name: &str, record: usize) -> Vec<u8> {
-        let server_name =
-            [&[0, 0][..], &sized(2, &sized(2, &[&[0][..], &sized(2, name.as_bytes())].concat()))].concat();
-        let extensions = [server_name.as_slice(), &[0, 13, 0, 4, 0, 2, 4, 3]].concat();
-        let body = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0xc0, 0x2b, 1, 0], &sized(2, &extensions)].concat();
-        let message = [&[1][..], &sized(3, &body)].concat();
-        message.chunks(record).flat_map(|part| [&[22, 3, 1][..], &sized(2, part)].concat()).collect()
-    }
-
-    async fn opening(bytes: &[u8]) -> Opening {
-        let (mut writer, mut reader) = tokio::io::duplex(1);
-        let bytes = bytes.to_vec();
-        tokio::spawn(async move { writer.write_all(&bytes).await });
-        read_opening(&mut reader, &mut Vec::new()).await.unwrap()
-    }
-
-    #[tokio::test]
-    async fn a_hello_is_read_however_it_is_cut_up() {
-        for record in [1000, 7] {
-            assert_eq!(opening(&hello("A.test", record)).await, Opening::Hello(Some(Host::Name("a.test".into()))));
-        }
-    }
-
-    #[tokio::test]
-    async fn what_only_starts_like_tls_is_malformed() {
-        let whole = hello("a.test", 1000);
-        assert_eq!(opening(&whole[..30]).await, Opening::Malformed);
-        assert_eq!(opening(&[&[21, 3, 3, 0, 2, 1, 90][..], &whole].concat()).await, Opening::Malformed);
-        assert_eq!(opening(b"SSH-2.0-x\r\n").await, Opening::NotTls);
-        assert_eq!(opening(b"").await, Opening::NotTls);
-    }
 }

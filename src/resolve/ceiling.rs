@@ -1,6 +1,6 @@
 //! Holds the paths and the command to what each `[ceiling]`, and the managed file, permit.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
@@ -39,10 +39,19 @@ pub fn apply(draft: &mut Draft<'_>, request: &Request, command: &[OsString]) -> 
     }
 
     let Some(ceiling) = draft.config.yolo_forbidden_by() else { return Ok(()) };
-    let is_given = |flags: &[String]| {
-        !flags.is_empty() && command.windows(flags.len()).any(|words| words.iter().eq(flags.iter().map(String::as_str)))
+    let mut words = command.iter().flat_map(|word| word.to_str().unwrap_or_default().split([' ', '=']));
+    let is_yolo = |word: &&str| {
+        draft
+            .config
+            .agents()
+            .flat_map(|agent| agent.yolo.first().into_iter().chain(&agent.yolo_aliases))
+            .any(|flag| flag == word)
     };
-    let given = draft.config.agents().find(|agent| is_given(&agent.yolo)).map(|agent| agent.yolo.join(" "));
+    let variables = super::variables(draft.config, machine);
+    let mut settings = draft.config.agents().flat_map(|agent| &agent.yolo_env);
+    let set = settings
+        .find(|(name, value)| variables.get(OsStr::new(name.as_str())).is_some_and(|set| set.value == value.as_str()));
+    let given = words.find(is_yolo).or(set.map(|(name, _)| name.as_str())).map(String::from);
     request.yolo.then(|| "--yolo".into()).or(given).map_or(Ok(()), |flag| Err(Error::NoYolo { ceiling, flag }))
 }
 

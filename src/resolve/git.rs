@@ -1,12 +1,13 @@
 //! The user's git configuration, and the settings that the box lays over it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
 use crate::disk;
 use crate::git::{Config, Indexes, Repository};
-use crate::policy::{GitMasks, GitSetup, Origin, Tier, Tracked};
+use crate::policy::{GitMasks, GitSetup, Host, Network, Origin, Tier, Tracked};
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
@@ -76,6 +77,29 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSet
         draft.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
     });
     GitSetup { settings, masks: masks(draft, indexes), excludes, attributes }
+}
+
+/// ssh knows no proxy variables, so git's is given this binary as its way out.
+pub fn ssh_through_proxy(
+    draft: &mut Draft<'_>,
+    user: &UserGit,
+    network: &Network,
+    env: &mut BTreeMap<OsString, OsString>,
+) -> Option<(String, String)> {
+    network.allow.iter().find(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback))?;
+    let binary = disk::resolve(&std::env::current_exe().ok()?).real;
+    draft.show(&binary, Origin::Git);
+    env.insert("RALPH_BOX_BINARY".into(), binary.into());
+    let own = draft
+        .repository
+        .as_ref()
+        .map(|repository| Config::read(&repository.common_dir.join("config")))
+        .unwrap_or_default();
+    let ssh = own
+        .last("core.sshcommand")
+        .or(user.config.last("core.sshcommand"))
+        .map_or("ssh".into(), |ssh| ssh.to_string_lossy());
+    Some(("core.sshCommand".into(), format!(r#"{ssh} -o 'ProxyCommand="$RALPH_BOX_BINARY" --connect %h %p'"#)))
 }
 
 fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> Vec<GitMasks> {

@@ -8,16 +8,20 @@ mod git;
 mod globs;
 mod guards;
 mod machine;
+mod network;
+mod outside;
 mod registry_settings;
 mod rules;
 mod secrets;
+mod services;
 mod toolchains;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use environment::{Variable, variables};
+pub use environment::variables;
 pub use machine::Machine;
+pub use network::Unfetched;
 
 use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
@@ -58,6 +62,16 @@ pub enum Error {
         "an earlier run ended before its last sweep, and the host would run these: {0}; review or remove them, then run: ralph-box trust"
     )]
     Unswept(String),
+    #[error("{}the secret {name}: {problem}", crate::config::place(*origin))]
+    Credential { name: String, origin: Origin, problem: String },
+    #[error("{name} is not a URL that ralph-box can use; write it like {like}, or unset it")]
+    Url { name: String, like: &'static str },
+    #[error("port {0} is both the host's and published; give one of the two another number")]
+    BothWays(u16),
+    #[error("`{0}` is to run outside the box, but there is no such program; install it, or correct its name")]
+    NoProgram(String),
+    #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
+    BoxsProgram { command: String, path: String },
     #[error(transparent)]
     Guard(#[from] guard::Error),
     #[error(transparent)]
@@ -70,6 +84,10 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub yolo: bool,
     pub trace: bool,
+    /// Grants of ralph-box's own, by paths that lead through no link.
+    pub own: Vec<(PathBuf, Tier)>,
+    /// Whether to start the configuration's services first.
+    pub with_services: bool,
 }
 
 pub struct Resolution {
@@ -83,6 +101,9 @@ pub struct Resolution {
     pub crashes: Vec<Crash>,
     /// The dangerous guarded files that those may have left.
     pub unswept: Vec<PathBuf>,
+    pub unfetched: Vec<Unfetched>,
+    /// The files and folders of the certificate authorities that the proxy trusts.
+    pub authorities: Vec<PathBuf>,
 }
 
 /// Each step takes the rules before it into account, so the user's come first.
@@ -100,36 +121,31 @@ pub fn resolve(
     if services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
         draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
     }
+    request.own.iter().for_each(|(path, tier)| draft.files.add(path.clone(), *tier, Origin::BuiltIn("step")));
     let command = agents::add(&mut draft, request)?;
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);
     registry_settings::add(&mut draft)?;
     ceiling::apply(&mut draft, request, &command)?;
 
+    let command = if request.with_services { services::wrap(&mut draft, command)? } else { command };
+
     let mut indexes = Indexes::default();
     let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, state.crashes()?)?;
     let hidden = secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
-    let git = git::setup(&draft, &user_git, &mut indexes);
+    let mut env = environment::of_box(&mut draft);
+    let (network, unfetched) = network::add(&mut draft, &mut env)?;
+    let (bundles, authorities) =
+        if network.reads_any() { network::authorities(&draft, &env) } else { Default::default() };
+    let mut git = git::setup(&draft, &user_git, &mut indexes);
+    git.settings.extend(git::ssh_through_proxy(&mut draft, &user_git, &network, &mut env));
     survey.guards.existing.extend(draft.existing_restrictions());
 
-    let network = config.network();
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && draft.is_box_made(file));
     let new_in_ledger =
         Ledger { hidden, writable: draft.writable_projects(), policies: policies.cloned().collect() }.without(&ledger);
-    let mut warnings = draft.take_warnings();
-    let by_name = network.allow.iter().filter(|rule| rule.exact().is_some_and(|host| host.to_string() == "localhost"));
-    warnings.extend(by_name.filter(|_| network.loopback().is_empty()).map(|rule| {
-        let by_address = rule.to_string().replace("localhost", "127.0.0.1");
-        format!(
-            "--allow {rule} opens nothing, since no name may lead to this machine; to reach it: --allow {by_address}"
-        )
-    }));
-    let Draft { files, private, logins, project, mut env, .. } = draft;
-    for (name, Variable { value, origin, .. }) in variables(config, machine) {
-        if origin.is_user() || !env.contains_key(&name) {
-            env.insert(name, value);
-        }
-    }
+    let warnings = draft.take_warnings();
+    let Draft { files, private, logins, project, .. } = draft;
     let policy = Policy {
         command,
         folder: machine.folder.clone(),
@@ -137,6 +153,7 @@ pub fn resolve(
         guards: survey.guards,
         network,
         git,
+        bundles,
         env,
         private,
         logins,
@@ -144,5 +161,14 @@ pub fn resolve(
         limits: config.limits(),
         trace: request.trace,
     };
-    Ok(Resolution { policy, project, warnings, new_in_ledger, crashes: survey.crashes, unswept: survey.unswept })
+    Ok(Resolution {
+        policy,
+        project,
+        warnings,
+        new_in_ledger,
+        crashes: survey.crashes,
+        unswept: survey.unswept,
+        unfetched,
+        authorities,
+    })
 }

@@ -173,7 +173,12 @@ fn add_private(draft: &mut Draft<'_>) {
     if !draft.files.readable(&home.real) {
         draft.files.add(home.real.clone(), Tier::Denied, Origin::Private);
         let stored = draft.project.home();
-        draft.private.push(Private { stored, replaces: Some(home.real), variable: "HOME".into(), seeds: Vec::new() });
+        draft.private.push(Private {
+            stored,
+            replaces: Some(home.real),
+            variable: Some("HOME".into()),
+            seeds: Vec::new(),
+        });
     }
     for folder in KERNEL_FOLDERS.into_iter().chain(TEMP_FOLDERS).map(Path::new) {
         if draft.files.rule_on(folder).is_none() {

@@ -1,7 +1,10 @@
 //! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
 
 mod ledger;
+pub mod live;
+pub mod log;
 mod login;
+mod places;
 mod project;
 pub mod registries;
 mod runs;

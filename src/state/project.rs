@@ -12,8 +12,8 @@ use crate::disk::{self, FileType};
 use crate::policy::Private;
 
 pub struct Project {
-    state: State,
-    folder: PathBuf,
+    pub(super) state: State,
+    pub(super) folder: PathBuf,
 }
 
 /// What runs have put in the private folders to show granted paths there.

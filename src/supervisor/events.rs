@@ -9,9 +9,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::parent::Parent;
 use super::sentry::Sentry;
 use super::terminal::Relay;
-use super::{Error, failed};
+use super::{Error, Record, failed};
 use crate::backend::{Ending, Event, Excess, Look, Request, Running};
+use crate::proxy::Gate;
 use crate::report::{Level, Reporter};
+use crate::state::live::{Ask, Reply};
 use crate::sys::{self, Caught, Signals};
 
 /// How long a command that is out of time has to end by itself.
@@ -24,6 +26,8 @@ pub struct Supervisor<'a> {
     pub relay: Option<&'a Relay>,
     pub reporter: &'a Reporter,
     pub deadline: Option<Instant>,
+    pub record: &'a Record,
+    pub gate: &'a Gate,
     pub seen: &'a mut Seen,
 }
 
@@ -32,7 +36,10 @@ pub struct Supervisor<'a> {
 pub struct Seen {
     pub excess: Option<Excess>,
     pub looks: Vec<Look>,
+    /// Why the launcher ended the box, if not for a limit.
+    pub reason: Option<&'static str>,
     asked_to_stop: bool,
+    asked_to_end: bool,
 }
 
 impl Supervisor<'_> {
@@ -47,6 +54,7 @@ impl Supervisor<'_> {
                 Some(self.signals.as_fd()),
                 self.parent.as_ref().map(Parent::as_fd),
                 sentry.fd(),
+                Some(self.record.desk.as_fd()),
             ];
             let mut fds: Vec<PollFd<'_>> =
                 watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -55,17 +63,20 @@ impl Supervisor<'_> {
                 Err(cause) => return Err(failed("wait for the box")(cause)),
             }
             let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
-            let [has_event, _, orphaned, _] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
+            let [has_event, _, orphaned, _, asked] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
 
             sentry.look().map_err(failed("start the guards"))?;
             while let Some(caught) = self.signals.next() {
                 self.pass_on(&caught);
             }
+            if asked {
+                self.record.desk.serve(|ask| self.answer(ask));
+            }
             if has_event {
                 match self.running.next_event()? {
                     Event::Ended(ending) => return Ok(Some(ending)),
                     Event::Stopped(signal) => self.stop(signal),
-                    Event::Refused(what) => self.reporter.say(Level::Notice, what),
+                    Event::Refused(what) => self.gate.note_refusal(&what),
                     Event::Looked(look) => self.seen.looks.push(look),
                     Event::Exceeded(excess) => self.seen.excess = Some(excess),
                     Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
@@ -76,6 +87,7 @@ impl Supervisor<'_> {
                     Level::Warning,
                     "ended the box, because the parent process has ended; to outlive it: --keep-running",
                 );
+                self.seen.reason = Some("parent");
                 return Ok(None);
             }
         }
@@ -85,14 +97,32 @@ impl Supervisor<'_> {
     fn keep_time(&mut self) -> Option<Duration> {
         let now = Instant::now();
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            if self.seen.excess.is_some() {
-                self.running.request(Request::End);
-            } else {
-                self.running.request(Request::Signal { number: SIGTERM as i32, group: true });
-                (self.seen.excess, self.deadline) = (Some(Excess::Timeout), Some(now + GRACE));
+            self.seen.excess = self.seen.excess.or((!self.seen.asked_to_end).then_some(Excess::Timeout));
+            self.end();
+        }
+        self.deadline.map(|deadline| deadline.saturating_duration_since(now))
+    }
+
+    /// The first time it asks, and the second time it kills.
+    fn end(&mut self) {
+        if std::mem::replace(&mut self.seen.asked_to_end, true) {
+            return self.running.request(Request::End);
+        }
+        self.running.request(Request::Signal { number: SIGTERM as i32, group: true });
+        self.deadline = Some(Instant::now() + GRACE);
+    }
+
+    fn answer(&mut self, ask: Ask) -> Reply {
+        match ask {
+            Ask::Status => self.record.status(self.gate.traffic().refusals),
+            Ask::Allow(text) => self.record.allow(&text, &self.gate.network(), |rule| self.gate.allow(rule)),
+            Ask::Stop => {
+                self.reporter.say(Level::Warning, "ending the box, as `ralph-box stop` asks");
+                self.seen.reason = Some("stop");
+                self.end();
+                Reply::Done
             }
         }
-        self.deadline.map(|deadline| deadline - now)
     }
 
     fn pass_on(&mut self, caught: &Caught) {

@@ -3,12 +3,14 @@
 mod events;
 mod logins;
 mod parent;
+mod record;
 mod screen;
 mod sentry;
 mod terminal;
 mod worker;
 
 use std::io;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,12 +23,13 @@ use serde::{Deserialize, Serialize};
 use self::events::{Seen, Supervisor};
 use self::logins::Logins;
 use self::parent::Parent;
+pub use self::record::{Record, Role};
 use self::sentry::{Sentry, Watch};
 use self::terminal::{Relay, Terminal};
-use crate::backend::{self, Ending, Excess, Launch, Look, Plan, Restraint, Started};
+use crate::backend::{self, Ending, Excess, Kind, Launch, Look, Plan, Restraint, Started};
 use crate::guard::{self, Watcher};
 use crate::policy::{Limits, Policy};
-use crate::proxy::{Proxy, Traffic};
+use crate::proxy::{Authority, Gate, Proxy, Traffic};
 use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::state::{self, Project, State};
 use crate::sys::{self, Signals};
@@ -47,6 +50,8 @@ pub enum Error {
     Setup { step: &'static str, cause: io::Error },
     #[error("ended the box, because a guarded file could not be set aside; review it before you use the project")]
     Unguarded,
+    #[error("cannot publish port {0}: {1}; free it, or choose another")]
+    Publish(u16, io::Error),
 }
 
 fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
@@ -56,7 +61,10 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
 pub struct Run<'a> {
     pub policy: Policy,
     pub plan: &'a dyn Plan,
+    pub kind: Kind,
     pub restraint: Restraint,
+    pub authority: Option<Authority>,
+    pub role: Role<'a>,
     /// Printed once the box is set up, so that a failed start is one line.
     pub warnings: Vec<String>,
     /// It has been watching since the policy was made.
@@ -77,8 +85,26 @@ pub struct Summary {
 }
 
 pub fn run(run: Run<'_>) -> Result<Summary, Error> {
-    let Run { mut policy, plan, restraint, mut warnings, watcher, state, project, level, keep_running } = run;
+    let Run {
+        mut policy,
+        plan,
+        kind,
+        restraint,
+        authority,
+        role,
+        mut warnings,
+        watcher,
+        state,
+        project,
+        level,
+        keep_running,
+    } = run;
     let watcher = Arc::new(watcher);
+    // Without a network of its own, the box listens on the host's loopback itself.
+    let published = policy.network.publish.iter().filter(|_| kind == Kind::Full);
+    let publish =
+        |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Publish(port, cause));
+    let published = published.map(publish).collect::<Result<Vec<_>, _>>()?;
     let stays = keep_running || sys::is_ignored(SIGHUP);
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
     let watch = Watch::begin(&mut policy, plan.outline(), watcher.clone())?;
@@ -86,20 +112,23 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         warnings.push(OUT_OF_WATCHES.into());
     }
     let tenancy = project.enter(&policy.private, &plan.outline().fixtures)?;
-    let record = state.begin_run(&watch.baseline(&policy))?;
-    let saved = watch.snapshot.save(&record.originals()).map_err(Error::Guard);
+    let record = Record::open(&policy, state, project, role)?;
+    let claim = state.begin_run(&watch.baseline(&policy))?;
+    let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);
     let logins = Logins::begin(&policy, state, &watcher);
     let terminal = Terminal::find();
     let (Started { running, pty, sockets }, signals) =
         match saved.and_then(|()| launch(plan, &policy, terminal.as_ref(), &watcher, &restraint)) {
             Ok(launched) => launched,
             Err(error) => {
-                record.close();
+                claim.close();
                 logins.end(&tenancy);
                 return Err(error);
             }
         };
+    warnings.retain(|_| matches!(role, Role::Whole | Role::Named(_) | Role::Step { is_first: true, .. }));
     warnings.iter().for_each(report::print);
+    record.start(&policy, kind, &warnings);
 
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
@@ -108,10 +137,11 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         level,
         relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy),
     ));
-    let (proxy, proxied) =
-        apart(Proxy::start(sockets, policy.network.clone(), reporter.clone()).map(Some), "start the proxy");
+    let gate = Arc::new(Gate::new(policy.network.clone(), authority, reporter.clone(), record.log.clone()));
+    let (proxy, proxied) = apart(Proxy::start(sockets, published, gate.clone()).map(Some), "start the proxy");
     let (limits, mut seen) = (policy.limits, Seen::default());
-    let mut sentry = Sentry::new(policy, watch, logins, running.clone(), reporter.clone());
+    let mut sentry =
+        Sentry::new(policy, watch, logins, running.clone(), reporter.clone(), record.log.clone(), state.clone());
     release_streams();
     let supervisor = Supervisor {
         running: &running,
@@ -120,6 +150,8 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         relay: relay.as_ref(),
         reporter: &reporter,
         deadline: limits.timeout.map(|timeout| Instant::now() + timeout.0),
+        record: &record,
+        gate: &gate,
         seen: &mut seen,
     };
     let ending = relayed.and(proxied).and_then(|()| supervisor.serve(&mut sentry));
@@ -128,15 +160,23 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     }
 
     // Before anything that waits on the terminal: the host's files come first.
-    let swept = sentry.finish(&tenancy).then(|| record.close());
-    let traffic = proxy.map(Proxy::finish).unwrap_or_default();
+    let swept = sentry.finish(&tenancy).then(|| claim.close());
+    proxy.into_iter().for_each(Proxy::finish);
     // Init lingers until `running` is dropped, so that it is the one to close the watcher.
     drop((relay, watcher));
     reporter.finish();
-    let ending = ending?.unwrap_or(Ending::Signalled(SIGHUP as i32));
     let excess = restraint.ran_out_of_memory().then_some(Excess::Memory).or(seen.excess);
-    let ending = excess.map_or(ending, |excess| explain(excess, limits));
-    swept.map(|()| Summary { ending, excess, traffic, looks: seen.looks }).ok_or(Error::Unguarded)
+    let ending = ending.and_then(|ending| {
+        let ending =
+            excess.map_or(ending.unwrap_or(Ending::Signalled(SIGHUP as i32)), |excess| explain(excess, limits));
+        swept.map(|()| ending).ok_or(Error::Unguarded)
+    });
+    record.exit(
+        ending.as_ref().ok().copied(),
+        excess,
+        ending.as_ref().err().map(Error::to_string).as_deref().or(seen.reason),
+    );
+    Ok(Summary { ending: ending?, excess, traffic: gate.traffic(), looks: seen.looks })
 }
 
 fn explain(excess: Excess, limits: Limits) -> Ending {

@@ -9,13 +9,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
+
 use super::logins::Logins;
 use super::worker::{Job, Worker};
 use crate::backend::{Outline, Request, Running};
+use crate::config::{Document, PROJECT_FILE};
+use crate::disk::{self, FileType};
 use crate::guard::{self, Change, Scan, Snapshot, Watcher};
 use crate::policy::{Origin, Policy, Tier};
 use crate::report::{self, Level, Reporter};
-use crate::state::{Baseline, Tenancy};
+use crate::state::log::Log;
+use crate::state::{Baseline, State, Tenancy};
 
 /// How often to look when the kernel can't tell us.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -73,6 +78,22 @@ struct Shared {
     watcher: Arc<Watcher>,
     running: Arc<Running>,
     reporter: Arc<Reporter>,
+    log: Arc<Log>,
+    state: State,
+}
+
+impl Shared {
+    fn record(&self, action: &str, path: &Path, copy: Option<&PathBuf>) {
+        let copy = copy.map(|copy| copy.to_string_lossy());
+        self.log.record("guard", json!({"action": action, "path": path.to_string_lossy(), "copy": copy}));
+    }
+
+    /// Whether `path` is a project's file with the very content that the user has trusted, as after `allow --save`.
+    fn is_trusted(&self, path: &Path) -> bool {
+        let is_plain = |stat: rustix::fs::Stat| disk::type_of(&stat) == FileType::RegularFile && stat.st_nlink == 1;
+        let trusts = |document: Document| self.state.trusts(path, &document.digest()).unwrap_or(false);
+        path.ends_with(PROJECT_FILE) && disk::stat(path).is_ok_and(is_plain) && Document::read(path).is_ok_and(trusts)
+    }
 }
 
 pub struct Sentry {
@@ -87,13 +108,21 @@ pub struct Sentry {
 }
 
 impl Sentry {
-    pub fn new(policy: Policy, watch: Watch, logins: Logins, running: Arc<Running>, reporter: Arc<Reporter>) -> Self {
+    pub fn new(
+        policy: Policy,
+        watch: Watch,
+        logins: Logins,
+        running: Arc<Running>,
+        reporter: Arc<Reporter>,
+        log: Arc<Log>,
+        state: State,
+    ) -> Self {
         let login_files = policy.logins.iter().flat_map(|login| [&login.host, &login.copy]);
 
         let login_names = login_files.filter_map(|path| path.file_name()).map(OsStr::to_owned).collect();
         let telling_names = &Scan::telling_names(&policy.guards) | &names_in(watch.snapshot.paths());
         let existing = policy.guards.existing.clone();
-        let shared = Arc::new(Shared { policy, watcher: watch.watcher.clone(), running, reporter });
+        let shared = Arc::new(Shared { policy, watcher: watch.watcher.clone(), running, reporter, log, state });
         Self {
             covered_names: names_in(watch.covered.iter()),
             telling_names,
@@ -172,6 +201,7 @@ impl Sentry {
         if policy.files.rule_on(&config).is_some_and(|rule| rule.origin == Origin::Guard)
             && self.explained.insert(config.clone())
         {
+            self.shared.record("refused", &config, None);
             let path = report::typed(&config, &policy.folder);
             self.shared.reporter.say(
                 Level::Notice,
@@ -201,10 +231,16 @@ impl Sweeper {
         if is_last {
             scan.look_into_all_submodules();
         }
+        let trusted: Vec<PathBuf> = scan.found.keys().filter(|path| self.shared.is_trusted(path)).cloned().collect();
+        for path in trusted {
+            scan.found.remove(&path);
+            self.watch.snapshot.accept(&path, || self.shared.is_trusted(&path));
+        }
         let mut sweep = guard::sweep(&mut scan, &self.existing);
         // Git and editors remove a file just before they write it anew.
         self.watch.snapshot.put_back(&mut scan, &mut sweep, |path| !is_last && self.missing.contains_key(path));
         for (path, changed) in &sweep.put_back {
+            self.shared.record("put_back", path, changed.as_ref());
             let path = report::typed(path, &policy.folder);
             let copy =
                 changed.as_ref().map(|copy| format!("; the changed copy is {}", report::typed(copy, &policy.folder)));
@@ -217,6 +253,7 @@ impl Sweeper {
             );
         }
         for (old, new) in &sweep.moved {
+            self.shared.record("quarantined", old, Some(new));
             let [old, new] = [old, new].map(|path| report::typed(path, &policy.folder));
             reporter.say(
                 Level::Warning,
@@ -230,7 +267,7 @@ impl Sweeper {
     /// A guarded file that the host has deleted is like one that never was: the box may not bring it back. One that
     /// we are to put back stays on the list.
     fn forget_deleted(&mut self) {
-        let is_gone = |path: &Path| crate::disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS);
+        let is_gone = |path: &Path| disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS);
         let before = std::mem::take(&mut self.missing);
         self.existing.retain(|path| {
             let since = before.get(path).copied().unwrap_or_else(Instant::now);

@@ -18,11 +18,15 @@ mod agents;
 #[cfg(target_os = "linux")]
 mod ceiling;
 #[cfg(target_os = "linux")]
+mod checkpoints;
+#[cfg(target_os = "linux")]
 mod choosing;
 #[cfg(target_os = "linux")]
 mod claude;
 #[cfg(target_os = "linux")]
 mod configuration;
+#[cfg(target_os = "linux")]
+mod credentials;
 #[cfg(target_os = "linux")]
 mod doctor;
 #[cfg(target_os = "linux")]
@@ -42,17 +46,31 @@ mod landlock;
 #[cfg(target_os = "linux")]
 mod limits;
 #[cfg(target_os = "linux")]
+mod load;
+#[cfg(target_os = "linux")]
+mod looping;
+#[cfg(target_os = "linux")]
 mod metadata;
 #[cfg(target_os = "linux")]
 mod network;
 #[cfg(target_os = "linux")]
 mod policy;
 #[cfg(target_os = "linux")]
+mod ports;
+#[cfg(target_os = "linux")]
 mod process;
+#[cfg(target_os = "linux")]
+mod push;
 #[cfg(target_os = "linux")]
 mod quarantine;
 #[cfg(target_os = "linux")]
+mod record;
+#[cfg(target_os = "linux")]
+mod requests;
+#[cfg(target_os = "linux")]
 mod secrets;
+#[cfg(target_os = "linux")]
+mod services;
 #[cfg(target_os = "linux")]
 mod srt;
 #[cfg(target_os = "linux")]
@@ -71,6 +89,14 @@ use portable::main;
 fn main() -> std::process::ExitCode {
     let on_each_backend = [
         agents::TESTS,
+        credentials::TESTS,
+        requests::TESTS,
+        push::TESTS,
+        ports::TESTS,
+        record::TESTS,
+        checkpoints::TESTS,
+        services::TESTS,
+        looping::TESTS,
         claude::TESTS,
         explanations::TESTS,
         limits::TESTS,
@@ -90,6 +116,7 @@ fn main() -> std::process::ExitCode {
     ];
     support::runner::main(&[
         (&["full", "landlock"], &on_each_backend),
+        (&["full"], &[load::TESTS]),
         (&["landlock"], &[landlock::TESTS]),
         (
             &[support::AUTO],

@@ -1,9 +1,10 @@
 //! The box's own files in /etc. The host's name servers and directory services are out of its reach.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::plan::RESOLVER;
-use crate::policy::Policy;
+use crate::disk;
+use crate::policy::{HostPattern, Policy};
 
 pub fn files(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
     let system = rustix::system::uname();
@@ -15,7 +16,19 @@ pub fn files(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ];
     files.extend(passwd(policy).map(|text| ("/etc/passwd", text)));
-    files.into_iter().map(|(path, text)| (path.into(), text.into_bytes())).collect()
+    files.into_iter().map(|(path, text)| (path.into(), text.into_bytes())).chain(ssh_includes(policy)).collect()
+}
+
+/// In a user namespace root's files are nobody's, and ssh stops at an included file of another owner.
+fn ssh_includes(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
+    let folder = Path::new("/etc/ssh/ssh_config.d");
+    let is_needed = policy.network.allow.iter().any(HostPattern::is_beyond_web);
+    let names = is_needed.then(|| disk::list(folder).ok()).flatten().unwrap_or_default();
+    let files = names
+        .into_iter()
+        .map(|(name, _)| disk::resolve(&folder.join(name)).real)
+        .filter(|file| policy.files.readable(file));
+    files.filter_map(|file| Some((file.clone(), disk::read(&file, disk::SMALL_FILE).ok()?))).collect()
 }
 
 /// The host's list with the user added, if the user comes from LDAP or the like.

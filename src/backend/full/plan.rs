@@ -91,7 +91,7 @@ impl FullPlan {
         wanted.extend(policy.files.stand_ins.iter().map(|(at, file)| (at.clone(), Source::StandIn(file.clone()))));
         for (number, private) in policy.private.iter().enumerate() {
             let at = private.replaces.clone().unwrap_or_else(|| generated.join(format!("state-{number}")));
-            env.insert(private.variable.clone().into(), at.clone().into());
+            env.extend(private.variable.clone().map(|name| (name.into(), at.clone().into())));
             wanted.insert(at, Source::Stored(private.stored.clone()));
         }
         // After the rules, which may deny these places on the host but not take the box's own away.
@@ -137,7 +137,7 @@ fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
     sources.extend(policy.files.links.iter().map(|(at, content)| (at.clone(), Source::Link(content.clone()))));
     sources.extend(DEVICES.map(|device| (device.into(), Source::Device)));
     sources.extend(DEVICE_LINKS.map(|(at, content)| (at.into(), Source::Link(content.into()))));
-    let texts = facts.etc.iter().cloned().chain(policy.git.files(GENERATED.as_ref()));
+    let texts = facts.etc.iter().cloned().chain(policy.generated(GENERATED.as_ref()));
     sources.extend(texts.map(|(at, text)| (at, Source::Text(text))));
     sources.extend(facts.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
     sources

@@ -187,7 +187,10 @@ impl Sockets {
         if listeners.iter().any(|inode| !self.table().listeners.contains(inode)) {
             // A program that finds ::1 closed goes on to 127.0.0.1.
             if ip.is_ipv4() {
-                self.report(address, format!("refused {target}, a port of the host's; to allow it: --allow {target}"));
+                self.report(
+                    address,
+                    format!("refused {target}, a port of the host's; to allow it: {}", flag_for(&target)),
+                );
             }
             return Err(Errno::CONNREFUSED);
         }
@@ -225,6 +228,11 @@ impl Sockets {
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn flag_for(target: &Target) -> String {
+    let is_usual = target.host == Host::Address(Ipv4Addr::LOCALHOST.into());
+    if is_usual { format!("--host-port {}", target.port) } else { format!("--allow {target}") }
 }
 
 fn inode_of(caller: &Caller) -> Result<u64, Errno> {

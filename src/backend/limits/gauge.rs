@@ -36,15 +36,22 @@ impl Gauge {
     }
 
     fn excess(&self, scratch: u64) -> Option<Excess> {
-        let all: Vec<_> = processes::in_box().iter().filter_map(|process| Some((process.pid, usage(process.pid)?))).collect();
+        let all: Vec<_> =
+            processes::in_box().iter().filter_map(|process| Some((process.pid, usage(process.pid)?))).collect();
         if self.tasks.is_some_and(|most| all.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
             return Some(Excess::Pids);
         }
         // The quick figure counts a page once for each process that shares it.
         let quick = scratch + all.iter().map(|(_, (bytes, _))| bytes).sum::<u64>();
-        let exact = || scratch + all.iter().filter_map(|&(pid, _)| share(pid).or_else(|| Some(usage(pid)?.0))).sum::<u64>();
+        let exact =
+            || scratch + all.iter().filter_map(|&(pid, _)| share(pid).or_else(|| Some(usage(pid)?.0))).sum::<u64>();
         self.memory.filter(|&most| quick > most && exact() > most).map(|_| Excess::Memory)
     }
+}
+
+/// The bytes that the calling process's descendants use.
+pub fn memory_beneath() -> u64 {
+    processes::in_box().iter().filter_map(|process| share(process.pid).or_else(|| Some(usage(process.pid)?.0))).sum()
 }
 
 /// A process's bytes that no file backs, and its threads.

@@ -12,6 +12,7 @@ use rustix::process::{Resource, Rlimit};
 use self::cgroup::Group;
 pub use self::cgroup::prepare as prepare_limits;
 use self::gauge::Gauge;
+pub use self::gauge::memory_beneath;
 use super::{Error, Kind, failed};
 use crate::policy::Limits;
 

@@ -151,6 +151,7 @@ impl Converter {
         let is_writable = rule.place.starts_with(&self.root) || self.is_under(List::AllowWrite, rule);
         let holds_writable = self.root.starts_with(&rule.place);
         match rule.list {
+            _ if rule.is_glob && globset::Glob::new(&rule.spelling).is_err() => Err("a malformed glob"),
             List::DenyRead => Ok(List::DenyRead),
             List::DenyWrite if !is_writable && !holds_writable => Err("not writable anyway"),
             List::DenyWrite if self.is_secret(rule) || self.is_under(List::DenyRead, rule) => Ok(List::DenyRead),

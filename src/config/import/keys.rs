@@ -17,7 +17,7 @@ struct Table {
 
 const NONE: Table = Table { name: "", implemented: "", idle: "", loosening: "", lacking: "" };
 
-const TABLES: [Table; 7] = [
+const TABLES: [Table; 9] = [
     Table {
         name: "",
         implemented: "network filesystem credentials git enableWeakerNetworkIsolation mandatoryDenySearchDepth",
@@ -34,23 +34,37 @@ const TABLES: [Table; 7] = [
     },
     Table {
         name: "network",
-        implemented: "allowedDomains deniedDomains deniedDomainReasons deniedResolvedAddresses allowUnixSockets",
+        implemented: "allowedDomains deniedDomains deniedDomainReasons deniedResolvedAddresses allowUnixSockets \
+            parentProxy tlsTerminate",
         idle: "default strictAllowlist allowLocalBinding allowLocalPorts allowMachLookup allowPlaintextHeaderSet \
             ambiguousRequestTarget",
         loosening: "allowAllUnixSockets",
-        lacking: "parentProxy allowRead allowWrite askRead askWrite denyRead denyWrite httpProxyPort socksProxyPort \
-            mitmProxy tlsTerminate stripResponseHeaders refuseOpaqueTunnels requireHostMatch filterRequest \
+        lacking: "allowRead allowWrite askRead askWrite denyRead denyWrite httpProxyPort socksProxyPort \
+            mitmProxy stripResponseHeaders refuseOpaqueTunnels requireHostMatch filterRequest \
             ruleCallbacks",
     },
     Table {
         name: "credentials",
         implemented: "files envVars",
-        idle: "allowPlaintextInject",
+        loosening: "allowPlaintextInject",
         lacking: "awsPairs sigv4",
         ..NONE
     },
     Table { name: "credentials.files", implemented: "path mode", idle: MASKING, ..NONE },
-    Table { name: "credentials.envVars", implemented: "name mode", idle: MASKING, ..NONE },
+    Table {
+        name: "credentials.envVars",
+        implemented: "name mode injectHosts",
+        idle: "onExtractNoMatch maskDuplicates",
+        lacking: "extract decode maskClaims",
+        ..NONE
+    },
+    Table { name: "network.parentProxy", implemented: "http https noProxy", ..NONE },
+    Table {
+        name: "network.tlsTerminate",
+        idle: "maxTunnels handshakeTimeoutMs",
+        lacking: "caCertPath caKeyPath excludeDomains extraCaCertPaths",
+        ..NONE
+    },
     Table { name: "git", implemented: "safeDirectories", ..NONE },
 ];
 

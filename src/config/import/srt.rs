@@ -9,9 +9,9 @@ use super::entries::{self, PathEntry};
 use super::json::{File, Node};
 use super::keys;
 use super::paths::{Paths, Place};
-use crate::config::schema::Settings;
+use crate::config::schema::{SecretSource, Settings};
 use crate::config::{Config, Document, Error, Layer, built_in, source};
-use crate::policy::{Origin, Service, Tier};
+use crate::policy::{Origin, Service, Tier, Upstream};
 
 const DEFAULTS: &str = include_str!("../../../policies/srt.toml");
 /// How deep the walk for guarded files goes.
@@ -36,6 +36,7 @@ pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<E
     let mut defaults = Document::new("srt".as_ref(), DEFAULTS.into()).layer()?;
     if let Some((_, default)) = built_in("default")? {
         defaults.project.skip = default.project.skip;
+        defaults.authorities = default.authorities;
         defaults.repository.inert = default.repository.inert;
     }
     let mut reader = Reader { locator, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
@@ -110,6 +111,11 @@ impl Reader<'_> {
                 .block_ranges
                 .push(range.map_err(|_| entry.fault("must be an address or a range, like 10.0.0.0/8"))?);
         }
+        if let Some(parent) = table.get("parentProxy") {
+            let text = |key| parent.get(key).map(|value| value.text().map(String::from)).transpose();
+            network.upstream =
+                Some(Upstream { http: text("http")?, https: text("https")?, no_proxy: text("noProxy")? });
+        }
         let sockets = self.places(&optional(table, "allowUnixSockets")?, Tier::ReadOnly, false)?;
         let is_socket = |place: &Place| crate::disk::kind(place.real()) == Some(crate::disk::FileType::Socket);
         self.paths.allow_read.extend(sockets.into_iter().filter(is_socket));
@@ -139,7 +145,7 @@ impl Reader<'_> {
             let mode = entry.require("mode")?;
             match mode.text()? {
                 "deny" => Ok(()),
-                "mask" => Err(mode.fault("is \"mask\", which ralph-box can't enforce; make it \"deny\"")),
+                "mask" => Err(mode.fault("is \"mask\", which ralph-box can't do for a file; make it \"deny\"")),
                 _ => Err(mode.fault("must be \"deny\" or \"mask\"")),
             }
         };
@@ -148,8 +154,29 @@ impl Reader<'_> {
         let hidden = self.places(&files, Tier::Denied, true)?;
         self.paths.deny_read.extend(hidden);
         for variable in optional(table, "envVars")? {
-            check_mode(&variable)?;
-            self.layer.env.deny.push(variable.require("name")?.text()?.to_owned().into());
+            let name = variable.require("name")?.text()?.to_owned();
+            if variable.require("mode")?.text()? != "mask" {
+                check_mode(&variable)?;
+                self.layer.env.deny.push(name.into());
+            } else if std::env::var_os(&name).is_some_and(|value| !value.is_empty()) {
+                let allowed = &self.layer.network.allow;
+                let within = |entry: &Node<'_>| {
+                    let host = entries::allowed(entry)?;
+                    let narrower = allowed.iter().filter(|rule| host.covers(rule)).cloned().collect();
+                    let hosts: Vec<_> =
+                        if allowed.iter().any(|rule| rule.covers(&host)) { vec![host] } else { narrower };
+                    if hosts.is_empty() {
+                        Err(entry.fault("is not among `allowedDomains`; add it there"))
+                    } else {
+                        Ok(hosts)
+                    }
+                };
+                let listed = variable
+                    .get("injectHosts")
+                    .map(|hosts| hosts.items()?.iter().map(within).collect::<Result<Vec<_>, _>>());
+                let hosts = listed.transpose()?.map_or(allowed.clone(), |hosts| hosts.concat());
+                self.layer.secrets.insert(name, SecretSource { hosts, ..SecretSource::default() });
+            }
         }
         Ok(())
     }

@@ -19,7 +19,9 @@ pub fn add(draft: &mut Draft<'_>, agent: &Agent) {
     let is_set = |name: &String| {
         let by_flag =
             draft.config.layers.iter().any(|(_, layer)| layer.env.set.get(name).is_some_and(|value| !value.is_empty()));
-        by_flag || draft.machine.variable(name).is_some()
+        let is_fetched =
+            draft.config.value(|layer| layer.secrets.get(name).filter(|secret| !secret.command.is_empty()));
+        by_flag || is_fetched.is_some() || draft.machine.variable(name).is_some()
     };
     let with_key = agent.login.as_ref().is_some_and(|login| login.unless.iter().any(is_set));
     for (number, folder) in agent.folders.iter().enumerate() {
@@ -60,10 +62,7 @@ fn add_folder(draft: &mut Draft<'_>, agent: &Agent, folder: &Folder, number: usi
             draft.files.links.insert(place.join(name), shown);
         }
     }
-    let variable = match &folder.variable {
-        Some(variable) => variable.as_str().to_owned(),
-        None => format!("RALPH_BOX_FOLDER_{}", draft.private.len()),
-    };
+    let variable = folder.variable.as_ref().map(|variable| variable.as_str().to_owned());
     draft.private.push(Private { stored, replaces, variable, seeds });
 }
 

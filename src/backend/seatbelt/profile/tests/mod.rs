@@ -171,7 +171,7 @@ fn only_the_runs_terminal_opens_and_nothing_types_into_it() {
 fn listening_opens_no_way_out() {
     let mut policy = project();
     policy.network.allow.push("127.0.0.1:6379".parse().unwrap());
-    policy.network.block.push("127.0.0.1:6379".parse().unwrap());
+    policy.network.block.push(("127.0.0.1:6379".parse().unwrap(), Origin::FLAG));
     let model = model(&policy);
     check(&model, "network-bind network-inbound", &["local tcp localhost:3000"], &[]);
     let shut = ["remote tcp localhost:6379", "remote tcp example.com:443", "remote udp localhost:50000"];

@@ -1,0 +1,96 @@
+//! `ralph-box allow`.
+
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+
+use toml_edit::{DocumentMut, Item};
+
+use super::{Error, outside, say};
+use crate::config::{self, Config, Document, Layer, PROJECT_FILE, Site};
+use crate::disk;
+use crate::policy::{HostPattern, Origin};
+use crate::state::live::{Ask, Reply};
+
+/// Opens a host to this project's running boxes. Exits 1 if one refuses it, or if none is running and nothing is saved.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box allow")]
+pub struct Arguments {
+    /// Also add it to the project's .ralph-box.toml
+    #[arg(long)]
+    save: bool,
+    #[arg(value_name = "HOST[:PORT]")]
+    host: HostPattern,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let (site, rule) = (outside("allow")?.site(), &arguments.host);
+    Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
+    if arguments.save {
+        save(&site, rule)?;
+    }
+    let project = site.state.project(&site.root).name();
+    let mut boxes = site.state.live();
+    boxes.retain(|live| live.project == project);
+    let mut status = u8::from(boxes.is_empty() && !arguments.save);
+    if status != 0 {
+        say(format_args!("No box is running in this project; for later runs: ralph-box allow --save {rule}"));
+    }
+    for live in boxes {
+        let problem = match live.ask(&Ask::Allow(rule.to_string())) {
+            Ok(Reply::Refused(why)) => why,
+            Err(_) if live.is_running() => {
+                "it does not answer; if it is suspended, it takes the host after `fg`".into()
+            }
+            _ if live.is_step => continue,
+            _ => {
+                say(format_args!("Allowed {rule} in {}", live.run));
+                continue;
+            }
+        };
+        say(format_args!("{}: {problem}", live.run));
+        status = 1;
+    }
+    Ok(status)
+}
+
+/// The new content is trusted, so the old must have been fit to use.
+fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
+    let path = site.root.join(PROJECT_FILE);
+    Config::load(site, "".as_ref(), Layer::default())?.check_host(rule, Origin::FLAG)?;
+    let old = path.symlink_metadata().is_ok().then(|| config::read_text(&path)).transpose()?;
+    let before = Document::new(&path, old.clone().unwrap_or("version = 1\n".into()));
+    let was_trusted = site.state.trusts(&path, &before.digest())?;
+    if let Some((key, _)) = before.widenings()?.into_iter().next().filter(|_| !was_trusted) {
+        return Err(config::Error::Untrusted { path, keys: key }.into());
+    }
+    if before.layer()?.network.allow.contains(rule) {
+        say(format_args!("{} allows {rule} already", path.display()));
+        return Ok(());
+    }
+    let unsaved = |cause| Error::Io { step: format!("add to {}", path.display()), cause, fix: "add the host by hand" };
+    let text = with_host(old.as_deref().unwrap_or("version = 1\n"), rule)
+        .ok_or_else(|| unsaved(io::ErrorKind::InvalidData.into()))?;
+    // First, so that a running box's guards find the file trusted.
+    site.state.trust(&path, Document::new(&path, text.clone()).digest())?;
+    let real = disk::resolve(&path).real;
+    let mode = real.metadata().map_or(0o644, |file| file.permissions().mode());
+    if let Err(cause) = disk::replace(&real, text.as_bytes()) {
+        was_trusted.then(|| site.state.trust(&path, before.digest())).transpose()?;
+        return Err(unsaved(cause));
+    }
+    let _ = disk::set_mode(&real, rustix::fs::Mode::from_raw_mode(mode as _));
+    say(format_args!("Saved {rule} in {}", path.display()));
+    Ok(())
+}
+
+/// Keeps the comments and the layout.
+fn with_host(text: &str, rule: &HostPattern) -> Option<String> {
+    let mut document: DocumentMut = text.parse().ok()?;
+    let network = document.entry("network").or_insert_with(toml_edit::table).as_table_like_mut()?;
+    network
+        .entry("allow")
+        .or_insert(Item::Value(toml_edit::Array::new().into()))
+        .as_array_mut()?
+        .push(rule.to_string());
+    Some(document.to_string())
+}

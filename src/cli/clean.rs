@@ -1,0 +1,46 @@
+//! `ralph-box clean`.
+
+use std::time::Duration;
+
+use super::{Error, outside, say};
+use crate::disk;
+
+const OLD: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Removes the logs that are over a week old, and what dead runs left.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box clean")]
+pub struct Arguments {
+    /// Also every log, home, agent folder and checkpoint, of each project that has no box running
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let state = outside("clean")?.state();
+    let (live, mut logs, mut runs) = (state.live(), 0, 0);
+    for log in state.logs().iter().filter(|log| live.iter().all(|live| live.run != log.run)) {
+        let parts: Vec<_> = log.parts().into_iter().map(|number| log.part(number)).collect();
+        let age = parts.last().and_then(|last| last.metadata().ok()?.modified().ok()?.elapsed().ok());
+        if arguments.all || age.is_some_and(|age| age > OLD) {
+            logs += usize::from(parts.iter().all(|part| disk::remove(part).is_ok()));
+        }
+    }
+    // Any other record of a crash is what makes the next run there look at the guarded files.
+    for crash in state.crashes()? {
+        if crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(|folder| !folder.exists())) {
+            crash.dismiss()?;
+            runs += 1;
+        }
+    }
+    runs += crate::backend::remove_dead_folders(&state.scratch());
+    say(format_args!("Removed {logs} logs and what {runs} dead runs left"));
+    for project in state.projects().into_iter().filter(|_| arguments.all) {
+        let is_idle = live.iter().all(|live| live.project != project.name());
+        match is_idle.then(|| project.remove()).transpose()?.flatten() {
+            Some(folder) => say(format_args!("Emptied {}", folder.display())),
+            None => say(format_args!("Kept {}, where a box is running", project.name())),
+        }
+    }
+    Ok(0)
+}

@@ -1,0 +1,99 @@
+//! `ralph-box log`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::{Error, is_named, outside};
+use crate::report::printable;
+use crate::state::log::{LogPlace, VERSION};
+use crate::state::{self, State};
+
+/// Prints the record of a run.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box log")]
+pub struct Arguments {
+    /// Its id, or the start or the last part of that; by default, this project's latest
+    run: Option<String>,
+    /// Go on until the run ends
+    #[arg(short, long)]
+    follow: bool,
+    /// The lines as they are stored
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let machine = outside("log")?;
+    let state = machine.state();
+    let place = match &arguments.run {
+        Some(name) => {
+            state.logs().into_iter().rfind(|log| is_named(&log.run, name)).ok_or(format!("no run is called {name}"))
+        }
+        None => {
+            let (mut logs, live) = (LogPlace::all_in(&state.project(&machine.project_root()).logs()), state.live());
+            let running = logs.iter().rfind(|log| arguments.follow && live.iter().any(|live| live.run == log.run));
+            running.cloned().or(logs.pop()).ok_or("this project has no log".to_owned())
+        }
+    };
+    print(&place.map_err(Error::NoRun)?, &state, arguments).map(|()| 0)
+}
+
+fn print(place: &LogPlace, state: &State, arguments: &Arguments) -> Result<(), Error> {
+    let (mut number, mut line) = (0, Vec::new());
+    let unread =
+        |cause| Error::Io { step: format!("read the log of {}", place.run), cause, fix: "check its permissions" };
+    let mut reader = BufReader::new(File::open(place.part(0)).map_err(unread)?);
+    loop {
+        // Both are asked first: what was written until then is read below.
+        let goes_on = arguments.follow && state.live().iter().any(|live| live.run == place.run);
+        let next = place.parts().into_iter().find(|&later| later > number);
+        while reader.read_until(b'\n', &mut line).map_err(unread)? > 0 && line.ends_with(b"\n") {
+            // A line that a full disk cut short is skipped.
+            if let Ok(fields) = serde_json::from_slice::<Map<String, Value>>(&line) {
+                if let Some(version) =
+                    fields.get("version").and_then(Value::as_u64).filter(|&version| version > VERSION.into())
+                {
+                    return Err(state::Error::Newer {
+                        path: place.part(number),
+                        version: version.try_into().unwrap_or(u32::MAX),
+                    }
+                    .into());
+                }
+                let text = if arguments.json {
+                    String::from_utf8_lossy(line.trim_ascii_end()).into_owned()
+                } else {
+                    describe(fields)
+                };
+                if writeln!(io::stdout(), "{}", printable(&text)).is_err() {
+                    return Ok(());
+                }
+            }
+            line.clear();
+        }
+        match next {
+            Some(later) => (number, reader) = (later, BufReader::new(File::open(place.part(later)).map_err(unread)?)),
+            None if goes_on => std::thread::sleep(Duration::from_millis(100)),
+            None => return Ok(()),
+        }
+    }
+}
+
+/// The time, the event, and the fields that say something. The policy is left to `--json`.
+fn describe(mut fields: Map<String, Value>) -> String {
+    let text = |value: &Value| match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => {
+            items.iter().map(|item| item.as_str().map_or(item.to_string(), Into::into)).collect::<Vec<_>>().join(" ")
+        }
+        other => other.to_string(),
+    };
+    let [time, event, ..] = ["time", "event", "version", "policy"]
+        .map(|key| fields.shift_remove(key).as_ref().map(text).unwrap_or_default());
+    let rest = fields.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, text(value)));
+    let rest: String =
+        rest.filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!("  {key}={value}")).collect();
+    format!("{}Z {event:10}{rest}", time.get(..19).unwrap_or(&time))
+}

@@ -1,0 +1,44 @@
+//! `ralph-box ps`.
+
+use std::time::Duration;
+
+use super::{Error, outside, say};
+use crate::policy::{Size, Span};
+use crate::state::live::{Ask, Live, Reply, Status};
+
+/// Lists the running boxes and loops of every project.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box ps")]
+pub struct Arguments {}
+
+pub fn run(_: &Arguments) -> Result<u8, Error> {
+    let all = outside("ps")?.state().live();
+    let mut rows = vec![["RUN", "TIME", "MEMORY", "REFUSALS", "FOLDER", "COMMAND"].map(String::from)];
+    for live in all.iter().filter(|live| !live.is_step) {
+        let Some(Status { project, command, seconds, memory, refusals }) = status(live) else {
+            rows.push([&live.run, "-", "-", "-", &live.project, "(suspended)"].map(String::from));
+            continue;
+        };
+        let steps = all.iter().filter(|step| step.is_step && step.run == live.run).filter_map(status);
+        let refusals = refusals + steps.map(|step| step.refusals).sum::<u64>();
+        let (time, memory) = (Span(Duration::from_secs(seconds)), Size(memory.next_multiple_of(1 << 20)));
+        rows.push([
+            live.run.clone(),
+            time.to_string(),
+            memory.to_string(),
+            refusals.to_string(),
+            project,
+            command.chars().take(60).collect(),
+        ]);
+    }
+    let widths: Vec<usize> =
+        (0..6).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)).collect();
+    for row in rows {
+        say(row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());
+    }
+    Ok(0)
+}
+
+fn status(live: &Live) -> Option<Status> {
+    if let Ok(Reply::Status(status)) = live.ask(&Ask::Status) { Some(status) } else { None }
+}

@@ -1,0 +1,47 @@
+//! `ralph-box stop`.
+
+use std::time::{Duration, Instant};
+
+use super::{Error, is_named, outside, say};
+use crate::state::live::Ask;
+
+/// The command's time to end by itself, and the launcher's to sweep.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Ends a running box or loop: the command gets SIGTERM, and five seconds later it is killed.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box stop")]
+pub struct Arguments {
+    /// Its id, or the start or the last part of that; by default, all of this project's
+    run: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let machine = outside("stop")?;
+    let state = machine.state();
+    let project = state.project(&machine.project_root()).name();
+    let mut chosen = state.live();
+    chosen.retain(|live| {
+        !live.is_step && arguments.run.as_ref().map_or(live.project == project, |name| is_named(&live.run, name))
+    });
+    match (&arguments.run, chosen.len()) {
+        (Some(name), 0) => return Err(Error::NoRun(format!("no running box is called {name}"))),
+        (Some(name), 2..) => return Err(Error::NoRun(format!("several running boxes are called {name}"))),
+        (None, 0) => say("No box is running in this project"),
+        _ => {}
+    }
+    chosen.iter().for_each(|live| drop(live.ask(&Ask::Stop)));
+    let (deadline, mut status) = (Instant::now() + PATIENCE, 0);
+    for live in chosen {
+        while live.is_running() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(150));
+        }
+        if live.is_running() {
+            say(format_args!("{} has not ended; if it is suspended, it ends after `fg`", live.run));
+            status = 1;
+        } else {
+            say(format_args!("Stopped {}", live.run));
+        }
+    }
+    Ok(status)
+}

@@ -1,0 +1,69 @@
+//! Which pushes may leave the box.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use super::{Target, Wildcard};
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PushGuard {
+    pub push: Vec<Remote>,
+    /// With none listed, any branch.
+    pub branches: Vec<Wildcard>,
+}
+
+impl PushGuard {
+    /// The error is for git to print. `repository` is a URL's path.
+    pub fn check_repository(&self, target: &Target, repository: &str) -> Result<(), String> {
+        let remote = Remote { target: target.clone(), path: plain(repository) };
+        let is_listed = self.push.contains(&remote);
+        is_listed.then_some(()).ok_or_else(|| format!("{remote} is not listed under `push` in [git]"))
+    }
+
+    pub fn check_change(&self, name: &str, deletes: bool) -> Result<(), String> {
+        match name.strip_prefix("refs/heads/").filter(|branch| !branch.contains("..")) {
+            _ if deletes => Err("[git] allows no deletion".into()),
+            None => Err("[git] allows pushes to branches only".into()),
+            Some(branch) if self.branches.is_empty() || Wildcard::any(&self.branches, branch) => Ok(()),
+            Some(_) => {
+                let listed: Vec<String> = self.branches.iter().map(Wildcard::to_string).collect();
+                Err(format!("[git] allows only these branches: {}", listed.join(", ")))
+            }
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Remote {
+    target: Target,
+    path: String,
+}
+
+/// Forges take every case, with or without `.git`, for one repository.
+fn plain(path: &str) -> String {
+    let path = path.trim_matches('/').to_lowercase();
+    path.strip_suffix(".git").unwrap_or(&path).to_owned()
+}
+
+impl TryFrom<String> for Remote {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parts = text.strip_prefix("https://").unwrap_or(&text).split_once('/');
+        let remote = parts
+            .and_then(|(host, path)| Some(Self { target: Target::parse(host, Some(443)).ok()?, path: plain(path) }));
+        remote
+            .filter(|remote| !remote.path.is_empty() && !remote.path.contains('*'))
+            .ok_or("write a repository like github.com/me/app")
+    }
+}
+
+impl fmt::Display for Remote {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Target { host, port } = &self.target;
+        if *port == 443 { write!(out, "{host}/{}", self.path) } else { write!(out, "{host}:{port}/{}", self.path) }
+    }
+}

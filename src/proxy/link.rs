@@ -1,0 +1,69 @@
+//! A connection to a server, which counts its bytes and records them when it closes.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use hyper::header::HeaderValue;
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::policy::Target;
+use crate::state::log::Log;
+
+pub struct Link {
+    stream: TcpStream,
+    target: Target,
+    /// `Some` if the other end is the company's proxy, with the credentials that it wants.
+    pub through: Option<Option<HeaderValue>>,
+    log: Arc<Log>,
+    sent: u64,
+    received: u64,
+}
+
+impl Link {
+    pub fn new(stream: TcpStream, target: Target, through: Option<Option<HeaderValue>>, log: Arc<Log>) -> Self {
+        Self { stream, target, through, log, sent: 0, received: 0 }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let Self { target, sent, received, .. } = &*self;
+        self.log.record(
+            "closed",
+            json!({"host": target.host.to_string(), "port": target.port, "sent": sent, "received": received}),
+        );
+    }
+}
+
+impl AsyncRead for Link {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        self.received += (buffer.filled().len() - before) as u64;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Link {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let length = ready!(Pin::new(&mut self.stream).poll_write(context, bytes))?;
+        self.sent += length as u64;
+        Poll::Ready(Ok(length))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

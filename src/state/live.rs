@@ -1,0 +1,155 @@
+//! How `ps`, `allow` and `stop` reach the running launchers: each listens on a socket in the state folder.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, State, failed, open_folder};
+use crate::disk;
+
+/// A launcher that is suspended does not answer.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+pub enum Ask {
+    Status,
+    Allow(String),
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Status(Status),
+    Done,
+    Refused(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub project: String,
+    pub command: String,
+    pub seconds: u64,
+    pub memory: u64,
+    pub refusals: u64,
+}
+
+/// A launcher's end. The socket goes when it is dropped.
+pub struct Desk {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Desk {
+    /// Answers those who wait.
+    pub fn serve(&self, mut answer: impl FnMut(Ask) -> Reply) {
+        while let Ok((mut stream, _)) = self.listener.accept() {
+            let _ = stream
+                .set_nonblocking(false)
+                .and_then(|()| read(&stream))
+                .and_then(|ask| send(&mut stream, &answer(ask)));
+        }
+    }
+}
+
+impl AsFd for Desk {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+impl Drop for Desk {
+    fn drop(&mut self) {
+        let _ = disk::remove(&self.path);
+    }
+}
+
+/// The other end.
+pub struct Live {
+    pub run: String,
+    /// The name of its project's folder in the state.
+    pub project: String,
+    /// It is one box of a loop, which has a socket of its own.
+    pub is_step: bool,
+    path: PathBuf,
+}
+
+impl Live {
+    pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
+        let mut stream = self.connect()?;
+        send(&mut stream, ask)?;
+        read(&stream)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.connect().is_ok()
+    }
+
+    fn connect(&self) -> io::Result<UnixStream> {
+        by_short_path(&self.path, |path| UnixStream::connect(path))
+    }
+}
+
+impl State {
+    pub fn open_desk(&self, project: &str, run: &str, is_step: bool) -> Result<Desk, Error> {
+        let folder = self.root.join("live");
+        open_folder(&folder)?;
+        let path = folder.join(format!("{run}.{project}{}", if is_step { ".step" } else { "" }));
+        let _ = disk::remove(&path);
+        let listener = by_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
+        listener.set_nonblocking(true).map_err(failed(&folder))?;
+        Ok(Desk { listener, path })
+    }
+
+    /// Oldest first. It removes the sockets of launchers that were killed.
+    pub fn live(&self) -> Vec<Live> {
+        let folder = self.root.join("live");
+        let mut all = Vec::new();
+        for name in disk::list(&folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok())
+        {
+            let [run, project, step] = [0, 1, 2].map(|place| name.split('.').nth(place).unwrap_or_default().to_owned());
+            let live = Live { run, project, is_step: !step.is_empty(), path: folder.join(name) };
+            // A new one is there a moment before it listens.
+            let age = || live.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
+            if live.is_running() {
+                all.push(live);
+            } else if age().is_some_and(|age| age > PATIENCE) {
+                let _ = disk::remove(&live.path);
+            }
+        }
+        all.sort_by(|one, other| one.path.cmp(&other.path));
+        all
+    }
+}
+
+/// A socket's path has room for about 100 bytes.
+fn by_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    if cfg!(target_os = "linux") {
+        let folder = File::open(folder)?;
+        return act(&Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).join(name));
+    }
+    // No caller has a second thread yet.
+    let before = std::env::current_dir()?;
+    std::env::set_current_dir(folder)?;
+    let done = act(name.as_ref());
+    std::env::set_current_dir(before).and(done)
+}
+
+fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&serde_json::to_vec(message)?)?;
+    stream.shutdown(Shutdown::Write)
+}
+
+fn read<T: serde::de::DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    // It fails on macOS once the other end has closed, when there is no wait to bound.
+    let _ = stream.set_read_timeout(Some(PATIENCE));
+    let mut bytes = Vec::new();
+    stream.take(1 << 16).read_to_end(&mut bytes)?;
+    Ok(serde_json::from_slice(&bytes)?)
+}

@@ -1,0 +1,178 @@
+//! The record of a run: JSON lines, in parts of at most 10 MB. A loop and its boxes append to one.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::SystemTime;
+
+use rustix::fs::OFlags;
+use serde_json::{Value, json};
+
+use super::{Error, State, failed, make_folder};
+use crate::policy::{Secret, tokens};
+use crate::{disk, report};
+
+pub const VERSION: u32 = 1;
+const LARGEST_PART: u64 = 10_000_000;
+/// Besides the first, which has the policy.
+const PARTS_KEPT: u32 = 9;
+/// Of any one text, so that no box can fill a part with a line.
+const LONGEST_TEXT: usize = 4096;
+
+/// Where one run's log is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LogPlace {
+    /// They sort by the time of their start.
+    pub run: String,
+    folder: PathBuf,
+}
+
+impl LogPlace {
+    pub fn new(folder: PathBuf) -> Self {
+        let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let digits: String = now.chars().filter(char::is_ascii_digit).collect();
+        let (day, time) = digits.split_at(8);
+        Self { run: format!("{day}-{time}-{}", std::process::id()), folder }
+    }
+
+    /// Oldest first.
+    pub fn all_in(folder: &Path) -> Vec<Self> {
+        let names = disk::list(folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok());
+        let runs =
+            names.filter_map(|name| Some(name.strip_suffix(".jsonl").filter(|run| !run.contains('.'))?.to_owned()));
+        let mut places: Vec<Self> = runs.map(|run| Self { run, folder: folder.to_owned() }).collect();
+        places.sort();
+        places
+    }
+
+    pub fn part(&self, number: u32) -> PathBuf {
+        self.folder.join(if number == 0 {
+            format!("{}.jsonl", self.run)
+        } else {
+            format!("{}.{number}.jsonl", self.run)
+        })
+    }
+
+    /// The numbers of the parts that are there, in order.
+    pub fn parts(&self) -> Vec<u32> {
+        let number = |name: &str| match name.strip_prefix(&self.run)?.strip_suffix(".jsonl")? {
+            "" => Some(0),
+            rest => rest.strip_prefix('.')?.parse().ok(),
+        };
+        let mut parts: Vec<u32> = disk::list(&self.folder)
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|(name, _)| number(name.to_str()?))
+            .collect();
+        parts.sort_unstable();
+        parts
+    }
+
+    fn open(&self, number: u32) -> io::Result<File> {
+        disk::open_file(&self.part(number), OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)
+    }
+}
+
+pub struct Log {
+    pub place: LogPlace,
+    secrets: Vec<Secret>,
+    /// The current part and its number. `None` if nothing is to be written, as after a failure.
+    part: Mutex<Option<(File, u32)>>,
+}
+
+impl Log {
+    pub fn open(place: LogPlace, secrets: Vec<Secret>) -> Result<Self, Error> {
+        make_folder(&place.folder)?;
+        let file = place.open(0).map_err(failed(&place.folder))?;
+        Ok(Self { place, secrets, part: Mutex::new(Some((file, 0))) })
+    }
+
+    pub fn unwritten(place: LogPlace) -> Self {
+        Self { place, secrets: Vec::new(), part: Mutex::new(None) }
+    }
+
+    /// `fields` is an object. A log that can't be written is reported once, and does not stop the run.
+    pub fn record(&self, event: &str, mut fields: Value) {
+        self.mask(&mut fields);
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let mut line = json!({"version": VERSION, "time": time, "event": event});
+        line.as_object_mut().into_iter().zip(fields.as_object_mut()).for_each(|(line, fields)| line.append(fields));
+        let mut text = String::new();
+        for letter in line.to_string().chars() {
+            // JSON leaves DEL and the controls above it as they are, and a terminal would act on them.
+            if letter.is_control() {
+                text.push_str(&format!("\\u{:04x}", u32::from(letter)))
+            } else {
+                text.push(letter)
+            }
+        }
+        text.push('\n');
+        let mut part = self.part.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(Err(cause)) = part.as_mut().map(|part| self.append(part, text.as_bytes())) {
+            *part = None;
+            report::print(format_args!("cannot write the run's log ({cause}), so it ends here; free some space"));
+        }
+    }
+
+    fn append(&self, (file, number): &mut (File, u32), line: &[u8]) -> io::Result<()> {
+        // Another writer may have gone on by several parts.
+        while file.metadata()?.len() + line.len() as u64 > LARGEST_PART && line.len() as u64 <= LARGEST_PART {
+            *number = self.place.parts().last().copied().unwrap_or(0).max(*number + 1);
+            *file = self.place.open(*number)?;
+            let _ =
+                number.checked_sub(PARTS_KEPT).filter(|&old| old > 0).map(|old| disk::remove(&self.place.part(old)));
+        }
+        file.write_all(line)
+    }
+
+    fn mask(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => {
+                for secret in self.secrets.iter().filter(|secret| secret.is_distinct()) {
+                    *text = text.replace(secret.reveal(), "***");
+                }
+                text.truncate(text.floor_char_boundary(LONGEST_TEXT));
+                *text = tokens::mask(text);
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.mask(item)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| self.mask(field)),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Log {
+    /// A box that never started leaves no log.
+    fn drop(&mut self) {
+        if disk::stat(&self.place.part(0)).is_ok_and(|stat| stat.st_size == 0) {
+            let _ = disk::remove(&self.place.part(0));
+        }
+    }
+}
+
+impl State {
+    /// Every project's, oldest first.
+    pub fn logs(&self) -> Vec<LogPlace> {
+        let mut places: Vec<LogPlace> =
+            self.projects().iter().flat_map(|project| LogPlace::all_in(&project.logs())).collect();
+        places.sort();
+        places
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_log_keeps_its_first_part_and_its_latest() {
+        let temp = tempfile::tempdir().unwrap();
+        let log = Log::open(LogPlace::new(temp.path().canonicalize().unwrap()), Vec::new()).unwrap();
+        for number in 0..12 {
+            log.record("filler", json!({}));
+            log.place.open(number).unwrap().set_len(LARGEST_PART - 10).unwrap();
+        }
+        assert_eq!(log.place.parts(), [0, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
+    }
+}

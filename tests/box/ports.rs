@@ -1,0 +1,3 @@
+use crate::support::*;
+
+pub const TESTS: &[Group] = &[];
