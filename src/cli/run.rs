@@ -56,7 +56,7 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
         Request { command, yolo: arguments.yolo, trace: arguments.trace, with_services: true, own: Vec::new() };
     launch::secrets::fetch(&mut config, &machine, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
-    let log = LogPlace::new(machine.state().project(&machine.project_root()).logs());
+    let log = LogPlace::new(machine.project().logs());
     if arguments.checkpoint {
         checkpoint::take(&config, &machine, &log.run, Moment::Start)?;
     }

@@ -19,10 +19,14 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
         let widenings = document.widenings()?;
         if !site.state.trusts(&document.path, &document.digest())? {
             site.state.trust(&document.path, document.digest())?;
-            let effect = if widenings.is_empty() { "which only tightens the box" } else { "which says:" };
+            let widens = !widenings.is_empty();
+            let effect = if widens { "which says:" } else { "which only tightens the box" };
             say(format_args!("Trusted {}, {effect}", document.path.display()));
             for (key, value) in widenings {
                 say(format_args!("  {key} = {}", value.split_whitespace().collect::<Vec<_>>().join(" ")));
+            }
+            for (key, value) in document.layer()?.limits.listed().into_iter().filter(|_| widens) {
+                say(format_args!("  limits.{key} = {value}"));
             }
             accepted = true;
         }

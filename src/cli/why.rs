@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 fn target_in(subject: &Path) -> Result<Option<Target>, Error> {
     let is_host = |word: &&str| {
         let looks_so = word.contains("://") || !word.starts_with(['.', '~', '$']) && !word.contains('/');
-        looks_so && word.contains(['.', ':']) && subject.symlink_metadata().is_err()
+        looks_so && (word.contains(['.', ':']) || *word == "localhost") && subject.symlink_metadata().is_err()
     };
     let Some(word) = subject.to_str().filter(is_host) else { return Ok(None) };
     let target = word.parse::<HostPattern>().and_then(|_| Target::parse(word, Some(443)));

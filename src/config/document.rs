@@ -10,6 +10,7 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::{Error, Layer};
 use crate::disk;
+use crate::policy::HostPattern;
 
 /// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
 const TIGHTENING: [&str; 13] = [
@@ -37,13 +38,14 @@ pub struct Document {
 /// Reads a file of settings, in any format.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     let unfit = |problem: String| Error::Unfit { path: path.to_owned(), problem };
-    let bytes = disk::read(&disk::resolve(path).real, disk::SMALL_FILE).map_err(|cause| {
-        unfit(match cause.kind() {
-            std::io::ErrorKind::NotFound => "no such file; check its name".into(),
-            std::io::ErrorKind::FileTooLarge => "it is over 1 MiB; use fewer rules, such as wildcards".into(),
-            _ => format!("cannot read it ({cause}); make it a file that you can read"),
-        })
-    })?;
+    let bytes = disk::read(&disk::resolve(&std::path::absolute(path).unwrap_or_default()).real, disk::SMALL_FILE)
+        .map_err(|cause| {
+            unfit(match cause.kind() {
+                std::io::ErrorKind::NotFound => "no such file; check its name".into(),
+                std::io::ErrorKind::FileTooLarge => "it is over 1 MiB; use fewer rules, such as wildcards".into(),
+                _ => format!("cannot read it ({cause}); make it a file that you can read"),
+            })
+        })?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| unfit("it is not UTF-8 text; save it as UTF-8".into()))?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
@@ -100,7 +102,9 @@ impl Document {
     }
 
     fn table(&self) -> Result<Spanned<DeTable<'_>>, Error> {
-        DeTable::parse(&self.text).map_err(|cause| self.fault(&cause, format!("{}; correct the TOML", cause.message())))
+        DeTable::parse(&self.text).map_err(|cause| {
+            self.fault(cause.span().map(|span| span.start), format!("{}; correct the TOML", cause.message()))
+        })
     }
 
     fn build(&self, table: Spanned<DeTable<'_>>) -> Result<Layer, Error> {
@@ -109,12 +113,21 @@ impl Document {
             if let (Ok(table), Some(span)) = (self.table(), cause.span()) {
                 find_keys(&DeValue::Table(table.into_inner()), &span, &mut keys);
             }
-            self.fault(&cause, explain(cause.message(), keys))
+            // A value that is refused after it was read is reported with the whole list's place.
+            let listed = cause.span().and_then(|span| Some((span.start, DeValue::parse(self.text.get(span)?).ok()?)));
+            let is_meant = |item: &&Spanned<DeValue<'_>>| {
+                item.get_ref().as_str().is_some_and(|text| {
+                    text.parse::<HostPattern>().is_err_and(|why| why.to_string() == cause.message())
+                })
+            };
+            let entry = listed
+                .and_then(|(start, list)| Some(start + list.get_ref().as_array()?.iter().find(is_meant)?.span().start));
+            self.fault(entry.or(cause.span().map(|span| span.start)), explain(cause.message(), keys))
         })
     }
 
-    fn fault(&self, cause: &toml::de::Error, problem: String) -> Error {
-        let before = cause.span().and_then(|span| self.text.get(..span.start)).unwrap_or_default();
+    fn fault(&self, at: Option<usize>, problem: String) -> Error {
+        let before = at.and_then(|at| self.text.get(..at)).unwrap_or_default();
         Error::Fault { path: self.path.clone(), line: before.matches('\n').count() + 1, problem }
     }
 }
@@ -155,10 +168,15 @@ fn explain(message: &str, mut keys: Vec<String>) -> String {
     let key = keys.pop().unwrap_or_default();
     let table = if keys.is_empty() { String::new() } else { format!(" in [{}]", keys.join(".")) };
     let Some(known) = known_keys(message) else {
-        let message =
-            [("a sequence", "a list, like [\"a\"]"), ("sequence", "a list"), ("path string", "a path in quotes")]
-                .iter()
-                .fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours));
+        let message = [
+            ("a sequence", "a list, like [\"a\"]"),
+            ("sequence", "a list"),
+            ("a nonzero u32", "a whole number above 0"),
+            ("a nonzero u16", "a port"),
+            ("path string", "a path in quotes"),
+        ]
+        .iter()
+        .fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours));
         let message = message
             .split_once("expected struct")
             .map_or(message.clone(), |(found, _)| format!("{found}expected a table"));

@@ -31,7 +31,7 @@ pub enum Error {
     Fault { path: PathBuf, line: usize, problem: String },
     #[error("{} widens the box ({keys}) and is new or changed; read it, then run: ralph-box trust", path.display())]
     Untrusted { path: PathBuf, keys: String },
-    #[error("{}{wanted} passes what {ceiling} permits ({permitted}); leave it out", place(*origin))]
+    #[error("{}{wanted} exceeds what {ceiling} permits ({permitted}); leave it out", place(*origin))]
     Ceiling { origin: Origin, wanted: String, ceiling: Origin, permitted: String },
     #[error(transparent)]
     State(#[from] state::Error),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::num::NonZeroU16;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -43,9 +43,25 @@ pub struct Layer {
     /// It is used without trust, so its single values hold only where they are the tighter.
     #[serde(skip)]
     pub only_tightens: bool,
+    /// A project's file, whose `policy` is added to the user's.
+    #[serde(skip)]
+    pub is_projects: bool,
 }
 
-/// What no layer may pass.
+impl Layer {
+    /// Its read-only paths that lie in `folder`. Where that is writable, they only take access away.
+    pub fn read_only_in(&self, folder: &Path) -> Vec<PathBuf> {
+        let is_inside = |path: &&PathBuf| {
+            let start: PathBuf =
+                path.iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '[', '{'])).collect();
+            let found = self.base.as_ref().map(|base| crate::disk::resolve(&base.join(start)));
+            found.is_some_and(|found| found.kind.is_some() && found.real.starts_with(folder))
+        };
+        self.filesystem.read_only.iter().filter(is_inside).cloned().collect()
+    }
+}
+
+/// What no layer may exceed.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ceiling {
@@ -191,15 +207,25 @@ fn secret_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<S
 pub struct Env {
     /// Forgets what the lower layers pass.
     pub reset: bool,
+    #[serde(deserialize_with = "variable_names")]
     pub pass: Vec<Wildcard>,
     /// Passed only if the path in it is in the auth tier.
     pub with_auth: Vec<String>,
     /// Never passed, whatever a layer says.
+    #[serde(deserialize_with = "variable_names")]
     pub deny: Vec<Wildcard>,
     /// The dropped variables that `--trace` does not suggest.
     pub unmentioned: Vec<Wildcard>,
     #[serde(deserialize_with = "text_values")]
     pub set: BTreeMap<String, OsString>,
+}
+
+fn variable_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildcard>, D::Error> {
+    let names = Vec::<String>::deserialize(input)?;
+    match names.iter().find(|name| name.is_empty() || name.contains(['$', '='])) {
+        Some(name) => Err(serde::de::Error::custom(format!("`{name}` is no name; write it with no `$` or value"))),
+        None => Ok(names.into_iter().map(Wildcard::from).collect()),
+    }
 }
 
 /// A value from a flag may be any bytes; one from a file is text.

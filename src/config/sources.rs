@@ -47,10 +47,18 @@ impl Config {
     pub fn load(site: &Site, program: &OsStr, mut flags: Layer) -> Result<Self, Error> {
         let mut loader = Loader { site, files: Vec::new() };
         let mut upper = Vec::new();
-        upper.extend(loader.optional(&site.user.join("config.toml"))?);
+        let own = site.user.join("config.toml");
+        upper.extend(loader.optional(&own)?);
+        let earlier = if upper.is_empty() { Default::default() } else { site.state.ledger()?.writable };
+        for root in site.root.ancestors().skip(1).filter(|above| earlier.contains(*above)) {
+            upper.push(
+                loader
+                    .outer(&own, root, true)
+                    .map(|(origin, layer)| (origin, Layer { policy: None, limits: Default::default(), ..layer }))?,
+            );
+        }
         for path in site.outer_files() {
-            let document = loader.read(&path)?;
-            upper.push(source(&path, path.parent(), document.layer().and_then(|_| document.tightening_layer())?));
+            upper.push(loader.outer(&path, path.parent().unwrap_or(&path), false)?);
         }
         for path in site.project_files() {
             upper.push(loader.project(&path)?);
@@ -61,12 +69,15 @@ impl Config {
         if let Some(name) = flags.policy.take_if(is_file) {
             let path = site.folder.join(name);
             let mut layer = loader.read(&path)?.layer()?;
-            flags.policy = layer.policy.take().or(Some("default".into()));
-            own_policy.push(source(&path, Some(&site.root), layer));
+            let policy = layer.policy.take().or(Some("default".into()));
+            let (origin, layer) = source(&path, Some(&site.root), layer);
+            upper.push((origin, Layer { policy, ..Layer::default() }));
+            own_policy.push((origin, layer));
         }
         upper.push((Origin::FLAG, flags));
 
         let mut layers = bases(&upper)?;
+        upper.retain(|(origin, _)| own_policy.iter().all(|(own, _)| own != origin));
         layers.extend(own_policy);
         let named = layers
             .iter()
@@ -96,6 +107,11 @@ impl Config {
                 let problem = format!("`{key}` is no restriction that this file can make; have its owner remove it");
                 return Err(Error::Unfit { path: path.to_owned(), problem });
             }
+            anchor(&mut layer).map_err(|relative| {
+                let problem =
+                    format!("{} would depend on the current folder; start it with /, ~/ or **/", relative.display());
+                Error::Unfit { path: path.to_owned(), problem }
+            })?;
             layer.ceiling.is_managed = true;
             layer.ceiling.isolation = layer.ceiling.isolation.or(layer.isolation.take());
             self.layers.push((Origin::User(MANAGED_FILE), layer));
@@ -105,21 +121,43 @@ impl Config {
     }
 }
 
+/// Makes a managed layer's paths hold whatever the caller's folder and HOME. The error is one that can't.
+fn anchor(layer: &mut Layer) -> Result<(), PathBuf> {
+    let (files, auth) = (&mut layer.filesystem, &mut layer.ceiling.auth);
+    let mut all = files.deny.iter().chain(&files.secrets).chain(auth.iter().flatten());
+    if let Some(relative) = all.find(|path| !["/", "~", "**"].iter().any(|start| path.starts_with(start))) {
+        return Err(relative.clone());
+    }
+    let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
+    let Some(home) = account.filter(|home| Some(home) != std::env::home_dir().as_ref()) else { return Ok(()) };
+    let in_account = |path: &PathBuf| path.strip_prefix("~").ok().map(|rest| home.join(rest));
+    for paths in [&mut files.deny, &mut files.secrets] {
+        paths.extend(paths.iter().filter_map(in_account).collect::<Vec<_>>());
+    }
+    auth.iter_mut().flatten().for_each(|path| *path = in_account(path).unwrap_or(path.clone()));
+    Ok(())
+}
+
 /// The built-in policy or profile of this name.
 pub fn built_in(name: &str) -> Result<Option<Source>, Error> {
     [POLICIES, AGENTS, STACKS, SERVICES].into_iter().find_map(|shelf| find(shelf, name)).map(parse).transpose()
 }
 
-/// The highest layer that names a policy chooses it. One that may only tighten adds its choice to the others'.
+/// The highest layer that names a policy chooses it. A project's choice is added to that.
 fn bases(upper: &[Source]) -> Result<Vec<Source>, Error> {
     let mut chosen = Vec::new();
     for (origin, layer) in upper {
         let Some(name) = &layer.policy else { continue };
         let unknown = || unknown("policy", name, *origin, POLICIES.iter().map(|(name, _)| name.to_string()).collect());
-        chosen.retain(|_| layer.only_tightens);
-        chosen.push(find(POLICIES, name).ok_or_else(unknown)?);
+        chosen.retain(|&(_, stays)| stays || layer.is_projects);
+        chosen.push((find(POLICIES, name).ok_or_else(unknown)?, layer.is_projects));
     }
-    POLICIES.iter().filter(|policy| policy.0 == "default" || chosen.contains(policy)).copied().map(parse).collect()
+    POLICIES
+        .iter()
+        .filter(|policy| policy.0 == "default" || chosen.iter().any(|(named, _)| named == *policy))
+        .copied()
+        .map(parse)
+        .collect()
 }
 
 struct Loader<'a> {
@@ -139,15 +177,24 @@ impl Loader<'_> {
 
     fn project(&mut self, path: &Path) -> Result<Source, Error> {
         let document = self.read(path)?;
-        let mut layer = document.layer()?;
-        if !self.site.state.trusts(path, &document.digest())? {
-            let keys: Vec<String> = document.widenings()?.into_iter().map(|(key, _)| key).collect();
-            if !keys.is_empty() {
-                return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
-            }
-            layer.only_tightens = true;
+        let layer = document.layer()?;
+        let keys: Vec<String> = document.widenings()?.into_iter().map(|(key, _)| key).collect();
+        if !keys.is_empty() && !self.site.state.trusts(path, &document.digest())? {
+            return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
         }
-        Ok(source(path, path.parent(), layer))
+        Ok(source(path, path.parent(), Layer { only_tightens: keys.is_empty(), is_projects: true, ..layer }))
+    }
+
+    /// What a file takes away when it is read from `base`, a folder above the project.
+    fn outer(&mut self, path: &Path, base: &Path, is_users: bool) -> Result<Source, Error> {
+        let document = self.read(path)?;
+        let whole = Layer { base: Some(base.to_owned()), ..document.layer()? };
+        let mut layer = Layer { is_projects: true, ..document.tightening_layer()? };
+        if is_users || self.site.state.trusts(path, &document.digest())? {
+            layer.filesystem.read_only = whole.read_only_in(&self.site.root);
+            layer.project.writable = whole.project.writable.filter(|writable| !writable);
+        }
+        Ok(source(path, Some(base), layer))
     }
 
     /// The built-in and then the user's profile of each name, and of those that they name in turn.

@@ -21,7 +21,13 @@ const DISTINCT_LENGTH: usize = 8;
 impl Explained<'_> {
     pub fn trace(&self, looks: &[Look]) -> Vec<String> {
         let mut wanted: BTreeMap<PathBuf, Purpose> = BTreeMap::new();
-        for (path, purpose) in looks.iter().filter_map(|look| Some((self.on_host(look.path.as_ref())?, look.purpose))) {
+        let subject = |look: &Look| {
+            // To make a file takes its folder.
+            let folder =
+                || self.on_host(Path::new(&look.path).parent()?).filter(|folder| self.policy.files.readable(folder));
+            self.on_host(look.path.as_ref()).or_else(|| folder().filter(|_| look.purpose == Purpose::Write))
+        };
+        for (path, purpose) in looks.iter().filter_map(|look| Some((subject(look)?, look.purpose))) {
             wanted.entry(path).and_modify(|known| *known = purpose.max(*known)).or_insert(purpose);
         }
         let unmentioned =
@@ -78,7 +84,7 @@ impl Explained<'_> {
             None | Some((Tier::Denied, Origin::Private)) => {
                 Some(format!("{shown} is hidden; to grant it: {flag} {shown}"))
             }
-            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != Purpose::Find => {
+            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != Purpose::Find && !self.bars_auth(path) => {
                 Some(format!("{shown} is a project secret; to read it: --auth {shown}"))
             }
             Some((Tier::Denied, origin @ Origin::User(_))) if purpose != Purpose::Find && !self.is_in_secret(path) => {

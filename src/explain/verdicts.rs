@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Explained;
 use crate::backend::{DEVICES, Kind};
-use crate::policy::{Host, Origin, Places, Rule, Target, Tier, Wildcard};
+use crate::policy::{Host, Origin, Places, Refusal, Rule, Target, Tier, Wildcard};
 use crate::{disk, resolve};
 
 pub struct Verdict {
@@ -64,6 +64,9 @@ impl Explained<'_> {
                 top.display()
             )),
             (Tier::Denied, _) if self.is_sealed(rule) => no(format!("{subject}: denied {by}, which nothing overrides")),
+            (Tier::Denied, Origin::Secret | Origin::ProjectSecret) if self.bars_auth(path) => {
+                no(format!("{subject}: denied {by}, and a ceiling does not list it under `auth`"))
+            }
             (Tier::Denied, Origin::Secret | Origin::ProjectSecret) => {
                 no(format!("{subject}: denied {by}; to read it: --auth {shown}"))
             }
@@ -103,6 +106,12 @@ impl Explained<'_> {
             }
             Host::Name(_) => Ok(()),
         });
+        if matches!(checked, Err(Refusal::Unlisted(_) | Refusal::Local(_))) && target.host.is_loopback() {
+            return no(format!(
+                "{target}: the box reaches only its own server there; for the host's: --host-port {}",
+                target.port
+            ));
+        }
         if let Err(refusal) = checked {
             return no(format!("{target}: refused{refusal}"));
         }
@@ -143,6 +152,15 @@ impl Explained<'_> {
             (_, _, Some((true, origin))) => yes(format!("${name}: passed ({origin}), but it is not set")),
             _ => no(format!("${name}: dropped, since no rule lists it; to pass it: --env {name}")),
         }
+    }
+
+    pub(super) fn bars_auth(&self, path: &Path) -> bool {
+        self.config.layers.iter().any(|(_, layer)| {
+            let holds = |listed: &std::path::PathBuf| {
+                path.starts_with(disk::resolve(&self.machine.written(layer.base.as_deref(), listed)).real)
+            };
+            layer.ceiling.auth.as_ref().is_some_and(|listed| !listed.iter().any(holds))
+        })
     }
 
     fn is_sealed(&self, rule: Rule) -> bool {

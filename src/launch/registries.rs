@@ -12,6 +12,7 @@ use crate::config::stack::{Question, Stack};
 use crate::config::{self, Config, Layer};
 use crate::policy::{Origin, Target, Wildcard};
 use crate::resolve::{Machine, Request};
+use crate::supervisor::Role;
 use crate::{disk, report};
 
 /// Where a tool is asked: a folder that every system has, and that holds no project's configuration.
@@ -27,7 +28,14 @@ pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
     let mut found = Vec::new();
     for (origin, layer) in &config.layers {
         let Some(stack) = &layer.stack else { continue };
-        let copies = stack.settings.iter().map(|file| (file.to.as_path(), machine.registry_file(file, &shunned)));
+        // Only the built-in lists of keys are known to leave the tokens out.
+        let secrets = config
+            .list(|layer| &layer.filesystem.secrets)
+            .filter(|_| origin.is_user())
+            .filter_map(|path| machine.expand(path));
+        let unread: Vec<PathBuf> =
+            secrets.map(|path| disk::resolve(&path).real).chain(shunned.iter().cloned()).collect();
+        let copies = stack.settings.iter().map(|file| (file.to.as_path(), machine.registry_file(file, &unread)));
         let inquiry = Inquiry { config, machine, profile: layer, stack, shunned: &shunned, copies: copies.collect() };
         inquiry.furnish_home();
         let known = found.len();
@@ -78,10 +86,10 @@ impl Inquiry<'_> {
     /// A failure is no reason to refuse the run, or a box could lock the user out by spoiling its home.
     fn furnish_home(&self) {
         let machine = self.machine;
-        let project = machine.state().project(&machine.project_root());
+        let project = machine.project();
         for (place, text) in &self.copies {
             // The user's own rule decides what the box finds there.
-            let is_ruled = self.config.layers.iter().any(|(_, layer)| {
+            let is_ruled = self.config.layers.iter().filter(|(_, layer)| !layer.only_tightens).any(|(_, layer)| {
                 let mut rules = layer.filesystem.rules().map(|(_, path)| machine.written(layer.base.as_deref(), path));
                 rules.any(|path| machine.home.join(place).starts_with(path))
             });
@@ -142,11 +150,14 @@ impl Inquiry<'_> {
         let config = Config::from_layers(layers.collect(), Vec::new())?;
 
         let machine = Machine { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, ..self.machine.clone() };
-        let project = machine.state().project(&machine.project_root());
+        let project = machine.project();
         disk::remove_tree(&project.home());
         self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;
         let command = ["/bin/sh", "-c", &question.ask].map(OsString::from).into();
-        let outcome = super::output(&Job::new(&config, &machine, Request { command, ..Request::default() }));
+        let outcome = super::output(&Job {
+            role: Role::Errand,
+            ..Job::new(&config, &machine, Request { command, ..Request::default() })
+        });
         disk::remove_tree(&project.home());
         // If no box can start, the run itself will say why.
         Ok(outcome.map(|(_, bytes)| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default())

@@ -14,10 +14,10 @@ pub struct Limits {
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
     /// Let the box use this many processors
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub cpus: Option<NonZeroU32>,
     /// Let the box have this many processes and threads
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub pids: Option<NonZeroU32>,
     /// End the box after this time, such as 90s or 1h30m
     #[arg(long, value_name = "TIME")]
@@ -58,6 +58,10 @@ impl Limits {
         ];
         all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
+}
+
+pub fn count(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.parse().map_err(|_| "write a whole number above 0")
 }
 
 /// In bytes. Every unit is a power of 1024, however it is spelt.

@@ -21,7 +21,7 @@ pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
 pub use guards::{Guarded, Guards};
 pub use host::{Host, HostPattern, Target, WEB_PORTS};
-pub use limits::{Limits, Size, Span};
+pub use limits::{Limits, Size, Span, count};
 pub use network::{HostCeiling, Network, Refusal, Upstream};
 pub use push::PushGuard;
 pub use request::{RequestRule, UrlPath};

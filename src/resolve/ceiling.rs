@@ -16,13 +16,7 @@ pub fn apply(draft: &mut Draft<'_>, request: &Request, command: &[OsString]) -> 
             return Err(Error::StartsInDenied(ceiling));
         }
         let beneath = draft.files.rules_from(&denied).filter(|(_, rule)| rule.tier != Tier::Denied);
-        for (path, rule) in beneath.map(|(path, rule)| (path.to_owned(), rule)).collect::<Vec<_>>() {
-            if rule.origin.is_user() {
-                let rule = rules::as_written(rule.tier, rule.origin, &machine.typed(&path));
-                return Err(Error::Ceiling { rule, ceiling, says: format!("denies {}", machine.typed(&denied)) });
-            }
-            draft.files.remove(&path);
-        }
+        beneath.map(|(path, _)| path.to_owned()).collect::<Vec<_>>().iter().for_each(|path| draft.files.remove(path));
         leave_out_logins(draft, &format!("{ceiling} denies it"), |login| login.starts_with(&denied));
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::Machine;
 use crate::config::Config;
-use crate::disk::{self, Resolved};
+use crate::disk::{self, FileType, Resolved};
 use crate::git::Repository;
 use crate::policy::{Files, Login, Origin, Private, Tier};
 use crate::state::{Ledger, Project, State};
@@ -47,7 +47,7 @@ impl<'a> Draft<'a> {
             machine,
             ledger,
             repository,
-            project: state.project(&root),
+            project: machine.project_at(state, &root),
             root,
             files: Files::default(),
             private: Vec::new(),
@@ -110,11 +110,14 @@ impl<'a> Draft<'a> {
         paths.filter(|path| !self.files.writable(path) && disk::kind(path).is_some()).map(Path::to_owned)
     }
 
-    /// The writable folders to remember. Not the home: every link in it would be distrusted for good.
+    /// The writable paths to remember. Not the home: every link in it would be distrusted for good.
     pub fn writable_projects(&self) -> BTreeSet<PathBuf> {
         let writable = self.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite).map(|(path, _)| path);
         writable
-            .filter(|path| !self.machine.real_home.starts_with(path) && disk::is_folder(path))
+            .filter(|path| {
+                !self.machine.real_home.starts_with(path)
+                    && matches!(disk::kind(path), Some(FileType::Directory | FileType::RegularFile))
+            })
             .map(Path::to_owned)
             .collect()
     }

@@ -41,6 +41,7 @@ pub fn variables(config: &Config, machine: &Machine) -> BTreeMap<OsString, Varia
         for (name, value) in machine.variables.iter().filter(|(name, _)| passes(name)) {
             env.insert(name.clone(), Variable { value: value.clone(), origin, passed: true });
         }
+        env.retain(|name, _| !(layer.ceiling.is_managed && Wildcard::any(&layer.env.deny, name)));
         for (name, value) in &layer.env.set {
             env.insert(name.into(), Variable { value: value.clone(), origin, passed: false });
         }

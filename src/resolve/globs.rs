@@ -57,6 +57,9 @@ fn search<'a>(
     let mut patterns = Vec::new();
     let mut set = GlobSetBuilder::new();
     for rule in rules {
+        if rule.origin != Origin::FLAG && rule.path.as_os_str().as_encoded_bytes().starts_with(b"$") {
+            return Err(Error::Variable { rule: rule.describe(machine) });
+        }
         let (start, rest) = split(&rule.path);
         let absolute = |path| machine.written(rule.layer.base.as_deref(), path);
         let whole = absolute(&rule.path);
@@ -93,7 +96,9 @@ fn search<'a>(
     let (patterns, starts): (Vec<_>, Vec<_>) = patterns.into_iter().unzip();
     let denied =
         expanded.iter().filter(|rule| rule.tier == Tier::Denied).map(|rule| disk::resolve(&rule.path).real).collect();
-    let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, denied, matches: Vec::new() };
+    let granted = expanded.iter().filter(|rule| rule.tier != Tier::Denied).map(|rule| disk::resolve(&rule.path).real);
+    let granted = granted.chain([machine.folder.clone()]).collect();
+    let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, denied, granted, matches: Vec::new() };
     walk.run().map_err(|folder| Error::Unlistable(machine.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
@@ -114,6 +119,8 @@ struct Walk<'a> {
     patterns: Vec<Pattern<'a>>,
     /// The paths that are denied by name.
     denied: Vec<PathBuf>,
+    /// These open a denied folder again, so the walk goes on into one that holds them.
+    granted: Vec<PathBuf>,
     matches: Vec<(usize, PathBuf)>,
 }
 
@@ -135,7 +142,7 @@ impl Walk<'_> {
             }
             for (name, kind) in entries.unwrap_or_default() {
                 let path = folder.join(name);
-                let denied = self.visit(&path, kind);
+                let denied = self.visit(&path, kind) && !self.granted.iter().any(|below| below.starts_with(&path));
                 if kind == FileType::Directory && depth > 1 && !denied {
                     wait(&mut waiting, path, depth - 1);
                 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::Error;
 use crate::config::Site;
 use crate::git::Repository;
-use crate::state::State;
+use crate::state::{Project, State};
 use crate::{disk, report};
 
 const XDG_DEFAULTS: [(&str, &str); 4] = [
@@ -25,6 +25,8 @@ pub struct Machine {
     /// With its links followed.
     pub real_home: PathBuf,
     pub variables: BTreeMap<OsString, OsString>,
+    /// Whether its boxes get a home apart from the project's usual one.
+    pub is_throwaway: bool,
 }
 
 impl Machine {
@@ -33,7 +35,7 @@ impl Machine {
         let real_home = disk::resolve(&home).real;
         real_home.parent().ok_or(Error::NoHome)?;
         let folder = std::env::current_dir().map_err(Error::NoFolder)?;
-        Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect() })
+        Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect(), is_throwaway: false })
     }
 
     /// An empty variable counts as not set.
@@ -59,6 +61,15 @@ impl Machine {
 
     pub fn project_root(&self) -> PathBuf {
         self.repository().ok().flatten().map_or_else(|| self.folder.clone(), |repository| repository.root)
+    }
+
+    /// The project's share of the state.
+    pub fn project(&self) -> Project {
+        self.project_at(&self.state(), &self.project_root())
+    }
+
+    pub(super) fn project_at(&self, state: &State, root: &Path) -> Project {
+        if self.is_throwaway { state.project(&root.join(".git/throwaway")) } else { state.project(root) }
     }
 
     /// A path as the user writes it: from `~` or the current folder.

@@ -27,7 +27,7 @@ use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
 use crate::git::Indexes;
 use crate::guard::{self, Watcher};
-use crate::policy::{Origin, Policy, Service, Tier};
+use crate::policy::{Origin, Policy, Refusal, Service, Target, Tier};
 use crate::state::{self, Crash, Ledger, Project, State};
 
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +46,8 @@ pub enum Error {
     Secret { rule: String, path: String, secret: String },
     #[error("{rule}: a box could have made the link {link}; if you mean its target, name that: {instead}")]
     Link { rule: String, link: String, instead: String },
+    #[error("{rule}: a path takes no variable; start it with ~/ or /")]
+    Variable { rule: String },
     #[error("{rule}: {ceiling} {says}; leave the rule out")]
     Ceiling { rule: String, ceiling: Origin, says: String },
     #[error("{ceiling} forbids running an agent without its questions; leave out {flag}")]
@@ -142,8 +144,16 @@ pub fn resolve(
     survey.guards.existing.extend(draft.existing_restrictions());
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && draft.is_box_made(file));
-    let new_in_ledger =
-        Ledger { hidden, writable: draft.writable_projects(), policies: policies.cloned().collect() }.without(&ledger);
+    let new_in_ledger = Ledger { writable: draft.writable_projects(), policies: policies.cloned().collect(), ..hidden }
+        .without(&ledger);
+    let flags = config.sourced(|layer| &layer.network.allow).filter(|(_, origin)| *origin == Origin::FLAG);
+    for (rule, target) in flags
+        .filter_map(|(rule, _)| Some((rule, Target { host: rule.exact()?.clone(), port: rule.port.unwrap_or(443) })))
+    {
+        if let Err(refusal @ Refusal::BlockedIn { .. }) = network.check(&target) {
+            draft.warnings.push(format!("--allow {rule} opens nothing{refusal}"));
+        }
+    }
     let warnings = draft.take_warnings();
     let Draft { files, private, logins, project, .. } = draft;
     let policy = Policy {

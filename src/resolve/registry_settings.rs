@@ -84,7 +84,7 @@ fn filter_ini(text: &str, keys: &[Wildcard]) -> String {
 
 /// A value without its quotes, and without a comment after it.
 fn bare(value: &str) -> &str {
-    let end = [" #", "\t#", ";"].iter().filter_map(|mark| value.find(mark)).min().unwrap_or(value.len());
+    let end = [" #", "\t#", " ;", "\t;"].iter().filter_map(|mark| value.find(mark)).min().unwrap_or(value.len());
     value[..end].trim().trim_matches(['"', '\''])
 }
 
@@ -158,6 +158,7 @@ mod tests {
                 "key = 'k'\n[[a]]\nurl = 'https://k@a.test'\nkey = 'k'",
                 "\"a\" = [{ \"url\" = \"https://a.test\" }]\n",
             ),
+            (Format::Ini, "url = https://u:k;k@a.test", "url=https://a.test\n"),
             (Format::Toml, "url = 'k", ""),
             (Format::Yaml, "---\nurl: 'https://k@a.test'\nkey: k\nb:\n  url: k", "url: \"https://a.test\"\n"),
         ] {

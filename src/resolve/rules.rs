@@ -67,6 +67,12 @@ pub fn add(draft: &mut Draft<'_>) -> Result<(), Error> {
         draft.files.add(resolved.real.clone(), rule.tier, rule.origin);
         draft.sealed.extend(rule.layer.ceiling.is_managed.then(|| (resolved.real.clone(), rule.origin)));
     }
+    for (rule, resolved) in written.iter().filter(|(rule, _)| rule.tier != Tier::Denied) {
+        if let Some((denied, ceiling)) = draft.sealed.iter().find(|(denied, _)| resolved.real.starts_with(denied)) {
+            let says = format!("denies {}", machine.typed(denied));
+            return Err(Error::Ceiling { rule: rule.describe(machine), ceiling: *ceiling, says });
+        }
+    }
     add_project(draft, starts_in_secret)?;
 
     let mut absent = Vec::new();

@@ -8,20 +8,25 @@ use super::draft::Draft;
 use crate::disk::{self, FileType};
 use crate::git::Indexes;
 use crate::policy::{Origin, StandIn, Tier};
+use crate::state::Ledger;
 
 /// `named` holds the files with a secret's name. Returns those that are to stay hidden in later runs.
-pub fn hide(
-    draft: &mut Draft<'_>,
-    named: &BTreeSet<PathBuf>,
-    indexes: &mut Indexes,
-) -> Result<BTreeSet<PathBuf>, Error> {
-    let mut hidden = BTreeSet::new();
+pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>, indexes: &mut Indexes) -> Result<Ledger, Error> {
+    let (config, mut new) = (draft.config, Ledger::default());
+    let patterns =
+        || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
+    let namers = |path: &Path| -> Vec<Origin> {
+        patterns()
+            .filter(|(pattern, _)| pattern.matches(path.file_name().unwrap_or_default()))
+            .map(|(_, origin)| origin)
+            .collect()
+    };
     for path in
         named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(draft, path)).collect::<Vec<_>>()
     {
         let file = disk::resolve(path);
         if disk::is_folder(path) && draft.files.readable(path) && indexes.tracked_from(path).is_empty() {
-            hidden.insert(path.clone());
+            new.hidden_while_named.insert(path.clone());
         }
         let is_candidate =
             file.kind == Some(FileType::RegularFile) && (draft.files.readable(&file.real) || file.links.is_empty());
@@ -30,11 +35,15 @@ pub fn hide(
             || draft.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
         if is_candidate && in_project && !is_authority(draft, &file.real) && indexes.tracked(&file.real).is_none() {
             draft.fix_links(file.links);
-            hidden.insert(file.real);
+            let is_usual = namers(path).contains(&Origin::BuiltIn("default"));
+            if is_usual { &mut new.hidden } else { &mut new.hidden_while_named }.insert(file.real);
         }
     }
-    let remembered = draft.ledger.hidden.iter().filter(|path| draft.files.readable(path) && !is_authority(draft, path));
-    for path in remembered.chain(&hidden).collect::<Vec<_>>() {
+    // srt's settings know no project secrets.
+    let remembered = draft.ledger.hidden.iter().filter(|_| patterns().next().is_some());
+    let remembered = remembered.chain(draft.ledger.hidden_while_named.iter().filter(|path| !namers(path).is_empty()));
+    let remembered = remembered.filter(|path| draft.files.readable(path) && !is_authority(draft, path));
+    for path in remembered.chain(&new.hidden).chain(&new.hidden_while_named).collect::<Vec<_>>() {
         match draft.files.rule_on(path) {
             Some(rule) if rule.origin.is_user() && rule.tier < Tier::Auth => {
                 let path = draft.machine.typed(path);
@@ -49,7 +58,7 @@ pub fn hide(
     }
 
     draft.files.stand_ins = stand_ins(draft, indexes);
-    Ok(hidden)
+    Ok(new)
 }
 
 fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {

@@ -13,7 +13,10 @@ pub struct Ledger {
     /// Project secrets, which stay hidden whatever git's index comes to say.
     #[serde(with = "stored::paths")]
     pub hidden: BTreeSet<PathBuf>,
-    /// Folders in which a box may have planted links.
+    /// The same for the names that another layer than the default adds. They stay hidden for as long as one does.
+    #[serde(default, with = "stored::paths")]
+    pub hidden_while_named: BTreeSet<PathBuf>,
+    /// Files that a box may have changed, and folders in which a box may have planted links.
     #[serde(with = "stored::paths")]
     pub writable: BTreeSet<PathBuf>,
     /// Policy files in writable folders, which stay guarded in runs that don't use them.
@@ -25,6 +28,7 @@ impl Ledger {
     /// The entries that `known` lacks.
     pub fn without(mut self, known: &Self) -> Self {
         self.hidden.retain(|path| !known.hidden.contains(path));
+        self.hidden_while_named.retain(|path| !known.hidden_while_named.contains(path));
         self.writable.retain(|path| !known.writable.contains(path));
         self.policies.retain(|path| !known.policies.contains(path));
         self
@@ -37,7 +41,7 @@ impl State {
     }
 
     pub fn add_to_ledger(&self, new: Ledger) -> Result<(), Error> {
-        if new.hidden.is_empty() && new.writable.is_empty() && new.policies.is_empty() {
+        if [&new.hidden, &new.hidden_while_named, &new.writable, &new.policies].iter().all(|paths| paths.is_empty()) {
             return Ok(());
         }
         let _lock = self.lock()?;
@@ -45,7 +49,10 @@ impl State {
         // Forgets the projects that are gone. A box can't bring that about: it can't remove a folder that it was given.
         let (kept, gone): (BTreeSet<_>, BTreeSet<_>) =
             ledger.writable.into_iter().partition(|folder| folder.try_exists().unwrap_or(true));
-        ledger.hidden.retain(|path| !path.ancestors().any(|above| gone.contains(above)));
+        for hidden in [&mut ledger.hidden, &mut ledger.hidden_while_named] {
+            hidden.retain(|path| !path.ancestors().skip(1).any(|above| gone.contains(above)));
+        }
+        ledger.hidden_while_named.extend(new.hidden_while_named);
         ledger.policies.retain(|path| path.parent().is_some_and(|folder| folder.try_exists().unwrap_or(true)));
         ledger.policies.extend(new.policies);
         ledger.writable = kept;

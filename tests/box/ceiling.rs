@@ -21,6 +21,11 @@ fn a_denied_path_stays_denied_beneath_any_grant() {
     let launch = |flags| ralph(flags).managed("filesystem.deny = ['~/work/hr']");
     launch("--ro ~/work").sh("cat ~/work/hr/pay").fails().leaks_nothing();
     launch("--ro ~/work").sh("cat ~/work/open").prints(CANARY);
+    launch("--ro /home/tester/work/hr").env("HOME", OUTSIDE).refuses(&["managed.toml denies"]);
+    plant(&["private/file"]);
+    write(".ralph-box.toml", "filesystem.deny = ['/home/teste[r]']");
+    ralph("").managed("filesystem.deny = ['/home/*/project/private']").sh("cat private/file").fails().leaks_nothing();
+    host("rm .ralph-box.toml");
     for flags in ["--ro ~/work/hr/pay", "--auth ~/work/hr/pay"] {
         launch(flags).refuses(&["managed.toml denies"]);
     }
@@ -64,11 +69,13 @@ fn yolo_can_be_forbidden_however_it_is_spelt() {
     let launch = |flags| ralph(flags).managed("ceiling.yolo = false");
     launch("--yolo").exec(&["./claude"]).refused(&["managed.toml", "--yolo"]);
     launch("").exec(&["./claude", "-p", "--dangerously-skip-permissions"]).refused(&["managed.toml"]);
+    launch("").exec(&["./claude", "--permission-mode=bypassPermissions"]).refused(&["managed.toml"]);
+    launch("--profile goose --env GOOSE_MODE=auto").refuses(&["managed.toml", "GOOSE_MODE"]);
     launch("").exec(&["./claude", "-p"]).prints("ran");
 }
 
 fn a_faulty_or_widening_managed_file_stops_every_run() {
-    for text in ["[ceiling]\nhost = []", "network.allow = ['*']", " "] {
+    for text in ["[ceiling]\nhost = []", "network.allow = ['*']", " ", "filesystem.deny = ['relative']"] {
         ralph("").managed(text).refuses(&["managed.toml"]);
     }
 }

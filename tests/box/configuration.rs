@@ -62,7 +62,10 @@ fn a_tightening_project_file_needs_no_trust_and_can_loosen_nothing() {
     write(USER, "policy = 'offline'\nlimits.timeout = '1h'");
     write(FILE, "policy = 'default'\nfilesystem.deny = ['private']\nlimits = { timeout = '9h', pids = 99 }");
     boxed("cat private").fails().leaks_nothing();
+    ralph("trust").run().ok();
     ralph("policy").run().ok().shows("built-in offline").shows("timeout  1h").shows("pids     99");
+    write(FILE, "policy = 'offline'");
+    ralph("policy --policy strict").run().ok().shows("built-in offline").shows("built-in strict");
     for widening in ["profiles = ['claude']", "isolation = 'landlock'", "env.pass = ['A']", "project.skip = ['src']"] {
         write(FILE, widening);
         ralph("").refuses(&["ralph-box trust"]);
@@ -83,10 +86,14 @@ fn a_box_can_neither_make_a_project_file_nor_trust_one() {
 fn a_subfolder_has_the_same_verdicts_even_with_a_repository_of_its_own() {
     plant(&["sub/private", "sub/deep/token", "sub/open", "closed/in/file"]);
     host("mkdir -p .git/objects .git/refs");
-    write(FILE, "filesystem.deny = ['sub/private', '**/token', 'closed']");
+    plant(&["sub/mine"]);
+    write(USER, "filesystem.deny = ['sub/mine']");
+    write(FILE, "filesystem = { deny = ['sub/private', '**/token', 'closed'], read_only = ['sub/open'] }");
+    ralph("trust").run().ok();
+    boxed("true").ok();
     for _ in 0..2 {
         let inside = ralph("").in_folder("sub");
-        inside.sh("cat private || cat deep/token").fails().leaks_nothing();
+        inside.sh("cat private || cat deep/token || cat mine || echo >>open").fails().leaks_nothing();
         inside.sh("cat open; mkdir -p .git").prints(CANARY);
     }
     ralph("").in_folder("closed/in").refuses(&["denied", FILE]);
@@ -112,8 +119,7 @@ fn strict_passes_six_variables_hides_more_and_needs_full_isolation() {
     launch("--policy strict").sh(script).fails().leaks_nothing().shows("path /home/tester user /bin/sh dumb C.UTF-8\n");
     ralph("--policy strict --isolation landlock").refuses(&["built-in strict", "full"]);
     ralph("--policy strict").with_no_namespace_quota().refuses(&["built-in strict asks for full isolation"]);
-    plant(&["~/other/my_secrets.yml", "~/other/aws-credentials", "~/other/secrets/db"]);
-    let control = launch("").in_folder("~/other").sh(script).ok().shows("UTC x C");
+    let control = launch("").sh(script).ok().shows("UTC x C");
     assert_eq!(control.stdout.matches(CANARY).count(), 3);
 }
 
@@ -154,6 +160,8 @@ fn a_faulty_file_is_refused_with_its_line_and_key() {
     }
     write(USER, "filesystem.read_only = ['~/missing']");
     ralph("").refuses(&["config.toml: read_only", "no such file"]);
+    write(USER, "filesystem.deny = ['$HOME/data']");
+    ralph("").refuses(&["takes no variable"]);
 }
 
 fn a_file_as_people_save_it_gives_the_clean_files_policy() {

@@ -70,6 +70,7 @@ fn trace_lists_what_was_hidden_and_its_flags_work() {
     let granted = launch(&format!("--trace {}", flags.join(" "))).sh("./job").notes(&["saw no hidden path"]);
     assert_eq!(granted.stdout.matches(CANARY).count(), 3);
     ralph("--trace --ro /home/outside").sh("echo >>/home/outside/data").fails().notes(&["--rw /home/outside/data"]);
+    ralph("--trace --ro /home/outside").sh("mkdir -p /home/outside/new").fails().notes(&["--rw /home/outside"]);
 }
 
 fn trace_never_suggests_a_built_in_secret_or_a_folder_above_one() {

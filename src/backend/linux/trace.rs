@@ -23,6 +23,12 @@ const CALLS: &[(c_long, bool, Option<Purpose>)] = &[
     (libc::SYS_faccessat, true, Some(Purpose::Find)),
     (libc::SYS_faccessat2, true, Some(Purpose::Find)),
     (libc::SYS_chdir, false, Some(Purpose::Find)),
+    (libc::SYS_mkdirat, true, Some(Purpose::Write)),
+    (libc::SYS_unlinkat, true, Some(Purpose::Write)),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_mkdir, false, Some(Purpose::Write)),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_unlink, false, Some(Purpose::Write)),
     (libc::SYS_execve, false, Some(Purpose::Read)),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_open, false, None),
@@ -86,5 +92,8 @@ fn read(caller: &Caller, has_folder: bool, purpose: Option<Purpose>) -> Option<L
     }
     let writes = caller.int(place + 1) & libc::O_ACCMODE != libc::O_RDONLY;
     let purpose = purpose.unwrap_or(if writes { Purpose::Write } else { Purpose::Read });
+    // `mkdir -p` tries each folder on the way.
+    let is_there = || std::fs::metadata(&path).is_ok_and(|found| found.is_dir());
+    let purpose = if purpose == Purpose::Write && is_there() { Purpose::Find } else { purpose };
     Some(Look { path: path.into_os_string().into_string().ok()?, purpose })
 }

@@ -23,7 +23,10 @@ pub fn hosts<'a>(
     if commands.is_empty() {
         return Err(Error::NothingToLearn.into());
     }
-    let mut config = without_grants(usual, denials)?;
+    // The usual home may hold a token that a box left there, and a cache would hide hosts.
+    let machine = &Machine { is_throwaway: true, ..machine.clone() };
+    machine.project().remove()?;
+    let mut config = without_grants(usual, denials, &machine.project_root())?;
     let secret = first_project_secret(&config, machine)?;
     let mut open = Layer::default();
     open.network.allow.extend("*".parse());
@@ -47,11 +50,12 @@ pub fn hosts<'a>(
         }
         learnt.push((text.as_str(), summary.traffic.reached.into_iter().collect()));
     }
+    machine.project().remove()?;
     Ok(learnt)
 }
 
 /// The built-in policies and stacks, and of the user's files only what takes access away, and their stacks' tables.
-fn without_grants(usual: &Config, denials: Layer) -> Result<Config, config::Error> {
+fn without_grants(usual: &Config, denials: Layer, root: &std::path::Path) -> Result<Config, config::Error> {
     let mut layers = Vec::new();
     for (origin, layer) in usual.layers.iter().filter(|(_, layer)| !layer.ceiling.is_managed) {
         match *origin {
@@ -61,7 +65,9 @@ fn without_grants(usual: &Config, denials: Layer) -> Result<Config, config::Erro
             Origin::User(path) if *origin != Origin::FLAG => {
                 let document = Document::read(path.as_ref())?;
                 let stack = if layer.only_tightens { None } else { document.layer()?.stack };
-                layers.push((*origin, Layer { base: layer.base.clone(), stack, ..document.tightening_layer()? }));
+                let mut kept = Layer { base: layer.base.clone(), stack, ..document.tightening_layer()? };
+                kept.filesystem.read_only = layer.read_only_in(root);
+                layers.push((*origin, kept));
             }
             _ => {}
         }

@@ -137,9 +137,21 @@ fn copy_of(draft: &Draft<'_>, path: &Path) -> Option<Vec<u8>> {
 }
 
 fn seed_content(draft: &Draft<'_>, seed: &Seed) -> Option<Vec<u8>> {
+    let holder =
+        draft.config.value(|layer| layer.agent.as_ref()?.seed.as_ref().filter(|other| std::ptr::eq(*other, seed)));
+    let is_users = holder.is_none_or(|(_, origin)| origin.is_user());
     let read = |path: PathBuf| {
         let file = disk::resolve(&path);
-        disk::read(&file.real, LARGEST_SEED).ok().filter(|_| draft.planted_link(&file).is_none())
+        let is_denied = |above: &Path| {
+            let rule = draft
+                .files
+                .rule_on(above)
+                .filter(|rule| rule.tier == Tier::Denied && !draft.machine.real_home.starts_with(above));
+            // Only a built-in list of keys is known to leave a secret's tokens out.
+            rule.is_some_and(|rule| rule.origin.is_user() || rule.is_secret() && is_users)
+        };
+        let may_read = draft.planted_link(&file).is_none() && !file.real.ancestors().any(is_denied);
+        disk::read(&file.real, LARGEST_SEED).ok().filter(|_| may_read)
     };
     let bytes = seed.from.iter().filter_map(|path| draft.machine.expand(path)).find_map(read)?;
     let mut content: Map<String, Value> = serde_json::from_slice(&bytes).ok()?;
