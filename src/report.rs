@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -23,6 +23,9 @@ pub enum Level {
     Detail,
 }
 
+/// What the flags ask for, for the lines that come before a run has its [`Reporter`].
+pub static LEVEL: OnceLock<Level> = OnceLock::new();
+
 /// Writes one line now.
 pub fn print(message: impl Display) {
     let mut line = format!("ralph-box: {}", printable(&message.to_string()));
@@ -31,13 +34,25 @@ pub fn print(message: impl Display) {
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
+/// Writes one line now, unless the user asked for quiet.
+pub fn notice(message: impl Display) {
+    if LEVEL.get().is_none_or(|&level| level >= Level::Notice) {
+        print(message);
+    }
+}
+
 /// Names come from the box, which must not drive the terminal through them.
 pub fn printable(text: &str) -> String {
     let mut line = String::new();
     for character in text.chars() {
-        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+        if is_control(character) { line.extend(character.escape_default()) } else { line.push(character) }
     }
     line
+}
+
+/// With those that turn the direction of the text, by which one name can pass for another.
+pub fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A path as it is to be typed in a shell that stands in `folder`.

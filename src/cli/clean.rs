@@ -22,7 +22,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     for log in state.logs().iter().filter(|log| live.iter().all(|live| live.run != log.run)) {
         let parts: Vec<_> = log.parts().into_iter().map(|number| log.part(number)).collect();
         let age = parts.last().and_then(|last| last.metadata().ok()?.modified().ok()?.elapsed().ok());
-        if arguments.all || age.is_some_and(|age| age > OLD) {
+        if age.is_some_and(|age| age > OLD) {
             logs += usize::from(parts.iter().all(|part| disk::remove(part).is_ok()));
         }
     }
@@ -34,8 +34,8 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         }
     }
     runs += crate::backend::remove_dead_folders(&state.scratch());
-    say(format_args!("Removed {logs} logs and what {runs} dead runs left"));
-    for project in state.projects().into_iter().filter(|_| arguments.all) {
+    say(format_args!("Removed old logs: {logs}; leftovers of dead runs: {runs}"));
+    for project in state.projects().into_iter().filter(|project| arguments.all && !project.is_empty()) {
         let is_idle = live.iter().all(|live| live.project != project.name());
         match is_idle.then(|| project.remove()).transpose()?.flatten() {
             Some(folder) => say(format_args!("Emptied {}", folder.display())),

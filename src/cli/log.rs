@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::{Error, is_named, outside};
-use crate::report::printable;
+use crate::report::{self, printable};
 use crate::state::log::{LogPlace, VERSION};
 use crate::state::{self, State};
 
@@ -62,27 +62,37 @@ fn print(place: &LogPlace, state: &State, arguments: &Arguments) -> Result<(), E
                     }
                     .into());
                 }
-                let text = if arguments.json {
-                    String::from_utf8_lossy(line.trim_ascii_end()).into_owned()
+                let lines = if arguments.json {
+                    vec![String::from_utf8_lossy(line.trim_ascii_end()).into_owned()]
                 } else {
                     describe(fields)
                 };
-                if writeln!(io::stdout(), "{}", printable(&text)).is_err() {
+                if lines.iter().try_for_each(|line| writeln!(io::stdout(), "{}", printable(line))).is_err() {
                     return Ok(());
                 }
             }
             line.clear();
         }
         match next {
-            Some(later) => (number, reader) = (later, BufReader::new(File::open(place.part(later)).map_err(unread)?)),
+            Some(later) => match File::open(place.part(later)) {
+                // It was rotated out while a slow reader held us up.
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound && !place.parts().contains(&later) => {}
+                opened => {
+                    if later > number + 1 {
+                        report::print("lines are missing here: a log keeps only its first part and its latest ones");
+                    }
+                    (number, reader) = (later, BufReader::new(opened.map_err(unread)?));
+                    line.clear();
+                }
+            },
             None if goes_on => std::thread::sleep(Duration::from_millis(100)),
             None => return Ok(()),
         }
     }
 }
 
-/// The time, the event, and the fields that say something. The policy is left to `--json`.
-fn describe(mut fields: Map<String, Value>) -> String {
+/// The time, the event, and its text or else the fields that say something. The policy is left to `--json`.
+fn describe(mut fields: Map<String, Value>) -> Vec<String> {
     let text = |value: &Value| match value {
         Value::String(text) => text.clone(),
         Value::Array(items) => {
@@ -92,8 +102,14 @@ fn describe(mut fields: Map<String, Value>) -> String {
     };
     let [time, event, ..] = ["time", "event", "version", "policy"]
         .map(|key| fields.shift_remove(key).as_ref().map(text).unwrap_or_default());
+    let head = format!("{}Z {event:10}", time.get(..19).unwrap_or(&time));
+    if let Some(Value::String(text)) = fields.get("text") {
+        // Each line has the head, so that a box's output can't pass for another event.
+        let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
+        return lines.map(|line| format!("{head}  {line}")).collect();
+    }
     let rest = fields.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, text(value)));
     let rest: String =
         rest.filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!("  {key}={value}")).collect();
-    format!("{}Z {event:10}{rest}", time.get(..19).unwrap_or(&time))
+    vec![head + &rest]
 }

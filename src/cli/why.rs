@@ -1,12 +1,14 @@
 //! `ralph-box why`.
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use super::flags::PolicyFlags;
 use super::{Error, say};
 use crate::explain::Explained;
 use crate::policy::{HostPattern, Target};
+use crate::report;
 use crate::resolve::Machine;
 
 /// Says whether a box may use a path, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
@@ -29,12 +31,19 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let config = arguments.policy.config(&machine, &arguments.command)?;
     let mut explained = Explained::new(&config, &machine, arguments.command.clone())?;
     explained.consider_backend()?;
+    // Nothing in the word tells package.json from example.com. A rule for that very name does.
+    let is_named =
+        |target: &Target| explained.policy.network.allow.iter().any(|rule| rule.exact() == Some(&target.host));
+    let doubt = target.as_ref().filter(|target| !is_named(target)).and_then(|_| as_path(&arguments.subject));
     let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
         (Some(target), _) => explained.host(&target),
         (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
         _ => explained.path(&machine.absolute(&arguments.subject)),
     };
     say(&verdict.text);
+    doubt
+        .into_iter()
+        .for_each(|advice| say(format_args!("It is taken for a host, since no file has that name; {advice}")));
     Ok(u8::from(!verdict.allowed))
 }
 
@@ -45,5 +54,14 @@ fn target_in(subject: &Path) -> Result<Option<Target>, Error> {
     };
     let Some(word) = subject.to_str().filter(is_host) else { return Ok(None) };
     let target = word.parse::<HostPattern>().and_then(|_| Target::parse(word, Some(443)));
-    target.map(Some).map_err(|cause| Error::Flags(format!("{word}: {cause}")))
+    let advice = as_path(subject).map(|advice| format!("; {advice}")).unwrap_or_default();
+    target.map(Some).map_err(|cause| Error::Flags(format!("{word}: {cause}{advice}")))
+}
+
+/// `None` if the word is surely a host.
+fn as_path(subject: &Path) -> Option<String> {
+    let word = subject.to_str()?;
+    let is_host = word.contains(':') || word == "localhost" || word.parse::<Ipv4Addr>().is_ok();
+    let typed = report::typed(&Path::new(".").join(word), "".as_ref());
+    (!is_host).then(|| format!("to ask about the path: ralph-box why {typed}"))
 }

@@ -50,7 +50,7 @@ pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
         let lists_hosts = config.sourced(|layer| &layer.network.allow).any(|(_, origin)| origin.is_user());
         if found.len() == known && !stack.registries.is_empty() && !lists_hosts {
             let tools: Vec<&str> = stack.registries.iter().map(|question| question.tool.as_str()).collect();
-            report::print(format_args!(
+            report::notice(format_args!(
                 "{origin} allows no registry, since {} is missing or reported none; to find it: ralph-box init --learn, \
                  or name it: --allow HOST",
                 tools.join(" or ")

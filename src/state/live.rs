@@ -1,4 +1,5 @@
 //! How `ps`, `allow` and `stop` reach the running launchers: each listens on a socket in the state folder.
+//! A lock beside the socket shows that it lives. Connecting to find out would fill the queue of a suspended one.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -8,6 +9,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, State, failed, open_folder};
@@ -15,6 +17,7 @@ use crate::disk;
 
 /// A launcher that is suspended does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
+const LOCK: &str = ".lock";
 
 #[derive(Serialize, Deserialize)]
 pub enum Ask {
@@ -43,6 +46,7 @@ pub struct Status {
 pub struct Desk {
     listener: UnixListener,
     path: PathBuf,
+    _lock: File,
 }
 
 impl Desk {
@@ -65,7 +69,7 @@ impl AsFd for Desk {
 
 impl Drop for Desk {
     fn drop(&mut self) {
-        let _ = disk::remove(&self.path);
+        remove(&self.path);
     }
 }
 
@@ -81,17 +85,13 @@ pub struct Live {
 
 impl Live {
     pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
-        let mut stream = self.connect()?;
+        let mut stream = by_short_path(&self.path, |path| UnixStream::connect(path))?;
         send(&mut stream, ask)?;
         read(&stream)
     }
 
     pub fn is_running(&self) -> bool {
-        self.connect().is_ok()
-    }
-
-    fn connect(&self) -> io::Result<UnixStream> {
-        by_short_path(&self.path, |path| UnixStream::connect(path))
+        File::open(lock_of(&self.path)).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 }
 
@@ -100,31 +100,41 @@ impl State {
         let folder = self.root.join("live");
         open_folder(&folder)?;
         let path = folder.join(format!("{run}.{project}{}", if is_step { ".step" } else { "" }));
-        let _ = disk::remove(&path);
+        remove(&path);
         let listener = by_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
         listener.set_nonblocking(true).map_err(failed(&folder))?;
-        Ok(Desk { listener, path })
+        let lock = disk::open_file(&lock_of(&path), OFlags::WRONLY | OFlags::CREATE).map_err(failed(&folder))?;
+        lock.lock().map_err(failed(&folder))?;
+        Ok(Desk { listener, path, _lock: lock })
     }
 
     /// Oldest first. It removes the sockets of launchers that were killed.
     pub fn live(&self) -> Vec<Live> {
         let folder = self.root.join("live");
         let mut all = Vec::new();
-        for name in disk::list(&folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok())
-        {
+        let names = disk::list(&folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok());
+        for name in names.filter(|name| !name.ends_with(LOCK)) {
             let [run, project, step] = [0, 1, 2].map(|place| name.split('.').nth(place).unwrap_or_default().to_owned());
             let live = Live { run, project, is_step: !step.is_empty(), path: folder.join(name) };
-            // A new one is there a moment before it listens.
+            // A new one is there a moment before its lock.
             let age = || live.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
             if live.is_running() {
                 all.push(live);
             } else if age().is_some_and(|age| age > PATIENCE) {
-                let _ = disk::remove(&live.path);
+                remove(&live.path);
             }
         }
         all.sort_by(|one, other| one.path.cmp(&other.path));
         all
     }
+}
+
+fn lock_of(socket: &Path) -> PathBuf {
+    disk::with_suffix(socket.as_os_str(), LOCK).into()
+}
+
+fn remove(socket: &Path) {
+    let _ = (disk::remove(&lock_of(socket)), disk::remove(socket));
 }
 
 /// A socket's path has room for about 100 bytes.

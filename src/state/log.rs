@@ -1,4 +1,4 @@
-//! The record of a run: JSON lines, in parts of at most 10 MB. A loop and its boxes append to one.
+//! The record of a run: JSON lines, in parts of 10 MB. A loop and its boxes append to one.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,7 +14,8 @@ use crate::policy::{Secret, tokens};
 use crate::{disk, report};
 
 pub const VERSION: u32 = 1;
-const LARGEST_PART: u64 = 10_000_000;
+/// The line that reaches it is a part's last, whichever writer comes next and however short its line.
+const FULL_PART: u64 = 10_000_000;
 /// Besides the first, which has the policy.
 const PARTS_KEPT: u32 = 9;
 /// Of any one text, so that no box can fill a part with a line.
@@ -101,7 +102,7 @@ impl Log {
         let mut text = String::new();
         for letter in line.to_string().chars() {
             // JSON leaves DEL and the controls above it as they are, and a terminal would act on them.
-            if letter.is_control() {
+            if report::is_control(letter) {
                 text.push_str(&format!("\\u{:04x}", u32::from(letter)))
             } else {
                 text.push(letter)
@@ -117,7 +118,7 @@ impl Log {
 
     fn append(&self, (file, number): &mut (File, u32), line: &[u8]) -> io::Result<()> {
         // Another writer may have gone on by several parts.
-        while file.metadata()?.len() + line.len() as u64 > LARGEST_PART && line.len() as u64 <= LARGEST_PART {
+        while file.metadata()?.len() >= FULL_PART {
             *number = self.place.parts().last().copied().unwrap_or(0).max(*number + 1);
             *file = self.place.open(*number)?;
             let _ =
@@ -171,8 +172,25 @@ mod tests {
         let log = Log::open(LogPlace::new(temp.path().canonicalize().unwrap()), Vec::new()).unwrap();
         for number in 0..12 {
             log.record("filler", json!({}));
-            log.place.open(number).unwrap().set_len(LARGEST_PART - 10).unwrap();
+            log.place.open(number).unwrap().set_len(FULL_PART).unwrap();
         }
         assert_eq!(log.place.parts(), [0, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
+    }
+
+    #[test]
+    fn the_writers_of_one_log_keep_its_lines_in_order() {
+        let temp = tempfile::tempdir().unwrap();
+        let place = LogPlace::new(temp.path().canonicalize().unwrap());
+        let open = || Log::open(place.clone(), Vec::new()).unwrap();
+        let (whole, step) = (open(), open());
+        place.open(0).unwrap().set_len(FULL_PART - 200).unwrap();
+        step.record("long", json!({"text": "x".repeat(1000)}));
+        step.record("first", json!({}));
+        whole.record("second", json!({}));
+        open().record("third", json!({}));
+        let lines = std::fs::read_to_string(place.part(1)).unwrap();
+        let events: Vec<Value> =
+            lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["event"].take()).collect();
+        assert_eq!(events, ["first", "second", "third"]);
     }
 }

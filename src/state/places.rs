@@ -23,6 +23,10 @@ impl Project {
         self.folder.join("logs")
     }
 
+    pub fn is_empty(&self) -> bool {
+        disk::list(&self.folder).is_ok_and(|names| names.is_empty())
+    }
+
     /// Removes its home, agents' folders, logs and checkpoints. `None` if a box is using them.
     pub fn remove(&self) -> Result<Option<PathBuf>, Error> {
         let claim = open_folder(&self.folder)?;

@@ -33,6 +33,7 @@ pub struct Record {
     folder: String,
     command: String,
     started: Instant,
+    is_errand: bool,
 }
 
 impl Record {
@@ -52,6 +53,7 @@ impl Record {
             folder: policy.folder.display().to_string(),
             command: tokens::mask(&command.chars().take(1000).collect::<String>()),
             started: Instant::now(),
+            is_errand: matches!(role, Role::Errand),
         })
     }
 
@@ -105,8 +107,11 @@ impl Record {
         Reply::Status(Status { project, command, seconds, memory: backend::memory_beneath(), refusals })
     }
 
-    /// Gives `add` the rule in `text`, unless it could open nothing in `network`.
+    /// Gives `add` the rule in `text`, unless it could open nothing in `network`. An errand stays offline.
     pub fn allow(&self, text: &str, network: &Network, add: impl FnOnce(HostPattern)) -> Reply {
+        if self.is_errand {
+            return Reply::Done;
+        }
         let rule: HostPattern = match text.parse() {
             Ok(rule) => rule,
             Err(cause) => return Reply::Refused(format!("{cause}")),

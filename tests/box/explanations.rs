@@ -6,6 +6,7 @@ pub const TESTS: &[Group] = tests! {
     [] => {
         why_agrees_with_the_box_on_paths_and_gives_the_flag,
         why_names_the_rule_for_a_host,
+        why_says_how_to_ask_about_a_missing_file_that_it_takes_for_a_host,
         why_names_the_rule_for_a_variable_and_never_prints_a_passed_value,
         trace_lists_what_was_hidden_and_its_flags_work,
         trace_never_suggests_a_built_in_secret_or_a_folder_above_one,
@@ -45,6 +46,16 @@ fn why_names_the_rule_for_a_host() {
     ralph("why --policy offline --allow * example.com").run().exits(1).shows("built-in offline blocks *");
     ralph("why --allow * 169.254.7.7").run().exits(1).shows("its link");
     ralph("why https://example.com/x").run().refused(&["write its host alone: example.com"]);
+}
+
+fn why_says_how_to_ask_about_a_missing_file_that_it_takes_for_a_host() {
+    ralph("why package.json").run().exits(1).shows("taken for a host").shows("ralph-box why ./package.json");
+    ralph("why ./package.json").run().ok().shows("read-write");
+    ralph("why").flag("my notes.txt").run().refused(&["ralph-box why './my notes.txt'"]);
+    write("package.json", "{}");
+    for flags in ["package.json", "example.com:443", "203.0.113.10", "--allow example.com example.com"] {
+        ralph(&format!("why {flags}")).run().shows(flags.rsplit(' ').next().unwrap()).lacks("about the path");
+    }
 }
 
 fn why_names_the_rule_for_a_variable_and_never_prints_a_passed_value() {

@@ -118,6 +118,6 @@ fn learning_finds_the_host_that_the_registry_points_to() {
     write("package.json", r#"{"dependencies": {"greeting": "1"}}"#);
     ralph("init --learn").run().ok();
     ralph("trust").run().ok().shows("cdn.example.com").lacks("*");
-    boxed("rm -r node_modules ~/.npm; npm install; node -e 'require(\"greeting\")'").ok().shows("hello");
+    boxed("test ! -e ~/.npm; rm -r node_modules; npm install; node -e 'require(\"greeting\")'").ok().shows("hello");
     ralph("why example.org").run().exits(1);
 }

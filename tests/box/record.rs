@@ -1,3 +1,482 @@
+//! The run's log, and `log`, `ps`, `stop`, `clean` and `allow`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
 use crate::support::*;
 
-pub const TESTS: &[Group] = &[];
+pub const TESTS: &[Group] = tests! {
+    [] => {
+        a_run_has_one_private_versioned_log_from_its_policy_to_its_exit,
+        the_exit_says_how_and_why_the_box_ended,
+        an_agents_login_is_logged_only_when_it_is_given,
+        a_log_that_cannot_be_written_is_reported_and_the_run_goes_on,
+        control_characters_never_reach_the_terminal,
+        log_picks_a_run_and_refuses_a_newer_format,
+        log_prints_an_events_text_or_else_its_fields,
+        follow_prints_new_lines_and_ends_with_the_run,
+        follow_goes_on_while_any_desk_of_the_run_is_open,
+        stop_ends_this_projects_boxes_or_the_named_one,
+        stop_kills_a_command_that_ignores_it,
+        a_suspended_box_is_listed_and_a_killed_one_is_not,
+        clean_removes_old_logs_and_keeps_the_rest,
+        clean_removes_a_dead_runs_leftovers_but_not_the_call_for_a_review,
+        clean_all_empties_every_project_but_a_running_one,
+        save_keeps_the_files_text_and_trusts_nothing_unread,
+    }
+    [Git] => {
+        guard_events_are_logged,
+    }
+    [Curl, Hosts] => {
+        connections_are_logged_with_verdict_rule_and_bytes,
+        secrets_and_tokens_are_masked,
+        a_log_rotates_at_10_mb_and_is_read_as_one,
+        ps_shows_time_memory_and_refusals,
+        allow_reaches_this_projects_running_boxes_only,
+        save_reaches_the_running_box_and_later_ones,
+        allow_passes_no_block_and_no_ceiling,
+        a_box_cannot_allow_itself_a_host,
+    }
+};
+
+const STATE: &str = "/home/tester/.local/state/ralph-box";
+const FILE: &str = ".ralph-box.toml";
+const FETCH: &str = "curl -fsS https://example.com";
+const HELLO: &str = "hello from example.com";
+const OTHER: &str = "~/other";
+
+/// The project's latest log.
+#[track_caller]
+fn records() -> Vec<Value> {
+    ralph("log --json").run().ok().stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The one record of the latest log that has all of `fields`.
+#[track_caller]
+fn logged(fields: Value) -> Value {
+    let mut found = records();
+    found.retain(|record| fields.as_object().unwrap().iter().all(|(key, value)| record[key] == *value));
+    assert_eq!(found.len(), 1, "records with {fields}");
+    found.remove(0)
+}
+
+/// The id of the project's latest run, and the first part of its log.
+#[track_caller]
+fn latest() -> (String, String) {
+    let run = logged(json!({"event": "start"}))["run"].as_str().unwrap().to_owned();
+    let path = host(&format!("ls {STATE}/projects/*/logs/{run}.jsonl")).stdout.trim().to_owned();
+    (run, path)
+}
+
+/// It has answered once, so its launcher has logged the start.
+#[track_caller]
+fn running(launch: Launch) -> Session {
+    let session = launch.session();
+    ralph("ps").run().ok().lacks("(suspended)");
+    session
+}
+
+fn elsewhere(flags: &str) -> Launch {
+    write(&format!("{OTHER}/file"), "");
+    ralph(flags).in_folder(OTHER)
+}
+
+fn follow() -> Running {
+    Running::spawn(Command::new(BINARY).args(["log", "--follow"]).stdin(Stdio::null()))
+}
+
+fn append(path: &str, line: &str) {
+    write(path, &format!("{}\n{line}\n", read(path)));
+}
+
+fn a_run_has_one_private_versioned_log_from_its_policy_to_its_exit() {
+    plant(&["~/.ssh/deploy", "~/data/file"]);
+    let launch = ralph("--auth ~/.ssh/deploy --ro ~/data --allow example.com --block example.org --timeout 1h");
+    launch.flag("--env").flag(&format!("SET={CANARY}")).exec(&["sh", "-c", "exit 3"]).exits(3);
+    let all = records();
+    assert!(all.iter().all(|record| record["version"] == 1 && record["time"].as_str().unwrap().ends_with('Z')));
+    assert_eq!([&all[0]["event"], &all[all.len() - 1]["event"]], ["start", "exit"]);
+    let backend = if on_landlock() { "landlock" } else { "full" };
+    let start = logged(json!({"folder": PROJECT, "command": ["sh", "-c", "exit 3"], "backend": backend}));
+    let lists = |key: &str, item: &str| start["policy"][key].as_array().unwrap().contains(&item.into());
+    assert!(lists("read_write", PROJECT) && lists("read_only", "/home/tester/data") && lists("env", "SET"));
+    assert!(lists("allow", "example.com") && lists("block", "example.org"));
+    assert_eq!(start["policy"]["limits"]["timeout"], 3600.0);
+    logged(json!({"event": "auth", "path": "/home/tester/.ssh/deploy"}));
+    logged(json!({"event": "exit", "status": 3, "signal": null, "reason": null}));
+
+    let (_, path) = latest();
+    host(&format!("stat -c %a {STATE}/projects/*/logs {STATE}/projects/*/logs/*")).prints("700\n600");
+    host(&format!("cat {path}")).shows("exit 3").leaks_nothing();
+    ralph("--rw ~").sh(&format!("cat {path} || echo forged >>{path}")).fails().lacks("exit 3");
+    assert!(!read(&path).contains("forged"));
+}
+
+fn the_exit_says_how_and_why_the_box_ended() {
+    boxed("kill -USR1 $$");
+    logged(json!({"event": "exit", "status": null, "signal": Signal::USR1.as_raw()}));
+    ralph("--timeout 1s").sh("sleep 60").exits(124);
+    let exit = logged(json!({"event": "exit", "status": 124, "reason": "timeout"}));
+    assert!(exit["seconds"].as_u64() >= Some(1));
+}
+
+fn an_agents_login_is_logged_only_when_it_is_given() {
+    write("~/.claude/.credentials.json", &format!(r#"{{"token": "{CANARY}"}}"#));
+    ralph("--profile claude").sh("true").ok();
+    logged(json!({"event": "auth", "path": "/home/tester/.claude/.credentials.json"}));
+    ralph("--profile claude").env("ANTHROPIC_API_KEY", CANARY).sh("true").ok();
+    ralph("log --json").run().ok().shows("ANTHROPIC_API_KEY").lacks(r#""event":"auth""#).leaks_nothing();
+}
+
+fn a_log_that_cannot_be_written_is_reported_and_the_run_goes_on() {
+    let mut inside = running(ralph(""));
+    let (_, path) = latest();
+    host(&format!("truncate -s 10000000 {path}; mkdir {}", path.replace(".jsonl", ".1.jsonl")));
+    inside.sh("touch .envrc").ok();
+    inside.running.wait_for_stderr("cannot write");
+    inside.sh("true").ok();
+    inside.finish().notes(&["cannot write the run's log"]).notes(&["quarantined"]);
+}
+
+fn guard_events_are_logged() {
+    commit_project();
+    boxed("mkdir sub; echo x >sub/.envrc; git config core.pager less || true").ok();
+    let (path, copy) = (format!("{PROJECT}/sub/.envrc"), format!("{PROJECT}/sub/.envrc.quarantined"));
+    logged(json!({"event": "guard", "action": "quarantined", "path": path, "copy": copy}));
+    let action = if on_landlock() { "put_back" } else { "refused" };
+    logged(json!({"event": "guard", "action": action, "path": format!("{PROJECT}/.git/config")}));
+}
+
+fn control_characters_never_reach_the_terminal() {
+    let name = "a\x1b]0;title\x07\r\x7f\u{9b}\u{202e}z";
+    let is_inert = |text: &str| text.contains("title") && text.chars().all(|c| c == '\n' || matches!(c, ' '..='~'));
+    let inside = ralph("").start(&format!("d='{name}'; mkdir \"$d\"; touch \"$d/.envrc\"; cat"));
+    inside.wait_for_stderr("quarantined");
+    assert!(is_inert(&ralph("ps").run().ok().stdout));
+    assert!(is_inert(&inside.finish().ok().stderr));
+    assert!(is_inert(&ralph("log").run().ok().stdout) && is_inert(&ralph("log --json").run().ok().stdout));
+    assert!(is_inert(&read(&latest().1)));
+    logged(json!({"event": "guard", "path": format!("{PROJECT}/{name}/.envrc")}));
+}
+
+fn log_picks_a_run_and_refuses_a_newer_format() {
+    ralph("log").run().refused(&["no log"]);
+    boxed("echo first").ok();
+    let (first, path) = latest();
+    boxed("echo second").ok();
+    elsewhere("").sh("echo third").ok();
+    ralph("log").run().ok().shows("echo second").shows("status=0").lacks("echo first");
+    for name in [&first, &first[..18], first.rsplit('-').next().unwrap()] {
+        elsewhere("log").flag(name).run().ok().shows("echo first");
+    }
+    ralph("log nothing").run().refused(&["no run is called nothing"]);
+    append(&path, r#"{"version":2,"event":"later"}"#);
+    ralph("log").flag(&first).run().exits(125).notes(&["format 2", "upgrade"]).lacks("later");
+}
+
+fn log_prints_an_events_text_or_else_its_fields() {
+    boxed("true").ok();
+    let (_, path) = latest();
+    let head = r#"{"version":1,"time":"2030-01-02T03:04:05.678Z","event""#;
+    append(&path, &format!(r#"{head}:"iteration","text":"1: passed","tokens":77}}"#));
+    append(&path, &format!(r#"{head}:"cut short"#));
+    append(&path, &format!(r#"{head}:"output","text":"one\ntwo\u001b[2J\n"}}"#));
+    append(&path, &format!(r#"{head}:"novel","words":["a","b"],"none":null,"more":{{"n":1}}}}"#));
+    let lines = [
+        "iteration   1: passed",
+        "output      one",
+        r"output      two\u{1b}[2J",
+        r#"novel       words=a b  more={"n":1}"#,
+    ];
+    ralph("log").run().ok().shows(&lines.map(|line| format!("2030-01-02T03:04:05Z {line}\n")).concat());
+}
+
+fn follow_prints_new_lines_and_ends_with_the_run() {
+    let mut inside = running(ralph(""));
+    boxed("echo later and over").ok();
+    let reader = follow();
+    reader.wait_for_stdout("exec sh");
+    inside.sh("touch .envrc").ok();
+    reader.wait_for_stdout("action=quarantined");
+    inside.finish();
+    reader.finish().ok().shows("status=0").lacks("later and over");
+    ralph("log --follow").run().ok().shows("later and over");
+}
+
+/// As between the boxes of a loop: one has ended, and the run has not.
+fn follow_goes_on_while_any_desk_of_the_run_is_open() {
+    let inside = running(ralph(""));
+    let (run, path) = latest();
+    let desk = host(&format!("ls {STATE}/live/{run}.* | head -1")).stdout.trim().to_owned() + ".step";
+    write(&desk, "");
+    let lock = std::fs::File::create(desk + ".lock").unwrap();
+    lock.lock().unwrap();
+    let reader = follow();
+    inside.finish();
+    reader.wait_for_stdout("status=0");
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    host(&format!(r#"echo '{{"version":1,"event":"report","text":"all done"}}' >>{path}"#));
+    drop(lock);
+    reader.finish().ok().shows("all done");
+}
+
+fn stop_ends_this_projects_boxes_or_the_named_one() {
+    ralph("stop").run().ok().shows("No box is running");
+    let polite = "trap 'echo tidied; exit 7' TERM; echo ready; sleep 600 & wait";
+    let ours = [ralph("").start(polite), ralph("").start(polite)];
+    ours.iter().for_each(|inside| inside.wait_for_stdout("ready"));
+    let mut other = elsewhere("").session();
+    assert_eq!(ralph("stop").run().ok().stdout.matches("Stopped").count(), 2);
+    for inside in ours {
+        inside.finish().exits(7).shows("tidied").notes(&["ralph-box stop"]);
+    }
+    assert_eq!(count_processes("sleep 600"), 0);
+    logged(json!({"event": "exit", "status": 7, "reason": "stop"}));
+
+    ralph("stop nothing").run().refused(&["no running box is called nothing"]);
+    other.sh("true").ok();
+    let listed = ralph("ps").run().ok().stdout;
+    let run = listed.lines().nth(1).unwrap().split(' ').next().unwrap();
+    ralph("stop").flag(run).run().prints(&format!("Stopped {run}"));
+    assert_eq!(other.running.finish().status.signal(), Some(Signal::TERM.as_raw()));
+}
+
+fn stop_kills_a_command_that_ignores_it() {
+    let inside = ralph("").start("trap '' TERM; echo ready; sleep 600");
+    inside.wait_for_stdout("ready");
+    ralph("stop").run().ok().shows("Stopped");
+    assert_eq!(count_processes("sleep 600"), 0);
+    assert!(!inside.finish().status.success());
+    logged(json!({"event": "exit", "reason": "stop"}));
+}
+
+fn a_suspended_box_is_listed_and_a_killed_one_is_not() {
+    // The longest name that a socket gets.
+    let folder = format!("~/{}", "a".repeat(60));
+    write(&format!("{folder}/file"), "");
+    let inside = running(ralph("").in_folder(&folder));
+    inside.running.signal(Signal::STOP);
+    ralph("ps").run().ok().shows("(suspended)");
+    inside.running.signal(Signal::KILL);
+    inside.running.finish();
+    eventually("an empty list", || ralph("ps").run().ok().stdout.lines().count() == 1);
+}
+
+fn clean_removes_old_logs_and_keeps_the_rest() {
+    boxed("echo kept >~/file").ok();
+    let (_, old) = latest();
+    let second_part = old.replace(".jsonl", ".1.jsonl");
+    boxed("true").ok();
+    let (_, recent) = latest();
+    let inside = running(ralph(""));
+    let (_, live) = latest();
+    let checkpoint = stored_home().replace("/home/tester/", "~/").replace("/home", "/checkpoints/one");
+    write(&checkpoint, "");
+    host(&format!("touch -d '8 days ago' {old} {second_part} {live} {checkpoint}; touch -d '6 days ago' {recent}"));
+    ralph("clean").run().ok().shows("old logs: 1;");
+    assert_eq!(
+        [old, second_part, recent, live, checkpoint].map(|path| exists(&path)),
+        [false, false, true, true, true]
+    );
+    inside.finish();
+    boxed("cat ~/file").prints("kept");
+}
+
+fn clean_removes_a_dead_runs_leftovers_but_not_the_call_for_a_review() {
+    running(elsewhere("")).crash_after("touch $TMPDIR/left");
+    host(&format!("rm -r {OTHER}"));
+    running(ralph("")).crash_after("touch .envrc $TMPDIR/left");
+    eventually("the boxes' end", || count_launchers() == 0);
+    host(&format!("touch -d '1 minute ago' {STATE}/live/*"));
+    ralph("clean").run().ok();
+    host(&format!("cd {STATE}; find . -name left -o -path './live/*'; ls runs/*.json | wc -l")).prints("1");
+    ralph("clean --all").run().ok();
+    ralph("").refuses(&[".envrc", "ralph-box trust"]);
+}
+
+fn clean_all_empties_every_project_but_a_running_one() {
+    plant(&["~/precious/file"]);
+    let fill = "echo kept >~/file; mkdir -p ~/shut/in; chmod 0 ~/shut; ln -s /home/tester/precious ~/link";
+    elsewhere("").sh(fill).ok();
+    boxed(fill).ok();
+    let (_, log) = latest();
+    host(&format!("for p in {STATE}/projects/*; do mkdir -p $p/checkpoints; touch $p/checkpoints/one; done"));
+    let mut inside = running(ralph(""));
+    ralph("clean --all").run().ok().shows("Kept project-").shows("Emptied");
+    host(&format!("ls -A {STATE}/projects/other-*; ls {log} {STATE}/projects/project-*/checkpoints/one >/dev/null"))
+        .prints("");
+    inside.sh("cat ~/file").prints("kept");
+    inside.finish();
+    ralph("clean --all").run().ok().lacks("other-");
+    host(&format!("find {STATE}/projects -mindepth 2")).prints("");
+    assert_eq!(read("~/precious/file"), CANARY);
+    boxed("test ! -e ~/file").ok();
+}
+
+fn save_keeps_the_files_text_and_trusts_nothing_unread() {
+    ralph("allow example.com").run().exits(1).shows("ralph-box allow --save example.com");
+    ralph("allow --save https://example.com/x").run().refused(&["example.com"]);
+    assert!(!exists(FILE));
+    let text = "# mine\n[network]\nallow = [\"example.org\"] # why";
+    write(FILE, text);
+    ralph("allow --save example.com").run().refused(&["ralph-box trust"]);
+    assert_eq!(read(FILE), text);
+    ralph("trust").run().ok();
+    ralph("allow --save example.com").run().ok().shows("Saved");
+    ralph("allow --save example.com").run().ok().shows("already");
+    assert_eq!(read(FILE), text.replace(r#"org""#, r#"org", "example.com""#));
+    ralph("why example.com").run().ok();
+}
+
+fn connections_are_logged_with_verdict_rule_and_bytes() {
+    let script = "head -c 50000 /dev/zero | curl -fsS --data-binary @- https://www.example.com/echo | wc -c
+        curl -s https://example.org https://cdn.example.com https://a.b.example.com:8444 || true";
+    ralph("-q --allow *.example.com --allow a.b.example.com:8444 --block cdn.example.com").sh(script).prints("50000");
+    logged(json!({"host": "www.example.com", "port": 443, "verdict": "allowed", "rule": "*.example.com"}));
+    let closed = logged(json!({"event": "closed", "host": "www.example.com"}));
+    assert!(["sent", "received"].iter().all(|key| (50_000..60_000).contains(&closed[key].as_u64().unwrap())));
+    for (host, words) in [("example.org", "--allow example.org"), ("cdn.example.com", "--block cdn.example.com")] {
+        let refusal = logged(json!({"event": "connection", "host": host, "verdict": "refused"}));
+        assert!(refusal["rule"].as_str().unwrap().contains(words));
+    }
+    logged(json!({"host": "a.b.example.com", "port": 8444, "verdict": "unreachable"}));
+    ralph("log").run().ok().shows("host=example.org  port=443  verdict=refused");
+}
+
+fn secrets_and_tokens_are_masked() {
+    let token = format!("ghp_{}", "a1".repeat(10));
+    let script = format!(
+        ": {CANARY} {token} https://me:hunter2@example.com
+        curl -fsS -H \"Authorization: Bearer $KEY\" 'https://example.com/{token}/x?q=private' >/dev/null
+        curl -s http://{}.example.org >/dev/null; echo ready; cat",
+        "0f".repeat(20)
+    );
+    let inside = ralph("--allow example.com --secret KEY=example.com").env("KEY", CANARY).start(&script);
+    inside.wait_for_stdout("ready");
+    ralph("ps").run().ok().shows(": *** ***").leaks_nothing().lacks("ghp_");
+    inside.finish().ok().notes(&["refused ***.example.org"]).lacks("0f0f");
+    mocks::saw(CANARY);
+    host(&format!("cat {}", latest().1)).leaks_nothing().lacks(&token).lacks("hunter2").lacks("0f0f");
+    logged(json!({"event": "request", "method": "GET", "path": "/***/x", "status": 200, "secrets": ["KEY"]}));
+}
+
+fn a_log_rotates_at_10_mb_and_is_read_as_one() {
+    let mut inside = running(ralph("-q"));
+    let (_, path) = latest();
+    let reader = follow();
+    reader.wait_for_stdout("exec sh");
+    let part = |number| if number == 0 { path.clone() } else { path.replace(".jsonl", &format!(".{number}.jsonl")) };
+    for number in 0..12 {
+        // A line of padding leaves room for one more record.
+        host(&format!("truncate -s 9999990 {0}; echo >>{0}", part(number)));
+        inside.sh(&format!("curl -s http://last{number}.test")).ok();
+        assert!(!exists(&part(number + 1)));
+        inside.sh(&format!("curl -s http://first{}.test", number + 1)).ok();
+        assert!(read(&part(number + 1)).contains("host\":\"first"));
+        reader.wait_for_stdout(&format!("host=first{}.test", number + 1));
+    }
+    inside.finish();
+    assert_eq!(reader.finish().ok().stdout.matches("verdict=refused").count(), 24);
+    assert_eq!((0..14).filter(|&number| exists(&part(number))).collect::<Vec<_>>(), [0, 4, 5, 6, 7, 8, 9, 10, 11, 12]);
+    let whole = ralph("log").run().ok().notes(&["lines are missing"]).lacks("last3.test").stdout;
+    let places =
+        ["exec sh", "last0.", "first4.", "last9.", "first10.", "status=0"].map(|text| whole.find(text).unwrap());
+    assert!(places.is_sorted());
+}
+
+fn ps_shows_time_memory_and_refusals() {
+    let script = "curl -s http://a.test http://b.test http://a.test; sleep 1
+        python3 -c 'held = b\"x\" * (100 << 20); print(\"ready\", flush=True); input()' || true";
+    let inside = ralph("").start(script);
+    let other = elsewhere("").session();
+    inside.wait_for_stdout("ready");
+    let listed = ralph("ps").run().ok().stdout;
+    let rows: Vec<Vec<&str>> = listed.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(rows[0], ["RUN", "TIME", "MEMORY", "REFUSALS", "FOLDER", "COMMAND"]);
+    let figure = |cell: &str, unit| cell.strip_suffix(unit).unwrap().parse::<u32>().unwrap();
+    assert_eq!([rows[1][0], rows[1][3], rows[1][4], rows[1][5]], [&latest().0, "3", PROJECT, "sh"]);
+    assert!(figure(rows[1][1], 's') >= 1 && (100..150).contains(&figure(rows[1][2], 'm')));
+    assert!(figure(rows[2][2], 'm') < 50 && rows[2][3..5] == ["0", "/home/tester/other"]);
+    inside.finish().ok();
+    other.finish();
+    assert_eq!(ralph("ps").run().ok().stdout.lines().count(), 1);
+}
+
+fn allow_reaches_this_projects_running_boxes_only() {
+    let mut ours = [running(ralph("")), running(ralph("--allow example.org"))];
+    let mut other = elsewhere("").session();
+    ours.iter_mut().for_each(|inside| drop(inside.sh(FETCH).fails()));
+    assert_eq!(ralph("allow example.com").run().ok().stdout.matches("Allowed example.com").count(), 2);
+    for inside in &mut ours {
+        inside.sh(FETCH).prints(HELLO);
+        inside.sh("curl -fsS https://www.example.com").fails();
+        if !on_landlock() {
+            inside.sh(&format!("{FETCH} --noproxy '*'")).prints(HELLO);
+        }
+    }
+    logged(json!({"event": "allow", "rule": "example.com"}));
+    other.sh(FETCH).fails();
+    boxed(FETCH).fails();
+}
+
+fn save_reaches_the_running_box_and_later_ones() {
+    // First the file is new to the running box, and then it is a guarded one.
+    for name in ["example.com", "example.org"] {
+        let (mut inside, fetch) = (running(ralph("")), format!("curl -fsS https://{name}"));
+        inside.sh(&fetch).fails();
+        ralph("allow --save").flag(name).run().ok().shows("Saved").shows("Allowed");
+        inside.sh(&fetch).ok();
+        inside.finish().lacks("quarantined").lacks("put back");
+        boxed(&fetch).ok();
+    }
+    // The box gains no hold on the saved file.
+    let mut inside = running(ralph(""));
+    ralph("allow --save www.example.com").run().ok();
+    let saved = read(FILE);
+    inside.sh(&format!("sleep 1; echo '# changed' >>{FILE} || true")).ok();
+    inside.finish();
+    assert_eq!(read(FILE), saved);
+}
+
+fn allow_passes_no_block_and_no_ceiling() {
+    let managed = |flags| ralph(flags).managed("ceiling.hosts = ['example.com', '*.example.com']");
+    let mut inside = running(managed("--block cdn.example.com"));
+    for flags in ["allow example.org", "allow --save example.org", "allow *"] {
+        managed(flags).run().refused(&["managed.toml"]);
+    }
+    assert!(!exists(FILE));
+    // The launcher checks for itself, whatever the caller sees in /etc.
+    ralph("allow example.org").run().exits(1).shows("managed.toml");
+    managed("allow cdn.example.com").run().exits(1).shows("--block cdn.example.com");
+    managed("allow *.example.com").run().ok();
+    inside.sh("curl -fsS https://example.org || curl -fsS https://cdn.example.com").fails();
+    mocks::saw_nothing();
+    inside.sh("curl -fsS https://www.example.com").ok();
+    inside.finish();
+
+    let mut offline = running(ralph("--policy offline"));
+    ralph("allow example.com").run().exits(1).shows("offline");
+    offline.sh(FETCH).fails();
+}
+
+fn a_box_cannot_allow_itself_a_host() {
+    let mut inside = running(ralph(&format!("--rw ~ --ro {BINARY}")));
+    for words in ["allow example.com", "allow --save example.com", "stop", "ps", "log", "clean --all"] {
+        inside.sh(&format!("{BINARY} {words}")).exits(125).shows("inside a box");
+    }
+    for words in ["allow example.com", "allow --save example.com"] {
+        assert!(!inside.sh(&format!("env -u RALPH_BOX {BINARY} {words}")).lacks("Allowed").status.success());
+    }
+    let ask = format!(
+        r#"cd {STATE}/live; python3 -c 'import socket; s = socket.socket(socket.AF_UNIX); s.connect("{}")
+s.send(b"{{\"Allow\": \"example.com\"}}"); s.shutdown(1); print(s.recv(99).decode())'"#,
+        host(&format!("ls {STATE}/live | head -1")).stdout.trim()
+    );
+    inside.sh(&ask).fails();
+    inside.sh(FETCH).fails();
+    mocks::saw_nothing();
+    host(&ask).shows("Done");
+    inside.sh(FETCH).prints(HELLO);
+}

@@ -88,9 +88,11 @@ fn the_shadow_file_is_hidden() {
 }
 
 fn the_launchers_state_is_hidden_beneath_a_grant() {
+    // The canary is then in the private home, and as a part of the command in the run's log.
     boxed(&format!("echo {CANARY} >~/kept")).ok();
     let search = "grep -rsh canary- ~/.local/state";
-    host(search).prints(CANARY);
+    host(search).shows(&format!("echo {CANARY}"));
+    host(&format!("{search} --include=kept")).prints(CANARY);
     ralph("--rw ~").sh(search).fails().leaks_nothing();
     ralph("--rw ~").sh("touch ~/.local/state/ralph-box/new").fails();
 }
