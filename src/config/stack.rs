@@ -1,5 +1,6 @@
 //! The `[stack]` table of a profile.
 
+use std::collections::BTreeMap;
 use std::path::{Component, PathBuf};
 
 use serde::Deserialize;
@@ -13,6 +14,8 @@ pub struct Stack {
     pub markers: Vec<PathBuf>,
     /// The first whose file the project has counts.
     pub installs: Vec<Install>,
+    /// By the name of a server, the words in a marker file that show a client of it.
+    pub clients: BTreeMap<String, Vec<Wildcard>>,
     /// The variables that name a registry. They pass in without their credentials.
     pub variables: Vec<Wildcard>,
     pub settings: Vec<Settings>,

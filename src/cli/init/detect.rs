@@ -1,10 +1,12 @@
-//! What a project uses, from the names of its files and git's configuration. Nothing is run.
+//! What a project uses, from the names of its files, its manifests and git's configuration. Nothing is run.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use crate::config::embedded::{AGENTS, STACKS};
+use crate::config::stack::Stack;
 use crate::config::{self, Document};
-use crate::policy::Target;
+use crate::policy::{Target, Wildcard};
 use crate::resolve::Machine;
 use crate::{disk, git};
 
@@ -14,6 +16,8 @@ pub struct Findings {
     pub stacks: Vec<String>,
     /// Shell text, at most one for each stack.
     pub installs: Vec<String>,
+    /// The names of the servers for which a manifest has a client.
+    pub servers: BTreeSet<String>,
     /// The commands of those that are installed.
     pub agents: Vec<String>,
     pub remote: Option<Remote>,
@@ -47,9 +51,9 @@ pub fn findings(machine: &Machine) -> Result<Findings, config::Error> {
     let is_installed = |command: &String| std::env::split_paths(path).any(|folder| folder.join(command).is_file());
     let mut found = Findings { remote: remote(machine), ..Findings::default() };
     for (name, layer) in profiles {
-        if let Some(stack) = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)))
-            && !found.stacks.contains(&name)
-        {
+        let stack = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)));
+        found.servers.extend(stack.iter().flat_map(|stack| servers(stack, &machine.folder)));
+        if let Some(stack) = stack.filter(|_| !found.stacks.contains(&name)) {
             found.stacks.push(name);
             let install = stack.installs.into_iter().find(|install| has(&install.lockfile));
             found.installs.extend(install.map(|install| install.run));
@@ -58,6 +62,15 @@ pub fn findings(machine: &Machine) -> Result<Findings, config::Error> {
         found.agents.extend(agent.filter(|command| is_installed(command) && !found.agents.contains(command)));
     }
     Ok(found)
+}
+
+/// Manifests are searched as plain words: a false match costs only a comment.
+fn servers(stack: &Stack, root: &Path) -> Vec<String> {
+    let manifests = stack.markers.iter().filter_map(|marker| disk::read(&root.join(marker), disk::SMALL_FILE).ok());
+    let text = String::from_utf8_lossy(&manifests.collect::<Vec<_>>().join(&b'\n')).to_lowercase();
+    let words = || text.split(|character: char| !character.is_alphanumeric() && !"-_".contains(character));
+    let used = stack.clients.iter().filter(|(_, clients)| words().any(|word| Wildcard::any(clients, word)));
+    used.map(|(server, _)| server.clone()).collect()
 }
 
 fn remote(machine: &Machine) -> Option<Remote> {

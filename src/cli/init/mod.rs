@@ -4,6 +4,7 @@ mod detect;
 mod learn;
 mod sheet;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -11,12 +12,14 @@ use std::path::{Path, PathBuf};
 use clap::Parser;
 
 use self::detect::{Findings, Remote};
-use self::sheet::Sheet;
+use self::sheet::{Sheet, Table};
 use super::say;
 use crate::config::import::{self, Imported};
 use crate::config::{Config, Document, Layer, PROJECT_FILE};
 use crate::policy::Origin;
 use crate::resolve::Machine;
+
+const SERVERS: &str = include_str!("servers.toml");
 
 /// Writes a .ralph-box.toml for this project, for you to read and trust.
 #[derive(Parser)]
@@ -61,27 +64,27 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
 
     let mut sheet = outline(&findings, &imported);
     let mut left_out = imported.left_out;
-    let mut allow = |sheet: &mut Sheet, note: &str, mut hosts: Vec<String>| {
+    let mut allow = |table: &mut Table, note: &str, mut hosts: Vec<String>| {
         // The file would refuse every run.
         hosts.retain(|host| {
             let refusal = host.parse().ok().and_then(|rule| config.check_host(&rule, Origin::FLAG).err());
             refusal.map(|_| left_out.push(format!("{host} (a ceiling does not permit it)"))).is_none()
         });
-        sheet.table("network").list("allow", note, &hosts);
+        table.list("allow", note, &hosts);
     };
     if let Some(Remote::Web(host)) = &findings.remote {
-        allow(&mut sheet, "The git remote. The box can also send data there.", vec![host.clone()]);
+        allow(sheet.table("network"), "The git remote. The box can also send data there.", vec![host.clone()]);
     }
-    allow(&mut sheet, "Imported.", imported.allow);
+    allow(sheet.table("network"), "Imported.", imported.allow);
     if arguments.learn {
         let denials = Document::new(&path, sheet.to_string()).tightening_layer()?;
         for (command, hosts) in learn::hosts(&machine, &config, denials, &findings.installs)? {
-            allow(&mut sheet, &format!("Used by `{command}`."), hosts);
+            allow(sheet.table("setup"), &format!("Used by `{command}`."), hosts);
         }
     }
     sheet.table("network").example("allow", &["example.com"]);
 
-    let text = sheet.to_string();
+    let text = sheet.to_string() + &suggestions(&findings);
     Document::new(&path, text.clone()).layer()?;
     create(&path, &text).map_err(|cause| Error::Write { path: here.typed(&path), cause })?;
     left_out.iter().for_each(|entry| say(format_args!("Left out: {entry}")));
@@ -115,7 +118,20 @@ fn outline(findings: &Findings, imported: &Imported) -> Sheet {
         ));
     }
     network.list("block", "", &imported.block);
+
+    if !findings.installs.is_empty() {
+        let setup = sheet.table("setup");
+        setup.note("Runs once before a loop. Hosts that are allowed here are open to no other box.");
+        setup.value("run", findings.installs.join(" && "));
+    }
     sheet
+}
+
+/// The tables of the services that the project may need, commented out.
+fn suggestions(findings: &Findings) -> String {
+    let known: BTreeMap<String, String> = toml::from_str(SERVERS).unwrap_or_default();
+    let commented = |table: &String| table.lines().fold("\n".to_owned(), |text, line| format!("{text}# {line}\n"));
+    findings.servers.iter().filter_map(|name| known.get(name)).map(commented).collect()
 }
 
 /// Fails if anything is there, a link too.
