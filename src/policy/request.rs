@@ -123,7 +123,7 @@ mod tests {
     fn a_path_is_matched_as_the_server_will_read_it() {
         let text = "host = 'a.test'\nmethods = ['get']\npaths = ['/repos/me/app/**', '/users/*/keys', '/@me%2fpkg']";
         let rule: RequestRule = toml::from_str(text).unwrap();
-        let accepts = |method, path| UrlPath::new(path).is_some_and(|path| rule.accepts(method, &path));
+        let accepts = |method: &str, path: &str| UrlPath::new(path).is_some_and(|path| rule.accepts(method, &path));
         for path in
             ["/repos/me/app", "/repos/me/app/", "//repos/./me/%61pp/x/../y", "/repos/me/app/a%2fb", "/@me%2Fpkg"]
         {

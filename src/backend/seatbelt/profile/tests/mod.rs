@@ -49,7 +49,12 @@ fn project() -> Policy {
     policy.guards.roots.insert(PROJECT.into());
     policy.guards.names.push(".envrc".into());
     policy.network.allow = ["example.com", "127.0.0.1:5432"].map(|rule| rule.parse().unwrap()).into();
-    policy.private.push(Private { stored: HOME.into(), replaces: None, variable: "HOME".into(), seeds: Vec::new() });
+    policy.private.push(Private {
+        stored: HOME.into(),
+        replaces: None,
+        variable: Some("HOME".into()),
+        seeds: Vec::new(),
+    });
     policy
 }
 

@@ -45,7 +45,12 @@ pub fn profile_with(name: &OsString) -> Profile {
     policy.files.links.insert(under("/links"), name.into());
     policy.guards.paths.insert(under("/p/c"), Guarded::File);
     policy.guards.names.push(name.into());
-    policy.private.push(Private { stored: under("/home"), replaces: None, variable: "HOME".into(), seeds: Vec::new() });
+    policy.private.push(Private {
+        stored: under("/home"),
+        replaces: None,
+        variable: Some("HOME".into()),
+        seeds: Vec::new(),
+    });
     let (temp, generated, tty) = (under("/temp"), under("/generated"), under("/dev"));
     generate(&Inputs { temp: &temp, generated: &generated, tty: Some(&tty), ..inputs(&policy) }).unwrap()
 }
