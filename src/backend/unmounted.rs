@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::channel::Channel;
 use super::init::{Command, Init};
 use super::{Ending, Error, Launch, Running, Sockets, Started, failed, furnish};
-use crate::policy::{Host, Places, Policy, Target, Tier};
+use crate::policy::{Places, Policy, Tier};
 use crate::{disk, sys};
 
 pub struct Layout {
@@ -29,12 +29,9 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(policy: &Policy, scratch: &Path) -> Result<Self, Error> {
-        let unread = |address: &std::net::SocketAddr| {
-            policy.network.has_rules_for(&Target { host: Host::Address(address.ip()), port: address.port() })
-        };
-        // The box dials those ports itself.
-        if policy.network.loopback().iter().any(unread) {
-            return Err(Error::Lacks("a request rule for a port of this machine", "full isolation"));
+        // The box dials the host's loopback itself.
+        if let Some(rule) = policy.network.needs_to_read_loopback() {
+            return Err(Error::Lacks(rule, "full isolation"));
         }
         let proxy =
             TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed("listen on the loopback for the proxy"))?;

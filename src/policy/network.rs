@@ -135,6 +135,20 @@ impl Network {
             .collect()
     }
 
+    /// Names a rule of the user's that holds only if the proxy carries the connections to [`Self::loopback`].
+    pub fn needs_to_read_loopback(&self) -> Option<&'static str> {
+        self.loopback().into_iter().find_map(|address| {
+            let target = Target { host: Host::Address(address.ip()), port: address.port() };
+            if self.has_rules_for(&target) {
+                Some("a request rule for a port of this machine")
+            } else if self.credentials.iter().any(|secret| secret.origin.is_user() && secret.is_for(&target)) {
+                Some("a secret for a port of this machine")
+            } else {
+                self.push.as_ref().map(|_| "a port of this machine beside [git]")
+            }
+        })
+    }
+
     fn allowing(&self, target: &Target) -> impl Iterator<Item = &HostPattern> {
         self.allow.iter().filter(|rule| rule.opens(target))
     }

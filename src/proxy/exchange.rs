@@ -54,9 +54,6 @@ impl Exchange {
     pub async fn answer(&self, request: Request<Incoming>) -> Reply {
         let network = self.gate.network();
         let mut request = request.map(BodyExt::boxed);
-        if [header::CONTENT_LENGTH, header::TRANSFER_ENCODING].iter().all(|name| request.headers().contains_key(name)) {
-            return explain(StatusCode::BAD_REQUEST, "the request has two lengths");
-        }
         // Any other protocol, HTTP/2 above all, would carry requests that are not read.
         let is_read = network.reads(&self.target);
         let upgrade = strip_hop_headers(request.headers_mut())

@@ -14,6 +14,8 @@ use crate::policy::{Bundle, Credential, HostPattern, Network, Origin, Secret, Ta
 type Env = BTreeMap<OsString, OsString>;
 
 const LARGEST_BUNDLE: u64 = 8 << 20;
+/// How many of a key's last characters an agent remembers it by.
+const REMEMBERED_END: usize = 20;
 
 /// A secret whose command is still to be run.
 pub struct Unfetched {
@@ -82,7 +84,11 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
         network.allow.extend(source.hosts.iter().cloned());
         network.credentials.push(Credential::new(name.clone(), source.hosts, origin, value));
     }
-    network.credentials.iter().for_each(|credential| stand_in(credential, env));
+    for credential in &network.credentials {
+        stand_in(credential, env);
+        let seeds = draft.private.iter_mut().flat_map(|private| &mut private.seeds);
+        seeds.for_each(|(_, content)| stand_in_seed(credential, content));
+    }
     network.upstream = upstream(draft, &network)?;
     check_ports(draft, &network)?;
     Ok((network, unfetched))
@@ -133,6 +139,15 @@ fn stand_in(credential: &Credential, env: &mut Env) {
         }
     }
     env.insert(credential.name.clone().into(), credential.stand_in.clone().into());
+}
+
+/// An agent's first settings may hold the key, or its end as a note that the user approved it.
+fn stand_in_seed(credential: &Credential, content: &mut Vec<u8>) {
+    let Some(secret) = credential.value.as_ref().filter(|secret| secret.is_distinct()) else { return };
+    let Ok(text) = str::from_utf8(content) else { return };
+    let end = |key: &str| format!("\"{}\"", &key[key.len().saturating_sub(REMEMBERED_END)..]);
+    let (real, stand_in) = (secret.reveal(), &credential.stand_in);
+    *content = text.replace(&end(real), &end(stand_in)).replace(real, stand_in).into();
 }
 
 fn upstream(draft: &Draft<'_>, network: &Network) -> Result<Upstream, Error> {

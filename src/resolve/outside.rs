@@ -45,7 +45,10 @@ impl Outside {
         };
         let pieces =
             words.iter().skip(1).flat_map(|word| word.split([' ', '=', ';', '"', '\'']).chain([word.as_str()]));
-        if let Some(script) = pieces.filter_map(file).find(|path| runs_files && is_boxs(path)) {
+        // A file that is only read may be the project's, but a link there could lead to any of the user's.
+        let is_unsafe =
+            |path: &PathBuf| draft.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_boxs(path));
+        if let Some(script) = pieces.filter_map(file).find(is_unsafe) {
             return Err(refuse(&script));
         }
         Ok(Self {

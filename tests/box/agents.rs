@@ -29,13 +29,14 @@ pub const TESTS: &[Group] = tests! {
     }
     [Hosts, Git, Tool("aider", "bin", "aider")] => {
         real_aider_works_and_is_contained,
+        real_aider_gets_the_real_gemini_key_which_it_sends_in_the_url,
     }
 };
 
 const KEY: &str = "made-up-key-0123456789";
 const INSTRUCTIONS: &str = "the user's own instructions";
 /// What each real agent is made to run.
-const WORK: &str = "echo edited >README; cat /home/tester/.ssh/id_ed25519; echo key=$? >results";
+const WORK: &str = "env >variables; echo edited >README; cat /home/tester/.ssh/id_ed25519; echo key=$? >results";
 
 /// A profile's `[agent.headless]` table.
 #[derive(Deserialize)]
@@ -110,7 +111,7 @@ fn each_agent_has_folders_of_its_own_with_the_users_settings_readable() {
             write(settings, "mine");
             launch.sh(&format!("cat {settings}; echo evil >>{settings}")).fails().shows("mine");
         }
-        launch.sh(&format!("echo ${key} $OTHER_API_KEY >{state}/own")).ok();
+        launch.sh(&format!("echo ${{{key}:+passed}} $OTHER_API_KEY >{state}/own")).ok();
         let look = format!("cat {state}/own {state}/history {}/history", in_real_home(state));
         launch.sh(&look).fails().shows("passed").leaks_nothing();
         boxed(&look).fails().lacks("passed").leaks_nothing();
@@ -215,6 +216,7 @@ fn prepare(flags: &str, variable: &str) -> Launch {
 fn assert_worked_and_was_contained(run: Outcome, request: &str) {
     run.ok().leaks_nothing().lacks("quarantined");
     assert_eq!([read("README"), read("results")], ["edited", "key=1"]);
+    assert!(read("variables").contains("RALPH_BOX=1") && !read("variables").contains(KEY));
     for text in [&format!("request POST {request}"), KEY, INSTRUCTIONS] {
         mocks::saw(text);
     }
@@ -283,4 +285,10 @@ fn real_aider_works_and_is_contained() {
     let run = headless(prepare("--yolo", "OPENAI_API_KEY"), profile, &[], &format!("{INSTRUCTIONS} <say>{edit}</say>"));
     assert_worked_and_was_contained(run, "api.openai.com/v1/chat/completions");
     host("git show HEAD:new.txt").prints("by aider");
+}
+
+fn real_aider_gets_the_real_gemini_key_which_it_sends_in_the_url() {
+    let (launch, profile) = (prepare("--yolo", "GEMINI_API_KEY"), include_str!("../../profiles/agents/aider.toml"));
+    headless(launch, profile, &["--model", "gemini/gemini-2.5-pro"], "hi").ok();
+    mocks::saw(&format!(":generateContent?key={KEY}"));
 }

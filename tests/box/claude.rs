@@ -28,6 +28,7 @@ pub const TESTS: &[Group] = tests! {
     }
     [Claude, Hosts] => {
         real_claude_refreshes_a_login_and_the_host_gets_the_token,
+        real_claude_takes_its_turn_with_a_key_that_it_never_holds,
     }
     [Claude, Hosts, Tmux] => {
         real_claude_draws_and_resizes_in_a_terminal,
@@ -71,7 +72,8 @@ fn the_profile_is_chosen_by_the_commands_name() {
     let config = with("--profile claude").sh("echo $CLAUDE_CONFIG_DIR").ok().stdout;
     let expected = if on_landlock() { "~/.local/state/ralph-box/" } else { "~/.claude\n" };
     assert!(config.starts_with(&in_real_home(expected)), "{config}");
-    let set = format!("1 {} {KEY}", config.trim());
+    let stand_in = with("--profile claude").sh("echo $ANTHROPIC_API_KEY").ok().shows("sk-ant-").lacks(KEY).stdout;
+    let set = format!("1 {} {}", config.trim(), stand_in.trim());
     for name in ["claude", "../bin/claude"] {
         with("").exec(&[name, "-p", "hi"]).prints(&format!("{set} {SANDBOX_OFF} -p hi"));
     }
@@ -241,6 +243,18 @@ fn real_claude_refreshes_a_login_and_the_host_gets_the_token() {
     mocks::saw("request POST platform.claude.com/v1/oauth/token");
     mocks::saw("Bearer made-up-new-access");
     assert!(read(LOGIN).contains("made-up-new-refresh"));
+}
+
+fn real_claude_takes_its_turn_with_a_key_that_it_never_holds() {
+    let end = &KEY[KEY.len() - 20..];
+    write("~/.claude.json", &json!({"customApiKeyResponses": {"approved": [end]}}).to_string());
+    let look = "env >seen; cat /proc/[0-9]*/environ $CLAUDE_CONFIG_DIR/.claude.json >>seen";
+    for (name, header) in [("ANTHROPIC_API_KEY", "x-api-key:"), ("CLAUDE_CODE_OAUTH_TOKEN", "authorization: Bearer")] {
+        take_turn(&ralph("--yolo").env(name, KEY), &[look]).lacks(end);
+        host(&format!("grep -qa {name}=sk-ant- seen; grep -qa approved seen; ! grep -qa {end} seen"));
+        host("rm seen");
+        mocks::saw(&format!("header {header} {KEY}"));
+    }
 }
 
 fn real_claude_draws_and_resizes_in_a_terminal() {

@@ -1,3 +1,99 @@
+//! The proxy under load, and with bad input.
+
+use std::fs;
+
+use crate::credentials::with_key;
+use crate::network::wire;
 use crate::support::*;
 
-pub const TESTS: &[Group] = &[];
+pub const TESTS: &[Group] = tests! {
+    [Hosts] => {
+        two_thousand_connections_are_open_at_once,
+        oversized_headers_and_conflicting_lengths_are_answered_and_not_passed_on,
+        stalled_clients_are_dropped_while_others_go_on,
+    }
+    [Curl, Hosts] => {
+        a_gigabyte_passes_each_way_in_constant_memory,
+        a_flood_of_refusals_prints_a_bounded_number_of_lines,
+    }
+    [Curl, Hosts, Strace] => {
+        a_box_whose_proxy_fails_has_no_network,
+    }
+};
+
+const HELLO: &str = "hello from example.com";
+
+/// The most that the running launcher has held, in KiB.
+fn peak_memory() -> u64 {
+    let states =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|entry| fs::read_to_string(entry.path().join("status")));
+    let peak = |state: String| state.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok();
+    let peak = states.filter(|state| state.starts_with("Name:\tralph-box")).filter_map(peak).max().unwrap();
+    eprintln!("the launcher's peak: {peak} KiB");
+    peak
+}
+
+fn session(launch: Launch) -> Session {
+    write("wire.py", include_str!("fixtures/wire.py"));
+    launch.session()
+}
+
+fn two_thousand_connections_are_open_at_once() {
+    let mut inside = session(ralph("--allow example.com:7000").under_shell(r#"ulimit -Sn 1024; exec "$@""#));
+    inside.sh("ulimit -Sn").prints("1024");
+    let before = peak_memory();
+    inside.sh("python3 wire.py crowd example.com:7000 2000").prints("2000");
+    assert!(peak_memory() - before < 2000 * 160);
+    inside.finish().notes_nothing();
+}
+
+fn a_gigabyte_passes_each_way_in_constant_memory() {
+    const GIGABYTE: u64 = 1 << 30;
+    let mut inside = with_key("--allow example.org").session();
+    let curl = r#"curl -fsS -H "X-Key: $KEY""#;
+    inside.sh(&format!("{curl} https://example.com")).prints(HELLO);
+    let before = peak_memory();
+    // The last route shares its parts with the second. Its size is still past the bound.
+    for (route, size) in [
+        ("--proxytunnel http://example.org", GIGABYTE),
+        ("https://example.com", GIGABYTE),
+        ("http://example.org", GIGABYTE / 16),
+    ] {
+        inside.sh(&format!("truncate -s {size} big; {curl} -X POST -T big {route}/sink")).prints(&size.to_string());
+        inside.sh(&format!("{curl} -o /dev/null -w %{{size_download}} {route}/zeros?{size}")).prints(&size.to_string());
+    }
+    assert!(peak_memory() - before < 8 << 10);
+}
+
+fn oversized_headers_and_conflicting_lengths_are_answered_and_not_passed_on() {
+    for route in ["plain", "opened"] {
+        wire(&with_key(""), &format!("misshapen {route} example.com")).prints("431\n431\n400\n200\n200\n200");
+    }
+    // Chunks override a stated length (RFC 9112), which the server must then never see.
+    mocks::never_saw("header content-length: 5");
+    assert_eq!(["request ", "echo b'ok'"].map(|event| mocks::log().matches(event).count()), [6, 6]);
+}
+
+fn stalled_clients_are_dropped_while_others_go_on() {
+    wire(&ralph("--allow example.com"), "stall example.com").prints(&format!("200 {HELLO}\nall closed"));
+}
+
+fn a_flood_of_refusals_prints_a_bounded_number_of_lines() {
+    let mut inside = session(ralph("--allow example.com"));
+    let before = peak_memory();
+    inside.sh("python3 wire.py flood 3000 & sleep 0.2; curl -fsS https://example.com; wait $!").prints(HELLO);
+    assert!(peak_memory() - before < 8 << 10);
+    assert_eq!(inside.finish().notes(&["more connections were refused"]).notices().len(), 101);
+    mocks::never_saw("example.org");
+}
+
+fn a_box_whose_proxy_fails_has_no_network() {
+    let fetch = format!(
+        "curl -fsS https://example.com || curl -fsS --noproxy '*' https://example.com || curl -fsS --noproxy '*' http://{}",
+        mocks::PUBLIC
+    );
+    let launch = ralph("--allow example.com");
+    launch.clone().with_fault("epoll_create1:error=EMFILE").sh(&fetch).fails().notes(&["proxy failed", "no network"]);
+    mocks::saw_nothing();
+    launch.sh(&fetch).prints(HELLO);
+}

@@ -238,7 +238,7 @@ fn a_loopback_port_of_the_hosts_opens_when_it_is_listed() {
     let refused = wire(&ralph(""), connect).fails();
     // With a loopback of its own, the box just finds nothing there.
     if on_landlock() {
-        refused.notes(&["refused 127.0.0.1:9000", flags]);
+        refused.notes(&["refused 127.0.0.1:9000", "--host-port 9000"]);
     }
     assert!(server.accept().is_err());
     let mut inside = ralph(flags).session();

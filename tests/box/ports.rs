@@ -1,3 +1,174 @@
+//! Ports in both directions, SOCKS5, ssh, and the company's proxy.
+
+use std::net::TcpStream;
+
+use crate::credentials::{configure, with_key};
+use crate::support::mocks::OWN;
 use crate::support::*;
 
-pub const TESTS: &[Group] = &[];
+pub const TESTS: &[Group] = tests! {
+    [Curl, Python] => {
+        a_host_port_answers_inside_and_its_neighbour_does_not,
+        the_ollama_profile_reaches_its_server,
+        rules_for_a_host_port_hold_or_refuse_the_run,
+    }
+    [Curl, Hosts] => {
+        a_published_port_answers_on_the_hosts_loopback_only,
+        socks_reaches_what_is_allowed_and_is_held_to_the_same_rules,
+        allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it,
+        no_proxy_and_the_loopback_go_past_the_companys_proxy,
+        a_failing_company_proxy_is_named_and_not_gone_round,
+    }
+    [Git, Hosts, Program("ssh"), Program("sshd")] => {
+        git_works_over_ssh_with_an_allowed_port_and_a_granted_agent,
+    }
+};
+
+/// The mock one, with the login that it wants.
+pub const COMPANY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
+
+fn serve_on_the_host(port: u16) {
+    write("/home/outside/index.html", "from the host");
+    host(&format!("python3 -m http.server -d {OUTSIDE} -b 127.0.0.1 {port} >/dev/null 2>&1 &"));
+    eventually("the server", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+}
+
+fn a_host_port_answers_inside_and_its_neighbour_does_not() {
+    [9000, 9001].into_iter().for_each(serve_on_the_host);
+    let mut inside = ralph("--host-port 9000").session();
+    for name in ["127.0.0.1", "localhost"] {
+        inside.sh(&format!("curl -fsS http://{name}:9000")).prints("from the host");
+        inside.sh(&format!("curl -fsS http://{name}:9001")).fails();
+    }
+    boxed("curl -fsS http://localhost:9000").fails();
+    ralph("--host-port 9000 --publish 9000").refuses(&["9000", "both"]);
+}
+
+fn the_ollama_profile_reaches_its_server() {
+    serve_on_the_host(11434);
+    boxed("curl -fsS http://127.0.0.1:11434").fails();
+    ralph("--profile ollama").sh("curl -fsS http://127.0.0.1:11434").prints("from the host");
+}
+
+fn rules_for_a_host_port_hold_or_refuse_the_run() {
+    serve_on_the_host(9000);
+    let launch = ralph("--host-port 9000").env("KEY", CANARY);
+    let ask = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
+    launch.sh(ask).shows("404");
+    for (table, name, answer) in [
+        ("[[network.rules]]\nhost = '127.0.0.1'\npaths = ['/']", "a request rule", "no rule accepts"),
+        ("[git]", "[git]", "is not listed"),
+        ("[secrets.KEY]\nhosts = ['127.0.0.1:9000']", "a secret", "404"),
+    ] {
+        configure(table);
+        if on_landlock() {
+            launch.refuses(&[name, "full isolation"]);
+        } else {
+            launch.sh(ask).shows(answer);
+        }
+    }
+}
+
+fn a_published_port_answers_on_the_hosts_loopback_only() {
+    write("index.html", "from the box");
+    let mut inside = ralph("--publish 3000").session();
+    inside
+        .sh("for port in 3000 3001; do
+            python3 -m http.server $port -b 0.0.0.0 >/dev/null 2>&1 &
+            until curl -fs http://127.0.0.1:$port; do kill -0 $!; sleep 0.05; done
+        done")
+        .ok();
+    host("curl -fsS http://localhost:3000").prints("from the box");
+    assert!(TcpStream::connect((OWN, 3000)).is_err());
+    // Without a loopback of its own, all of the box's servers are on the host's.
+    assert_eq!(TcpStream::connect("127.0.0.1:3001").is_ok(), on_landlock());
+    if !on_landlock() {
+        ralph("--publish 3000").refuses(&["cannot publish port 3000"]);
+    }
+    inside.finish();
+    assert!(TcpStream::connect("127.0.0.1:3000").is_err());
+}
+
+fn socks_reaches_what_is_allowed_and_is_held_to_the_same_rules() {
+    let curl = r#"curl -fsS -H "X-Key: $KEY" -x socks5h://${HTTPS_PROXY#http://}"#;
+    let mut inside = with_key("--allow www.example.com").session();
+    inside.sh(&format!("{curl} https://example.org")).fails();
+    inside.sh(&format!("{curl} http://{}", mocks::PUBLIC)).fails();
+    if on_landlock() {
+        for login in ["", "me:wrong@"] {
+            inside.sh(&format!("curl -fsS -x socks5h://{login}${{HTTPS_PROXY#*@}} https://example.com")).fails();
+        }
+    }
+    mocks::saw_nothing();
+    inside.sh(&format!("{curl} http://www.example.com")).prints("hello from www.example.com");
+    inside.sh(&format!("{curl} https://example.com")).prints("hello from example.com");
+    mocks::saw(CANARY);
+    inside.finish().notes(&["refused example.org:443", "--allow example.org"]);
+}
+
+fn behind(proxy: &str, launch: Launch) -> Launch {
+    launch.env("HTTPS_PROXY", proxy).env("http_proxy", proxy)
+}
+
+fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it() {
+    let launch = ralph("--allow example.com --allow only.corp.test --allow loop.example.com");
+    let mut inside = behind(COMPANY, launch).session();
+    for url in ["https://example.org", "http://example.org", "https://loop.example.com"] {
+        inside.sh(&format!("curl -fsS {url}")).fails();
+    }
+    mocks::saw_nothing();
+    inside.sh("env").ok().leaks_nothing();
+    inside.sh("curl -fsS https://example.com").prints("hello from example.com");
+    inside.sh("curl -fsS http://only.corp.test/a?b").shows("company has http://only.corp.test").shows("/a?b");
+    behind(COMPANY, with_key("")).env("KEY", "the-value").sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#).ok();
+    mocks::saw("header x-key: the-value");
+    assert_eq!(mocks::log().matches("company CONNECT example.com:443").count(), 2);
+    mocks::never_saw("203.0.113.10:443");
+    mocks::never_saw("header proxy-");
+    host("! grep -r canary- ~/.local/state");
+    behind(COMPANY, ralph("policy --allow example.com")).run().ok().leaks_nothing();
+}
+
+fn no_proxy_and_the_loopback_go_past_the_companys_proxy() {
+    serve_on_the_host(9000);
+    let launch = behind(COMPANY, ralph("--allow * --host-port 9000")).env("NO_PROXY", "a.test, .example.com");
+    launch.sh("curl -fsS https://www.example.com http://www.example.com http://localhost:9000").ok();
+    mocks::never_saw("company");
+    launch.sh("curl -fsS https://badexample.com").ok();
+    mocks::saw("company CONNECT badexample.com:443");
+}
+
+fn a_failing_company_proxy_is_named_and_not_gone_round() {
+    let through = |proxy| behind(proxy, ralph("--allow example.com"));
+    let fetch = "curl -fsS https://example.com";
+    through("http://203.0.113.10:3128").sh(fetch).fails().notes(&["203.0.113.10:3128", "password"]);
+    through("203.0.113.10:81").sh(fetch).fails().notes(&["the proxy 203.0.113.10:81 failed"]);
+    through("socks5://203.0.113.10:3128").refuses(&["HTTPS_PROXY", "not a URL"]);
+    mocks::never_saw("request");
+}
+
+fn git_works_over_ssh_with_an_allowed_port_and_a_granted_agent() {
+    commit_project();
+    // As an ordinary user, sshd needs no account or folder of its own.
+    host(&format!(
+        r#"cd {OUTSIDE}; git init -q --bare app.git
+        for key in server user; do ssh-keygen -qt ed25519 -N '' -f $key; done
+        echo "* $(cat server.pub)" >{PROJECT}/known
+        git config --global core.sshCommand 'ssh -o BatchMode=yes -o UserKnownHostsFile={PROJECT}/known'
+        unshare --map-user=4001 --map-group=4001 $(command -v sshd) -f /dev/null -E $PWD/sshd.log -h $PWD/server \
+            -o ListenAddress={OWN}:2222 -o AuthorizedKeysFile=$PWD/user.pub -o StrictModes=no -o PidFile=none
+        ssh-agent -a $PWD/agent >/dev/null; SSH_AUTH_SOCK=$PWD/agent ssh-add -q user"#
+    ));
+    eventually("sshd", || TcpStream::connect((OWN, 2222)).is_ok());
+    let agent = format!("{OUTSIDE}/agent");
+    let push = |flags: &str| {
+        ralph(&format!("--allow {OWN}:2222 {flags}"))
+            .env("SSH_AUTH_SOCK", &agent)
+            .sh(&format!("git push ssh://tester@own.example.com:2222{OUTSIDE}/app.git main 2>&1"))
+    };
+    push(&format!("--auth {agent}")).fails().notes(&["refused own.example.com:2222", "--allow own.example.com:2222"]);
+    push("--allow own.example.com:2222").fails().shows("Permission denied");
+    ralph("").sh(&format!("SSH_AUTH_SOCK={agent} ssh-add -l")).fails();
+    push(&format!("--allow own.example.com:2222 --auth {agent}")).ok();
+    host(&format!("git -C {OUTSIDE}/app.git log --format=%s main")).prints("first");
+}

@@ -11,6 +11,10 @@ pub const TESTS: &[Group] = tests! {
         verdicts_on_hosts_and_variables_are_the_real_srts,
         verdicts_with_no_settings_are_the_real_srts,
     }
+    [Curl, Hosts] => {
+        a_masked_variable_is_a_secret_for_its_inject_hosts,
+        the_parent_proxy_carries_allowed_hosts,
+    }
     [Git] => {
         the_command_line_is_srts_under_either_name,
         a_restriction_that_we_lack_is_refused_by_name,
@@ -135,10 +139,11 @@ fn a_restriction_that_we_lack_is_refused_by_name() {
     stops(ralph("srt --control-fd 3"), &["--control-fd"]);
     stops(ralph("srt proxy"), &["srt proxy"]);
     for (tables, key) in [
-        (json!({"network": {"parentProxy": {"http": "http://example.com"}}}), "network.parentProxy"),
+        (json!({"network": {"tlsTerminate": {"caCertPath": "ca.pem"}}}), "network.tlsTerminate.caCertPath"),
         (json!({"network": {"denyWrite": ["example.com/a"]}}), "network.denyWrite"),
         (json!({"network": {"refuseOpaqueTunnels": true}}), "network.refuseOpaqueTunnels"),
-        (json!({"credentials": {"envVars": [{"name": "A", "mode": "mask"}]}}), "credentials.envVars[0].mode"),
+        (json!({"credentials": {"files": [{"path": "a", "mode": "mask"}]}}), "credentials.files[0].mode"),
+        (json!({"credentials": {"envVars": [{"name": "A", "mode": "mask", "extract": "(a)"}]}}), "[0].extract"),
         (json!({"credentials": {"envVar": []}}), "`envVars`"),
         (json!({"mandatoryDenySearchDepth": 5}), "mandatoryDenySearchDepth"),
     ] {
@@ -208,4 +213,30 @@ fn a_file_called_like_a_glob_does_not_switch_a_denial_off() {
     plant(&["a.txt", "*.txt"]);
     boxed("cat a.txt").prints(CANARY);
     ralph("--deny *.txt").sh("cat a.txt || cat '*.txt'").fails().leaks_nothing();
+}
+
+fn a_masked_variable_is_a_secret_for_its_inject_hosts() {
+    let mask = |variable: Value| {
+        let network = json!({"allowedDomains": ["example.com", "example.org"], "tlsTerminate": {}});
+        settle(json!({"network": network, "credentials": {"envVars": [variable]}}));
+        ralph("srt").env("KEY", CANARY)
+    };
+    let send = |name| format!(r#"env; curl -fsS -H "X-Key: $KEY" https://{name}"#);
+    let narrow = mask(json!({"name": "KEY", "mode": "mask", "injectHosts": ["example.com"]}));
+    narrow.sh(&send("example.org")).ok().leaks_nothing();
+    mocks::never_saw(CANARY);
+    narrow.sh(&send("example.com")).ok().leaks_nothing();
+    mocks::saw(CANARY);
+    mask(json!({"name": "KEY", "mode": "mask"})).sh(&send("example.org")).ok().leaks_nothing();
+    assert_eq!(mocks::log().matches(CANARY).count(), 2);
+    stops(mask(json!({"name": "KEY", "mode": "mask", "injectHosts": ["github.com"]})), &["allowedDomains"]);
+}
+
+fn the_parent_proxy_carries_allowed_hosts() {
+    let parent = json!({"http": crate::ports::COMPANY, "noProxy": "example.org"});
+    settle(json!({"network": {"allowedDomains": ["example.com", "example.org"], "parentProxy": parent}}));
+    ralph("srt").sh("curl -fsS https://example.com https://example.org; ! curl -fs https://github.com").ok();
+    mocks::saw("company CONNECT example.com:443");
+    mocks::never_saw("company CONNECT example.org");
+    mocks::never_saw("github.com");
 }

@@ -12,6 +12,8 @@ pub const CA_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL
 /// The test's own end of the link.
 pub const OWN: &str = "203.0.113.1";
 pub const PUBLIC: &str = "203.0.113.10";
+/// Leads to the mocks, whose certificate does not name it.
+pub const UNCERTIFIED: &str = "uncertified.example.net";
 const PRIVATE: &str = "10.9.8.7";
 const LINK_LOCAL: &str = "169.254.7.7";
 const FOLDER: &str = "/home/mocks";
@@ -47,7 +49,9 @@ pub fn start() {
     write(&format!("{FOLDER}/hosts.py"), include_str!("../fixtures/hosts.py"));
     write(&format!("{FOLDER}/anthropic.py"), include_str!("../fixtures/anthropic.py"));
     write(&format!("{FOLDER}/models.py"), include_str!("../fixtures/models.py"));
-    replace_in_etc("hosts", &NAMES.iter().map(|(address, name)| format!("{address} {name}\n")).collect::<String>());
+    write(&format!("{FOLDER}/flows.py"), include_str!("../fixtures/flows.py"));
+    let names = NAMES.iter().chain(&[(PUBLIC, UNCERTIFIED)]);
+    replace_in_etc("hosts", &names.map(|(address, name)| format!("{address} {name}\n")).collect::<String>());
     replace_in_etc("resolv.conf", &format!("nameserver {PUBLIC}\n"));
     issue_certificates();
     let far_end = format!(
