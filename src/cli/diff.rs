@@ -1,12 +1,90 @@
 //! `ralph-box diff`.
 
-use super::Error;
+use std::io::{self, BufRead, IsTerminal, Read, Write};
+
+use super::flags::PolicyFlags;
+use super::{Error, outside, say};
+use crate::checkpoint::{self, Difference, Record, Store};
+use crate::report;
 
 /// Shows what has changed since a checkpoint.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box diff")]
-pub struct Arguments {}
+pub struct Arguments {
+    /// Its number [default: the start of the last run]
+    checkpoint: Option<String>,
+    /// Count each file's changed lines, in place of the patch
+    #[arg(long)]
+    stat: bool,
+    /// List the checkpoints
+    #[arg(long, conflicts_with_all = ["checkpoint", "stat"])]
+    list: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+}
 
-pub fn run(_: &Arguments) -> Result<u8, Error> {
-    Err(crate::checkpoint::Error::NotBuilt.into())
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let machine = outside("diff")?;
+    let store = Store::find(&machine);
+    if arguments.list {
+        return list(&store).map(|()| 0);
+    }
+    let from = choose(&store, arguments.checkpoint.as_deref())?;
+    let config = arguments.policy.config(&machine, &[])?;
+    checkpoint::diff(&config, &machine, &store, (&from, arguments.stat), |difference, patch| {
+        say(format_args!("Since checkpoint {}: {from}", from.id));
+        describe(&difference).iter().for_each(say);
+        // A reader that has gone is no error.
+        let _ = pass_on(patch);
+    })?;
+    Ok(0)
+}
+
+/// Lists the checkpoints if the choice fails.
+pub fn choose(store: &Store, name: Option<&str>) -> Result<Record, Error> {
+    let chosen = name.map_or_else(|| store.start_of_last_run(), |name| store.named(name));
+    if let Err(checkpoint::Error::Unchosen(_)) = chosen {
+        list(store)?;
+    }
+    Ok(chosen?)
+}
+
+fn list(store: &Store) -> Result<(), Error> {
+    store.records()?.iter().for_each(|record| say(format_args!("{:>4}  {record}", record.id)));
+    Ok(())
+}
+
+fn describe(difference: &Difference) -> Vec<String> {
+    let Difference { changes, switch, is_index_changed, newly_ignored } = difference;
+    let named = |what: &str, names: &[String]| (!names.is_empty()).then(|| format!("{what}: {}", some_of(names)));
+    let lines = [
+        (changes.is_none && newly_ignored.is_empty()).then(|| "Nothing has changed".into()),
+        switch.as_ref().map(|(then, now)| format!("Checked out: {now}, was {then}")),
+        (changes.commits > 0).then(|| format!("New commits: {}", changes.commits)),
+        named("Rewritten branches", &changes.rewritten_branches),
+        named("Deleted branches", &changes.deleted_branches),
+        is_index_changed.then(|| "The index has changed".into()),
+        named("New and now ignored, so not shown", newly_ignored),
+    ];
+    lines.into_iter().flatten().collect()
+}
+
+pub fn some_of(names: &[String]) -> String {
+    let (shown, rest) = names.split_at(names.len().min(20));
+    shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
+}
+
+/// A pipe gets the exact bytes. A terminal must not be driven by what a box wrote.
+fn pass_on(patch: &mut dyn BufRead) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    if !out.is_terminal() {
+        return io::copy(patch, &mut out).and_then(|_| out.flush());
+    }
+    let mut line = Vec::new();
+    while (&mut *patch).take(1 << 20).read_until(b'\n', &mut line)? > 0 {
+        let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line));
+        writeln!(out, "{}", text.split('\t').map(report::printable).collect::<Vec<_>>().join("\t"))?;
+        line.clear();
+    }
+    Ok(())
 }

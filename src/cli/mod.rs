@@ -92,6 +92,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
     let status = match rest.first().and_then(|word| word.to_str()) {
         Some("--connect") => connect::run(&rest[1..])?,
         Some("--services") => services::run(&rest[1..])?,
+        Some(crate::checkpoint::FLAG) => crate::checkpoint::serve(&rest[1..]),
         Some("diff") => diff::run(&parse(rest)?)?,
         Some("undo") => undo::run(&parse(rest)?)?,
         Some("allow") => allow::run(&parse(rest)?)?,

@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
     let machine = Machine::read()?;
     let mut config = arguments.policy.config(&machine, &command)?;
     let request =
-        Request { command, yolo: arguments.yolo, trace: arguments.trace, with_services: true, own: Vec::new() };
+        Request { command, yolo: arguments.yolo, trace: arguments.trace, with_services: true, ..Request::default() };
     launch::secrets::fetch(&mut config, &machine, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
     let log = LogPlace::new(machine.project().logs());

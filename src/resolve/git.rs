@@ -79,6 +79,13 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSet
     GitSetup { settings, masks: masks(draft, indexes), excludes, attributes }
 }
 
+/// The file with the user's own ignore rules, if the box may read it.
+pub fn excludes_file(draft: &Draft<'_>, user: &UserGit) -> Option<PathBuf> {
+    let own = draft.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
+    let named = own.and_then(|own| own.paths(NAMED_FILES[0].0, &draft.root, &draft.machine.home).pop());
+    Some(disk::resolve(named.as_ref().unwrap_or(&user.named[0])).real).filter(|file| draft.files.readable(file))
+}
+
 /// ssh knows no proxy variables, so git's is given this binary as its way out.
 pub fn ssh_through_proxy(
     draft: &mut Draft<'_>,

@@ -4,6 +4,7 @@ mod agents;
 mod ceiling;
 mod draft;
 mod environment;
+mod errand;
 mod git;
 mod globs;
 mod guards;
@@ -20,6 +21,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 pub use environment::variables;
+pub use errand::{Brief, Errand};
 pub use machine::Machine;
 pub use network::Unfetched;
 
@@ -74,6 +76,8 @@ pub enum Error {
     NoProgram(String),
     #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
     BoxsProgram { command: String, path: String },
+    #[error("checkpoints need git, and PATH has none that is out of every box's reach; install it")]
+    NoGit,
     #[error(transparent)]
     Guard(#[from] guard::Error),
     #[error(transparent)]
@@ -90,6 +94,8 @@ pub struct Request {
     pub own: Vec<(PathBuf, Tier)>,
     /// Whether to start the configuration's services first.
     pub with_services: bool,
+    /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
+    pub errand: Option<Errand>,
 }
 
 pub struct Resolution {
@@ -118,6 +124,9 @@ pub fn resolve(
 ) -> Result<Resolution, Error> {
     let ledger = state.ledger()?;
     let mut draft = Draft::new(config, machine, &ledger, state);
+    if let Some(errand) = &request.errand {
+        return errand::resolve(draft, errand, request.command.clone(), watcher);
+    }
     rules::add(&mut draft)?;
     let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();
     if services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {

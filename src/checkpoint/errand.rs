@@ -1,0 +1,109 @@
+//! Has one task done in a box, by this binary. The answer is a line of JSON, which a patch may follow.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::store::failed;
+use super::{Error, Store};
+use crate::backend::Ending;
+use crate::config::Config;
+use crate::launch::{self, Job, Streams};
+use crate::resolve::{Errand, Machine, Request};
+use crate::supervisor::Role;
+use crate::{disk, report};
+
+/// The first argument of the binary in the box.
+pub const FLAG: &str = "--checkpoint-task";
+
+/// `last` is the newest checkpoint, whose objects need no copying.
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Take {
+        id: u32,
+        last: Option<u32>,
+    },
+    Compare {
+        from: u32,
+        to: u32,
+    },
+    Tokens {
+        from: u32,
+        to: u32,
+    },
+    Diff {
+        from: u32,
+        last: Option<u32>,
+        as_stat: bool,
+    },
+    /// Takes a checkpoint that also holds all that bringing `target` back would overwrite.
+    Prepare {
+        id: u32,
+        last: Option<u32>,
+        target: u32,
+    },
+    Restore {
+        from: u32,
+        target: u32,
+    },
+}
+
+impl Task {
+    fn step(&self) -> &'static str {
+        match self {
+            Self::Take { .. } | Self::Prepare { .. } => "take a checkpoint",
+            Self::Compare { .. } | Self::Tokens { .. } | Self::Diff { .. } => "compare with the checkpoint",
+            Self::Restore { .. } => "finish the undo",
+        }
+    }
+}
+
+pub fn ask<T: DeserializeOwned>(config: &Config, machine: &Machine, store: &Store, task: &Task) -> Result<T, Error> {
+    run(config, machine, store, task, |answer, _| answer)
+}
+
+pub fn run<T: DeserializeOwned, R>(
+    config: &Config,
+    machine: &Machine,
+    store: &Store,
+    task: &Task,
+    receive: impl FnOnce(T, &mut dyn BufRead) -> R,
+) -> Result<R, Error> {
+    let errand = Errand {
+        store: store.folder.clone(),
+        root: store.root.clone(),
+        repository: store.repository.clone(),
+        restores: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
+    };
+    let binary = disk::resolve(&std::env::current_exe().map_err(launch::Error::Spawn)?).real;
+    let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
+    let command = vec![binary.into(), FLAG.into(), text.into()];
+    let request = Request { command, errand: Some(errand), ..Request::default() };
+    let job = Job { role: Role::Errand, ..Job::new(config, machine, request) };
+
+    let mut complaints = tempfile::tempfile_in(&store.folder).map_err(failed(&store.folder))?;
+    let (reader, writer) = io::pipe().map_err(launch::Error::Spawn)?;
+    let streams = Streams {
+        input: Some(File::open("/dev/null").map_err(launch::Error::Spawn)?.into()),
+        output: Some(writer.into()),
+        error: Some(complaints.try_clone().map_err(launch::Error::Spawn)?.into()),
+    };
+    let child = launch::spawn(&job, streams)?;
+    let (mut reader, mut line) = (BufReader::new(reader), String::new());
+    let answer = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
+    let received = answer.map(|answer| receive(answer, &mut reader));
+    drop(reader);
+    let ending = child.wait()?.ending;
+
+    let mut said = Vec::new();
+    let _ = complaints.rewind().and_then(|()| complaints.take(disk::SMALL_FILE).read_to_end(&mut said));
+    let said = String::from_utf8_lossy(&said);
+    let mut lines: Vec<&str> = said.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
+    let outcome = received
+        .filter(|_| matches!(ending, Ending::Exited(0)))
+        .ok_or_else(|| Error::Failed { step: task.step(), cause: lines.pop().unwrap_or("its box was ended").into() });
+    lines.iter().for_each(report::print);
+    outcome
+}

@@ -1,0 +1,253 @@
+//! Saves the project's files. Nested repositories count as plain folders, so that git never enters one as such.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, Mode};
+use rustix::io::Errno;
+use sha2::{Digest, Sha256};
+
+use super::git::{Call, Git};
+use super::history::Project;
+use super::saved::{History, Paths, Saved};
+use super::{Name, both, ignore, join, place_of, split, text_of};
+use crate::disk::{self, FileType};
+use crate::report;
+
+const NEW: &str = "ls-files -z --others --exclude-standard --exclude=!.gitignore";
+/// With an entry in a folder, git lists what else is there, even if it has a `.git`.
+const OPENER: &[u8] = b".ralph-box-opener";
+
+/// What differs from the store's index.
+pub struct Survey {
+    dirty: Vec<Name>,
+    /// With every ignore file that counts, even one that ignores itself.
+    new: Vec<Name>,
+    known_rules: Vec<Name>,
+}
+
+/// An index that lists files of the project.
+struct Listing<'a> {
+    git: &'a Git,
+    index: PathBuf,
+}
+
+pub fn survey(git: &Git) -> io::Result<Survey> {
+    // Git looks here for the user's rules.
+    fs::create_dir_all(git.scratch("home/.config/git"))?;
+    git.scratch_file("home/.config/git/ignore", &ignore::outer(git))?;
+    let listing = Listing::lasting(git);
+    let (known, new) = both(
+        || Ok((listing.call("diff-files -z --name-only").names()?, listing.call("ls-files -z *.gitignore").names()?)),
+        || listing.call(NEW).names(),
+    );
+    let (dirty, known_rules) = known?;
+    Ok(Survey { dirty, new: new?, known_rules })
+}
+
+/// Returns the tree and the ignore rules.
+pub fn save(
+    git: &Git,
+    Survey { mut dirty, mut new, known_rules }: Survey,
+    project: Option<&Project<'_>>,
+    history: &History,
+    left_out: &mut Paths,
+) -> io::Result<(String, Vec<u8>)> {
+    let listing = Listing::lasting(git);
+    // A file's entry hides a repository that has taken its place.
+    let replaced: Vec<Name> = dirty.extract_if(.., |name| disk::is_folder(&place_of(git, name))).collect();
+    if !replaced.is_empty() {
+        listing.remove(&replaced)?;
+        new = listing.call(NEW).names()?;
+    }
+    let mut new = listing.through_repositories(new, || listing.call(NEW))?;
+    let rules = ignore::all(git, known_rules.iter().chain(&new).filter(|name| ignore::is_rules(name)).collect());
+    let rules_file = git.scratch_file("ignore", &rules)?;
+    let new_rules: Vec<Name> = new.extract_if(.., |name| ignore::is_rules(name)).collect();
+    let ignored = covered(git, &new_rules, &rules_file)?;
+    new.extend(new_rules.into_iter().filter(|name| !ignored.contains(name)));
+
+    // Matching every name takes as long as all the rest, so it is done only when the outcome could be another.
+    let memo = git.brief.store.join("tracked-though-ignored");
+    let key = Sha256::digest([history.staged.as_bytes(), &[0], &join(&left_out.0, 0), &[0], &rules].concat());
+    let remembered = fs::read(&memo).ok().and_then(|bytes| Some(bytes.strip_prefix(key.as_slice())?.to_vec()));
+    let tracked = match &remembered {
+        Some(tracked) => tracked.clone(),
+        None => {
+            let _ = disk::remove(&memo);
+            let tracked = project.map(|project| project.tracked_though_ignored(&rules_file)).unwrap_or_default();
+            let kept: BTreeSet<&[u8]> = split(&tracked, 0).collect();
+            let mut unwanted = listing.covered(&rules_file)?;
+            unwanted.retain(|name| !kept.contains(name.as_slice()));
+            if !left_out.0.is_empty() {
+                unwanted.extend(listing.call("ls-files -z").names()?.into_iter().filter(|name| left_out.cover(name)));
+            }
+            dirty.retain(|name| !unwanted.contains(name));
+            listing.remove(&unwanted)?;
+            tracked
+        }
+    };
+    new.extend(split(&tracked, 0).map(<[u8]>::to_vec));
+    listing.update(dirty, new, left_out)?;
+    if remembered.is_none() {
+        disk::replace(&memo, &[key.as_slice(), &tracked].concat())?;
+    }
+    Ok((listing.call("write-tree").line()?, rules))
+}
+
+/// For an undo: adds to `now` what only its own rules leave out, since bringing `target` back may overwrite that.
+pub fn widen(git: &Git, now: &mut Saved, target: &Saved) -> io::Result<()> {
+    let listing = Listing::copy(git)?;
+    let missing = only_in(git, target, now)?;
+    let hidden = Paths::of(&git.brief.hidden);
+    for name in missing.iter().filter(|name| !hidden.cover(name)) {
+        if reopen(git, name) && !target.left_out.cover(name) {
+            now.left_out.0.remove(name);
+        }
+    }
+    let rules = git.scratch_file("earlier-ignore", &target.ignore)?;
+    let list = || listing.call("ls-files -z --others --exclude-from").arg(&rules);
+    let mut new = listing.through_repositories(list().names()?, list)?;
+    new.extend(missing);
+    listing.update(Vec::new(), new, &mut now.left_out)?;
+    listing.call("write-tree").line().map(|tree| now.files = tree)
+}
+
+/// For a diff: makes `now` differ from `earlier` only where an undo would act. Returns the new paths that are ignored
+/// now, and were not then.
+pub fn align(git: &Git, now: &mut Saved, earlier: &Saved) -> io::Result<Vec<Name>> {
+    let listing = Listing::copy(git)?;
+    listing.update(Vec::new(), only_in(git, earlier, now)?, &mut now.left_out)?;
+    let rules = git.scratch_file("earlier-ignore", &earlier.ignore)?;
+    let mut newly_ignored =
+        listing.call("ls-files -z --others --directory --no-empty-directory --exclude-from").arg(&rules).names()?;
+    newly_ignored.retain(|name| !now.left_out.cover(name));
+    listing.remove(&covered(git, &only_in(git, now, earlier)?, &rules)?)?;
+    let unknown =
+        git.changes(&now.files, &earlier.files)?.into_iter().filter(|change| now.left_out.cover(&change.name));
+    listing.set(unknown.filter_map(|change| Some((change.entry?, change.name))))?;
+    now.files = listing.call("write-tree").line()?;
+    Ok(newly_ignored)
+}
+
+/// Those of `names` that the rules in a file ignore.
+pub fn covered(git: &Git, names: &[Name], rules: &Path) -> io::Result<BTreeSet<Name>> {
+    if names.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    let listing = Listing { git, index: git.scratch("names") };
+    let _ = fs::remove_file(&listing.index);
+    listing.mention(names)?;
+    listing.covered(rules)
+}
+
+/// Gives the owner back what a box's `chmod` took on the way to a file. Returns whether the file can be read.
+pub fn reopen(git: &Git, name: &[u8]) -> bool {
+    let place = place_of(git, name);
+    let way: Vec<&Path> = place.ancestors().take_while(|above| above.starts_with(&git.brief.root)).collect();
+    for path in way.into_iter().rev() {
+        let Ok(stat) = disk::stat(path) else { break };
+        let needed = if disk::type_of(&stat) == FileType::Directory { Mode::RWXU } else { Mode::RUSR };
+        let mode = Mode::from_raw_mode(stat.st_mode);
+        if !mode.contains(needed) {
+            let _ = disk::set_mode(path, mode | needed);
+        }
+    }
+    rustix::fs::access(&place, Access::READ_OK).is_ok()
+}
+
+fn only_in(git: &Git, one: &Saved, other: &Saved) -> io::Result<Vec<Name>> {
+    Ok(git.changes(&other.files, &one.files)?.into_iter().filter(|it| it.is_new).map(|it| it.name).collect())
+}
+
+impl<'a> Listing<'a> {
+    fn lasting(git: &'a Git) -> Self {
+        Self { git, index: git.brief.store.join("index") }
+    }
+
+    fn copy(git: &'a Git) -> io::Result<Self> {
+        let (from, index) = (Self::lasting(git).index, git.scratch("copy"));
+        if from.exists() {
+            fs::write(&index, fs::read(&from)?)?;
+            // By this git knows which entries are too fresh to trust.
+            fs::File::options().write(true).open(&index)?.set_modified(from.metadata()?.modified()?)?;
+        }
+        Ok(Self { git, index })
+    }
+
+    fn call(&self, words: &str) -> Call {
+        self.git.files(words).env("GIT_INDEX_FILE", &self.index)
+    }
+
+    fn feed(&self, words: &str, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
+        let input = join(records, 0);
+        if input.is_empty() { Ok(()) } else { self.call(words).input(&input)?.bytes().map(drop) }
+    }
+
+    fn remove(&self, names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
+        self.feed("update-index -z --force-remove --stdin", names)
+    }
+
+    fn set(&self, entries: impl Iterator<Item = ((u32, String), Name)>) -> io::Result<()> {
+        let records =
+            entries.map(|((mode, object), name)| [format!("{mode:o} {object}\t").into_bytes(), name].concat());
+        self.feed("update-index -z --index-info", records)
+    }
+
+    /// Lists names with no content.
+    fn mention(&self, names: &[Name]) -> io::Result<()> {
+        let object = "1".repeat(if self.git.format == "sha1" { 40 } else { 64 });
+        self.set(names.iter().map(|name| ((0o100_644, object.clone()), name.clone())))
+    }
+
+    fn covered(&self, rules: &Path) -> io::Result<BTreeSet<Name>> {
+        self.call("ls-files -z --cached --ignored --exclude-from").arg(rules).names().map(BTreeSet::from_iter)
+    }
+
+    /// `new` is what `list` gave, in which a final slash marks a nested repository. Returns it with their files.
+    fn through_repositories(&self, mut new: Vec<Name>, list: impl Fn() -> Call) -> io::Result<Vec<Name>> {
+        let mut openers = BTreeSet::new();
+        loop {
+            let closed = new.extract_if(.., |name| name.ends_with(b"/")).map(|folder| [&folder, OPENER].concat());
+            let closed: Vec<Name> = closed.filter(|opener| openers.insert(opener.clone())).collect();
+            if closed.is_empty() {
+                self.remove(&openers)?;
+                new.extend(openers);
+                return Ok(new);
+            }
+            self.mention(&closed)?;
+            new = list().names()?;
+        }
+    }
+
+    /// Brings the entries of `known` up to date, and adds `new`. A file that can't be read joins `left_out`.
+    fn update(&self, known: Vec<Name>, new: Vec<Name>, left_out: &mut Paths) -> io::Result<()> {
+        let (mut gone, mut there, mut closed) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, is_known) in
+            known.into_iter().map(|name| (name, true)).chain(new.into_iter().map(|name| (name, false)))
+        {
+            let place = place_of(self.git, &name);
+            match disk::stat(&place).map(|stat| disk::type_of(&stat)) {
+                // The project's index may name anything.
+                _ if left_out.cover(&name) || !is_plain(&name) => gone.extend(is_known.then_some(name)),
+                Ok(FileType::Symlink) => there.push(name),
+                Ok(FileType::RegularFile) if rustix::fs::access(&place, Access::READ_OK).is_ok() => there.push(name),
+                Ok(FileType::RegularFile) | Err(Errno::ACCESS) => closed.push(name),
+                _ => gone.extend(is_known.then_some(name)),
+            }
+        }
+        if let Some(first) = closed.first() {
+            let others = if closed.len() > 1 { format!(" (and {} more)", closed.len() - 1) } else { String::new() };
+            report::print(format_args!("cannot read {}{others}, so it is not saved; chmod opens it", text_of(first)));
+        }
+        self.remove(gone.iter().chain(&closed))?;
+        left_out.0.extend(closed);
+        self.feed("update-index -z --add --remove --replace --stdin", there)
+    }
+}
+
+fn is_plain(name: &[u8]) -> bool {
+    name.split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".." | b".git"))
+}

@@ -1,0 +1,232 @@
+//! Reads the project's repository, and copies what it has into the store. Git is given a configuration of ours in
+//! place of the repository's, so it knows no hook, filter, monitor or remote.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use sha2::{Digest, Sha256};
+
+use super::git::{self, Call, Git};
+use super::saved::{History, parse_refs};
+use super::{Name, join, split, text_of};
+use crate::disk;
+use crate::git::{Config, Repository};
+use crate::report;
+
+/// The files that a repository's worktrees share.
+pub const SHARED: [&str; 2] = ["shallow", "info/exclude"];
+/// Stands for the main worktree's HEAD in a linked one. It comes back only if it is gone.
+pub const MAIN_HEAD: &str = "main-HEAD";
+/// A worktree's own: the index, and what marks a merge or a rebase as under way.
+const OWN: [&str; 9] = [
+    "index",
+    "MERGE_HEAD",
+    "MERGE_MSG",
+    "MERGE_MODE",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "REBASE_HEAD",
+    "AUTO_MERGE",
+    "MERGE_AUTOSTASH",
+];
+pub const OWN_FOLDERS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
+/// Fewer objects are kept one by one, so that a long loop does not make a thousand packs.
+const SMALLEST_PACK: usize = 200;
+
+pub struct Project<'a> {
+    pub git: &'a Git,
+    pub repository: &'a Repository,
+}
+
+impl<'a> Project<'a> {
+    /// `None` if there is no repository that git can open.
+    pub fn open(git: &'a Git) -> io::Result<Option<Self>> {
+        let Some(repository) = &git.brief.repository else { return Ok(None) };
+        let common = &repository.common_dir;
+        if !has_head(&repository.git_dir) || !["objects", "refs"].iter().all(|name| common.join(name).is_dir()) {
+            return Ok(None);
+        }
+        if git::object_format(common) != git.format {
+            report::print(
+                "the repository's hash is not that of its checkpoints, so only files are saved; start afresh with: ralph-box clean --all",
+            );
+            return Ok(None);
+        }
+        let shadow = git.scratch("common");
+        fs::create_dir(&shadow)?;
+        let tables = if uses_tables(repository) { "\trefStorage = reftable\n" } else { "" };
+        fs::write(shadow.join("config"), git::format_config(&git.format) + tables)?;
+        for name in ["objects", "refs", "packed-refs", "reftable", "logs", "worktrees"] {
+            std::os::unix::fs::symlink(common.join(name), shadow.join(name))?;
+        }
+        Ok(Some(Self { git, repository }))
+    }
+
+    pub fn call(&self, words: &str) -> Call {
+        self.git.files(words).env("GIT_DIR", &self.repository.git_dir).env("GIT_COMMON_DIR", self.git.scratch("common"))
+    }
+
+    /// With `HEAD`, and without the refs that only name another.
+    pub fn refs(&self) -> io::Result<BTreeMap<Name, String>> {
+        let mut refs =
+            parse_refs(&self.call("for-each-ref").arg("--format=%(objectname) %(refname) %(symref)").bytes()?);
+        refs.extend(self.call("rev-parse -q --verify HEAD^{commit}").line().ok().map(|head| (b"HEAD".to_vec(), head)));
+        Ok(refs)
+    }
+
+    /// What is damaged is reported and left out, so that a box can't stop the saving of the rest.
+    pub fn save(&self, last: &History) -> io::Result<History> {
+        let branch = self.call("symbolic-ref -q HEAD").bytes().unwrap_or_default().trim_ascii_end().to_vec();
+        let refs = self.refs().inspect_err(|cause| warn("the refs", cause)).unwrap_or_default();
+        let mut history = History { branch, refs, state: self.save_state()?, ..History::default() };
+        self.save_commits(&mut history, last)?;
+        history.staged = match history.state.get("index") {
+            None => String::new(),
+            index if index == last.state.get("index") && !last.staged.is_empty() => last.staged.clone(),
+            Some(_) => self.save_staged().inspect_err(|cause| warn("what is staged", cause)).unwrap_or_default(),
+        };
+        Ok(history)
+    }
+
+    /// As `ls-files -z` lists them. None if the index is damaged.
+    pub fn tracked_though_ignored(&self, rules: &Path) -> Vec<u8> {
+        self.call("ls-files -z --cached --ignored --exclude-from").arg(rules).bytes().unwrap_or_default()
+    }
+
+    /// The index's entries, and the blobs among them.
+    pub fn staged(&self) -> io::Result<(Vec<u8>, Vec<u8>)> {
+        let entries = self.call("ls-files -z --stage -v").bytes()?;
+        let blobs = split(&entries, 0).filter_map(|entry| {
+            let mut words = entry.splitn(4, |byte| *byte == b' ').skip(1);
+            words.next().filter(|mode| *mode != b"160000").and(words.next())
+        });
+        let blobs = join(blobs, b'\n');
+        Ok((entries, blobs))
+    }
+
+    pub fn place_of(&self, state: &str) -> PathBuf {
+        match state {
+            MAIN_HEAD => self.repository.common_dir.join("HEAD"),
+            _ if SHARED.contains(&state) => self.repository.common_dir.join(state),
+            _ => self.repository.git_dir.join(state),
+        }
+    }
+
+    fn save_state(&self) -> io::Result<BTreeMap<String, String>> {
+        let names_in = |folder: &str| {
+            let entries = disk::list(&self.repository.git_dir.join(folder)).unwrap_or_default();
+            let is_plain =
+                |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+            let names = entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).filter(is_plain);
+            names.filter(|name| !name.starts_with('.')).collect::<Vec<_>>()
+        };
+        let mut names: Vec<String> = SHARED.into_iter().chain(OWN).map(String::from).collect();
+        names.extend((self.repository.git_dir != self.repository.common_dir).then(|| MAIN_HEAD.into()));
+        names.extend(names_in("").into_iter().filter(|name| name.starts_with("sharedindex.")));
+        names
+            .extend(OWN_FOLDERS.iter().flat_map(|it| names_in(it).into_iter().map(move |name| format!("{it}/{name}"))));
+        names.retain(|name| disk::open_file(&self.place_of(name), OFlags::RDONLY).is_ok());
+        let mut hash = self.git.store("hash-object -w --no-filters --");
+        hash.command.args(names.iter().map(|name| self.place_of(name)));
+        Ok(names.into_iter().zip(split(&hash.bytes()?, b'\n').map(text_of)).collect())
+    }
+
+    fn save_commits(&self, history: &mut History, last: &History) -> io::Result<()> {
+        let is_as_deep = history.state.get("shallow") == last.state.get("shallow");
+        let known: BTreeSet<&String> = last.refs.values().filter(|_| is_as_deep).collect();
+        let wanted: BTreeSet<String> = history.refs.values().filter(|it| !known.contains(it)).cloned().collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let shallow = self.git.scratch_file("shallow", &history.shallow(self.git)?)?;
+        let packs = disk::list(&self.repository.common_dir.join("objects/pack")).unwrap_or_default();
+        let is_partial = packs.iter().any(|(name, _)| name.as_encoded_bytes().ends_with(b".promisor"));
+        let walk = format!("{WALK} --missing={}", if is_partial { "allow-any" } else { "error" });
+        let copy = |tips: &[&String]| {
+            let lines = tips.iter().map(|tip| (*tip).clone()).chain(known.iter().map(|tip| format!("^{tip}")));
+            let lines = join(lines, b'\n');
+            let objects =
+                self.borrowing(self.git.store(&walk)).env("GIT_SHALLOW_FILE", &shallow).input(&lines)?.bytes()?;
+            self.copy(&objects)?;
+            // The store names each object by its content, so one that was forged is still missing.
+            match lacking(self.git.store(LOOK_UP), &objects)?.is_empty() {
+                true => Ok(()),
+                false => Err(io::Error::other("an object does not match its name")),
+            }
+        };
+        if let Err(cause) = copy(&wanted.iter().collect::<Vec<_>>()) {
+            let broken: BTreeSet<&String> = wanted.iter().filter(|tip| copy(&[tip]).is_err()).collect();
+            let names: Vec<_> = history.refs.extract_if(.., |_, tip| broken.contains(tip)).collect();
+            names.iter().rev().take(1).for_each(|(name, _)| warn(&text_of(name), &cause));
+        }
+        Ok(())
+    }
+
+    fn save_staged(&self) -> io::Result<String> {
+        let (entries, blobs) = self.staged()?;
+        self.copy(&blobs)?;
+        Ok(Sha256::digest(entries).iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// Copies those of the objects, one a line, that the store lacks and the repository has.
+    fn copy(&self, objects: &[u8]) -> io::Result<()> {
+        let mut wanted = lacking(self.git.store(LOOK_UP), objects)?;
+        if !wanted.is_empty() {
+            // A partial clone has not fetched them all.
+            let absent = lacking(self.call(LOOK_UP), &join(&wanted, b'\n'))?;
+            wanted.retain(|object| !absent.contains(object));
+        }
+        transfer(self.git, &wanted, self.call(PACK), |words| self.git.store(words))
+    }
+
+    /// Lets a call on the store read the repository's objects as well.
+    fn borrowing(&self, call: Call) -> Call {
+        // By a link, since a colon in the path would split it.
+        let mut call = call.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", "common/objects");
+        call.command.current_dir(self.git.scratch(""));
+        call
+    }
+}
+
+pub const LOOK_UP: &str = "cat-file --buffer --batch-check=%(objectname)";
+pub const WALK: &str = "rev-list --objects --no-object-names --stdin";
+pub const PACK: &str = "pack-objects -q --stdout --window=0 --delta-base-offset";
+
+/// Those of the objects, one a line, that `look_up` does not find.
+pub fn lacking(look_up: Call, objects: &[u8]) -> io::Result<BTreeSet<Vec<u8>>> {
+    let found = look_up.input(objects)?.bytes()?;
+    Ok(split(&found, b'\n').filter_map(|line| line.strip_suffix(b" missing")).map(<[u8]>::to_vec).collect())
+}
+
+/// Has `pack` write the objects, and the repository that `receiver` calls on read them.
+pub fn transfer(git: &Git, objects: &BTreeSet<Vec<u8>>, pack: Call, receiver: impl Fn(&str) -> Call) -> io::Result<()> {
+    if objects.is_empty() {
+        return Ok(());
+    }
+    // Not in the box's temp folder, which may be memory.
+    let mut file: File = tempfile::tempfile_in(&git.brief.store)?;
+    pack.input(&join(objects, b'\n'))?.stream(|output| io::copy(output, &mut file))?;
+    file.rewind()?;
+    let words = if objects.len() < SMALLEST_PACK { "unpack-objects -q" } else { "index-pack --stdin" };
+    receiver(words).input_from(file).bytes().map(drop)
+}
+
+pub fn has_head(git_dir: &Path) -> bool {
+    let head = git_dir.join("HEAD");
+    let names_a_commit = |head: Vec<u8>| {
+        head.starts_with(b"ref: refs/") || head.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
+    };
+    disk::read(&head, disk::SMALL_FILE).is_ok_and(names_a_commit)
+}
+
+pub fn uses_tables(repository: &Repository) -> bool {
+    let config = Config::read(&repository.common_dir.join("config"));
+    config.last("extensions.refstorage").is_some_and(|storage| storage == "reftable")
+}
+
+fn warn(what: &str, cause: &io::Error) {
+    report::print(format_args!("cannot save {what} ({cause}), so the checkpoint lacks it; see git fsck"));
+}

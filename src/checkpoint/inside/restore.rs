@@ -1,0 +1,156 @@
+//! Brings a checkpoint's files back. It follows no link, and replaces only what the newer checkpoint holds, so a kill
+//! at any point loses nothing.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::files::{covered, reopen};
+use super::git::{Change, Git};
+use super::saved::{Paths, Saved};
+use super::{Name, name_of, path_of, place_of, text_of};
+use crate::checkpoint::Restored;
+use crate::disk::{self, FileType};
+
+const LINK: u32 = 0o120_000;
+const PROGRAM: u32 = 0o100_755;
+/// The folders, from the root down, in which a new file with a guarded name is quarantined.
+const GUARDED_LEVELS: usize = 3;
+
+pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
+    let mut restored = Restored::default();
+    let (unwanted, wanted) = plan(git, now, target, &mut restored)?;
+    let mut fail = |name: &[u8], cause: io::Error| restored.failures.push(format!("{}: {cause}", text_of(name)));
+    let (mut removed, mut written) = (0, 0);
+    for name in &unwanted {
+        match with_access(git, name, || Ok(unlink(&place_of(git, name))?)) {
+            Ok(()) => removed += 1,
+            Err(cause) => fail(name, cause),
+        }
+    }
+    git.read_each(wanted.iter().flat_map(|change| &change.entry).map(|(_, blob)| blob), |place, content| {
+        let change = wanted.get(place).ok_or(io::ErrorKind::InvalidData)?;
+        let content = content.ok_or_else(|| io::Error::other("the store lacks its content"));
+        match content.and_then(|(_, content)| write(git, change, content)) {
+            Ok(()) => written += 1,
+            Err(cause) => fail(&change.name, cause),
+        }
+        Ok(())
+    })?;
+    // Last, so that a folder which is filled again stays the one that the user's shell is in.
+    let emptied: BTreeSet<&Path> = unwanted.iter().flat_map(|name| path_of(name).ancestors().skip(1)).collect();
+    let here = std::env::current_dir()?;
+    for folder in emptied.iter().rev().map(|folder| git.brief.root.join(folder)).filter(|it| !here.starts_with(it)) {
+        let _ = remove_folder(&folder);
+    }
+    Ok(Restored { removed, written, ..restored })
+}
+
+/// What to remove, and what to write.
+fn plan(git: &Git, now: &Saved, target: &Saved, restored: &mut Restored) -> io::Result<(Vec<Name>, Vec<Change>)> {
+    let changes = git.changes(&now.files, &target.files)?;
+    let extra: Vec<Name> = changes.iter().filter(|it| it.entry.is_none()).map(|it| it.name.clone()).collect();
+    let ignored = covered(git, &extra, &git.scratch_file("earlier-ignore", &target.ignore)?)?;
+    let [hidden, fixed, lifted] = [&git.brief.hidden, &git.brief.fixed, &git.brief.lifted].map(|it| Paths::of(it));
+    let (mut unwanted, mut wanted, mut held) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for change in changes {
+        let name = &change.name;
+        if ignored.contains(name) || target.left_out.cover(name) || hidden.cover(name) {
+            continue;
+        }
+        let guard = fixed.covering(name).map(<[u8]>::to_vec).or_else(|| guard_of(git, name).filter(|_| change.is_new));
+        match guard.filter(|guard| !lifted.0.contains(guard) && !lifted.0.contains(name)) {
+            Some(guard) => drop(held.insert(guard)),
+            None if change.entry.is_some() => wanted.push(change),
+            None => unwanted.push(change.name),
+        }
+    }
+    restored.fixed = held.iter().map(|name| text_of(name)).collect();
+    let newly_hidden = hidden.0.iter().filter(|name| !target.left_out.cover(name));
+    restored.hidden =
+        newly_hidden.filter(|name| disk::kind(&place_of(git, name)).is_some()).map(|it| text_of(it)).collect();
+    Ok((unwanted, wanted))
+}
+
+/// The path, at `name` or above it, that would be quarantined as soon as it was made.
+fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
+    let path = path_of(name);
+    let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < GUARDED_LEVELS);
+    let mut guarded = folders.flat_map(|folder| git.brief.guarded_names.iter().map(|name| folder.join(name)));
+    guarded.find(|guarded| path.starts_with(guarded)).map(|guarded| name_of(&guarded))
+}
+
+fn write(git: &Git, change: &Change, content: &mut dyn Read) -> io::Result<()> {
+    let place = place_of(git, &change.name);
+    let mode = change.entry.as_ref().map_or(0, |(mode, _)| *mode);
+    let before = disk::stat(&place).ok().filter(|stat| disk::type_of(stat) == FileType::RegularFile);
+    with_access(git, &change.name, || {
+        make_folders(place.parent().unwrap_or(&place))?;
+        // Not in place, since the file may have a second name that is not to change.
+        if !change.is_new {
+            return Ok(unlink(&place)?);
+        }
+        match disk::kind(&place) {
+            Some(FileType::Directory) => remove_empty_folders(&place),
+            Some(FileType::Fifo | FileType::Socket) => Ok(unlink(&place)?),
+            _ => Ok(rustix::fs::access(place.parent().unwrap_or(&place), rustix::fs::Access::WRITE_OK)?),
+        }
+    })?;
+    let (folder, name) = disk::open_parent(&place)?;
+    if mode == LINK {
+        let mut target = Vec::new();
+        content.read_to_end(&mut target)?;
+        return Ok(rustix::fs::symlinkat(path_of(&target), folder, name)?);
+    }
+    // Git keeps only whether a file may be run, so a private file that is still there stays private.
+    let kept = before.map(|stat| Mode::from_raw_mode(stat.st_mode & 0o666 | (stat.st_mode & 0o444) >> 2 | 0o100));
+    let most = Mode::from_raw_mode(if mode == PROGRAM { 0o777 } else { 0o666 });
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mut file = File::from(rustix::fs::openat(folder, name, flags, kept.map_or(most, |kept| kept & most))?);
+    io::copy(content, &mut file).map(drop)
+}
+
+/// Tries again once the folders on the way are open.
+fn with_access(git: &Git, name: &[u8], act: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    act().or_else(|cause| match cause.kind() {
+        io::ErrorKind::PermissionDenied => {
+            reopen(git, name);
+            act()
+        }
+        _ => Err(cause),
+    })
+}
+
+pub fn make_folders(path: &Path) -> io::Result<()> {
+    match disk::kind(path) {
+        Some(FileType::Directory) => Ok(()),
+        Some(_) => Err(io::Error::other(format!("{} is in the way", path.display()))),
+        None => {
+            make_folders(path.parent().ok_or(io::ErrorKind::NotFound)?)?;
+            let (folder, name) = disk::open_parent(path)?;
+            Ok(rustix::fs::mkdirat(folder, name, Mode::from_raw_mode(0o777))?)
+        }
+    }
+}
+
+fn unlink(path: &Path) -> Result<(), Errno> {
+    let unlinked =
+        disk::open_parent(path).and_then(|(folder, name)| rustix::fs::unlinkat(folder, name, AtFlags::empty()));
+    unlinked.or_else(|cause| if cause == Errno::NOENT { Ok(()) } else { Err(cause) })
+}
+
+fn remove_folder(path: &Path) -> Result<(), Errno> {
+    disk::open_parent(path).and_then(|(folder, name)| rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR))
+}
+
+/// Fails if there is any file in it.
+fn remove_empty_folders(path: &Path) -> io::Result<()> {
+    for (name, _) in disk::list(path)?.into_iter().filter(|(_, kind)| *kind == FileType::Directory) {
+        remove_empty_folders(&path.join(name))?;
+    }
+    Ok(remove_folder(path)?)
+}

@@ -1,0 +1,203 @@
+//! A project's store as the launcher sees it: a folder with a list of checkpoints.
+
+use std::fmt;
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Moment};
+use crate::disk;
+use crate::git::Repository;
+use crate::resolve::Machine;
+use crate::state::log::LogPlace;
+
+/// Of a record, and of the commit that it stands for.
+const VERSION: u32 = 1;
+
+#[derive(Clone)]
+pub struct Store {
+    pub(super) project: String,
+    logs: PathBuf,
+    pub(super) folder: PathBuf,
+    pub root: PathBuf,
+    pub(super) repository: Option<Repository>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    pub id: u32,
+    time: String,
+    #[serde(flatten)]
+    occasion: Occasion,
+    /// Where the run started. Like the next, it is left out unless it is UTF-8.
+    folder: Option<String>,
+    /// The worktree's git directory, and the repository's.
+    git_dirs: Option<(String, String)>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Occasion {
+    Run {
+        run: String,
+        moment: Moment,
+    },
+    BeforeUndo {
+        #[serde(rename = "before_undo_to")]
+        to: u32,
+    },
+}
+
+impl Store {
+    /// That of the project which the current folder is in now.
+    pub fn of(machine: &Machine) -> Self {
+        Self::at(machine, machine.project_root(), machine.repository().ok().flatten())
+    }
+
+    /// The one that was last used from here. A box that makes or breaks a `.git` changes what counts as the project.
+    pub fn find(machine: &Machine) -> Self {
+        let own = Self::of(machine);
+        let others = machine.folder.ancestors().filter(|above| *above != own.root).filter_map(|above| {
+            let store = Self::at(machine, above.to_owned(), None);
+            let last = store.last().filter(|last| last.folder.as_deref() == machine.folder.to_str())?;
+            Some((store.as_at(&last), last.time))
+        });
+        let since = own.last().map(|last| last.time).unwrap_or_default();
+        let newer = others.filter(|(_, time)| *time > since).max_by(|one, other| one.1.cmp(&other.1));
+        newer.map_or(own, |(store, _)| store)
+    }
+
+    fn at(machine: &Machine, root: PathBuf, repository: Option<Repository>) -> Self {
+        let project = machine.state().project(&root);
+        let logs = project.logs();
+        Self { folder: logs.with_file_name("checkpoints"), logs, project: project.name(), root, repository }
+    }
+
+    /// With the repository where `record` had it, if it can't be recognised any more.
+    pub(super) fn as_at(&self, record: &Record) -> Self {
+        let recorded = record.git_dirs.as_ref().map(|(git_dir, common_dir)| Repository {
+            root: self.root.clone(),
+            git_dir: git_dir.into(),
+            common_dir: common_dir.into(),
+        });
+        let is_reachable = |it: &Repository| it.common_dir.starts_with(&self.root) || disk::is_folder(&it.common_dir);
+        Self { repository: self.repository.clone().or(recorded.filter(is_reachable)), ..self.clone() }
+    }
+
+    /// Makes the folder, and keeps other launchers from adding to it until the result is dropped.
+    pub(super) fn lock(&self) -> Result<File, Error> {
+        let lock = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.list())?;
+            let folder = File::open(self.list())?;
+            folder.lock().map(|()| folder)
+        };
+        lock().map_err(failed(&self.folder))
+    }
+
+    /// The next id, and the last one.
+    pub(super) fn next(&self) -> Result<(u32, Option<u32>), Error> {
+        let last = self.ids().pop().map(|id| self.read(id)).transpose()?.map(|record| record.id);
+        Ok((last.unwrap_or(0).saturating_add(1), last))
+    }
+
+    pub(super) fn add(&self, id: u32, machine: &Machine, occasion: Occasion) -> Result<(), Error> {
+        let text = |path: &Path| path.to_str().map(String::from);
+        let record = Record {
+            version: VERSION,
+            id,
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            occasion,
+            folder: text(&machine.folder),
+            git_dirs: self.repository.as_ref().and_then(|it| text(&it.git_dir).zip(text(&it.common_dir))),
+        };
+        let path = self.path_of(id);
+        let bytes = serde_json::to_vec_pretty(&record).map_err(io::Error::from);
+        bytes.and_then(|bytes| disk::replace(&path, &bytes)).map_err(failed(&path))
+    }
+
+    /// Oldest first.
+    pub fn records(&self) -> Result<Vec<Record>, Error> {
+        self.ids().into_iter().map(|id| self.read(id)).collect()
+    }
+
+    pub fn named(&self, name: &str) -> Result<Record, Error> {
+        let ids = self.ids();
+        match name.parse() {
+            _ if ids.is_empty() => Err(Error::None),
+            Ok(id) if ids.contains(&id) => self.read(id),
+            _ => Err(Error::Unchosen(format!("no checkpoint is called `{name}`"))),
+        }
+    }
+
+    pub fn start_of_last_run(&self) -> Result<Record, Error> {
+        let records = self.records()?;
+        records.first().ok_or(Error::None)?;
+        // A run's id starts with its time. One whose log is gone, or that was resumed, counts by its last checkpoint.
+        let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
+        let logged = LogPlace::all_in(&self.logs).pop().map(|log| (digits(&log.run), log.run));
+        let saved = records.iter().rev().find_map(|record| match &record.occasion {
+            Occasion::Run { run, .. } => Some((digits(&record.time), run.clone())),
+            Occasion::BeforeUndo { .. } => None,
+        });
+        let last = logged.max(saved).map(|(_, run)| run).unwrap_or_default();
+        let is_start =
+            |record: &Record| matches!(&record.occasion, Occasion::Run { run, moment: Moment::Start } if *run == last);
+        let start = records.into_iter().find(is_start);
+        start.ok_or_else(|| Error::Unchosen(format!("the last run, {last}, took no checkpoint at its start")))
+    }
+
+    fn last(&self) -> Option<Record> {
+        self.read(self.ids().pop()?).ok()
+    }
+
+    fn ids(&self) -> Vec<u32> {
+        let names = disk::list(&self.list()).unwrap_or_default();
+        let mut ids: Vec<u32> =
+            names.iter().filter_map(|(name, _)| name.to_str()?.strip_suffix(".json")?.parse().ok()).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    fn read(&self, id: u32) -> Result<Record, Error> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u32,
+        }
+        let path = self.path_of(id);
+        let bytes = disk::read(&path, disk::SMALL_FILE).map_err(failed(&path))?;
+        match serde_json::from_slice::<Head>(&bytes).map_err(failed(&path))?.version {
+            ..=VERSION => serde_json::from_slice(&bytes).map_err(failed(&path)),
+            version => Err(Error::Newer { path, version }),
+        }
+    }
+
+    fn list(&self) -> PathBuf {
+        self.folder.join("list")
+    }
+
+    fn path_of(&self, id: u32) -> PathBuf {
+        self.list().join(format!("{id}.json"))
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}Z  ", self.time.split('.').next().unwrap_or_default())?;
+        match &self.occasion {
+            Occasion::Run { run, moment: Moment::Start } => write!(out, "the start of run {run}"),
+            Occasion::Run { run, moment: Moment::AfterIteration(number) } => {
+                write!(out, "after iteration {number} of run {run}")
+            }
+            Occasion::BeforeUndo { to } => write!(out, "before the undo to {to}"),
+        }
+    }
+}
+
+pub(super) fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Store { path: path.to_owned(), cause: cause.into() }
+}

@@ -1,0 +1,179 @@
+//! The box in which ralph-box works on a project's checkpoints. It has the project's file rules, but nothing through
+//! which an earlier box could run code in it: no home, no variable of the user's, no program that a box can write.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::draft::Draft;
+use super::git::UserGit;
+use super::{Error, Resolution, ceiling, git, guards, rules, secrets, toolchains};
+use crate::disk;
+use crate::git::{Indexes, Repository};
+use crate::guard::Watcher;
+use crate::policy::{Limits, Origin, Policy, Span, Tier};
+use crate::state::Ledger;
+
+/// Git waits for ever on a pipe that stands in a file's place.
+const PATIENCE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Errand {
+    pub store: PathBuf,
+    /// The project as its checkpoints know it. A box may since have removed a `.git`, or made one.
+    pub root: PathBuf,
+    pub repository: Option<Repository>,
+    /// Whether all of the project is to be writable, also from a subfolder.
+    pub restores: bool,
+}
+
+/// What the errand's command is told, as `name=path` arguments after its own.
+#[derive(Default)]
+pub struct Brief {
+    pub git: PathBuf,
+    pub store: PathBuf,
+    pub root: PathBuf,
+    pub repository: Option<Repository>,
+    /// The user's own ignore rules.
+    pub excludes: Option<PathBuf>,
+    /// From the root, like the rest: secrets and denied paths.
+    pub hidden: Vec<PathBuf>,
+    /// Guarded and read-only paths.
+    pub fixed: Vec<PathBuf>,
+    /// The paths that are granted by name, which lifts a guard.
+    pub lifted: Vec<PathBuf>,
+    /// What would be quarantined if it appeared.
+    pub guarded_names: Vec<PathBuf>,
+}
+
+impl Brief {
+    fn words(&self) -> Vec<OsString> {
+        let mut pairs = vec![("git", &self.git), ("store", &self.store), ("root", &self.root)];
+        pairs.extend(self.repository.iter().flat_map(|it| [("git-dir", &it.git_dir), ("common-dir", &it.common_dir)]));
+        pairs.extend(self.excludes.iter().map(|path| ("excludes", path)));
+        let lists =
+            [("hidden", &self.hidden), ("fixed", &self.fixed), ("lifted", &self.lifted), ("name", &self.guarded_names)];
+        pairs.extend(lists.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, path))));
+        pairs
+            .into_iter()
+            .map(|(name, path)| [name.as_ref(), "=".as_ref(), path.as_os_str()].into_iter().collect())
+            .collect()
+    }
+
+    pub fn parse(words: &[OsString]) -> Option<Self> {
+        let all = |name: &str| -> Vec<PathBuf> {
+            let values =
+                words.iter().filter_map(|word| word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            values.map(|value| OsStr::from_bytes(value).into()).collect()
+        };
+        let root = all("root").pop()?;
+        let folders = all("git-dir").pop().zip(all("common-dir").pop());
+        Some(Self {
+            git: all("git").pop()?,
+            store: all("store").pop()?,
+            repository: folders.map(|(git_dir, common_dir)| Repository { root: root.clone(), git_dir, common_dir }),
+            root,
+            excludes: all("excludes").pop(),
+            hidden: all("hidden"),
+            fixed: all("fixed"),
+            lifted: all("lifted"),
+            guarded_names: all("name"),
+        })
+    }
+}
+
+pub(super) fn resolve(
+    mut draft: Draft<'_>,
+    errand: &Errand,
+    mut command: Vec<OsString>,
+    watcher: &Watcher,
+) -> Result<Resolution, Error> {
+    let (config, machine) = (draft.config, draft.machine);
+    (draft.root, draft.repository) = (errand.root.clone(), errand.repository.clone());
+    draft.project = machine.state().project(&errand.root);
+    rules::add(&mut draft)?;
+    draft.private.clear();
+    if errand.restores && draft.files.writable(&machine.folder) {
+        open_root(&mut draft);
+    }
+    let user_git = git::grant_user_config(&mut draft);
+    toolchains::add(&mut draft, &command);
+    let git = trusted_git(&draft).ok_or(Error::NoGit)?;
+    ceiling::apply(&mut draft, &Default::default(), &[])?;
+
+    let mut indexes = Indexes::default();
+    let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, machine.state().crashes()?)?;
+    // Not remembered: while a box has left no index, tracked files look like secrets.
+    secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
+    survey.guards.existing.extend(draft.existing_restrictions());
+    let brief = describe(&draft, &user_git);
+    command.extend(
+        Brief { git, store: errand.store.clone(), guarded_names: survey.guards.names.clone(), ..brief }.words(),
+    );
+
+    // Last, since it is neither to be searched for guarded files nor to be remembered as a box's.
+    draft.files.add(errand.store.clone(), Tier::ReadWrite, Origin::BuiltIn("checkpoints"));
+    let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
+    let patience = Limits { timeout: Some(Span(PATIENCE)), ..Limits::default() };
+    let policy = Policy {
+        command,
+        folder: machine.folder.clone(),
+        files: draft.files,
+        guards: survey.guards,
+        limits: managed.fold(patience, |limits, (_, layer)| layer.limits.within(limits)),
+        ..Policy::default()
+    };
+    Ok(Resolution {
+        policy,
+        project: draft.project,
+        warnings: Vec::new(),
+        new_in_ledger: Ledger::default(),
+        crashes: survey.crashes,
+        unswept: survey.unswept,
+        unfetched: Vec::new(),
+        authorities: Vec::new(),
+    })
+}
+
+/// From a subfolder the root is read-only by default. A rule of the user's on it stays.
+fn open_root(draft: &mut Draft<'_>) {
+    if draft.files.rule_on(&draft.root).is_some_and(|rule| rule.origin == Origin::Project) {
+        draft.files.remove(&draft.root);
+        draft.files.add(draft.root.clone(), Tier::ReadWrite, Origin::Project);
+    }
+}
+
+/// The first on PATH in which no box has had a hand.
+fn trusted_git(draft: &Draft<'_>) -> Option<PathBuf> {
+    let folders = std::env::split_paths(draft.machine.variable("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
+    let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
+    let trusted = found.find(|git| {
+        git.kind == Some(disk::FileType::RegularFile)
+            && draft.planted_link(git).is_none()
+            && !draft.is_box_made(&git.real)
+            && !draft.ledger.writable.contains(&git.real)
+            && draft.files.tier(&git.real) == Tier::ReadOnly
+    });
+    trusted.map(|git| git.real)
+}
+
+fn describe(draft: &Draft<'_>, user_git: &UserGit) -> Brief {
+    let with = |tiers: &[Tier]| -> Vec<PathBuf> {
+        let rules = draft.files.rules_from(&draft.root).filter(|(_, rule)| tiers.contains(&rule.tier));
+        rules.flat_map(|(path, _)| inside(draft, path)).collect()
+    };
+    Brief {
+        root: draft.root.clone(),
+        repository: draft.repository.clone(),
+        excludes: git::excludes_file(draft, user_git),
+        hidden: with(&[Tier::Denied, Tier::Auth]),
+        fixed: with(&[Tier::ReadOnly]),
+        lifted: with(&[Tier::ReadWrite]),
+        ..Brief::default()
+    }
+}
+
+fn inside(draft: &Draft<'_>, path: &Path) -> Option<PathBuf> {
+    path.strip_prefix(&draft.root).ok().filter(|rest| !rest.as_os_str().is_empty()).map(Path::to_owned)
+}
