@@ -40,6 +40,7 @@ use crate::policy::{Host, Target};
 const LAST_BYTES: Duration = Duration::from_secs(1);
 /// How long a client may take to say what it wants.
 const STALL_TIME: Duration = Duration::from_secs(10);
+const RETRY_TIME: Duration = Duration::from_millis(50);
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
@@ -52,16 +53,19 @@ pub struct Proxy {
 impl Proxy {
     /// `published` are the host's listeners that lead into the box.
     pub fn start(sockets: Sockets, published: Vec<std::net::TcpListener>, gate: Arc<Gate>) -> io::Result<Self> {
-        let (end, ended) = oneshot::channel();
+        let (end, mut ended) = oneshot::channel();
+        let entrance = sockets.proxy.try_clone()?;
+        entrance.set_nonblocking(true)?;
         let run = move || {
             let served = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-                let served = runtime.block_on(serve(sockets, published, gate.clone(), ended));
+                let served = runtime.block_on(serve(sockets, published, gate.clone(), &mut ended));
                 // A name may still be being resolved.
                 runtime.shutdown_background();
                 served
             });
             served.unwrap_or_else(|cause| {
-                gate.warn(format_args!("the proxy failed ({cause}), so the box has no network; run the command again"))
+                gate.warn(format_args!("the proxy failed ({cause}), so the box has no network; run the command again"));
+                turn_away(&entrance, &mut ended);
             });
         };
         Ok(Self { end, thread: std::thread::Builder::new().name("proxy".into()).spawn(run)? })
@@ -78,7 +82,7 @@ async fn serve(
     sockets: Sockets,
     published: Vec<std::net::TcpListener>,
     gate: Arc<Gate>,
-    ended: oneshot::Receiver<()>,
+    ended: &mut oneshot::Receiver<()>,
 ) -> io::Result<()> {
     // The guards need descriptors too, so the box's connections, at two each, and its doors get only a part.
     let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
@@ -104,6 +108,15 @@ async fn serve(
     let _ = ended.await;
     let _ = tokio::time::timeout(LAST_BYTES, slots.drained()).await;
     Ok(())
+}
+
+/// The port stays ours, so that no other program gets the box's connections. Unanswered, they would wait for ever.
+fn turn_away(entrance: &std::net::TcpListener, ended: &mut oneshot::Receiver<()>) {
+    while ended.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
+        if entrance.accept().is_err() {
+            std::thread::sleep(RETRY_TIME);
+        }
+    }
 }
 
 async fn front(client: TcpStream, gate: Arc<Gate>, password: Option<http::Password>, slot: Slot) {
@@ -132,7 +145,7 @@ where
                 let _ = client.set_nodelay(true);
                 tokio::spawn(serve(client, slot));
             }
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Err(_) => tokio::time::sleep(RETRY_TIME).await,
         }
     }
 }

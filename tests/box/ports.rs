@@ -153,22 +153,25 @@ fn git_works_over_ssh_with_an_allowed_port_and_a_granted_agent() {
     host(&format!(
         r#"cd {OUTSIDE}; git init -q --bare app.git
         for key in server user; do ssh-keygen -qt ed25519 -N '' -f $key; done
-        echo "* $(cat server.pub)" >{PROJECT}/known
-        git config --global core.sshCommand 'ssh -o BatchMode=yes -o UserKnownHostsFile={PROJECT}/known'
+        mkdir -p ~/.ssh; echo "* $(cat server.pub)" >~/.ssh/known_hosts
+        git config --global core.sshCommand 'ssh -o BatchMode=yes'
         unshare --map-user=4001 --map-group=4001 $(command -v sshd) -f /dev/null -E $PWD/sshd.log -h $PWD/server \
             -o ListenAddress={OWN}:2222 -o AuthorizedKeysFile=$PWD/user.pub -o StrictModes=no -o PidFile=none
         ssh-agent -a $PWD/agent >/dev/null; SSH_AUTH_SOCK=$PWD/agent ssh-add -q user"#
     ));
     eventually("sshd", || TcpStream::connect((OWN, 2222)).is_ok());
     let agent = format!("{OUTSIDE}/agent");
-    let push = |flags: &str| {
-        ralph(&format!("--allow {OWN}:2222 {flags}"))
-            .env("SSH_AUTH_SOCK", &agent)
-            .sh(&format!("git push ssh://tester@own.example.com:2222{OUTSIDE}/app.git main 2>&1"))
+    let with = |flags: &str| {
+        ralph(&format!("--allow {OWN}:2222 --auth ~/.ssh/known_hosts {flags}")).env("SSH_AUTH_SOCK", &agent)
     };
+    let push =
+        |flags: &str| with(flags).sh(&format!("git push ssh://tester@own.example.com:2222{OUTSIDE}/app.git main 2>&1"));
     push(&format!("--auth {agent}")).fails().notes(&["refused own.example.com:2222", "--allow own.example.com:2222"]);
     push("--allow own.example.com:2222").fails().shows("Permission denied");
     ralph("").sh(&format!("SSH_AUTH_SOCK={agent} ssh-add -l")).fails();
-    push(&format!("--allow own.example.com:2222 --auth {agent}")).ok();
+    let granted = format!("--allow own.example.com:2222 --auth {agent}");
+    push(&granted).ok();
+    let way = if on_landlock() { r#"-o 'ProxyCommand="$RALPH_BOX_BINARY" --connect %h %p'"# } else { "" };
+    with(&granted).sh(&format!("ssh {way} -p 2222 tester@own.example.com echo hello")).prints("hello");
     host(&format!("git -C {OUTSIDE}/app.git log --format=%s main")).prints("first");
 }
