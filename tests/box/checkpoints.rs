@@ -342,6 +342,7 @@ fn a_damaged_repository_does_not_stop_a_checkpoint() {
     run_saved("rm work; echo junk | tee .git/packed-refs .git/refs/heads/main .git/HEAD")
         .notes(&["cannot save refs/heads/main"]);
     undo("1");
+    host("git reflog expire --expire=now --all; git prune");
     assert_eq!(state_of("."), before);
     on_backend("diff 2").run().ok().shows("-work");
 }

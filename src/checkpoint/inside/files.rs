@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, Mode};
@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::git::{Call, Git};
 use super::history::Project;
 use super::saved::{History, Paths, Saved};
-use super::{Name, both, ignore, join, place_of, split, text_of};
+use super::{Name, both, ignore, join, place, place_of, split, text_of};
 use crate::disk::{self, FileType};
 use crate::report;
 
@@ -39,10 +39,8 @@ pub fn survey(git: &Git) -> io::Result<Survey> {
     fs::create_dir_all(git.scratch("home/.config/git"))?;
     git.scratch_file("home/.config/git/ignore", &ignore::outer(git))?;
     let listing = Listing::lasting(git);
-    let (known, new) = both(
-        || Ok((listing.call("diff-files -z --name-only").names()?, listing.call("ls-files -z *.gitignore").names()?)),
-        || listing.call(NEW).names(),
-    );
+    let (known, new) =
+        both(|| Ok((listing.dirty()?, listing.call("ls-files -z *.gitignore").names()?)), || listing.call(NEW).names());
     let (dirty, known_rules) = known?;
     Ok(Survey { dirty, new: new?, known_rules })
 }
@@ -57,7 +55,7 @@ pub fn save(
 ) -> io::Result<(String, Vec<u8>)> {
     let listing = Listing::lasting(git);
     // A file's entry hides a repository that has taken its place.
-    let replaced: Vec<Name> = dirty.extract_if(.., |name| disk::is_folder(&place_of(git, name))).collect();
+    let replaced: Vec<Name> = dirty.extract_if(.., |name| place::is_folder(&place_of(git, name))).collect();
     if !replaced.is_empty() {
         listing.remove(&replaced)?;
         new = listing.call(NEW).names()?;
@@ -76,7 +74,7 @@ pub fn save(
     let tracked = match &remembered {
         Some(tracked) => tracked.clone(),
         None => {
-            let _ = disk::remove(&memo);
+            place::discard(&memo);
             let tracked = project.map(|project| project.tracked_though_ignored(&rules_file)).unwrap_or_default();
             let kept: BTreeSet<&[u8]> = split(&tracked, 0).collect();
             let mut unwanted = listing.covered(&rules_file)?;
@@ -92,7 +90,7 @@ pub fn save(
     new.extend(split(&tracked, 0).map(<[u8]>::to_vec));
     listing.update(dirty, new, left_out)?;
     if remembered.is_none() {
-        disk::replace(&memo, &[key.as_slice(), &tracked].concat())?;
+        place::put(&memo, &mut [key.as_slice(), &tracked].concat().as_slice())?;
     }
     Ok((listing.call("write-tree").line()?, rules))
 }
@@ -148,11 +146,11 @@ pub fn reopen(git: &Git, name: &[u8]) -> bool {
     let place = place_of(git, name);
     let way: Vec<&Path> = place.ancestors().take_while(|above| above.starts_with(&git.brief.root)).collect();
     for path in way.into_iter().rev() {
-        let Ok(stat) = disk::stat(path) else { break };
+        let Ok(stat) = place::stat(path) else { break };
         let needed = if disk::type_of(&stat) == FileType::Directory { Mode::RWXU } else { Mode::RUSR };
         let mode = Mode::from_raw_mode(stat.st_mode);
-        if !mode.contains(needed) {
-            let _ = disk::set_mode(path, mode | needed);
+        if !mode.contains(needed) && disk::type_of(&stat) != FileType::Symlink {
+            let _ = rustix::fs::chmod(path, mode | needed);
         }
     }
     rustix::fs::access(&place, Access::READ_OK).is_ok()
@@ -179,6 +177,17 @@ impl<'a> Listing<'a> {
 
     fn call(&self, words: &str) -> Call {
         self.git.files(words).env("GIT_INDEX_FILE", &self.index)
+    }
+
+    /// Git only complains of a file in a folder that was closed, so then all are looked at.
+    fn dirty(&self) -> io::Result<Vec<Name>> {
+        let mut bytes = Vec::new();
+        let (_, complaints) = self.call("diff-files -z --name-only").run(|output| output.read_to_end(&mut bytes))?;
+        if complaints.is_empty() {
+            Ok(split(&bytes, 0).map(<[u8]>::to_vec).collect())
+        } else {
+            self.call("ls-files -z").names()
+        }
     }
 
     fn feed(&self, words: &str, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
@@ -229,7 +238,7 @@ impl<'a> Listing<'a> {
             known.into_iter().map(|name| (name, true)).chain(new.into_iter().map(|name| (name, false)))
         {
             let place = place_of(self.git, &name);
-            match disk::stat(&place).map(|stat| disk::type_of(&stat)) {
+            match place::stat(&place).map(|stat| disk::type_of(&stat)) {
                 // The project's index may name anything.
                 _ if left_out.cover(&name) || !is_plain(&name) => gone.extend(is_known.then_some(name)),
                 Ok(FileType::Symlink) => there.push(name),

@@ -7,9 +7,8 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{Name, join, split, text_of};
-use crate::disk;
-use crate::git::Config;
+use super::{Name, join, place, split, text_of};
+
 use crate::resolve::Brief;
 
 /// They outrank any file. Most keep git from trusting a shortcut that a box could have written.
@@ -69,14 +68,14 @@ impl Git {
     /// Makes the store's repository if it is not there.
     pub fn open(brief: Brief) -> io::Result<Self> {
         let store = &brief.store;
-        if disk::kind(&store.join("config")).is_none() {
-            ["objects", "refs", "info"].iter().try_for_each(|folder| fs::create_dir_all(store.join(folder)))?;
-            disk::replace(&store.join("HEAD"), b"ref: refs/heads/none\n")?;
-            disk::replace(&store.join("info/attributes"), ATTRIBUTES.as_bytes())?;
+        if !store.join("config").exists() {
+            ["objects", "refs"].iter().try_for_each(|folder| fs::create_dir_all(store.join(folder)))?;
+            place::put(&store.join("HEAD"), &mut "ref: refs/heads/none\n".as_bytes())?;
+            place::put(&store.join("info/attributes"), &mut ATTRIBUTES.as_bytes())?;
             let format = brief.repository.as_ref().map_or("sha1", |it| object_format(&it.common_dir));
             // Only the checkpoints' text names the project's commits, so git would take them for garbage.
             let config = format!("{}\tpreciousObjects = true\n[core]\n\tbare = true\n", format_config(format));
-            disk::replace(&store.join("config"), config.as_bytes())?;
+            place::put(&store.join("config"), &mut config.as_bytes())?;
         }
         Ok(Self { format: object_format(store).into(), brief, scratch: tempfile::tempdir()? })
     }
@@ -85,7 +84,7 @@ impl Git {
     pub fn take_turn(&self) -> io::Result<File> {
         let turn = File::open(&self.brief.store)?;
         turn.lock()?;
-        let _ = disk::remove(&self.brief.store.join("index.lock"));
+        place::discard(&self.brief.store.join("index.lock"));
         Ok(turn)
     }
 
@@ -157,8 +156,8 @@ impl Git {
         let pack = || {
             let objects = self.brief.store.join("objects");
             let mut loose = Vec::new();
-            for (start, _) in disk::list(&objects)?.into_iter().filter(|(name, _)| name.len() == 2) {
-                let names = disk::list(&objects.join(&start))?.into_iter().map(|(rest, _)| rest);
+            for start in place::names_in(&objects).into_iter().filter(|name| name.len() == 2) {
+                let names = place::names_in(&objects.join(&start)).into_iter();
                 let names = names.map(|rest| [start.as_encoded_bytes(), rest.as_encoded_bytes()].concat());
                 loose.extend(names.filter(|name| name.iter().all(u8::is_ascii_hexdigit)));
             }
@@ -195,19 +194,27 @@ impl Call {
     }
 
     /// Lets `read` have the output as it comes.
-    pub fn stream<T>(mut self, read: impl FnOnce(&mut BufReader<ChildStdout>) -> io::Result<T>) -> io::Result<T> {
+    pub fn stream<T>(self, read: impl FnOnce(&mut BufReader<ChildStdout>) -> io::Result<T>) -> io::Result<T> {
+        self.run(read).map(|(value, _)| value)
+    }
+
+    /// The same, with what git wrote on standard error.
+    pub fn run<T>(
+        mut self,
+        read: impl FnOnce(&mut BufReader<ChildStdout>) -> io::Result<T>,
+    ) -> io::Result<(T, Vec<u8>)> {
         let mut complaints = tempfile::tempfile()?;
         self.command.stdin(self.input.map_or_else(Stdio::null, Stdio::from));
         let mut child: Child = self.command.stdout(Stdio::piped()).stderr(complaints.try_clone()?).spawn()?;
         let output = child.stdout.take().ok_or_else(|| unreadable(&self.verb))?;
         let outcome = read(&mut BufReader::with_capacity(1 << 16, output));
         let status = child.wait()?;
-        // A signal is what it gets when the reader gives up.
-        if status.success() || (outcome.is_err() && status.code().is_none()) {
-            return outcome;
-        }
         let mut said = Vec::new();
         complaints.rewind().and_then(|()| complaints.read_to_end(&mut said))?;
+        // A signal is what it gets when the reader gives up.
+        if status.success() || (outcome.is_err() && status.code().is_none()) {
+            return outcome.map(|value| (value, said));
+        }
         let errors =
             split(&said, b'\n').filter_map(|line| line.strip_prefix(b"fatal: ").or(line.strip_prefix(b"error: ")));
         let cause = errors.map(text_of).next().unwrap_or_else(|| status.to_string());
@@ -230,8 +237,7 @@ impl Call {
 }
 
 pub fn object_format(git_dir: &Path) -> &'static str {
-    let config = Config::read(&git_dir.join("config"));
-    if config.last("extensions.objectformat").is_some_and(|format| format == "sha256") { "sha256" } else { "sha1" }
+    if place::is_set(git_dir, "extensions.objectformat", "sha256") { "sha256" } else { "sha1" }
 }
 
 /// The start of a configuration. It ends in the section `extensions`.

@@ -6,14 +6,13 @@ use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 
 use super::git::{self, Call, Git};
 use super::saved::{History, parse_refs};
-use super::{Name, join, split, text_of};
-use crate::disk;
-use crate::git::{Config, Repository};
+use super::{Name, join, place, split, text_of};
+
+use crate::git::Repository;
 use crate::report;
 
 /// The files that a repository's worktrees share.
@@ -117,10 +116,10 @@ impl<'a> Project<'a> {
 
     fn save_state(&self) -> io::Result<BTreeMap<String, String>> {
         let names_in = |folder: &str| {
-            let entries = disk::list(&self.repository.git_dir.join(folder)).unwrap_or_default();
+            let entries = place::names_in(&self.repository.git_dir.join(folder));
             let is_plain =
                 |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-            let names = entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).filter(is_plain);
+            let names = entries.into_iter().filter_map(|name| name.into_string().ok()).filter(is_plain);
             names.filter(|name| !name.starts_with('.')).collect::<Vec<_>>()
         };
         let mut names: Vec<String> = SHARED.into_iter().chain(OWN).map(String::from).collect();
@@ -128,7 +127,7 @@ impl<'a> Project<'a> {
         names.extend(names_in("").into_iter().filter(|name| name.starts_with("sharedindex.")));
         names
             .extend(OWN_FOLDERS.iter().flat_map(|it| names_in(it).into_iter().map(move |name| format!("{it}/{name}"))));
-        names.retain(|name| disk::open_file(&self.place_of(name), OFlags::RDONLY).is_ok());
+        names.retain(|name| place::open(&self.place_of(name)).is_ok());
         let mut hash = self.git.store("hash-object -w --no-filters --");
         hash.command.args(names.iter().map(|name| self.place_of(name)));
         Ok(names.into_iter().zip(split(&hash.bytes()?, b'\n').map(text_of)).collect())
@@ -142,8 +141,8 @@ impl<'a> Project<'a> {
             return Ok(());
         }
         let shallow = self.git.scratch_file("shallow", &history.shallow(self.git)?)?;
-        let packs = disk::list(&self.repository.common_dir.join("objects/pack")).unwrap_or_default();
-        let is_partial = packs.iter().any(|(name, _)| name.as_encoded_bytes().ends_with(b".promisor"));
+        let packs = place::names_in(&self.repository.common_dir.join("objects/pack"));
+        let is_partial = packs.iter().any(|name| name.as_encoded_bytes().ends_with(b".promisor"));
         let walk = format!("{WALK} --missing={}", if is_partial { "allow-any" } else { "error" });
         let copy = |tips: &[&String]| {
             let lines = tips.iter().map(|tip| (*tip).clone()).chain(known.iter().map(|tip| format!("^{tip}")));
@@ -215,16 +214,12 @@ pub fn transfer(git: &Git, objects: &BTreeSet<Vec<u8>>, pack: Call, receiver: im
 }
 
 pub fn has_head(git_dir: &Path) -> bool {
-    let head = git_dir.join("HEAD");
-    let names_a_commit = |head: Vec<u8>| {
-        head.starts_with(b"ref: refs/") || head.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
-    };
-    disk::read(&head, disk::SMALL_FILE).is_ok_and(names_a_commit)
+    let head = place::read(&git_dir.join("HEAD"), 40);
+    head.starts_with(b"ref: refs/") || (head.len() == 40 && head.iter().all(u8::is_ascii_hexdigit))
 }
 
 pub fn uses_tables(repository: &Repository) -> bool {
-    let config = Config::read(&repository.common_dir.join("config"));
-    config.last("extensions.refstorage").is_some_and(|storage| storage == "reftable")
+    place::is_set(&repository.common_dir, "extensions.refstorage", "reftable")
 }
 
 fn warn(what: &str, cause: &io::Error) {

@@ -1,7 +1,7 @@
 //! Joins a project's ignore files into one, which can still be applied after they have changed.
 
 use super::git::Git;
-use super::{Name, place_of, split};
+use super::{Name, place, place_of, split};
 use crate::disk;
 
 pub const FILE: &[u8] = b".gitignore";
@@ -15,7 +15,7 @@ pub fn is_rules(name: &[u8]) -> bool {
 /// The user's rules and the repository's, which are in no folder of the project.
 pub fn outer(git: &Git) -> Vec<u8> {
     let own = git.brief.repository.as_ref().map(|it| disk::resolve(&it.common_dir.join("info/exclude")).real);
-    let texts = git.brief.excludes.iter().chain(&own).filter_map(|file| disk::read(file, LARGEST).ok());
+    let texts = git.brief.excludes.iter().chain(&own).map(|file| place::read(file, LARGEST));
     texts.flat_map(|text| anchored(b"", &text)).collect()
 }
 
@@ -25,7 +25,7 @@ pub fn all(git: &Git, mut files: Vec<&Name>) -> Vec<u8> {
     files.dedup();
     let mut rules = outer(git);
     for name in files {
-        let text = disk::read(&place_of(git, name), LARGEST).unwrap_or_default();
+        let text = place::read(&place_of(git, name), LARGEST);
         rules.extend(anchored(name.strip_suffix(FILE).unwrap_or_default(), &text));
     }
     rules

@@ -5,6 +5,7 @@ mod files;
 mod git;
 mod history;
 mod ignore;
+mod place;
 mod restore;
 mod rewind;
 mod saved;

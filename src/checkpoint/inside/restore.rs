@@ -2,15 +2,15 @@
 //! at any point loses nothing.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+
 use std::io::{self, Read};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags};
-use rustix::io::Errno;
+use rustix::fs::Mode;
 
 use super::files::{covered, reopen};
 use super::git::{Change, Git};
+use super::place::{self, make_folders, remove_file, remove_folder};
 use super::saved::{Paths, Saved};
 use super::{Name, name_of, path_of, place_of, text_of};
 use crate::checkpoint::Restored;
@@ -27,7 +27,7 @@ pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
     let mut fail = |name: &[u8], cause: io::Error| restored.failures.push(format!("{}: {cause}", text_of(name)));
     let (mut removed, mut written) = (0, 0);
     for name in &unwanted {
-        match with_access(git, name, || Ok(unlink(&place_of(git, name))?)) {
+        match with_access(git, name, || remove_file(&place_of(git, name))) {
             Ok(()) => removed += 1,
             Err(cause) => fail(name, cause),
         }
@@ -72,7 +72,7 @@ fn plan(git: &Git, now: &Saved, target: &Saved, restored: &mut Restored) -> io::
     restored.fixed = held.iter().map(|name| text_of(name)).collect();
     let newly_hidden = hidden.0.iter().filter(|name| !target.left_out.cover(name));
     restored.hidden =
-        newly_hidden.filter(|name| disk::kind(&place_of(git, name)).is_some()).map(|it| text_of(it)).collect();
+        newly_hidden.filter(|name| place::kind(&place_of(git, name)).is_some()).map(|it| text_of(it)).collect();
     Ok((unwanted, wanted))
 }
 
@@ -87,31 +87,29 @@ fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
 fn write(git: &Git, change: &Change, content: &mut dyn Read) -> io::Result<()> {
     let place = place_of(git, &change.name);
     let mode = change.entry.as_ref().map_or(0, |(mode, _)| *mode);
-    let before = disk::stat(&place).ok().filter(|stat| disk::type_of(stat) == FileType::RegularFile);
+    let before = place::stat(&place).ok().filter(|stat| disk::type_of(stat) == FileType::RegularFile);
     with_access(git, &change.name, || {
         make_folders(place.parent().unwrap_or(&place))?;
         // Not in place, since the file may have a second name that is not to change.
         if !change.is_new {
-            return Ok(unlink(&place)?);
+            return remove_file(&place);
         }
-        match disk::kind(&place) {
+        match place::kind(&place) {
             Some(FileType::Directory) => remove_empty_folders(&place),
-            Some(FileType::Fifo | FileType::Socket) => Ok(unlink(&place)?),
+            Some(FileType::Fifo | FileType::Socket) => remove_file(&place),
             _ => Ok(rustix::fs::access(place.parent().unwrap_or(&place), rustix::fs::Access::WRITE_OK)?),
         }
     })?;
-    let (folder, name) = disk::open_parent(&place)?;
+
     if mode == LINK {
         let mut target = Vec::new();
         content.read_to_end(&mut target)?;
-        return Ok(rustix::fs::symlinkat(path_of(&target), folder, name)?);
+        return std::os::unix::fs::symlink(path_of(&target), place::direct(&place)?);
     }
     // Git keeps only whether a file may be run, so a private file that is still there stays private.
     let kept = before.map(|stat| Mode::from_raw_mode(stat.st_mode & 0o666 | (stat.st_mode & 0o444) >> 2 | 0o100));
     let most = Mode::from_raw_mode(if mode == PROGRAM { 0o777 } else { 0o666 });
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file = File::from(rustix::fs::openat(folder, name, flags, kept.map_or(most, |kept| kept & most))?);
-    io::copy(content, &mut file).map(drop)
+    io::copy(content, &mut place::create(&place, kept.map_or(most, |kept| kept & most))?).map(drop)
 }
 
 /// Tries again once the folders on the way are open.
@@ -125,32 +123,9 @@ fn with_access(git: &Git, name: &[u8], act: impl Fn() -> io::Result<()>) -> io::
     })
 }
 
-pub fn make_folders(path: &Path) -> io::Result<()> {
-    match disk::kind(path) {
-        Some(FileType::Directory) => Ok(()),
-        Some(_) => Err(io::Error::other(format!("{} is in the way", path.display()))),
-        None => {
-            make_folders(path.parent().ok_or(io::ErrorKind::NotFound)?)?;
-            let (folder, name) = disk::open_parent(path)?;
-            Ok(rustix::fs::mkdirat(folder, name, Mode::from_raw_mode(0o777))?)
-        }
-    }
-}
-
-fn unlink(path: &Path) -> Result<(), Errno> {
-    let unlinked =
-        disk::open_parent(path).and_then(|(folder, name)| rustix::fs::unlinkat(folder, name, AtFlags::empty()));
-    unlinked.or_else(|cause| if cause == Errno::NOENT { Ok(()) } else { Err(cause) })
-}
-
-fn remove_folder(path: &Path) -> Result<(), Errno> {
-    disk::open_parent(path).and_then(|(folder, name)| rustix::fs::unlinkat(folder, name, AtFlags::REMOVEDIR))
-}
-
 /// Fails if there is any file in it.
 fn remove_empty_folders(path: &Path) -> io::Result<()> {
-    for (name, _) in disk::list(path)?.into_iter().filter(|(_, kind)| *kind == FileType::Directory) {
-        remove_empty_folders(&path.join(name))?;
-    }
-    Ok(remove_folder(path)?)
+    let below = place::names_in(path).into_iter().map(|name| path.join(name));
+    below.filter(|path| place::is_folder(path)).try_for_each(|folder| remove_empty_folders(&folder))?;
+    remove_folder(path)
 }

@@ -1,19 +1,18 @@
 //! Brings back a checkpoint's objects, refs and index.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::Mode;
 
 use super::git::{self, Git};
 use super::history::{self, LOOK_UP, MAIN_HEAD, OWN_FOLDERS, PACK, Project, WALK, lacking, transfer};
-use super::restore::make_folders;
+use super::place::{self, FileType, discard, make_folders, put};
 use super::saved::{History, Saved};
 use super::{Name, join, name_of, path_of, text_of};
 use crate::checkpoint::Restored;
-use crate::disk;
+
 use crate::git::Repository;
 
 const REASON: &str = "ralph-box undo";
@@ -51,7 +50,7 @@ fn add_skeleton(git: &Git, repository: &Repository, history: &History) -> io::Re
         missing.push((git_dir.join("gitdir"), join([name_of(&root.join(".git"))], b'\n')));
     }
     missing.push((root.join(".git"), [b"gitdir: ", &name_of(git_dir)[..], b"\n"].concat()));
-    missing.retain(|(path, _)| disk::kind(path).is_none());
+    missing.retain(|(path, _)| place::kind(path).is_none());
     missing.iter().try_for_each(|(path, content)| put(path, &mut content.as_slice()))
 }
 
@@ -93,7 +92,7 @@ fn restore_state(project: &Project<'_>, now: &History, target: &History) -> io::
     for name in now.state.keys().filter(|name| !target.state.contains_key(*name) && !stays(name)) {
         discard(&project.place_of(name));
     }
-    OWN_FOLDERS.iter().map(|name| project.place_of(name)).filter(|it| disk::is_folder(it)).for_each(|it| discard(&it));
+    OWN_FOLDERS.iter().map(|name| project.place_of(name)).filter(|it| place::is_folder(it)).for_each(|it| discard(&it));
     discard(&project.place_of("index.lock"));
     let changed: Vec<_> =
         target.state.iter().filter(|(name, blob)| *name != MAIN_HEAD && now.state.get(*name) != Some(blob)).collect();
@@ -152,7 +151,7 @@ fn restore_refs(
     for one @ (name, _) in &moves {
         if !is_done
             && !present.contains_key(*name)
-            && disk::kind(&common_dir.join(path_of(name))) == Some(disk::FileType::RegularFile)
+            && place::kind(&common_dir.join(path_of(name))) == Some(FileType::RegularFile)
         {
             // Git won't replace a ref that it can't read.
             discard(&common_dir.join(path_of(name)));
@@ -171,9 +170,9 @@ fn restore_refs(
 
 fn is_checked_out_elsewhere(project: &Project<'_>, branch: &[u8]) -> bool {
     let Repository { git_dir, common_dir, .. } = project.repository;
-    let is_bare = crate::git::Config::read(&common_dir.join("config")).last("core.bare").is_some_and(|it| it == "true");
-    let linked = disk::list(&common_dir.join("worktrees")).unwrap_or_default();
-    let linked = linked.into_iter().map(|(name, _)| common_dir.join("worktrees").join(name));
+    let is_bare = place::is_set(common_dir, "core.bare", "true");
+    let worktrees = common_dir.join("worktrees");
+    let linked = place::names_in(&worktrees).into_iter().map(|name| worktrees.join(name));
     let has_it = |folder: &Path| {
         let head = project.call("symbolic-ref -q HEAD").env("GIT_DIR", folder).bytes();
         head.is_ok_and(|head| head.trim_ascii_end() == branch)
@@ -181,23 +180,6 @@ fn is_checked_out_elsewhere(project: &Project<'_>, branch: &[u8]) -> bool {
     !has_it(git_dir) && linked.chain((!is_bare).then(|| common_dir.clone())).any(|other| has_it(&other))
 }
 
-/// Replaces a file of the git directory in one step.
-fn put(path: &Path, content: &mut dyn Read) -> io::Result<()> {
-    make_folders(path.parent().unwrap_or(path))?;
-    let (folder, name) = disk::open_parent(path)?;
-    let draft = disk::with_suffix(name, ".undo");
-    discard(&path.with_file_name(&draft));
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    io::copy(content, &mut File::from(rustix::fs::openat(&folder, &draft, flags, Mode::from_raw_mode(0o666))?))?;
-    Ok(rustix::fs::renameat(&folder, &draft, &folder, name)?)
-}
-
 fn set_aside(path: &Path) {
-    if let Ok((folder, name)) = disk::open_parent(path) {
-        let _ = rustix::fs::renameat(&folder, name, &folder, disk::with_suffix(name, ".damaged"));
-    }
-}
-
-fn discard(path: &Path) {
-    let _ = disk::remove(path);
+    let _ = place::direct(path).map(|path| std::fs::rename(path, path.with_added_extension("damaged")));
 }

@@ -5,8 +5,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::git::Git;
-use super::{Name, join, name_of, split, text_of};
-use crate::disk;
+use super::{Name, join, name_of, place, split, text_of};
 
 /// The blobs beside the trees `files` and `git`.
 const PARTS: [&str; 6] = ["ignore", "left-out", "branch", "refs", "staged", "undone"];
@@ -122,7 +121,7 @@ impl Saved {
             );
         }
         // A killed box may have been at the same number.
-        let _ = disk::remove(&git.brief.store.join(format!("{name}.lock")));
+        place::discard(&git.brief.store.join(format!("{name}.lock")));
         git.store("fast-import --quiet --force --date-format=now").input(&script)?.bytes().map(drop)
     }
 }
