@@ -1,6 +1,7 @@
 //! ralph-box runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
 //! docs/architecture.md says how the modules fit together.
 
+mod agent_loop;
 mod backend;
 mod checkpoint;
 mod cli;

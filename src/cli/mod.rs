@@ -8,6 +8,7 @@ mod doctor;
 mod flags;
 mod init;
 mod log;
+mod looping;
 mod policy;
 mod ps;
 mod run;
@@ -61,6 +62,8 @@ enum Error {
     #[error(transparent)]
     Checkpoint(#[from] crate::checkpoint::Error),
     #[error(transparent)]
+    Loop(#[from] crate::agent_loop::Error),
+    #[error(transparent)]
     Doctor(#[from] doctor::Error),
     #[error(transparent)]
     Init(#[from] init::Error),
@@ -98,6 +101,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         Some("allow") => allow::run(&parse(rest)?)?,
         Some("clean") => clean::run(&parse(rest)?)?,
         Some("log") => log::run(&parse(rest)?)?,
+        Some("loop") => looping::run(parse(rest)?)?,
         Some("ps") => ps::run(&parse(rest)?)?,
         Some("stop") => stop::run(&parse(rest)?)?,
         Some("doctor") => doctor::run(&parse(rest)?)?,

@@ -31,7 +31,6 @@ pub struct Agent {
     pub folders: Vec<Folder>,
     pub login: Option<Login>,
     pub seed: Option<Seed>,
-    #[expect(dead_code, reason = "only the tests run an agent by this table")]
     pub headless: Option<Headless>,
 }
 
@@ -76,7 +75,6 @@ pub struct Seed {
 /// How to have the agent take one turn with nobody at the terminal.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-#[expect(dead_code, reason = "only the tests run an agent by this table")]
 pub struct Headless {
     /// These go straight after the program's name.
     #[serde(deserialize_with = "words")]
@@ -85,6 +83,10 @@ pub struct Headless {
     /// Goes before a prompt that is an argument.
     pub prompt_flag: Option<Word>,
     pub output: Output,
+    /// Whether it says what a turn cost, if that differs from the usual for its output.
+    pub reports_cost: Option<bool>,
+    /// Takes the dollars that one turn may spend.
+    pub cost_flag: Option<Word>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -102,6 +104,7 @@ pub enum Output {
     Codex,
     Gemini,
     Opencode,
+    Aider,
     Text,
 }
 

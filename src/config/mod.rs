@@ -4,6 +4,7 @@ pub mod agent;
 mod document;
 pub mod embedded;
 pub mod import;
+pub mod looping;
 pub mod schema;
 mod sources;
 pub mod stack;
@@ -104,6 +105,8 @@ impl Config {
             rules: self.list(|layer| &layer.network.rules).cloned().collect(),
             push,
             publish: self.list(|layer| &layer.network.publish).map(|port| port.get()).collect(),
+            meter: self.value(|layer| layer.network.meter).map(|(meter, _)| meter),
+            models: self.list(|layer| &layer.network.models).cloned().collect(),
             ..Network::default()
         }
     }

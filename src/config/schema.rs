@@ -9,9 +9,10 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::agent::Agent;
+use super::looping::Loop;
 use super::stack::Stack;
 use super::work;
-use crate::policy::{HostPattern, Isolation, Limits, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard};
+use crate::policy::{HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -35,6 +36,8 @@ pub struct Layer {
     pub ceiling: Ceiling,
     pub setup: Option<work::Setup>,
     pub services: BTreeMap<String, work::Service>,
+    #[serde(rename = "loop")]
+    pub looping: Loop,
     pub agent: Option<Agent>,
     pub stack: Option<Stack>,
     /// Where its relative paths start, if not in the current folder.
@@ -167,6 +170,10 @@ pub struct Network {
     pub publish: Vec<NonZeroU16>,
     pub rules: Vec<RequestRule>,
     pub upstream: Option<Upstream>,
+    /// The hosts whose replies a loop meters. This does not allow them.
+    pub models: Vec<HostPattern>,
+    #[serde(skip)]
+    pub meter: Option<Meter>,
 }
 
 #[derive(Clone, Default, Deserialize)]

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::address::{Reach, reach};
-use super::{Credential, Host, HostPattern, Origin, PushGuard, RequestRule, Target};
+use super::{Credential, Host, HostPattern, Meter, Origin, PushGuard, RequestRule, Target};
 
 #[derive(Clone, Default)]
 pub struct Network {
@@ -25,6 +25,9 @@ pub struct Network {
     /// The box's ports that answer on the host's loopback.
     pub publish: BTreeSet<u16>,
     pub upstream: Upstream,
+    /// The hosts that serve a model, and what a loop wants of their replies.
+    pub models: Vec<HostPattern>,
+    pub meter: Option<Meter>,
 }
 
 /// The company's proxy: URLs, and the hosts that go past it in the form of `NO_PROXY`.
@@ -99,11 +102,25 @@ impl Network {
 
     /// Whether the proxy must read some connection's requests, for which it needs a CA.
     pub fn reads_any(&self) -> bool {
-        !self.credentials.is_empty() || !self.rules.is_empty() || self.push.is_some()
+        !self.credentials.is_empty()
+            || !self.rules.is_empty()
+            || self.push.is_some()
+            || (self.meter.is_some() && self.reaches_a_model())
     }
 
     pub fn reads(&self, target: &Target) -> bool {
-        self.push.is_some() || self.has_rules_for(target) || self.credentials.iter().any(|secret| secret.is_for(target))
+        self.push.is_some()
+            || self.has_rules_for(target)
+            || self.credentials.iter().any(|secret| secret.is_for(target))
+            || self.meter_for(target).is_some()
+    }
+
+    pub fn meter_for(&self, target: &Target) -> Option<Meter> {
+        self.meter.filter(|_| self.models.iter().any(|model| model.opens(target)))
+    }
+
+    pub fn reaches_a_model(&self) -> bool {
+        self.models.iter().any(|model| self.allow.iter().any(|rule| rule.covers(model) || model.covers(rule)))
     }
 
     pub fn has_rules_for(&self, target: &Target) -> bool {

@@ -18,7 +18,7 @@ use tokio_rustls::TlsConnector;
 use super::gate::{Failure, Gate, Purpose};
 use super::link::Link;
 use super::message::{self, Body, Reply, explain, set_upgrade, strip_hop_headers};
-use super::{STALL_TIME, Slot, Stream, authority, push, secrets};
+use super::{STALL_TIME, Slot, Stream, authority, meter, push, secrets};
 use crate::policy::{Network, Target, UrlPath};
 
 /// Some servers take these in place of the method or the path that was checked.
@@ -58,6 +58,19 @@ impl Exchange {
         let is_read = network.reads(&self.target);
         let upgrade = strip_hop_headers(request.headers_mut())
             .filter(|name| !is_read || name.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let is_metered = network.meter_for(&self.target).is_some();
+        match self.gate.is_out_of_tokens().filter(|_| is_metered) {
+            Some(true) => return explain(StatusCode::PAYMENT_REQUIRED, "the loop's budget of tokens is spent"),
+            // Agents fall back to plain requests on this status.
+            Some(false) if upgrade.is_some() => {
+                return explain(StatusCode::UPGRADE_REQUIRED, "a WebSocket can't be metered");
+            }
+            _ => {}
+        }
+        if is_metered {
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        let sent = hyper::body::Body::size_hint(request.body()).lower();
         let client_side = upgrade.is_some().then(|| hyper::upgrade::on(&mut request));
         set_upgrade(request.headers_mut(), upgrade);
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -98,6 +111,7 @@ impl Exchange {
                 drop(slot);
             });
         }
+        let reply = if is_metered && method == "POST" { meter::watch(reply, sent, self.gate.clone()) } else { reply };
         given.take_out(reply)
     }
 

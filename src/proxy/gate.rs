@@ -15,7 +15,7 @@ use super::authority::Authority;
 use super::dial::{checked_addresses, dial, own_addresses, resolve};
 use super::link::Link;
 use super::upstream::Company;
-use crate::policy::{Host, HostPattern, Network, Refusal, Target, tokens};
+use crate::policy::{Host, HostPattern, Network, Refusal, Target, Usage, tokens};
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 
@@ -39,6 +39,7 @@ pub enum Failure {
 pub struct Traffic {
     pub reached: BTreeSet<String>,
     pub refusals: u64,
+    pub usage: Usage,
 }
 
 /// What a connection is to carry.
@@ -76,6 +77,15 @@ impl Gate {
 
     pub fn traffic(&self) -> Traffic {
         lock(&self.traffic).clone()
+    }
+
+    pub fn note_usage(&self, change: impl FnOnce(&mut Usage)) {
+        change(&mut lock(&self.traffic).usage);
+    }
+
+    /// `None` if the box has no budget of tokens.
+    pub fn is_out_of_tokens(&self) -> Option<bool> {
+        Some(self.network().meter?.most? <= lock(&self.traffic).usage.tokens)
     }
 
     pub async fn connect(&self, target: &Target, purpose: Purpose) -> Result<Link, Failure> {

@@ -8,6 +8,7 @@ mod gate;
 mod http;
 mod link;
 mod message;
+mod meter;
 mod opened;
 mod opening;
 mod push;

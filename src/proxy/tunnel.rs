@@ -38,7 +38,11 @@ pub async fn serve(client: impl Stream, server: Link, target: Target, gate: Arc<
     // On other ports, the push guard lets by what is plainly another protocol.
     let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
     let from_client = Cursor::new(first).chain(from_client);
-    if (is_tls && network.reads(&target)) || network.has_rules_for(&target) || may_push {
+    if (is_tls && network.reads(&target))
+        || network.has_rules_for(&target)
+        || network.meter_for(&target).is_some()
+        || may_push
+    {
         let (client, server) = (tokio::io::join(from_client, to_client), from_server.into_inner().unsplit(to_server));
         return opened::serve(client, server, is_tls, target, gate, slot).await;
     }

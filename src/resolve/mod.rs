@@ -8,6 +8,7 @@ mod errand;
 mod git;
 mod globs;
 mod guards;
+pub mod keeper;
 mod machine;
 mod network;
 mod outside;

@@ -34,6 +34,7 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
         for (name, source) in &layer.secrets {
             let moved = moved_to(draft, name, source)?;
             network.allow.extend(moved.clone());
+            network.models.extend(moved.clone().filter(|_| layer.agent.is_some()));
             let (all, highest, base) = merged.entry(name).or_insert((SecretSource::default(), origin, None));
             all.hosts.extend(moved.map_or(source.hosts.clone(), |host| vec![host]));
             if !source.command.is_empty() || !source.from.is_empty() {

@@ -4,6 +4,7 @@ mod ledger;
 pub mod live;
 pub mod log;
 mod login;
+mod looping;
 mod places;
 mod project;
 pub mod registries;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 pub use ledger::Ledger;
 pub use login::LoginSync;
+pub use looping::LoopClaim;
 pub use project::{Project, Tenancy};
 pub use runs::{Baseline, Crash};
 

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal::{SIGCONT, SIGTERM, SIGTSTP, SIGWINCH};
+use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::parent::Parent;
@@ -18,6 +18,9 @@ use crate::sys::{self, Caught, Signals};
 
 /// How long a command that is out of time has to end by itself.
 const GRACE: Duration = Duration::from_secs(5);
+/// How often a budget of tokens is looked at, and how long an agent then has for its last words.
+const METER_TICK: Duration = Duration::from_millis(200);
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 pub struct Supervisor<'a> {
     pub running: &'a Running,
@@ -26,6 +29,8 @@ pub struct Supervisor<'a> {
     pub relay: Option<&'a Relay>,
     pub reporter: &'a Reporter,
     pub deadline: Option<Instant>,
+    /// A loop hears the terminal's signals too, and sends SIGTERM when this box is to end.
+    pub is_step: bool,
     pub record: &'a Record,
     pub gate: &'a Gate,
     pub seen: &'a mut Seen,
@@ -40,13 +45,14 @@ pub struct Seen {
     pub reason: Option<&'static str>,
     asked_to_stop: bool,
     asked_to_end: bool,
+    is_out_of_tokens: bool,
 }
 
 impl Supervisor<'_> {
     /// Returns how the command ended, or `None` if the box must end because the parent has.
     pub fn serve(mut self, sentry: &mut Sentry) -> Result<Option<Ending>, Error> {
         loop {
-            let left = self.keep_time();
+            let left = self.keep_budget().into_iter().chain(self.keep_time());
             let timeout =
                 sentry.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
             let watched = [
@@ -93,11 +99,23 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Returns the time to the next look. The proxy has already stopped serving the models.
+    fn keep_budget(&mut self) -> Option<Duration> {
+        if self.gate.is_out_of_tokens()? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
+            self.seen.reason = Some("tokens");
+            self.deadline = self.deadline.into_iter().chain([Instant::now() + LAST_WORDS]).min();
+        }
+        Some(METER_TICK)
+    }
+
     /// Asks the command to end at the deadline, and ends the box a little later. Returns the time to the next step.
     fn keep_time(&mut self) -> Option<Duration> {
         let now = Instant::now();
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            self.seen.excess = self.seen.excess.or((!self.seen.asked_to_end).then_some(Excess::Timeout));
+            self.seen.excess = self
+                .seen
+                .excess
+                .or((!self.seen.asked_to_end && !self.seen.is_out_of_tokens).then_some(Excess::Timeout));
             self.end();
         }
         self.deadline.map(|deadline| deadline.saturating_duration_since(now))
@@ -129,6 +147,8 @@ impl Supervisor<'_> {
         match (caught.signal, self.relay) {
             (SIGWINCH, Some(relay)) => relay.resize(),
             (SIGCONT, Some(relay)) => relay.resume(),
+            (SIGTERM, _) if self.is_step => self.end(),
+            (SIGINT | SIGHUP | SIGQUIT, _) if self.is_step => {}
             (signal, _) => {
                 self.seen.asked_to_stop |= signal == SIGTSTP;
                 self.running.request(Request::Signal { number: signal as i32, group: caught.from_terminal });

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use self::events::{Seen, Supervisor};
 use self::logins::Logins;
-use self::parent::Parent;
+pub use self::parent::Parent;
 pub use self::record::{Record, Role};
 use self::sentry::{Sentry, Watch};
 use self::terminal::{Relay, Terminal};
@@ -105,7 +105,9 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let publish =
         |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Publish(port, cause));
     let published = published.map(publish).collect::<Result<Vec<_>, _>>()?;
-    let stays = keep_running || sys::is_ignored(SIGHUP);
+    // A loop's box ends with the loop, whatever the loop outlives.
+    let stays = (keep_running || sys::is_ignored(SIGHUP)) && matches!(role, Role::Whole | Role::Named(_));
+    let is_step = matches!(role, Role::Step { .. });
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
     let watch = Watch::begin(&mut policy, plan.outline(), watcher.clone())?;
     if watcher.is_incomplete() && cfg!(target_os = "linux") {
@@ -150,6 +152,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         relay: relay.as_ref(),
         reporter: &reporter,
         deadline: limits.timeout.map(|timeout| Instant::now() + timeout.0),
+        is_step,
         record: &record,
         gate: &gate,
         seen: &mut seen,
@@ -167,8 +170,8 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     reporter.finish();
     let excess = restraint.ran_out_of_memory().then_some(Excess::Memory).or(seen.excess);
     let ending = ending.and_then(|ending| {
-        let ending =
-            excess.map_or(ending.unwrap_or(Ending::Signalled(SIGHUP as i32)), |excess| explain(excess, limits));
+        let ending = excess
+            .map_or(ending.unwrap_or(Ending::Signalled(SIGHUP as i32)), |excess| explain(excess, limits, is_step));
         swept.map(|()| ending).ok_or(Error::Unguarded)
     });
     record.exit(
@@ -179,10 +182,12 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     Ok(Summary { ending: ending?, excess, traffic: gate.traffic(), looks: seen.looks })
 }
 
-fn explain(excess: Excess, limits: Limits) -> Ending {
+fn explain(excess: Excess, limits: Limits, is_step: bool) -> Ending {
     let (key, problem, status) = match excess {
         Excess::Memory => ("memory", "it ran out of memory", 137),
         Excess::Pids => ("pids", "it had too many processes", 137),
+        // The loop knows which of its limits that was.
+        Excess::Timeout if is_step => return Ending::Exited(124),
         Excess::Timeout => ("timeout", "its time was up", 124),
     };
     let limit = limits.listed().into_iter().find(|(listed, _)| *listed == key).map(|(_, value)| format!(" ({value})"));

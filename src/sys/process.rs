@@ -42,6 +42,7 @@ fn enter(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> {
 /// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
 #[cfg(target_os = "linux")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
+    super::signals::forget_pipe();
     let mut kept: Vec<u32> = kept.iter().map(|fd| fd.as_raw_fd().unsigned_abs()).collect();
     kept.sort_unstable();
     let mut first = 3;
@@ -58,6 +59,7 @@ pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
 /// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
 #[cfg(target_os = "macos")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
+    super::signals::forget_pipe();
     let names = std::fs::read_dir("/dev/fd")?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     for fd in names.iter().filter_map(|name| name.to_str()?.parse::<i32>().ok()) {
         if fd > 2 && kept.iter().all(|kept| kept.as_raw_fd() != fd) {

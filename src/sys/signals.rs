@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The pipe's writing end. It is never closed while a handler is installed.
+/// The pipe's writing end. It is never closed while it is named here.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 
 pub struct Caught {
@@ -51,6 +51,11 @@ impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pipe.as_fd()
     }
+}
+
+/// For a child that closes the pipe, whose number may then become another file's.
+pub(super) fn forget_pipe() {
+    PIPE.store(-1, Ordering::Relaxed);
 }
 
 pub fn is_ignored(signal: Signal) -> bool {

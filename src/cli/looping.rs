@@ -1,0 +1,47 @@
+//! `ralph-box loop`.
+
+use std::ffi::OsString;
+
+use super::Error;
+use super::flags::{PolicyFlags, RunFlags};
+use crate::agent_loop::{self, Order};
+use crate::config::Layer;
+use crate::config::looping::Loop;
+use crate::policy::Origin;
+use crate::resolve::Machine;
+
+/// Gives an agent the same prompt again and again, each time in a fresh box, until it is done or a budget is spent.
+#[derive(clap::Parser)]
+#[command(
+    name = "ralph-box loop",
+    override_usage = "ralph-box loop [OPTIONS] [--] AGENT [ARG...]",
+    after_help = "Exit status: 0 done, 1 failing or stalled, 2 a budget, 125 ralph-box's errors, 130 interrupted."
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    run: RunFlags,
+    /// A loop implies it.
+    #[arg(long, hide = true)]
+    yolo: bool,
+    #[command(flatten)]
+    options: Loop,
+    /// Go on with the counters of this project's last loop
+    #[arg(long)]
+    resume: bool,
+    #[arg(trailing_var_arg = true, hide = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(arguments: Arguments) -> Result<u8, Error> {
+    let Arguments { policy, run, options, resume, command, .. } = arguments;
+    if command.is_empty() {
+        return Err(Error::Flags("no agent was given; write it like: ralph-box loop -- claude".into()));
+    }
+    let machine = Machine::read()?;
+    let (mut config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
+    config.layers.push((Origin::FLAG, Layer { looping: options, ..Layer::default() }));
+    let order = Order { command, config, plain, resume, level: run.level(), keep_running: run.keep_running };
+    Ok(agent_loop::run(order, &machine)?)
+}

@@ -1,0 +1,118 @@
+//! The `[loop]` table, whose keys are also the flags of `ralph-box loop`.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use crate::policy::{Span, count};
+
+#[derive(Clone, Default, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[command(next_help_heading = "Loop")]
+pub struct Loop {
+    /// The prompt, read afresh for each iteration [default: PROMPT.md]
+    #[arg(long, value_name = "FILE")]
+    pub prompt: Option<PathBuf>,
+    /// Done when this is the last line of the agent's answer [default: <promise>COMPLETE</promise>]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub until: Option<Marker>,
+    /// Also done when every box of this Markdown file is ticked
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Not done until this shell text passes; its output goes into the next prompt
+    #[arg(long, value_name = "CMD")]
+    pub check: Option<Script>,
+    /// Stop after this many iterations [default: 50]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub max_iterations: Option<NonZeroU32>,
+    /// Stop after this time [default: 4h]
+    #[arg(long, value_name = "TIME")]
+    pub max_time: Option<Span>,
+    /// End an iteration, or a check, after this time
+    #[arg(long, value_name = "TIME")]
+    pub iteration_timeout: Option<Span>,
+    /// Stop after this many failures in a row [default: 5]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub max_failures: Option<NonZeroU32>,
+    /// Stop after this many iterations in a row that change nothing [default: 3]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub max_stalls: Option<NonZeroU32>,
+    /// Stop at this cost, as the agent reports it
+    #[arg(long, value_name = "USD")]
+    pub max_cost: Option<Dollars>,
+    /// Stop at this many tokens, as the proxy counts them
+    #[arg(long, value_name = "N", value_parser = tokens)]
+    pub max_tokens: Option<NonZeroU64>,
+    /// Run this outside the box at the end, with the report as JSON on its standard input
+    #[arg(long, value_name = "CMD")]
+    pub notify: Option<Script>,
+}
+
+fn tokens(text: &str) -> Result<NonZeroU64, &'static str> {
+    text.replace('_', "").parse().map_err(|_| "write a whole number above 0, like 5_000_000")
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Marker(pub String);
+
+impl FromStr for Marker {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let line = Some(text.trim()).filter(|line| !line.is_empty() && !line.contains(['\n', '\r']));
+        line.map(|line| Self(line.into())).ok_or("the marker is one line of text, and not empty")
+    }
+}
+
+impl TryFrom<String> for Marker {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+/// Shell text. An empty one would always pass.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Script(pub String);
+
+impl FromStr for Script {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_sound = !text.trim().is_empty() && !text.contains('\0');
+        is_sound.then(|| Self(text.into())).ok_or("write a command, like \"npm test\"")
+    }
+}
+
+impl TryFrom<String> for Script {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Dollars(pub f64);
+
+impl FromStr for Dollars {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim().trim_start_matches('$').parse().unwrap_or(f64::NAN).try_into()
+    }
+}
+
+impl TryFrom<f64> for Dollars {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        (amount.is_finite() && amount > 0.0).then_some(Self(amount)).ok_or("write dollars above 0, like 20 or 2.50")
+    }
+}
