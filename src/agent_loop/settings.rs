@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Error;
+use super::budget::counted;
 use crate::config::Config;
 use crate::config::looping::Loop;
 use crate::disk;
@@ -98,7 +99,7 @@ impl fmt::Display for Settings {
         write!(out, "done when the answer ends in {}", self.until)?;
         self.plan.iter().try_for_each(|plan| write!(out, " or {} is ticked", plan.name))?;
         self.check.iter().try_for_each(|check| write!(out, ", and `{check}` passes"))?;
-        write!(out, "; stops at {iterations} iterations, {}", Span(time))?;
+        write!(out, "; stops at {}, {}", counted(iterations, "iteration"), Span(time))?;
         cost.iter().try_for_each(|cost| write!(out, ", ${cost:.2}"))?;
         tokens.iter().try_for_each(|tokens| write!(out, ", {tokens} tokens"))?;
         write!(out, ", {failures} failures or {stalls} stalls in a row")?;

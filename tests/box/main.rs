@@ -16,6 +16,8 @@ mod support;
 #[cfg(target_os = "linux")]
 mod agents;
 #[cfg(target_os = "linux")]
+mod budgets;
+#[cfg(target_os = "linux")]
 mod ceiling;
 #[cfg(target_os = "linux")]
 mod checkpoints;
@@ -49,6 +51,8 @@ mod limits;
 mod load;
 #[cfg(target_os = "linux")]
 mod looping;
+#[cfg(target_os = "linux")]
+mod loops_of_agents;
 #[cfg(target_os = "linux")]
 mod metadata;
 #[cfg(target_os = "linux")]
@@ -97,6 +101,8 @@ fn main() -> std::process::ExitCode {
         checkpoints::TESTS,
         services::TESTS,
         looping::TESTS,
+        budgets::TESTS,
+        loops_of_agents::TESTS,
         claude::TESTS,
         explanations::TESTS,
         limits::TESTS,
