@@ -144,7 +144,9 @@ fn tokens_are_counted_at_the_proxy_and_stop_an_iteration() {
 
 fn a_429_at_the_proxy_is_waited_out_and_a_401_stops() {
     let launch = || looped("--allow api.anthropic.com --max-iterations 1");
-    let ask = format!(r#"curl -fsS https://api.anthropic.com/v1/messages -d '{{"model":"m","messages":[]}}' && echo '{DONE}'; true"#);
+    let ask = format!(
+        r#"curl -fsS https://api.anthropic.com/v1/messages -d '{{"model":"m","messages":[]}}' && echo '{DONE}'; true"#
+    );
     write(&format!("{OUTSIDE}/failure"), "429");
     with_script(launch(), &ask).ok().notes(&["rate limit: waiting"]).shows("1 iteration,");
     write(&format!("{OUTSIDE}/failure"), "401");

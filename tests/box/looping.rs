@@ -216,7 +216,10 @@ fn the_report_says_what_to_review_and_reaches_notify() {
         "deleted_branches": ["spare"], "tokens": ["a.js"],
     });
     assert_eq!(report["review"], review);
-    assert_eq!(json!([report["version"], report["reason"], report["status"], report["commits"]]), json!([1, "done", 0, 1]));
+    assert_eq!(
+        json!([report["version"], report["reason"], report["status"], report["commits"]]),
+        json!([1, "done", 0, 1])
+    );
     with_script(looped("--notify false"), &format!("echo '{DONE}'")).ok().notes(&["--notify failed"]);
 }
 
@@ -237,7 +240,9 @@ fn output_cannot_drive_the_terminal() {
 }
 
 fn only_the_set_up_gets_its_hosts_and_only_once() {
-    let settings = |run: &str| write("~/.config/ralph-box/config.toml", &format!("[setup]\nrun = '{run}'\nallow = ['example.com']"));
+    let settings = |run: &str| {
+        write("~/.config/ralph-box/config.toml", &format!("[setup]\nrun = '{run}'\nallow = ['example.com']"))
+    };
     settings("curl -fsS http://example.com >>fetched; echo $ANTHROPIC_API_KEY >>fetched");
     let agent = "curl -fsS http://example.com/agent; true";
     let run = with_script(looped("--max-stalls 2"), agent);

@@ -38,7 +38,8 @@ fn real_claude_works_through_a_plan_past_a_429_and_out_of_memory_and_undo_brings
     let before = host(state).stdout;
     write(&format!("{OUTSIDE}/failure"), "429");
     // Or it would get past the 429 by itself.
-    let launch = with_key("--plan PLAN.md --memory 1g --check").flag("test -e three").env("CLAUDE_CODE_MAX_RETRIES", "0");
+    let launch =
+        with_key("--plan PLAN.md --memory 1g --check").flag("test -e three").env("CLAUDE_CODE_MAX_RETRIES", "0");
     let run = launch.exec(&["claude"]).ok().notes(&["rate limit: waiting"]).notes(&["iteration 2:", "out of memory"]);
     let run = run.notes(&["iteration 4:", "21170 tokens, $0.", "1 commit", "done (3 of 3 ticked)"]);
     run.shows("> Bash ./next\nmock turn over\n").shows("3 commits").lacks("\"type\"");
