@@ -97,6 +97,7 @@ fn main() -> std::process::ExitCode {
         requests::TESTS,
         push::TESTS,
         ports::TESTS,
+        load::TESTS,
         record::TESTS,
         checkpoints::TESTS,
         services::TESTS,
@@ -122,7 +123,6 @@ fn main() -> std::process::ExitCode {
     ];
     support::runner::main(&[
         (&["full", "landlock"], &on_each_backend),
-        (&["full"], &[load::TESTS]),
         (&["landlock"], &[landlock::TESTS]),
         (
             &[support::AUTO],
