@@ -214,6 +214,7 @@ impl Keeper<'_> {
     fn step(&mut self, command: Vec<std::ffi::OsString>, timeout: Option<Duration>) -> Step {
         self.is_saved = false;
         let mut layer = Layer { only_tightens: true, ..Layer::default() };
+        layer.project.guarded.push(self.settings.prompt.path.clone());
         layer.limits.timeout = Some(Span(timeout.unwrap_or(Duration::MAX).min(self.time_left())));
         let request = Request { command, yolo: false, ..self.request.clone() };
         Step { request, layer, input: Vec::new(), format: Output::Text }

@@ -24,7 +24,7 @@ use self::steps::Steps;
 use crate::checkpoint::{self, Moment};
 use crate::config::{Config, Layer};
 use crate::guard::Watcher;
-use crate::policy::{Origin, Tier};
+use crate::policy::Origin;
 use crate::report::{self, Level};
 use crate::resolve::{self, Machine, Request};
 use crate::state::log::LogPlace;
@@ -86,7 +86,7 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     }
     let (state, agent) = (machine.state(), Agent::new(&config, command.clone()));
     let asks = config.yolo_forbidden_by().filter(|_| agent.has_profile);
-    let mut request =
+    let request =
         Request { command, yolo: agent.has_profile && asks.is_none(), with_services: true, ..Request::default() };
     launch::secrets::fetch(&mut config, machine, &request)?;
     plain.fetched.clone_from(&config.fetched);
@@ -100,9 +100,6 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     if settings.budget.tokens.is_some() && !policy.network.reaches_a_model() {
         return Err(Error::NoTokens);
     }
-    request
-        .own
-        .extend(policy.files.writable(&settings.prompt.path).then(|| (settings.prompt.path.clone(), Tier::ReadOnly)));
 
     let project = machine.project();
     let claim = project.claim_loop()?.ok_or(Error::Running)?;
