@@ -11,6 +11,7 @@ use super::{Error, Store};
 use crate::backend::Ending;
 use crate::config::Config;
 use crate::launch::{self, Job, Streams};
+use crate::policy::Tier;
 use crate::resolve::{Errand, Machine, Request};
 use crate::supervisor::Role;
 use crate::{disk, report};
@@ -76,6 +77,7 @@ pub fn run<T: DeserializeOwned, R>(
         root: store.root.clone(),
         repository: store.repository.clone(),
         restores: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
+        store_tier: if let Task::Restore { .. } = task { Tier::ReadOnly } else { Tier::ReadWrite },
     };
     let binary = disk::resolve(&std::env::current_exe().map_err(launch::Error::Spawn)?).real;
     let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;

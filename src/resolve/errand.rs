@@ -26,6 +26,8 @@ pub struct Errand {
     pub repository: Option<Repository>,
     /// Whether all of the project is to be writable, also from a subfolder.
     pub restores: bool,
+    /// Read-only while git writes in the repository, where a box may have left a link to the store.
+    pub store_tier: Tier,
 }
 
 /// What the errand's command is told, as `name=path` arguments after its own.
@@ -45,6 +47,8 @@ pub struct Brief {
     pub lifted: Vec<PathBuf>,
     /// What would be quarantined if it appeared.
     pub guarded_names: Vec<PathBuf>,
+    /// The names of the folders in which it would not.
+    pub unwalked: Vec<PathBuf>,
 }
 
 impl Brief {
@@ -52,8 +56,13 @@ impl Brief {
         let mut pairs = vec![("git", &self.git), ("store", &self.store), ("root", &self.root)];
         pairs.extend(self.repository.iter().flat_map(|it| [("git-dir", &it.git_dir), ("common-dir", &it.common_dir)]));
         pairs.extend(self.excludes.iter().map(|path| ("excludes", path)));
-        let lists =
-            [("hidden", &self.hidden), ("fixed", &self.fixed), ("lifted", &self.lifted), ("name", &self.guarded_names)];
+        let lists = [
+            ("hidden", &self.hidden),
+            ("fixed", &self.fixed),
+            ("lifted", &self.lifted),
+            ("name", &self.guarded_names),
+            ("unwalked", &self.unwalked),
+        ];
         pairs.extend(lists.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, path))));
         pairs
             .into_iter()
@@ -79,6 +88,7 @@ impl Brief {
             fixed: all("fixed"),
             lifted: all("lifted"),
             guarded_names: all("name"),
+            unwalked: all("unwalked"),
         })
     }
 }
@@ -113,7 +123,7 @@ pub(super) fn resolve(
     );
 
     // Last, since it is neither to be searched for guarded files nor to be remembered as a box's.
-    draft.files.add(errand.store.clone(), Tier::ReadWrite, Origin::BuiltIn("checkpoints"));
+    draft.files.add(errand.store.clone(), errand.store_tier, Origin::BuiltIn("checkpoints"));
     let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
     let patience = Limits { timeout: Some(Span(PATIENCE)), ..Limits::default() };
     let policy = Policy {
@@ -170,6 +180,7 @@ fn describe(draft: &Draft<'_>, user_git: &UserGit) -> Brief {
         hidden: with(&[Tier::Denied, Tier::Auth]),
         fixed: with(&[Tier::ReadOnly]),
         lifted: with(&[Tier::ReadWrite]),
+        unwalked: draft.config.list(|layer| &layer.project.skip).map(|name| name.to_string().into()).collect(),
         ..Brief::default()
     }
 }

@@ -8,12 +8,16 @@ pub const TESTS: &[Group] = tests! {
         undo_works_after_the_git_directory_was_emptied,
         undo_moves_only_this_branch_and_deleted_ones,
         undo_ends_a_merge_that_the_box_left,
+        undo_does_not_move_a_branch_under_another_worktree,
         undo_touches_nothing_that_the_checkpoints_rules_ignored,
         undo_saves_what_only_newer_rules_ignore,
         undo_reopens_what_the_box_closed_and_follows_no_link,
         bytes_come_back_exactly_whatever_the_attributes,
         nothing_that_a_box_wrote_runs_beside_the_store,
         a_box_cannot_see_the_store,
+        a_link_in_the_git_directory_does_not_lead_undo_into_the_store,
+        overwritten_objects_come_back_and_are_not_saved,
+        checkpoints_survive_the_packing_of_the_store,
         hidden_files_are_neither_saved_nor_touched,
         a_guarded_file_is_restored_only_once_its_guard_is_lifted,
         files_in_nested_repositories_come_back,
@@ -21,7 +25,7 @@ pub const TESTS: &[Group] = tests! {
         checkpoints_work_before_the_first_commit,
         checkpoints_work_in_a_linked_worktree_whose_repository_is_emptied,
         checkpoints_work_in_a_subfolder_that_the_box_makes_a_repository,
-        checkpoints_work_in_shallow_sha256_and_reftable_repositories,
+        checkpoints_work_in_every_kind_of_repository,
         a_damaged_repository_does_not_stop_a_checkpoint,
         diff_shows_files_and_history_and_changes_nothing,
         the_default_is_the_start_of_the_last_run_or_a_refusal,
@@ -109,6 +113,17 @@ fn undo_moves_only_this_branch_and_deleted_ones() {
     undo("").shows("refs/heads/deleted, refs/heads/main");
     assert_eq!(host("git fsck --no-dangling; git rev-parse main deleted").stdout, before);
     assert_eq!(host("git rev-parse moved made; git tag").stdout, kept);
+}
+
+fn undo_does_not_move_a_branch_under_another_worktree() {
+    commit_project();
+    run_saved("git commit -q --allow-empty -m more; git switch -q --detach");
+    host("git worktree add -q ~/linked main");
+    on_backend("undo").run().exits(1).notes(&["refs/heads/main", "another worktree"]);
+    let tips = "git log -1 --format=%s; git log -1 --format=%s main; git branch --show-current";
+    host(tips).prints("first\nmore");
+    undo("2");
+    host(tips).prints("more\nmore");
 }
 
 fn undo_ends_a_merge_that_the_box_left() {
@@ -218,6 +233,49 @@ fn a_box_cannot_see_the_store() {
     host(&format!("find {STORE} -perm /077")).prints("");
 }
 
+fn a_link_in_the_git_directory_does_not_lead_undo_into_the_store() {
+    commit_project();
+    run_saved("git commit -q --allow-empty -m more");
+    let show = format!("cat {STORE}/list/1.json");
+    let record = host(&show).stdout;
+    host(&format!("ln -sf {STORE}/list/1.json .git/logs/refs/heads/main"));
+    on_backend("undo").run().exits(1).notes(&["cannot restore refs/heads/main"]);
+    assert_eq!(host(&show).stdout, record);
+    host("rm .git/logs/refs/heads/main");
+    undo("1");
+    host("git log --format=%s").prints("first");
+}
+
+fn overwritten_objects_come_back_and_are_not_saved() {
+    project_in_use();
+    let before = state_of(".");
+    run_saved(
+        "file() { echo .git/objects/$(git rev-parse $1 | sed 's,..,&/,'); }
+        git switch -qc topic; echo new >new; git add new; git commit -qm new; rm new
+        cp -f $(file HEAD:README) $(file HEAD:new); emptied=$(file HEAD:src/b); rm -f $emptied; touch $emptied",
+    );
+    run_saved("true").notes(&["cannot save refs/heads/topic"]);
+    undo("1");
+    host("git branch -D topic; git reflog expire --expire=now --all; git prune");
+    assert_eq!(state_of("."), before);
+}
+
+fn checkpoints_survive_the_packing_of_the_store() {
+    project_in_use();
+    let before = state_of(".");
+    run_saved("rm -rf ./* .git/* 2>/dev/null || :");
+    // Stands for 48 more.
+    host(&format!(
+        r#"cd {STORE}; git update-ref refs/checkpoints/49 checkpoints/1; sed 's/"id": 1/"id": 49/' list/1.json >list/49.json"#
+    ));
+    let count = format!("git --git-dir={STORE} count-objects");
+    host(&count).lacks("0 objects, 0 ");
+    run_saved("true");
+    host(&count).prints("0 objects, 0 kilobytes");
+    undo("1");
+    assert_eq!(state_of("."), before);
+}
+
 fn hidden_files_are_neither_saved_nor_touched() {
     commit_project();
     plant(&[".env", "keys/server.pem", "private/notes"]);
@@ -241,10 +299,11 @@ fn a_guarded_file_is_restored_only_once_its_guard_is_lifted() {
     commit_project();
     write(".envrc", "old");
     write(".mcp.json", "old");
-    ralph("--checkpoint --rw .envrc").sh("echo new >.envrc; echo new >README").ok();
+    write("vendor/.envrc", "unguarded");
+    ralph("--checkpoint --rw .envrc").sh("rm -r vendor; echo new >.envrc; echo new >README").ok();
     host("rm .mcp.json");
     on_backend("undo").run().exits(1).notes(&["left .envrc", "undo 1 --rw .envrc"]).notes(&["left .mcp.json"]);
-    host("cat .envrc README; ls -A").shows("new\nfirst").lacks(".mcp");
+    host("cat .envrc README vendor/.envrc; ls -A").shows("new\nfirst\nunguarded").lacks(".mcp");
     undo("1 --rw .envrc --rw .mcp.json").notes_nothing();
     host("cat .envrc .mcp.json").prints("oldold");
 }
@@ -312,10 +371,12 @@ fn checkpoints_work_in_a_subfolder_that_the_box_makes_a_repository() {
     assert_eq!(state_of("."), before);
 }
 
-fn checkpoints_work_in_shallow_sha256_and_reftable_repositories() {
+fn checkpoints_work_in_every_kind_of_repository() {
     project_in_use();
+    host("git commit -qam third; git config uploadpack.allowFilter true");
     let kinds = [
         ("shallow", format!("git clone -q --depth 1 file://{PROJECT} .")),
+        ("partial", format!("git clone -q --filter=blob:none file://{PROJECT} .")),
         ("sha256", "git init -q --object-format=sha256".into()),
         ("reftable", "git init -q --ref-format=reftable 2>/dev/null || git init -q".into()),
         ("split", "git init -q; git config core.splitIndex true".into()),

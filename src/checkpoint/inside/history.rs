@@ -178,7 +178,7 @@ impl<'a> Project<'a> {
             let absent = lacking(self.call(LOOK_UP), &join(&wanted, b'\n'))?;
             wanted.retain(|object| !absent.contains(object));
         }
-        transfer(self.git, &wanted, self.call(PACK), |words| self.git.store(words))
+        transfer(&self.git.brief.store, &wanted, self.call(PACK), |words| self.git.store(words))
     }
 
     /// Lets a call on the store read the repository's objects as well.
@@ -200,13 +200,19 @@ pub fn lacking(look_up: Call, objects: &[u8]) -> io::Result<BTreeSet<Vec<u8>>> {
     Ok(split(&found, b'\n').filter_map(|line| line.strip_suffix(b" missing")).map(<[u8]>::to_vec).collect())
 }
 
-/// Has `pack` write the objects, and the repository that `receiver` calls on read them.
-pub fn transfer(git: &Git, objects: &BTreeSet<Vec<u8>>, pack: Call, receiver: impl Fn(&str) -> Call) -> io::Result<()> {
+/// Has `pack` write the objects, and the repository that `receiver` calls on read them. They wait in `folder`,
+/// since the box's temp folder may be memory.
+pub fn transfer(
+    folder: &Path,
+    objects: &BTreeSet<Vec<u8>>,
+    pack: Call,
+    receiver: impl Fn(&str) -> Call,
+) -> io::Result<()> {
     if objects.is_empty() {
         return Ok(());
     }
-    // Not in the box's temp folder, which may be memory.
-    let mut file: File = tempfile::tempfile_in(&git.brief.store)?;
+
+    let mut file: File = tempfile::tempfile_in(folder)?;
     pack.input(&join(objects, b'\n'))?.stream(|output| io::copy(output, &mut file))?;
     file.rewind()?;
     let words = if objects.len() < SMALLEST_PACK { "unpack-objects -q" } else { "index-pack --stdin" };

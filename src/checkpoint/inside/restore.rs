@@ -80,7 +80,9 @@ fn plan(git: &Git, now: &Saved, target: &Saved, restored: &mut Restored) -> io::
 fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
     let path = path_of(name);
     let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < GUARDED_LEVELS);
-    let mut guarded = folders.flat_map(|folder| git.brief.guarded_names.iter().map(|name| folder.join(name)));
+    let is_walked = |folder: &&Path| folder.iter().all(|name| git.brief.unwalked.iter().all(|skipped| skipped != name));
+    let mut guarded =
+        folders.filter(is_walked).flat_map(|folder| git.brief.guarded_names.iter().map(|name| folder.join(name)));
     guarded.find(|guarded| path.starts_with(guarded)).map(|guarded| name_of(&guarded))
 }
 

@@ -44,7 +44,13 @@ fn add_skeleton(git: &Git, repository: &Repository, history: &History) -> io::Re
     if let Some(blob) = history.state.get(MAIN_HEAD).filter(|_| !history::has_head(common_dir)) {
         git.store("cat-file blob").arg(blob).stream(|content| put(&common_dir.join("HEAD"), content))?;
     }
-    let mut missing = vec![(common_dir.join("config"), git::format_config(&git.format).into_bytes())];
+    // Some tools can't open a repository that names its hash.
+    let config = if git.format == "sha1" {
+        "[core]\n\trepositoryformatversion = 0\n".into()
+    } else {
+        git::format_config(&git.format)
+    };
+    let mut missing = vec![(common_dir.join("config"), config.into_bytes())];
     if git_dir != common_dir {
         missing.push((git_dir.join("commondir"), b"../..\n".to_vec()));
         missing.push((git_dir.join("gitdir"), join([name_of(&root.join(".git"))], b'\n')));
@@ -84,7 +90,11 @@ fn give_back(project: &Project<'_>, objects: &[u8]) -> io::Result<()> {
     let mut wanted = lacking(project.call("cat-file --buffer --batch-check"), objects)?;
     let absent = lacking(git.store(LOOK_UP), &join(&wanted, b'\n'))?;
     wanted.retain(|object| !absent.contains(object));
-    transfer(git, &wanted, git.store(PACK), |_| project.call("index-pack --stdin"))
+    let folder = project.repository.common_dir.join("objects");
+    for (start, rest) in wanted.iter().filter_map(|object| object.split_at_checked(2)) {
+        discard(&folder.join(path_of(start)).join(path_of(rest)));
+    }
+    transfer(&folder, &wanted, git.store(PACK), |_| project.call("index-pack --stdin"))
 }
 
 fn restore_state(project: &Project<'_>, now: &History, target: &History) -> io::Result<()> {

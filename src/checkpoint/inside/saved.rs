@@ -91,7 +91,7 @@ impl Saved {
             }
             Ok(())
         })?;
-        let files = files.map_or_else(|| git.store("mktree").line(), Ok)?;
+        let files = files.map_or_else(|| git.store("hash-object -t tree --stdin").line(), Ok)?;
         let listing = git.store("ls-tree -r -z").arg(ref_of(id)).arg("git").names()?;
         let state = listing.iter().filter_map(|line| {
             let (about, name) = str::from_utf8(line).ok()?.split_once("\tgit/")?;
