@@ -75,12 +75,16 @@ fn learning_gives_no_secret_whatever_the_user_grants() {
     plant(&["~/.ssh/key", ".env", "~/.claude/.credentials.json"]);
     let grants = "profiles = ['claude']\n[filesystem]\nauth = ['~/.ssh/key']\n[env]\npass = ['TOKEN']";
     write("~/.config/ralph-box/config.toml", grants);
-    let look = "env; cat ~/.ssh/key .env ~/.claude/.credentials.json; echo looked";
+    boxed(&format!("echo {CANARY} >~/left")).ok();
+    let look = "env; cat ~/.ssh/key ~/left .env ~/.claude/.credentials.json; touch ~/made; echo looked";
     install_with(look);
-    let with_keys = |flags| ralph(flags).env("TOKEN", CANARY).env("ANTHROPIC_API_KEY", CANARY);
-    with_keys("init --learn").run().ok().shows("\nlooked").leaks_nothing();
+    let with_keys = |flags| ralph(flags).env("TOKEN", CANARY).env("ANTHROPIC_API_KEY", "made-up-key");
+    with_keys("init --learn").run().ok().shows("\nlooked").leaks_nothing().lacks("ANTHROPIC_API_KEY=");
+    host("find ~/.local/state -name made").prints("");
     ralph("trust").run().ok();
-    assert_eq!(with_keys("").exec(&["sh", "-c", look]).stdout.matches(CANARY).count(), 3);
+    // A usual box has the variable, the key file, its home's file, and a stand-in that spends the API key.
+    let usual = with_keys("").exec(&["sh", "-c", look]).shows("ANTHROPIC_API_KEY=");
+    assert_eq!(usual.stdout.matches(CANARY).count(), 3);
 }
 
 fn learning_is_refused_where_project_secrets_would_show() {
