@@ -121,7 +121,10 @@ fn learning_finds_the_host_that_the_registry_points_to() {
     write(".npmrc", &format!("audit=false\ncafile={}", mocks::CA));
     write("package.json", r#"{"dependencies": {"greeting": "1"}}"#);
     ralph("init --learn").run().ok();
-    ralph("trust").run().ok().shows("cdn.example.com").lacks("*");
-    boxed("test ! -e ~/.npm; rm -r node_modules; npm install; node -e 'require(\"greeting\")'").ok().shows("hello");
+    ralph("trust").run().ok().shows(r#"setup.allow = ["cdn.example.com", "registry.example.com"]"#).lacks("*");
+    // The learnt hosts are the set-up's alone, and they are enough for an install with no cache.
+    ralph("why cdn.example.com").run().exits(1);
+    let install = "test ! -e ~/.npm; rm -r node_modules; npm install; node -e 'require(\"greeting\")'";
+    ralph("--allow cdn.example.com --allow registry.example.com").sh(install).ok().shows("hello");
     ralph("why example.org").run().exits(1);
 }
