@@ -44,10 +44,12 @@ pub fn read(path: &Path, most: u64) -> Vec<u8> {
     bytes
 }
 
-/// Whether the configuration in a git directory has this setting.
+pub fn config(git_dir: &Path) -> Config {
+    Config::parse(&read(&disk::resolve(&git_dir.join("config")).real, SMALL_FILE)).unwrap_or_default()
+}
+
 pub fn is_set(git_dir: &Path, key: &str, value: &str) -> bool {
-    let config = Config::parse(&read(&disk::resolve(&git_dir.join("config")).real, SMALL_FILE));
-    config.is_some_and(|config| config.last(key).is_some_and(|set| set == value))
+    config(git_dir).last(key).is_some_and(|set| set == value)
 }
 
 /// None if it is no folder that can be listed.

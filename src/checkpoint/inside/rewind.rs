@@ -94,7 +94,11 @@ fn give_back(project: &Project<'_>, objects: &[u8]) -> io::Result<()> {
     for (start, rest) in wanted.iter().filter_map(|object| object.split_at_checked(2)) {
         discard(&folder.join(path_of(start)).join(path_of(rest)));
     }
-    transfer(&folder, &wanted, git.store(PACK), |_| project.call("index-pack --stdin"))
+    // Only such a pack may name objects that a partial clone has yet to fetch.
+    let is_partial =
+        place::config(&project.repository.common_dir).entries.iter().any(|(key, _)| key.ends_with(".promisor"));
+    let words = if is_partial { "index-pack --stdin --promisor" } else { "index-pack --stdin" };
+    transfer(&folder, &wanted, git.store(PACK), |_| project.call(words))
 }
 
 fn restore_state(project: &Project<'_>, now: &History, target: &History) -> io::Result<()> {
