@@ -1,24 +1,5 @@
-//! ralph-box runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
-//! docs/architecture.md says how the modules fit together.
-
-mod agent_loop;
-mod backend;
-mod checkpoint;
-mod cli;
-mod config;
-mod disk;
-mod explain;
-mod git;
-mod guard;
-mod launch;
-mod policy;
-mod proxy;
-mod report;
-mod resolve;
-mod state;
-mod supervisor;
-mod sys;
+//! The `ralph-box` command.
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    ralph_box::main()
 }

@@ -1,0 +1,26 @@
+//! ralph-box runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
+//! docs/architecture.md says how the modules fit together.
+
+mod agent_loop;
+mod backend;
+mod checkpoint;
+mod cli;
+mod config;
+mod disk;
+mod explain;
+mod git;
+mod guard;
+mod launch;
+mod policy;
+mod proxy;
+mod report;
+mod resolve;
+mod state;
+mod supervisor;
+mod sys;
+
+/// The command line is the only interface: this library is for the binary and the fuzz targets.
+#[doc(hidden)]
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}
