@@ -1,0 +1,175 @@
+"""Times ralph-box, and the peers that are installed, against a baseline, turn by turn."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import world
+from world import HOST
+
+Command = list[str]
+Measure = Callable[[Command], float]
+
+SMALL, DEEP, WIDE = [1, 1], [10] * 5, [100, 10, 100]
+QUIET = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in (0, 1, 2)]
+
+
+class Row(NamedTuple):
+    name: str
+    shape: list[int]
+    baseline: Command | None
+    measure: Measure
+    rounds: int
+    bar: float | None
+
+
+def start(command: Command) -> int:
+    return os.posix_spawnp(command[0], command, os.environ, file_actions=QUIET)
+
+
+def timed(command: Command, copies: int = 1) -> Measure:
+    """In milliseconds."""
+
+    def measure(box: Command) -> float:
+        began = time.perf_counter()
+        statuses = [
+            os.waitpid(pid, 0)[1]
+            for pid in [start(box + command) for _ in range(copies)]
+        ]
+        took = time.perf_counter() - began
+        if any(statuses):
+            raise ChildProcessError(" ".join(box + command))
+        # Or one tool's tear-down would be timed as the next one's start.
+        time.sleep(0.03)
+        return took * 1000
+
+    return measure
+
+
+def family(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for each in lists for child in each.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
+def idle_memory(box: Command) -> float:
+    """In MiB: the proportional set size of all that runs for a box, but its command."""
+    launcher = start([*box, "sleep", "3"])
+    time.sleep(2)
+    kilobytes = 0
+    for pid in family(launcher):
+        if Path(f"/proc/{pid}/comm").read_text() != "sleep\n":
+            totals = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+            kilobytes += int(totals[totals.index("Pss:") + 1])
+    if os.waitpid(launcher, 0)[1]:
+        raise ChildProcessError(" ".join(box))
+    return kilobytes / 1024
+
+
+def bubblewrap() -> Command:
+    command = "bwrap --unshare-all --ro-bind /usr /usr --proc /proc --dev /dev".split()
+    for folder in ["/bin", "/sbin", "/lib", "/lib64"]:
+        if os.path.islink(folder):
+            command += ["--symlink", os.readlink(folder), folder]
+        elif os.path.isdir(folder):
+            command += ["--ro-bind", folder, folder]
+    return command
+
+
+def rows() -> list[Row]:
+    true, bare = ["/bin/true"], bubblewrap()
+    fetch = f"curl -fso /dev/null https://{HOST}"
+    download = timed(f"{fetch}/400000000".split())
+    connect = timed(["sh", "-ec", f"for _ in $(seq 100); do {fetch}/100; done"])
+    return [
+        Row("launch", SMALL, bare, timed(true), 300, 1.25),
+        Row("launch, 100,000 files", DEEP, bare, timed(true), 100, 2),
+        Row("launch, 100,000 files in 3 levels", WIDE, bare, timed(true), 30, None),
+        Row("100 boxes at once", SMALL, bare, timed(true, 100), 5, None),
+        Row("400 MB download", SMALL, [], download, 21, 1.25),
+        Row("100 new connections", SMALL, [], connect, 11, 1.15),
+        Row(
+            "grep -r",
+            DEEP,
+            [],
+            timed("grep -rc --exclude-dir=.git main .".split()),
+            11,
+            1.15,
+        ),
+        Row("idle memory", SMALL, None, idle_memory, 3, 8),
+    ]
+
+
+def boxes(authority: Path, installed: str) -> dict[str, Command]:
+    """Each with one allowed host, and the project writable."""
+    ours = [os.environ["RALPH_BOX_BIN"], "--allow", HOST]
+    settings = authority.with_name("srt.json")
+    files = {"denyRead": [".env"], "allowWrite": ["."], "denyWrite": []}
+    network = {"allowedDomains": [HOST], "deniedDomains": []}
+    settings.write_text(json.dumps({"filesystem": files, "network": network}))
+    peers = {
+        "srt": ["--settings", str(settings), "--"],
+        "nono": f"run -s --allow-cwd --allow . --read-file {authority} --allow-domain {HOST} --".split(),
+        "ai-jail": f"--exec --no-save-config --map {authority} --env CURL_CA_BUNDLE --allow-host {HOST} --".split(),
+    }
+    found = {name: shutil.which(name, path=installed) for name in peers}
+    return {
+        "ralph-box": [*ours, "--isolation", "full", "--"],
+        "landlock": [*ours, "--isolation", "landlock", "--"],
+        "opened TLS": [*ours, "--secret", f"BENCH_KEY={HOST}", "--"],
+        **{name: [path, *peers[name]] for name, path in found.items() if path},
+    }
+
+
+def run(row: Row, tools: dict[str, Command]) -> bool:
+    """Returns whether the bar holds."""
+    os.chdir(world.project("x".join(map(str, row.shape)), row.shape))
+    tools = tools if row.baseline is None else {"baseline": row.baseline, **tools}
+    results: dict[str, list[float]] = {name: [] for name in tools}
+    for turn in range(1 + row.rounds):
+        for name in list(results):
+            # The first turn only warms up. A tool that is slow needs few of the rest.
+            if turn > 3 and sum(results[name]) > 20_000:
+                continue
+            try:
+                results[name] += [row.measure(tools[name])][:turn]
+            except ChildProcessError as command:
+                print(f"failed: {command}", file=sys.stderr)
+                del results[name]
+    medians = {name: statistics.median(each) for name, each in results.items()}
+    unit = 1 if row.baseline is None else medians.pop("baseline")
+    cells = ", ".join(f"{name} {median / unit:.2f}" for name, median in medians.items())
+    holds = "ralph-box" in medians and medians["ralph-box"] / unit <= (
+        row.bar or sys.maxsize
+    )
+    basis = "MiB" if row.baseline is None else f"1 is {unit:.1f} ms"
+    print(f"{row.name} ({basis}): {cells}{'' if holds else '; BAR MISSED'}", flush=True)
+    return holds
+
+
+def main() -> None:
+    scratch, words, installed = Path(sys.argv[1]), sys.argv[2:], os.environ["PATH"]
+    os.environ["PATH"] = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+    os.environ["HOME"] = str(scratch / "home")
+    if not (scratch / "ca.pem").exists():
+        world.start_server(scratch)
+        # bubblewrap refuses an ordinary user who has capabilities.
+        os.environ["PATH"] = installed
+        drop = ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
+        sys.exit(subprocess.call([*drop, sys.executable, "-B", *sys.argv]))
+    authority = scratch / "ca.pem"
+    os.environ.update(CURL_CA_BUNDLE=str(authority), BENCH_KEY="made-up-key-0123456789")
+    tools = boxes(authority, installed)
+    chosen = [row for row in rows() if any(word in row.name for word in words or [""])]
+    results = [run(row, tools) for row in chosen]
+    sys.exit(0 if all(results) else 1)
+
+
+main()
