@@ -1,55 +1,67 @@
 //! The SOCKS5 front end, on the same port as the HTTP one. It takes only CONNECT.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use socks5_proto::handshake::{self, Method, password};
-use socks5_proto::{Address, Command, Reply, Request, Response};
+use socksv5::v5::{
+    self, SocksV5AuthMethod as Method, SocksV5Command as Command, SocksV5Host as Address, SocksV5Request as Request,
+    SocksV5RequestStatus as Status,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::gate::{Failure, Gate, Purpose};
 use super::http::Password;
-use super::{STALL_TIME, Slot, tunnel};
+use super::{STALL_TIME, Slot, Stream, tunnel};
 use crate::policy::{Host, Target};
 
-pub const FIRST_BYTE: u8 = socks5_proto::SOCKS_VERSION;
+pub const FIRST_BYTE: u8 = 5;
+/// Of RFC 1929's exchange of a password.
+const PASSWORD_VERSION: u8 = 1;
 
 pub async fn serve(mut client: TcpStream, gate: Arc<Gate>, password: Option<Password>, slot: Slot) -> Option<()> {
     let request = tokio::time::timeout(STALL_TIME, greet(&mut client, password)).await.ok()??;
-    let target = match request.address {
-        Address::SocketAddress(address) => {
-            Some(Target { host: Host::Address(address.ip().to_canonical()), port: address.port() })
-        }
-        Address::DomainAddress(name, port) => {
-            str::from_utf8(&name).ok().and_then(|name| name.parse().ok()).map(|host| Target { host, port })
-        }
-    };
-    let linked = match (request.command, target) {
+    let linked = match (&request.command, target(&request)) {
         (Command::Connect, Some(target)) => match gate.connect(&target, Purpose::Tunnel).await {
             Ok(server) => Ok((server, target)),
-            Err(Failure::Refused(..)) => Err(Reply::ConnectionNotAllowed),
-            Err(Failure::Unreachable(..)) => Err(Reply::HostUnreachable),
+            Err(Failure::Refused(..)) => Err(Status::ConnectionNotAllowed),
+            Err(Failure::Unreachable(..)) => Err(Status::HostUnreachable),
         },
-        (Command::Connect, None) => Err(Reply::AddressTypeNotSupported),
-        _ => Err(Reply::CommandNotSupported),
+        (Command::Connect, None) => Err(Status::AddrtypeNotSupported),
+        _ => Err(Status::CommandNotSupported),
     };
-    let reply = linked.as_ref().err().copied().unwrap_or(Reply::Succeeded);
-    Response::new(reply, Address::unspecified()).write_to(&mut client).await.ok()?;
-    let (server, target) = linked.ok()?;
+    let (status, linked) = linked.map_or_else(|status| (status, None), |linked| (Status::Success, Some(linked)));
+    v5::write_request_status(&mut client, status, Address::Ipv4([0; 4]), 0).await.ok()?;
+    let (server, target) = linked?;
     tunnel::serve(client, server, target, gate, slot).await;
     Some(())
 }
 
-async fn greet(client: &mut TcpStream, wanted: Option<Password>) -> Option<Request> {
-    let offered = handshake::Request::read_from(client).await.ok()?.methods;
-    let fitting = [Method::NONE, Method::PASSWORD]
-        .into_iter()
-        .skip(usize::from(wanted.is_some()))
-        .find(|method| offered.contains(method));
-    handshake::Response::new(fitting.unwrap_or(Method::UNACCEPTABLE)).write_to(client).await.ok()?;
-    if fitting? == Method::PASSWORD {
-        let shown = password::Request::read_from(client).await.ok()?;
-        let fits = wanted.is_none_or(|wanted| wanted == Password::new([shown.username, shown.password].join(&b':')));
-        password::Response::new(fits).write_to(client).await.ok().filter(|()| fits)?;
+pub(super) async fn greet(client: &mut impl Stream, wanted: Option<Password>) -> Option<Request> {
+    let offered = v5::read_handshake(&mut *client).await.ok()?.methods;
+    let mut methods = [Method::Noauth, Method::UsernamePassword].into_iter().skip(usize::from(wanted.is_some()));
+    let fitting = methods.find(|method| offered.contains(method));
+    let has_password = fitting.as_ref().map(|method| *method == Method::UsernamePassword);
+    v5::write_auth_method(&mut *client, fitting.unwrap_or(Method::NoAcceptableMethod)).await.ok()?;
+    if has_password? {
+        client.read_u8().await.ok().filter(|&version| version == PASSWORD_VERSION)?;
+        let shown = [field(client).await?, field(client).await?].join(&b':');
+        let fits = wanted.is_none_or(|wanted| wanted == Password::new(shown));
+        client.write_all(&[PASSWORD_VERSION, u8::from(!fits)]).await.ok().filter(|()| fits)?;
     }
-    Request::read_from(client).await.ok()
+    v5::read_request(client).await.ok()
+}
+
+async fn field(client: &mut impl Stream) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; client.read_u8().await.ok()?.into()];
+    client.read_exact(&mut bytes).await.ok().map(|_| bytes)
+}
+
+pub(super) fn target(request: &Request) -> Option<Target> {
+    let host = match &request.host {
+        Address::Ipv4(octets) => Host::Address(IpAddr::from(*octets)),
+        Address::Ipv6(octets) => Host::Address(IpAddr::from(*octets).to_canonical()),
+        Address::Domain(name) => str::from_utf8(name).ok()?.parse().ok()?,
+    };
+    Some(Target { host, port: request.port })
 }
