@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use crate::disk;
@@ -77,7 +77,8 @@ pub fn prepare() -> Option<PathBuf> {
         let own = own_group()?;
         let beside =
             || own.parent().filter(|parent| is_delegated(parent) && passes_any_down(parent)).map(Path::to_owned);
-        is_delegated(&own).then(|| divide(&own)).flatten().or_else(|| divide(&enter_scope()?)).or_else(beside)
+        let is_ours = holds_only_us(&own) && (is_delegated(&own) || is_said_to_be_delegated(&own));
+        is_ours.then(|| divide(&own)).flatten().or_else(|| divide(&enter_scope()?)).or_else(beside)
     };
     FOUND.get_or_init(find).clone()
 }
@@ -88,11 +89,29 @@ fn own_group() -> Option<PathBuf> {
     own.join("cgroup.controllers").exists().then_some(own)
 }
 
-/// Root owns every group, so for root only systemd's mark counts.
+/// Root owns every group, and a user all those of their own systemd, which may turn their controllers off. For these,
+/// only systemd's mark counts.
 fn is_delegated(group: &Path) -> bool {
     let user = rustix::process::geteuid();
-    let is_marked = || rustix::fs::getxattr(group, "user.delegate", &mut [0; 1]).is_ok();
-    group.metadata().is_ok_and(|folder| folder.uid() == user.as_raw()) && (!user.is_root() || is_marked())
+    let is_own = |group: &Path| group.metadata().is_ok_and(|folder| folder.uid() == user.as_raw());
+    let is_unit = group.extension().is_some_and(|kind| kind == "service" || kind == "scope" || kind == "slice");
+    let needs_mark = user.is_root() || is_unit && group.parent().is_some_and(is_own);
+    is_own(group) && (!needs_mark || rustix::fs::getxattr(group, "user.delegate", &mut [0; 1]).is_ok())
+}
+
+/// For our own group, since not every systemd leaves the mark.
+fn is_said_to_be_delegated(group: &Path) -> bool {
+    let interface = match group.extension().and_then(|kind| kind.to_str()) {
+        Some("service") => "org.freedesktop.systemd1.Service",
+        Some("scope") => "org.freedesktop.systemd1.Scope",
+        _ => return false,
+    };
+    let answer = ask_systemd("get-property", &["/org/freedesktop/systemd1/unit/self", interface, "Delegate"]);
+    answer.is_some_and(|answer| answer.trim_ascii() == b"b true")
+}
+
+fn holds_only_us(group: &Path) -> bool {
+    fs::read_to_string(group.join("cgroup.procs")).is_ok_and(|members| members.trim() == std::process::id().to_string())
 }
 
 fn passes_any_down(group: &Path) -> bool {
@@ -102,8 +121,6 @@ fn passes_any_down(group: &Path) -> bool {
 
 /// Makes room in a group that holds only this process.
 fn divide(group: &Path) -> Option<PathBuf> {
-    let members = fs::read_to_string(group.join("cgroup.procs")).ok()?;
-    (members.trim() == std::process::id().to_string()).then_some(())?;
     fs::create_dir_all(group.join(LEAF)).and_then(|()| fs::write(group.join(LEAF).join("cgroup.procs"), "0")).ok()?;
     for name in CONTROLLERS {
         let _ = fs::write(group.join("cgroup.subtree_control"), format!("+{name}"));
@@ -114,21 +131,9 @@ fn divide(group: &Path) -> Option<PathBuf> {
 /// Asks systemd to put this process in a scope of its own, which goes when the process does.
 fn enter_scope() -> Option<PathBuf> {
     let (pid, name) = (std::process::id().to_string(), format!("{LEAF}{}.scope", disk::unique_suffix()));
-    let bus = if rustix::process::geteuid().is_root() { "--system" } else { "--user" };
-    let manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
+    let method = ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit"];
     let properties = ["3", "PIDs", "au", "1", &pid, "Delegate", "b", "true", "CollectMode", "s", "inactive-or-failed"];
-    // By its whole path, since a box may write a folder on PATH.
-    let program =
-        ["/usr/bin/busctl", "/run/current-system/sw/bin/busctl"].into_iter().find(|path| Path::new(path).exists());
-    let mut call = Command::new(program?);
-    call.args([bus, "--timeout=5", "call"]).args(manager).args([
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-        &name,
-        "fail",
-    ]);
-    call.args(properties).arg("0").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    call.status().ok().filter(|status| status.success())?;
+    ask_systemd("call", &[&method[..], &["ssa(sv)a(sa(sv))", &name, "fail"], &properties, &["0"]].concat())?;
     // The move comes after the answer.
     (0..1000).find_map(|_| {
         own_group().filter(|group| group.ends_with(&name)).or_else(|| {
@@ -136,6 +141,16 @@ fn enter_scope() -> Option<PathBuf> {
             None
         })
     })
+}
+
+fn ask_systemd(verb: &str, words: &[&str]) -> Option<Vec<u8>> {
+    let bus = if rustix::process::geteuid().is_root() { "--system" } else { "--user" };
+    // By its whole path, since a box may write a folder on PATH.
+    let program =
+        ["/usr/bin/busctl", "/run/current-system/sw/bin/busctl"].into_iter().find(|path| Path::new(path).exists());
+    let answer =
+        Command::new(program?).args([bus, "--timeout=5", verb, "org.freedesktop.systemd1"]).args(words).output();
+    answer.ok().filter(|answer| answer.status.success()).map(|answer| answer.stdout)
 }
 
 /// The groups of launchers that were killed. One that is in use can't be removed.
