@@ -26,6 +26,7 @@ pub const TESTS: &[Group] = tests! {
         a_services_log_stays_small,
         the_projects_service_replaces_the_users_and_runs_at_its_file,
         ctrl_c_spares_the_services,
+        each_iteration_and_check_gets_fresh_services_and_the_setup_none,
     }
     [Program("redis-server"), Program("pg_ctlcluster")] => {
         two_boxes_run_the_suggested_redis_and_postgres_on_the_same_ports,
@@ -182,6 +183,16 @@ os.waitpid(pid, 0)";
     let command = "trap 'sleep 1; redis-cli --raw ping >answer; exit' INT; echo waiting; while :; do sleep 1; done";
     ralph("").under(&["python3", "-c", script]).exec(&["sh", "-c", command]).ok();
     assert_eq!(read("answer"), "PONG");
+}
+
+fn each_iteration_and_check_gets_fresh_services_and_the_setup_none() {
+    write("PROMPT.md", "work");
+    configure(&format!("{REDIS}[setup]\nrun = 'redis-cli ping || echo setup >>seen'"));
+    commit_project();
+    let agent = "echo agent $(redis-cli incr n) >>seen; [ $(wc -l <seen) = 2 ] || echo DONE";
+    let launch = ralph("loop --until DONE --check").flag("echo check $(redis-cli incr n) >>seen");
+    launch.exec(&["sh", "-c", agent]).ok();
+    assert_eq!(read("seen"), "setup\nagent 1\nagent 1\ncheck 1");
 }
 
 /// What `init` writes for a project with only this file.
