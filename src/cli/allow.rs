@@ -42,6 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
                 "it does not answer; if it is suspended, it takes the host after `fg`".into()
             }
             _ if live.is_step => continue,
+            Err(_) => "it has just ended".into(),
             _ => {
                 say(format_args!("Allowed {rule} in {}", live.run));
                 continue;
@@ -56,7 +57,14 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 /// The new content is trusted, so the old must have been fit to use.
 fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
     let path = site.root.join(PROJECT_FILE);
-    Config::load(site, "".as_ref(), Layer::default())?.check_host(rule, Origin::FLAG)?;
+    let config = Config::load(site, "".as_ref(), Layer::default())?;
+    config.check_host(rule, Origin::FLAG)?;
+    let is_closed = |block: &HostPattern| {
+        rule.exact().is_some_and(|host| block.closes(host, rule.port)) || block.covers(rule) && block.port.is_none()
+    };
+    if let Some((block, origin)) = config.sourced(|layer| &layer.network.block).find(|(block, _)| is_closed(block)) {
+        return Err(Error::Flags(format!("{origin} blocks {block}, and a block wins")));
+    }
     let old = path.symlink_metadata().is_ok().then(|| config::read_text(&path)).transpose()?;
     let before = Document::new(&path, old.clone().unwrap_or("version = 1\n".into()));
     let was_trusted = site.state.trusts(&path, &before.digest())?;
@@ -87,10 +95,34 @@ fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
 fn with_host(text: &str, rule: &HostPattern) -> Option<String> {
     let mut document: DocumentMut = text.parse().ok()?;
     let network = document.entry("network").or_insert_with(toml_edit::table).as_table_like_mut()?;
-    network
-        .entry("allow")
-        .or_insert(Item::Value(toml_edit::Array::new().into()))
-        .as_array_mut()?
-        .push(rule.to_string());
+    let list = network.entry("allow").or_insert(Item::Value(toml_edit::Array::new().into())).as_array_mut()?;
+    let start = list.iter().last().and_then(|last| last.decor().prefix()?.as_str()?.rsplit_once('\n'));
+    let Some(indent) = start.map(|(_, indent)| format!("\n{indent}")) else {
+        list.push(rule.to_string());
+        return Some(document.to_string());
+    };
+    // What follows the last entry, a comment perhaps, stays on its line.
+    let last = list.iter_mut().last()?.decor_mut();
+    let mut after = last.suffix().and_then(|text| text.as_str()).unwrap_or_default().to_owned();
+    last.set_suffix("");
+    after.push_str(list.trailing().as_str().unwrap_or_default());
+    list.push_formatted(
+        toml_edit::Value::from(rule.to_string()).decorated(format!("{}{indent}", after.trim_end()), ""),
+    );
+    list.set_trailing("\n");
+    list.set_trailing_comma(true);
     Some(document.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_list_keeps_its_layout() {
+        let add = |list: &str| super::with_host(&format!("[network]\nallow = {list}\n"), &"b.test".parse().unwrap());
+        for comma in ["", ","] {
+            let saved = add(&format!("[\n  'a.test'{comma} # why\n]")).unwrap();
+            assert_eq!(saved, "[network]\nallow = [\n  'a.test', # why\n  \"b.test\",\n]\n");
+        }
+        assert_eq!(add("['a.test']").unwrap(), "[network]\nallow = ['a.test', \"b.test\"]\n");
+    }
 }

@@ -36,10 +36,10 @@ pub struct PolicyFlags {
     #[arg(long, value_name = "HOST[:PORT]")]
     block: Vec<HostPattern>,
     /// Let the box reach this port on the host's loopback
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = port)]
     host_port: Vec<NonZeroU16>,
     /// Let the host reach this port of the box, on its loopback
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = port)]
     publish: Vec<NonZeroU16>,
     /// Give the box a stand-in for a variable; the proxy puts in the value for these hosts
     #[arg(long, value_name = "NAME=HOST[,HOST]")]
@@ -85,8 +85,9 @@ impl PolicyFlags {
             let parsed = parts.and_then(|(name, hosts)| {
                 Some((name, hosts.split(',').map(|host| host.trim().parse().ok()).collect::<Option<Vec<_>>>()?))
             });
-            let (name, hosts) =
-                parsed.ok_or(Error::Flags("write --secret like NAME=example.com, with the value in $NAME".into()))?;
+            let (name, hosts) = parsed.ok_or(Error::Flags(
+                "write --secret like NAME=example.com, with hosts and not URLs, and the value in $NAME".into(),
+            ))?;
             layer.secrets.entry(name.into()).or_default().hosts.extend(hosts);
         }
         Ok(layer)
@@ -141,6 +142,10 @@ impl RunFlags {
             _ => Level::Notice,
         }
     }
+}
+
+fn port(text: &str) -> Result<NonZeroU16, &'static str> {
+    text.parse().map_err(|_| "write one port, from 1 to 65535; it is the same inside and outside")
 }
 
 fn variable(text: OsString) -> Result<(String, Option<OsString>), &'static str> {

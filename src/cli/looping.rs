@@ -39,6 +39,7 @@ pub fn run(arguments: Arguments) -> Result<u8, Error> {
     if command.is_empty() {
         return Err(Error::Flags("no agent was given; write it like: ralph-box loop -- claude".into()));
     }
+    crate::report::LEVEL.get_or_init(|| run.level());
     let machine = Machine::read()?;
     let (mut config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
     config.layers.push((Origin::FLAG, Layer { looping: options, ..Layer::default() }));

@@ -2,6 +2,7 @@
 
 mod allow;
 mod clean;
+mod completions;
 mod connect;
 mod diff;
 mod doctor;
@@ -100,6 +101,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         Some("undo") => undo::run(&parse(rest)?)?,
         Some("allow") => allow::run(&parse(rest)?)?,
         Some("clean") => clean::run(&parse(rest)?)?,
+        Some("completions") => completions::run(&parse(rest)?),
         Some("log") => log::run(&parse(rest)?)?,
         Some("loop") => looping::run(parse(rest)?)?,
         Some("ps") => ps::run(&parse(rest)?)?,

@@ -50,6 +50,7 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
     if command.is_empty() {
         return Err(Error::NoCommand);
     }
+    report::LEVEL.get_or_init(|| arguments.run.level());
     let machine = Machine::read()?;
     let mut config = arguments.policy.config(&machine, &command)?;
     let request =

@@ -36,7 +36,9 @@ pub enum Error {
     Spawn(std::io::Error),
     #[error("cannot make the run's certificate authority: {0}; run the command again")]
     Authority(std::io::Error),
-    #[error("the secret {name}: its command {problem}; make it print the value when you run it yourself")]
+    #[error(
+        "the secret {name}: its command {problem}; make it print the value when you run it in /, and write its files like ./NAME"
+    )]
     Fetch { name: String, problem: String },
     /// One of the above, as a child reported it.
     #[error("{message}")]

@@ -151,6 +151,13 @@ impl HostPattern {
         self.hosts == Hosts::Any
     }
 
+    /// Whether anyone can get a host that it covers: `*`, or all beneath a top-level name.
+    pub fn is_open_to_all(&self) -> bool {
+        let is_public =
+            |name: &str| !name.contains('.') && !["test", "internal", "local", "corp", "lan"].contains(&name);
+        self.is_any_host() || matches!(&self.hosts, Hosts::Beneath(parent) if is_public(parent))
+    }
+
     /// Whether it opens a port that ssh may be on.
     pub fn is_beyond_web(&self) -> bool {
         self.every_port || self.port.is_some_and(|port| !WEB_PORTS.contains(&port))

@@ -102,10 +102,7 @@ impl Network {
 
     /// Whether the proxy must read some connection's requests, for which it needs a CA.
     pub fn reads_any(&self) -> bool {
-        !self.credentials.is_empty()
-            || !self.rules.is_empty()
-            || self.push.is_some()
-            || (self.meter.is_some() && self.reaches_a_model())
+        !self.credentials.is_empty() || !self.rules.is_empty() || self.push.is_some() || self.meter.is_some()
     }
 
     pub fn reads(&self, target: &Target) -> bool {

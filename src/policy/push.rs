@@ -11,7 +11,17 @@ use super::{Target, Wildcard};
 pub struct PushGuard {
     pub push: Vec<Remote>,
     /// With none listed, any branch.
+    #[serde(deserialize_with = "branch_names")]
     pub branches: Vec<Wildcard>,
+}
+
+/// An empty list could be meant as none, or as any.
+fn branch_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildcard>, D::Error> {
+    let names = Vec::<String>::deserialize(input)?;
+    if names.is_empty() {
+        return Err(serde::de::Error::custom("list a branch; for any, leave it out, and for none, leave out `push`"));
+    }
+    Ok(names.iter().map(|name| name.trim_start_matches("refs/heads/").to_owned().into()).collect())
 }
 
 impl PushGuard {
@@ -53,6 +63,9 @@ impl TryFrom<String> for Remote {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let parts = text.strip_prefix("https://").unwrap_or(&text).split_once('/');
+        // In `me/app`, the host was left out.
+        let parts =
+            parts.filter(|(host, path)| host.contains(['.', ':']) || path.contains('/') || *host == "localhost");
         let remote = parts
             .and_then(|(host, path)| Some(Self { target: Target::parse(host, Some(443)).ok()?, path: plain(path) }));
         remote
@@ -65,5 +78,19 @@ impl fmt::Display for Remote {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Target { host, port } = &self.target;
         if *port == 443 { write!(out, "{host}/{}", self.path) } else { write!(out, "{host}:{port}/{}", self.path) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guard_that_would_not_mean_what_it_says_is_refused() {
+        let guard = |text| toml::from_str::<PushGuard>(text);
+        assert!(guard("branches = []").is_err() && guard("push = ['me/app']").is_err());
+        let full_names = guard("push = ['a.test/app']\nbranches = ['refs/heads/ralph/*']").unwrap();
+        assert!(full_names.check_change("refs/heads/ralph/x", false).is_ok());
+        assert!(full_names.check_change("refs/heads/main", false).is_err());
     }
 }

@@ -3,10 +3,13 @@
 use std::fmt;
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
-use percent_encoding::percent_decode;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::{HostPattern, Target};
+
+/// Besides all that is not ASCII.
+const NEVER_SENT: &AsciiSet = &CONTROLS.add(b' ');
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,10 +27,13 @@ impl RequestRule {
     }
 
     pub fn accepts(&self, method: &str, path: &UrlPath) -> bool {
-        // A server may or may not take `%2F` for a slash, so both readings must match.
-        let matches =
-            |pattern: &PathPattern| pattern.globs.is_match(&path.sent) && pattern.globs.is_match(&path.decoded);
-        self.methods.as_ref().is_none_or(|methods| methods.iter().any(|listed| listed.to_uppercase() == method))
+        // A server may or may not take `%2F` for a slash, or cut a part at `;`, so each reading must match.
+        let cut: Vec<&str> = path.decoded.split('/').flat_map(|part| part.split(';').next()).collect();
+        let readings = [&path.sent, &path.decoded, &cut.join("/")];
+        let matches = |pattern: &PathPattern| readings.iter().all(|reading| pattern.globs.is_match(reading));
+        self.methods
+            .as_ref()
+            .is_none_or(|methods| methods.iter().any(|listed| listed == "*" || listed.to_uppercase() == method))
             && self.paths.as_ref().is_none_or(|paths| paths.iter().any(matches))
     }
 }
@@ -55,7 +61,8 @@ impl TryFrom<String> for PathPattern {
         if !text.starts_with('/') || text.contains(['?', '#']) {
             return Err("a path starts with / and has no query; write it like /repos/me/app/**".into());
         }
-        let sent = UrlPath::new(&text).ok_or("a server could read that path in two ways; write it plainly")?;
+        let encoded = utf8_percent_encode(&text, NEVER_SENT).to_string();
+        let sent = UrlPath::new(&encoded).ok_or("a server could read that path in two ways; write it plainly")?;
         let mut globs = GlobSetBuilder::new();
         // `/a/**` covers `/a` too.
         for glob in
@@ -121,7 +128,7 @@ mod tests {
 
     #[test]
     fn a_path_is_matched_as_the_server_will_read_it() {
-        let text = "host = 'a.test'\nmethods = ['get']\npaths = ['/repos/me/app/**', '/users/*/keys', '/@me%2fpkg']";
+        let text = "host = 'a.test'\nmethods = ['get']\npaths = ['/repos/me/app/**', '/users/*/keys', '/@me%2fpkg', '/f/*.txt', '/é b']";
         let rule: RequestRule = toml::from_str(text).unwrap();
         let accepts = |method: &str, path: &str| UrlPath::new(path).is_some_and(|path| rule.accepts(method, &path));
         for path in
@@ -144,6 +151,7 @@ mod tests {
             assert!(!accepts("GET", &format!("/repos/me/app{tail}")), "{tail}");
         }
         assert!(accepts("GET", "/users/me/keys") && !accepts("GET", "/users/me%2Fx/keys") && !accepts("GET", "*"));
+        assert!(accepts("GET", "/f/a.txt") && !accepts("GET", "/f/a.key;.txt") && accepts("GET", "/%C3%A9%20b"));
         assert_eq!(UrlPath::new("/a/b/../%7e%2f/.").unwrap().sent, "/a/~%2F/");
     }
 }

@@ -85,10 +85,10 @@ impl Exchange {
         request.headers_mut().extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
         let credentials =
             network.credentials.iter().filter(|credential| self.is_tls && credential.is_for(&self.target));
-        let given = secrets::put_in(request.headers_mut(), credentials);
+        let mut given = secrets::put_in(request.headers_mut(), credentials);
 
         let (method, path) = (request.method().to_string(), request.uri().path().to_owned());
-        let mut reply = match self.send(request).await {
+        let mut reply = match self.send(request, &mut given).await {
             Ok(reply) => reply,
             Err(failure) => return message::failed(&failure),
         };
@@ -141,7 +141,7 @@ impl Exchange {
         })
     }
 
-    async fn send(&self, mut request: Request<Body>) -> Result<Reply, Failure> {
+    async fn send(&self, mut request: Request<Body>, given: &mut secrets::Given) -> Result<Reply, Failure> {
         let lost = |cause: io::Error| self.gate.give_up(&self.target, Failure::Unreachable(self.target.clone(), cause));
         let mut server = self.server.lock().await;
         if let Some(mut sender) = server.sender.take()
@@ -179,7 +179,7 @@ impl Exchange {
         if let Some(credentials) = &server.through {
             *request.uri_mut() =
                 format!("http://{}{}", self.target, request.uri()).parse().map_err(io::Error::other).map_err(lost)?;
-            request.headers_mut().extend(credentials.clone().map(|value| (header::PROXY_AUTHORIZATION, value)));
+            credentials.iter().for_each(|value| given.show_password(request.headers_mut(), value));
         }
         let reply = sender.send_request(request).await.map_err(io::Error::other).map_err(lost)?;
         // Each request to the company's proxy is made anew, as above.

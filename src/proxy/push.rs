@@ -10,11 +10,13 @@ use hyper::body::{Bytes, Frame};
 use hyper::{Request, StatusCode, header};
 use percent_encoding::percent_decode_str;
 
+use super::STALL_TIME;
 use super::message::{Body, Reply, whole};
 use crate::policy::{PushGuard, Target, UrlPath};
 
 const SERVICE: &str = "git-receive-pack";
-const LONGEST_COMMANDS: usize = 1 << 20;
+/// Room for some hundred refs. They are held, and parsed anew as each piece comes.
+const LONGEST_COMMANDS: usize = 64 << 10;
 
 pub struct Refused {
     pub why: String,
@@ -57,7 +59,8 @@ pub async fn check(
     if !has_kind && !path.contains(SERVICE) && !query.to_lowercase().contains(SERVICE) {
         return Ok(request);
     }
-    let unread = || Refused::from("[git] can't read it; push with git itself, unsigned".to_owned());
+    let unread =
+        || Refused::from("[git] can't read it; push with git itself, unsigned, and at most 300 refs".to_owned());
     let repository = path.strip_suffix(SERVICE).filter(|_| query.is_empty()).ok_or_else(unread)?;
     guard.check_repository(target, repository)?;
     if request.headers().contains_key(header::CONTENT_ENCODING) {
@@ -65,14 +68,17 @@ pub async fn check(
     }
     let (head, mut body) = request.into_parts();
     let mut seen = Vec::new();
-    let commands = loop {
-        let frame =
-            body.frame().await.and_then(Result::ok).filter(|_| seen.len() < LONGEST_COMMANDS).ok_or_else(unread)?;
-        seen.extend(frame.into_data().unwrap_or_default());
-        if let Some(commands) = parse(&seen).map_err(|()| unread())? {
-            break commands;
+    let read = async {
+        loop {
+            let data = body.frame().await?.ok()?.into_data().unwrap_or_default();
+            seen.extend(data);
+            if let Some(commands) = parse(&seen).ok()? {
+                return Some(commands);
+            }
+            (seen.len() < LONGEST_COMMANDS).then_some(())?;
         }
     };
+    let commands = tokio::time::timeout(STALL_TIME, read).await.ok().flatten().ok_or_else(unread)?;
     let verdicts: Vec<_> =
         commands.changes.iter().map(|(name, deletes)| (name, guard.check_change(name, *deletes).err())).collect();
     let Some((name, Some(why))) = verdicts.iter().find(|(_, refusal)| refusal.is_some()) else {

@@ -13,7 +13,13 @@ use super::message::{Body, Reply};
 use crate::policy::Credential;
 
 /// How the names of headers start that servers store or repeat, and that never carry a credential.
-const NEVER_IN: [&str; 10] = [
+const NEVER_IN: [&str; 16] = [
+    "cache-control",
+    "idempotency-key",
+    "x-amz-meta-",
+    "x-amz-tagging",
+    "x-goog-meta-",
+    "x-ms-meta-",
     "host",
     "origin",
     "referer",
@@ -41,11 +47,13 @@ pub fn put_in<'a>(headers: &mut HeaderMap, credentials: impl Iterator<Item = &'a
             text.contains(&credential.stand_in).then(|| text.replace(&credential.stand_in, secret.reveal()))
         };
         let mut is_used = false;
-        for (_, value) in
+        for (name, value) in
             headers.iter_mut().filter(|(name, _)| !NEVER_IN.iter().any(|start| name.as_str().starts_with(start)))
         {
             let Ok(text) = value.to_str() else { continue };
-            let basic = text.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
+            let basic = text
+                .split_once(' ')
+                .filter(|(scheme, _)| name == header::AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"));
             let basic = basic
                 .and_then(|(_, encoded)| swap(str::from_utf8(&BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?));
             let basic = basic.map(|pair| BASE64_STANDARD.encode(pair));
@@ -56,7 +64,8 @@ pub fn put_in<'a>(headers: &mut HeaderMap, credentials: impl Iterator<Item = &'a
             }
         }
         given.names.extend(is_used.then(|| credential.name.clone()));
-        given.texts.extend((is_used && secret.is_distinct()).then(|| secret.reveal().into()));
+        // Also if it is not used now: the server may have stored it from an earlier request.
+        given.texts.extend(secret.is_distinct().then(|| secret.reveal().into()));
     }
     if !given.texts.is_empty() {
         // A compressed reply could not be searched.
@@ -66,6 +75,13 @@ pub fn put_in<'a>(headers: &mut HeaderMap, credentials: impl Iterator<Item = &'a
 }
 
 impl Given {
+    /// For the company's proxy, which may quote a plain request too.
+    pub fn show_password(&mut self, headers: &mut HeaderMap, value: &HeaderValue) {
+        self.texts.extend(value.as_bytes().rsplit(|&byte| byte == b' ').next().map(Vec::from));
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.insert(header::PROXY_AUTHORIZATION, value.clone());
+    }
+
     /// An error message often quotes the key.
     pub fn take_out(self, mut reply: Reply) -> Reply {
         if self.texts.is_empty() {
@@ -134,17 +150,25 @@ impl hyper::body::Body for Blanked {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_secret_is_blanked_however_the_reply_is_cut_up() {
-        let (given, reply) = (Given { names: Vec::new(), texts: vec![b"sesame12".into()] }, b"a sesesame12 ses");
-        for size in 1..=reply.len() {
-            let (mut held, mut passed) = (Vec::new(), Vec::new());
-            for piece in reply.chunks(size) {
-                held.extend(piece);
-                given.blank(&mut held);
-                passed.extend(held.drain(..held.len() - given.undecided(&held)));
-            }
-            assert_eq!((passed.as_slice(), held.as_slice()), (&b"a se******** "[..], &b"ses"[..]));
+    struct Pieces(std::vec::IntoIter<Bytes>);
+
+    impl hyper::body::Body for Pieces {
+        type Data = Bytes;
+        type Error = hyper::Error;
+
+        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+            Poll::Ready(self.0.next().map(Frame::data).map(Ok))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_secret_is_blanked_however_the_reply_is_cut_up() {
+        let text = b"a sesesame12 ses";
+        for size in 1..=text.len() {
+            let given = Given { names: Vec::new(), texts: vec![b"sesame12".into()] };
+            let pieces: Vec<Bytes> = text.chunks(size).map(Bytes::copy_from_slice).collect();
+            let reply = given.take_out(Reply::new(Pieces(pieces.into_iter()).boxed()));
+            assert_eq!(reply.into_body().collect().await.unwrap().to_bytes(), "a se******** ses");
         }
     }
 }

@@ -55,12 +55,27 @@ pub async fn serve(client: impl Stream, server: Link, target: Target, gate: Arc<
     let _ = tokio::try_join!(upward, copy(&mut from_server, &mut to_client));
 }
 
+/// Any printable text may be a method, so only ssh's whole greeting is sure to be none.
 fn may_be_http(first: &[u8]) -> bool {
-    !first.starts_with(b"SSH-")
-        && first.first().is_some_and(|byte| byte.is_ascii_alphabetic() || byte.is_ascii_whitespace())
+    let line = first.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+    let is_ssh = line.starts_with(b"SSH-2.0-") && line.ends_with(b"\n") && !line.contains(&b'/');
+    !is_ssh && first.first().is_some_and(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
 }
 
 async fn copy(from: &mut (impl AsyncBufRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
     let copied = tokio::io::copy_buf(from, to).await;
     copied.and(to.shutdown().await)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whatever_a_server_could_take_for_a_request_is_read() {
+        for first in ["GET /", "_X / HTTP/1.1\r\n", "SSH-2.0-x / HTTP/1.1\r\n", "SSH-2.0-x", "\r\nPOST", "1 /"] {
+            assert!(may_be_http(first.as_bytes()), "{first}");
+        }
+        assert!(!may_be_http(b"SSH-2.0-OpenSSH_9.2p1 Debian-2\r\n\0\0/") && !may_be_http(b"\0\0\0\x08"));
+    }
 }

@@ -59,6 +59,7 @@ impl Hop {
         let mut parsed = httparse::Response::new(&mut headers);
         match parsed.parse(&answer).ok().filter(httparse::Status::is_complete).and(parsed.code) {
             Some(200..300) => Ok(stream),
+            Some(407) if self.credentials.is_some() => Err(self.says("it refused the user and password")),
             Some(407) => Err(self.says("it wants a user and password in its URL")),
             Some(code) => Err(self.says(format_args!("it answered {code}"))),
             None => Err(self.says("its answer is not HTTP")),

@@ -91,8 +91,6 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub yolo: bool,
     pub trace: bool,
-    /// Grants of ralph-box's own, by paths that lead through no link.
-    pub own: Vec<(PathBuf, Tier)>,
     /// Whether to start the configuration's services first.
     pub with_services: bool,
     /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
@@ -133,7 +131,6 @@ pub fn resolve(
     if services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
         draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
     }
-    request.own.iter().for_each(|(path, tier)| draft.files.add(path.clone(), *tier, Origin::BuiltIn("step")));
     let command = agents::add(&mut draft, request)?;
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use super::Error;
 use super::draft::Draft;
 use super::outside::Outside;
+use crate::config::Config;
 use crate::config::schema::SecretSource;
 use crate::disk;
-use crate::policy::{Bundle, Credential, HostPattern, Network, Origin, Secret, Target, Upstream};
+use crate::policy::{Bundle, Credential, Host, HostPattern, Network, Origin, Secret, Target, Upstream, tokens};
 
 type Env = BTreeMap<OsString, OsString>;
 
@@ -34,6 +35,9 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
         for (name, source) in &layer.secrets {
             let moved = moved_to(draft, name, source)?;
             network.allow.extend(moved.clone());
+            // A profile passes its own. Without it, the client would go to the usual host.
+            let urls = source.base_url.iter().filter(|_| origin.is_user());
+            env.extend(urls.filter_map(|name| Some((name.into(), variable(draft, name)?.to_owned()))));
             network.models.extend(moved.clone().filter(|_| layer.agent.is_some()));
             let (all, highest, base) = merged.entry(name).or_insert((SecretSource::default(), origin, None));
             all.hosts.extend(moved.map_or(source.hosts.clone(), |host| vec![host]));
@@ -44,16 +48,13 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
         }
     }
     for (name, (mut source, origin, base)) in merged {
-        let unfit = |problem: &str| Error::Credential { name: name.clone(), origin, problem: problem.into() };
-        let by_user = config
-            .sourced(|layer| &layer.env.pass)
-            .any(|(passed, origin)| origin.is_user() && passed.to_string() == *name);
-        if by_user && !origin.is_user() {
+        let unfit = |problem: &str| Error::Credential { name: tokens::mask(name), origin, problem: problem.into() };
+        if is_passed(config, name) && !origin.is_user() {
             network.allow.extend(source.hosts);
             continue;
         }
-        if source.hosts.is_empty() || source.hosts.iter().any(HostPattern::is_any_host) {
-            return Err(unfit("it needs hosts of its own, and `*` would give it to anyone; list them"));
+        if source.hosts.is_empty() || source.hosts.iter().any(HostPattern::is_open_to_all) {
+            return Err(unfit("it needs hosts of its own, and `*` or `*.com` would give it to anyone; list them"));
         }
         source.from.extend((source.from.is_empty() && source.command.is_empty()).then(|| name.clone()));
         let value = match (source.from.iter().find_map(|name| variable(draft, name)), config.fetched.get(name)) {
@@ -78,7 +79,7 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
                 None
             }
             _ if origin.is_user() => {
-                return Err(unfit("no variable of that name is set; export it, or give it a `command`"));
+                return Err(unfit("that variable is empty or not set; export it, or give it a `command`"));
             }
             _ => continue,
         };
@@ -92,7 +93,13 @@ pub fn add(draft: &mut Draft<'_>, env: &mut Env) -> Result<(Network, Vec<Unfetch
     }
     network.upstream = upstream(draft, &network)?;
     check_ports(draft, &network)?;
+    warn_of_idle_rules(draft, &network);
     Ok((network, unfetched))
+}
+
+/// Whether the user wants the variable itself in the box.
+fn is_passed(config: &Config, name: &str) -> bool {
+    config.sourced(|layer| &layer.env.pass).any(|(passed, origin)| origin.is_user() && passed.to_string() == name)
 }
 
 /// As the user sets it for the box, or else has it outside.
@@ -114,21 +121,16 @@ fn moved_to(draft: &mut Draft<'_>, name: &str, source: &SecretSource) -> Result<
         .zip(port)
         .and_then(|(url, (_, port))| Target::parse(url.authority()?.as_str().rsplit('@').next()?, Some(port)).ok());
     let target = target.ok_or_else(|| Error::Url { name: holder.clone(), like: "https://gateway.example.com" })?;
-    let is_passed = draft
-        .config
-        .sourced(|layer| &layer.env.pass)
-        .any(|(passed, origin)| origin.is_user() && passed.to_string() == name);
     if (port.is_some_and(|(scheme, _)| scheme == "http") || target.host.is_loopback())
         && variable(draft, name).is_some()
-        && !is_passed
+        && !is_passed(draft.config, name)
     {
         draft.warnings.push(format!(
             "{holder} is plain HTTP or on this machine, so it may get only a stand-in for {name}; to put the real one in the box: --env {name}"
         ));
     }
     // Programs dial `localhost` by its address, and no name may lead to this machine.
-    let host =
-        if target.host.is_loopback() { crate::policy::Host::Address([127, 0, 0, 1].into()) } else { target.host };
+    let host = if target.host.is_loopback() { Host::Address([127, 0, 0, 1].into()) } else { target.host };
     Ok(Some(Target { host, port: target.port }.into()))
 }
 
@@ -165,10 +167,12 @@ fn upstream(draft: &Draft<'_>, network: &Network) -> Result<Upstream, Error> {
         let uri = url
             .parse::<hyper::Uri>()
             .ok()
+            // A `#` or `/` in the password would make the user's name the host.
+            .filter(|uri| url.contains('@') == uri.authority().is_some_and(|part| part.as_str().contains('@')))
             .filter(|uri| uri.host().is_some() && uri.scheme_str().is_none_or(|scheme| scheme == "http"));
         // Dialling past it instead might break the company's rules.
         if uri.is_none() && !url.is_empty() && !network.allow.is_empty() {
-            return Err(Error::Url { name, like: "http://user:password@proxy.example.com:3128" });
+            return Err(Error::Url { name, like: "http://user:pass%23word@proxy.example.com:3128" });
         }
         Ok(uri.map(|_| url))
     };
@@ -193,6 +197,27 @@ fn check_ports(draft: &mut Draft<'_>, network: &Network) -> Result<(), Error> {
         format!("--allow {rule} opens nothing, since no name may lead to this machine; to reach it: --host-port {port}")
     }));
     Ok(())
+}
+
+/// A mistyped host would leave the real one open, and a blocked port would be shut without a word.
+fn warn_of_idle_rules(draft: &mut Draft<'_>, network: &Network) {
+    let reaches = |rule: &HostPattern, other: &HostPattern| {
+        rule.covers(other) || other.exact().is_some_and(|host| rule.closes(host, rule.port))
+    };
+    for rule in network.rules.iter().map(|rule| &rule.host) {
+        if !network
+            .allow
+            .iter()
+            .any(|allowed| reaches(rule, allowed) || reaches(allowed, rule) || allowed.is_any_host())
+        {
+            draft.warnings.push(format!("the request rule for {rule} governs no allowed host; check its name"));
+        }
+    }
+    for port in draft.config.list(|layer| &layer.network.host_ports) {
+        if let Err(refusal) = network.check(&Target { host: Host::Address([127, 0, 0, 1].into()), port: port.get() }) {
+            draft.warnings.push(format!("--host-port {port} opens nothing{refusal}"));
+        }
+    }
 }
 
 /// The bundles for the box, and the files by which the proxy is to judge the real servers.

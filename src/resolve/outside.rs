@@ -1,12 +1,16 @@
 //! A command of the user's that runs outside the box. No box may have a hand in what it runs.
 
 use std::ffi::OsString;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::Error;
 use super::draft::Draft;
+use super::{Error, Machine};
 use crate::disk;
+
+/// What may stand between the paths in shell text.
+const SEPARATORS: [char; 16] = [' ', '\t', '\n', '=', ';', '"', '\'', '|', '&', '(', ')', '<', '>', '`', ':', ','];
 
 pub struct Outside {
     program: PathBuf,
@@ -33,26 +37,33 @@ impl Outside {
             false => folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()),
         };
         let program = program.filter(|path| path.is_file()).ok_or_else(|| Error::NoProgram(name.into()))?;
-        if is_boxs(&program) {
-            return Err(refuse(&program));
+        if let Some(own) = [program.clone()].into_iter().chain(interpreter(&program)).find(|path| is_boxs(path)) {
+            return Err(refuse(&own));
         }
         let stem = program.file_name().unwrap_or_default().to_string_lossy();
         let stem = stem.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
         let runs_files = draft.config.list(|layer| &layer.toolchains.interpreters).any(|known| known == stem);
         // It starts in /, since tools take settings and code from the current folder. So its files need whole paths.
-        let file = |word: &str| {
-            Some(machine.written(base, word.as_ref())).filter(|path| word.contains(['/', '.']) && path.exists())
+        // Whether a word is one must not depend on what a box has made.
+        let argument = |word: &String| match ["./", "../", "~/"].iter().any(|start| word.starts_with(start)) {
+            true if !word.contains(SEPARATORS) || !runs_files => machine.written(base, word.as_ref()).into(),
+            _ => OsString::from(word),
         };
-        let pieces =
-            words.iter().skip(1).flat_map(|word| word.split([' ', '=', ';', '"', '\'']).chain([word.as_str()]));
+        let expanded: Vec<String> = words.iter().skip(1).map(|word| expand(machine, word)).collect();
+        let pieces = expanded.iter().flat_map(|word| word.split(SEPARATORS).chain([word.as_str()]));
+        let mut named = pieces.flat_map(|piece| {
+            let as_meant =
+                Some(machine.written(base, piece.as_ref())).filter(|path| piece.contains('/') || path.is_file());
+            as_meant.into_iter().chain([Path::new("/").join(piece)]).filter(|path| path.exists())
+        });
         // A file that is only read may be the project's, but a link there could lead to any of the user's.
         let is_unsafe =
             |path: &PathBuf| draft.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_boxs(path));
-        if let Some(script) = pieces.filter_map(file).find(is_unsafe) {
+        if let Some(script) = named.find(is_unsafe) {
             return Err(refuse(&script));
         }
         Ok(Self {
-            arguments: words.iter().skip(1).map(|word| file(word).map_or(word.into(), Into::into)).collect(),
+            arguments: words.iter().skip(1).map(argument).collect(),
             path: std::env::join_paths(folders.iter().filter(|folder| !is_boxs(&folder.join("program"))))
                 .unwrap_or_default(),
             program,
@@ -64,4 +75,26 @@ impl Outside {
         command.args(&self.arguments).env("PATH", &self.path).current_dir("/");
         command
     }
+}
+
+/// With the values of `$NAME` and `${NAME}` put in.
+fn expand(machine: &Machine, text: &str) -> String {
+    let mut pieces = text.split('$');
+    let mut expanded = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces.map(|piece| piece.trim_start_matches('{')) {
+        let length = piece.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').unwrap_or(piece.len());
+        let (name, rest) = piece.split_at(length);
+        expanded.push_str(&machine.variable(name).unwrap_or_default().to_string_lossy());
+        expanded.push_str(rest.trim_start_matches(['}', '"']));
+    }
+    expanded
+}
+
+/// The paths in a script's `#!` line.
+fn interpreter(program: &Path) -> Vec<PathBuf> {
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(program).and_then(|file| file.take(256).read_to_end(&mut start));
+    let start = String::from_utf8_lossy(&start);
+    let line = start.strip_prefix("#!").and_then(|rest| rest.lines().next()).unwrap_or_default();
+    line.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect()
 }

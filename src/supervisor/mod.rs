@@ -50,7 +50,7 @@ pub enum Error {
     Setup { step: &'static str, cause: io::Error },
     #[error("ended the box, because a guarded file could not be set aside; review it before you use the project")]
     Unguarded,
-    #[error("cannot publish port {0}: {1}; free it, or choose another")]
+    #[error("cannot publish port {0}: {1}; choose one that is free, and above 1023")]
     Publish(u16, io::Error),
 }
 

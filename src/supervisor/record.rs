@@ -122,6 +122,10 @@ impl Record {
             return Reply::Refused(format!("refused {rule}{}", Refusal::Ceiling(ceiling.origin)));
         }
         let host = rule.exact().cloned().unwrap_or(Host::Name(rule.to_string()));
+        if host.is_loopback() {
+            let port = rule.port.map_or("PORT".into(), |port| port.to_string());
+            return Reply::Refused(format!("a port of this machine opens only at a start; add: --host-port {port}"));
+        }
         let verdicts = rule.ports().iter().map(|&port| network.check(&Target { host: host.clone(), port }));
         let blocks: Option<Vec<_>> =
             verdicts.map(|verdict| verdict.err().filter(|why| !matches!(why, Refusal::Unlisted(_)))).collect();

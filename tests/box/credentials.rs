@@ -60,6 +60,7 @@ fn the_box_holds_only_a_look_alike() {
 fn a_secret_that_cannot_work_refuses_the_run() {
     ralph("--secret KEY=example.com").refuses(&["KEY", "export it"]);
     ralph("--secret KEY=*").env("KEY", CANARY).refuses(&["KEY", "anyone"]);
+    ralph("--secret KEY=*.com").env("KEY", CANARY).refuses(&["KEY", "anyone"]);
     with_key("").env("KEY", "a\r\nHost: b").refuses(&["KEY", "one line"]);
     for (words, problem) in [
         ("['false']", "failed"),
@@ -78,6 +79,7 @@ fn a_command_that_a_box_could_change_is_refused() {
     write_program("~/bin/fetch", &script);
     plant(&["~/private", "sealed.txt"]);
     host("ln -s $PWD/bin/fetch ~/bin/linked; ln -s ~/private link.txt");
+    host("echo \"#!$PWD/bin/fetch\" >~/bin/wrapped; chmod +x ~/bin/wrapped");
     let launch = ralph("").env("PATH", &format!("{PROJECT}/bin:/usr/bin:/bin"));
     for words in [
         "['~/project/bin/fetch']",
@@ -85,6 +87,10 @@ fn a_command_that_a_box_could_change_is_refused() {
         "['~/bin/linked']",
         "['sh', '~/project/bin/fetch']",
         "['sh', '-c', '~/project/bin/fetch | cat']",
+        "['sh', '-c', 'echo $(~/project/bin/fetch|cat)']",
+        "['sh', '-c', '\"${HOME}\"/project/bin/fetch']",
+        "['sh', '-c', 'home/tester/project/bin/fetch']",
+        "['~/bin/wrapped']",
         "['cat', '~/project/link.txt']",
     ] {
         from_command(words);
@@ -97,8 +103,13 @@ fn a_command_that_a_box_could_change_is_refused() {
     assert!(!exists("/home/outside/ran"));
     launch.sh("test $KEY").ok();
     assert!(exists("/home/outside/ran"));
-    from_command("['cat', '~/project/sealed.txt']");
+    from_command("['cat', './sealed.txt']");
     launch.sh("test $KEY").ok();
+    // A file that a box makes must not change a word.
+    write_program("~/bin/fetch", &format!("echo $1 >{OUTSIDE}/word; echo {CANARY}"));
+    from_command("['~/bin/fetch', 'sealed.txt']");
+    launch.sh("true").ok();
+    assert_eq!(read("/home/outside/word"), "sealed.txt");
 }
 
 fn the_value_goes_into_headers_and_basic_auth() {
@@ -122,7 +133,7 @@ fn the_value_goes_nowhere_but_headers_over_tls_to_its_hosts() {
     }
     inside.sh(&format!("{SEND} --proxytunnel http://example.com")).ok();
     assert_eq!(mocks::log().matches(&stand_in).count(), 5);
-    inside.sh("curl -fsS -A $KEY -e $KEY -d $KEY https://example.com/echo https://example.com/$KEY?$KEY").ok();
+    inside.sh("curl -fsS -H X-Amz-Meta-A:$KEY -A $KEY -e $KEY -d $KEY https://example.com/echo https://example.com/$KEY?$KEY").ok();
     mocks::never_saw(CANARY);
     inside.sh(&format!("{SEND} https://example.com")).ok();
     mocks::saw(CANARY);
@@ -157,6 +168,8 @@ fn a_reply_that_quotes_the_value_is_blanked() {
         .shows(&format!("bad key Bearer {stars}!"))
         .leaks_nothing();
     mocks::saw("header accept-encoding: identity");
+    plant(&["/home/outside/stored"]);
+    with_key("").sh("curl -fsS https://example.com/files/stored").prints(&stars);
     with_key("")
         .sh("curl -fsSu me:$KEY https://example.com/quote")
         .prints(&format!("bad key Basic {}!", "*".repeat(24)));

@@ -119,7 +119,10 @@ fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it()
     mocks::saw_nothing();
     inside.sh("env").ok().leaks_nothing();
     inside.sh("curl -fsS https://example.com").prints("hello from example.com");
-    inside.sh("curl -fsS http://only.corp.test/a?b").shows("company has http://only.corp.test").shows("/a?b");
+    inside
+        .sh("curl -fsS http://only.corp.test/a?b")
+        .shows("company has http://only.corp.test")
+        .shows("/a?b from Basic ****");
     behind(COMPANY, with_key("")).env("KEY", "the-value").sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#).ok();
     mocks::saw("header x-key: the-value");
     assert_eq!(mocks::log().matches("company CONNECT example.com:443").count(), 2);

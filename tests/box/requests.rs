@@ -84,6 +84,9 @@ fn a_rule_opens_no_host_and_leaves_no_other_protocol() {
 }
 
 fn a_malformed_rule_refuses_the_run() {
+    configure("[[network.rules]]\nhost = 'exmaple.com'");
+    ralph("--allow example.com").sh("true").notes(&["exmaple.com", "governs no allowed host"]);
+    ralph("--allow *.com").sh("true").notes_nothing();
     for (line, problem) in
         [("paths = ['repos']", "starts with /"), ("paths = ['/a?b']", "no query"), ("path = []", "paths")]
     {

@@ -92,6 +92,7 @@ fn settings_are_not_copied_through_a_link_that_a_box_made() {
 
 fn a_tool_that_reports_nothing_costs_one_line() {
     with_stand_in("--profile node").sh("true").ok().notes(&["npm", "init --learn", "--allow"]);
+    with_stand_in("--profile node -q").sh("true").ok().notes_nothing();
     with_stand_in("--profile node --allow a.test").sh("true").ok().notes_nothing();
 }
 

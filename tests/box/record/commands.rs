@@ -106,6 +106,9 @@ pub fn clean_all_empties_every_project_but_a_running_one() {
 
 pub fn save_keeps_the_files_text_and_trusts_nothing_unread() {
     ralph("allow example.com").run().exits(1).shows("ralph-box allow --save example.com");
+    let inside = running(ralph(""));
+    ralph("allow 127.0.0.1:5432").run().exits(1).shows("--host-port 5432");
+    inside.finish();
     ralph("allow --save https://example.com/x").run().refused(&["example.com"]);
     assert!(!exists(FILE));
     let text = "# mine\n[network]\nallow = [\"example.org\"] # why";
