@@ -179,6 +179,11 @@ impl Rule {
     pub fn is_secret(self) -> bool {
         matches!(self.origin, Origin::Secret | Origin::ProjectSecret)
     }
+
+    /// Whether it must hold even where that costs the box the writable folders above it.
+    pub fn is_always_closed(self) -> bool {
+        matches!(self.origin, Origin::Secret | Origin::Private)
+    }
 }
 
 #[cfg(test)]

@@ -22,10 +22,13 @@ pub struct Grants {
 impl Grants {
     /// The outline says what is left to the supervisor, or not enforced.
     pub fn new(policy: &Policy, temp: &Path, generated: &Path) -> Result<(Self, Outline), Error> {
-        let closed = policy.files.rules().filter(|(_, rule)| matches!(rule.origin, Origin::Secret | Origin::Private));
+        let closed = policy.files.rules().filter(|(_, rule)| rule.is_always_closed());
         let above_closed = closed.flat_map(|(path, _)| path.ancestors().skip(1));
         let split: BTreeSet<PathBuf> =
             above_closed.filter(|folder| policy.files.writable(folder)).map(Path::to_owned).collect();
+        let guards = &policy.guards;
+        let is_guarded =
+            |path: &Path| guards.paths.contains_key(path) || guards.names.iter().any(|name| path.ends_with(name));
         let (mut files, mut outline) = (Files::default(), Outline::default());
         for (path, rule) in policy.files.rules() {
             let in_whole_grant = path.parent().is_some_and(|folder| files.writable(folder) && !split.contains(folder));
@@ -33,7 +36,11 @@ impl Grants {
                 (Tier::ReadWrite, _) => files.add(path.to_owned(), rule.tier, rule.origin),
                 _ if !in_whole_grant => files.add(path.to_owned(), rule.tier, rule.origin),
                 (Tier::Auth, _) | (_, Origin::Guard) => outline.undone.push(path.to_owned()),
-                (_, Origin::ProjectSecret) => outline.exposed.push(path.to_owned()),
+                (_, Origin::ProjectSecret) => {
+                    outline.exposed.push(path.to_owned());
+                    // Its denial has taken the place of the guard's rule.
+                    outline.undone.extend(is_guarded(path).then(|| path.to_owned()));
+                }
                 // Another worktree's records, which the box could as well delete with the rest of the repository.
                 (_, Origin::Git) => {}
                 _ => return Err(Error::Unenforceable { flag: rule.tier.flag(), path: path.to_owned() }),
