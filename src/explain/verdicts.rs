@@ -5,8 +5,12 @@ use std::path::Path;
 
 use super::Explained;
 use crate::backend::{DEVICES, Kind};
+use crate::disk::{self, FileType};
 use crate::policy::{Host, Origin, Places, Refusal, Rule, Target, Tier, Wildcard};
-use crate::{disk, resolve};
+use crate::resolve;
+
+/// The folders that the search for guarded files lists, from a root down.
+const WALK_LEVELS: usize = 3;
 
 pub struct Verdict {
     pub allowed: bool,
@@ -55,10 +59,16 @@ impl Explained<'_> {
             format!("by the rule on {} ({})", top.display(), rule.origin)
         };
         let top_shown = self.machine.typed(top);
+        if let Some(lack) = self.landlock_lacks(path, rule, resolved.kind) {
+            return no(format!("{subject}: {lack}; grant the folders in it that are needed, or use --isolation full"));
+        }
         match (rule.tier, rule.origin) {
-            _ if self.exposed.iter().any(|exposed| exposed == top) => yes(format!(
-                "{subject}: readable, since the landlock backend can't hide it {by}; move it out of the project"
-            )),
+            _ if self.exposed.iter().any(|exposed| exposed == top) => {
+                let how = if self.is_undone(path) { "readable" } else { "read-write" };
+                yes(format!(
+                    "{subject}: {how}, since the landlock backend can't hide it {by}; move it out of the project"
+                ))
+            }
             (Tier::Denied, Origin::Private) => no(format!(
                 "{subject}: denied, since the box has a {} of its own; to read the host's: --ro {shown}",
                 top.display()
@@ -74,11 +84,7 @@ impl Explained<'_> {
             (Tier::Denied, _) => no(format!("{subject}: denied {by}; to read it: --ro {shown}")),
             (Tier::Auth, _) => yes(format!("{subject}: auth, read-only {by}")),
             (Tier::ReadOnly, Origin::Guard) => {
-                let how = if self.undone.iter().any(|undone| undone == top) {
-                    "put back after a change"
-                } else {
-                    "read-only"
-                };
+                let how = if self.is_undone(path) { "put back after a change" } else { "read-only" };
                 yes(format!(
                     "{subject}: {how} {by}, so git can't change it on a branch switch either; to change it: --rw {top_shown}"
                 ))
@@ -94,6 +100,33 @@ impl Explained<'_> {
             }
             (Tier::ReadWrite, _) => yes(format!("{subject}: read-write {by}")),
         }
+    }
+
+    /// What a granted path loses because Landlock can take nothing away beneath a grant.
+    fn landlock_lacks(&self, path: &Path, rule: Rule, kind: Option<FileType>) -> Option<String> {
+        if self.backend != Kind::Landlock || rule.tier == Tier::Denied || matches!(rule.origin, Origin::BuiltIn(_)) {
+            return None;
+        }
+        let files = &self.policy.files;
+        let (lack, folder, (held, _)) = match kind {
+            Some(FileType::Directory) => {
+                let is_hidden = |(path, rule): &(&Path, Rule)| {
+                    rule.tier == Tier::Denied && disk::is_folder(path) && !self.exposed.iter().any(|it| it == path)
+                };
+                ("listed", path, files.rules_from(path).find(is_hidden)?)
+            }
+            None if rule.tier == Tier::ReadWrite => {
+                let folder = path.ancestors().find(|above| disk::is_folder(above))?;
+                ("made", folder, files.rules_from(folder).find(|(_, rule)| rule.is_always_closed())?)
+            }
+            _ => return None,
+        };
+        let (folder, held) = (self.machine.typed(folder), self.machine.typed(held));
+        Some(format!("can't be {lack} under the landlock backend, since {folder} holds {held}"))
+    }
+
+    fn is_undone(&self, path: &Path) -> bool {
+        self.undone.iter().any(|undone| path.starts_with(undone))
     }
 
     /// By its name alone: `why` resolves nothing.
@@ -169,6 +202,21 @@ impl Explained<'_> {
 
     fn has_guarded_name(&self, path: &Path) -> bool {
         let guards = &self.policy.guards;
-        guards.paths.contains_key(path) || guards.names.iter().any(|name| path.ends_with(name))
+        let is_named = |name: &std::path::PathBuf| {
+            path.ends_with(name) && path.ancestors().nth(name.iter().count()).is_some_and(|it| self.is_walked(it))
+        };
+        guards.paths.contains_key(path) || guards.names.iter().any(is_named)
+    }
+
+    /// Whether the search for guarded files comes to this folder.
+    fn is_walked(&self, folder: &Path) -> bool {
+        let guards = &self.policy.guards;
+        let is_entered = |folder: &Path| {
+            let is_skipped = folder.file_name().is_none_or(|name| name == ".git" || Wildcard::any(&guards.skip, name));
+            !is_skipped && self.policy.files.readable(folder)
+        };
+        let last =
+            folder.ancestors().take(WALK_LEVELS).find(|above| guards.roots.contains(*above) || !is_entered(above));
+        last.is_some_and(|root| guards.roots.contains(root))
     }
 }
