@@ -6,6 +6,9 @@
 //!
 //! `RALPH_BOX_BIN` names another binary to test. `RALPH_BOX_TEST_SLOWDOWN=N` multiplies every time
 //! limit. With `CI` set, a skipped test is a failure. Other systems than Linux run only `portable`.
+//!
+//! For a longer search, `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses the cases of `properties`, and
+//! `RALPH_BOX_TEST_SWEEP=1` makes `faults` try every system call. `--nocapture` shows what passing tests printed.
 
 #[cfg(not(target_os = "linux"))]
 mod portable;
@@ -64,6 +67,8 @@ mod ports;
 #[cfg(target_os = "linux")]
 mod process;
 #[cfg(target_os = "linux")]
+mod properties;
+#[cfg(target_os = "linux")]
 mod push;
 #[cfg(target_os = "linux")]
 mod quarantine;
@@ -92,6 +97,7 @@ use portable::main;
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
     let on_each_backend = [
+        properties::TESTS,
         agents::TESTS,
         credentials::TESTS,
         requests::TESTS,

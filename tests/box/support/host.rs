@@ -92,6 +92,8 @@ pub fn count_processes(command_line: &str) -> usize {
 }
 
 pub const SLOWDOWN: &str = "RALPH_BOX_TEST_SLOWDOWN";
+pub const SEEDS: &str = "RALPH_BOX_TEST_SEEDS";
+pub const SWEEP: &str = "RALPH_BOX_TEST_SWEEP";
 
 /// Longer on a machine that is said to be slow.
 pub fn time_limit(seconds: u64) -> Duration {
@@ -119,4 +121,12 @@ pub fn count_launchers() -> usize {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let states = entries.filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
     states.filter(|stat| stat.contains("(ralph-box") && !stat.contains(") Z ")).count()
+}
+
+/// Removes all that is in a folder, if there is one.
+#[track_caller]
+pub fn empty(folder: &str) {
+    for path in fs::read_dir(expand(folder)).into_iter().flatten().map(|entry| entry.unwrap().path()) {
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+    }
 }

@@ -15,7 +15,7 @@ use std::{env, fs, thread};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 use super::needs::{self, Need, SYSTEM_PATH};
-use super::{SLOWDOWN, backend, world};
+use super::{SEEDS, SLOWDOWN, SWEEP, backend, world};
 
 pub struct Group {
     pub module: &'static str,
@@ -67,6 +67,7 @@ fn run_all(tests: &[Test]) -> ExitCode {
     let threads = thread::available_parallelism().map_or(2, |cores| cores.get() * 2);
     args.test_threads.get_or_insert(threads);
     let may_skip = env::var_os("CI").is_none_or(|value| value.is_empty());
+    let show = args.nocapture;
     let unfit = why_no_namespaces();
     let mut skipped = BTreeMap::<String, Vec<String>>::new();
     let mut trials = Vec::new();
@@ -79,7 +80,7 @@ fn run_all(tests: &[Test]) -> ExitCode {
             let (name, failure) = (test.name.clone(), obstacle.clone());
             let trial = Trial::test(format!("{backend}::{role}::{name}"), move || match failure {
                 Some(why) => Err(why.into()),
-                None => run_one(&name, backend, role),
+                None => run_one(&name, backend, role, show),
             });
             let skip = obstacle.filter(|_| may_skip && !args.is_filtered_out(&trial));
             let trial = trial.with_ignored_flag(skip.is_some());
@@ -105,7 +106,8 @@ fn is_real_root() -> bool {
 
 fn in_new_namespaces() -> Command {
     let mut command = Command::new("env");
-    command.env_clear().env("PATH", SYSTEM_PATH).envs(env::var_os(SLOWDOWN).map(|factor| (SLOWDOWN, factor)));
+    command.env_clear().env("PATH", SYSTEM_PATH);
+    command.envs([SLOWDOWN, SEEDS, SWEEP].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     // `nohup` or `&` round the suite would otherwise hand ignored signals down to the tests.
     command.args(["--default-signal", "unshare"]);
     if !is_real_root() {
@@ -126,7 +128,7 @@ fn why_no_namespaces() -> Option<String> {
     (!probe.status.success()).then(|| format!("namespaces are refused: {}", complaint.trim()))
 }
 
-fn run_one(name: &str, backend: &str, role: &str) -> Result<(), Failed> {
+fn run_one(name: &str, backend: &str, role: &str, show: bool) -> Result<(), Failed> {
     let binary = env::var_os("RALPH_BOX_BIN").map_or(PathBuf::from(env!("CARGO_BIN_EXE_ralph-box")), PathBuf::from);
     let role = match role {
         "user" if !is_real_root() => "mapped-user",
@@ -140,11 +142,15 @@ fn run_one(name: &str, backend: &str, role: &str) -> Result<(), Failed> {
         .stdout(log.try_clone()?)
         .stderr(log.try_clone()?)
         .status()?;
-    if status.success() {
-        return Ok(());
-    }
     let mut transcript = Vec::new();
     log.rewind()?;
     log.read_to_end(&mut transcript)?;
-    Err(String::from_utf8_lossy(&transcript).into())
+    let transcript = String::from_utf8_lossy(&transcript);
+    if !status.success() {
+        return Err(transcript.into());
+    }
+    if show {
+        eprint!("{transcript}");
+    }
+    Ok(())
 }

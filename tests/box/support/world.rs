@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 use rustix::process::{Pid, WaitOptions, setsid, wait};
 
 use super::needs::{Need, SYSTEM_PATH};
-use super::{CANARY, host, mocks, time_limit, write};
+use super::{CANARY, SEEDS, SWEEP, host, mocks, time_limit, write};
 
 pub const HOME: &str = "/home/tester";
 pub const PROJECT: &str = "/home/tester/project";
@@ -35,7 +35,8 @@ pub fn init(test: &str, needs: &[Need], backend: &str, role: &str, binary: &str)
     // Leaves the terminal that the suite was started from.
     setsid().unwrap();
     thread::spawn(|| {
-        let limit = time_limit(90);
+        let is_long_search = [SEEDS, SWEEP].iter().any(|name| env::var_os(name).is_some());
+        let limit = time_limit(if is_long_search { 3600 } else { 90 });
         thread::sleep(limit);
         eprintln!("timed out after {limit:?}");
         process::exit(1);
