@@ -71,6 +71,8 @@ enum Error {
 }
 
 pub fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    sys::use_built_in_name_services();
     match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
         Ok(Ending::Exited(status)) => status.into(),
         Ok(Ending::Signalled(signal)) => {

@@ -1,36 +1,90 @@
 //! Which files git tracks.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use gix_index::Entry;
 use gix_index::entry::Mode;
+use gix_index::{Entry, State};
+use serde::{Deserialize, Serialize};
 
 use super::{Config, Repository};
 use crate::disk;
 use crate::policy::Tracked;
 
 const LARGEST_INDEX: u64 = 1 << 30;
+/// A smaller one is read as fast as its excerpt.
+const LARGE_INDEX: u64 = 64 << 10;
 /// Dealing with more files one by one would slow the launch.
 const MOST_IN_FOLDER: usize = 1000;
 
-pub struct Index(gix_index::State);
+/// What a launch has asked of an index, for the next one to use if the index is the same. A box can change an index
+/// through a mapping and leave its times, so the sweeps never use this.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Excerpt {
+    stamp: Option<String>,
+    /// A split index is only a part, so it has no list.
+    submodules: Option<Vec<PathBuf>>,
+    files: BTreeMap<PathBuf, Option<Tracked>>,
+    folders: BTreeMap<PathBuf, Vec<(PathBuf, Tracked)>>,
+}
+
+/// All its paths are relative to the worktree's root.
+struct Index {
+    excerpt: Excerpt,
+    /// `None` if it is missing or malformed. Then nothing counts as tracked.
+    whole: OnceCell<Option<State>>,
+}
 
 /// Each repository's index, read when it is first needed.
 #[derive(Default)]
-pub struct Indexes(BTreeMap<PathBuf, Option<Index>>);
+pub struct Indexes {
+    by_root: BTreeMap<PathBuf, Index>,
+    earlier: Excerpt,
+}
 
 impl Indexes {
-    pub fn of(&mut self, repository: &Repository) -> Option<&Index> {
-        self.0.entry(repository.root.clone()).or_insert_with(|| Index::read(repository)).as_ref()
+    pub fn with(earlier: Excerpt) -> Self {
+        Self { earlier, ..Self::default() }
+    }
+
+    /// `None` unless it is new and worth keeping.
+    pub fn excerpt(mut self, root: &Path) -> Option<Excerpt> {
+        let Index { excerpt, whole } = self.by_root.remove(root)?;
+        (excerpt.stamp.is_some() && whole.into_inner().flatten().is_some()).then_some(excerpt)
+    }
+
+    fn of(&mut self, repository: &Repository) -> &mut Index {
+        self.by_root.entry(repository.root.clone()).or_insert_with(|| {
+            let stamp = stamp(repository);
+            if stamp.is_some() && stamp == self.earlier.stamp {
+                return Index { excerpt: std::mem::take(&mut self.earlier), whole: OnceCell::new() };
+            }
+            let whole = read(repository);
+            let submodules = whole.as_ref().filter(|whole| whole.link().is_none()).map(|whole| {
+                let entries = whole.entries().iter().filter(|entry| entry.mode == Mode::COMMIT);
+                entries.filter_map(|entry| path_of(whole, entry)).collect()
+            });
+            Index { excerpt: Excerpt { stamp, submodules, ..Excerpt::default() }, whole: whole.into() }
+        })
+    }
+
+    /// Relative to the worktree's root. `None` if the index can't tell.
+    pub fn submodules(&mut self, repository: &Repository) -> Option<&[PathBuf]> {
+        self.of(repository).excerpt.submodules.as_deref()
     }
 
     pub fn tracked(&mut self, path: &Path) -> Option<Tracked> {
         let repository = Repository::around(path)?;
-        self.of(&repository)?.tracked(path.strip_prefix(&repository.root).ok()?)
+        let (Index { excerpt, whole }, path) = (self.of(&repository), path.strip_prefix(&repository.root).ok()?);
+        *excerpt.files.entry(path.to_owned()).or_insert_with(|| {
+            let whole = whole.get_or_init(|| read(&repository)).as_ref()?;
+            whole.entry_by_path(path.as_os_str().as_bytes().into()).map(tracked)
+        })
     }
 
     /// The tracked file at `path`, or those in the folder there unless they are too many.
@@ -39,53 +93,47 @@ impl Indexes {
             return self.tracked(path).map(|tracked| (path.to_owned(), tracked)).into_iter().collect();
         }
         let Some(repository) = Repository::around(path) else { return Vec::new() };
-        let (root, index) = (&repository.root, self.of(&repository));
-        let files =
-            index.zip(path.strip_prefix(root).ok()).into_iter().flat_map(|(index, folder)| index.files_in(folder));
-        let files: Vec<_> = files.take(MOST_IN_FOLDER + 1).map(|(file, tracked)| (root.join(file), tracked)).collect();
-        if files.len() > MOST_IN_FOLDER { Vec::new() } else { files }
+        let Ok(folder) = path.strip_prefix(&repository.root) else { return Vec::new() };
+        let Index { excerpt, whole } = self.of(&repository);
+        let files = excerpt.folders.entry(folder.to_owned()).or_insert_with(|| {
+            whole.get_or_init(|| read(&repository)).as_ref().map(|whole| files_in(whole, folder)).unwrap_or_default()
+        });
+        files.iter().map(|(file, tracked)| (repository.root.join(file), *tracked)).collect()
     }
 }
 
-impl Index {
-    /// `None` if it is missing or malformed. Then nothing counts as tracked.
-    fn read(repository: &Repository) -> Option<Self> {
-        let bytes = disk::read(&repository.git_dir.join("index"), LARGEST_INDEX).ok()?;
-        let config = Config::read(&repository.common_dir.join("config"));
-        let sha256 = config.last("extensions.objectformat").is_some_and(|format| format == "sha256");
-        let hash = if sha256 { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 };
-        let options = gix_index::decode::Options {
-            thread_limit: Some(1),
-            alloc_limit_bytes: Some(LARGEST_INDEX as usize),
-            ..Default::default()
-        };
-        let (state, _checksum) = gix_index::State::from_bytes(&bytes, UNIX_EPOCH.into(), hash, options).ok()?;
-        Some(Self(state))
-    }
+/// What any change to a large index alters. One that is new may change again within a tick of its disk's clock.
+fn stamp(repository: &Repository) -> Option<String> {
+    let file = repository.git_dir.join("index").symlink_metadata().ok().filter(|file| file.len() >= LARGE_INDEX)?;
+    let is_settled = u64::try_from(file.ctime()).ok()? + 2 < UNIX_EPOCH.elapsed().ok()?.as_secs();
+    is_settled.then(|| format!("{} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+}
 
-    /// `path` is relative to the worktree's root.
-    fn tracked(&self, path: &Path) -> Option<Tracked> {
-        self.0.entry_by_path(path.as_os_str().as_bytes().into()).map(tracked)
-    }
+fn read(repository: &Repository) -> Option<State> {
+    let bytes = disk::read(&repository.git_dir.join("index"), LARGEST_INDEX).ok()?;
+    let config = Config::read(&repository.common_dir.join("config"));
+    let sha256 = config.last("extensions.objectformat").is_some_and(|format| format == "sha256");
+    let hash = if sha256 { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 };
+    let options = gix_index::decode::Options {
+        thread_limit: Some(1),
+        alloc_limit_bytes: Some(LARGEST_INDEX as usize),
+        ..Default::default()
+    };
+    State::from_bytes(&bytes, UNIX_EPOCH.into(), hash, options).ok().map(|(state, _checksum)| state)
+}
 
-    /// The regular files in `folder`. All paths are relative to the worktree's root.
-    fn files_in(&self, folder: &Path) -> impl Iterator<Item = (&Path, Tracked)> {
-        let entries = self.0.prefixed_entries(folder.join("").as_os_str().as_bytes().into()).unwrap_or_default();
-        let files = entries.iter().filter(|entry| [Mode::FILE, Mode::FILE_EXECUTABLE].contains(&entry.mode));
-        files.filter_map(|entry| Some((self.path_of(entry)?, tracked(entry))))
-    }
+/// The regular files in `folder`, or none if they are too many.
+fn files_in(whole: &State, folder: &Path) -> Vec<(PathBuf, Tracked)> {
+    let entries = whole.prefixed_entries(folder.join("").as_os_str().as_bytes().into()).unwrap_or_default();
+    let files = entries.iter().filter(|entry| [Mode::FILE, Mode::FILE_EXECUTABLE].contains(&entry.mode));
+    let files = files.filter_map(|entry| Some((path_of(whole, entry)?, tracked(entry))));
+    Some(files.take(MOST_IN_FOLDER + 1).collect::<Vec<_>>()).filter(|files| files.len() <= MOST_IN_FOLDER).unwrap_or_default()
+}
 
-    /// Where the submodules are, relative to the worktree's root. `None` for a split index, which is only a part.
-    pub fn submodules(&self) -> Option<Vec<&Path>> {
-        let entries = self.0.entries().iter().filter(|entry| entry.mode == Mode::COMMIT);
-        self.0.link().is_none().then(|| entries.filter_map(|entry| self.path_of(entry)).collect())
-    }
-
-    /// A box can write anything into the index, so a path that leaves the worktree is dropped.
-    fn path_of(&self, entry: &Entry) -> Option<&Path> {
-        let path = Path::new(OsStr::from_bytes(entry.path(&self.0)));
-        path.components().all(|part| matches!(part, Component::Normal(_))).then_some(path)
-    }
+/// A box can write anything into the index, so a path that leaves the worktree is dropped.
+fn path_of(whole: &State, entry: &Entry) -> Option<PathBuf> {
+    let path = Path::new(OsStr::from_bytes(entry.path(whole)));
+    path.components().all(|part| matches!(part, Component::Normal(_))).then(|| path.to_owned())
 }
 
 fn tracked(entry: &Entry) -> Tracked {

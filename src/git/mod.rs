@@ -5,5 +5,5 @@ mod index;
 mod layout;
 
 pub use config::Config;
-pub use index::{Index, Indexes};
+pub use index::{Excerpt, Indexes};
 pub use layout::{Repository, is_git_dir, named_in, pointer_target};

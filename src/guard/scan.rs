@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use super::access::Access;
 use super::{Error, Watcher};
 use crate::disk::{self, FileType};
-use crate::git::{self, Index, Indexes, Repository};
+use crate::git::{self, Indexes, Repository};
 use crate::policy::{Files, Guarded, Guards, Tier, Wildcard};
 
 /// Folders listed from a root down: `a/b/.env` is found.
@@ -96,9 +96,9 @@ impl<'a> Scan<'a> {
     /// `git status` on the host enters them. Returns where their `.git` would be.
     pub fn look_into_submodules(&mut self, root: &Path, indexes: &mut Indexes) -> Vec<PathBuf> {
         let Some(repository) = Repository::at(root) else { return Vec::new() };
-        let listed = indexes.of(&repository).and_then(Index::submodules);
+        let listed = indexes.submodules(&repository);
         let folders = match listed {
-            Some(paths) => paths.into_iter().map(|path| root.join(path)).collect(),
+            Some(paths) => paths.iter().map(|path| root.join(path)).collect(),
             // Git may read an index that we can't.
             None if self.kind(&repository.git_dir.join("index")).is_some() => self.repositories_beneath(root),
             None => Vec::new(),

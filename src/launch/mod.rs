@@ -102,7 +102,7 @@ pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
 fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Result<Summary, Error> {
     let Job { config, machine, ref request, level, keep_running, role } = *job;
     let (state, watcher) = (machine.state(), Watcher::new());
-    let Resolution { mut policy, project, mut warnings, new_in_ledger, crashes, unswept, authorities, .. } =
+    let Resolution { mut policy, project, mut warnings, new_in_ledger, excerpt, crashes, unswept, authorities, .. } =
         resolve::resolve(config, request, machine, &state, &watcher)?;
     if !unswept.is_empty() {
         let originals = crashes
@@ -124,6 +124,7 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     // All input is good. Nothing has been changed until here.
     crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
     state.add_to_ledger(new_in_ledger)?;
+    excerpt.iter().for_each(|excerpt| project.keep_excerpt(excerpt));
     if level == Level::Detail {
         warnings.extend(notices::describe(&policy));
     }

@@ -84,7 +84,7 @@ pub struct Rule {
 }
 
 /// What git's index says of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tracked {
     pub size: u64,
     pub modified: SystemTime,

@@ -69,7 +69,7 @@ pub fn serve(listener: tokio::net::TcpListener, target: Target, gate: Arc<Gate>,
         let (gate, target) = (gate.clone(), target.clone());
         async move {
             if let Ok(server) = gate.connect(&target, Purpose::Tunnel).await {
-                tunnel::serve(client, server, target, gate, slot).await;
+                tunnel::serve(client, Default::default(), server, target, gate, slot).await;
             }
         }
     }));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use sha2::{Digest, Sha256};
@@ -62,8 +63,8 @@ async fn answer(request: Request<Incoming>, gate: Arc<Gate>, password: Option<Pa
         Err(failure) => return message::failed(&failure),
     };
     tokio::spawn(async move {
-        if let Ok(client) = hyper::upgrade::on(request).await {
-            tunnel::serve(TokioIo::new(client), server, target, gate, slot).await;
+        if let Ok(Ok(client)) = hyper::upgrade::on(request).await.map(Upgraded::downcast::<TokioIo<TcpStream>>) {
+            tunnel::serve(client.io.into_inner(), client.read_buf, server, target, gate, slot).await;
         }
     });
     Reply::default()

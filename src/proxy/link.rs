@@ -27,6 +27,11 @@ impl Link {
     pub fn new(stream: TcpStream, target: Target, through: Option<Option<HeaderValue>>, log: Arc<Log>) -> Self {
         Self { stream, target, through, log, sent: 0, received: 0 }
     }
+
+    /// The socket, and the counts of what is sent and received on it.
+    pub fn parts(&mut self) -> (&TcpStream, &mut u64, &mut u64) {
+        (&self.stream, &mut self.sent, &mut self.received)
+    }
 }
 
 impl Drop for Link {

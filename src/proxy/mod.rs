@@ -12,6 +12,7 @@ mod meter;
 mod opened;
 mod opening;
 mod push;
+mod relay;
 mod resolver;
 mod secrets;
 mod slots;

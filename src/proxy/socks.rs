@@ -33,7 +33,7 @@ pub async fn serve(mut client: TcpStream, gate: Arc<Gate>, password: Option<Pass
     let (status, linked) = linked.map_or_else(|status| (status, None), |linked| (Status::Success, Some(linked)));
     v5::write_request_status(&mut client, status, Address::Ipv4([0; 4]), 0).await.ok()?;
     let (server, target) = linked?;
-    tunnel::serve(client, server, target, gate, slot).await;
+    tunnel::serve(client, Default::default(), server, target, gate, slot).await;
     Some(())
 }
 

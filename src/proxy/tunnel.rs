@@ -3,56 +3,59 @@
 use std::io::{self, Cursor};
 use std::sync::Arc;
 
-use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use hyper::body::Bytes;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 
 use super::gate::Gate;
 use super::link::Link;
 use super::opening::{Opening, mismatch, read_opening};
-use super::{Slot, Stream, opened};
+use super::relay::relay;
+use super::{Slot, opened};
 use crate::policy::{Target, WEB_PORTS};
 
-const BUFFER: usize = 64 << 10;
-
-/// Each direction ends by itself, so a client may finish sending and go on reading.
-pub async fn serve(client: impl Stream, server: Link, target: Target, gate: Arc<Gate>, slot: Slot) {
-    let (mut from_client, mut to_client) = tokio::io::split(client);
-    let (from_server, mut to_server) = tokio::io::split(server);
-    let mut from_server = BufReader::with_capacity(BUFFER, from_server);
-    let network = gate.network();
-    let mut first = Vec::new();
-    let opening = {
-        let mut opening = std::pin::pin!(read_opening(&mut from_client, &mut first));
-        tokio::select! {
-            biased;
-            opening = &mut opening => opening,
-            // In ssh and other protocols, the server speaks first. What is not yet written stays in the buffer.
-            _ = copy(&mut from_server, &mut to_client) => opening.await,
+/// `early` is what the client has sent already. Each direction ends by itself, so a client may finish sending and go
+/// on reading.
+pub async fn serve(mut client: TcpStream, early: Bytes, mut server: Link, target: Target, gate: Arc<Gate>, slot: Slot) {
+    let (network, mut first) = (gate.network(), Vec::new());
+    let is_tls = {
+        let ((from_client, to_client), (far, sent, received)) = (client.split(), server.parts());
+        let mut from_client = AsyncReadExt::chain(&early[..], from_client);
+        let mut downward = std::pin::pin!(relay(Vec::new(), far, to_client.as_ref(), received));
+        let (opening, ended) = {
+            let mut opening = std::pin::pin!(read_opening(&mut from_client, &mut first));
+            tokio::select! {
+                biased;
+                opening = &mut opening => (opening, None),
+                // In ssh and other protocols, the server speaks first.
+                ended = &mut downward => (opening.await, Some(ended)),
+            }
+        };
+        let Ok(opening) = opening else { return };
+        if let Some(problem) = mismatch(&opening, &target.host) {
+            let why = format_args!(": its TLS hello {problem}; connect to the host that you mean by its own name");
+            return gate.refuse(&target.host, Some(target.port), why);
         }
+        let is_tls = opening != Opening::NotTls;
+        // On other ports, the push guard lets by what is plainly another protocol.
+        let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
+        let is_read = network.has_rules_for(&target) || network.meter_for(&target).is_some() || may_push;
+        first.extend_from_slice(from_client.get_ref().0);
+        if !(is_read || (is_tls && network.reads(&target))) {
+            let upward = async {
+                // If the server stops reading, what it has said must still arrive.
+                let _ = relay(first, to_client.as_ref(), far, sent).await;
+                slot.has_sent_all();
+                io::Result::Ok(())
+            };
+            let _ = tokio::try_join!(upward, async { if let Some(ended) = ended { ended } else { downward.await } });
+            return;
+        }
+        is_tls
     };
-    let Ok(opening) = opening else { return };
-    if let Some(problem) = mismatch(&opening, &target.host) {
-        let why = format_args!(": its TLS hello {problem}; connect to the host that you mean by its own name");
-        return gate.refuse(&target.host, Some(target.port), why);
-    }
-    let is_tls = opening != Opening::NotTls;
-    // On other ports, the push guard lets by what is plainly another protocol.
-    let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
-    let from_client = Cursor::new(first).chain(from_client);
-    if (is_tls && network.reads(&target))
-        || network.has_rules_for(&target)
-        || network.meter_for(&target).is_some()
-        || may_push
-    {
-        let (client, server) = (tokio::io::join(from_client, to_client), from_server.into_inner().unsplit(to_server));
-        return opened::serve(client, server, is_tls, target, gate, slot).await;
-    }
-    let upward = async {
-        // If the server stops reading, what it has said must still arrive.
-        let _ = copy(&mut BufReader::with_capacity(BUFFER, from_client), &mut to_server).await;
-        slot.has_sent_all();
-        io::Result::Ok(())
-    };
-    let _ = tokio::try_join!(upward, copy(&mut from_server, &mut to_client));
+    let (from_client, to_client) = client.into_split();
+    let client = tokio::io::join(Cursor::new(first).chain(from_client), to_client);
+    Box::pin(opened::serve(client, server, is_tls, target, gate, slot)).await;
 }
 
 /// Any printable text may be a method, so only ssh's whole greeting is sure to be none.
@@ -60,11 +63,6 @@ fn may_be_http(first: &[u8]) -> bool {
     let line = first.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
     let is_ssh = line.starts_with(b"SSH-2.0-") && line.ends_with(b"\n") && !line.contains(&b'/');
     !is_ssh && first.first().is_some_and(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
-}
-
-async fn copy(from: &mut (impl AsyncBufRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    let copied = tokio::io::copy_buf(from, to).await;
-    copied.and(to.shutdown().await)
 }
 
 #[cfg(test)]

@@ -139,6 +139,7 @@ pub(super) fn resolve(
         project: draft.project,
         warnings: Vec::new(),
         new_in_ledger: Ledger::default(),
+        excerpt: None,
         crashes: survey.crashes,
         unswept: survey.unswept,
         unfetched: Vec::new(),

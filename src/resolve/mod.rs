@@ -28,7 +28,7 @@ pub use network::Unfetched;
 
 use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
-use crate::git::Indexes;
+use crate::git::{Excerpt, Indexes};
 use crate::guard::{self, Watcher};
 use crate::policy::{Origin, Policy, Refusal, Service, Target, Tier};
 use crate::state::{self, Crash, Ledger, Project, State};
@@ -104,6 +104,7 @@ pub struct Resolution {
     pub warnings: Vec<String>,
     /// To be stored before the box starts.
     pub new_in_ledger: Ledger,
+    pub excerpt: Option<Excerpt>,
     /// The crashed runs that this one has looked into.
     pub crashes: Vec<Crash>,
     /// The dangerous guarded files that those may have left.
@@ -139,8 +140,10 @@ pub fn resolve(
 
     let command = if request.with_services { services::wrap(&mut draft, command)? } else { command };
 
-    let mut indexes = Indexes::default();
-    let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, state.crashes()?)?;
+    // A box that was never swept may have changed the index unseen.
+    let crashes = state.crashes()?;
+    let mut indexes = if crashes.is_empty() { Indexes::with(draft.project.excerpt()) } else { Indexes::default() };
+    let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, crashes)?;
     let hidden = secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
     let mut env = environment::of_box(&mut draft);
     let (network, unfetched) = network::add(&mut draft, &mut env)?;
@@ -161,7 +164,7 @@ pub fn resolve(
             draft.warnings.push(format!("--allow {rule} opens nothing{refusal}"));
         }
     }
-    let warnings = draft.take_warnings();
+    let (warnings, excerpt) = (draft.take_warnings(), indexes.excerpt(&draft.root));
     let Draft { files, private, logins, project, .. } = draft;
     let policy = Policy {
         command,
@@ -183,6 +186,7 @@ pub fn resolve(
         project,
         warnings,
         new_in_ledger,
+        excerpt,
         crashes: survey.crashes,
         unswept: survey.unswept,
         unfetched,

@@ -1,5 +1,6 @@
 //! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
 
+mod excerpt;
 mod ledger;
 pub mod live;
 pub mod log;

@@ -73,3 +73,15 @@ pub fn erase_arguments() -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Keeps a static binary from loading the system's modules for names, which were built for another C library.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+    }
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        // SAFETY: glibc's nss.h declares it so. It only reads the two strings, and no other thread exists yet.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}

@@ -10,6 +10,8 @@ mod notify;
 mod process;
 mod signals;
 
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub use linux::use_built_in_name_services;
 #[cfg(target_os = "linux")]
 pub use linux::{MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags};
 #[cfg(target_os = "macos")]
