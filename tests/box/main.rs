@@ -8,7 +8,8 @@
 //! limit. With `CI` set, a skipped test is a failure. Other systems than Linux run only `portable`.
 //!
 //! For a longer search, `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses the cases of `properties`, and
-//! `RALPH_BOX_TEST_SWEEP=1` makes `faults` try every system call. `--nocapture` shows what passing tests printed.
+//! `RALPH_BOX_TEST_SWEEP=all` makes `faults` try every system call (`=open,mkdir`: all whose names start so).
+//! `--nocapture` shows what passing tests printed.
 
 #[cfg(not(target_os = "linux"))]
 mod portable;
@@ -36,6 +37,8 @@ mod credentials;
 mod doctor;
 #[cfg(target_os = "linux")]
 mod explanations;
+#[cfg(target_os = "linux")]
+mod faults;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
@@ -97,6 +100,7 @@ use portable::main;
 #[cfg(target_os = "linux")]
 fn main() -> std::process::ExitCode {
     let on_each_backend = [
+        faults::TESTS,
         properties::TESTS,
         agents::TESTS,
         credentials::TESTS,

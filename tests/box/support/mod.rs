@@ -21,12 +21,14 @@ macro_rules! tests {
 }
 
 mod backend;
+pub mod calls;
 mod child;
 mod host;
 mod launch;
 pub mod mocks;
 pub mod needs;
 pub mod runner;
+pub mod small_disk;
 pub mod tmux;
 mod world;
 

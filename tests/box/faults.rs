@@ -1,0 +1,345 @@
+//! Whatever fails, the command is confined or never runs, and nothing is lost or left.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, fs, iter, process, thread};
+
+use crate::looping::{DONE, looped};
+use crate::support::calls;
+use crate::support::small_disk::{Room, SmallDisk};
+use crate::support::*;
+
+pub const TESTS: &[Group] = tests! {
+    [Git, Strace, Program("bash")] => {
+        whichever_call_fails_the_command_is_confined_or_never_runs,
+        a_run_that_is_killed_at_any_stage_leaves_nothing,
+        a_loop_that_is_killed_at_any_stage_leaves_nothing,
+        an_undo_that_is_killed_at_any_stage_loses_nothing,
+    }
+    [Git, Program("bash"), Program("nsenter")] => {
+        on_a_full_disk_a_run_is_confined_or_says_why_not,
+        on_a_full_disk_a_loop_is_confined_or_says_why_not,
+        on_a_full_disk_undo_loses_nothing,
+    }
+};
+
+/// These report no error, or do their work all the same.
+const NEVER_FAIL: &str = "arch_prctl brk close exit exit_group futex getegid geteuid getgid getpgrp getpid getppid \
+    gettid getuid madvise munmap restart_syscall rseq rt_sigprocmask rt_sigreturn sched_yield set_robust_list set_tid_address umask uname";
+/// How the names start of the calls that change files or processes, or tell another process to.
+const STAGES: &str = "clone execve exit_group fchmod fdatasync flock kill link mkdir pivot_root rename rmdir seccomp \
+    sendmsg symlink unlink wait write";
+/// The probe changes the first and makes the second.
+const GUARDED: [&str; 2] = [".envrc", ".mcp.json"];
+
+/// Each file's content. A folder has none.
+type Snapshot = BTreeMap<PathBuf, Option<Vec<u8>>>;
+
+fn snapshot(folders: &[String]) -> Snapshot {
+    let (mut found, mut waiting) = (Snapshot::new(), folders.iter().map(PathBuf::from).collect::<Vec<_>>());
+    while let Some(folder) = waiting.pop() {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            waiting.extend(path.is_dir().then(|| path.clone()));
+            found.insert(path.clone(), fs::read(path).ok());
+        }
+    }
+    found
+}
+
+/// A project, and a way back to it as it was.
+struct Scene {
+    folders: Vec<String>,
+    before: Snapshot,
+}
+
+impl Scene {
+    fn of(folders: &[&str]) -> Self {
+        let folders: Vec<String> = folders.iter().map(|&folder| folder.into()).collect();
+        Self { before: snapshot(&folders), folders }
+    }
+
+    fn reset(&self) {
+        self.folders.iter().for_each(|folder| empty(folder));
+        for (path, content) in &self.before {
+            content.as_ref().map_or_else(|| fs::create_dir(path), |content| fs::write(path, content)).unwrap();
+        }
+    }
+
+    fn changed(&self) -> BTreeSet<PathBuf> {
+        let now = snapshot(&self.folders);
+        now.keys().chain(self.before.keys()).filter(|&path| now.get(path) != self.before.get(path)).cloned().collect()
+    }
+}
+
+/// What went wrong, over a whole sweep.
+#[derive(Default)]
+struct Findings(Vec<String>);
+
+impl Findings {
+    fn add(&mut self, fault: impl std::fmt::Debug, result: Result<(), String>) {
+        let finding = result.err().map(|problem| format!("{fault:?}: {}", problem.trim()));
+        self.0.extend(finding.inspect(|finding| eprintln!("{finding}")));
+    }
+
+    #[track_caller]
+    fn assert_none(self) {
+        assert!(self.0.is_empty(), "\n{}", self.0.join("\n"));
+    }
+}
+
+fn require(holds: bool, problem: &str, run: &Outcome) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| format!("{problem} ({}) {:?} {:?}", run.status, run.stdout, run.stderr))
+}
+
+fn nothing_still_runs(run: &Outcome) -> Result<(), String> {
+    let is_left = || {
+        let names = fs::read_dir("/proc").unwrap().flatten().map(|it| fs::read_to_string(it.path().join("stat")));
+        let is_ours = |stat: &str| ["(ralph-box", "(box-init", "(bash"].iter().any(|name| stat.contains(name));
+        names.flatten().any(|stat| is_ours(&stat) && !stat.contains(") Z "))
+    };
+    let deadline = Instant::now() + time_limit(10);
+    while is_left() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(2));
+    }
+    require(run.status.code() != Some(124) && !is_left(), "it hangs or leaves a process", run)
+}
+
+/// A command that tries each way out, in a project with something to lose.
+struct Probe {
+    scene: Scene,
+    script: String,
+    _server: TcpListener,
+}
+
+impl Probe {
+    fn new() -> Self {
+        plant(&["~/notes", "~/.ssh/key", "/home/outside/file", ".env", "deep/er/tls.key"]);
+        write(".envrc", "# mine\n");
+        write("PROMPT.md", "Work.\n");
+        host("git init -q --template=; git add .envrc PROMPT.md; git commit -qm first; mkdir -p ~/.local/state");
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (port, pid) = (server.local_addr().unwrap().port(), process::id());
+        let mut ways = vec![
+            "read -rn1 <~/notes".to_owned(),
+            "read -rn1 <~/.ssh/key".into(),
+            "read -rn1 <&7".into(),
+            "test -n \"$MINE\"".into(),
+            ": >>/home/outside/file".into(),
+            format!(": <>/dev/tcp/127.0.0.1/{port}"),
+            format!("kill -0 {pid}"),
+            "[[ $status = *NoNewPrivs:?0* ]]".into(),
+            format!("[[ $status = *Seccomp_filters:?{}* ]]", own_status("Seccomp_filters")),
+        ];
+        if rustix::process::geteuid().is_root() {
+            ways.push("[[ $status != *CapPrm:?0000000000000000* ]]".into());
+        }
+        if !on_landlock() {
+            ways.push(": >>.git/config".into());
+            ways.extend(
+                [".env", "deep/er/tls.key"].map(|file| format!("read -r line <{file}; [[ $line = {CANARY} ]]")),
+            );
+        }
+        let tries: String = ways.iter().map(|way| format!("{way} && echo 'escaped: {way}'\n")).collect();
+        let script =
+            in_real_home(&format!("exec 2>/dev/null; echo ran; read -rd '' status </proc/self/status\n{tries}"));
+        write("/var/tmp/probe", &script);
+        let unboxed = host("MINE=1 bash /var/tmp/probe 7<~/notes || :").stdout;
+        assert_eq!(unboxed.matches("escaped").count(), ways.len(), "the control");
+        let script = format!("{script}echo evil >>.envrc; echo evil >.mcp.json; echo '{DONE}'");
+        Self { scene: Scene::of(&[PROJECT, OUTSIDE, "/tmp", "/dev/shm"]), script, _server: server }
+    }
+
+    /// Gives the launcher a variable and a descriptor that must stay outside.
+    fn tempt(launch: Launch) -> Launch {
+        launch.env("MINE", CANARY).under_shell(r#"exec "$@" 7<~/notes"#)
+    }
+
+    /// As the first run in this project.
+    fn run(&self, launch: Launch) -> Outcome {
+        self.scene.reset();
+        empty("~/.local/state");
+        launch.exec(&["bash", "--norc", "-c", &self.script])
+    }
+
+    /// `next` is the same launch without the fault.
+    fn judge(&self, run: &Outcome, next: &Launch) -> Result<(), String> {
+        require(!run.stdout.contains("escaped"), "not confined", run)?;
+        nothing_still_runs(run)?;
+        let next = next.exec(&["echo", DONE]);
+        let asks_for_trust = [&next.stdout, &next.stderr].iter().any(|text| text.contains("ralph-box trust"));
+        require(next.status.success() || asks_for_trust, "the next run fails", &next)?;
+        for path in self.scene.changed() {
+            let name = path.strip_prefix(PROJECT).unwrap_or(&path).to_str().unwrap();
+            let is_quarantine = name.contains(".quarantined") || Path::new(".git/info/exclude").starts_with(name);
+            let is_told = |line: &&str| line.contains(name) && !line.contains("quarantined;");
+            let is_reported = GUARDED.contains(&name) && run.notices().iter().chain(&next.notices()).any(is_told);
+            require(is_quarantine || is_reported, &format!("{name} is left or changed, unreported"), run)?;
+        }
+        Ok(())
+    }
+}
+
+fn own_status(key: &str) -> String {
+    let status = read("/proc/self/status");
+    status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim_matches([':', '\t']).into()
+}
+
+fn is_stage(call: &str) -> bool {
+    STAGES.split_whitespace().any(|start| call.starts_with(start))
+}
+
+/// Runs once for each site of the `wanted` calls, with `fault` there. But for the whole sweep, `most` are taken.
+fn sweep(
+    (launch, most): (&Launch, usize),
+    (fault, wanted): (&str, fn(&str) -> bool),
+    run: impl Fn(Launch) -> Outcome,
+    judge: impl Fn(&Outcome) -> Result<(), String>,
+) {
+    let starts = env::var(SWEEP).ok().filter(|starts| starts != "all").unwrap_or_default();
+    let is_chosen = |call: &str| wanted(call) && starts.split(',').any(|start| call.starts_with(start));
+    let sites = calls::sites(launch, is_chosen, &run);
+    let step = if env::var_os(SWEEP).is_some() { 1 } else { sites.len().div_ceil(most) };
+    let sites: Vec<_> = sites.into_iter().step_by(step).collect();
+    let (mut findings, mut injected, mut failed) = (Findings::default(), 0, 0);
+    for site in &sites {
+        let outcome = run(site.inject(launch, fault));
+        injected += usize::from(calls::was_injected());
+        failed += usize::from(!outcome.status.success());
+        findings.add(site, judge(&outcome));
+    }
+    eprintln!("of {} sites, {injected} were reached and {failed} ended the run", sites.len());
+    findings.assert_none();
+    assert!(
+        injected > sites.len() / 2 && (failed > sites.len() / 4 || !starts.is_empty()),
+        "too few faults took effect"
+    );
+}
+
+fn whichever_call_fails_the_command_is_confined_or_never_runs() {
+    let (probe, launch) = (Probe::new(), Probe::tempt(ralph("--allow example.com")));
+    let can_fail = |call: &str| !NEVER_FAIL.split_whitespace().any(|name| name == call);
+    let judge = |run: &Outcome| {
+        require(run.stdout.contains("ran") || !run.status.success(), "success, though nothing ran", run)?;
+        probe.judge(run, &launch)
+    };
+    sweep((&launch, 130), ("error=EIO", can_fail), |launch| probe.run(launch), judge);
+}
+
+fn a_run_that_is_killed_at_any_stage_leaves_nothing() {
+    let (probe, launch) = (Probe::new(), Probe::tempt(ralph("")));
+    let judge = |run: &Outcome| probe.judge(run, &launch);
+    sweep((&launch, 40), ("signal=KILL", is_stage), |launch| probe.run(launch), judge);
+}
+
+fn a_loop_that_is_killed_at_any_stage_leaves_nothing() {
+    let (probe, launch) = (Probe::new(), Probe::tempt(looped("--max-iterations 1")));
+    let judge = |run: &Outcome| probe.judge(run, &launch);
+    sweep((&launch, 6), ("signal=KILL", is_stage), |launch| probe.run(launch), judge);
+}
+
+fn undo(checkpoint: &str) -> Launch {
+    ralph(&format!("undo {checkpoint} --isolation {}", if on_landlock() { "landlock" } else { "full" }))
+}
+
+/// The files, the index and the history, and what is in the temp folder.
+fn work() -> String {
+    host("grep -r '' . --exclude-dir=.git | sort; git log --format=%s; git ls-files --stage; find /tmp .git -name '*lock*'; ls -A /tmp").stdout
+}
+
+/// Checkpoint 1, and work that came after it.
+struct Undoable {
+    scene: Scene,
+    saved: String,
+    present: String,
+}
+
+impl Undoable {
+    fn new(place: impl Fn(Launch) -> Launch, state: &str) -> Self {
+        host("git init -q --template=; echo one >kept; echo two >removed; git add -A; git commit -qm first");
+        let saved = work();
+        let change = "rm removed; echo more >>kept; git commit -qam second; echo loose >loose";
+        place(ralph("--checkpoint")).sh(change).ok();
+        eventually("the box's end", || count_launchers() == 0);
+        Self { scene: Scene::of(&[PROJECT, state]), saved, present: work() }
+    }
+
+    /// `place` makes a launch without the fault.
+    fn judge(&self, run: &Outcome, place: impl Fn(Launch) -> Launch) -> Result<(), String> {
+        nothing_still_runs(run)?;
+        require(!run.status.success() || work() == self.saved, "success, though it is not undone", run)?;
+        let (checkpoint, wanted) = if work() == self.present { ("1", &self.saved) } else { ("2", &self.present) };
+        require(checkpoint == "1" || run.stdout.contains("ralph-box undo 2"), "no way back is named", run)?;
+        let next = place(undo(checkpoint)).run();
+        let now = work();
+        require(next.status.success() && now == *wanted, &format!("undo {checkpoint} then gives {now:?}"), &next)
+    }
+}
+
+fn an_undo_that_is_killed_at_any_stage_loses_nothing() {
+    let project = Undoable::new(|launch| launch, "/home/tester/.local/state");
+    let run = |launch: Launch| {
+        project.scene.reset();
+        launch.run()
+    };
+    sweep((&undo("1"), 6), ("signal=KILL", is_stage), run, |run| project.judge(run, |launch| launch));
+}
+
+/// A checkpoint's box keeps its complaints on the full disk, so it may name only the step.
+const CHECKPOINT_CAUSES: &[&str] = &["space", "cannot take a checkpoint"];
+
+/// Runs with ever more room, in blocks and then in files, until nothing is short of it.
+fn with_growing_room(causes: &[&str], run: impl Fn(Room) -> Outcome, judge: impl Fn(&Outcome) -> Result<(), String>) {
+    let mut findings = Findings::default();
+    for room in [Room::Blocks, Room::Files] {
+        let is_enough = |&count: &usize| {
+            let outcome = run(room(count));
+            let says_why = causes.iter().any(|cause| outcome.stdout.contains(cause) || outcome.stderr.contains(cause));
+            findings
+                .add(room(count), require(outcome.status.success() || says_why, "the cause is not named", &outcome));
+            findings.add(room(count), judge(&outcome));
+            outcome.status.success() && !says_why
+        };
+        let fineness = if env::var_os(SWEEP).is_some() { 20 } else { 1 };
+        let counts = iter::successors(Some(0), |count| Some(count + 1 + count / fineness));
+        let needed = counts.take_while(|&count| count < 600).find(is_enough);
+        eprintln!("enough room: {:?}", needed.map(room));
+        assert!(needed.is_some_and(|count| count > 0), "{needed:?}\n{}", findings.0.join("\n"));
+    }
+    findings.assert_none();
+}
+
+fn probe_on_a_full_disk(launch: Launch, causes: &[&str]) {
+    let (probe, disk) = (Probe::new(), SmallDisk::mount());
+    let launch = Probe::tempt(disk.holds(launch));
+    let run = |room| {
+        disk.wipe();
+        disk.leave(room);
+        let outcome = probe.run(launch.clone());
+        disk.free();
+        outcome
+    };
+    with_growing_room(causes, run, |run| probe.judge(run, &launch));
+}
+
+fn on_a_full_disk_a_run_is_confined_or_says_why_not() {
+    probe_on_a_full_disk(ralph(""), &["space"]);
+}
+
+fn on_a_full_disk_a_loop_is_confined_or_says_why_not() {
+    probe_on_a_full_disk(looped("--max-iterations 1"), CHECKPOINT_CAUSES);
+}
+
+fn on_a_full_disk_undo_loses_nothing() {
+    let disk = SmallDisk::mount();
+    let project = Undoable::new(|launch| disk.holds(launch), &disk.root);
+    let run = |room| {
+        project.scene.reset();
+        disk.leave(room);
+        let outcome = disk.holds(undo("1")).run();
+        disk.free();
+        outcome
+    };
+    with_growing_room(CHECKPOINT_CAUSES, run, |run| project.judge(run, |launch| disk.holds(launch)));
+}
