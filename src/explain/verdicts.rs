@@ -93,6 +93,10 @@ impl Explained<'_> {
                 yes(format!("{subject}: read-only {by}; to change it, make that rule read-write"))
             }
             (Tier::ReadOnly, _) => yes(format!("{subject}: read-only {by}; to change it: --rw {shown}")),
+            (Tier::ReadWrite, _) if self.is_undone(path) => yes(format!(
+                "{subject}: put back after a change, although it is granted {by}, since the landlock backend keeps a \
+                 folder above it whole; to change it, make that folder read-write"
+            )),
             (Tier::ReadWrite, _) if top != path && self.has_guarded_name(path) && resolved.kind.is_none() => {
                 yes(format!(
                     "{subject}: read-write {by}, but guarded, so a new one is quarantined; to keep it: --rw {shown}"

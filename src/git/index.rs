@@ -127,7 +127,9 @@ fn files_in(whole: &State, folder: &Path) -> Vec<(PathBuf, Tracked)> {
     let entries = whole.prefixed_entries(folder.join("").as_os_str().as_bytes().into()).unwrap_or_default();
     let files = entries.iter().filter(|entry| [Mode::FILE, Mode::FILE_EXECUTABLE].contains(&entry.mode));
     let files = files.filter_map(|entry| Some((path_of(whole, entry)?, tracked(entry))));
-    Some(files.take(MOST_IN_FOLDER + 1).collect::<Vec<_>>()).filter(|files| files.len() <= MOST_IN_FOLDER).unwrap_or_default()
+    Some(files.take(MOST_IN_FOLDER + 1).collect::<Vec<_>>())
+        .filter(|files| files.len() <= MOST_IN_FOLDER)
+        .unwrap_or_default()
 }
 
 /// A box can write anything into the index, so a path that leaves the worktree is dropped.

@@ -18,6 +18,7 @@ pub const TESTS: &[Group] = tests! {
         a_secret_that_is_guarded_too_stays_as_it_is,
         why_promises_a_quarantine_only_where_the_walk_goes,
         why_says_what_landlock_costs_a_folder_above_a_secret,
+        why_says_whether_a_grant_in_a_guarded_folder_holds,
     }
 };
 
@@ -284,4 +285,11 @@ fn why_says_what_landlock_costs_a_folder_above_a_secret() {
         let works = !(is_lost && on_landlock());
         assert_eq!((why.status.success(), run.status.success()), (works, works), "{path}");
     }
+}
+
+fn why_says_whether_a_grant_in_a_guarded_folder_holds() {
+    write(".husky/notes", "old");
+    let is_promised = ralph("why --rw .husky/notes .husky/notes").run().ok().stdout.contains(": read-write");
+    ralph("--rw .husky/notes").sh("echo new >.husky/notes").ok();
+    assert_eq!((is_promised, read(".husky/notes") == "new"), (!on_landlock(), !on_landlock()));
 }
