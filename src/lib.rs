@@ -8,6 +8,8 @@ mod cli;
 mod config;
 mod disk;
 mod explain;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod git;
 mod guard;
 mod launch;

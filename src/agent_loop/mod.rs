@@ -5,6 +5,8 @@ mod agent;
 mod budget;
 mod closing;
 mod done;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod keeper;
 mod lines;
 mod output;

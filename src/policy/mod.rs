@@ -2,6 +2,8 @@
 
 mod address;
 mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod git;
 mod guards;
 mod host;

@@ -60,18 +60,18 @@ struct Counts {
 
 /// One reply's tokens. A stream repeats its counts as they grow, so the highest of each holds.
 #[derive(Default)]
-struct Tally {
+pub(super) struct Tally {
     parts: [u64; 4],
     total: u64,
     held: Vec<u8>,
 }
 
 impl Tally {
-    fn tokens(&self) -> u64 {
+    pub(super) fn tokens(&self) -> u64 {
         self.parts.into_iter().fold(0, u64::saturating_add).max(self.total)
     }
 
-    fn feed(&mut self, bytes: &[u8]) {
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
         let mut held = std::mem::take(&mut self.held);
         held.extend_from_slice(bytes);
         let unfinished = memmem::find_iter(&held, KEY_START).find(|&at| !self.take(&held[at..]));

@@ -4,6 +4,8 @@ mod authority;
 mod dial;
 mod doors;
 mod exchange;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gate;
 mod http;
 mod link;

@@ -33,7 +33,7 @@ impl From<String> for Refused {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Commands {
     /// Each ref's name, and whether it is to be deleted.
-    changes: Vec<(String, bool)>,
+    pub(super) changes: Vec<(String, bool)>,
     has_side_band: bool,
 }
 

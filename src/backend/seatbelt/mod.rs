@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::Signal;
 
 pub use self::profile::Error as ProfileError;
+#[cfg(any(test, fuzzing))]
+pub use self::profile::fuzz;
 use self::profile::{Inputs, Profile};
 use super::init::{Command, Init, Isolation};
 use super::unmounted::Layout;

@@ -52,7 +52,7 @@ pub fn convert(path: &Path) -> Result<Imported, Error> {
     convert_in(&folder.join(path), &File::read(path)?, home, root)
 }
 
-fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
+pub(super) fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
     let top = file.root();
     let members = top.members()?;
     let sandbox = top.get("sandbox");

@@ -2,6 +2,8 @@
 
 mod convert;
 mod entries;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod json;
 mod keys;
 mod paths;

@@ -5,6 +5,8 @@
 //! narrower operations are kept for what must hold whatever the tiers say.
 
 mod escape;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod layout;
 #[cfg(test)]
 mod tests;
