@@ -87,6 +87,8 @@ impl Tally {
         let is_long = rest.len() > LONGEST_USAGE;
         let rest = rest[..rest.len().min(LONGEST_USAGE)].trim_ascii_start();
         let Some(value) = rest.strip_prefix(b":") else { return is_long || !rest.is_empty() };
+        // serde_json calls a number that is cut after one of these invalid, not unfinished.
+        let value = &value[..value.iter().rposition(|byte| !b"+-.eE".contains(byte)).map_or(0, |last| last + 1)];
         match Counts::deserialize(&mut serde_json::Deserializer::from_slice(value)) {
             Ok(counts) => {
                 let Counts {
@@ -159,7 +161,8 @@ mod tests {
             "input_tokens_details":{"cached_tokens":90},"output_tokens":25,"total_tokens":125}}"#;
         let chat = r#"{"usage":{"prompt_tokens":100,"completion_tokens":25,"total_tokens":125}}"#;
         let google = r#"[{"usageMetadata": {"totalTokenCount": 101}}, {"usageMetadata": {"totalTokenCount": 125}}]"#;
-        for reply in [anthropic, responses, chat, google] {
+        let priced = r#"{"usage":{"cost":0.25,"discount":-1e-3,"total_tokens":125}}"#;
+        for reply in [anthropic, responses, chat, google, priced] {
             for size in 1..=reply.len() {
                 let mut tally = Tally::default();
                 reply.as_bytes().chunks(size).for_each(|piece| tally.feed(piece));
