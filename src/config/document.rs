@@ -78,7 +78,10 @@ impl Document {
             if let (false, DeValue::Table(inner)) = (is_kept, value.get_mut()) {
                 let keys = std::mem::take(inner).into_iter();
                 *inner = keys.filter(|(key, value)| tightens(&format!("{name}.{key}"), value.get_ref())).collect();
-                is_kept = !inner.is_empty();
+                // Empty lists alone say nothing, and their table may need a key that is gone. But `[git]` restricts.
+                let is_empty =
+                    |value: &Spanned<DeValue<'_>>| value.get_ref().as_array().is_some_and(|list| list.is_empty());
+                is_kept = inner.values().any(|value| name.get_ref() == "git" || !is_empty(value));
             }
             table.get_mut().extend(is_kept.then_some((name, value)));
         }
@@ -133,9 +136,11 @@ impl Document {
 }
 
 fn tightens(key: &str, value: &DeValue<'_>) -> bool {
+    // serde takes `[]` for an empty table too, and these two have an effect even when empty.
+    let is_table = key == "network.upstream" || key.starts_with("secrets.");
     TIGHTENING.contains(&key)
         || (key, value.as_str()) == ("isolation", Some("full"))
-        || value.as_array().is_some_and(|list| list.is_empty())
+        || (value.as_array().is_some_and(|list| list.is_empty()) && !is_table)
 }
 
 /// A table's own span is only its header's.
@@ -256,5 +261,19 @@ mod tests {
         assert_eq!(keys, ["isolation", "env.set", "filesystem.read_only"]);
         let kept = wide.tightening_layer().unwrap();
         assert_eq!((kept.filesystem.rules().count(), kept.env.set.len(), kept.isolation.is_none()), (1, 0, true));
+    }
+
+    #[test]
+    fn an_empty_list_in_a_tables_place_needs_trust() {
+        for key in ["network.upstream", "secrets.TOKEN"] {
+            assert_eq!(document(&format!("{key} = []")).widenings().unwrap(), [(key.into(), "[]")]);
+        }
+    }
+
+    #[test]
+    fn denials_are_kept_beside_a_widening_table_with_an_empty_list() {
+        let text = "filesystem.deny = ['a']\ngit.push = []\nsetup = { run = 'make', allow = [] }";
+        let kept = document(text).tightening_layer().unwrap();
+        assert_eq!((kept.filesystem.deny.len(), kept.git.is_some(), kept.setup.is_some()), (1, true, false));
     }
 }
