@@ -221,6 +221,12 @@ mod tests {
     }
 
     #[test]
+    fn a_literal_path_with_a_backslash_matches_itself() {
+        let found = converted("s.json", r#"{"filesystem": {"denyRead": ["{a}\\b"]}}"#);
+        assert!(globset::Glob::new(&found.deny[0]).unwrap().compile_matcher().is_match(r"{a}\b"));
+    }
+
+    #[test]
     fn claude_codes_relative_paths_start_where_its_file_says() {
         let text = r#"{"sandbox": {"filesystem": {"denyRead": ["./notes", "//srv"]}}}"#;
         assert_eq!(converted("p/.claude/settings.json", text).deny, ["notes", "/srv"]);

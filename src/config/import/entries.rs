@@ -28,7 +28,12 @@ impl PathEntry {
     /// Braces are plain characters to the other tools.
     pub fn pattern(&self) -> String {
         let text = self.path.to_string_lossy();
-        if self.is_glob { text.replace('{', "[{]").replace('}', "[}]") } else { globset::escape(&text) }
+        if self.is_glob {
+            return text.replace('{', "[{]").replace('}', "[}]");
+        }
+        let escaped = globset::escape(&text);
+        // A backslash is special only once the path has become a pattern.
+        if escaped.contains('[') { escaped.replace('\\', r"[\]") } else { escaped }
     }
 }
 
