@@ -2,22 +2,27 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::store::failed;
 use super::{Error, Store};
-use crate::backend::Ending;
+use crate::backend::{Ending, Excess};
 use crate::config::Config;
 use crate::launch::{self, Job, Streams};
 use crate::policy::Tier;
 use crate::resolve::{Errand, Machine, Request};
 use crate::supervisor::Role;
+use crate::sys::Signals;
 use crate::{disk, report};
 
 /// The first argument of the binary in the box.
 pub const FLAG: &str = "--checkpoint-task";
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// `last` is the newest checkpoint, whose objects need no copying.
 #[derive(Serialize, Deserialize)]
@@ -79,9 +84,8 @@ pub fn run<T: DeserializeOwned, R>(
         restores: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
         store_tier: if let Task::Restore { .. } = task { Tier::ReadOnly } else { Tier::ReadWrite },
     };
-    let binary = disk::resolve(&std::env::current_exe().map_err(launch::Error::Spawn)?).real;
     let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
-    let command = vec![binary.into(), FLAG.into(), text.into()];
+    let command = vec![FLAG.into(), text.into()];
     let request = Request { command, errand: Some(errand), ..Request::default() };
     let job = Job { role: Role::Errand, ..Job::new(config, machine, request) };
 
@@ -92,20 +96,46 @@ pub fn run<T: DeserializeOwned, R>(
         output: Some(writer.into()),
         error: Some(complaints.try_clone().map_err(launch::Error::Spawn)?.into()),
     };
+    let before = Signals::interruptions();
+    let is_interrupted = || Signals::interruptions() != before;
     let child = launch::spawn(&job, streams)?;
+    let wait_for = |fd: BorrowedFd<'_>| {
+        while let Ok(0) | Err(rustix::io::Errno::INTR) = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&TICK)) {
+            // Again and again, since a launcher that has only just started does not hear it.
+            if is_interrupted() {
+                child.signal(Signal::TERM);
+            }
+        }
+    };
+    wait_for(reader.as_fd());
     let (mut reader, mut line) = (BufReader::new(reader), String::new());
     let answer = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
     let received = answer.map(|answer| receive(answer, &mut reader));
     drop(reader);
-    let ending = child.wait()?.ending;
+    wait_for(child.as_fd());
+    let summary = child.wait();
 
     let mut said = Vec::new();
     let _ = complaints.rewind().and_then(|()| complaints.take(disk::SMALL_FILE).read_to_end(&mut said));
     let said = String::from_utf8_lossy(&said);
     let mut lines: Vec<&str> = said.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
-    let outcome = received
-        .filter(|_| matches!(ending, Ending::Exited(0)))
-        .ok_or_else(|| Error::Failed { step: task.step(), cause: lines.pop().unwrap_or("its box was ended").into() });
+    let step = task.step();
+    let outcome = match (summary.map(|it| (it.ending, it.excess)), received) {
+        (Ok((Ending::Exited(0), _)), Some(received)) => Ok(received),
+        _ if is_interrupted() => Err(Error::Interrupted),
+        (Err(error), _) => return Err(error.into()),
+        (Ok((_, Some(excess))), _) => {
+            // The launcher's line names a flag that does not bind this box.
+            lines.pop();
+            let what = match excess {
+                Excess::Memory => "memory",
+                Excess::Pids => "processes",
+                Excess::Timeout => "time",
+            };
+            Err(Error::Failed { step, cause: format!("it ran out of {what}") })
+        }
+        _ => Err(Error::Failed { step, cause: lines.pop().unwrap_or("its box was ended").into() }),
+    };
     lines.iter().for_each(report::print);
     outcome
 }

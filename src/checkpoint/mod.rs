@@ -20,8 +20,12 @@ use crate::resolve::Machine;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("this project has no checkpoints; a loop takes them, and so does a run with --checkpoint")]
+    #[error(
+        "this project has no checkpoints; a loop takes them, and so does a run with --checkpoint. A project is known by its path, so if it was moved or renamed, move it back"
+    )]
     None,
+    #[error("the work on a checkpoint was interrupted; to finish it, run the command again")]
+    Interrupted,
     #[error("{0}; name one of the checkpoints above")]
     Unchosen(String),
     #[error("a box of this project is running ({0}); wait for it, or end it with: ralph-box stop")]
@@ -57,7 +61,7 @@ pub struct Changes {
     pub is_none: bool,
     /// The commits that the checked-out branch has gained.
     pub commits: u64,
-    /// From the project's root: added or modified, and deleted.
+    /// From the project's root: added, modified or no longer to be seen, and deleted.
     pub changed: Vec<String>,
     pub deleted: Vec<String>,
     pub rewritten_branches: Vec<String>,
@@ -73,6 +77,22 @@ pub struct Difference {
     pub is_index_changed: bool,
     /// New files and folders that only newer ignore rules cover.
     pub newly_ignored: Vec<String>,
+    /// What the checkpoint holds, but is hidden or unreadable now.
+    pub unseen: Vec<String>,
+    /// The refs whose present history can't be read.
+    pub unsaved: Vec<String>,
+    pub strays: Vec<Stray>,
+}
+
+/// A ref or a stash that is not as the checkpoint has it, and that an undo leaves so.
+#[derive(Serialize, Deserialize)]
+pub struct Stray {
+    pub name: String,
+    /// What it named then.
+    pub object: String,
+    pub is_gone: bool,
+    /// Whether the repository lacks that object.
+    pub is_only_in_store: bool,
 }
 
 /// What an undo has done.
@@ -80,7 +100,16 @@ pub struct Difference {
 pub struct Restored {
     pub written: u64,
     pub removed: u64,
+    /// A folder that went whole stands for its files.
+    pub removed_paths: Vec<String>,
     pub refs: Vec<String>,
+    pub strays: Vec<Stray>,
+    /// The refs that were to come back, but stay because one of their two states is not saved.
+    pub unmoved: Vec<Stray>,
+    /// The linked worktrees and new repositories in the project, which were left alone.
+    pub nested: Vec<String>,
+    /// What the checkpoint holds, but is hidden now.
+    pub unseen: Vec<String>,
     /// From the project's root, what differs but is guarded or read-only, and what is hidden.
     pub fixed: Vec<String>,
     pub hidden: Vec<String>,

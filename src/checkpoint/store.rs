@@ -1,11 +1,11 @@
 //! A project's store as the launcher sees it: a folder with a list of checkpoints.
 
 use std::fmt;
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,7 @@ use crate::disk;
 use crate::git::Repository;
 use crate::resolve::Machine;
 use crate::state::log::LogPlace;
+use crate::sys::Signals;
 
 /// Of a record, and of the commit that it stands for.
 const VERSION: u32 = 1;
@@ -22,7 +23,7 @@ const VERSION: u32 = 1;
 pub struct Store {
     pub(super) project: String,
     logs: PathBuf,
-    pub(super) folder: PathBuf,
+    pub folder: PathBuf,
     pub root: PathBuf,
     pub(super) repository: Option<Repository>,
 }
@@ -91,12 +92,18 @@ impl Store {
 
     /// Makes the folder, and keeps other launchers from adding to it until the result is dropped.
     pub(super) fn lock(&self) -> Result<File, Error> {
-        let lock = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.list())?;
-            let folder = File::open(self.list())?;
-            folder.lock().map(|()| folder)
-        };
-        lock().map_err(failed(&self.folder))
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(self.list());
+        let folder = made.and_then(|()| File::open(self.list())).map_err(failed(&self.folder))?;
+        let before = Signals::interruptions();
+        // A caught signal would not end a blocking wait.
+        while Signals::interruptions() == before {
+            match folder.try_lock() {
+                Ok(()) => return Ok(folder),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
+                Err(TryLockError::Error(cause)) => return Err(failed(&self.folder)(cause)),
+            }
+        }
+        Err(Error::Interrupted)
     }
 
     /// The next id, and the last one.

@@ -1,10 +1,11 @@
 //! `ralph-box diff`.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::path::Path;
 
 use super::flags::PolicyFlags;
 use super::{Error, outside, say};
-use crate::checkpoint::{self, Difference, Record, Store};
+use crate::checkpoint::{self, Difference, Record, Store, Stray};
 use crate::report;
 
 /// Shows what has changed since a checkpoint.
@@ -34,6 +35,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     checkpoint::diff(&config, &machine, &store, (&from, arguments.stat), |difference, patch| {
         say(format_args!("Since checkpoint {}: {from}", from.id));
         describe(&difference).iter().for_each(say);
+        difference.strays.iter().for_each(|stray| say(describe_stray(stray, &store)));
         // A reader that has gone is no error.
         let _ = pass_on(patch);
     })?;
@@ -55,18 +57,41 @@ fn list(store: &Store) -> Result<(), Error> {
 }
 
 fn describe(difference: &Difference) -> Vec<String> {
-    let Difference { changes, switch, is_index_changed, newly_ignored } = difference;
+    let Difference { changes, switch, is_index_changed, newly_ignored, unseen, unsaved, .. } = difference;
     let named = |what: &str, names: &[String]| (!names.is_empty()).then(|| format!("{what}: {}", some_of(names)));
     let lines = [
-        (changes.is_none && newly_ignored.is_empty()).then(|| "Nothing has changed".into()),
+        (changes.is_none && newly_ignored.is_empty() && unseen.is_empty()).then(|| "Nothing has changed".into()),
         switch.as_ref().map(|(then, now)| format!("Checked out: {now}, was {then}")),
         (changes.commits > 0).then(|| format!("New commits: {}", changes.commits)),
         named("Rewritten branches", &changes.rewritten_branches),
         named("Deleted branches", &changes.deleted_branches),
         is_index_changed.then(|| "The index has changed".into()),
         named("New and now ignored, so not shown", newly_ignored),
+        named("Saved, but now hidden or unreadable, so not compared", unseen),
+        named("Refs whose history can't be read", unsaved),
     ];
     lines.into_iter().flatten().collect()
+}
+
+pub fn describe_stray(stray: &Stray, store: &Store) -> String {
+    let Stray { name, object, is_gone, .. } = stray;
+    let fate = if *is_gone { "is gone" } else { "has moved" };
+    format!("{name} {fate}, was {object:.12}; to bring it back: {}", way_back(stray, store))
+}
+
+pub fn way_back(Stray { name, object, is_only_in_store, .. }: &Stray, store: &Store) -> String {
+    let fetch = is_only_in_store.then(|| format!("git fetch {} {object} && ", quoted(&store.folder)));
+    fetch.unwrap_or_default()
+        + &match name.as_str() {
+            "refs/stash" => format!("git stash store {object}"),
+            "HEAD" => format!("git update-ref --no-deref HEAD {object}"),
+            _ => format!("git update-ref {} {object}", quoted(name)),
+        }
+}
+
+/// As one word for a shell.
+pub fn quoted(word: impl AsRef<Path>) -> String {
+    report::typed(word.as_ref(), Path::new("-"))
 }
 
 pub fn some_of(names: &[String]) -> String {

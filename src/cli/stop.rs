@@ -1,12 +1,16 @@
 //! `ralph-box stop`.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::{Error, is_named, outside, say};
-use crate::state::live::Ask;
+use crate::state::State;
+use crate::state::live::{Ask, Live};
 
 /// The command's time to end by itself, and the launcher's to sweep.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// The time for a loop's checkpoint to finish.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// Ends a running box or loop: the command gets SIGTERM, and five seconds later it is killed.
 #[derive(clap::Parser)]
@@ -24,16 +28,32 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     chosen.retain(|live| {
         !live.is_step && arguments.run.as_ref().map_or(live.project == project, |name| is_named(&live.run, name))
     });
+    if arguments.run.is_none() && chosen.is_empty() {
+        chosen = errands(&state, &project);
+    }
     match (&arguments.run, chosen.len()) {
         (Some(name), 0) => return Err(Error::NoRun(format!("no running box is called {name}"))),
         (Some(name), 2..) => return Err(Error::NoRun(format!("several running boxes are called {name}"))),
         (None, 0) => say("No box is running in this project"),
         _ => {}
     }
-    chosen.iter().for_each(|live| drop(live.ask(&Ask::Stop)));
+    // A loop that waits for a checkpoint hears nothing until that has ended.
+    let mut first_seen = BTreeMap::new();
+    let mut end_slow_errands = |live: &Live| {
+        for errand in errands(&state, &live.project) {
+            if first_seen.entry(errand.run.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
+                drop(errand.ask(&Ask::Stop));
+            }
+        }
+    };
+    for live in &chosen {
+        end_slow_errands(live);
+        drop(live.ask(&Ask::Stop));
+    }
     let (deadline, mut status) = (Instant::now() + PATIENCE, 0);
     for live in chosen {
         while live.is_running() && Instant::now() < deadline {
+            end_slow_errands(&live);
             std::thread::sleep(Duration::from_millis(150));
         }
         if live.is_running() {
@@ -44,4 +64,11 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         }
     }
     Ok(status)
+}
+
+/// The boxes that ralph-box runs for itself in a project. Unlike a loop's steps, they are part of no run.
+fn errands(state: &State, project: &str) -> Vec<Live> {
+    let (mut steps, runs): (Vec<_>, Vec<_>) = state.live().into_iter().partition(|live| live.is_step);
+    steps.retain(|step| step.project == project && runs.iter().all(|whole| whole.run != step.run));
+    steps
 }

@@ -1,6 +1,6 @@
 //! `ralph-box undo`.
 
-use super::diff::{choose, some_of};
+use super::diff::{choose, describe_stray, quoted, some_of, way_back};
 use super::flags::PolicyFlags;
 use super::{Error, outside, say};
 use crate::checkpoint::{self, Store};
@@ -21,15 +21,41 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let store = Store::find(&machine);
     let target = choose(&store, arguments.checkpoint.as_deref())?;
     let config = arguments.policy.config(&machine, &[])?;
+    let mut saved = 0;
     let restored = checkpoint::undo(&config, &machine, &store, &target, |id| {
+        saved = id;
         say(format_args!("Saved the present as checkpoint {id}; to go back to it: ralph-box undo {id}"));
     })?;
     say(format_args!("Back at checkpoint {}: {target}", target.id));
     say(format_args!("Files: {} written, {} removed", restored.written, restored.removed));
+    if !restored.removed_paths.is_empty() {
+        say(format_args!("Removed: {}; to get that back: ralph-box undo {saved}", some_of(&restored.removed_paths)));
+    }
     if !restored.refs.is_empty() {
         say(format_args!("Refs: {}", some_of(&restored.refs)));
     }
+    restored.strays.iter().for_each(|stray| say(describe_stray(stray, &store)));
     let typed = |name: &String| machine.typed(&store.root.join(name));
+    for path in restored.nested.iter().map(typed) {
+        report::print(format_args!(
+            "left {path} as it is, since it is another worktree or repository; review it yourself"
+        ));
+    }
+    for name in &restored.unseen {
+        report::print(format_args!(
+            "cannot compare or restore {}, since it is hidden or another worktree's now; to see what was saved: git --git-dir={} show {}",
+            typed(name),
+            quoted(&store.folder),
+            quoted(format!("checkpoints/{}:files/{name}", target.id)),
+        ));
+    }
+    for stray in &restored.unmoved {
+        let advice = match stray.object.as_str() {
+            "" => "see git reflog".into(),
+            _ => format!("to move it all the same: {}", way_back(stray, &store)),
+        };
+        report::print(format_args!("cannot restore {}, since its history could not be saved; {advice}", stray.name));
+    }
     for path in restored.hidden.iter().map(typed) {
         report::print(format_args!("left {path} as it is, since it is hidden; review it yourself"));
     }
@@ -42,5 +68,6 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     for failure in &restored.failures {
         report::print(format_args!("cannot restore {failure}; mend that, then: ralph-box undo {}", target.id));
     }
-    Ok(u8::from(!restored.failures.is_empty() || !restored.fixed.is_empty()))
+    let is_back = [&restored.failures, &restored.fixed, &restored.unseen].iter().all(|left| left.is_empty());
+    Ok(u8::from(!is_back || !restored.unmoved.is_empty()))
 }

@@ -8,15 +8,18 @@ use std::time::Duration;
 
 use super::draft::Draft;
 use super::git::UserGit;
-use super::{Error, Resolution, ceiling, git, guards, rules, secrets, toolchains};
+use super::{Error, Resolution, ceiling, git, guards, rules, secrets, services, toolchains};
 use crate::disk;
 use crate::git::{Indexes, Repository};
 use crate::guard::Watcher;
-use crate::policy::{Limits, Origin, Policy, Span, Tier};
+use crate::policy::{Limits, Origin, Policy, Size, Span, Tier};
 use crate::state::Ledger;
 
-/// Git waits for ever on a pipe that stands in a file's place.
+/// The longest that an errand may take. A layer of the origin `HASTE` can make it less.
 const PATIENCE: Duration = Duration::from_secs(3600);
+const HASTE: Origin = Origin::BuiltIn("checkpoint");
+/// What git may need, however little the user gives a box.
+const LEAST_MEMORY: Size = Size(1 << 30);
 
 #[derive(Clone)]
 pub struct Errand {
@@ -93,6 +96,7 @@ impl Brief {
     }
 }
 
+/// `command` holds the arguments for this binary.
 pub(super) fn resolve(
     mut draft: Draft<'_>,
     errand: &Errand,
@@ -108,6 +112,7 @@ pub(super) fn resolve(
         open_root(&mut draft);
     }
     let user_git = git::grant_user_config(&mut draft);
+    command.insert(0, services::own_binary(&mut draft, Origin::BuiltIn("checkpoints"), is_exposed)?.into());
     toolchains::add(&mut draft, &command);
     let git = trusted_git(&draft).ok_or(Error::NoGit)?;
     ceiling::apply(&mut draft, &Default::default(), &[])?;
@@ -125,13 +130,18 @@ pub(super) fn resolve(
     // Last, since it is neither to be searched for guarded files nor to be remembered as a box's.
     draft.files.add(errand.store.clone(), errand.store_tier, Origin::BuiltIn("checkpoints"));
     let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
-    let patience = Limits { timeout: Some(Span(PATIENCE)), ..Limits::default() };
+    let hasty = config.layers.iter().filter(|(origin, _)| *origin == HASTE);
+    let own = Limits {
+        timeout: hasty.filter_map(|(_, layer)| layer.limits.timeout).chain([Span(PATIENCE)]).min(),
+        memory: config.limits().memory.map(|memory| memory.max(LEAST_MEMORY)),
+        ..Limits::default()
+    };
     let policy = Policy {
         command,
         folder: machine.folder.clone(),
         files: draft.files,
         guards: survey.guards,
-        limits: managed.fold(patience, |limits, (_, layer)| layer.limits.within(limits)),
+        limits: managed.fold(own, |limits, (_, layer)| layer.limits.within(limits)),
         ..Policy::default()
     };
     Ok(Resolution {
@@ -161,12 +171,18 @@ fn trusted_git(draft: &Draft<'_>) -> Option<PathBuf> {
     let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
     let trusted = found.find(|git| {
         git.kind == Some(disk::FileType::RegularFile)
-            && draft.planted_link(git).is_none()
-            && !draft.is_box_made(&git.real)
-            && !draft.ledger.writable.contains(&git.real)
+            && !is_exposed(draft, git)
             && draft.files.tier(&git.real) == Tier::ReadOnly
     });
     trusted.map(|git| git.real)
+}
+
+/// Whether a box could choose what runs under this path.
+fn is_exposed(draft: &Draft<'_>, program: &disk::Resolved) -> bool {
+    draft.planted_link(program).is_some()
+        || draft.is_box_made(&program.real)
+        || draft.ledger.writable.contains(&program.real)
+        || draft.files.writable(&program.real)
 }
 
 fn describe(draft: &Draft<'_>, user_git: &UserGit) -> Brief {

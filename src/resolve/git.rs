@@ -94,8 +94,7 @@ pub fn ssh_through_proxy(
     env: &mut BTreeMap<OsString, OsString>,
 ) -> Option<(String, String)> {
     network.allow.iter().find(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback))?;
-    let binary = disk::resolve(&std::env::current_exe().ok()?).real;
-    draft.show(&binary, Origin::Git);
+    let binary = super::services::own_binary(draft, Origin::Git, |_, _| false).ok()?;
     env.insert("RALPH_BOX_BINARY".into(), binary.into());
     let own = draft
         .repository

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 /// The pipe's writing end. It is never closed while it is named here.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
+static INTERRUPTIONS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Caught {
     pub signal: Signal,
@@ -39,6 +40,11 @@ impl Signals {
         let mut bytes = [0; 2];
         rustix::io::read(&self.pipe, &mut bytes).ok().filter(|&length| length == bytes.len())?;
         Some(Caught { signal: Signal::try_from(i32::from(bytes[0])).ok()?, from_terminal: bytes[1] != 0 })
+    }
+
+    /// How often SIGINT or SIGTERM was caught. Code that does not own the pipe can tell a new one by it.
+    pub fn interruptions() -> u32 {
+        INTERRUPTIONS.load(Ordering::Relaxed)
     }
 
     /// Removes the handlers.
@@ -88,6 +94,7 @@ fn set(signal: Signal, handler: SigHandler) -> io::Result<SigAction> {
 
 extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let errno = Errno::last_raw();
+    INTERRUPTIONS.fetch_add(u32::from(matches!(signal, libc::SIGINT | libc::SIGTERM)), Ordering::Relaxed);
     // SAFETY: the kernel passes a valid `info` to an SA_SIGINFO handler, and `bytes` outlives the write.
     unsafe {
         #[cfg(target_os = "linux")]

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
-use super::git::{Call, Git};
+use super::git::{Call, Change, Git};
+use super::history::{LOOK_UP, Project, lacking};
 use super::saved::{History, Saved};
-use super::{Name, text_of};
+use super::{Name, join, strays, text_of};
 use crate::checkpoint::{Changes, Difference};
 use crate::policy::tokens;
 
@@ -16,9 +17,14 @@ const LONGEST_LINE: u64 = 1 << 20;
 pub fn changes(git: &Git, from: &Saved, to: &Saved) -> io::Result<Changes> {
     let mut changes = Changes::default();
     for change in git.changes(&from.files, &to.files)? {
-        if !from.left_out.cover(&change.name) && !to.left_out.cover(&change.name) {
-            if change.entry.is_some() { &mut changes.changed } else { &mut changes.deleted }
-                .push(text_of(&change.name));
+        if !from.left_out.cover(&change.name) {
+            // A box can change a file and then have it hidden.
+            if change.entry.is_some() || to.left_out.cover(&change.name) {
+                &mut changes.changed
+            } else {
+                &mut changes.deleted
+            }
+            .push(text_of(&change.name));
         }
     }
     let (from, to) = (&from.history, &to.history);
@@ -31,6 +37,7 @@ pub fn changes(git: &Git, from: &Saved, to: &Saved) -> io::Result<Changes> {
     for (name, then) in &from.refs {
         let Some(branch) = name.strip_prefix(BRANCHES) else { continue };
         match to.refs.get(name) {
+            None if to.at_risk(name).is_some() => {}
             None => changes.deleted_branches.push(text_of(branch)),
             Some(now) if count(then, Some(now))? > 0 => changes.rewritten_branches.push(text_of(branch)),
             Some(_) => {}
@@ -38,20 +45,40 @@ pub fn changes(git: &Git, from: &Saved, to: &Saved) -> io::Result<Changes> {
     }
     // A switch to an older branch makes no commit.
     let before = from.refs.get(&to.branch).or(from.head());
-    changes.commits = to.head().map(|head| count(head, before)).transpose()?.unwrap_or(0);
+    let is_known = !from.lacks(&to.branch) || before.is_some();
+    changes.commits = to.head().filter(|_| is_known).map(|head| count(head, before)).transpose()?.unwrap_or(0);
     changes.is_none = changes.changed.is_empty()
         && changes.deleted.is_empty()
-        && (&from.branch, &from.refs, &from.staged) == (&to.branch, &to.refs, &to.staged);
+        && (&from.branch, &from.refs, &from.unsaved, &from.staged) == (&to.branch, &to.refs, &to.unsaved, &to.staged);
     Ok(changes)
 }
 
-pub fn difference(git: &Git, from: &Saved, now: &Saved, newly_ignored: &[Name]) -> io::Result<Difference> {
+pub fn difference(
+    git: &Git,
+    from: &Saved,
+    now: &Saved,
+    newly_ignored: &[Name],
+    unseen: &[Name],
+) -> io::Result<Difference> {
     let checked_out = |history: &History| match (history.branch.strip_prefix(BRANCHES), history.head()) {
         (Some(branch), _) => text_of(branch),
         (None, Some(commit)) => commit.chars().take(12).collect(),
         (None, None) => "no repository".into(),
     };
+    let unsaved = now.history.unsaved.iter().filter(|(name, _)| now.history.at_risk(name).is_some());
+    let present = now.history.refs.iter().chain(unsaved.clone()).map(|(name, object)| (name.clone(), object.clone()));
+    let mut strays = strays::find(&from.history, &present.collect());
+    if !strays.is_empty() {
+        let objects = join(strays.iter().map(|stray| &stray.object), b'\n');
+        let absent = Project::open(git)?.and_then(|project| lacking(project.call(LOOK_UP), &objects).ok());
+        for stray in &mut strays {
+            stray.is_only_in_store = absent.as_ref().is_none_or(|absent| absent.contains(stray.object.as_bytes()));
+        }
+    }
     Ok(Difference {
+        strays,
+        unseen: unseen.iter().map(|name| text_of(name)).collect(),
+        unsaved: unsaved.filter(|(name, _)| name.starts_with(b"refs/")).map(|(name, _)| text_of(name)).collect(),
         changes: changes(git, from, now)?,
         switch: Some((checked_out(&from.history), checked_out(&now.history))).filter(|(then, now)| then != now),
         is_index_changed: from.history.staged != now.history.staged,
@@ -70,18 +97,17 @@ pub fn print_patch(git: &Git, from: &Saved, now: &Saved, as_stat: bool) -> io::R
 
 pub fn files_with_tokens(git: &Git, from: &Saved, to: &Saved) -> io::Result<Vec<String>> {
     let changes = git.changes(&from.files, &to.files)?;
-    let written: Vec<(&Name, &String, bool)> =
-        changes.iter().filter_map(|it| Some((&it.name, &it.entry.as_ref()?.1, it.is_new))).collect();
+    let written: Vec<(&Change, &String)> = changes.iter().filter_map(|it| Some((it, &it.entry.as_ref()?.1))).collect();
     let mut found = Vec::new();
-    git.read_each(written.iter().map(|(_, blob, _)| blob), |place, content| {
+    git.read_each(written.iter().map(|(_, blob)| blob), |place, content| {
         let lines = content.map(|(_, content)| lines_with_tokens(content)).transpose()?.unwrap_or_default();
-        found.extend(written.get(place).filter(|_| !lines.is_empty()).map(|(name, _, is_new)| (*name, *is_new, lines)));
+        found.extend(written.get(place).filter(|_| !lines.is_empty()).map(|(change, _)| (*change, lines)));
         Ok(())
     })?;
     let mut names = Vec::new();
-    for (name, is_new, lines) in found {
-        let earlier = git.store("cat-file blob").arg(super::path_of(&[from.files.as_bytes(), b":", name].concat()));
-        if is_new || !lines.is_subset(&earlier.stream(|content| lines_with_tokens(content))?) {
+    for (Change { name, is_new, earlier, .. }, lines) in found {
+        let earlier = git.store("cat-file blob").arg(earlier);
+        if *is_new || !lines.is_subset(&earlier.stream(|content| lines_with_tokens(content))?) {
             names.push(text_of(name));
         }
     }

@@ -5,17 +5,21 @@ use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, Mode};
+use rustix::fs::{Access, Mode, Stat};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
 use super::git::{Call, Git};
 use super::history::Project;
+use super::modes::Modes;
 use super::saved::{History, Paths, Saved};
-use super::{Name, both, ignore, join, place, place_of, split, text_of};
+use super::{Name, both, ignore, join, name_of, path_of, place, place_of, spelling, split, text_of};
 use crate::disk::{self, FileType};
 use crate::report;
 
+pub const LINK: u32 = 0o120_000;
+pub const PROGRAM: u32 = 0o100_755;
+const PLAIN: u32 = 0o100_644;
 const NEW: &str = "ls-files -z --others --exclude-standard --exclude=!.gitignore";
 /// With an entry in a folder, git lists what else is there, even if it has a `.git`.
 const OPENER: &[u8] = b".ralph-box-opener";
@@ -37,10 +41,10 @@ struct Listing<'a> {
 pub fn survey(git: &Git) -> io::Result<Survey> {
     // Git looks here for the user's rules.
     fs::create_dir_all(git.scratch("home/.config/git"))?;
-    git.scratch_file("home/.config/git/ignore", &ignore::outer(git))?;
+    git.scratch_file("home/.config/git/ignore", &ignore::outer(git)?)?;
     let listing = Listing::lasting(git);
     let (known, new) =
-        both(|| Ok((listing.dirty()?, listing.call("ls-files -z *.gitignore").names()?)), || listing.call(NEW).names());
+        both(|| Ok((listing.dirty()?, listing.entries("ls-files -z *.gitignore")?)), || listing.call(NEW).names());
     let (dirty, known_rules) = known?;
     Ok(Survey { dirty, new: new?, known_rules })
 }
@@ -52,16 +56,18 @@ pub fn save(
     project: Option<&Project<'_>>,
     history: &History,
     left_out: &mut Paths,
+    modes: &mut Modes,
 ) -> io::Result<(String, Vec<u8>)> {
     let listing = Listing::lasting(git);
-    // A file's entry hides a repository that has taken its place.
-    let replaced: Vec<Name> = dirty.extract_if(.., |name| place::is_folder(&place_of(git, name))).collect();
+    // A file's entry hides a repository that has taken its place. One with another spelling is made anew each time.
+    let is_replaced = |name: &mut Name| spelling::is_refused(name, true) || place::is_folder(&place_of(git, name));
+    let replaced: Vec<Name> = dirty.extract_if(.., is_replaced).collect();
     if !replaced.is_empty() {
         listing.remove(&replaced)?;
         new = listing.call(NEW).names()?;
     }
-    let mut new = listing.through_repositories(new, || listing.call(NEW))?;
-    let rules = ignore::all(git, known_rules.iter().chain(&new).filter(|name| ignore::is_rules(name)).collect());
+    let mut new = listing.through_repositories(new, left_out, || listing.call(NEW))?;
+    let rules = ignore::all(git, known_rules.iter().chain(&new).filter(|name| ignore::is_rules(name)).collect())?;
     let rules_file = git.scratch_file("ignore", &rules)?;
     let new_rules: Vec<Name> = new.extract_if(.., |name| ignore::is_rules(name)).collect();
     let ignored = covered(git, &new_rules, &rules_file)?;
@@ -80,7 +86,7 @@ pub fn save(
             let mut unwanted = listing.covered(&rules_file)?;
             unwanted.retain(|name| !kept.contains(name.as_slice()));
             if !left_out.0.is_empty() {
-                unwanted.extend(listing.call("ls-files -z").names()?.into_iter().filter(|name| left_out.cover(name)));
+                unwanted.extend(listing.entries("ls-files -z")?.into_iter().filter(|name| left_out.cover(name)));
             }
             dirty.retain(|name| !unwanted.contains(name));
             listing.remove(&unwanted)?;
@@ -88,7 +94,7 @@ pub fn save(
         }
     };
     new.extend(split(&tracked, 0).map(<[u8]>::to_vec));
-    listing.update(dirty, new, left_out)?;
+    listing.update(dirty, new, left_out, modes)?;
     if remembered.is_none() {
         place::put(&memo, &mut [key.as_slice(), &tracked].concat().as_slice())?;
     }
@@ -107,27 +113,29 @@ pub fn widen(git: &Git, now: &mut Saved, target: &Saved) -> io::Result<()> {
     }
     let rules = git.scratch_file("earlier-ignore", &target.ignore)?;
     let list = || listing.call("ls-files -z --others --exclude-from").arg(&rules);
-    let mut new = listing.through_repositories(list().names()?, list)?;
+    let mut new = listing.through_repositories(list().names()?, &mut now.left_out, list)?;
     new.extend(missing);
-    listing.update(Vec::new(), new, &mut now.left_out)?;
+    listing.update(Vec::new(), new, &mut now.left_out, &mut now.modes)?;
     listing.call("write-tree").line().map(|tree| now.files = tree)
 }
 
 /// For a diff: makes `now` differ from `earlier` only where an undo would act. Returns the new paths that are ignored
-/// now, and were not then.
-pub fn align(git: &Git, now: &mut Saved, earlier: &Saved) -> io::Result<Vec<Name>> {
+/// now and were not then, and those of `earlier` that can't be seen now.
+pub fn align(git: &Git, now: &mut Saved, earlier: &Saved) -> io::Result<(Vec<Name>, Vec<Name>)> {
     let listing = Listing::copy(git)?;
-    listing.update(Vec::new(), only_in(git, earlier, now)?, &mut now.left_out)?;
+    listing.update(Vec::new(), only_in(git, earlier, now)?, &mut now.left_out, &mut now.modes)?;
     let rules = git.scratch_file("earlier-ignore", &earlier.ignore)?;
     let mut newly_ignored =
         listing.call("ls-files -z --others --directory --no-empty-directory --exclude-from").arg(&rules).names()?;
-    newly_ignored.retain(|name| !now.left_out.cover(name));
+    newly_ignored.retain(|name| !now.left_out.cover(name) && !spelling::is_refused(name, true));
     listing.remove(&covered(git, &only_in(git, now, earlier)?, &rules)?)?;
     let unknown =
         git.changes(&now.files, &earlier.files)?.into_iter().filter(|change| now.left_out.cover(&change.name));
-    listing.set(unknown.filter_map(|change| Some((change.entry?, change.name))))?;
+    let unknown: Vec<_> = unknown.filter_map(|change| Some((change.entry?, change.name))).collect();
+    let unseen = unknown.iter().map(|(_, name)| name.clone()).collect();
+    listing.set(unknown.into_iter())?;
     now.files = listing.call("write-tree").line()?;
-    Ok(newly_ignored)
+    Ok((newly_ignored, unseen))
 }
 
 /// Those of `names` that the rules in a file ignore.
@@ -179,14 +187,19 @@ impl<'a> Listing<'a> {
         self.git.files(words).env("GIT_INDEX_FILE", &self.index)
     }
 
+    /// For a command that lists entries of the index.
+    fn entries(&self, words: &str) -> io::Result<Vec<Name>> {
+        Ok(split(&self.call(words).bytes()?, 0).map(spelling::real).collect())
+    }
+
     /// Git only complains of a file in a folder that was closed, so then all are looked at.
     fn dirty(&self) -> io::Result<Vec<Name>> {
         let mut bytes = Vec::new();
         let (_, complaints) = self.call("diff-files -z --name-only").run(|output| output.read_to_end(&mut bytes))?;
         if complaints.is_empty() {
-            Ok(split(&bytes, 0).map(<[u8]>::to_vec).collect())
+            Ok(split(&bytes, 0).map(spelling::real).collect())
         } else {
-            self.call("ls-files -z").names()
+            self.entries("ls-files -z")
         }
     }
 
@@ -196,29 +209,41 @@ impl<'a> Listing<'a> {
     }
 
     fn remove(&self, names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
-        self.feed("update-index -z --force-remove --stdin", names)
+        let spellings = |name: &[u8]| BTreeSet::from([false, true].map(|is_link| spelling::stored(name, is_link)));
+        self.feed("update-index -z --force-remove --stdin", names.into_iter().flat_map(|name| spellings(name.as_ref())))
     }
 
     fn set(&self, entries: impl Iterator<Item = ((u32, String), Name)>) -> io::Result<()> {
-        let records =
-            entries.map(|((mode, object), name)| [format!("{mode:o} {object}\t").into_bytes(), name].concat());
+        let records = entries.map(|((mode, object), name)| {
+            [format!("{mode:o} {object}\t").into_bytes(), spelling::stored(&name, mode == LINK)].concat()
+        });
         self.feed("update-index -z --index-info", records)
     }
 
     /// Lists names with no content.
     fn mention(&self, names: &[Name]) -> io::Result<()> {
         let object = "1".repeat(if self.git.format == "sha1" { 40 } else { 64 });
-        self.set(names.iter().map(|name| ((0o100_644, object.clone()), name.clone())))
+        self.set(names.iter().map(|name| ((PLAIN, object.clone()), name.clone())))
     }
 
     fn covered(&self, rules: &Path) -> io::Result<BTreeSet<Name>> {
-        self.call("ls-files -z --cached --ignored --exclude-from").arg(rules).names().map(BTreeSet::from_iter)
+        let names = self.call("ls-files -z --cached --ignored --exclude-from").arg(rules).bytes()?;
+        Ok(split(&names, 0).map(spelling::real).collect())
     }
 
     /// `new` is what `list` gave, in which a final slash marks a nested repository. Returns it with their files.
-    fn through_repositories(&self, mut new: Vec<Name>, list: impl Fn() -> Call) -> io::Result<Vec<Name>> {
+    /// A linked worktree joins `left_out` instead.
+    fn through_repositories(
+        &self,
+        mut new: Vec<Name>,
+        left_out: &mut Paths,
+        list: impl Fn() -> Call,
+    ) -> io::Result<Vec<Name>> {
         let mut openers = BTreeSet::new();
         loop {
+            let is_linked =
+                |name: &mut Name| name.ends_with(b"/") && place::is_linked_worktree(&place_of(self.git, name));
+            left_out.0.extend(new.extract_if(.., is_linked).map(|folder| folder[..folder.len() - 1].to_vec()));
             let closed = new.extract_if(.., |name| name.ends_with(b"/")).map(|folder| [&folder, OPENER].concat());
             let closed: Vec<Name> = closed.filter(|opener| openers.insert(opener.clone())).collect();
             if closed.is_empty() {
@@ -232,18 +257,20 @@ impl<'a> Listing<'a> {
     }
 
     /// Brings the entries of `known` up to date, and adds `new`. A file that can't be read joins `left_out`.
-    fn update(&self, known: Vec<Name>, new: Vec<Name>, left_out: &mut Paths) -> io::Result<()> {
+    fn update(&self, known: Vec<Name>, new: Vec<Name>, left_out: &mut Paths, modes: &mut Modes) -> io::Result<()> {
         let (mut gone, mut there, mut closed) = (Vec::new(), Vec::new(), Vec::new());
         for (name, is_known) in
             known.into_iter().map(|name| (name, true)).chain(new.into_iter().map(|name| (name, false)))
         {
             let place = place_of(self.git, &name);
-            match place::stat(&place).map(|stat| disk::type_of(&stat)) {
+            match place::stat(&place).map(|stat| (disk::type_of(&stat), stat)) {
                 // The project's index may name anything.
-                _ if left_out.cover(&name) || !is_plain(&name) => gone.extend(is_known.then_some(name)),
-                Ok(FileType::Symlink) => there.push(name),
-                Ok(FileType::RegularFile) if rustix::fs::access(&place, Access::READ_OK).is_ok() => there.push(name),
-                Ok(FileType::RegularFile) | Err(Errno::ACCESS) => closed.push(name),
+                _ if left_out.cover(&name) || !is_plain(self.git, &name) => gone.extend(is_known.then_some(name)),
+                Ok((FileType::Symlink, stat)) => there.push((name, stat)),
+                Ok((FileType::RegularFile, stat)) if rustix::fs::access(&place, Access::READ_OK).is_ok() => {
+                    there.push((name, stat))
+                }
+                Ok((FileType::RegularFile, _)) | Err(Errno::ACCESS) => closed.push(name),
                 _ => gone.extend(is_known.then_some(name)),
             }
         }
@@ -253,10 +280,42 @@ impl<'a> Listing<'a> {
         }
         self.remove(gone.iter().chain(&closed))?;
         left_out.0.extend(closed);
-        self.feed("update-index -z --add --remove --replace --stdin", there)
+        // Before the index, which would keep the next run from looking again.
+        modes.update(self.git, &there, &gone)?;
+        let refused: Vec<_> = there.extract_if(.., |(name, stat)| spelling::is_refused(name, is_link(stat))).collect();
+        self.feed("update-index -z --add --remove --replace --stdin", there.iter().map(|(name, _)| name))?;
+        refused.chunks(100).try_for_each(|files| self.add_refused(files))
+    }
+
+    fn add_refused(&self, files: &[(Name, Stat)]) -> io::Result<()> {
+        let mut hash = self.git.store("hash-object -w --no-filters --");
+        for (number, (name, stat)) in files.iter().enumerate() {
+            let place = place_of(self.git, name);
+            let target = || self.git.scratch_file(&format!("link-{number}"), &name_of(&fs::read_link(&place)?));
+            hash = hash.arg(if is_link(stat) { target()? } else { place });
+        }
+        let mode = |stat: &Stat| match stat.st_mode & 0o100 {
+            _ if is_link(stat) => LINK,
+            0 => PLAIN,
+            _ => PROGRAM,
+        };
+        let objects = hash.line()?;
+        self.set(
+            files.iter().zip(objects.lines()).map(|((name, stat), blob)| ((mode(stat), blob.into()), name.clone())),
+        )
     }
 }
 
-fn is_plain(name: &[u8]) -> bool {
+fn is_link(stat: &Stat) -> bool {
+    disk::type_of(stat) == FileType::Symlink
+}
+
+fn is_plain(git: &Git, name: &[u8]) -> bool {
+    // Where case does not count, `.Git` is the git directory.
+    let is_git_dir = |path: &Path| {
+        let inode = |path: &Path| place::stat(&git.brief.root.join(path)).ok().map(|stat| stat.st_ino);
+        inode(path).is_some_and(|own| inode(&path.with_file_name(".git")) == Some(own))
+    };
     name.split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".." | b".git"))
+        && !(spelling::is_refused(name, false) && path_of(name).ancestors().any(is_git_dir))
 }

@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{Name, join, place, split, text_of};
+use super::{Name, join, place, spelling, split, text_of};
 
 use crate::resolve::Brief;
 
@@ -60,6 +60,8 @@ pub struct Call {
 pub struct Change {
     pub name: Name,
     pub is_new: bool,
+    /// Its object in the first tree.
+    pub earlier: String,
     /// Its mode and object in the second tree, if it is there.
     pub entry: Option<(u32, String)>,
 }
@@ -119,9 +121,9 @@ impl Git {
         let fields: Vec<&[u8]> = split(&raw, 0).collect();
         let change = |pair: &[&[u8]]| {
             let words: Vec<&str> = str::from_utf8(pair[0]).ok()?.split(' ').collect();
-            let [_, mode, _, object, status] = words[..] else { return None };
+            let [_, mode, earlier, object, status] = words[..] else { return None };
             let entry = (status != "D").then_some((u32::from_str_radix(mode, 8).ok()?, object.to_owned()));
-            Some(Change { name: pair[1].to_vec(), is_new: status == "A", entry })
+            Some(Change { name: spelling::real(pair[1]), is_new: status == "A", earlier: earlier.into(), entry })
         };
         fields.chunks_exact(2).map(|pair| change(pair).ok_or_else(|| unreadable("diff-tree"))).collect()
     }

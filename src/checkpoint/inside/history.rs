@@ -3,13 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
 use super::git::{self, Call, Git};
-use super::saved::{History, parse_refs};
+use super::saved::{ALL_REFS, History, NO_OBJECT, OLDER_STASH, STASH, parse_refs};
 use super::{Name, join, place, split, text_of};
 
 use crate::git::Repository;
@@ -34,6 +34,7 @@ const OWN: [&str; 9] = [
 pub const OWN_FOLDERS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
 /// Fewer objects are kept one by one, so that a long loop does not make a thousand packs.
 const SMALLEST_PACK: usize = 200;
+const REF_LINE: &str = "--format=%(objectname) %(refname) %(symref)";
 
 pub struct Project<'a> {
     pub git: &'a Git,
@@ -55,6 +56,9 @@ impl<'a> Project<'a> {
             return Ok(None);
         }
         let shadow = git.scratch("common");
+        if shadow.exists() {
+            return Ok(Some(Self { git, repository }));
+        }
         fs::create_dir(&shadow)?;
         let tables = if uses_tables(repository) { "\trefStorage = reftable\n" } else { "" };
         fs::write(shadow.join("config"), git::format_config(&git.format) + tables)?;
@@ -68,19 +72,51 @@ impl<'a> Project<'a> {
         self.git.files(words).env("GIT_DIR", &self.repository.git_dir).env("GIT_COMMON_DIR", self.git.scratch("common"))
     }
 
-    /// With `HEAD`, and without the refs that only name another.
+    /// With `HEAD` and the older stashes, and without the refs that only name another.
     pub fn refs(&self) -> io::Result<BTreeMap<Name, String>> {
-        let mut refs =
-            parse_refs(&self.call("for-each-ref").arg("--format=%(objectname) %(refname) %(symref)").bytes()?);
+        let mut refs = parse_refs(&self.call("for-each-ref").arg(REF_LINE).bytes()?);
+        if refs.contains_key(STASH) {
+            let stashes = self.call("rev-list --walk-reflogs refs/stash --").line().unwrap_or_default();
+            let older = stashes.lines().enumerate().skip(1);
+            refs.extend(older.map(|(number, commit)| (format!("{OLDER_STASH}{number:06}").into(), commit.into())));
+        }
         refs.extend(self.call("rev-parse -q --verify HEAD^{commit}").line().ok().map(|head| (b"HEAD".to_vec(), head)));
+        Ok(refs)
+    }
+
+    /// The refs that are not among the `sound` ones: those that hold junk, and those whose object can't be found.
+    fn broken_refs(&self, sound: &BTreeMap<Name, String>) -> io::Result<BTreeMap<Name, String>> {
+        let mut lines = Vec::new();
+        let list = self.call("for-each-ref").arg(REF_LINE).env("GIT_REF_PARANOIA", "1");
+        let (_, complaints) = list.run(|output| output.read_to_end(&mut lines))?;
+        let mut refs = parse_refs(&lines);
+        if !sound.contains_key(b"HEAD".as_slice()) {
+            refs.extend(self.call("rev-parse -q --verify HEAD").line().ok().map(|head| (b"HEAD".to_vec(), head)));
+        }
+        refs.retain(|name, _| !sound.contains_key(name));
+        // The object may be alive in another repository, which this box does not see.
+        if place::kind(&self.repository.common_dir.join("objects/info/alternates")).is_none() {
+            refs.values_mut().for_each(|object| *object = NO_OBJECT.into());
+        }
+        let junk = split(&complaints, b'\n').filter_map(|line| line.strip_prefix(b"warning: ignoring broken ref "));
+        refs.extend(junk.map(|name| (name.to_vec(), NO_OBJECT.into())));
         Ok(refs)
     }
 
     /// What is damaged is reported and left out, so that a box can't stop the saving of the rest.
     pub fn save(&self, last: &History) -> io::Result<History> {
         let branch = self.call("symbolic-ref -q HEAD").bytes().unwrap_or_default().trim_ascii_end().to_vec();
-        let refs = self.refs().inspect_err(|cause| warn("the refs", cause)).unwrap_or_default();
-        let mut history = History { branch, refs, state: self.save_state()?, ..History::default() };
+        let (refs, unsaved) =
+            self.refs().and_then(|refs| self.broken_refs(&refs).map(|broken| (refs, broken))).unwrap_or_else(|cause| {
+                warn("the refs", &cause);
+                (BTreeMap::new(), [(ALL_REFS.to_vec(), NO_OBJECT.into())].into())
+            });
+        if let Some((name, _)) =
+            unsaved.iter().rfind(|(name, object)| name.starts_with(b"refs/heads/") && *object != NO_OBJECT)
+        {
+            warn(&text_of(name), &io::Error::other("its objects are in another repository, which --ro would show"));
+        }
+        let mut history = History { branch, refs, unsaved, state: self.save_state()?, ..History::default() };
         self.save_commits(&mut history, last)?;
         history.staged = match history.state.get("index") {
             None => String::new(),
@@ -160,6 +196,7 @@ impl<'a> Project<'a> {
             let broken: BTreeSet<&String> = wanted.iter().filter(|tip| copy(&[tip]).is_err()).collect();
             let names: Vec<_> = history.refs.extract_if(.., |_, tip| broken.contains(tip)).collect();
             names.iter().rev().take(1).for_each(|(name, _)| warn(&text_of(name), &cause));
+            history.unsaved.extend(names);
         }
         Ok(())
     }

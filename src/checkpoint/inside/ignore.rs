@@ -1,34 +1,43 @@
 //! Joins a project's ignore files into one, which can still be applied after they have changed.
 
+use std::io;
+
 use super::git::Git;
 use super::{Name, place, place_of, split};
-use crate::disk;
+use crate::{disk, report};
 
 pub const FILE: &[u8] = b".gitignore";
-/// Git's own limit.
-const LARGEST: u64 = 100 << 20;
+/// The bytes of all rules, each with its folder's name.
+const MOST: usize = 8 << 20;
 
 pub fn is_rules(name: &[u8]) -> bool {
     name.strip_suffix(FILE).is_some_and(|folder| folder.is_empty() || folder.ends_with(b"/"))
 }
 
 /// The user's rules and the repository's, which are in no folder of the project.
-pub fn outer(git: &Git) -> Vec<u8> {
-    let own = git.brief.repository.as_ref().map(|it| disk::resolve(&it.common_dir.join("info/exclude")).real);
-    let texts = git.brief.excludes.iter().chain(&own).map(|file| place::read(file, LARGEST));
-    texts.flat_map(|text| anchored(b"", &text)).collect()
+pub fn outer(git: &Git) -> io::Result<Vec<u8>> {
+    all(git, Vec::new())
 }
 
 /// The last rule that matches wins, so the deeper files come later.
-pub fn all(git: &Git, mut files: Vec<&Name>) -> Vec<u8> {
+pub fn all(git: &Git, mut files: Vec<&Name>) -> io::Result<Vec<u8>> {
     files.sort_by_key(|name| (name.len(), *name));
     files.dedup();
-    let mut rules = outer(git);
-    for name in files {
-        let text = place::read(&place_of(git, name), LARGEST);
-        rules.extend(anchored(name.strip_suffix(FILE).unwrap_or_default(), &text));
+    let own = git.brief.repository.as_ref().map(|it| disk::resolve(&it.common_dir.join("info/exclude")).real);
+    let outer = git.brief.excludes.iter().cloned().chain(own).map(|file| (file, b"".as_slice()));
+    let inner = files.into_iter().map(|name| (place_of(git, name), name.strip_suffix(FILE).unwrap_or_default()));
+    let (mut rules, mut total) = (Vec::new(), 0);
+    for (file, folder) in outer.chain(inner) {
+        let text = place::read(&file, MOST as u64 + 1);
+        total += text.len() + split(&text, b'\n').count().saturating_mul(folder.len()).min(MOST);
+        // Going on without some would have an undo remove what they ignore.
+        if total > MOST {
+            let file = report::typed(&file, &git.brief.root);
+            return Err(io::Error::other(format!("with {file}, the ignore rules are over {} MB", MOST >> 20)));
+        }
+        rules.extend(anchored(folder, &text));
     }
-    rules
+    Ok(rules)
 }
 
 /// The rules of a file in `folder`, which is empty or ends in a slash, as the root's file would have them.

@@ -5,10 +5,14 @@ mod files;
 mod git;
 mod history;
 mod ignore;
+mod modes;
+mod pipes;
 mod place;
 mod restore;
 mod rewind;
 mod saved;
+mod spelling;
+mod strays;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -20,6 +24,7 @@ use serde::Serialize;
 
 use self::git::Git;
 use self::history::Project;
+use self::modes::Modes;
 use self::saved::Saved;
 use super::errand::Task;
 use crate::report;
@@ -38,12 +43,15 @@ pub fn serve(words: &[OsString]) -> u8 {
 fn perform(task: &Task, brief: Brief) -> io::Result<()> {
     // The store is private. What an undo writes in the project is not.
     let usual = rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    if !matches!(task, Task::Compare { .. } | Task::Tokens { .. }) {
+        pipes::watch(&brief)?;
+    }
     let git = &Git::open(brief)?;
     let load = |id: u32| Saved::load(git, id);
     match *task {
         Task::Take { id, last } => {
             let _turn = git.take_turn()?;
-            present(git, last, None)?.store(git, id)?;
+            present(git, last, None, usual)?.store(git, id)?;
             git.pack_now_and_then(id);
             answer(&())
         }
@@ -51,16 +59,16 @@ fn perform(task: &Task, brief: Brief) -> io::Result<()> {
         Task::Tokens { from, to } => answer(&compare::files_with_tokens(git, &load(from)?, &load(to)?)?),
         Task::Diff { from, last, as_stat } => {
             let (turn, from) = (git.take_turn()?, load(from)?);
-            let mut now = present(git, last, Some(&from))?;
-            let newly_ignored = files::align(git, &mut now, &from)?;
+            let mut now = present(git, last, Some(&from), usual)?;
+            let (newly_ignored, unseen) = files::align(git, &mut now, &from)?;
             drop(turn);
-            answer(&compare::difference(git, &from, &now, &newly_ignored)?)?;
+            answer(&compare::difference(git, &from, &now, &newly_ignored, &unseen)?)?;
             compare::print_patch(git, &from, &now, as_stat)
         }
         Task::Prepare { id, last, target } => {
             let (_turn, target) = (git.take_turn()?, load(target)?);
             rewind::repair(git, &target, usual)?;
-            let mut now = present(git, last, Some(&target))?;
+            let mut now = present(git, last, Some(&target), usual)?;
             files::widen(git, &mut now, &target)?;
             now.history.undone = target.history.branch;
             now.store(git, id)?;
@@ -79,16 +87,16 @@ fn perform(task: &Task, brief: Brief) -> io::Result<()> {
 }
 
 /// Saves the project as it is, but for the commit. What was hidden from `earlier` is left out as well.
-fn present(git: &Git, last: Option<u32>, earlier: Option<&Saved>) -> io::Result<Saved> {
+fn present(git: &Git, last: Option<u32>, earlier: Option<&Saved>, umask: Mode) -> io::Result<Saved> {
     let mut left_out = saved::Paths::of(&git.brief.hidden);
     left_out.0.extend(earlier.iter().flat_map(|earlier| earlier.left_out.0.iter().cloned()));
-    let project = Project::open(git)?;
+    let (project, mut modes) = (Project::open(git)?, Modes::lasting(git, umask));
     let last = last.map(|id| Saved::load(git, id)).transpose()?.map(|last| last.history).unwrap_or_default();
     let (history, survey) =
         both(|| project.as_ref().map(|project| project.save(&last)).transpose(), || files::survey(git));
     let history = history?.unwrap_or_default();
-    let (files, ignore) = files::save(git, survey?, project.as_ref(), &history, &mut left_out)?;
-    Ok(Saved { files, ignore, left_out, history })
+    let (files, ignore) = files::save(git, survey?, project.as_ref(), &history, &mut left_out, &mut modes)?;
+    Ok(Saved { files, ignore, left_out, modes, history })
 }
 
 /// Runs two things side by side.

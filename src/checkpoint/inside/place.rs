@@ -52,6 +52,13 @@ pub fn is_set(git_dir: &Path, key: &str, value: &str) -> bool {
     config(git_dir).last(key).is_some_and(|set| set == value)
 }
 
+/// Judged by the pointer alone, since the box may not see the repository that it leads to.
+pub fn is_linked_worktree(folder: &Path) -> bool {
+    let pointer = read(&folder.join(".git"), SMALL_FILE);
+    let target = pointer.trim_ascii_end().strip_prefix(b"gitdir: ").map(super::path_of);
+    target.and_then(Path::parent).is_some_and(|parent| parent.ends_with("worktrees"))
+}
+
 /// None if it is no folder that can be listed.
 pub fn names_in(folder: &Path) -> Vec<OsString> {
     let entries = is_folder(folder).then(|| fs::read_dir(folder).ok()).flatten();

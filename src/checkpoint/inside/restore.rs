@@ -8,16 +8,15 @@ use std::path::Path;
 
 use rustix::fs::Mode;
 
-use super::files::{covered, reopen};
+use super::files::{LINK, PROGRAM, covered, reopen};
 use super::git::{Change, Git};
+use super::modes::Modes;
 use super::place::{self, make_folders, remove_file, remove_folder};
 use super::saved::{Paths, Saved};
-use super::{Name, name_of, path_of, place_of, text_of};
+use super::{Name, name_of, path_of, place_of, spelling, text_of};
 use crate::checkpoint::Restored;
 use crate::disk::{self, FileType};
 
-const LINK: u32 = 0o120_000;
-const PROGRAM: u32 = 0o100_755;
 /// The folders, from the root down, in which a new file with a guarded name is quarantined.
 const GUARDED_LEVELS: usize = 3;
 
@@ -25,17 +24,17 @@ pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
     let mut restored = Restored::default();
     let (unwanted, wanted) = plan(git, now, target, &mut restored)?;
     let mut fail = |name: &[u8], cause: io::Error| restored.failures.push(format!("{}: {cause}", text_of(name)));
-    let (mut removed, mut written) = (0, 0);
+    let (mut removed, mut written) = (Vec::new(), 0);
     for name in &unwanted {
         match with_access(git, name, || remove_file(&place_of(git, name))) {
-            Ok(()) => removed += 1,
+            Ok(()) => removed.push(path_of(name)),
             Err(cause) => fail(name, cause),
         }
     }
     git.read_each(wanted.iter().flat_map(|change| &change.entry).map(|(_, blob)| blob), |place, content| {
         let change = wanted.get(place).ok_or(io::ErrorKind::InvalidData)?;
         let content = content.ok_or_else(|| io::Error::other("the store lacks its content"));
-        match content.and_then(|(_, content)| write(git, change, content)) {
+        match content.and_then(|(_, content)| write(git, change, &target.modes, content)) {
             Ok(()) => written += 1,
             Err(cause) => fail(&change.name, cause),
         }
@@ -47,7 +46,12 @@ pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
     for folder in emptied.iter().rev().map(|folder| git.brief.root.join(folder)).filter(|it| !here.starts_with(it)) {
         let _ = remove_folder(&folder);
     }
-    Ok(Restored { removed, written, ..restored })
+    let shown = |file: &&Path| {
+        let gone = file.ancestors().skip(1).take_while(|folder| place::kind(&git.brief.root.join(folder)).is_none());
+        gone.last().map_or_else(|| file.display().to_string(), |folder| format!("{}/", folder.display()))
+    };
+    let removed_paths = Vec::from_iter(removed.iter().map(shown).collect::<BTreeSet<_>>());
+    Ok(Restored { removed: removed.len() as u64, removed_paths, written, ..restored })
 }
 
 /// What to remove, and what to write.
@@ -57,9 +61,15 @@ fn plan(git: &Git, now: &Saved, target: &Saved, restored: &mut Restored) -> io::
     let ignored = covered(git, &extra, &git.scratch_file("earlier-ignore", &target.ignore)?)?;
     let [hidden, fixed, lifted] = [&git.brief.hidden, &git.brief.fixed, &git.brief.lifted].map(|it| Paths::of(it));
     let (mut unwanted, mut wanted, mut held) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let nested = nested(git, now, target, extra.iter().filter(|name| !ignored.contains(*name)));
+    let mut unseen = BTreeSet::new();
     for change in changes {
         let name = &change.name;
-        if ignored.contains(name) || target.left_out.cover(name) || hidden.cover(name) {
+        if ignored.contains(name) || target.left_out.cover(name) {
+            continue;
+        }
+        if let Some(closed) = hidden.covering(name).or(nested.covering(name)) {
+            unseen.extend(change.entry.is_some().then(|| closed.to_vec()));
             continue;
         }
         let guard = fixed.covering(name).map(<[u8]>::to_vec).or_else(|| guard_of(git, name).filter(|_| change.is_new));
@@ -70,10 +80,25 @@ fn plan(git: &Git, now: &Saved, target: &Saved, restored: &mut Restored) -> io::
         }
     }
     restored.fixed = held.iter().map(|name| text_of(name)).collect();
-    let newly_hidden = hidden.0.iter().filter(|name| !target.left_out.cover(name));
+    restored.unseen = unseen.iter().map(|name| text_of(name)).collect();
+    restored.nested = nested.0.difference(&unseen).map(|name| text_of(name)).collect();
+    let newly_hidden = hidden.0.difference(&unseen).filter(|name| !target.left_out.cover(name));
     restored.hidden =
         newly_hidden.filter(|name| place::kind(&place_of(git, name)).is_some()).map(|it| text_of(it)).collect();
     Ok((unwanted, wanted))
+}
+
+/// The linked worktrees, and the repositories around `extra` files in whose place `target` has nothing. A `.git` in a
+/// folder that was saved does not keep an undo out.
+fn nested<'a>(git: &Git, now: &Saved, target: &Saved, extra: impl Iterator<Item = &'a Name>) -> Paths {
+    let folders: BTreeSet<&Path> = extra.flat_map(|name| path_of(name).ancestors().skip(1)).collect();
+    let is_new_repository = |folder: &Name| {
+        let saved = [target.files.as_bytes(), b":", &spelling::stored(folder, false)].concat();
+        place::kind(&place_of(git, folder).join(".git")).is_some()
+            && git.store("rev-parse -q --verify").arg(path_of(&saved)).bytes().is_err()
+    };
+    let linked = now.left_out.0.iter().filter(|name| place::is_linked_worktree(&place_of(git, name))).cloned();
+    folders.into_iter().map(name_of).filter(|name| !name.is_empty()).filter(is_new_repository).chain(linked).collect()
 }
 
 /// The path, at `name` or above it, that would be quarantined as soon as it was made.
@@ -86,11 +111,17 @@ fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
     guarded.find(|guarded| path.starts_with(guarded)).map(|guarded| name_of(&guarded))
 }
 
-fn write(git: &Git, change: &Change, content: &mut dyn Read) -> io::Result<()> {
+fn write(git: &Git, change: &Change, modes: &Modes, content: &mut dyn Read) -> io::Result<()> {
     let place = place_of(git, &change.name);
     let mode = change.entry.as_ref().map_or(0, |(mode, _)| *mode);
     let before = place::stat(&place).ok().filter(|stat| disk::type_of(stat) == FileType::RegularFile);
     with_access(git, &change.name, || {
+        let above = path_of(&change.name).ancestors().skip(1).map(name_of);
+        let missing: Vec<Name> = above.take_while(|folder| place::kind(&place_of(git, folder)).is_none()).collect();
+        for folder in missing.iter().rev() {
+            let place = place_of(git, folder);
+            rustix::fs::mkdir(place::direct(&place)?, modes.of(folder) | Mode::RWXU)?;
+        }
         make_folders(place.parent().unwrap_or(&place))?;
         // Not in place, since the file may have a second name that is not to change.
         if !change.is_new {
@@ -108,9 +139,9 @@ fn write(git: &Git, change: &Change, content: &mut dyn Read) -> io::Result<()> {
         content.read_to_end(&mut target)?;
         return std::os::unix::fs::symlink(path_of(&target), place::direct(&place)?);
     }
-    // Git keeps only whether a file may be run, so a private file that is still there stays private.
+    // It gets no permission that it lacked then, or lacks now.
     let kept = before.map(|stat| Mode::from_raw_mode(stat.st_mode & 0o666 | (stat.st_mode & 0o444) >> 2 | 0o100));
-    let most = Mode::from_raw_mode(if mode == PROGRAM { 0o777 } else { 0o666 });
+    let most = Mode::from_raw_mode(if mode == PROGRAM { 0o777 } else { 0o666 }) & modes.of(&change.name);
     io::copy(content, &mut place::create(&place, kept.map_or(most, |kept| kept & most))?).map(drop)
 }
 

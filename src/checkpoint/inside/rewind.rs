@@ -9,8 +9,8 @@ use rustix::fs::Mode;
 use super::git::{self, Git};
 use super::history::{self, LOOK_UP, MAIN_HEAD, OWN_FOLDERS, PACK, Project, WALK, lacking, transfer};
 use super::place::{self, FileType, discard, make_folders, put};
-use super::saved::{History, Saved};
-use super::{Name, join, name_of, path_of, text_of};
+use super::saved::{History, STASH, Saved};
+use super::{Name, join, name_of, path_of, strays, text_of};
 use crate::checkpoint::Restored;
 
 use crate::git::Repository;
@@ -26,6 +26,9 @@ pub fn repair(git: &Git, target: &Saved, umask: Mode) -> io::Result<()> {
     // If it fails, the files can still come back, and the rest is reported then.
     let _ = add_skeleton(git, repository, &target.history);
     rustix::process::umask(private);
+    if Project::open(git)?.is_some_and(|project| project.refs().is_err()) {
+        set_aside(&repository.common_dir.join("packed-refs"));
+    }
     Ok(())
 }
 
@@ -66,9 +69,6 @@ pub fn repository(git: &Git, now: &Saved, target: &Saved, restored: &mut Restore
         return Ok(());
     }
     let project = &Project::open(git)?.ok_or_else(|| io::Error::other("git cannot open it"))?;
-    if project.refs().is_err() {
-        set_aside(&project.repository.common_dir.join("packed-refs"));
-    }
     let tips = join(target.refs.values(), b'\n');
     let lost = lacking(project.call(LOOK_UP), &tips)?;
     let walk = git.store(WALK).arg("--missing=allow-any");
@@ -80,7 +80,17 @@ pub fn repository(git: &Git, now: &Saved, target: &Saved, restored: &mut Restore
     if !target.staged.is_empty() {
         give_back(project, &project.staged()?.1)?;
     }
-    restore_refs(project, target, &lost, restored)
+    let outcome = restore_refs(project, now, target, &lost, restored);
+    restored.strays = strays::find(target, &present_refs(project, now)?);
+    outcome
+}
+
+/// With those whose objects this box can't see.
+fn present_refs(project: &Project<'_>, now: &History) -> io::Result<BTreeMap<Name, String>> {
+    let mut refs = now.unsaved.clone();
+    refs.retain(|name, _| now.at_risk(name).is_some());
+    refs.extend(project.refs()?);
+    Ok(refs)
 }
 
 /// Copies those of the objects that the repository lacks and the store has.
@@ -119,11 +129,30 @@ fn restore_state(project: &Project<'_>, now: &History, target: &History) -> io::
 /// `lost` holds the refs' objects that the repository no longer had.
 fn restore_refs(
     project: &Project<'_>,
+    now: &History,
     target: &History,
     lost: &BTreeSet<Vec<u8>>,
     restored: &mut Restored,
 ) -> io::Result<()> {
-    let present = project.refs()?;
+    let present = present_refs(project, now)?;
+    // A ref moves only if both of its states are saved. To the checkpoint, one that it lacks looks like none at all.
+    let mut must_stay = |name: &[u8]| {
+        let then = target.refs.get(name).or(target.at_risk(name));
+        let stays = target.lacks(name) || now.at_risk(name).is_some();
+        if stays && then != present.get(name) {
+            restored.unmoved.push(strays::stray(name, then.map_or("", String::as_str), !present.contains_key(name)));
+        }
+        stays
+    };
+    let own: BTreeSet<&Name> =
+        [&target.branch, &target.undone].into_iter().filter(|it| it.starts_with(b"refs/")).collect();
+    let deleted = target.unsaved.keys().filter(|name| name.starts_with(b"refs/heads/") && !present.contains_key(*name));
+    let fixed: BTreeSet<&Name> = own.iter().copied().chain(deleted).collect();
+    let fixed: BTreeSet<&Name> = fixed.into_iter().filter(|name| must_stay(name)).collect();
+    // A branch keeps its commits when HEAD leaves it.
+    let is_head_alone = (target.branch.is_empty() && target.head().is_none())
+        || (now.branch.is_empty() && now.at_risk(b"HEAD").is_some());
+    let head_stays = is_head_alone && must_stay(b"HEAD") && target.head() != present.get(b"HEAD".as_slice());
     let mut moves: BTreeMap<&Name, Option<&String>> = BTreeMap::new();
     for (name, object) in
         target.refs.iter().filter(|(name, _)| name.starts_with(b"refs/") && !present.contains_key(*name))
@@ -134,7 +163,7 @@ fn restore_refs(
         }
     }
     let mut is_detached = target.branch.is_empty();
-    for branch in [&target.branch, &target.undone].into_iter().filter(|name| name.starts_with(b"refs/")) {
+    for &branch in own.difference(&fixed) {
         let object = target.refs.get(branch);
         if object == present.get(branch) && *branch != target.branch {
             continue;
@@ -160,6 +189,7 @@ fn restore_refs(
         let call = project.call("update-ref --no-deref --stdin -m").arg(REASON);
         call.input(&join(moves.iter().map(line), b'\n'))?.bytes()
     };
+    let has_lost_stashes = moves.remove(&STASH.to_vec()).is_some();
     let moves: Vec<_> = moves.into_iter().collect();
     let is_done = update(&moves).is_ok();
     for one @ (name, _) in &moves {
@@ -175,11 +205,27 @@ fn restore_refs(
             Err(cause) => restored.failures.push(format!("{}: {cause}", text_of(name))),
         }
     }
+    if has_lost_stashes {
+        match strays::stashes(&target.refs).into_iter().try_for_each(|commit| store_stash(project, commit)) {
+            Ok(()) => restored.refs.push(text_of(STASH)),
+            Err(cause) => restored.failures.push(format!("{}: {cause}", text_of(STASH))),
+        }
+    }
     match target.head().filter(|_| is_detached) {
+        _ if head_stays => Ok(()),
         Some(commit) => update(&[(&b"HEAD".to_vec(), Some(commit))]).map(drop),
         None if is_detached => Ok(()),
         None => project.call("symbolic-ref -m").arg(REASON).arg("HEAD").arg(path_of(&target.branch)).bytes().map(drop),
     }
+}
+
+/// Git lists a stash by its line in the reflog.
+fn store_stash(project: &Project<'_>, commit: &str) -> io::Result<()> {
+    let subject = project.git.store("cat-file commit").arg(commit).line()?;
+    let subject =
+        subject.split_once("\n\n").and_then(|(_, message)| message.lines().next()).filter(|it| !it.is_empty());
+    let call = project.call("update-ref --create-reflog -m").arg(subject.unwrap_or(REASON));
+    call.arg(path_of(STASH)).arg(commit).bytes().map(drop)
 }
 
 fn is_checked_out_elsewhere(project: &Project<'_>, branch: &[u8]) -> bool {

@@ -5,18 +5,28 @@ use std::io;
 use std::path::PathBuf;
 
 use super::git::Git;
+use super::modes::Modes;
 use super::{Name, join, name_of, place, split, text_of};
 
 /// The blobs beside the trees `files` and `git`.
-const PARTS: [&str; 6] = ["ignore", "left-out", "branch", "refs", "staged", "undone"];
+const PARTS: [&str; 8] = ["ignore", "left-out", "branch", "refs", "staged", "undone", "unsaved", "modes"];
+/// A checkpoint may lack the parts from here on.
+const OPTIONAL: usize = 6;
+/// Among the unsaved refs: the object of one that has none, and the name for all that could not be listed.
+pub const NO_OBJECT: &str = "-";
+pub const ALL_REFS: &[u8] = b"refs/";
+pub const STASH: &[u8] = b"refs/stash";
+/// With a number, it stands among the refs for a stash beneath the newest.
+pub const OLDER_STASH: &str = "stash/";
 
 pub struct Saved {
     /// The tree of the project's files.
     pub files: String,
     /// Every ignore rule, as one file for the root.
     pub ignore: Vec<u8>,
-    /// What was hidden or could not be read. An undo leaves it alone.
+    /// What was hidden, could not be read or was a linked worktree. An undo leaves it alone.
     pub left_out: Paths,
+    pub modes: Modes,
     pub history: History,
 }
 
@@ -27,6 +37,8 @@ pub struct History {
     pub branch: Name,
     /// Each with its object, and `HEAD` too if it had a commit.
     pub refs: BTreeMap<Name, String>,
+    /// The refs that were there, but whose history could not be copied.
+    pub unsaved: BTreeMap<Name, String>,
     /// A digest of the index's entries, which does not change when git only refreshes them.
     pub staged: String,
     /// The files of the git directory, such as the index, each with its blob.
@@ -63,7 +75,17 @@ impl FromIterator<Name> for Paths {
 
 impl History {
     pub fn is_repository(&self) -> bool {
-        !self.branch.is_empty() || !self.refs.is_empty()
+        !self.branch.is_empty() || !self.refs.is_empty() || self.unsaved.contains_key(b"HEAD".as_slice())
+    }
+
+    /// The object of a ref that moving it would lose.
+    pub fn at_risk(&self, name: &[u8]) -> Option<&String> {
+        self.unsaved.get(name).filter(|object| *object != NO_OBJECT)
+    }
+
+    /// Whether the ref was there, or may have been, and is not saved.
+    pub fn lacks(&self, name: &[u8]) -> bool {
+        !self.refs.contains_key(name) && (self.unsaved.contains_key(name) || self.unsaved.contains_key(ALL_REFS))
     }
 
     pub fn head(&self) -> Option<&String> {
@@ -80,11 +102,17 @@ impl History {
 impl Saved {
     pub fn load(git: &Git, id: u32) -> io::Result<Self> {
         let (mut files, mut parts) = (None, [const { Vec::new() }; PARTS.len()]);
+        // Without that list, any ref may be missing.
+        parts[OPTIONAL] = [NO_OBJECT.as_bytes(), b" ", ALL_REFS].concat();
         let names = PARTS.iter().chain(&["files"]).map(|part| format!("{}:{part}", ref_of(id)));
         git.read_each(names, |place, found| {
             match (parts.get_mut(place), found) {
-                (Some(part), Some((_, content))) => drop(content.read_to_end(part)?),
+                (Some(part), Some((_, content))) => {
+                    part.clear();
+                    content.read_to_end(part)?;
+                }
                 (None, Some((tree, _))) => files = Some(tree.to_owned()),
+                (Some(_), None) if place >= OPTIONAL => {}
                 (Some(_), None) => return Err(io::Error::other(format!("checkpoint {id} is damaged"))),
                 // Git keeps no empty tree.
                 (None, None) => {}
@@ -97,18 +125,39 @@ impl Saved {
             let (about, name) = str::from_utf8(line).ok()?.split_once("\tgit/")?;
             Some((name.to_owned(), about.rsplit(' ').next()?.to_owned()))
         });
-        let [ignore, left_out, branch, refs, staged, undone] = parts;
-        let history =
-            History { branch, refs: parse_refs(&refs), staged: text_of(&staged), state: state.collect(), undone };
-        Ok(Self { files, ignore, left_out: split(&left_out, 0).map(<[u8]>::to_vec).collect(), history })
+        let [ignore, left_out, branch, refs, staged, undone, unsaved, modes] = parts;
+        let history = History {
+            branch,
+            refs: parse_refs(&refs),
+            unsaved: parse_refs(&unsaved),
+            staged: text_of(&staged),
+            state: state.collect(),
+            undone,
+        };
+        Ok(Self {
+            files,
+            ignore,
+            left_out: split(&left_out, 0).map(<[u8]>::to_vec).collect(),
+            modes: Modes::parse(&modes),
+            history,
+        })
     }
 
     pub fn store(&self, git: &Git, id: u32) -> io::Result<()> {
         let history = &self.history;
-        let refs = join(history.refs.iter().map(|(name, object)| [object.as_bytes(), b" ", name].concat()), b'\n');
-        let left_out = join(&self.left_out.0, 0);
-        let parts: [&[u8]; PARTS.len()] =
-            [&self.ignore, &left_out, &history.branch, &refs, history.staged.as_bytes(), &history.undone];
+        let [refs, unsaved] = [&history.refs, &history.unsaved]
+            .map(|refs| join(refs.iter().map(|(name, object)| [object.as_bytes(), b" ", name].concat()), b'\n'));
+        let (left_out, modes) = (join(&self.left_out.0, 0), self.modes.bytes());
+        let parts: [&[u8]; PARTS.len()] = [
+            &self.ignore,
+            &left_out,
+            &history.branch,
+            &refs,
+            history.staged.as_bytes(),
+            &history.undone,
+            &unsaved,
+            &modes,
+        ];
         let name = ref_of(id);
         let mut script =
             format!("commit {name}\ncommitter ralph-box <> now\ndata 0\nM 040000 {} files\n", self.files).into_bytes();
