@@ -123,6 +123,8 @@ pub fn run<T: DeserializeOwned, R>(
     let outcome = match (summary.map(|it| (it.ending, it.excess)), received) {
         (Ok((Ending::Exited(0), _)), Some(received)) => Ok(received),
         _ if is_interrupted() => Err(Error::Interrupted),
+        // As after `ralph-box stop`.
+        (Ok((Ending::Signalled(signal), None)), _) if signal == Signal::TERM.as_raw() => Err(Error::Interrupted),
         (Err(error), _) => return Err(error.into()),
         (Ok((_, Some(excess))), _) => {
             // The launcher's line names a flag that does not bind this box.

@@ -195,7 +195,8 @@ impl<'a> Project<'a> {
         if let Err(cause) = copy(&wanted.iter().collect::<Vec<_>>()) {
             let broken: BTreeSet<&String> = wanted.iter().filter(|tip| copy(&[tip]).is_err()).collect();
             let names: Vec<_> = history.refs.extract_if(.., |_, tip| broken.contains(tip)).collect();
-            names.iter().rev().take(1).for_each(|(name, _)| warn(&text_of(name), &cause));
+            let named = names.iter().min_by_key(|(name, _)| (*name != history.branch, !name.starts_with(b"refs/")));
+            named.iter().for_each(|(name, _)| warn(&text_of(name), &cause));
             history.unsaved.extend(names);
         }
         Ok(())

@@ -154,10 +154,9 @@ pub fn undo_neither_moves_nor_deletes_a_branch_that_was_not_saved() {
 
 pub fn undo_does_not_leave_a_commit_that_it_could_not_save() {
     commit_project();
-    let damage =
-        "echo new >README; git commit -qam new; rm -f .git/objects/$(git rev-parse HEAD^{tree} | sed 's,..,&/,')";
+    let damage = "git commit -qam new; rm -f .git/objects/$(git rev-parse HEAD^{tree} | sed 's,..,&/,')";
     for (start, name) in [(":", "refs/heads/main"), ("git switch -q --detach", "HEAD")] {
-        run_saved(&format!("{start}; {damage}"));
+        run_saved(&format!("{start}; echo {name} >README; {damage}"));
         let refused = on_backend("undo").run().exits(1).notes(&[&format!("cannot restore {name}")]);
         host("git log -1 --format=%s; cat README").prints("new\nfirst");
         host(&commands_in(&refused.stderr, "all the same: "));
@@ -173,7 +172,8 @@ pub fn refs_and_stashes_that_stay_changed_are_named_with_a_way_back() {
     );
     let refs = "git for-each-ref; git stash list --format=%H; git fsck --no-dangling";
     let before = host(refs).stdout;
-    let change = "git tag -d 'v;1'; git branch -f side main; git stash pop -q; git stash drop -q";
+    let change =
+        "git checkout -q README; git tag -d 'v;1'; git branch -f side main; git stash pop -q; git stash drop -q";
     let prune = "; git reflog expire --expire=now --all; git gc -q --prune=now";
     for (words, more) in [("undo", ""), ("diff", ""), ("diff", prune)] {
         run_saved(&format!("{change}{more}"));

@@ -144,7 +144,19 @@ pub fn a_signal_or_stop_ends_a_checkpoint_that_hangs() {
     }
     host("touch hang");
     let script = format!(
-        r#""$@" & until grep -qs '^/bin/sleep.777' /proc/*/cmdline; do sleep 0.1; done; {BINARY} stop; wait $!"#
+        r#""$@" & until grep -aqs '^/bin/sleep.777' /proc/*/cmdline; do sleep 0.1; done; {BINARY} stop; wait $!"#
     );
     on_backend("undo").env("PATH", &path).under_shell(&script).run().exits(125).shows("Stopped");
+}
+
+pub fn a_checkpoint_has_the_runs_memory_but_at_least_1g() {
+    commit_project();
+    let path = format!("{HOME}/tools:{}", std::env::var("PATH").unwrap());
+    let with_git_that_takes = |size: &str| {
+        let take = format!("/bin/dd if=/dev/zero bs={size} count=1 | /bin/sleep 3");
+        write_program("~/tools/git", &format!("case $* in *write-tree) {take};; esac\nexec /usr/bin/git \"$@\""));
+        ralph("--checkpoint --memory 64m").env("PATH", &path)
+    };
+    with_git_that_takes("200M").sh("true").ok();
+    with_git_that_takes("1200M").exec(&["echo", "ran"]).exits(125).notes(&["checkpoint", "ran out of memory"]);
 }
