@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Budget;
 use crate::checkpoint::Checkpoint;
+use crate::config::looping::{Dollars, Loop};
 use crate::policy::Span;
 
 /// Stored after each turn, where no box can reach it.
@@ -13,6 +14,11 @@ use crate::policy::Span;
 #[serde(default)]
 pub struct Counters {
     pub run: String,
+    /// The loop's flags, and the folder that they were given in.
+    pub options: Loop,
+    pub folder: Option<String>,
+    /// How many the plan had at the start.
+    pub boxes: usize,
     pub iterations: u32,
     pub seconds: f64,
     pub tokens: u64,
@@ -75,7 +81,7 @@ impl Budget {
         }
         // Ten times 0.1 is a little less than 1.
         if let Some(most) = self.cost.filter(|&most| used.cost.unwrap_or(0.0) + 1e-9 >= most) {
-            return spent(Reason::MaxCost, "--max-cost", format!("${most:.2}"));
+            return spent(Reason::MaxCost, "--max-cost", Dollars(most).to_string());
         }
         if elapsed >= self.time {
             return spent(Reason::MaxTime, "--max-time", Span(self.time).to_string());
@@ -104,7 +110,7 @@ pub fn figures(time: Duration, tokens: u64, cost: Option<f64>, commits: u64, ref
     let all = [
         Some(Span(Duration::from_secs(time.as_secs())).to_string()),
         Some(counted(tokens, "token")),
-        cost.map(|cost| format!("${cost:.2}")),
+        cost.map(|cost| Dollars(cost).to_string()),
         Some(counted(commits, "commit")),
         Some(counted(refusals, "refusal")),
     ];

@@ -42,13 +42,14 @@ struct Review {
     ci: Vec<String>,
     instructions: Vec<String>,
     deleted: Vec<String>,
+    deleted_secrets: Vec<String>,
     rewritten_branches: Vec<String>,
     deleted_branches: Vec<String>,
     tokens: Vec<String>,
 }
 
 impl Review {
-    fn new(changes: Changes, tokens: Vec<String>) -> Self {
+    fn new(changes: Changes, tokens: Vec<String>, deleted_secrets: Vec<String>) -> Self {
         let patterns: BTreeMap<String, Vec<String>> = toml::from_str(PATTERNS).unwrap_or_default();
         let of_kind = |kind: &str| -> Vec<String> {
             let glob = |pattern| GlobBuilder::new(&format!("**/{pattern}")).literal_separator(true).build();
@@ -61,6 +62,7 @@ impl Review {
             ci: of_kind("ci"),
             instructions: of_kind("instructions"),
             deleted: changes.deleted,
+            deleted_secrets,
             rewritten_branches: changes.rewritten_branches,
             deleted_branches: changes.deleted_branches,
             tokens,
@@ -73,6 +75,7 @@ impl Review {
             ("CI", &self.ci),
             ("agent instructions", &self.instructions),
             ("deleted files", &self.deleted),
+            ("deleted secrets, which `undo` can't bring back", &self.deleted_secrets),
             ("rewritten branches", &self.rewritten_branches),
             ("deleted branches", &self.deleted_branches),
             ("token-shaped text in", &self.tokens),
@@ -94,7 +97,13 @@ impl Review {
 
 impl Report {
     /// `found` is what has changed since the start, and the files that gained token-shaped text.
-    pub fn new(stop: Stop, used: &Counters, folder: String, found: Option<(Changes, Vec<String>)>) -> Self {
+    pub fn new(
+        stop: Stop,
+        used: &Counters,
+        folder: String,
+        found: Option<(Changes, Vec<String>)>,
+        lost: Vec<String>,
+    ) -> Self {
         Self {
             version: 1,
             run: used.run.clone(),
@@ -109,7 +118,7 @@ impl Report {
             commits: found.as_ref().map_or(0, |(changes, _)| changes.commits),
             refusals: used.refusals,
             checkpoint: used.first.as_ref().map(|first| first.id.clone()),
-            review: found.map(|(changes, tokens)| Review::new(changes, tokens)),
+            review: found.map(|(changes, tokens)| Review::new(changes, tokens, lost)),
         }
     }
 

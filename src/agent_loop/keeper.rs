@@ -16,10 +16,13 @@ use crate::backend::{Ending, Excess};
 use crate::checkpoint::{self, Changes, Moment};
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
-use crate::policy::{Meter, Snag, Span, tokens};
+use crate::policy::{Limits, Meter, Origin, Snag, Span, tokens};
 use crate::report;
 use crate::resolve::{Machine, Request, keeper};
 use crate::state::LoopClaim;
+
+/// How far past `--max-time` a checkpoint may go.
+const CHECKPOINT_GRACE: Duration = Duration::from_secs(120);
 
 pub struct Keeper<'a> {
     pub machine: &'a Machine,
@@ -31,6 +34,8 @@ pub struct Keeper<'a> {
     pub settings: Settings,
     /// As it was last read.
     pub prompt: Vec<u8>,
+    /// The project's, which no checkpoint holds.
+    pub secrets: Vec<std::path::PathBuf>,
     pub steps: Steps<'a>,
     pub claim: LoopClaim,
     pub used: Counters,
@@ -55,7 +60,7 @@ impl Keeper<'_> {
 
     fn work(&mut self) -> Result<Infallible, Stop> {
         self.set_up()?;
-        if self.is_ticked() && self.check()? {
+        if self.used.failures == 0 && self.is_ticked() && self.check()?.is_none() {
             return Err(Reason::Done.because("every box of the plan was ticked already"));
         }
         let mut limits_met = 0;
@@ -78,7 +83,7 @@ impl Keeper<'_> {
             self.say("setup", format!("set-up: {text}"), json!({}));
             let mut step = self.step(shell(&text), None);
             (step.layer.network.allow, step.request.with_services) = (hosts, false);
-            let finished = self.steps.run(&mut self.plain, step)?;
+            let finished = self.run_plain(step)?;
             self.go_on(Duration::ZERO)?;
             if let Some(problem) = problem(&finished) {
                 return Err(Reason::Setup.because(format!("the set-up {problem}; correct [setup]")));
@@ -91,7 +96,7 @@ impl Keeper<'_> {
 
     /// Gives the agent one turn. A turn that met a rate limit is no iteration, and returns what is known of the reset.
     fn iterate(&mut self) -> Result<Option<Option<Duration>>, Stop> {
-        let (started, refusals) = (Instant::now(), self.steps.refusals);
+        let (started, refusals, tokens_before) = (Instant::now(), self.steps.refusals, self.used.tokens);
         let (finished, prompt) = self.take_turn()?;
         let (turn, usage, problem) = (&finished.turn, finished.summary.traffic.usage, problem(&finished));
         let tokens = if usage.tokens > 0 { usage.tokens } else { turn.tokens };
@@ -99,7 +104,7 @@ impl Keeper<'_> {
         self.used.cost = self.used.cost.into_iter().chain(turn.cost).reduce(|sum, cost| sum + cost);
 
         let has_marker = problem.is_none() && done::ends_in(&turn.answer, &self.settings.until, &prompt);
-        let claims_done = has_marker || self.is_ticked();
+        let claims_done = has_marker || (problem.is_none() && self.is_ticked());
         // An agent with no events may well exit with 0 after a refusal.
         let is_explained = finished.summary.excess.is_some() || claims_done || (turn.has_events && problem.is_none());
         let snag = Snag::best(turn.snag, usage.snag).filter(|_| !is_explained && self.steps.interruption.is_none());
@@ -119,8 +124,14 @@ impl Keeper<'_> {
 
         self.used.iterations += 1;
         self.used.feedback.clear();
-        let is_done = claims_done && self.steps.interruption.is_none() && self.check()?;
-        let changes = self.save_project();
+        let objection = (claims_done && self.steps.interruption.is_none()).then(|| self.check()).transpose()?;
+        let (is_done, changes) = (objection == Some(None), self.save_project());
+        let has_services = self.config.value(|layer| layer.services.first_key_value()).is_some();
+        let problem = match (problem, finished.summary.ending) {
+            (Some(_), Ending::Exited(125)) if has_services => Some("or one of the services did not start".into()),
+            (None, _) if changes.is_none() => Some("left a project that could not be saved".into()),
+            (problem, _) => problem,
+        };
         let is_stall = changes.as_ref().is_some_and(|changes| changes.is_none);
         self.used.failures = if problem.is_some() { self.used.failures + 1 } else { 0 };
         self.used.stalls = if is_stall { self.used.stalls + u32::from(problem.is_none()) } else { 0 };
@@ -130,13 +141,15 @@ impl Keeper<'_> {
             _ if self.steps.interruption.is_some() => "interrupted".into(),
             _ if self.settings.budget.tokens.is_some_and(|most| self.used.tokens >= most) => "out of tokens".into(),
             Some(problem) => format!("the agent {problem}"),
-            None if claims_done => "the check failed".into(),
+            None if claims_done => format!("the check failed: it {}", objection.flatten().unwrap_or_default()),
             None if is_stall => "nothing changed".into(),
             None => "not done yet".into(),
         };
-        let (time, refusals) = (started.elapsed(), self.steps.refusals - refusals);
+        let (time, refusals, tokens) =
+            (started.elapsed(), self.steps.refusals - refusals, self.used.tokens - tokens_before);
         let (number, commits) = (self.used.iterations, changes.map_or(0, |changes| changes.commits));
-        let plan = self.plan().map(|(ticked, all)| format!(" ({ticked} of {all} ticked)")).unwrap_or_default();
+        let plan =
+            self.settings.boxes().map(|(ticked, all)| format!(" ({ticked} of {all} ticked)")).unwrap_or_default();
         let line =
             format!("iteration {number}: {}: {outcome}{plan}", figures(time, tokens, turn.cost, commits, refusals));
         let fields = json!({
@@ -147,7 +160,14 @@ impl Keeper<'_> {
         if is_done {
             let claim = if has_marker { "the agent says so" } else { "every box of the plan is ticked" };
             let check = if self.settings.check.is_some() { ", and the check passes" } else { "" };
-            return Err(Reason::Done.because(format!("{claim}{check}")));
+            let doubt = match self.settings.boxes() {
+                Some((ticked, all)) if ticked < all => format!("; but only {ticked} of {all} boxes are ticked"),
+                Some((_, all)) if all < self.used.boxes => {
+                    format!("; but the plan had {} boxes, and now has {all}", self.used.boxes)
+                }
+                _ => String::new(),
+            };
+            return Err(Reason::Done.because(format!("{claim}{check}{doubt}")));
         }
         self.judge(&finished, problem).map(|()| None)
     }
@@ -159,10 +179,10 @@ impl Keeper<'_> {
             Err(error) => report::print(format_args!("using the last prompt again: {error}")),
         }
         let (budget, prompt) = (&self.settings.budget, [&self.prompt, self.used.feedback.as_bytes()].concat());
-        let meter = Meter { most: budget.tokens.map(|most| most.saturating_sub(self.used.tokens)) };
         let (command, input) = self.agent.turn(&prompt, budget.cost.map(|most| most - self.used.cost.unwrap_or(0.0)));
         let mut step = Step { input, format: self.agent.output, ..self.step(command, self.settings.iteration_timeout) };
-        (step.layer.network.meter, step.request.yolo) = (Some(meter), self.request.yolo);
+        step.layer.network.meter.get_or_insert(Meter { most: None });
+        step.request.yolo = self.request.yolo;
         Ok((self.steps.run(&mut self.config, step)?, prompt))
     }
 
@@ -197,35 +217,43 @@ impl Keeper<'_> {
         }
     }
 
-    fn check(&mut self) -> Result<bool, Stop> {
-        let Some(text) = self.settings.check.clone() else { return Ok(true) };
+    /// Returns what went wrong in it.
+    fn check(&mut self) -> Result<Option<String>, Stop> {
+        let Some(text) = self.settings.check.clone() else { return Ok(None) };
         self.say("check", format!("check: {text}"), json!({}));
         let step = self.step(shell(&text), self.settings.iteration_timeout);
-        let finished = self.steps.run(&mut self.plain, step)?;
-        let Some(problem) = problem(&finished) else { return Ok(self.steps.interruption.is_none()) };
+        let finished = self.run_plain(step)?;
+        let Some(problem) = problem(&finished) else {
+            return Ok(self.steps.interruption.map(|_| "was interrupted".into()));
+        };
         self.used.feedback = format!(
             "\n\nThe work is not done yet: the check `{text}` {problem}. The end of its output:\n\n{}",
             finished.output.text()
         );
-        Ok(false)
+        Ok(Some(problem))
+    }
+
+    /// The agent's code may run in it, so its tokens count too.
+    fn run_plain(&mut self, step: Step) -> Result<Finished, Error> {
+        let finished = self.steps.run(&mut self.plain, step)?;
+        self.used.tokens = self.used.tokens.saturating_add(finished.summary.traffic.usage.tokens);
+        Ok(finished)
     }
 
     /// The box's own launcher keeps the time, so a reader who stalls the loop's output can't lengthen it.
     fn step(&mut self, command: Vec<std::ffi::OsString>, timeout: Option<Duration>) -> Step {
         self.is_saved = false;
         let mut layer = Layer { only_tightens: true, ..Layer::default() };
+        let left = self.settings.budget.tokens.map(|most| most.saturating_sub(self.used.tokens));
+        layer.network.meter = left.map(|left| Meter { most: Some(left) });
         layer.project.guarded.push(self.settings.prompt.path.clone());
         layer.limits.timeout = Some(Span(timeout.unwrap_or(Duration::MAX).min(self.time_left())));
         let request = Request { command, yolo: false, ..self.request.clone() };
         Step { request, layer, input: Vec::new(), format: Output::Text }
     }
 
-    fn plan(&self) -> Option<(usize, usize)> {
-        self.settings.plan.as_ref()?.read().ok().map(|plan| done::boxes(&plan))
-    }
-
     fn is_ticked(&self) -> bool {
-        self.plan().is_some_and(|(ticked, all)| all > 0 && ticked == all)
+        self.settings.boxes().is_some_and(|(ticked, all)| all > 0 && ticked == all)
     }
 
     fn wait_for(&mut self, time: Duration) -> Result<(), Stop> {
@@ -264,12 +292,15 @@ impl Keeper<'_> {
 
     /// Returns what has changed since the checkpoint before. A failure costs only this one: the start is safe.
     fn save_project(&mut self) -> Option<Changes> {
+        let limits = Limits { timeout: Some(Span(self.time_left() + CHECKPOINT_GRACE)), ..Limits::default() };
+        self.plain.layers.push((Origin::BuiltIn("checkpoint"), Layer { limits, ..Layer::default() }));
         let moment = Moment::AfterIteration(self.used.iterations);
         let changes = checkpoint::take(&self.plain, self.machine, &self.used.run, moment).and_then(|taken| {
             self.is_saved = true;
             let before = self.used.latest.replace(taken.clone());
             before.map(|before| checkpoint::compare(&self.plain, self.machine, &before, &taken)).transpose()
         });
+        self.plain.layers.pop();
         changes.inspect_err(|error| self.say("warning", error.to_string(), json!({}))).ok().flatten()
     }
 
@@ -291,7 +322,8 @@ impl Keeper<'_> {
             Ok((changes, checkpoint::files_with_tokens(&self.plain, self.machine, first, last)?))
         });
         let found = found.and_then(|found| found.map_err(report::print).ok());
-        let closing = Report::new(stop, &self.used, self.machine.folder.display().to_string(), found);
+        let lost = self.secrets.iter().filter(|path| !path.exists()).map(|path| self.machine.typed(path)).collect();
+        let closing = Report::new(stop, &self.used, self.machine.folder.display().to_string(), found, lost);
         for line in closing.lines() {
             let _ = writeln!(std::io::stdout(), "{}", report::printable(&line));
             self.steps.record.log.record("report", json!({"text": line}));

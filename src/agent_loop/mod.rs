@@ -24,6 +24,7 @@ use self::keeper::Keeper;
 use self::settings::Settings;
 use self::steps::Steps;
 use crate::checkpoint::{self, Moment};
+use crate::config::looping::Loop;
 use crate::config::{Config, Layer};
 use crate::guard::Watcher;
 use crate::policy::Origin;
@@ -49,6 +50,8 @@ pub enum Error {
     Running,
     #[error("this project has no unfinished loop; leave out --resume")]
     NothingToResume,
+    #[error("the unfinished loop ran in {0}; resume it there")]
+    Elsewhere(String),
     #[error("cannot run the loop's boxes: {0}; check the limits on processes and open files")]
     Io(#[from] std::io::Error),
     #[error(transparent)]
@@ -71,8 +74,9 @@ impl Error {
 pub struct Order {
     pub command: Vec<OsString>,
     pub config: Config,
-    /// The same without the agent's profile, for the set-up, the check and checkpoints.
+    /// The same for a shell: for the set-up, the check and checkpoints.
     pub plain: Config,
+    pub options: Loop,
     pub resume: bool,
     pub level: Level,
     pub keep_running: bool,
@@ -80,7 +84,21 @@ pub struct Order {
 
 /// Returns the exit status.
 pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
-    let Order { command, mut config, mut plain, resume, level, keep_running } = order;
+    let Order { command, mut config, mut plain, options, resume, level, keep_running } = order;
+    let project = machine.project();
+    let claim = project.claim_loop()?.ok_or(Error::Running)?;
+    let mut used: Counters = if resume { claim.load()? } else { Counters::default() };
+    if resume && (used.first.is_none() || used.is_done) {
+        return Err(Error::NothingToResume);
+    }
+    if let Some(folder) = used.folder.as_ref().filter(|folder| **folder != machine.folder.to_string_lossy()) {
+        return Err(Error::Elsewhere(folder.clone()));
+    }
+    used.folder = Some(machine.folder.to_string_lossy().into_owned());
+    used.options = options.over(std::mem::take(&mut used.options));
+    config.layers.push((Origin::FLAG, Layer { looping: used.options.clone(), ..Layer::default() }));
+    // Also one that `--profile` names. A file of the user's keeps its other keys.
+    plain.layers.retain_mut(|(origin, layer)| layer.agent.take().is_none() || origin.is_user());
     for config in [&mut config, &mut plain] {
         config
             .layers
@@ -103,12 +121,6 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
         return Err(Error::NoTokens);
     }
 
-    let project = machine.project();
-    let claim = project.claim_loop()?.ok_or(Error::Running)?;
-    let mut used: Counters = if resume { claim.load()? } else { Counters::default() };
-    if resume && (used.first.is_none() || used.is_done) {
-        return Err(Error::NothingToResume);
-    }
     let earlier = LogPlace::all_in(&project.logs()).into_iter().find(|place| place.run == used.run);
     let log = earlier.unwrap_or_else(|| LogPlace::new(project.logs()));
     let record = Record::open(&policy, &state, &project, Role::Named(&log))?;
@@ -116,6 +128,7 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     if !resume {
         used.first = Some(checkpoint::take(&plain, machine, &log.run, Moment::Start)?);
         used.latest.clone_from(&used.first);
+        used.boxes = settings.boxes().map_or(0, |(_, all)| all);
     }
     used.run = log.run;
     claim.save(&used)?;
@@ -125,6 +138,8 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     record.log.record("loop", json!({"text": text, "command": command, "resumed": resume}));
     report::print(text);
     asks.iter().for_each(|ceiling| report::print(format_args!("the agent keeps its questions, as {ceiling} demands")));
+    let hidden = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
+    let secrets = hidden.map(|(path, _)| path.to_owned()).collect();
     let mut steps = Steps::new(machine, record, policy.network, level, keep_running)?;
     steps.refusals = used.refusals;
     let clock = (Instant::now(), Duration::try_from_secs_f64(used.seconds).unwrap_or_default());
@@ -136,6 +151,7 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
         request,
         settings,
         prompt,
+        secrets,
         steps,
         claim,
         used,

@@ -65,7 +65,7 @@ impl Turn {
 
     fn aider(&mut self, line: &str) -> Option<String> {
         let session = line.strip_suffix(" session.").and_then(|line| line.rsplit_once('$')?.1.parse::<f64>().ok());
-        self.cost = session.filter(|cost| cost.is_finite() && *cost >= 0.0).or(self.cost);
+        self.cost_so_far(&session.into());
         Some(line.into())
     }
 
@@ -100,8 +100,7 @@ impl Turn {
                 Some(format!("(asking the model again: {})", text(&event["error"])))
             }
             ("result", subtype) => {
-                // Each result's cost includes the earlier ones'.
-                self.cost = amount(&event["total_cost_usd"]).or(self.cost);
+                self.cost_so_far(&event["total_cost_usd"]);
                 let counts =
                     ["input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
                 counts.iter().for_each(|name| self.count(&event["usage"][name]));
@@ -190,6 +189,11 @@ impl Turn {
         Some(answer.into())
     }
 
+    /// For a report that includes the earlier ones.
+    fn cost_so_far(&mut self, dollars: &Value) {
+        self.cost = self.cost.into_iter().chain(amount(dollars)).reduce(f64::max);
+    }
+
     fn count(&mut self, tokens: &Value) {
         self.tokens = self.tokens.saturating_add(tokens.as_u64().unwrap_or(0));
     }
@@ -266,6 +270,8 @@ mod tests {
     fn no_report_lowers_a_cost() {
         let steps = [1.5, -9.0, 0.5].map(|cost| format!(r#"{{"type":"step_finish","part":{{"cost":{cost}}}}}"#));
         assert_eq!(read(Output::Opencode, &steps.join("\n")).0.cost, Some(2.0));
+        let results = [2, 1].map(|cost| format!(r#"{{"type":"result","total_cost_usd":{cost}}}"#));
+        assert_eq!(read(Output::Claude, &results.join("\n")).0.cost, Some(2.0));
         let (turn, _) = read(Output::Aider, "DONE\nTokens: 2k sent, 25 received. Cost: $0.01 message, $0.03 session.");
         assert_eq!((turn.cost, turn.answer.text()), (Some(0.03), "DONE\n"));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Error;
 use super::budget::counted;
 use crate::config::Config;
-use crate::config::looping::Loop;
+use crate::config::looping::{Dollars, Loop};
 use crate::disk;
 use crate::policy::{Limits, Policy, Size, Span};
 use crate::resolve::{Machine, keeper};
@@ -55,6 +55,11 @@ impl Text {
 }
 
 impl Settings {
+    /// How many of the plan's boxes are ticked now, and how many it has.
+    pub fn boxes(&self) -> Option<(usize, usize)> {
+        self.plan.as_ref()?.read().ok().map(|plan| super::done::boxes(&plan))
+    }
+
     pub fn new(config: &Config, machine: &Machine, policy: &Policy) -> Result<Self, Error> {
         let text = |flag: &'static str, (path, base): (PathBuf, Option<&Path>)| -> Result<Text, Error> {
             let path = machine.written(base, &path);
@@ -100,7 +105,7 @@ impl fmt::Display for Settings {
         self.plan.iter().try_for_each(|plan| write!(out, " or {} is ticked", plan.name))?;
         self.check.iter().try_for_each(|check| write!(out, ", and `{check}` passes"))?;
         write!(out, "; stops at {}, {}", counted(iterations, "iteration"), Span(time))?;
-        cost.iter().try_for_each(|cost| write!(out, ", ${cost:.2}"))?;
+        cost.iter().try_for_each(|&cost| write!(out, ", {}", Dollars(cost)))?;
         tokens.iter().try_for_each(|tokens| write!(out, ", {tokens} tokens"))?;
         write!(out, ", {failures} failures or {stalls} stalls in a row")?;
         self.iteration_timeout.iter().try_for_each(|&time| write!(out, "; {} an iteration", Span(time)))

@@ -5,9 +5,7 @@ use std::ffi::OsString;
 use super::Error;
 use super::flags::{PolicyFlags, RunFlags};
 use crate::agent_loop::{self, Order};
-use crate::config::Layer;
 use crate::config::looping::Loop;
-use crate::policy::Origin;
 use crate::resolve::Machine;
 
 /// Gives an agent the same prompt again and again, each time in a fresh box, until it is done or a budget is spent.
@@ -27,7 +25,7 @@ pub struct Arguments {
     yolo: bool,
     #[command(flatten)]
     options: Loop,
-    /// Go on with the counters of this project's last loop
+    /// Go on with the counters and the loop's flags of this project's last loop
     #[arg(long)]
     resume: bool,
     #[arg(trailing_var_arg = true, hide = true)]
@@ -41,8 +39,7 @@ pub fn run(arguments: Arguments) -> Result<u8, Error> {
     }
     crate::report::LEVEL.get_or_init(|| run.level());
     let machine = Machine::read()?;
-    let (mut config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
-    config.layers.push((Origin::FLAG, Layer { looping: options, ..Layer::default() }));
-    let order = Order { command, config, plain, resume, level: run.level(), keep_running: run.keep_running };
+    let (config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
+    let order = Order { command, config, plain, options, resume, level: run.level(), keep_running: run.keep_running };
     Ok(agent_loop::run(order, &machine)?)
 }

@@ -4,11 +4,11 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::policy::{Span, count};
 
-#[derive(Clone, Default, Deserialize, clap::Args)]
+#[derive(Clone, Default, Deserialize, Serialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 #[command(next_help_heading = "Loop")]
 pub struct Loop {
@@ -29,9 +29,11 @@ pub struct Loop {
     pub max_iterations: Option<NonZeroU32>,
     /// Stop after this time [default: 4h]
     #[arg(long, value_name = "TIME")]
+    #[serde(serialize_with = "as_written")]
     pub max_time: Option<Span>,
     /// End an iteration, or a check, after this time
     #[arg(long, value_name = "TIME")]
+    #[serde(serialize_with = "as_written")]
     pub iteration_timeout: Option<Span>,
     /// Stop after this many failures in a row [default: 5]
     #[arg(long, value_name = "N", value_parser = count)]
@@ -50,11 +52,35 @@ pub struct Loop {
     pub notify: Option<Script>,
 }
 
+impl Loop {
+    /// These, and `lower`'s where these have none.
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            prompt: self.prompt.or(lower.prompt),
+            until: self.until.or(lower.until),
+            plan: self.plan.or(lower.plan),
+            check: self.check.or(lower.check),
+            max_iterations: self.max_iterations.or(lower.max_iterations),
+            max_time: self.max_time.or(lower.max_time),
+            iteration_timeout: self.iteration_timeout.or(lower.iteration_timeout),
+            max_failures: self.max_failures.or(lower.max_failures),
+            max_stalls: self.max_stalls.or(lower.max_stalls),
+            max_cost: self.max_cost.or(lower.max_cost),
+            max_tokens: self.max_tokens.or(lower.max_tokens),
+            notify: self.notify.or(lower.notify),
+        }
+    }
+}
+
+fn as_written<S: serde::Serializer>(span: &Option<Span>, out: S) -> Result<S::Ok, S::Error> {
+    span.map(|span| span.to_string()).serialize(out)
+}
+
 fn tokens(text: &str) -> Result<NonZeroU64, &'static str> {
     text.replace('_', "").parse().map_err(|_| "write a whole number above 0, like 5_000_000")
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Marker(pub String);
 
@@ -76,7 +102,7 @@ impl TryFrom<String> for Marker {
 }
 
 /// Shell text. An empty one would always pass.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Script(pub String);
 
@@ -97,7 +123,7 @@ impl TryFrom<String> for Script {
     }
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(try_from = "f64")]
 pub struct Dollars(pub f64);
 
@@ -114,5 +140,11 @@ impl TryFrom<f64> for Dollars {
 
     fn try_from(amount: f64) -> Result<Self, Self::Error> {
         (amount.is_finite() && amount > 0.0).then_some(Self(amount)).ok_or("write dollars above 0, like 20 or 2.50")
+    }
+}
+
+impl std::fmt::Display for Dollars {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "${:.*}", if self.0 > 0.0 && self.0 < 0.01 { 4 } else { 2 }, self.0)
     }
 }

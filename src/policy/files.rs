@@ -1,6 +1,6 @@
 //! The four tiers. Every path here is absolute and leads through no link.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
@@ -102,6 +102,8 @@ pub struct StandIn {
 #[derive(Default)]
 pub struct Files {
     rules: BTreeMap<PathBuf, Rule>,
+    /// The same. A launch looks up thousands of paths, and comparing them in order would be a tenth of its work.
+    by_path: HashMap<PathBuf, Rule>,
     /// The links on the way to granted paths, with what each holds.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub stand_ins: BTreeMap<PathBuf, StandIn>,
@@ -111,17 +113,19 @@ impl Files {
     /// Adds a rule. On one path the stricter holds, except that the auth tier opens a secret.
     pub fn add(&mut self, path: PathBuf, tier: Tier, origin: Origin) {
         let rule = Rule { tier, origin };
-        let held = self.rules.entry(path).or_insert(rule);
+        let held = self.by_path.entry(path.clone()).or_insert(rule);
         let opens = tier == Tier::Auth && held.is_secret();
         let stays_open = held.tier == Tier::Auth && rule.is_secret();
         let insists = tier == held.tier && origin.is_user();
         if opens || insists || (tier > held.tier && !stays_open) {
             *held = rule;
         }
+        self.rules.insert(path, *held);
     }
 
     pub fn remove(&mut self, path: &Path) {
         self.rules.remove(path);
+        self.by_path.remove(path);
     }
 
     /// The deepest rule on `path` or above it. With none, the path is denied.
@@ -130,7 +134,7 @@ impl Files {
     }
 
     pub fn rule_on(&self, path: &Path) -> Option<Rule> {
-        self.rules.get(path).copied()
+        self.by_path.get(path).copied()
     }
 
     pub fn tier(&self, path: &Path) -> Tier {

@@ -113,7 +113,12 @@ impl Network {
     }
 
     pub fn meter_for(&self, target: &Target) -> Option<Meter> {
-        self.meter.filter(|_| self.models.iter().any(|model| model.opens(target)))
+        let is_alias = |model: &HostPattern| {
+            target.host.is_loopback()
+                && model.exact().is_some_and(Host::is_loopback)
+                && model.ports().contains(&target.port)
+        };
+        self.meter.filter(|_| self.models.iter().any(|model| model.opens(target) || is_alias(model)))
     }
 
     pub fn reaches_a_model(&self) -> bool {
@@ -157,8 +162,10 @@ impl Network {
                 Some("a request rule for a port of this machine")
             } else if self.credentials.iter().any(|secret| secret.origin.is_user() && secret.is_for(&target)) {
                 Some("a secret for a port of this machine")
+            } else if self.meter_for(&target).is_some_and(|meter| meter.most.is_some()) {
+                Some("--max-tokens for a model on this machine")
             } else {
-                self.push.as_ref().map(|_| "a port of this machine beside [git]")
+                self.push.as_ref().map(|_| "--host-port together with [git]")
             }
         })
     }

@@ -21,6 +21,9 @@ const KEYS: [&str; 2] = ["\"usage\"", "\"usageMetadata\""];
 const KEY_START: &str = "\"usage";
 const LONGEST_USAGE: usize = 16 << 10;
 const BYTES_A_TOKEN: u64 = 4;
+/// More output than a stream's first event reports, and more events than a reply has that carry no token.
+const FIRST_EVENTS_OUTPUT: u64 = 10;
+const FRAMING_EVENTS: u64 = 10;
 
 /// `sent` is the length of the request's body.
 pub fn watch(reply: Reply, sent: u64, gate: Arc<Gate>) -> Reply {
@@ -36,8 +39,8 @@ pub fn watch(reply: Reply, sent: u64, gate: Arc<Gate>) -> Reply {
     }
     let is_stream =
         reply.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    let estimate = is_stream.then_some(sent / BYTES_A_TOKEN);
-    reply.map(|body| Metered { body, gate, tally: Tally::default(), estimate }.boxed())
+    let guess = is_stream.then_some(Guess { input: sent / BYTES_A_TOKEN, events: 0 });
+    reply.map(|body| Metered { body, gate, tally: Tally::default(), guess }.boxed())
 }
 
 /// In seconds since 1970.
@@ -79,6 +82,18 @@ impl Tally {
         self.held = held;
     }
 
+    /// Anthropic's first event has the input and one token of output, and only its last has the rest.
+    fn missed(&self, guess: &Guess) -> u64 {
+        let [.., output] = self.parts;
+        match self.tokens() {
+            0 => guess.input + guess.events,
+            _ if self.total == 0 && output < FIRST_EVENTS_OUTPUT => {
+                guess.events.saturating_sub(FRAMING_EVENTS + output)
+            }
+            _ => 0,
+        }
+    }
+
     /// False if more bytes are needed.
     fn take(&mut self, text: &[u8]) -> bool {
         let Some(rest) = KEYS.iter().find_map(|key| text.strip_prefix(key.as_bytes())) else {
@@ -109,8 +124,14 @@ struct Metered {
     body: Body,
     gate: Arc<Gate>,
     tally: Tally,
-    /// For a stream that ends with no counts: the request's tokens, and one an event.
-    estimate: Option<u64>,
+    guess: Option<Guess>,
+}
+
+/// For a stream that ends before its counts, or has none.
+struct Guess {
+    input: u64,
+    /// One token each.
+    events: u64,
 }
 
 impl hyper::body::Body for Metered {
@@ -122,8 +143,9 @@ impl hyper::body::Body for Metered {
         if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
             let before = self.tally.tokens();
             self.tally.feed(data);
-            self.estimate = self.estimate.map(|so_far| so_far + memmem::find_iter(data, "data:").count() as u64);
-            self.charge(self.tally.tokens() - before);
+            let new = self.tally.tokens() - before;
+            self.guess.iter_mut().for_each(|guess| guess.events += memmem::find_iter(data, "data:").count() as u64);
+            self.charge(new);
         }
         Poll::Ready(frame)
     }
@@ -144,7 +166,7 @@ impl Metered {
 impl Drop for Metered {
     /// Also when the box hangs up before the counts come.
     fn drop(&mut self) {
-        self.charge(self.estimate.filter(|_| self.tally.tokens() == 0).unwrap_or(0));
+        self.charge(self.guess.as_ref().map_or(0, |guess| self.tally.missed(guess)));
     }
 }
 
@@ -169,6 +191,16 @@ mod tests {
                 assert_eq!(tally.tokens(), 125, "in pieces of {size}: {reply}");
             }
         }
+    }
+
+    #[test]
+    fn a_stream_that_is_cut_off_is_estimated() {
+        let (mut tally, guess) = (Tally::default(), Guess { input: 100, events: 5011 });
+        assert_eq!(tally.missed(&guess), 5111);
+        tally.feed(br#"{"usage":{"input_tokens":90,"output_tokens":1}}"#);
+        assert_eq!(tally.missed(&guess), 5000);
+        tally.feed(br#"{"usage":{"output_tokens":4000}}"#);
+        assert_eq!(tally.missed(&guess), 0);
     }
 
     #[test]

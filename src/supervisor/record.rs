@@ -45,7 +45,8 @@ impl Record {
         };
         let secrets: Vec<_> =
             policy.network.credentials.iter().filter_map(|credential| credential.value.clone()).collect();
-        let words: Vec<_> = policy.command.iter().map(|word| word.to_string_lossy()).collect();
+        let own = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
+        let words: Vec<_> = policy.command.iter().skip(own).map(|word| word.to_string_lossy()).collect();
         let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
         Ok(Self {
             desk: state.open_desk(&project.name(), &place.run, !matches!(role, Role::Whole | Role::Named(_)))?,

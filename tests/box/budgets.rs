@@ -139,6 +139,9 @@ fn tokens_are_counted_at_the_proxy_and_stop_an_iteration() {
         run.exits(2).shows("30000 tokens is spent").notes(&["iteration 1", "31755 tokens", "out of tokens"]);
         assert_eq!(mocks::log().matches("request POST").count(), before + 3);
     }
+    let check = looped("--max-tokens 9 --allow api.openai.com --check")
+        .flag("curl -s https://api.openai.com/v1/responses -d {}; false");
+    with_script(check, &format!("echo '{DONE}'")).exits(2).shows("10585 tokens");
     with_script(looped("--max-tokens 9 --allow api.openai.com"), "true").exits(2).shows("can't be kept");
 }
 

@@ -93,6 +93,9 @@ fn a_ticked_plan_ends_the_loop() {
     with_script(looped("--plan PLAN.md"), tick).ok().notes(&["iteration 1", "1 of 2 ticked"]).shows("2 iterations");
     with_script(looped("--plan PLAN.md"), tick).ok().lacks("ran\n");
     with_script(looped("--plan PLAN.md --check false --max-iterations 1"), tick).exits(2).shows("ran\n");
+    write("PLAN.md", "- [x] one\n- [ ] two\n");
+    with_script(looped("--plan PLAN.md --max-failures 1"), "sed -i 2d PLAN.md; exit 1").exits(1);
+    with_script(looped("--resume"), "true").ok().shows("had 2 boxes, and now has 1").shows("2 iterations");
     with_script(looped("--plan PROMPT.md --max-iterations 1"), tick).exits(2);
 }
 
@@ -101,6 +104,12 @@ fn a_failed_check_goes_into_the_next_prompt() {
     let check = in_real_home("cat ~/.ssh/id_ed25519; seq 100000; echo wrong-$((6 * 7)) >&2; test -e prompt2");
     let run = with_script(looped("--check").flag(&check), &format!("{COUNT}; cat >prompt$n; echo '{DONE}'"));
     run.ok().leaks_nothing().notes(&["iteration 1", "the check failed"]).shows("the check passes");
+    with_script(looped("--check false --max-iterations 1"), &format!("echo '{DONE}'")).exits(2);
+    with_script(looped("--resume --max-iterations 2"), &format!("echo '{DONE}'")).exits(2).notes(&["check failed"]);
+    plant(&["~/.claude/.credentials.json"]);
+    let look = "cat ~/.claude/.credentials.json $CLAUDE_CONFIG_DIR/.credentials.json; echo sandbox=$IS_SANDBOX.";
+    let run = with_script(looped("--profile claude --check").flag(look), &format!("echo $IS_SANDBOX; echo '{DONE}'"));
+    run.ok().shows("1\n<promise>").shows("sandbox=.").leaks_nothing();
     let second = read("prompt2");
     assert_eq!(read("prompt1"), "Work.");
     assert!(second.starts_with("Work.\n") && second.contains("wrong-42") && second.len() < 20_000, "{second}");
@@ -212,7 +221,7 @@ fn the_report_says_what_to_review_and_reaches_notify() {
     let report: Value = serde_json::from_str(&read(&format!("{OUTSIDE}/report"))).unwrap();
     let review = json!({
         "changed": 5, "lockfiles": ["web/package-lock.json"], "ci": [".github/workflows/a.yml"],
-        "instructions": ["AGENTS.md"], "deleted": ["old.txt"], "rewritten_branches": ["rewritten"],
+        "instructions": ["AGENTS.md"], "deleted": ["old.txt"], "deleted_secrets": [], "rewritten_branches": ["rewritten"],
         "deleted_branches": ["spare"], "tokens": ["a.js"],
     });
     assert_eq!(report["review"], review);
@@ -220,6 +229,9 @@ fn the_report_says_what_to_review_and_reaches_notify() {
         json!([report["version"], report["reason"], report["status"], report["commits"]]),
         json!([1, "done", 0, 1])
     );
+    plant(&[".env"]);
+    let run = with_script(looped("--max-iterations 1"), "rm .env; true");
+    assert_eq!((run.stdout.contains("deleted secrets"), exists(".env")), (on_landlock(), !on_landlock()));
     with_script(looped("--notify false"), &format!("echo '{DONE}'")).ok().notes(&["--notify failed"]);
 }
 
