@@ -42,10 +42,6 @@ impl Tail {
     pub fn text(&self) -> &str {
         end_of(&self.0)
     }
-
-    pub fn is_full(&self) -> bool {
-        self.0.len() + 4 > Self::KEPT
-    }
 }
 
 fn end_of(text: &str) -> &str {

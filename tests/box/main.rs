@@ -60,6 +60,8 @@ mod looping;
 #[cfg(target_os = "linux")]
 mod loops_of_agents;
 #[cfg(target_os = "linux")]
+mod manual;
+#[cfg(target_os = "linux")]
 mod metadata;
 #[cfg(target_os = "linux")]
 mod network;
@@ -143,6 +145,7 @@ fn main() -> std::process::ExitCode {
                 configuration::TESTS,
                 ceiling::TESTS,
                 init::TESTS,
+                manual::TESTS,
                 srt::TESTS,
             ],
         ),
