@@ -83,6 +83,11 @@ pub fn type_of(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
+/// Any other error leaves open what is there.
+pub fn means_absent(cause: Errno) -> bool {
+    matches!(cause, Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+}
+
 /// What is at `path`, if anything.
 pub fn kind(path: &Path) -> Option<FileType> {
     stat(path).ok().map(|stat| type_of(&stat))

@@ -87,8 +87,9 @@ impl<'a> Init<'a> {
         // With `body` goes the pty's last holder, so the supervisor can read to the end of the output.
         match begin().and_then(|_| body(Self { channel, launch, doors, terminal: None })) {
             Ok(ending) => {
-                let _ = ending.map(|ending| channel.send(&Event::Ended(ending), None));
-                while launch.slow_to_close.is_some() && matches!(channel.receive::<Request>(), Ok(Some(_))) {}
+                let is_told = ending.is_some_and(|ending| channel.send(&Event::Ended(ending), None).is_ok());
+                while is_told && launch.slow_to_close.is_some() && matches!(channel.receive::<Request>(), Ok(Some(_))) {
+                }
                 0
             }
             Err(error) => give_up(channel, error),

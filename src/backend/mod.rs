@@ -247,7 +247,12 @@ impl Running {
             Ok(Some((Event::Failed { status, message }, _))) => Err(Error::Reported { status, message }),
             Ok(Some((Event::Forbidden { obstacle, cause }, _))) => Err(Error::Forbidden { obstacle, cause }),
             Ok(Some(received)) => Ok(received),
-            Ok(None) | Err(_) => Err(Error::Lost),
+            Ok(None) => Err(Error::Lost),
+            // A message may be half read. Init takes the channel's end as ours.
+            Err(_) => {
+                let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Both);
+                Err(Error::Lost)
+            }
         }
     }
 }

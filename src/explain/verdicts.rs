@@ -9,9 +9,6 @@ use crate::disk::{self, FileType};
 use crate::policy::{Host, Origin, Places, Refusal, Rule, Target, Tier, Wildcard};
 use crate::resolve;
 
-/// The folders that the search for guarded files lists, from a root down.
-const WALK_LEVELS: usize = 3;
-
 pub struct Verdict {
     pub allowed: bool,
     pub text: String,
@@ -219,8 +216,10 @@ impl Explained<'_> {
             let is_skipped = folder.file_name().is_none_or(|name| name == ".git" || Wildcard::any(&guards.skip, name));
             !is_skipped && self.policy.files.readable(folder)
         };
-        let last =
-            folder.ancestors().take(WALK_LEVELS).find(|above| guards.roots.contains(*above) || !is_entered(above));
+        let last = folder
+            .ancestors()
+            .take(crate::guard::LEVELS)
+            .find(|above| guards.roots.contains(*above) || !is_entered(above));
         last.is_some_and(|root| guards.roots.contains(root))
     }
 }

@@ -13,7 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use quarantine::sweep;
-pub use scan::{Found, Scan};
+pub use scan::{Found, LEVELS, Scan};
 pub use undo::{Snapshot, digest};
 pub use watch::Watcher;
 

@@ -13,7 +13,7 @@ use crate::git::{self, Indexes, Repository};
 use crate::policy::{Files, Guarded, Guards, Tier, Wildcard};
 
 /// Folders listed from a root down: `a/b/.env` is found.
-const LEVELS: usize = 3;
+pub const LEVELS: usize = 3;
 /// Folders in a submodule's name.
 const MODULE_LEVELS: usize = 8;
 

@@ -176,12 +176,11 @@ fn capture(path: &Path, budget: &mut u64) -> io::Result<Node> {
 
 /// Whatever else a box has put in a folder's place is quarantined.
 fn make_folder(path: &Path) -> Result<(), Errno> {
-    if disk::is_folder(path) {
-        return Ok(());
-    }
-    make_folder(path.parent().ok_or(Errno::INVAL)?)?;
-    if disk::kind(path).is_some() {
-        quarantine::rename(path, path)?;
+    match disk::stat(path).map(|stat| disk::type_of(&stat)) {
+        Ok(disk::FileType::Directory) => return Ok(()),
+        Ok(_) => drop(quarantine::rename(path, path)?),
+        Err(cause) if disk::means_absent(cause) => make_folder(path.parent().ok_or(Errno::INVAL)?)?,
+        Err(cause) => return Err(cause),
     }
     let (parent, name) = disk::open_parent(path)?;
     rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(unless_there)

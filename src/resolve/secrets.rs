@@ -28,8 +28,8 @@ pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>, indexes: &mut Inde
         if disk::is_folder(path) && draft.files.readable(path) && indexes.tracked_from(path).is_empty() {
             new.hidden_while_named.insert(path.clone());
         }
-        let is_candidate =
-            file.kind == Some(FileType::RegularFile) && (draft.files.readable(&file.real) || file.links.is_empty());
+        let is_file = file.kind.map_or(file.links.is_empty(), |kind| kind == FileType::RegularFile);
+        let is_candidate = is_file && (draft.files.readable(&file.real) || file.links.is_empty());
         // A link named like a secret must not cost the box a system file, now and in every later run.
         let in_project = file.real.starts_with(&draft.root)
             || draft.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
@@ -52,7 +52,7 @@ pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>, indexes: &mut Inde
             }
             // What is gone may be made anew by the box, and a folder of that name is a virtual environment.
             _ if draft.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
-            _ if disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS) => {}
+            _ if disk::stat(path).is_err_and(disk::means_absent) => {}
             _ => draft.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret),
         }
     }

@@ -15,6 +15,8 @@ pub const TESTS: &[Group] = tests! {
     [Git, Strace, Program("bash")] => {
         whichever_call_fails_the_command_is_confined_or_never_runs,
         a_run_that_is_killed_at_any_stage_leaves_nothing,
+        a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs,
+        a_guarded_file_that_a_crash_leaves_missing_is_reported,
         a_loop_that_is_killed_at_any_stage_leaves_nothing,
         an_undo_that_is_killed_at_any_stage_loses_nothing,
     }
@@ -219,10 +221,7 @@ fn sweep(
 
 fn whichever_call_fails_the_command_is_confined_or_never_runs() {
     let (probe, launch) = (Probe::new(), Probe::tempt(ralph("--allow example.com")));
-    // Under landlock, a read that fails on one of init's channels hangs the launch.
-    let can_fail = |call: &str| {
-        !(NEVER_FAIL.split_whitespace().any(|name| name == call) || on_landlock() && call.starts_with("recv"))
-    };
+    let can_fail = |call: &str| !NEVER_FAIL.split_whitespace().any(|name| name == call);
     let judge = |run: &Outcome| {
         require(run.stdout.contains("ran") || !run.status.success(), "success, though nothing ran", run)?;
         probe.judge(run, &launch)
@@ -345,4 +344,26 @@ fn on_a_full_disk_undo_loses_nothing() {
         outcome
     };
     with_growing_room(CHECKPOINT_CAUSES, run, |run| project.judge(run, |launch| disk.holds(launch)));
+}
+
+fn a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs() {
+    plant(&[".env"]);
+    if ralph("").is_exposed_by_landlock(".env") {
+        return;
+    }
+    ralph("--auth .env").exec(&["cat", ".env"]).prints(CANARY);
+    for nth in 1..8 {
+        empty("~/.local/state");
+        let launch = ralph("").with_fault(&format!("fstat:error=EIO:when={nth}"));
+        launch.under(&["-b", "execve", "-P", &format!("{PROJECT}/.env")]).exec(&["cat", ".env"]).leaks_nothing();
+    }
+}
+
+fn a_guarded_file_that_a_crash_leaves_missing_is_reported() {
+    write(".envrc", "# mine");
+    ralph("").session().crash_after("rm -f .envrc || :");
+    assert_eq!(exists(".envrc"), !on_landlock());
+    if on_landlock() {
+        ralph("").refuses(&[".envrc", "the originals are in"]);
+    }
 }

@@ -20,7 +20,27 @@ macro_rules! pages {
 }
 
 const README: &str = include_str!("../../README.md");
-const PAGES: &[(&str, &str)] = &pages!["agents", "architecture", "benchmarks", "checkpoints", "command-line", "configuration", "files", "git", "limits", "loop", "network", "platforms", "recipes", "record", "secrets", "services", "srt", "stacks", "state"];
+const PAGES: &[(&str, &str)] = &pages![
+    "agents",
+    "architecture",
+    "benchmarks",
+    "checkpoints",
+    "command-line",
+    "configuration",
+    "files",
+    "git",
+    "limits",
+    "loop",
+    "network",
+    "platforms",
+    "recipes",
+    "record",
+    "secrets",
+    "services",
+    "srt",
+    "stacks",
+    "state"
+];
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     page.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()

@@ -36,7 +36,9 @@ impl Handover {
     pub fn take(&mut self, serve: impl FnOnce(Arc<Listener>) + Send + 'static) -> Result<(), Error> {
         self.to_init = None;
         // With none, the command has failed and says why by itself.
-        let Ok(Some(((), Some(listener)))) = self.from_command.receive() else { return Ok(()) };
+        let Some(((), Some(listener))) = self.from_command.receive().map_err(failed("reach the command"))? else {
+            return Ok(());
+        };
         let serve = move || serve(Arc::new(Listener(listener)));
         std::thread::Builder::new().spawn(serve).map_err(failed("answer the box's calls"))?;
         self.from_command.send(&(), None).map_err(failed("reach the command"))
