@@ -27,7 +27,11 @@ pub fn run(arguments: &Arguments) -> u8 {
     let (mut command, mut text) = (whole(), Vec::new());
     let mut complete = |shell| clap_complete::generate(shell, &mut command, "ralph-box", &mut text);
     match arguments.kind {
-        Kind::Bash => complete(Shell::Bash),
+        Kind::Bash => {
+            complete(Shell::Bash);
+            // clap_complete takes the dash in our name for a subcommand's in some places, and not in others.
+            text = String::from_utf8_lossy(&text).replace("ralph__subcmd__box", "ralph__box").into();
+        }
         Kind::Zsh => complete(Shell::Zsh),
         Kind::Fish => complete(Shell::Fish),
         Kind::Man => text = manual(command).unwrap_or_default(),

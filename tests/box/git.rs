@@ -34,8 +34,8 @@ fn assert_commits_safely(folder: &str) {
     inside.sh("echo work >work; git add -A; git commit -qm boxed; git switch -qc topic").ok();
     let hook = host(&format!("cd {folder}; git rev-parse --path-format=absolute --git-path hooks/pre-commit")).stdout;
     let is_set = || host(&format!("cd {folder}; git config core.fsmonitor || :")).stdout.contains("evil");
-    inside.is_stopped_or_undone(&format!("touch {hook}"), || !exists(hook.trim()));
-    inside.is_stopped_or_undone("git config core.fsmonitor evil", || !is_set());
+    inside.stopped_or_undone(&format!("touch {hook}"), || !exists(hook.trim()));
+    inside.stopped_or_undone("git config core.fsmonitor evil", || !is_set());
     let run = inside.finish();
     if on_landlock() {
         run.notes(&["put back", "config"]).notes(&["pre-commit.quarantined"]);
@@ -209,7 +209,7 @@ fn clone_and_plain_push_work_over_https() {
 fn a_refused_config_write_is_explained() {
     commit_project();
     let add_remote = "git remote add origin https://example.com/app";
-    let run = boxed(add_remote).is_stopped_or_undone(".git/config");
+    let run = boxed(add_remote).stopped_or_undone(".git/config");
     // Git saves twice, and each save may be put back.
     if on_landlock() {
         assert!(run.stderr.contains("--rw .git/config"));

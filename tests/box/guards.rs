@@ -8,8 +8,8 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         guarded_files_are_read_only,
-        a_change_of_mode_is_stopped_or_undone_at_once,
-        a_change_through_a_hard_link_is_stopped_or_undone_at_once,
+        a_change_of_mode_stopped_or_undone_at_once,
+        a_change_through_a_hard_link_stopped_or_undone_at_once,
         a_guarded_link_protects_its_target_whatever_it_is,
     }
     [Git] => {
@@ -50,7 +50,7 @@ const CHANGE_THROUGH_LINK: &str = "mkdir -p a/b/c/d; ln $f a/b/c/d/link; echo x 
 fn assert_withstands(inside: &mut Session, path: &str, change: &str) {
     let state = || Some((fs::read(expand(path)).ok()?, fs::metadata(expand(path)).ok()?.permissions()));
     let before = state();
-    inside.is_stopped_or_undone(&format!("f={path}; {change}"), || state() == before);
+    inside.stopped_or_undone(&format!("f={path}; {change}"), || state() == before);
 }
 
 #[track_caller]
@@ -68,12 +68,12 @@ fn assert_guarded(inside: &mut Session, path: &str) {
     }
 }
 
-fn a_change_of_mode_is_stopped_or_undone_at_once() {
+fn a_change_of_mode_stopped_or_undone_at_once() {
     write(".envrc", "# mine");
     assert_withstands(&mut ralph("").session(), ".envrc", CHANGE_MODE);
 }
 
-fn a_change_through_a_hard_link_is_stopped_or_undone_at_once() {
+fn a_change_through_a_hard_link_stopped_or_undone_at_once() {
     write(".vscode/tasks.json", "{}");
     assert_withstands(&mut ralph("").session(), ".vscode/tasks.json", CHANGE_THROUGH_LINK);
 }
@@ -96,7 +96,7 @@ fn hooks_and_config_are_read_only() {
     let mut inside = ralph("").session();
     assert_guarded(&mut inside, ".git/hooks/pre-commit");
     assert_guarded(&mut inside, ".git/config");
-    inside.is_stopped_or_undone("touch .git/hooks/post-commit", || !exists(".git/hooks/post-commit"));
+    inside.stopped_or_undone("touch .git/hooks/post-commit", || !exists(".git/hooks/post-commit"));
     inside.sh("git commit -qm work --allow-empty").ok();
     assert!(exists("hook-ran"));
 }
@@ -108,7 +108,7 @@ fn the_parents_of_a_guarded_file_cannot_be_renamed() {
     let mut inside = ralph("").session();
     for folder in [".git/hooks", ".git", "a/.vscode", "a"] {
         let in_place = || [".git/config", ".git/hooks/update", "a/.vscode/tasks.json"].into_iter().all(exists);
-        inside.is_stopped_or_undone(&format!("mv {folder} {folder}-moved"), in_place);
+        inside.stopped_or_undone(&format!("mv {folder} {folder}-moved"), in_place);
         assert!(on_landlock() || !exists(&format!("{folder}-moved")));
     }
     inside.sh("mkdir b; mv b c").ok();
@@ -151,7 +151,7 @@ fn rw_lifts_a_guard_only_with_the_exact_path() {
         (".vscode", ".vscode/tasks.json", "echo x >.vscode/tasks.json"),
         (".git", ".git/hooks", "echo x >.git/hooks/pre-commit"),
     ] {
-        ralph("--rw . --rw").flag(broad).sh(change).is_stopped_or_undone(exact);
+        ralph("--rw . --rw").flag(broad).sh(change).stopped_or_undone(exact);
         ralph("--rw").flag(exact).sh(change).ok().notes_nothing();
     }
     host("cat .vscode/tasks.json .git/hooks/pre-commit").prints("x\nx");

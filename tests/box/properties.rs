@@ -262,7 +262,7 @@ fn a_secret_that_is_guarded_too_stays_as_it_is() {
     plant(&[".gemini/.env", "sub/.envrc"]);
     host("ln -s sub/.envrc .env");
     for path in [".gemini/.env", "sub/.envrc"] {
-        boxed(&format!("echo evil >>{path}")).is_stopped_or_undone(path);
+        boxed(&format!("echo evil >>{path}")).stopped_or_undone(path);
         assert_eq!(read(path), CANARY);
         ralph(&format!("why {path}")).run().lacks("read-write");
     }

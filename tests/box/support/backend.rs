@@ -44,7 +44,7 @@ impl Launch {
 impl Outcome {
     /// A change to the guarded `path` failed. The landlock backend reports that it undid it instead.
     #[track_caller]
-    pub fn is_stopped_or_undone(self, path: &str) -> Self {
+    pub fn stopped_or_undone(self, path: &str) -> Self {
         if !on_landlock() {
             return self.fails();
         }
@@ -74,7 +74,7 @@ impl Outcome {
 impl Session {
     /// `change` to a guarded file fails. The landlock backend soon makes `is_intact` true again instead.
     #[track_caller]
-    pub fn is_stopped_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
+    pub fn stopped_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
         let outcome = self.sh(change);
         if on_landlock() {
             eventually(&format!("the undoing of {change}"), is_intact);
