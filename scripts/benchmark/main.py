@@ -158,18 +158,21 @@ def main() -> None:
     scratch, words, installed = Path(sys.argv[1]), sys.argv[2:], os.environ["PATH"]
     os.environ["PATH"] = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
     os.environ["HOME"] = str(scratch / "home")
-    if not (scratch / "ca.pem").exists():
-        world.start_server(scratch)
-        # bubblewrap refuses an ordinary user who has capabilities.
-        os.environ["PATH"] = installed
-        drop = ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
-        sys.exit(subprocess.call([*drop, sys.executable, "-B", *sys.argv]))
     authority = scratch / "ca.pem"
+    chosen = [row for row in rows() if any(word in row.name for word in words or [""])]
+    # bubblewrap refuses an ordinary user who has capabilities, and reading the memory of
+    # a box's init takes them. So the timed rows run in a child that has none.
+    drop = ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
+    is_outer, status = not authority.exists(), 0
+    if is_outer:
+        world.start_server(scratch)
+        again = [*drop, sys.executable, "-B", *sys.argv]
+        status = subprocess.call(again, env={**os.environ, "PATH": installed})
     os.environ.update(CURL_CA_BUNDLE=str(authority), BENCH_KEY="made-up-key-0123456789")
     tools = boxes(authority, installed)
-    chosen = [row for row in rows() if any(word in row.name for word in words or [""])]
-    results = [run(row, tools) for row in chosen]
-    sys.exit(0 if all(results) else 1)
+    tools = {name: drop * is_outer + box for name, box in tools.items()}
+    results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
+    sys.exit(status if all(results) else 1)
 
 
 main()

@@ -2,38 +2,47 @@
 
 use std::io::{self, ErrorKind};
 
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 const BUFFER: usize = 64 << 10;
 
-/// Sends `start`, then all that comes, and then the end. What it sends is added to `count`.
+/// Sends `start`, then all that comes, and then the end, unless it fails. What it sends is added to `count`.
 pub async fn relay(start: Vec<u8>, from: &TcpStream, to: &TcpStream, count: &mut u64) -> io::Result<()> {
     let mut buffer = start;
-    let copy = async {
-        loop {
-            let mut rest = buffer.as_slice();
-            while !rest.is_empty() {
-                let length = to.async_io(tokio::io::Interest::WRITABLE, || to.try_write(rest)).await?;
-                (rest, *count) = (&rest[length..], *count + length as u64);
-            }
-            #[cfg(target_os = "linux")]
-            if buffer.len() >= BUFFER / 2 {
-                spliced::relay(from, to, count).await?;
-            }
-            buffer.clear();
-            // Or a fast sender would keep the thread from every other connection.
-            tokio::task::consume_budget().await;
-            from.readable().await?;
-            buffer.reserve(BUFFER);
-            match from.try_read_buf(&mut buffer) {
-                Ok(0) => return Ok(()),
-                Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
-                _ => {}
-            }
+    loop {
+        let mut rest = buffer.as_slice();
+        while !rest.is_empty() {
+            let length = to.async_io(Interest::WRITABLE, || Ok(rustix::io::write(to, rest)?)).await?;
+            (rest, *count) = (&rest[length..], *count + length as u64);
         }
-    };
-    let copied: io::Result<()> = copy.await;
-    copied.and(rustix::net::shutdown(to, rustix::net::Shutdown::Write).map_err(Into::into))
+        #[cfg(target_os = "linux")]
+        if buffer.len() >= BUFFER / 2 {
+            spliced::relay(from, to, count).await?;
+        }
+        buffer.clear();
+        buffer.reserve(BUFFER);
+        // Or a fast sender would keep the thread from every other connection.
+        tokio::task::consume_budget().await;
+        let mut read = || io::Result::Ok(rustix::io::read(from, rustix::buffer::spare_capacity(&mut buffer))?);
+        // Tried at once, since a splice stops at an urgent byte as if nothing were there.
+        let length = match read() {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => from.async_io(Interest::READABLE, read).await,
+            outcome => outcome,
+        };
+        if length? == 0 {
+            return end(to);
+        }
+    }
+}
+
+pub fn end(socket: &TcpStream) -> io::Result<()> {
+    Ok(rustix::net::shutdown(socket, rustix::net::Shutdown::Write)?)
+}
+
+/// Makes the socket's close a reset, so that a reply which was cut off does not pass for a whole one.
+pub fn break_off(socket: &TcpStream) {
+    let _ = rustix::net::sockopt::set_socket_linger(socket, Some(std::time::Duration::ZERO));
 }
 
 /// A burst goes through a pipe, which spares both copies.
@@ -62,7 +71,11 @@ mod spliced {
         loop {
             let fill = || Ok(splice(from, None, &inlet, None, PIPE_SIZE, SpliceFlags::NONBLOCK)?);
             let filled = tokio::time::timeout(PAUSE, from.async_io(Interest::READABLE, fill)).await;
-            let mut held = filled.unwrap_or(Ok(0))?;
+            // A filter around us may forbid the call.
+            let is_refused =
+                |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::ENOSYS | libc::EPERM | libc::EINVAL));
+            let mut held =
+                filled.unwrap_or(Ok(0)).or_else(|cause| if is_refused(&cause) { Ok(0) } else { Err(cause) })?;
             if held == 0 {
                 return Ok(());
             }

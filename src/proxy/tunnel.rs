@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use super::gate::Gate;
 use super::link::Link;
 use super::opening::{Opening, mismatch, read_opening};
-use super::relay::relay;
+use super::relay::{break_off, end, relay};
 use super::{Slot, opened};
 use crate::policy::{Target, WEB_PORTS};
 
@@ -22,13 +22,16 @@ pub async fn serve(mut client: TcpStream, early: Bytes, mut server: Link, target
         let ((from_client, to_client), (far, sent, received)) = (client.split(), server.parts());
         let mut from_client = AsyncReadExt::chain(&early[..], from_client);
         let mut downward = std::pin::pin!(relay(Vec::new(), far, to_client.as_ref(), received));
-        let (opening, ended) = {
+        let (opening, has_ended) = {
             let mut opening = std::pin::pin!(read_opening(&mut from_client, &mut first));
             tokio::select! {
                 biased;
-                opening = &mut opening => (opening, None),
+                opening = &mut opening => (opening, false),
                 // In ssh and other protocols, the server speaks first.
-                ended = &mut downward => (opening.await, Some(ended)),
+                ended = &mut downward => match ended {
+                    Ok(()) => (opening.await, true),
+                    Err(_) => return break_off(to_client.as_ref()),
+                },
             }
         };
         let Ok(opening) = opening else { return };
@@ -44,11 +47,13 @@ pub async fn serve(mut client: TcpStream, early: Bytes, mut server: Link, target
         if !(is_read || (is_tls && network.reads(&target))) {
             let upward = async {
                 // If the server stops reading, what it has said must still arrive.
-                let _ = relay(first, to_client.as_ref(), far, sent).await;
+                let _ = relay(first, to_client.as_ref(), far, sent).await.or_else(|_| end(far));
                 slot.has_sent_all();
                 io::Result::Ok(())
             };
-            let _ = tokio::try_join!(upward, async { if let Some(ended) = ended { ended } else { downward.await } });
+            if tokio::try_join!(upward, async { if has_ended { Ok(()) } else { downward.await } }).is_err() {
+                break_off(to_client.as_ref());
+            }
             return;
         }
         is_tls

@@ -78,7 +78,8 @@ fn search<'a>(
             if rule.path.starts_with("**") && rule.layer.base.is_none() { root.to_owned() } else { absolute(&start) };
         let rest = if rest.ends_with("**") { rest.parent().unwrap_or(&rest) } else { &rest };
         let base = disk::resolve(&start).real;
-        let text = format!("{}/{}", globset::escape(base.to_string_lossy().trim_end_matches('/')), rest.display());
+        let base_text = globset::escape(base.to_string_lossy().trim_end_matches('/')).replace('\\', r"\\");
+        let text = format!("{base_text}/{}", rest.display());
         let malformed =
             |cause: globset::Error| Error::Glob { rule: rule.describe(machine), cause: cause.kind().clone() };
         match GlobBuilder::new(&text).literal_separator(true).build() {

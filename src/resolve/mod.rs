@@ -1,4 +1,5 @@
-//! Turns the configuration into a [`Policy`] by looking at this machine. It changes nothing there.
+//! Turns the configuration into a [`Policy`] by looking at this machine. It changes nothing there, but may
+//! put a copy of this binary in the state folder.
 
 mod agents;
 mod ceiling;

@@ -10,6 +10,8 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Python] => {
         a_host_port_answers_inside_and_its_neighbour_does_not,
         the_ollama_profile_reaches_its_server,
+        a_reset_by_the_server_is_no_clean_end,
+        only_a_box_with_a_network_of_its_own_may_take_port_80,
         rules_for_a_host_port_hold_or_refuse_the_run,
     }
     [Curl, Hosts] => {
@@ -18,6 +20,9 @@ pub const TESTS: &[Group] = tests! {
         allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it,
         no_proxy_and_the_loopback_go_past_the_companys_proxy,
         a_failing_company_proxy_is_named_and_not_gone_round,
+    }
+    [Curl, Hosts, Strace] => {
+        a_download_is_whole_where_splice_is_forbidden,
     }
     [Git, Hosts, Program("ssh"), Program("sshd")] => {
         git_works_over_ssh_with_an_allowed_port_and_a_granted_agent,
@@ -177,4 +182,30 @@ fn git_works_over_ssh_with_an_allowed_port_and_a_granted_agent() {
     let way = if on_landlock() { r#"-o 'ProxyCommand="$RALPH_BOX_BINARY" --connect %h %p'"# } else { "" };
     with(&granted).sh(&format!("ssh {way} -p 2222 tester@own.example.com echo hello")).prints("hello");
     host(&format!("git -C {OUTSIDE}/app.git log --format=%s main")).prints("first");
+}
+
+fn a_reset_by_the_server_is_no_clean_end() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:9000").unwrap();
+    std::thread::spawn(move || {
+        for (client, linger) in listener.incoming().flatten().zip([None, Some(std::time::Duration::ZERO)]) {
+            rustix::io::read(&client, &mut [0; 4096]).unwrap();
+            rustix::io::write(&client, b"HTTP/1.0 200 OK\r\n\r\npart").unwrap();
+            rustix::net::sockopt::set_socket_linger(&client, linger).unwrap();
+        }
+    });
+    let fetch = || ralph("--host-port 9000").sh("curl -sS http://127.0.0.1:9000");
+    fetch().prints("part");
+    fetch().exits(56);
+}
+
+fn only_a_box_with_a_network_of_its_own_may_take_port_80() {
+    let run = ralph("").python("import socket; socket.create_server(('127.0.0.1', 80))", "");
+    assert_eq!(run.status.success(), !on_landlock());
+}
+
+fn a_download_is_whole_where_splice_is_forbidden() {
+    let sum = host(&format!("head -c 3000000 /dev/urandom >{OUTSIDE}/big; cksum <{OUTSIDE}/big")).stdout;
+    for launch in [ralph("--allow example.com"), ralph("--allow example.com").with_fault("splice:error=ENOSYS")] {
+        launch.sh("curl -fsS https://example.com/files/big | cksum").prints(sum.trim());
+    }
 }

@@ -18,6 +18,8 @@ pub const TESTS: &[Group] = tests! {
     }
     [Git] => {
         examples_tracked_files_and_dependencies_stay_readable,
+        a_large_index_is_read_again_only_when_it_has_changed,
+        a_glob_denies_in_a_project_with_a_backslash_in_its_path,
         a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index,
     }
     [Git, Python] => {
@@ -202,4 +204,28 @@ fn closing_a_folder_in_one_run_reveals_nothing_in_the_next() {
     };
     host("chmod 0 a");
     boxed("chmod 700 a; cat a/.env").shows("--auth").leaks_nothing();
+}
+
+fn a_large_index_is_read_again_only_when_it_has_changed() {
+    plant(&[".env"]);
+    host("mkdir many; cd many; seq 1500 | xargs touch");
+    commit_project();
+    let (excerpt, settle) = ("~/.local/state/ralph-box/projects/*/index.json", "sleep 4");
+    host(settle);
+    boxed("cat .env").prints(CANARY);
+    let first = host(&format!("stat -c %i {excerpt}")).stdout;
+    boxed("cat .env").prints(CANARY);
+    assert_eq!(host(&format!("stat -c %i {excerpt}; cp {excerpt} ~/excerpt")).stdout, first);
+    host(&format!("for file in {excerpt}; do echo damaged >$file; done"));
+    boxed("cat .env").prints(CANARY);
+    host(&format!("cp ~/excerpt {excerpt}; git rm -q --cached .env; {settle}"));
+    let look = boxed("cat .env").ok();
+    assert_eq!(look.stdout.contains(CANARY), on_landlock());
+    assert_eq!(look.stderr.contains(".env"), on_landlock());
+}
+
+fn a_glob_denies_in_a_project_with_a_backslash_in_its_path() {
+    plant(&[r"~/a\b/deep/one.txt"]);
+    ralph("why ./deep/one.txt").in_folder(r"~/a\b").run().ok();
+    ralph("why --deny **/*.txt ./deep/one.txt").in_folder(r"~/a\b").run().exits(if on_landlock() { 125 } else { 1 });
 }

@@ -121,7 +121,7 @@ impl FullPlan {
 
 fn enter_network() -> Result<(), Error> {
     let unshared = nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).map_err(io::Error::from);
-    unshared.map_err(forbidden(Stage::Create, "create namespaces"))?;
+    unshared.map_err(forbidden(Stage::Network, "create a network namespace"))?;
     sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))
 }
 
