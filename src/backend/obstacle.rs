@@ -13,7 +13,6 @@ const INSTALLED_PROFILE: &str = "/etc/apparmor.d/ralph-box";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Obstacle {
     Quota,
-    NetworkQuota,
     /// Debian's switch.
     Switch,
     /// The namespace is made, but has no capabilities.
@@ -27,8 +26,7 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("for full isolation")?;
         match self {
-            Self::Quota => out.write_str(": sudo sysctl user.max_user_namespaces=15000"),
-            Self::NetworkQuota => out.write_str(": sudo sysctl user.max_net_namespaces=15000"),
+            Self::Quota => out.write_str(": sudo sysctl user.max_user_namespaces=15000 user.max_net_namespaces=15000"),
             Self::Switch => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
             Self::Container => {
                 out.write_str(", run outside the container or sandbox, or let it make namespaces and mount /proc")
@@ -55,7 +53,6 @@ pub fn apparmor_profile(binary: &Path) -> Option<String> {
 #[derive(Clone, Copy)]
 pub enum Stage {
     Create,
-    Network,
     Use,
     Proc,
 }
@@ -70,17 +67,15 @@ pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> i
         let in_container = says("/proc/self/attr/current", "-default");
         let obstacle = match (stage, cause.raw_os_error()) {
             (Stage::Create, Some(libc::ENOSPC | libc::EUSERS)) => Obstacle::Quota,
-            (Stage::Network, Some(libc::ENOSPC)) => Obstacle::NetworkQuota,
             (Stage::Create, Some(libc::EPERM)) if says("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
                 Obstacle::Switch
             }
-            (Stage::Create, Some(libc::EACCES)) | (Stage::Use | Stage::Network, Some(libc::EPERM | libc::EACCES))
-                if !in_container =>
-            {
+            (Stage::Create, Some(libc::EACCES)) | (Stage::Use, Some(libc::EPERM | libc::EACCES)) if !in_container => {
                 Obstacle::AppArmor
             }
-            (Stage::Create | Stage::Network, Some(libc::EINVAL))
-            | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => Obstacle::Container,
+            (Stage::Create, Some(libc::EINVAL)) | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => {
+                Obstacle::Container
+            }
             _ => return super::Error::Setup { step, cause },
         };
         // ENOSPC's own text would speak of a full disk.

@@ -48,7 +48,7 @@ fn a_normal_launch_has_full_isolation_and_prints_nothing() {
 fn a_quota_of_zero_falls_back() {
     assert_falls_back(Launch::with_no_namespace_quota, "cannot create namespaces", "user.max_user_namespaces");
     let no_network = ralph("").in_nested_namespace("echo 0 >/proc/sys/user/max_net_namespaces");
-    no_network.sh("true").ok().notes(&["network namespace", "user.max_net_namespaces"]);
+    no_network.sh("true").ok().notes(&["user.max_net_namespaces"]);
     ralph("--isolation landlock").with_no_namespace_quota().sh("true").ok().notes_nothing();
 }
 

@@ -177,7 +177,7 @@ fn a_failed_set_up_step_is_named_and_nothing_runs() {
         plant(&[".env"]);
     }
     let before = listing("~/project /tmp");
-    let mounting = ["unshare", "fsopen", "open_tree", "move_mount", "mount_setattr", "pivot_root"];
+    let mounting = ["fsopen", "open_tree", "move_mount", "mount_setattr", "pivot_root"];
     let confining = ["clone", "landlock_restrict_self", "seccomp", "capset"];
     for step in confining.into_iter().chain(mounting.into_iter().filter(|_| !on_landlock())) {
         ralph("").with_fault(&format!("{step}:error=EPERM")).refuses(&[]);

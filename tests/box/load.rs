@@ -62,7 +62,7 @@ fn a_gigabyte_passes_each_way_in_constant_memory() {
         inside.sh(&format!("truncate -s {size} big; {curl} -X POST -T big {route}/sink")).prints(&size.to_string());
         inside.sh(&format!("{curl} -o /dev/null -w %{{size_download}} {route}/zeros?{size}")).prints(&size.to_string());
     }
-    assert!(peak_memory() - before < 8 << 10);
+    assert!(peak_memory() < before + (8 << 10));
 }
 
 fn oversized_headers_and_conflicting_lengths_are_answered_and_not_passed_on() {
@@ -82,7 +82,7 @@ fn a_flood_of_refusals_prints_a_bounded_number_of_lines() {
     let mut inside = session(ralph("--allow example.com"));
     let before = peak_memory();
     inside.sh("python3 wire.py flood 3000 & sleep 0.2; curl -fsS https://example.com; wait $!").prints(HELLO);
-    assert!(peak_memory() - before < 8 << 10);
+    assert!(peak_memory() < before + (8 << 10));
     assert_eq!(inside.finish().notes(&["more connections were refused"]).notices().len(), 101);
     mocks::never_saw("example.org");
 }

@@ -10,7 +10,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
 use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid};
 use rustix::thread::CapabilitySet;
 
@@ -37,7 +36,7 @@ pub fn plan(policy: &Policy) -> impl Plan + use<> {
 pub fn is_possible() -> bool {
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     let empty = FullPlan::new(&Policy::default(), Facts::default());
-    let set_up = || map_user(ids).is_ok() && enter_network().is_ok() && View::enter(&empty.mounts).is_ok();
+    let set_up = || map_user(ids).is_ok() && sys::bring_up_loopback().is_ok() && View::enter(&empty.mounts).is_ok();
     let ended = sys::fork_into_namespaces(|| i32::from(!set_up()))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
@@ -85,44 +84,22 @@ impl FullPlan {
         // After the maps: it hands our own /proc files to root.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(failed("protect init"))?;
 
-        let settings = disk::open("/proc/sys".as_ref(), disk::HANDLE);
-        // Each takes about as long as the other. The thread has ended before the command is forked.
-        let (network, view) = std::thread::scope(|scope| {
-            let mounting = std::thread::Builder::new().spawn_scoped(scope, || View::enter(&self.mounts));
-            let network = self.make_network(settings.ok(), channel);
-            (
-                network,
-                mounting.map_or_else(|_| View::enter(&self.mounts), |thread| thread.join().unwrap_or(Err(Error::Lost))),
-            )
-        });
-        let view = network.and(view)?;
+        sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))?;
+        // The box's own setting: with no capability, a server could not otherwise have port 80.
+        let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+        let hand_out =
+            |fd: OwnedFd| channel.send(&Event::Descriptor, Some(fd.as_fd())).map_err(failed("reach the launcher"));
+        for address in self.direct.iter().chain([&PROXY]) {
+            hand_out(TcpListener::bind(address).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())?;
+        }
+        hand_out(UdpSocket::bind(RESOLVER).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())?;
+        let view = View::enter(&self.mounts)?;
         // After the view: the pty is then one of the box's own, and has a name there.
         init.open_terminal()?;
         let tracing =
             || Ok::<_, Error>((Handover::new()?, channel.try_clone().map_err(failed("talk to the launcher"))?));
         init.run(&self.command, &mut Full { plan: self, view, tracing: traced.then(tracing).transpose()? })
     }
-
-    /// `settings` is /proc/sys, which the view may take away meanwhile.
-    fn make_network(&self, settings: Option<OwnedFd>, channel: &Channel) -> Result<(), Error> {
-        enter_network()?;
-        // The box's own setting: with no capability, a server could not otherwise have port 80.
-        let name = Path::new("net/ipv4/ip_unprivileged_port_start");
-        let lowest_port = settings.and_then(|folder| disk::open_at(folder, name, OFlags::WRONLY).ok());
-        let _ = lowest_port.map(|file| rustix::io::write(file, b"0"));
-        let hand_out =
-            |fd: OwnedFd| channel.send(&Event::Descriptor, Some(fd.as_fd())).map_err(failed("reach the launcher"));
-        for address in self.direct.iter().chain([&PROXY]) {
-            hand_out(TcpListener::bind(address).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())?;
-        }
-        hand_out(UdpSocket::bind(RESOLVER).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())
-    }
-}
-
-fn enter_network() -> Result<(), Error> {
-    let unshared = nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).map_err(io::Error::from);
-    unshared.map_err(forbidden(Stage::Network, "create a network namespace"))?;
-    sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))
 }
 
 struct Full<'a> {

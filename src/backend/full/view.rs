@@ -45,7 +45,7 @@ impl View {
         let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
         let mut view = Self::begin(first).map_err(forbidden(Stage::Use, "mount"))?;
         // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend. That comes
-        // first, so that the private home is seldom furnished in vain.
+        // first, so that the private home is untouched if we fall back.
         let (proc, rest): (Vec<&Mount>, Vec<&Mount>) = rest.iter().partition(|mount| mount.source == Source::Proc);
         proc.iter().try_for_each(|mount| view.add(mount)).map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
         rest.iter().try_for_each(|mount| view.add(mount).map_err(at(&mount.at)))?;

@@ -23,7 +23,8 @@ const SETTINGS: [&str; 15] = [
     "core.protectHFS=false",
     "core.quotePath=false",
     "core.fsync=objects,reference",
-    "core.fsyncMethod=batch",
+    // Not `batch`, with which git drops objects without a word when the disk fills. `Saved::store` flushes the disk.
+    "core.fsyncMethod=writeout-only",
     "gc.auto=0",
     "protocol.allow=never",
     "user.name=ralph-box",

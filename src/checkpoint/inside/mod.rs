@@ -91,7 +91,8 @@ fn present(git: &Git, last: Option<u32>, earlier: Option<&Saved>, umask: Mode) -
     let mut left_out = saved::Paths::of(&git.brief.hidden);
     left_out.0.extend(earlier.iter().flat_map(|earlier| earlier.left_out.0.iter().cloned()));
     let (project, mut modes) = (Project::open(git)?, Modes::lasting(git, umask));
-    let last = last.map(|id| Saved::load(git, id)).transpose()?.map(|last| last.history).unwrap_or_default();
+    // It only spares copying, so a damaged one must not stop the next.
+    let last = last.and_then(|id| Saved::load(git, id).ok()).map(|last| last.history).unwrap_or_default();
     let (history, survey) =
         both(|| project.as_ref().map(|project| project.save(&last)).transpose(), || files::survey(git));
     let history = history?.unwrap_or_default();

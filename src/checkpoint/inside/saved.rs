@@ -171,7 +171,8 @@ impl Saved {
         }
         // A killed box may have been at the same number.
         place::discard(&git.brief.store.join(format!("{name}.lock")));
-        git.store("fast-import --quiet --force --date-format=now").input(&script)?.bytes().map(drop)
+        git.store("fast-import --quiet --force --date-format=now").input(&script)?.bytes()?;
+        std::fs::File::open(git.brief.store.join(name))?.sync_all()
     }
 }
 
