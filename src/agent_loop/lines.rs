@@ -1,6 +1,8 @@
 //! Cuts a box's output into lines, in bounded memory.
 
-const LONGEST_LINE: usize = 4 << 20;
+/// An event is of use only whole, and may hold a file.
+const LONGEST_EVENT: usize = 4 << 20;
+const LONGEST_LINE: usize = 64 << 10;
 
 #[derive(Default)]
 pub struct Lines {
@@ -16,7 +18,10 @@ impl Lines {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n').chain(last) {
             let ends = piece.ends_with(b"\n");
             self.held.extend_from_slice(piece);
-            if ends || self.held.len() > LONGEST_LINE {
+            if ends
+                || self.held.len()
+                    > if self.held.starts_with(b"{") && !self.is_cut { LONGEST_EVENT } else { LONGEST_LINE }
+            {
                 take(String::from_utf8_lossy(&self.held).trim_end_matches(['\r', '\n']), ends && !self.is_cut);
                 self.held.clear();
                 self.is_cut = !ends;

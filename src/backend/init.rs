@@ -22,6 +22,9 @@ use super::pty::Pty;
 use super::{Ending, Error, Event, Launch, Request, failed};
 use crate::sys::{self, Signals};
 
+/// How often init looks for ended processes unasked, should word of one have been lost.
+const REAP_TIME: Duration = Duration::from_secs(2);
+
 #[derive(Clone)]
 pub struct Command {
     pub arguments: Vec<OsString>,
@@ -152,7 +155,7 @@ impl<'a> Init<'a> {
                 let _ = self.channel.send(&Event::Exceeded(excess), None);
                 gauge = None;
             }
-            let timeout = gauge.as_ref().and_then(|gauge| Timespec::try_from(gauge.due_in()).ok());
+            let timeout = Timespec::try_from(gauge.as_ref().map_or(REAP_TIME, |gauge| gauge.due_in())).ok();
             let mut fds = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             match poll(&mut fds[..2 + usize::from(doors.is_some())], timeout.as_ref()) {
@@ -167,10 +170,8 @@ impl<'a> Init<'a> {
             if knocked {
                 doors = doors.filter(|doors| open_door(doors).is_some());
             }
-            if signalled
-                && children.next().is_some()
-                && let Some(ending) = self.reap(command)
-            {
+            let is_due = if signalled { children.next().is_some() } else { !asked && !knocked };
+            if let Some(ending) = is_due.then(|| self.reap(command)).flatten() {
                 return Ok(Some(ending));
             }
         }

@@ -30,9 +30,14 @@ pub async fn serve<F: Future<Output = Reply>>(
     patience: Duration,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
-    let service = hyper::service::service_fn(move |request| {
-        let answering = answer(request);
-        async { Ok::<_, Infallible>(answering.await) }
+    let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+        // hyper's own bound holds only between reads, and one read may pass it.
+        let size: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+        let answering = (size <= LARGEST_BUFFER).then(|| answer(request));
+        async {
+            let too_large = || explain(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request's head is too large");
+            Ok::<_, Infallible>(if let Some(answering) = answering { answering.await } else { too_large() })
+        }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(LARGEST_BUFFER);
