@@ -114,14 +114,18 @@ impl fmt::Display for Settings {
 
 /// For a loop's boxes, where no layer says otherwise.
 pub fn default_limits() -> Limits {
+    const MEMORY: u64 = 8 << 30;
     #[cfg(target_os = "linux")]
-    let memory = Some(rustix::system::sysinfo()).map(|info| info.totalram.saturating_mul(info.mem_unit.into()));
+    let memory = {
+        let info = rustix::system::sysinfo();
+        info.totalram.saturating_mul(info.mem_unit.into()).min(MEMORY)
+    };
     #[cfg(not(target_os = "linux"))]
-    let memory = None;
+    let memory = MEMORY;
     let cpus = std::thread::available_parallelism().map_or(4, |cpus| cpus.get().min(4));
     let pids = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum.unwrap_or(u64::MAX).min(4096);
     Limits {
-        memory: Some(Size(memory.unwrap_or(u64::MAX).min(8 << 30))),
+        memory: Some(Size(memory)),
         cpus: u32::try_from(cpus).ok().and_then(std::num::NonZero::new),
         pids: u32::try_from(pids).ok().and_then(std::num::NonZero::new),
         timeout: None,
