@@ -74,7 +74,17 @@ def idle_memory(box: Command) -> float:
 
 
 def bubblewrap() -> Command:
-    command = "bwrap --unshare-all --ro-bind /usr /usr --proc /proc --dev /dev".split()
+    command = [
+        "bwrap",
+        "--unshare-all",
+        "--ro-bind",
+        "/usr",
+        "/usr",
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+    ]
     for folder in ["/bin", "/sbin", "/lib", "/lib64"]:
         if os.path.islink(folder):
             command += ["--symlink", os.readlink(folder), folder]
@@ -99,7 +109,7 @@ def rows() -> list[Row]:
             "grep -r",
             DEEP,
             [],
-            timed("grep -rc --exclude-dir=.git main .".split()),
+            timed(["grep", "-rc", "--exclude-dir=.git", "main", "."]),
             11,
             1.15,
         ),
