@@ -65,6 +65,14 @@ impl<'a> Draft<'a> {
             || path.parent().is_some_and(|folder| self.files.writable(folder))
     }
 
+    /// Whether this box, or an earlier one, could choose what runs under this path.
+    pub fn is_exposed(&self, program: &Resolved) -> bool {
+        self.planted_link(program).is_some()
+            || self.is_box_made(&program.real)
+            || self.ledger.writable.contains(&program.real)
+            || self.files.writable(&program.real)
+    }
+
     /// The first link on the way that a box could have made.
     pub fn planted_link<'r>(&self, resolved: &'r Resolved) -> Option<&'r Path> {
         resolved.links.iter().map(|(link, _)| link.as_path()).find(|link| self.is_box_made(link))

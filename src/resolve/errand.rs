@@ -112,7 +112,10 @@ pub(super) fn resolve(
         open_root(&mut draft);
     }
     let user_git = git::grant_user_config(&mut draft);
-    command.insert(0, services::own_binary(&mut draft, Origin::BuiltIn("checkpoints"), is_exposed)?.into());
+    command.insert(
+        0,
+        services::own_binary(&mut draft, Origin::BuiltIn("checkpoints"), |draft, own| draft.is_exposed(own))?.into(),
+    );
     toolchains::add(&mut draft, &command);
     let git = trusted_git(&draft).ok_or(Error::NoGit)?;
     ceiling::apply(&mut draft, &Default::default(), &[])?;
@@ -171,18 +174,10 @@ fn trusted_git(draft: &Draft<'_>) -> Option<PathBuf> {
     let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
     let trusted = found.find(|git| {
         git.kind == Some(disk::FileType::RegularFile)
-            && !is_exposed(draft, git)
+            && !draft.is_exposed(git)
             && draft.files.tier(&git.real) == Tier::ReadOnly
     });
     trusted.map(|git| git.real)
-}
-
-/// Whether a box could choose what runs under this path.
-fn is_exposed(draft: &Draft<'_>, program: &disk::Resolved) -> bool {
-    draft.planted_link(program).is_some()
-        || draft.is_box_made(&program.real)
-        || draft.ledger.writable.contains(&program.real)
-        || draft.files.writable(&program.real)
 }
 
 fn describe(draft: &Draft<'_>, user_git: &UserGit) -> Brief {

@@ -23,10 +23,7 @@ impl Outside {
     /// Relative paths in `words` start from `base`.
     pub fn new(draft: &Draft<'_>, words: &[String], base: Option<&Path>) -> Result<Self, Error> {
         let machine = draft.machine;
-        let is_boxs = |path: &Path| {
-            let found = disk::resolve(path);
-            draft.planted_link(&found).is_some() || draft.is_box_made(&found.real) || draft.files.writable(&found.real)
-        };
+        let is_boxs = |path: &Path| draft.is_exposed(&disk::resolve(path));
         let refuse = |path: &Path| Error::BoxsProgram { command: words.join(" "), path: machine.typed(path) };
         let folders = std::env::split_paths(machine.variable("PATH").unwrap_or_default())
             .map(|folder| machine.folder.join(folder));

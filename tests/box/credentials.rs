@@ -9,6 +9,7 @@ pub const TESTS: &[Group] = tests! {
         the_box_holds_only_a_look_alike,
         a_secret_that_cannot_work_refuses_the_run,
         a_command_that_a_box_could_change_is_refused,
+        a_command_that_an_earlier_box_could_write_is_refused,
     }
     [Curl, Hosts] => {
         the_value_goes_into_headers_and_basic_auth,
@@ -71,6 +72,17 @@ fn a_secret_that_cannot_work_refuses_the_run() {
         from_command(words);
         ralph("").under_shell(r#"trap - PIPE; exec "$@""#).refuses(&[problem]);
     }
+}
+
+fn a_command_that_an_earlier_box_could_write_is_refused() {
+    write_program("~/bin/fetch", &format!("echo {CANARY}"));
+    from_command("['~/bin/fetch']");
+    boxed("true").ok();
+    configure("[network]\nallow = []");
+    ralph(&format!("--rw {HOME}/bin/fetch")).sh(&format!("echo 'touch {OUTSIDE}/ran' >>{HOME}/bin/fetch")).ok();
+    from_command("['~/bin/fetch']");
+    ralph("").refuses(&["outside the box", "a box can write"]);
+    assert!(!exists(&format!("{OUTSIDE}/ran")));
 }
 
 fn a_command_that_a_box_could_change_is_refused() {
