@@ -63,6 +63,12 @@ pub fn typed(path: &Path, folder: &Path) -> String {
     if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
+/// The first `most` names, and how many more there are.
+pub fn some_of(names: &[String], most: usize) -> String {
+    let (shown, rest) = names.split_at(names.len().min(most));
+    shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
+}
+
 /// Says whether a line would land across a full-screen program.
 pub type ScreenBusy = Arc<dyn Fn() -> bool + Send + Sync>;
 

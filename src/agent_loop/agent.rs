@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use super::Error;
-use crate::config::agent::{Output, Prompt, Word};
-use crate::config::{self, Config};
+use crate::config::Config;
+use crate::config::agent::{Output, Prompt, Word, gives, options};
 
 /// Linux takes 128 KiB as one argument, and a failed check's output may be added.
 const LONGEST_ARGUMENT: usize = 100 << 10;
@@ -23,11 +23,10 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(config: &Config, mut command: Vec<OsString>) -> Self {
-        let program = command.first().cloned().unwrap_or_default();
-        let profile = config.agents().find(|agent| config::is_called(&program, &agent.command));
+        let profile = config.agent_of(&command);
         let headless = profile.and_then(|agent| agent.headless.as_ref());
         let mut given = command.split_off(command.len().min(1));
-        for option in headless.iter().flat_map(|it| it.arguments.chunk_by(|_, next| !next.starts_with('-'))) {
+        for option in headless.iter().flat_map(|it| options(&it.arguments)) {
             // The user may have typed the subcommand, or some of the flags, too.
             let is_flag = option[0].starts_with('-');
             if !is_flag && given.first().is_some_and(|word| *word == *option[0]) {
@@ -74,5 +73,5 @@ impl Agent {
 }
 
 fn is_given(words: &[OsString], flag: &str) -> bool {
-    words.iter().any(|word| word.to_string_lossy().split('=').next() == Some(flag))
+    words.iter().any(|word| gives(word, flag))
 }

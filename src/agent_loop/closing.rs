@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::budget::{Counters, Reason, Stop, counted, figures};
 use crate::checkpoint::Changes;
+use crate::report;
 
 const PATTERNS: &str = include_str!("../../profiles/review.toml");
 /// Of each kind. `diff` has them all.
@@ -80,11 +81,7 @@ impl Review {
             ("deleted branches", &self.deleted_branches),
             ("token-shaped text in", &self.tokens),
         ];
-        let line = |(kind, names): (&str, &Vec<String>)| {
-            let (printed, rest) = names.split_at(names.len().min(MOST_PRINTED));
-            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-            format!("  {kind}: {}{more}", printed.join(", "))
-        };
+        let line = |(kind, names): (&str, &Vec<String>)| format!("  {kind}: {}", report::some_of(names, MOST_PRINTED));
         let listed: Vec<String> = kinds.into_iter().filter(|(_, names)| !names.is_empty()).map(line).collect();
         let head = format!(
             "{} changed{}",

@@ -10,7 +10,7 @@ use super::agent::Agent;
 use super::budget::{Counters, Reason, Stop, counted, figures, wait_for_limit};
 use super::closing::Report;
 use super::settings::Settings;
-use super::steps::{Finished, Step, Steps, shell};
+use super::steps::{Finished, Step, Steps};
 use super::{Error, done};
 use crate::backend::{Ending, Excess};
 use crate::checkpoint::{self, Changes, Moment};
@@ -18,7 +18,7 @@ use crate::config::agent::Output;
 use crate::config::{Config, Layer};
 use crate::policy::{Limits, Meter, Origin, Snag, Span, tokens};
 use crate::report;
-use crate::resolve::{Machine, Request, keeper};
+use crate::resolve::{Machine, Request, keeper, shell};
 use crate::state::LoopClaim;
 
 /// How far past `--max-time` a checkpoint may go.

@@ -1,6 +1,5 @@
 //! Runs a loop's boxes one at a time, and meanwhile answers signals, `ps`, `allow` and `stop`.
 
-use std::ffi::OsString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -58,10 +57,6 @@ pub struct Finished {
     pub output: Tail,
     /// It was ended for staying after its turn.
     pub lingered: bool,
-}
-
-pub fn shell(text: &str) -> Vec<OsString> {
-    vec!["/bin/sh".into(), "-c".into(), text.into()]
 }
 
 impl<'a> Steps<'a> {

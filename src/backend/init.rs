@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -244,11 +243,7 @@ fn exec(command: &Command) -> Error {
     let (program, arguments) =
         command.arguments.split_first().map_or((OsString::new(), &[][..]), |(first, rest)| (first.clone(), rest));
     let cause = std::process::Command::new(&program).args(arguments).env_clear().envs(&command.env).exec();
-    let program = program.to_string_lossy().into_owned();
-    match cause.kind() {
-        ErrorKind::NotFound => Error::NotFound(program),
-        _ => Error::NotExecutable { program, cause },
-    }
+    Error::from_exec(&program, cause)
 }
 
 /// So that the other end of a pipe sees the command close it.

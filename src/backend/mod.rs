@@ -17,6 +17,7 @@ mod pty;
 pub mod seatbelt;
 mod unmounted;
 
+use std::ffi::OsStr;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -84,6 +85,14 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn from_exec(program: &OsStr, cause: io::Error) -> Self {
+        let program = program.to_string_lossy().into_owned();
+        match cause.kind() {
+            io::ErrorKind::NotFound => Self::NotFound(program),
+            _ => Self::NotExecutable { program, cause },
+        }
+    }
+
     pub fn status(&self) -> u8 {
         match self {
             Self::NotExecutable { .. } => 126,

@@ -95,8 +95,7 @@ pub fn quoted(word: impl AsRef<Path>) -> String {
 }
 
 pub fn some_of(names: &[String]) -> String {
-    let (shown, rest) = names.split_at(names.len().min(20));
-    shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
+    report::some_of(names, 20)
 }
 
 /// A pipe gets the exact bytes. A terminal must not be driven by what a box wrote.

@@ -11,7 +11,7 @@ use crate::checkpoint::{self, Moment};
 use crate::explain::Explained;
 use crate::launch::{self, Job};
 use crate::report;
-use crate::resolve::{Machine, Request};
+use crate::resolve::{Machine, Request, shell};
 use crate::state::log::LogPlace;
 use crate::supervisor::Role;
 
@@ -46,7 +46,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<Ending, Error> {
-    let command = arguments.shell_text.map_or(arguments.command, |text| vec!["/bin/sh".into(), "-c".into(), text]);
+    let command = arguments.shell_text.map_or(arguments.command, shell);
     if command.is_empty() {
         return Err(Error::NoCommand);
     }

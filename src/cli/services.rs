@@ -58,11 +58,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
         return Ok(125);
     }
     let cause = Command::new(program).args(arguments).env_remove(Order::VARIABLE).exec();
-    let program = program.to_string_lossy().into_owned();
-    let error = match cause.kind() {
-        ErrorKind::NotFound => backend::Error::NotFound(program),
-        _ => backend::Error::NotExecutable { program, cause },
-    };
+    let error = backend::Error::from_exec(program, cause);
     report::print(&error);
     Ok(error.status())
 }

@@ -1,6 +1,7 @@
 //! The `[agent]` table of a profile. A user can write one too, so every name that joins a path is checked here.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Deserializer};
@@ -32,6 +33,16 @@ pub struct Agent {
     pub login: Option<Login>,
     pub seed: Option<Seed>,
     pub headless: Option<Headless>,
+}
+
+/// Each flag among a profile's arguments, with its values.
+pub fn options(words: &[String]) -> impl Iterator<Item = &[String]> {
+    words.chunk_by(|_, next| !next.starts_with('-'))
+}
+
+/// Whether `word` is `flag`, alone or with `=VALUE`.
+pub fn gives(word: &OsStr, flag: &str) -> bool {
+    word.as_encoded_bytes().split(|&byte| byte == b'=').next() == Some(flag.as_bytes())
 }
 
 /// The box has a folder of its own in this one's place.

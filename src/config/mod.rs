@@ -11,7 +11,7 @@ pub mod stack;
 pub mod work;
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
@@ -73,6 +73,12 @@ impl Config {
         let all: Vec<&Agent> = self.layers.iter().filter_map(|(_, layer)| layer.agent.as_ref()).collect();
         let is_last = |place: usize| all[place + 1..].iter().all(|later| later.command != all[place].command);
         (0..all.len()).filter(|&place| is_last(place)).map(|place| all[place]).collect::<Vec<_>>().into_iter()
+    }
+
+    /// The profile of the program that `command` starts.
+    pub fn agent_of(&self, command: &[OsString]) -> Option<&Agent> {
+        let program = command.first()?;
+        self.agents().find(|agent| is_called(program, &agent.command))
     }
 
     /// The rules under `allow`, and those that `host_ports` stands for.

@@ -11,7 +11,7 @@ use super::{Error, Job};
 use crate::config::stack::{Question, Stack};
 use crate::config::{self, Config, Layer};
 use crate::policy::{Origin, Target, Wildcard};
-use crate::resolve::{Machine, Request};
+use crate::resolve::{Machine, Request, shell};
 use crate::supervisor::Role;
 use crate::{disk, report};
 
@@ -153,7 +153,7 @@ impl Inquiry<'_> {
         let project = machine.project();
         disk::remove_tree(&project.home());
         self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;
-        let command = ["/bin/sh", "-c", &question.ask].map(OsString::from).into();
+        let command = shell(&question.ask);
         let outcome = super::output(&Job {
             role: Role::Errand,
             ..Job::new(&config, &machine, Request { command, ..Request::default() })

@@ -98,6 +98,11 @@ pub struct Request {
     pub errand: Option<Errand>,
 }
 
+/// The command that runs `text` in a box's shell.
+pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
+    vec!["/bin/sh".into(), "-c".into(), text.into()]
+}
+
 pub struct Resolution {
     pub policy: Policy,
     pub project: Project,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use crate::backend::{self, Ending, Excess, Kind};
-use crate::policy::{Host, HostPattern, Network, Origin, Policy, Refusal, Target, Tier, tokens};
+use crate::policy::{Host, HostPattern, Network, Policy, Refusal, Target, Tier, tokens};
 use crate::state::live::{Desk, Reply, Status};
 use crate::state::log::{Log, LogPlace};
 use crate::state::{self, Project, State};
@@ -140,10 +140,7 @@ impl Record {
 }
 
 fn rules_of(policy: &Policy, tier: Tier) -> impl Iterator<Item = String> {
-    let rules = policy
-        .files
-        .rules()
-        .filter(move |(_, rule)| rule.tier == tier && !matches!(rule.origin, Origin::Secret | Origin::Private));
+    let rules = policy.files.rules().filter(move |(_, rule)| rule.tier == tier && !rule.is_always_closed());
     rules.map(|(path, _)| path.display().to_string())
 }
 

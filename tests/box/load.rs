@@ -4,6 +4,7 @@ use std::fs;
 
 use crate::credentials::with_key;
 use crate::network::wire;
+use crate::support::mocks::HELLO;
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
@@ -20,8 +21,6 @@ pub const TESTS: &[Group] = tests! {
         a_box_whose_proxy_fails_has_no_network,
     }
 };
-
-const HELLO: &str = "hello from example.com";
 
 /// The most that the running launcher has held, in KiB.
 fn peak_memory() -> u64 {

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use crate::support::mocks::{self, OWN, PUBLIC};
+use crate::support::mocks::{self, HELLO, OWN, PUBLIC};
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
@@ -44,8 +44,6 @@ pub const TESTS: &[Group] = tests! {
 fn routes() -> &'static [&'static str] {
     if on_landlock() { &["proxy"] } else { &["proxy", "direct"] }
 }
-
-const HELLO: &str = "hello from example.com";
 
 fn online() -> Launch {
     ralph("--allow example.com")

@@ -259,7 +259,7 @@ fn is_folder(fd: &OwnedFd) -> io::Result<bool> {
 /// A closed folder counts only where the box can't open it again with `chmod`.
 fn unless_absent(mount: &Mount, cause: io::Error) -> io::Result<()> {
     match Errno::from_io_error(&cause) {
-        Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
+        Some(errno) if disk::means_absent(errno) => Ok(()),
         Some(Errno::ACCESS) if !mount.in_writable => Ok(()),
         _ => Err(cause),
     }

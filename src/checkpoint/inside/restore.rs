@@ -2,7 +2,6 @@
 //! at any point loses nothing.
 
 use std::collections::BTreeSet;
-
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -16,9 +15,7 @@ use super::saved::{Paths, Saved};
 use super::{Name, name_of, path_of, place_of, spelling, text_of};
 use crate::checkpoint::Restored;
 use crate::disk::{self, FileType};
-
-/// The folders, from the root down, in which a new file with a guarded name is quarantined.
-const GUARDED_LEVELS: usize = 3;
+use crate::guard;
 
 pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
     let mut restored = Restored::default();
@@ -104,7 +101,7 @@ fn nested<'a>(git: &Git, now: &Saved, target: &Saved, extra: impl Iterator<Item 
 /// The path, at `name` or above it, that would be quarantined as soon as it was made.
 fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
     let path = path_of(name);
-    let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < GUARDED_LEVELS);
+    let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < guard::LEVELS);
     let is_walked = |folder: &&Path| folder.iter().all(|name| git.brief.unwalked.iter().all(|skipped| skipped != name));
     let mut guarded =
         folders.filter(is_walked).flat_map(|folder| git.brief.guarded_names.iter().map(|name| folder.join(name)));

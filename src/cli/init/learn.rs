@@ -1,6 +1,5 @@
 //! `--learn`: runs the install commands with public hosts open, and notes where they went.
 
-use std::ffi::OsString;
 use std::fs::File;
 
 use super::Error;
@@ -41,7 +40,7 @@ pub fn hosts<'a>(
     let mut learnt = Vec::new();
     for text in commands {
         say(format_args!("Running `{text}` in a box with public hosts open"));
-        let command = ["/bin/sh", "-c", text].map(OsString::from).into();
+        let command = resolve::shell(text);
         let job = Job::new(&config, machine, Request { command, ..Request::default() });
         let input = File::open("/dev/null").map_err(launch::Error::Spawn)?;
         let summary = launch::spawn(&job, Streams { input: Some(input.into()), ..Streams::default() })?.wait()?;

@@ -73,7 +73,7 @@ impl Sentry {
             covered_names: names_in(watch.covered.iter()),
             telling_names,
             login_names,
-            // A change through a mapping makes no event.
+            // A change through a mapping makes no event until the file is closed.
             saw_change: watch.snapshot.paths().count() > 0,
             sweeper: Worker::new(Sweeper::new(shared.clone(), watch)),
             logins: Worker::new(logins),

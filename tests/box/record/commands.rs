@@ -5,11 +5,11 @@ use std::os::unix::process::ExitStatusExt;
 use serde_json::json;
 
 use super::{OTHER, STATE, elsewhere, latest, logged, running};
+use crate::support::mocks::HELLO;
 use crate::support::*;
 
 const FILE: &str = ".ralph-box.toml";
 const FETCH: &str = "curl -fsS https://example.com";
-const HELLO: &str = "hello from example.com";
 
 pub fn stop_ends_this_projects_boxes_or_the_named_one() {
     ralph("stop").run().ok().shows("No box is running");

@@ -9,6 +9,8 @@ use super::{eventually, exists, host, write};
 
 pub const CA: &str = "/home/mocks/ca.pem";
 pub const CA_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"];
+/// What the mocks answer at example.com.
+pub const HELLO: &str = "hello from example.com";
 /// The test's own end of the link.
 pub const OWN: &str = "203.0.113.1";
 pub const PUBLIC: &str = "203.0.113.10";
