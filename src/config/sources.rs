@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::document::{Document, nearest};
-use super::embedded::{AGENTS, POLICIES, SERVICES, STACKS, Shelf};
+use super::embedded::{AGENTS, DEFAULT_JSON, POLICIES, SERVICES, STACKS, Shelf};
 use super::{Config, Error, Layer};
 use crate::disk;
 use crate::policy::Origin;
@@ -257,7 +257,12 @@ fn find(shelf: Shelf, name: &str) -> Option<(&'static str, &'static str)> {
 }
 
 fn parse((name, text): (&'static str, &str)) -> Result<Source, Error> {
-    Ok((Origin::BuiltIn(name), Document::new(name.as_ref(), text.into()).layer()?))
+    let layer = match name {
+        "default" => serde_json::from_str(DEFAULT_JSON)
+            .map_err(|cause| Error::Unfit { path: name.into(), problem: cause.to_string() }),
+        _ => Document::new(name.as_ref(), text.into()).layer(),
+    };
+    Ok((Origin::BuiltIn(name), layer?))
 }
 
 fn unknown(kind: &'static str, name: &str, origin: Origin, known: Vec<String>) -> Error {
