@@ -23,10 +23,12 @@ mod tunnel;
 mod upstream;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -49,14 +51,28 @@ const RETRY_TIME: Duration = Duration::from_millis(50);
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
+/// Its thread starts with the first connection, so a box that makes none does not wait for it to start or to end.
 pub struct Proxy {
-    end: oneshot::Sender<()>,
-    thread: JoinHandle<()>,
+    idle: Option<(Sockets, Vec<std::net::TcpListener>, Arc<Gate>)>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Proxy {
     /// `published` are the host's listeners that lead into the box.
-    pub fn start(sockets: Sockets, published: Vec<std::net::TcpListener>, gate: Arc<Gate>) -> io::Result<Self> {
+    pub fn new(sockets: Sockets, published: Vec<std::net::TcpListener>, gate: Arc<Gate>) -> Self {
+        Self { idle: Some((sockets, published, gate)), running: None }
+    }
+
+    /// When one of these is readable, [`Self::start`] is due. After that there are none.
+    pub fn entrances(&self) -> Vec<PollFd<'_>> {
+        let Some((sockets, published, _)) = &self.idle else { return Vec::new() };
+        let listeners = [&sockets.proxy].into_iter().chain(&sockets.direct).chain(published).map(AsFd::as_fd);
+        let resolver = sockets.inside.iter().map(|(resolver, _)| resolver.as_fd());
+        listeners.chain(resolver).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect()
+    }
+
+    pub fn start(&mut self) -> io::Result<()> {
+        let Some((sockets, published, gate)) = self.idle.take() else { return Ok(()) };
         let (end, mut ended) = oneshot::channel();
         let entrance = sockets.proxy.try_clone()?;
         entrance.set_nonblocking(true)?;
@@ -72,13 +88,19 @@ impl Proxy {
                 turn_away(&entrance, &mut ended);
             });
         };
-        Ok(Self { end, thread: std::thread::Builder::new().name("proxy".into()).spawn(run)? })
+        self.running = Some((end, std::thread::Builder::new().name("proxy".into()).spawn(run)?));
+        Ok(())
     }
 
     /// A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
-    pub fn finish(self) {
-        drop(self.end);
-        let _ = self.thread.join();
+    pub fn finish(mut self) {
+        if poll(&mut self.entrances(), Some(&Timespec::default())) != Ok(0) {
+            let _ = self.start();
+        }
+        if let Some((end, thread)) = self.running {
+            drop(end);
+            let _ = thread.join();
+        }
     }
 }
 

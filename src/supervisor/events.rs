@@ -11,7 +11,7 @@ use super::sentry::Sentry;
 use super::terminal::Relay;
 use super::{Error, Record, failed};
 use crate::backend::{Ending, Event, Excess, Look, Request, Running};
-use crate::proxy::Gate;
+use crate::proxy::{Gate, Proxy};
 use crate::report::{Level, Reporter};
 use crate::state::live::{Ask, Reply};
 use crate::sys::{self, Caught, Signals};
@@ -33,6 +33,7 @@ pub struct Supervisor<'a> {
     pub is_step: bool,
     pub record: &'a Record,
     pub gate: &'a Gate,
+    pub proxy: &'a mut Proxy,
     pub seen: &'a mut Seen,
 }
 
@@ -64,12 +65,16 @@ impl Supervisor<'_> {
             ];
             let mut fds: Vec<PollFd<'_>> =
                 watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            fds.extend(self.proxy.entrances());
             match poll(&mut fds, timeout.as_ref()) {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the box")(cause)),
             }
             let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
             let [has_event, _, orphaned, _, asked] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
+            if ready.any(|is_ready| is_ready) {
+                self.proxy.start().map_err(failed("start the proxy"))?;
+            }
 
             sentry.look().map_err(failed("start the guards"))?;
             while let Some(caught) = self.signals.next() {

@@ -134,13 +134,15 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
 
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
-    let (relay, relayed) = apart(relay, "relay the terminal");
+    // Once the box runs, a failure can't return early: the box must be ended and swept first.
+    let (relay, relayed) =
+        relay.map_or_else(|cause| (None, Err(failed("relay the terminal")(cause))), |it| (it, Ok(())));
     let reporter = Arc::new(Reporter::new(
         level,
         relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy),
     ));
     let gate = Arc::new(Gate::new(policy.network.clone(), authority, reporter.clone(), record.log.clone()));
-    let (proxy, proxied) = apart(Proxy::start(sockets, published, gate.clone()).map(Some), "start the proxy");
+    let mut proxy = Proxy::new(sockets, published, gate.clone());
     let (limits, mut seen) = (policy.limits, Seen::default());
     let mut sentry =
         Sentry::new(policy, watch, logins, running.clone(), reporter.clone(), record.log.clone(), state.clone());
@@ -155,17 +157,19 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         is_step,
         record: &record,
         gate: &gate,
+        proxy: &mut proxy,
         seen: &mut seen,
     };
-    let ending = relayed.and(proxied).and_then(|()| supervisor.serve(&mut sentry));
+    let ending = relayed.and_then(|()| supervisor.serve(&mut sentry));
     if !matches!(ending, Ok(Some(_))) {
         running.kill();
     }
 
     // Before anything that waits on the terminal: the host's files come first.
     let swept = sentry.finish(&tenancy).then(|| claim.close());
-    proxy.into_iter().for_each(Proxy::finish);
-    // Init lingers until `running` is dropped, so that it is the one to close the watcher.
+    proxy.finish();
+    // Init lingers until we exit, so that it is the one to close the watcher, and its tear-down does not slow ours.
+    std::mem::forget(running);
     drop((relay, watcher));
     reporter.finish();
     let excess = restraint.ran_out_of_memory().then_some(Excess::Memory).or(seen.excess);
@@ -196,11 +200,6 @@ fn explain(excess: Excess, limits: Limits, is_step: bool) -> Ending {
         limit.unwrap_or_default()
     ));
     Ending::Exited(status)
-}
-
-/// Once the box runs, a failure can't return early: the box must be ended and swept first.
-fn apart<T>(started: io::Result<Option<T>>, step: &'static str) -> (Option<T>, Result<(), Error>) {
-    started.map_or_else(|cause| (None, Err(failed(step)(cause))), |part| (part, Ok(())))
 }
 
 /// If it fails, the process is as it was, so that another backend can be tried.
