@@ -70,8 +70,11 @@ impl Refusals {
     }
 
     pub fn apply(self) -> Result<(), seccompiler::Error> {
-        let refusing = compile(self.refused, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
-        seccompiler::apply_filter(&[absent(&self.absent), refusing].concat())
+        let (always, sometimes): (Rules, Rules) = self.refused.into_iter().partition(|(_, rules)| rules.is_empty());
+        let refusing = compile(sometimes, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
+        let absent = self.absent.into_iter().map(|call| (call, libc::ENOSYS));
+        let outright = by_number(absent.chain(always.into_keys().map(|call| (call, libc::EPERM))));
+        seccompiler::apply_filter(&[outright, refusing].concat())
     }
 }
 
@@ -109,16 +112,16 @@ pub fn any(
     rules.into_iter().collect()
 }
 
-/// ENOSYS for `calls`, and for the x32 numbers, which would get past every rule. seccompiler has one errno for a
-/// whole filter, and a second filter would slow each launch.
-fn absent(calls: &[libc::c_long]) -> BpfProgram {
+/// Refuses each of `calls` with its errno, and the x32 numbers, which would get past every rule. seccompiler has one
+/// errno for a whole filter, and takes several steps a call, each of which the kernel must compile at every launch.
+fn by_number(calls: impl Iterator<Item = (libc::c_long, libc::c_int)>) -> BpfProgram {
     const X32_BIT: u32 = 0x4000_0000;
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let tests = calls.iter().map(|&call| (libc::BPF_JEQ, call as u32)).chain([(libc::BPF_JGE, X32_BIT)]);
-    let refuse = || step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.unsigned_abs());
+    let tests = calls.map(|(call, errno)| (libc::BPF_JEQ, call as u32, errno));
+    let refusals = tests.chain([(libc::BPF_JGE, X32_BIT, libc::ENOSYS)]).flat_map(|(test, number, errno)| {
+        let refuse = step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs());
+        [step(libc::BPF_JMP | test | libc::BPF_K, 1, number), refuse]
+    });
     let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0);
-    [load_number]
-        .into_iter()
-        .chain(tests.flat_map(|(test, k)| [step(libc::BPF_JMP | test | libc::BPF_K, 1, k), refuse()]))
-        .collect()
+    [load_number].into_iter().chain(refusals).collect()
 }
