@@ -31,11 +31,9 @@ pub struct Command {
     pub folder: PathBuf,
 }
 
-/// What differs between backends once the box is set up.
+/// What differs between backends once the command has been started.
 pub trait Isolation {
-    /// Restricts the calling process, which is about to become the command.
-    fn confine(&self) -> Result<(), Error>;
-    /// Called in init once the command has been started.
+    /// Called first.
     fn settle(&mut self) -> Result<(), Error>;
     /// Hides or guards again what the host has replaced.
     fn protect(&mut self) -> Result<(), Error> {
@@ -57,6 +55,13 @@ pub struct Init<'a> {
     terminal: Option<Pty>,
 }
 
+/// The process that becomes the command.
+pub struct Child {
+    pid: Pid,
+    /// Word of it and of the orphans.
+    signals: Signals,
+}
+
 /// Tells the supervisor why a process of the box gives up, and returns that process's exit status.
 fn give_up(channel: &Channel, error: Error) -> i32 {
     let status = error.status();
@@ -69,7 +74,7 @@ fn give_up(channel: &Channel, error: Error) -> i32 {
 }
 
 impl<'a> Init<'a> {
-    /// The whole life of a new process. `body` sets the box up, calls [`Self::run`] and returns its result.
+    /// The whole life of a new process. `body` sets the box up, calls [`Self::attend`] and returns its result.
     pub fn main(
         channel: &'a Channel,
         doors: Option<&'a Channel>,
@@ -98,30 +103,48 @@ impl<'a> Init<'a> {
         }
     }
 
-    /// Returns the pty's path, if the box has one.
-    pub fn open_terminal(&mut self) -> Result<Option<PathBuf>, Error> {
-        self.terminal =
-            self.launch.pty.map(|spec| spec.open(self.channel)).transpose().map_err(failed("open a terminal"))?;
+    /// Returns the pty's path, if the box has one. It is one of `ptys`, or else of the system's.
+    pub fn open_terminal(&mut self, ptys: Option<&OwnedFd>) -> Result<Option<PathBuf>, Error> {
+        let opened = self.launch.pty.map(|spec| spec.open(ptys, self.channel));
+        self.terminal = opened.transpose().map_err(failed("open a terminal"))?;
         Ok(self.terminal.as_ref().map(|pty| pty.path.clone()))
     }
 
-    /// Returns once no process of the box is left: with the command's ending, or `None` if the supervisor went first.
-    pub fn run(self, command: &Command, isolation: &mut impl Isolation) -> Result<Option<Ending>, Error> {
-        self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))?;
+    /// Tells the supervisor that the box is set up. The command must not start before this has succeeded.
+    pub fn announce(&self) -> Result<(), Error> {
+        self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))
+    }
+
+    /// Starts a process that runs `begin`, enters the command's folder, runs `confine` and becomes the command.
+    pub fn start(
+        &self,
+        command: &Command,
+        begin: impl FnOnce() -> Result<(), Error>,
+        confine: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Child, Error> {
         // Only the supervisor's word, or its end, may end init: nobody else would end the box.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(failed("block signals"))?;
-        let children = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
+        let signals = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
         let become_command = || {
-            let unblock = || mask.thread_set_mask().map_err(failed("unblock signals"));
-            let ready = self.prepare(command).and_then(|()| isolation.confine());
-            let ready = ready.and_then(|()| self.launch.restraint.apply()).and_then(|()| unblock());
-            give_up(self.channel, ready.map_or_else(|error| error, |()| exec(command)))
+            let get_ready = || {
+                begin()?;
+                self.prepare(command)?;
+                confine()?;
+                self.launch.restraint.apply()?;
+                mask.thread_set_mask().map_err(failed("unblock signals"))
+            };
+            give_up(self.channel, get_ready().map_or_else(|error| error, |()| exec(command)))
         };
         let pid = sys::fork(become_command).map_err(failed("start the command"))?;
         // The child does the same. Whichever comes first, a signal finds the group.
         let _ = rustix::process::setpgid(Some(pid), Some(pid));
+        Ok(Child { pid, signals })
+    }
+
+    /// Returns once no process of the box is left: with the command's ending, or `None` if the supervisor went first.
+    pub fn attend(self, child: Child, isolation: &mut impl Isolation) -> Result<Option<Ending>, Error> {
         let settled = release_streams().map_err(failed("close init's streams")).and_then(|()| isolation.settle());
-        let ending = settled.and_then(|()| self.serve(pid, &children, isolation));
+        let ending = settled.and_then(|()| self.serve(child.pid, &child.signals, isolation));
         // On macOS, orphans do not come to init, so having no child proves nothing.
         if cfg!(target_os = "macos") {
             isolation.signal_all(Signal::KILL);

@@ -240,13 +240,13 @@ impl Running {
         let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.init), WaitOptions::empty()));
     }
 
-    /// Takes `count` descriptors from init, then the pty's if there is one, and waits until the box is ready.
+    /// Takes the pty's descriptor from init if there is one, then `count` more, and waits until the box is ready.
     fn await_ready(&self, count: usize, launch: &Launch<'_>) -> Result<(Vec<OwnedFd>, Option<OwnedFd>), Error> {
         let next = || self.receive().and_then(|(_, fd)| fd.ok_or(Error::Lost));
         let receive = || {
-            let handed =
-                ((0..count).map(|_| next()).collect::<Result<_, _>>()?, launch.pty.map(|_| next()).transpose()?);
-            self.receive().map(|_ready| handed)
+            let pty = launch.pty.map(|_| next()).transpose()?;
+            let others = (0..count).map(|_| next()).collect::<Result<_, _>>()?;
+            self.receive().map(|_ready| (others, pty))
         };
         receive().inspect_err(|_| self.kill())
     }

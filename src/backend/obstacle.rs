@@ -53,6 +53,8 @@ pub fn apparmor_profile(binary: &Path) -> Option<String> {
 #[derive(Clone, Copy)]
 pub enum Stage {
     Create,
+    /// Creating a namespace from inside our user namespace.
+    Extend,
     Use,
     Proc,
 }
@@ -66,16 +68,17 @@ pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> i
         // The AppArmor profiles of Docker and Podman have this in their names.
         let in_container = says("/proc/self/attr/current", "-default");
         let obstacle = match (stage, cause.raw_os_error()) {
-            (Stage::Create, Some(libc::ENOSPC | libc::EUSERS)) => Obstacle::Quota,
+            (Stage::Create | Stage::Extend, Some(libc::ENOSPC | libc::EUSERS)) => Obstacle::Quota,
             (Stage::Create, Some(libc::EPERM)) if says("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
                 Obstacle::Switch
             }
-            (Stage::Create, Some(libc::EACCES)) | (Stage::Use, Some(libc::EPERM | libc::EACCES)) if !in_container => {
+            (Stage::Create, Some(libc::EACCES)) | (Stage::Extend | Stage::Use, Some(libc::EPERM | libc::EACCES))
+                if !in_container =>
+            {
                 Obstacle::AppArmor
             }
-            (Stage::Create, Some(libc::EINVAL)) | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => {
-                Obstacle::Container
-            }
+            (Stage::Create | Stage::Extend, Some(libc::EINVAL))
+            | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => Obstacle::Container,
             _ => return super::Error::Setup { step, cause },
         };
         // ENOSPC's own text would speak of a full disk.

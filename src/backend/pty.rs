@@ -27,13 +27,20 @@ pub struct Pty {
 
 impl PtySpec {
     /// Opens a pty and makes it the controlling terminal of the caller, which leads a session. The outer end goes
-    /// to the supervisor.
-    pub fn open(&self, channel: &Channel) -> io::Result<Pty> {
-        let outer = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    /// to the supervisor. `ptys` is a file system that need not be at /dev/pts yet.
+    pub fn open(&self, ptys: Option<&OwnedFd>, channel: &Channel) -> io::Result<Pty> {
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let outer = match ptys {
+            Some(ptys) => rustix::fs::openat(ptys, "ptmx", flags, Mode::empty())?,
+            None => openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?,
+        };
         grantpt(&outer)?;
         unlockpt(&outer)?;
         let path = PathBuf::from(OsString::from_vec(ptsname(&outer, [])?.into_bytes()));
-        let inner = rustix::fs::open(&path, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+        let inner = match ptys.zip(path.file_name()) {
+            Some((ptys, name)) => rustix::fs::openat(ptys, name, flags, Mode::empty())?,
+            None => rustix::fs::open(&path, flags, Mode::empty())?,
+        };
         tcsetattr(&inner, OptionalActions::Now, &self.modes)?;
         tcsetwinsize(&inner, self.size)?;
         rustix::process::ioctl_tiocsctty(&inner)?;

@@ -9,8 +9,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use super::channel::Channel;
+use super::furnish::Spots;
 use super::init::{Command, Init};
-use super::{Ending, Error, Launch, Running, Sockets, Started, failed, furnish};
+use super::{Ending, Error, Launch, Running, Sockets, Started, failed};
 use crate::policy::{Places, Policy, Tier};
 use crate::{disk, sys};
 
@@ -90,7 +91,7 @@ impl Layout {
             // Init makes and removes it, since init is there even after the launcher was killed.
             let _folder = RunFolder::make(&self.folder).map_err(failed("make the run's temp folder"))?;
             self.furnish(policy).map_err(failed("prepare the private folders"))?;
-            let terminal = init.open_terminal()?;
+            let terminal = init.open_terminal(None)?;
             confined(init, &init_channel, terminal)
         };
         let init = sys::fork(|| Init::main(&init_channel, None, launch, set_up)).map_err(failed("start the box"))?;
@@ -108,12 +109,13 @@ impl Layout {
         private_folders().create(&self.temp)?;
         let folder = disk::open(&self.folder, disk::HANDLE)?;
         for (path, text) in policy.generated(&self.generated) {
-            File::from(furnish::file(&folder, path.strip_prefix(&self.folder).unwrap_or(&path))?).write_all(&text)?;
+            let place = path.strip_prefix(&self.folder).unwrap_or(&path);
+            File::from(Spots::default().at(&folder, place)?.open_file()?).write_all(&text)?;
         }
         for (private, place, content) in &self.links {
             // An earlier box may have closed its own home.
             disk::set_mode(private, rustix::fs::Mode::RWXU)?;
-            furnish::link(&disk::open(private, disk::HANDLE)?, place, content)?;
+            Spots::default().at(&disk::open(private, disk::HANDLE)?, place)?.make_link(content)?;
         }
         Ok(())
     }

@@ -20,6 +20,12 @@ pub fn set_mount_flags(mount: impl AsFd, flags: MountFlags, recursive: bool) -> 
     .map(drop)
 }
 
+/// Moves this thread to a new network namespace.
+pub fn leave_network() -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors can invalidate what other threads own.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?)
+}
+
 /// Also adds a second address: with only 127.0.0.1, the C library takes IPv4 for absent and resolves nothing.
 pub fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;

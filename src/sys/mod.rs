@@ -13,7 +13,9 @@ mod signals;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 pub use linux::use_built_in_name_services;
 #[cfg(target_os = "linux")]
-pub use linux::{MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags};
+pub use linux::{
+    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, leave_network, set_mount_flags,
+};
 #[cfg(target_os = "macos")]
 pub use macos::{all_processes, memory_and_threads, parent_and_group};
 #[cfg(target_os = "linux")]

@@ -13,13 +13,12 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     enter(checked(unsafe { libc::fork() }.into())?, child)
 }
 
-/// As [`fork`], with the child as pid 1 of new user, mount, pid, network, ipc, uts and cgroup namespaces.
+/// As [`fork`], with the child as pid 1 of new user, mount, pid, ipc, uts and cgroup namespaces.
 #[cfg(target_os = "linux")]
 pub fn fork_into_namespaces(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     let flags = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
-        | libc::CLONE_NEWNET
         | libc::CLONE_NEWIPC
         | libc::CLONE_NEWUTS
         | libc::CLONE_NEWCGROUP

@@ -1,19 +1,21 @@
 //! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
 
 mod etc;
+mod network;
 mod plan;
 mod view;
 
 use std::io;
-use std::net::{TcpListener, UdpSocket};
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid};
 use rustix::thread::CapabilitySet;
 
-use self::plan::{Facts, FullPlan, PROXY, RESOLVER, Source};
+use self::plan::{Facts, FullPlan, Source};
 use self::view::View;
 use super::channel::Channel;
 use super::init::{Init, Isolation};
@@ -21,7 +23,7 @@ use super::linux::handover::Handover;
 use super::linux::trace::{self, Tracer};
 use super::linux::{privileges, ruleset, seccomp};
 use super::obstacle::{Stage, forbidden};
-use super::{Doors, Ending, Error, Event, Launch, Outline, Plan, Running, Sockets, Started, failed};
+use super::{Doors, Ending, Error, Launch, Outline, Plan, Running, Sockets, Started, failed};
 use crate::disk::{self, FileType};
 use crate::policy::Policy;
 use crate::sys;
@@ -36,7 +38,8 @@ pub fn plan(policy: &Policy) -> impl Plan + use<> {
 pub fn is_possible() -> bool {
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
     let empty = FullPlan::new(&Policy::default(), Facts::default());
-    let set_up = || map_user(ids).is_ok() && sys::bring_up_loopback().is_ok() && View::enter(&empty.mounts).is_ok();
+    let enter = || view::ptys().and_then(|ptys| View::enter(&empty.mounts, ptys));
+    let set_up = || map_user(ids).is_ok() && network::create().is_ok() && enter().is_ok();
     let ended = sys::fork_into_namespaces(|| i32::from(!set_up()))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
@@ -84,21 +87,49 @@ impl FullPlan {
         // After the maps: it hands our own /proc files to root.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(failed("protect init"))?;
 
-        sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))?;
-        // The box's own setting: with no capability, a server could not otherwise have port 80.
-        let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
-        let hand_out =
-            |fd: OwnedFd| channel.send(&Event::Descriptor, Some(fd.as_fd())).map_err(failed("reach the launcher"));
-        for address in self.direct.iter().chain([&PROXY]) {
-            hand_out(TcpListener::bind(address).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())?;
-        }
-        hand_out(UdpSocket::bind(RESOLVER).map_err(forbidden(Stage::Use, "listen on the loopback"))?.into())?;
-        let view = View::enter(&self.mounts)?;
-        // After the view: the pty is then one of the box's own, and has a name there.
-        init.open_terminal()?;
+        // Before the fork, as a terminal can only be inherited.
+        let ptys = view::ptys()?;
+        init.open_terminal(Some(&ptys))?;
+        let proc = disk::open("/proc".as_ref(), disk::HANDLE).map_err(failed("open /proc"))?;
         let tracing =
             || Ok::<_, Error>((Handover::new()?, channel.try_clone().map_err(failed("talk to the launcher"))?));
-        init.run(&self.command, &mut Full { plan: self, view, tracing: traced.then(tracing).transpose()? })
+        let tracing = traced.then(tracing).transpose()?;
+        let (to_command, to_init) = Channel::pair()?;
+
+        // The two work side by side.
+        let begin = move || self.begin(proc, channel, &to_init);
+        let child =
+            init.start(&self.command, begin, || self.confine(tracing.as_ref().map(|(handover, _)| handover)))?;
+        let view = View::enter(&self.mounts, ptys)?;
+        // With no network, the command's process has failed and has said why.
+        let Some(((), Some(network))) = to_command.receive().map_err(failed("reach the command"))? else {
+            return Err(Error::Lost);
+        };
+        network::join(&network)?;
+        init.announce()?;
+        to_command.send(&view::root_id()?, None).map_err(failed("reach the command"))?;
+        drop(to_command);
+        init.attend(child, &mut Full { plan: self, view, tracing })
+    }
+
+    /// In the command's process: all that can be done before there is a view. Returns once there is one.
+    fn begin(&self, proc: OwnedFd, supervisor: &Channel, init: &Channel) -> Result<(), Error> {
+        network::create()?;
+        let network = network::furnish(&proc, &self.direct, supervisor)?;
+        privileges::drop_all()?;
+        seccomp::Refusals::common().and_then(seccomp::Refusals::apply).map_err(seccomp::failure)?;
+        init.send(&(), Some(network.as_fd())).map_err(failed("reach init"))?;
+        let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Lost)?;
+        // The kernel switches our root with init's. If it ever did not, we would have the host's.
+        if root == view::root_id()? { Ok(()) } else { Err(failed("switch the root")(Errno::XDEV)) }
+    }
+
+    /// In the command's process, in the view.
+    fn confine(&self, tracing: Option<&Handover>) -> Result<(), Error> {
+        if let Some(rules) = &self.landlock {
+            ruleset::restrict(rules, ruleset::Tcp::Free)?;
+        }
+        tracing.map_or(Ok(()), |handover| handover.give(trace::calls()))
     }
 }
 
@@ -109,15 +140,6 @@ struct Full<'a> {
 }
 
 impl Isolation for Full<'_> {
-    fn confine(&self) -> Result<(), Error> {
-        privileges::drop_all()?;
-        if let Some(rules) = &self.plan.landlock {
-            ruleset::restrict(rules, ruleset::Tcp::Free)?;
-        }
-        self.tracing.iter().try_for_each(|(handover, _)| handover.give(trace::calls()))?;
-        seccomp::Refusals::common().and_then(seccomp::Refusals::apply).map_err(seccomp::failure)
-    }
-
     /// Init keeps what it needs to mount again and to open ports. Holding more than the box does also keeps the box
     /// from tracing it or lowering its priority.
     fn settle(&mut self) -> Result<(), Error> {

@@ -86,8 +86,11 @@ impl FullPlan {
         let generated = Path::new(GENERATED);
         let mut env =
             policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: &format!("http://{PROXY}") });
-        let mut wanted = own_sources(policy, &facts);
-        wanted.extend(policy_sources(policy));
+        // The rules are many and in order, so they go in first and at once.
+        let mut wanted: BTreeMap<PathBuf, Source> = policy_sources(policy).collect();
+        for (at, source) in own_sources(policy, &facts) {
+            wanted.entry(at).or_insert(source);
+        }
         wanted.extend(policy.files.stand_ins.iter().map(|(at, file)| (at.clone(), Source::StandIn(file.clone()))));
         for (number, private) in policy.private.iter().enumerate() {
             let at = private.replaces.clone().unwrap_or_else(|| generated.join(format!("state-{number}")));
@@ -145,9 +148,9 @@ fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
 
 fn policy_sources(policy: &Policy) -> impl Iterator<Item = (PathBuf, Source)> {
     let files = &policy.files;
-    let rules = files
-        .rules()
-        .filter(|(path, rule)| rule.origin != Origin::Private && !DEVICES.iter().any(|device| path == device));
+    let rules = files.rules().filter(|(path, rule)| {
+        rule.origin != Origin::Private && !DEVICES.iter().any(|&device| path.as_os_str() == device)
+    });
     // Denying the root changes nothing: what is not listed is denied already.
     rules.filter(|(path, rule)| path.parent().is_some() || rule.tier != Tier::Denied).map(|(path, rule)| {
         let source = match rule.tier {

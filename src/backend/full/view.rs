@@ -12,8 +12,9 @@ use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use super::plan::{Mount, Source};
+use crate::backend::furnish::{Spot, Spots, beneath};
 use crate::backend::obstacle::{Stage, forbidden};
-use crate::backend::{Error, failed, furnish};
+use crate::backend::{Error, failed};
 use crate::disk::{self, FileType};
 use crate::policy::StandIn;
 use crate::sys::{self, MountFlags};
@@ -29,26 +30,42 @@ const PROC_FOR_ROOT: [&str; 7] =
 
 pub struct View {
     root: OwnedFd,
+    ptys: OwnedFd,
     /// A folder that holds masks and pins. It is mounted beneath /proc, where the box can't reach it.
     stash: OwnedFd,
     stashed: u64,
+    /// The stashed file that every mask of a file shows.
+    mask: Option<OwnedFd>,
     pinned: HashSet<(u64, u64)>,
     /// Mounts that become read-only once everything in them has been made.
     unsealed: Vec<OwnedFd>,
 }
 
+/// The box's own terminals, for [`View::enter`].
+pub fn ptys() -> Result<OwnedFd, Error> {
+    filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID).map_err(forbidden(Stage::Use, "mount"))
+}
+
+/// Tells the mount that is this process's root from every other.
+pub fn root_id() -> Result<u64, Error> {
+    let root = rustix::fs::statx(rustix::fs::CWD, "/", AtFlags::empty(), StatxFlags::MNT_ID);
+    root.map(|root| root.stx_mnt_id).map_err(failed("find the root"))
+}
+
 impl View {
     /// Builds the tree and makes it this process's root. The first mount is the root's.
-    pub fn enter(mounts: &[Mount]) -> Result<Self, Error> {
+    pub fn enter(mounts: &[Mount], ptys: OwnedFd) -> Result<Self, Error> {
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
         let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
-        let mut view = Self::begin(first).map_err(forbidden(Stage::Use, "mount"))?;
-        // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend. That comes
-        // first, so that the private home is untouched if we fall back.
+        let mut view = Self::begin(first, ptys).map_err(forbidden(Stage::Use, "mount"))?;
+        // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend.
         let (proc, rest): (Vec<&Mount>, Vec<&Mount>) = rest.iter().partition(|mount| mount.source == Source::Proc);
-        proc.iter().try_for_each(|mount| view.add(mount)).map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
-        rest.iter().try_for_each(|mount| view.add(mount).map_err(at(&mount.at)))?;
+        let mut spots = Spots::default();
+        proc.iter()
+            .try_for_each(|mount| view.add(mount, &mut spots))
+            .map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
+        rest.iter().try_for_each(|mount| view.add(mount, &mut spots).map_err(at(&mount.at)))?;
         let mut pivot = || -> io::Result<()> {
             view.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
             rustix::process::fchdir(&view.root)?;
@@ -80,26 +97,26 @@ impl View {
     }
 
     /// Mounts the new root over the old. Paths still start from the old one until the pivot.
-    fn begin(mount: &Mount) -> io::Result<Self> {
+    fn begin(mount: &Mount, ptys: OwnedFd) -> io::Result<Self> {
         let mut unsealed = Vec::new();
         let root = match mount.source {
-            Source::Host { writable } => host_tree(&mount.at, writable)?,
+            Source::Host { writable } => host_tree(&mount.at, writable)?.0,
             _ => tmpfs("0755").and_then(|root| root.try_clone().map(|copy| unsealed.push(copy)).map(|()| root))?,
         };
         attach(&root, disk::open("/".as_ref(), OFlags::PATH)?)?;
-        let view = Self { root, stash: tmpfs("0700")?, stashed: 0, pinned: HashSet::new(), unsealed };
-        attach(&view.stash, furnish::point(&view.root, "/proc".as_ref(), true)?)?;
+        let view = Self { root, ptys, stash: tmpfs("0700")?, stashed: 0, mask: None, pinned: HashSet::new(), unsealed };
+        attach_at(&view.stash, &Spot { folder: &view.root, name: "proc".as_ref() }, true)?;
         // Tries the remaining calls here, where a refusal can only be the system's.
         sys::set_mount_flags(clone_tree(&view.stash)?, READ_ONLY, false)?;
         Ok(view)
     }
 
-    fn add(&mut self, mount: &Mount) -> io::Result<()> {
+    fn add(&mut self, mount: &Mount, spots: &mut Spots) -> io::Result<()> {
         if mount.is_cover() {
             let covered = self.open(&mount.at).and_then(|target| self.cover(mount, &target));
             return if mount.required { covered } else { covered.or_else(|cause| unless_absent(mount, cause)) };
         }
-        let tree = match &mount.source {
+        let (tree, is_folder) = match &mount.source {
             Source::Host { writable } => host_tree(&mount.at, *writable)?,
             Source::Device => match host_tree(&mount.at, false) {
                 // A container may lack /dev/tty or /dev/full.
@@ -107,13 +124,13 @@ impl View {
                 tree => tree?,
             },
             Source::Stored(path) => host_tree(path, true)?,
-            Source::Scratch => tmpfs("1777")?,
-            Source::Frame => tmpfs("0755").and_then(|tree| self.seal_later(tree))?,
-            Source::Ptys => filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID)?,
+            Source::Scratch => (tmpfs("1777")?, true),
+            Source::Frame => (tmpfs("0755").and_then(|tree| self.seal_later(tree))?, true),
+            Source::Ptys => (self.ptys.try_clone()?, true),
             Source::Proc => return self.add_proc(mount),
-            Source::Link(content) => return furnish::link(&self.root, &mount.at, content),
+            Source::Link(content) => return spots.at(&self.root, &mount.at)?.make_link(content),
             Source::Text(_) | Source::Mask { .. } | Source::StandIn(_) => {
-                return fill(furnish::file(&self.root, &mount.at)?, &mount.source).map(drop);
+                return fill(spots.at(&self.root, &mount.at)?.open_file()?, &mount.source).map(drop);
             }
         };
         if mount.over_host {
@@ -122,7 +139,7 @@ impl View {
                 |cause| if mount.source == Source::Scratch { unless_absent(mount, cause) } else { Err(cause) },
             )?;
         } else {
-            attach(&tree, furnish::point(&self.root, &mount.at, is_folder(&tree)?)?)?;
+            attach_at(&tree, &spots.at(&self.root, &mount.at)?, is_folder)?;
         }
         mount.pins.iter().try_for_each(|folder| self.pin(folder))
     }
@@ -170,7 +187,7 @@ impl View {
     }
 
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
-        Ok(disk::open_at(&self.root, &furnish::beneath(path), ANYTHING)?)
+        Ok(disk::open_at(&self.root, beneath(path), ANYTHING)?)
     }
 
     fn stash_name(&mut self) -> PathBuf {
@@ -184,11 +201,20 @@ impl View {
         Ok(disk::open_at(&self.stash, &name, OFlags::PATH)?)
     }
 
-    /// A read-only mount of a new file.
+    /// A read-only mount of a file of our own.
     fn stash_file(&mut self, source: &Source) -> io::Result<OwnedFd> {
-        let name = self.stash_name();
-        let file = disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?;
-        let tree = clone_tree(fill(file, source)?)?;
+        let is_mask = matches!(source, Source::Mask { .. });
+        let file = match self.mask.take_if(|_| is_mask) {
+            Some(mask) => mask,
+            None => {
+                let name = self.stash_name();
+                fill(disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?, source)?.into()
+            }
+        };
+        let tree = clone_tree(&file)?;
+        if is_mask {
+            self.mask = Some(file);
+        }
         sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
@@ -218,14 +244,15 @@ fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
     Ok(file)
 }
 
-fn host_tree(path: &Path, writable: bool) -> io::Result<OwnedFd> {
+/// With whether it is a folder.
+fn host_tree(path: &Path, writable: bool) -> io::Result<(OwnedFd, bool)> {
     let tree = clone_tree(disk::open(path, OFlags::PATH)?)?;
-    let is_device =
-        matches!(disk::type_of(&rustix::fs::fstat(&tree)?), FileType::CharacterDevice | FileType::BlockDevice);
+    let kind = disk::type_of(&rustix::fs::fstat(&tree)?);
+    let is_device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
     let mut flags = NO_SETUID;
     flags.set(READ_ONLY, !writable);
     flags.set(NO_DEVICES, !is_device && !path.starts_with("/dev"));
-    sys::set_mount_flags(&tree, flags, true).map(|()| tree)
+    sys::set_mount_flags(&tree, flags, true).map(|()| (tree, kind == FileType::Directory))
 }
 
 fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
@@ -239,6 +266,12 @@ fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
 fn attach(tree: &OwnedFd, target: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
+}
+
+/// On a mount point that it makes. If another box puts a link there meanwhile, that is not followed.
+fn attach_at(tree: &OwnedFd, spot: &Spot<'_>, is_folder: bool) -> io::Result<()> {
+    if is_folder { spot.make_folder() } else { spot.make_file() }?;
+    Ok(rustix::mount::move_mount(tree, "", spot.folder, spot.name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 fn tmpfs(mode: &str) -> io::Result<OwnedFd> {

@@ -78,7 +78,9 @@ impl Plan for LandlockPlan {
                 Arc::new(Sockets::new(&policy.network, self.layout.proxy_port, self.grants.clone(), reports()?));
             let tracer = policy.trace.then(reports).transpose()?.map(Tracer::new);
             let mut isolation = Supervised { plan: self, rules, sockets, tracer, handover: Handover::new()? };
-            init.run(&self.layout.command, &mut isolation)
+            init.announce()?;
+            let child = init.start(&self.layout.command, || Ok(()), || isolation.confine())?;
+            init.attend(child, &mut isolation)
         })
     }
 }
@@ -91,7 +93,8 @@ struct Supervised<'a> {
     handover: Handover,
 }
 
-impl Isolation for Supervised<'_> {
+impl Supervised<'_> {
+    /// Restricts the calling process, which is about to become the command.
     fn confine(&self) -> Result<(), Error> {
         // For the case that init and the launcher are both killed.
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
@@ -104,7 +107,9 @@ impl Isolation for Supervised<'_> {
         // Second, because it refuses a listener.
         filter::refusals(self.plan.abi).and_then(seccomp::Refusals::apply).map_err(seccomp::failure)
     }
+}
 
+impl Isolation for Supervised<'_> {
     fn settle(&mut self) -> Result<(), Error> {
         // What init does for the box, it does with no more rights than the box's user has.
         privileges::keep_only(CapabilitySet::empty()).map_err(failed("drop init's capabilities"))?;

@@ -65,7 +65,11 @@ impl Plan for SeatbeltPlan {
         let Layout { temp, generated, proxy_port, command, .. } = &self.layout;
         self.layout.launch(policy, launch, |init: Init<'_>, _, tty: Option<PathBuf>| {
             let profile = generate(policy, temp, generated, *proxy_port, tty.as_deref())?;
-            init.run(&Command { arguments: wrap(&profile, &command.arguments), ..command.clone() }, &mut Seatbelt)
+            let wrapped = Command { arguments: wrap(&profile, &command.arguments), ..command.clone() };
+            init.announce()?;
+            // sandbox-exec applies the profile, and runs nothing if it can't.
+            let child = init.start(&wrapped, || Ok(()), || Ok(()))?;
+            init.attend(child, &mut Seatbelt)
         })
     }
 }
@@ -84,11 +88,6 @@ fn wrap(profile: &Profile, command: &[OsString]) -> Vec<OsString> {
 struct Seatbelt;
 
 impl Isolation for Seatbelt {
-    /// sandbox-exec applies the profile, and runs nothing if it can't.
-    fn confine(&self) -> Result<(), Error> {
-        Ok(())
-    }
-
     fn settle(&mut self) -> Result<(), Error> {
         Ok(())
     }
