@@ -31,6 +31,8 @@ pub struct Report {
     cost: Option<f64>,
     commits: u64,
     refusals: u64,
+    /// The latest different ones, each with what would allow it.
+    refused: Vec<String>,
     checkpoint: Option<String>,
     /// `None` if the project could not be compared with its start.
     review: Option<Review>,
@@ -98,6 +100,7 @@ impl Report {
         stop: Stop,
         used: &Counters,
         folder: String,
+        refused: Vec<String>,
         found: Option<(Changes, Vec<String>)>,
         lost: Vec<String>,
     ) -> Self {
@@ -114,6 +117,7 @@ impl Report {
             cost: used.cost,
             commits: found.as_ref().map_or(0, |(changes, _)| changes.commits),
             refusals: used.refusals,
+            refused,
             checkpoint: used.first.as_ref().map(|first| first.id.clone()),
             review: found.map(|(changes, tokens)| Review::new(changes, tokens, lost)),
         }
@@ -125,6 +129,8 @@ impl Report {
             format!("{}: {}", if self.reason == Reason::Done { "Done" } else { "Stopped" }, self.text),
             format!("{}, {figures}", counted(self.iterations, "iteration")),
         ];
+        // They may be why the work is not done.
+        lines.extend(self.refused.iter().filter(|_| self.reason != Reason::Done).map(|notice| format!("  {notice}")));
         lines.extend(self.review.as_ref().map_or(vec!["The changes could not be listed".into()], Review::lines));
         lines.extend((self.refusals > 0).then(|| "To list what was refused, each with its flag: ralph-box log".into()));
         let ways = |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");

@@ -96,7 +96,7 @@ impl Keeper<'_> {
 
     /// Gives the agent one turn. A turn that met a rate limit is no iteration, and returns what is known of the reset.
     fn iterate(&mut self) -> Result<Option<Option<Duration>>, Stop> {
-        let (started, refusals, tokens_before) = (Instant::now(), self.steps.refusals, self.used.tokens);
+        let (started, refusals, tokens_before) = (Instant::now(), self.steps.traffic.refusals, self.used.tokens);
         let (finished, prompt) = self.take_turn()?;
         let (turn, usage, problem) = (&finished.turn, finished.summary.traffic.usage, problem(&finished));
         let tokens = if usage.tokens > 0 { usage.tokens } else { turn.tokens };
@@ -146,7 +146,7 @@ impl Keeper<'_> {
             None => "not done yet".into(),
         };
         let (time, refusals, tokens) =
-            (started.elapsed(), self.steps.refusals - refusals, self.used.tokens - tokens_before);
+            (started.elapsed(), self.steps.traffic.refusals - refusals, self.used.tokens - tokens_before);
         let (number, commits) = (self.used.iterations, changes.map_or(0, |changes| changes.commits));
         let plan =
             self.settings.boxes().map(|(ticked, all)| format!(" ({ticked} of {all} ticked)")).unwrap_or_default();
@@ -206,7 +206,7 @@ impl Keeper<'_> {
             (Some(_), _) => self.go_on(Duration::from_secs(1 << (self.used.failures - 1).min(6))),
             (None, 0) if stalled => Err(Reason::Stalled.because(format!("{stalls} in a row changed nothing"))),
             (None, refusals) if stalled => Err(Reason::Stalled.because(format!(
-                "{stalls} in a row changed nothing, and the last met {}; to list them: ralph-box log",
+                "{stalls} in a row changed nothing, and the last met {}",
                 counted(refusals, "refusal")
             ))),
             _ if has_no_cost => Err(Reason::MaxCost.because("the agent reported no cost, so --max-cost can't be kept")),
@@ -286,7 +286,7 @@ impl Keeper<'_> {
     }
 
     fn save_counters(&mut self) -> Result<(), Error> {
-        (self.used.seconds, self.used.refusals) = (self.elapsed().as_secs_f64(), self.steps.refusals);
+        (self.used.seconds, self.used.refusals) = (self.elapsed().as_secs_f64(), self.steps.traffic.refusals);
         Ok(self.claim.save(&self.used)?)
     }
 
@@ -323,7 +323,8 @@ impl Keeper<'_> {
         });
         let found = found.and_then(|found| found.map_err(report::print).ok());
         let lost = self.secrets.iter().filter(|path| !path.exists()).map(|path| self.machine.typed(path)).collect();
-        let closing = Report::new(stop, &self.used, self.machine.folder.display().to_string(), found, lost);
+        let (folder, refused) = (self.machine.folder.display().to_string(), self.steps.traffic.refused.clone());
+        let closing = Report::new(stop, &self.used, folder, refused, found, lost);
         for line in closing.lines() {
             let _ = writeln!(std::io::stdout(), "{}", report::printable(&line));
             self.steps.record.log.record("report", json!({"text": line}));

@@ -141,7 +141,7 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     let hidden = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
     let secrets = hidden.map(|(path, _)| path.to_owned()).collect();
     let mut steps = Steps::new(machine, record, policy.network, level, keep_running)?;
-    steps.refusals = used.refusals;
+    steps.traffic.refusals = used.refusals;
     let clock = (Instant::now(), Duration::try_from_secs_f64(used.seconds).unwrap_or_default());
     Ok(Keeper {
         machine,

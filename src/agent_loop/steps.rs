@@ -16,6 +16,7 @@ use crate::config::agent::Output;
 use crate::config::{Config, Layer};
 use crate::launch::{self, Job, Streams};
 use crate::policy::{HostPattern, Network, Origin};
+use crate::proxy::Traffic;
 use crate::report::Level;
 use crate::resolve::{Machine, Request};
 use crate::state::live::{Ask, Reply};
@@ -37,7 +38,8 @@ pub struct Steps<'a> {
     parent: Option<Parent>,
     level: Level,
     has_run: bool,
-    pub refusals: u64,
+    /// The refusals of all the boxes.
+    pub traffic: Traffic,
     /// Why the loop is to end now.
     pub interruption: Option<&'static str>,
 }
@@ -75,7 +77,7 @@ impl<'a> Steps<'a> {
             parent,
             level,
             has_run: false,
-            refusals: 0,
+            traffic: Traffic::default(),
             interruption: None,
         })
     }
@@ -134,7 +136,7 @@ impl<'a> Steps<'a> {
             }
         }
         let summary = child.wait()?;
-        self.refusals += summary.traffic.refusals;
+        self.traffic.add_refusals(summary.traffic.refusals, &summary.traffic.refused);
         Ok(Finished { summary, turn, output, lingered })
     }
 
@@ -171,7 +173,7 @@ impl<'a> Steps<'a> {
         }
         if own.get(1) == Some(&true) {
             self.record.desk.serve(|ask| match ask {
-                Ask::Status => self.record.status(self.refusals),
+                Ask::Status => self.record.status(self.traffic.refusals),
                 Ask::Allow(text) => self.record.allow(&text, &self.network, |rule| self.allowed.push(rule)),
                 Ask::Stop => {
                     self.interruption = Some("`ralph-box stop` asked for it");

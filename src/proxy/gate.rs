@@ -25,6 +25,7 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most different problems that one run prints.
 const MOST_NOTICES: usize = 100;
 const MOST_REACHED: usize = 1000;
+const MOST_REFUSED: usize = 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -39,7 +40,19 @@ pub enum Failure {
 pub struct Traffic {
     pub reached: BTreeSet<String>,
     pub refusals: u64,
+    /// The notices of the latest different refusals, oldest first.
+    pub refused: Vec<String>,
     pub usage: Usage,
+}
+
+impl Traffic {
+    /// `notices` are those of `count` refusals that came after ours.
+    pub fn add_refusals(&mut self, count: u64, notices: &[String]) {
+        self.refusals += count;
+        self.refused.retain(|earlier| !notices.contains(earlier));
+        self.refused.extend_from_slice(notices);
+        self.refused.drain(..self.refused.len().saturating_sub(MOST_REFUSED));
+    }
 }
 
 /// What a connection is to carry.
@@ -140,12 +153,11 @@ impl Gate {
 
     /// `why` is worded to follow the name.
     pub fn refuse(&self, host: &Host, port: Option<u16>, why: impl Display) {
-        lock(&self.traffic).refusals += 1;
         let (why, subject) = (why.to_string(), port.map_or(host.to_string(), |port| format!("{host}:{port}")));
         let rule = why.trim_start_matches([':', ';', ' ']);
         self.log
             .record("connection", json!({"host": host.to_string(), "port": port, "verdict": "refused", "rule": rule}));
-        self.tell(format_args!("refused {subject}{why}"));
+        self.count_refusal(format_args!("refused {subject}{why}"));
     }
 
     pub fn give_up(&self, target: &Target, failure: Failure) -> Failure {
@@ -157,9 +169,13 @@ impl Gate {
 
     /// For one that the backend has made.
     pub fn note_refusal(&self, what: &str) {
-        lock(&self.traffic).refusals += 1;
         self.log.record("connection", json!({"host": null, "port": null, "verdict": "refused", "rule": what}));
-        self.tell(what);
+        self.count_refusal(what);
+    }
+
+    fn count_refusal(&self, notice: impl Display) {
+        lock(&self.traffic).add_refusals(1, &[fit_to_show(&notice)]);
+        self.tell(notice);
     }
 
     pub fn warn(&self, problem: impl Display) {
@@ -169,7 +185,7 @@ impl Gate {
 
     /// Prints a problem the first time that it comes up.
     pub fn tell(&self, problem: impl Display) {
-        let problem = tokens::mask(&problem.to_string().chars().take(1000).collect::<String>());
+        let problem = fit_to_show(problem);
         let mut told = lock(&self.told);
         if told.len() <= MOST_NOTICES && told.insert(problem.clone()) {
             if told.len() > MOST_NOTICES {
@@ -180,6 +196,10 @@ impl Gate {
             }
         }
     }
+}
+
+fn fit_to_show(problem: impl Display) -> String {
+    tokens::mask(&problem.to_string().chars().take(1000).collect::<String>())
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

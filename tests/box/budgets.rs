@@ -23,6 +23,8 @@ pub const TESTS: &[Group] = tests! {
     [Git, Curl, Hosts] => {
         tokens_are_counted_at_the_proxy_and_stop_an_iteration,
         a_429_at_the_proxy_is_waited_out_and_a_401_stops,
+        every_stop_names_the_refused_hosts_with_their_flags,
+        refusals_do_not_stop_a_loop_that_makes_progress,
     }
 };
 
@@ -157,4 +159,30 @@ fn a_429_at_the_proxy_is_waited_out_and_a_401_stops() {
     // The agent's own second try has passed.
     write(&format!("{OUTSIDE}/failure"), "429");
     with_script(launch(), &format!("{ask}; {ask}; echo more")).exits(2).lacks("waiting");
+}
+
+fn every_stop_names_the_refused_hosts_with_their_flags() {
+    let refused = "\n  refused example.com:443; to allow it: --allow example.com\n";
+    for (flags, otherwise, status, reason) in [
+        ("--max-stalls 2", "true", 1, "2 iterations in a row changed nothing"),
+        ("--max-failures 2", "false", 1, "2 iterations in a row failed"),
+        ("--max-iterations 2", "echo >>notes", 2, "2 iterations is spent"),
+    ] {
+        let script = format!("curl -fs https://example.com && echo '{DONE}' || {otherwise}");
+        let run = with_script(looped(&format!("-q {flags}")), &script).exits(status).shows(reason);
+        assert_eq!(run.stdout.matches(refused).count(), 1);
+        with_script(looped(&format!("{flags} --allow example.com")), &script).ok().shows("0 refusals");
+    }
+    let many = "for n in $(seq 12); do curl -s https://host$n.test; done; curl -s https://example.com";
+    let run = with_script(looped("-q --max-iterations 1"), many).exits(2).shows(refused).shows("13 refusals");
+    run.shows("--allow host4.test").lacks("--allow host3.test");
+}
+
+fn refusals_do_not_stop_a_loop_that_makes_progress() {
+    let script = format!("{COUNT}; curl -s https://example.com; : >file$n; [ $n != 3 ] || echo '{DONE}'");
+    let launch = looped("--max-stalls 1 --max-failures 1 --notify").flag(&format!("cat >{OUTSIDE}/report"));
+    with_script(launch, &script).ok().shows("3 iterations,").shows("3 refusals");
+    let report = read(&format!("{OUTSIDE}/report"));
+    assert!(report.contains(r#""refused":["refused example.com:443; to allow it: --allow example.com"]"#), "{report}");
+    mocks::saw_nothing();
 }
