@@ -94,22 +94,29 @@ impl<'a> Steps<'a> {
         let child = launch::spawn(&job, streams);
         config.layers.pop();
         self.has_run = true;
-        let child = child?;
+        let (mut child, mut ended) = (Some(child?), None);
 
         let mut feed = Feed { pipe: Some(feed), rest: &input };
         let mut sources = [stdout, stderr].map(|pipe| Source { pipe: Some(pipe), lines: Lines::default() });
         let (mut turn, mut output, mut logged) = (Turn::default(), Tail::default(), 0);
         let (mut end_at, mut is_ending, mut lingered) = (None, false, false);
-        loop {
+        let summary = loop {
             let mut watched: Vec<_> =
                 sources.iter().flat_map(|source| &source.pipe).map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect();
             // The launcher holds standard error until it has swept up.
-            if watched.is_empty() {
-                break;
+            let open = watched.len();
+            if let Some(summary) = ended.take_if(|_| open == 0) {
+                break summary;
             }
+            watched.extend(child.as_ref().map(|child| (child.as_fd(), PollFlags::IN)));
             feed.push();
             watched.extend(feed.pipe.as_ref().map(|pipe| (pipe.as_fd(), PollFlags::OUT)));
-            let mut ready = self.wait(&watched, end_at)?.into_iter();
+            let ready = self.wait(&watched, end_at)?;
+            // Not left until the streams end: the launcher waits while its summary is more than a pipe holds.
+            if let Some(child) = child.take_if(|_| ready.get(open) == Some(&true)) {
+                ended = Some(child.wait());
+            }
+            let mut ready = ready.into_iter();
             for (source, is_error) in sources.iter_mut().zip([false, true]).filter(|(source, _)| source.pipe.is_some())
             {
                 if ready.next() != Some(true) {
@@ -131,11 +138,10 @@ impl<'a> Steps<'a> {
             if end_at.is_some_and(|time| time <= now) {
                 lingered |= !is_ending && self.interruption.is_none();
                 // Again later, since a launcher that has only just started does not hear it.
-                child.signal(Signal::TERM);
+                child.iter().for_each(|child| child.signal(Signal::TERM));
                 (end_at, is_ending) = (Some(now + GRACE), true);
             }
-        }
-        let summary = child.wait()?;
+        }?;
         self.traffic.add_refusals(summary.traffic.refusals, &summary.traffic.refused);
         Ok(Finished { summary, turn, output, lingered })
     }

@@ -23,6 +23,7 @@ pub const TESTS: &[Group] = tests! {
     [Git, Curl, Hosts] => {
         only_the_set_up_gets_its_hosts_and_only_once,
         a_host_that_is_allowed_meanwhile_stays_so_in_later_iterations,
+        an_iteration_that_reached_hundreds_of_hosts_ends,
     }
 };
 
@@ -273,4 +274,11 @@ fn a_host_that_is_allowed_meanwhile_stays_so_in_later_iterations() {
     ralph("allow example.com").run().ok();
     write("go", "");
     running.finish().exits(2).shows("hello from example.com");
+}
+
+fn an_iteration_that_reached_hundreds_of_hosts_ends() {
+    // Together the names are more than a pipe holds. To the company's proxy, every name is a host.
+    let names = format!("http://n[1-350].{}example.com", format!("{}.", "a".repeat(55)).repeat(4));
+    let launch = looped("--max-iterations 1 --allow *.example.com").env("HTTP_PROXY", crate::ports::COMPANY);
+    with_script(launch, &format!("curl -fsS '{names}' | wc -l")).exits(2).shows("350\n").shows("0 refusals");
 }
