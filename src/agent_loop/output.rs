@@ -5,6 +5,7 @@
 use serde_json::Value;
 
 use super::lines::Tail;
+use crate::backend::Ending;
 use crate::config::agent::Output;
 use crate::policy::Snag;
 
@@ -14,6 +15,8 @@ const LIMIT_WORDS: [&str; 6] =
     ["status: 429", "too many requests", "usage limit", "rate limit", "daily quota", "resource_exhausted"];
 const LOGIN_WORDS: [&str; 5] =
     ["401 unauthorized", "api key not valid", "not logged in", "check your plan and billing", "could not be refreshed"];
+/// What gemini exits with when it can't log in, as after a refused refresh. It prints no event then.
+const GEMINI_LOGIN_STATUS: u8 = 41;
 /// What aider prints after the model's answer.
 const AIDERS_OWN: [&str; 5] = ["Tokens: ", "Cost: ", "Applied edit to ", "Commit ", "Summarization failed"];
 
@@ -54,6 +57,13 @@ impl Turn {
             }
             None if self.has_events => is_whole.then(|| line.into()),
             None => self.text(line, is_whole),
+        }
+    }
+
+    pub fn end(&mut self, format: Output, ending: Ending) {
+        if format == Output::Gemini && matches!(ending, Ending::Exited(GEMINI_LOGIN_STATUS)) {
+            self.error.get_or_insert_with(|| format!("exit status {GEMINI_LOGIN_STATUS}"));
+            self.snag = Some(Snag::Login);
         }
     }
 

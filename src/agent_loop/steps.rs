@@ -142,6 +142,7 @@ impl<'a> Steps<'a> {
                 (end_at, is_ending) = (Some(now + GRACE), true);
             }
         }?;
+        turn.end(format, summary.ending);
         self.traffic.add_refusals(summary.traffic.refusals, &summary.traffic.refused);
         Ok(Finished { summary, turn, output, lingered })
     }

@@ -23,6 +23,7 @@ pub const TESTS: &[Group] = tests! {
     [Git, Curl, Hosts] => {
         tokens_are_counted_at_the_proxy_and_stop_an_iteration,
         a_429_at_the_proxy_is_waited_out_and_a_401_stops,
+        a_refused_refresh_stops_the_loop_as_a_failed_login,
         every_stop_names_the_refused_hosts_with_their_flags,
         refusals_do_not_stop_a_loop_that_makes_progress,
     }
@@ -185,4 +186,33 @@ fn refusals_do_not_stop_a_loop_that_makes_progress() {
     let report = read(&format!("{OUTSIDE}/report"));
     assert!(report.contains(r#""refused":["refused example.com:443; to allow it: --allow example.com"]"#), "{report}");
     mocks::saw_nothing();
+}
+
+fn a_refused_refresh_stops_the_loop_as_a_failed_login() {
+    let claude = [
+        r#"echo '{"type":"assistant","error":"authentication_failed"}'; echo '{"type":"result","is_error":true}'; exit 1"#,
+        "platform.claude.com",
+        "v1/oauth/token",
+    ];
+    let gemini = ["exit 41", "auth.openai.com", "oauth/token"];
+    // It goes on with its old token, which the model refuses.
+    let other = ["curl -fs https://api.anthropic.com/v1/messages -d '<fail>401</fail>'; exit 0", claude[1], claude[2]];
+    for (agent, [gives_up, server, path]) in [("claude", claude), ("gemini", gemini), ("other", other)] {
+        let script =
+            format!(r#"curl -fs https://{server}/{path} -d "$TOKEN" -o new || {{ {gives_up}; }}; echo '{DONE}'"#);
+        write_program(&format!("~/bin/{agent}"), &script);
+        let run = |flags: &str, token: &str| {
+            let flags = format!("--allow {server} --allow api.anthropic.com --env TOKEN={token} {flags} --notify");
+            let launch = looped(&flags).flag(&format!("cat >{OUTSIDE}/report"));
+            launch.env("PATH", &format!("{HOME}/bin:/usr/bin:/bin")).exec(&[agent])
+        };
+        run("", "<fail>401</fail>").exits(1).shows("login failed").shows("0 iterations");
+        assert!(read(&format!("{OUTSIDE}/report")).contains(r#""reason":"login""#));
+        let blocked = run(&format!("--block {server}"), "good").exits(1).shows("login failed");
+        blocked.shows("0 iterations").shows(&format!("leave out --block {server}"));
+        assert!(!exists("new"));
+        run("--resume", "good").ok().shows("1 iteration,");
+        host("grep made-up-new-refresh new; rm new");
+    }
+    with_script(looped("--max-failures 1"), "exit 41").exits(1).shows("exited with 41").lacks("login");
 }

@@ -86,6 +86,13 @@ fn real_codex_loops() {
 
 fn real_gemini_loops() {
     assert_loops("", "GEMINI_API_KEY", &["gemini", "-m", "gemini-2.5-pro"], "> run_shell_command echo edited");
+    let settings = json!({"security": {"auth": {"selectedType": "oauth-personal"}}});
+    let expired = json!({"access_token": "made-up", "refresh_token": "made-up", "expiry_date": 1_000_000_000_000_u64});
+    write("~/.gemini/settings.json", &settings.to_string());
+    write("~/.gemini/oauth_creds.json", &expired.to_string());
+    host("rm -rf ~/.local/state");
+    let run = looped("--max-iterations 1 --block oauth2.googleapis.com").exec(&["gemini"]);
+    run.exits(1).shows("login failed").shows("leave out --block oauth2.googleapis.com");
 }
 
 fn real_opencode_loops() {
