@@ -36,6 +36,10 @@ pub fn boxes(plan: &[u8]) -> (usize, usize) {
     (ticked, all + usize::from(fence.is_some()))
 }
 
+pub fn is_ticked(boxes: Option<(usize, usize)>) -> bool {
+    boxes.is_some_and(|(ticked, all)| all > 0 && ticked == all)
+}
+
 /// Without the marks of lists, quotations and headings.
 fn after_markers(line: &str) -> &str {
     line.trim_start_matches(|letter: char| {

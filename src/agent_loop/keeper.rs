@@ -9,6 +9,7 @@ use serde_json::json;
 use super::agent::Agent;
 use super::budget::{Counters, Reason, Stop, counted, figures, wait_for_limit};
 use super::closing::Report;
+use super::done::is_ticked;
 use super::settings::Settings;
 use super::steps::{Finished, Step, Steps};
 use super::{Error, done};
@@ -60,9 +61,11 @@ impl Keeper<'_> {
 
     fn work(&mut self) -> Result<Infallible, Stop> {
         self.set_up()?;
-        if self.used.failures == 0 && self.is_ticked() && self.check()?.is_none() {
+        if self.used.failures == 0 && is_ticked(self.settings.boxes()) && self.check()?.is_none() {
             return Err(Reason::Done.because("every box of the plan was ticked already"));
         }
+        // Before any agent runs, or a crash would bring the set-up again.
+        self.save_counters()?;
         let mut limits_met = 0;
         loop {
             self.go_on(Duration::ZERO)?;
@@ -104,7 +107,8 @@ impl Keeper<'_> {
         self.used.cost = self.used.cost.into_iter().chain(turn.cost).reduce(|sum, cost| sum + cost);
 
         let has_marker = problem.is_none() && done::ends_in(&turn.answer, &self.settings.until, &prompt);
-        let claims_done = has_marker || (problem.is_none() && self.is_ticked());
+        let boxes = self.settings.boxes();
+        let claims_done = has_marker || (problem.is_none() && is_ticked(boxes));
         // An agent with no events may well exit with 0 after a refusal.
         let is_explained = finished.summary.excess.is_some() || claims_done || (turn.has_events && problem.is_none());
         let snag = Snag::best(turn.snag, usage.snag).filter(|_| !is_explained && self.steps.interruption.is_none());
@@ -148,8 +152,7 @@ impl Keeper<'_> {
         let (time, refusals, tokens) =
             (started.elapsed(), self.steps.traffic.refusals - refusals, self.used.tokens - tokens_before);
         let (number, commits) = (self.used.iterations, changes.map_or(0, |changes| changes.commits));
-        let plan =
-            self.settings.boxes().map(|(ticked, all)| format!(" ({ticked} of {all} ticked)")).unwrap_or_default();
+        let plan = boxes.map(|(ticked, all)| format!(" ({ticked} of {all} ticked)")).unwrap_or_default();
         let line =
             format!("iteration {number}: {}: {outcome}{plan}", figures(time, tokens, turn.cost, commits, refusals));
         let fields = json!({
@@ -160,7 +163,7 @@ impl Keeper<'_> {
         if is_done {
             let claim = if has_marker { "the agent says so" } else { "every box of the plan is ticked" };
             let check = if self.settings.check.is_some() { ", and the check passes" } else { "" };
-            let doubt = match self.settings.boxes() {
+            let doubt = match boxes {
                 Some((ticked, all)) if ticked < all => format!("; but only {ticked} of {all} boxes are ticked"),
                 Some((_, all)) if all < self.used.boxes => {
                     format!("; but the plan had {} boxes, and now has {all}", self.used.boxes)
@@ -169,6 +172,7 @@ impl Keeper<'_> {
             };
             return Err(Reason::Done.because(format!("{claim}{check}{doubt}")));
         }
+        self.save_counters()?;
         self.judge(&finished, problem).map(|()| None)
     }
 
@@ -252,11 +256,8 @@ impl Keeper<'_> {
         Step { request, layer, input: Vec::new(), format: Output::Text }
     }
 
-    fn is_ticked(&self) -> bool {
-        self.settings.boxes().is_some_and(|(ticked, all)| all > 0 && ticked == all)
-    }
-
     fn wait_for(&mut self, time: Duration) -> Result<(), Stop> {
+        self.save_counters()?;
         self.go_on(Duration::ZERO)?;
         let span = Span(Duration::from_secs(time.as_secs().saturating_add(u64::from(time.subsec_nanos() > 0))));
         if time >= self.time_left() {
@@ -267,10 +268,13 @@ impl Keeper<'_> {
         self.go_on(time)
     }
 
-    /// Stores the counters and pauses. It fails if the loop is to stop.
+    /// Pauses. It fails if the loop is to stop.
     fn go_on(&mut self, pause: Duration) -> Result<(), Stop> {
-        self.save_counters()?;
         self.steps.pause(pause.min(self.time_left()))?;
+        if !pause.is_zero() {
+            // A wait counts towards `--max-time`, and may be hours.
+            self.save_counters()?;
+        }
         match self.steps.interruption {
             Some(why) => Err(Reason::Interrupted.because(format!("{why}; to go on: --resume"))),
             None => self.settings.budget.check(&self.used, self.elapsed()),

@@ -16,6 +16,7 @@ pub const TESTS: &[Group] = tests! {
         a_project_has_one_loop_and_other_terminals_can_see_and_stop_it,
         an_interrupt_ends_the_agent_and_resume_goes_on,
         nothing_outlives_a_killed_loop,
+        a_killed_loop_keeps_its_set_up_and_each_finished_iteration,
         the_report_says_what_to_review_and_reaches_notify,
         notify_never_runs_what_the_box_wrote,
         output_cannot_drive_the_terminal,
@@ -202,6 +203,19 @@ fn nothing_outlives_a_killed_loop() {
     running.signal(Signal::KILL);
     eventually("the box's end", || count_processes("sleep 98765") + count_launchers() == 0);
     with_script(looped("--resume"), &format!("echo '{DONE}'")).ok();
+}
+
+fn a_killed_loop_keeps_its_set_up_and_each_finished_iteration() {
+    write("~/.config/ralph-box/config.toml", "[setup]\nrun = 'echo once >>set-up'");
+    let script = format!("{COUNT}; : >file$n; case $n in 1 | 3) echo stuck; sleep 98765;; esac");
+    for flags in ["--max-iterations 2", "--resume"] {
+        let running = looped(flags).start(&script);
+        running.wait_for_stdout("stuck");
+        running.signal(Signal::KILL);
+        eventually("the box's end", || count_processes("sleep 98765") + count_launchers() == 0);
+    }
+    with_script(looped("--resume"), &script).exits(2).notes(&["iteration 2:"]).lacks("iteration 1:");
+    assert_eq!(read("set-up"), "once");
 }
 
 fn the_report_says_what_to_review_and_reaches_notify() {
