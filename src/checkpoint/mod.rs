@@ -15,8 +15,8 @@ use self::errand::Task;
 pub use self::inside::serve;
 pub use self::store::{Record, Store};
 use crate::config::Config;
-use crate::launch;
 use crate::resolve::Machine;
+use crate::{launch, state};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,8 +32,8 @@ pub enum Error {
     Running(String),
     #[error("cannot use {}: {cause}; repair it, or remove the checkpoints with: ralph-box clean --all", path.display())]
     Store { path: PathBuf, cause: io::Error },
-    #[error("{} has format {version}, from a newer ralph-box; upgrade this one", path.display())]
-    Newer { path: PathBuf, version: u32 },
+    #[error(transparent)]
+    Newer(state::Error),
     #[error("cannot {step}: {cause}; mend that, and run the command again")]
     Failed { step: &'static str, cause: String },
     #[error(transparent)]
@@ -172,7 +172,7 @@ pub fn undo(
 ) -> Result<Restored, Error> {
     let store = &store.as_at(target);
     let _turn = store.lock()?;
-    let projects = [store.project.clone(), machine.project().name()];
+    let projects = [store.project.name(), machine.project().name()];
     if let Some(live) = machine.state().live().into_iter().find(|live| projects.contains(&live.project)) {
         return Err(Error::Running(live.run));
     }

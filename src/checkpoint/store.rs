@@ -5,6 +5,7 @@ use std::fs::{DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -14,30 +15,33 @@ use crate::disk;
 use crate::git::Repository;
 use crate::resolve::Machine;
 use crate::state::log::LogPlace;
+use crate::state::{self, Project};
 use crate::sys::Signals;
 
-/// Of a record, and of the commit that it stands for.
-const VERSION: u32 = 1;
+/// In the project's state folder.
+const FOLDER: &str = "checkpoints";
+const LIST: &str = "list";
 
 #[derive(Clone)]
 pub struct Store {
-    pub(super) project: String,
-    logs: PathBuf,
+    pub(super) project: Rc<Project>,
     pub folder: PathBuf,
     pub root: PathBuf,
     pub(super) repository: Option<Repository>,
 }
 
+/// Its stored version is also that of the commit that it stands for.
 #[derive(Serialize, Deserialize)]
 pub struct Record {
-    version: u32,
     pub id: u32,
     time: String,
     #[serde(flatten)]
     occasion: Occasion,
-    /// Where the run started. Like the next, it is left out unless it is UTF-8.
+    /// Where the run started. Like the next, it is null unless it is UTF-8.
+    #[serde(deserialize_with = "Option::deserialize")]
     folder: Option<String>,
     /// The worktree's git directory, and the repository's.
+    #[serde(deserialize_with = "Option::deserialize")]
     git_dirs: Option<(String, String)>,
 }
 
@@ -74,9 +78,8 @@ impl Store {
     }
 
     fn at(machine: &Machine, root: PathBuf, repository: Option<Repository>) -> Self {
-        let project = machine.state().project(&root);
-        let logs = project.logs();
-        Self { folder: logs.with_file_name("checkpoints"), logs, project: project.name(), root, repository }
+        let project = Rc::new(machine.state().project(&root));
+        Self { folder: project.logs().with_file_name(FOLDER), project, root, repository }
     }
 
     /// With the repository where `record` had it, if it can't be recognised any more.
@@ -115,16 +118,13 @@ impl Store {
     pub(super) fn add(&self, id: u32, machine: &Machine, occasion: Occasion) -> Result<(), Error> {
         let text = |path: &Path| path.to_str().map(String::from);
         let record = Record {
-            version: VERSION,
             id,
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             occasion,
             folder: text(&machine.folder),
             git_dirs: self.repository.as_ref().and_then(|it| text(&it.git_dir).zip(text(&it.common_dir))),
         };
-        let path = self.path_of(id);
-        let bytes = serde_json::to_vec_pretty(&record).map_err(io::Error::from);
-        bytes.and_then(|bytes| disk::replace(&path, &bytes)).map_err(failed(&path))
+        Ok(self.project.save(&name_of(id), &record)?)
     }
 
     /// Oldest first.
@@ -146,7 +146,7 @@ impl Store {
         records.first().ok_or(Error::None)?;
         // A run's id starts with its time. One whose log is gone, or that was resumed, counts by its last checkpoint.
         let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
-        let logged = LogPlace::all_in(&self.logs).pop().map(|log| (digits(&log.run), log.run));
+        let logged = LogPlace::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
         let saved = records.iter().rev().find_map(|record| match &record.occasion {
             Occasion::Run { run, .. } => Some((digits(&record.time), run.clone())),
             Occasion::BeforeUndo { .. } => None,
@@ -171,24 +171,25 @@ impl Store {
     }
 
     fn read(&self, id: u32) -> Result<Record, Error> {
-        #[derive(Deserialize)]
-        struct Head {
-            version: u32,
-        }
-        let path = self.path_of(id);
-        let bytes = disk::read(&path, disk::SMALL_FILE).map_err(failed(&path))?;
-        match serde_json::from_slice::<Head>(&bytes).map_err(failed(&path))?.version {
-            ..=VERSION => serde_json::from_slice(&bytes).map_err(failed(&path)),
-            version => Err(Error::Newer { path, version }),
-        }
+        Ok(self.project.load(&name_of(id))?)
     }
 
     fn list(&self) -> PathBuf {
-        self.folder.join("list")
+        self.folder.join(LIST)
     }
+}
 
-    fn path_of(&self, id: u32) -> PathBuf {
-        self.list().join(format!("{id}.json"))
+fn name_of(id: u32) -> PathBuf {
+    format!("{FOLDER}/{LIST}/{id}.json").into()
+}
+
+impl From<state::Error> for Error {
+    fn from(error: state::Error) -> Self {
+        match error {
+            state::Error::Io { path, cause } => Self::Store { path, cause },
+            state::Error::Damaged { path, cause } => Self::Store { path, cause: cause.into() },
+            state::Error::Newer { .. } => Self::Newer(error),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Error, failed};
+use super::{Error, Project, failed};
 use crate::disk;
 
 const VERSION: u32 = 1;
@@ -31,17 +31,32 @@ pub fn save(path: &Path, content: &impl Serialize) -> Result<(), Error> {
 
 /// The default if the file is missing.
 pub fn load<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
+    match std::fs::read(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(T::default()),
+        read => decode(path, &read.map_err(failed(path))?),
+    }
+}
+
+/// For a file that a box of ralph-box's own can reach. `name` is its path in the project's state folder.
+impl Project {
+    pub fn load<T: DeserializeOwned>(&self, name: &Path) -> Result<T, Error> {
+        let path = self.folder.join(name);
+        decode(&path, &disk::read(&path, disk::SMALL_FILE).map_err(failed(&path))?)
+    }
+
+    pub fn save(&self, name: &Path, content: &impl Serialize) -> Result<(), Error> {
+        save(&self.folder.join(name), content)
+    }
+}
+
+fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Head {
         version: u32,
     }
-    let bytes = match std::fs::read(path) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
-        read => read.map_err(failed(path))?,
-    };
     let damaged = |cause| Error::Damaged { path: path.to_owned(), cause };
-    match serde_json::from_slice::<Head>(&bytes).map_err(damaged)?.version {
-        ..=VERSION => serde_json::from_slice(&bytes).map_err(damaged),
+    match serde_json::from_slice::<Head>(bytes).map_err(damaged)?.version {
+        ..=VERSION => serde_json::from_slice(bytes).map_err(damaged),
         version => Err(Error::Newer { path: path.to_owned(), version }),
     }
 }

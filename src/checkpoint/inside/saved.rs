@@ -10,8 +10,6 @@ use super::{Name, join, name_of, place, split, text_of};
 
 /// The blobs beside the trees `files` and `git`.
 const PARTS: [&str; 8] = ["ignore", "left-out", "branch", "refs", "staged", "undone", "unsaved", "modes"];
-/// A checkpoint may lack the parts from here on.
-const OPTIONAL: usize = 6;
 /// Among the unsaved refs: the object of one that has none, and the name for all that could not be listed.
 pub const NO_OBJECT: &str = "-";
 pub const ALL_REFS: &[u8] = b"refs/";
@@ -102,17 +100,11 @@ impl History {
 impl Saved {
     pub fn load(git: &Git, id: u32) -> io::Result<Self> {
         let (mut files, mut parts) = (None, [const { Vec::new() }; PARTS.len()]);
-        // Without that list, any ref may be missing.
-        parts[OPTIONAL] = [NO_OBJECT.as_bytes(), b" ", ALL_REFS].concat();
         let names = PARTS.iter().chain(&["files"]).map(|part| format!("{}:{part}", ref_of(id)));
         git.read_each(names, |place, found| {
             match (parts.get_mut(place), found) {
-                (Some(part), Some((_, content))) => {
-                    part.clear();
-                    content.read_to_end(part)?;
-                }
+                (Some(part), Some((_, content))) => _ = content.read_to_end(part)?,
                 (None, Some((tree, _))) => files = Some(tree.to_owned()),
-                (Some(_), None) if place >= OPTIONAL => {}
                 (Some(_), None) => return Err(io::Error::other(format!("checkpoint {id} is damaged"))),
                 // Git keeps no empty tree.
                 (None, None) => {}

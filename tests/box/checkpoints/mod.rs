@@ -39,6 +39,7 @@ pub const TESTS: &[Group] = tests! {
         undo_refuses_while_a_box_runs,
         a_killed_undo_loses_nothing,
         a_newer_format_is_refused,
+        format_1_is_written_and_read_and_a_checkpoint_that_lacks_a_part_is_refused,
         undo_neither_moves_nor_deletes_a_branch_that_was_not_saved,
         undo_does_not_leave_a_commit_that_it_could_not_save,
         refs_and_stashes_that_stay_changed_are_named_with_a_way_back,
@@ -177,4 +178,23 @@ fn a_newer_format_is_refused() {
     host(&format!(r#"sed -i 's/"version": 1/"version": 2/' {STORE}/list/1.json"#));
     on_backend("undo").run().refused(&["format 2", "upgrade"]);
     ralph("--checkpoint").refuses(&["format 2"]);
+}
+
+fn format_1_is_written_and_read_and_a_checkpoint_that_lacks_a_part_is_refused() {
+    commit_project();
+    run_saved("echo new >README");
+    let path = host(&format!("ls {STORE}/list/1.json")).stdout.trim().to_owned();
+    let written: serde_json::Map<_, _> = serde_json::from_str(&read(&path)).unwrap();
+    assert_eq!(Vec::from_iter(written.keys()), ["version", "id", "time", "run", "moment", "folder", "git_dirs"]);
+    let start = r#"{"version": 1, "id": 1, "time": "2030-01-02T03:04:05.006Z", "run": "r", "moment": "start""#;
+    write(&path, &format!(r#"{start}, "folder": null}}"#));
+    on_backend("diff 1").run().refused(&["1.json", "git_dirs"]);
+    write(&path, &format!(r#"{start}, "folder": null, "git_dirs": null}}"#));
+    on_backend("diff 1").run().ok().shows("+new");
+    host(&format!(
+        "export GIT_DIR={STORE}; tree=$(git ls-tree checkpoints/1 | grep -v modes | git mktree)
+        git update-ref refs/checkpoints/1 $(git commit-tree -m less $tree)"
+    ));
+    on_backend("undo 1").run().refused(&["checkpoint 1 is damaged"]);
+    assert_eq!(read("README"), "new");
 }
