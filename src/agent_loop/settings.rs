@@ -70,12 +70,12 @@ impl Settings {
         let prompt = based(config, |given| given.prompt.clone()).unwrap_or(("PROMPT.md".into(), None));
         let count = |field: fn(&Loop) -> _, default| value(config, field).map_or(default, std::num::NonZeroU32::get);
         let notify = based(config, |given| given.notify.clone());
-        notify.iter().try_for_each(|(script, base)| keeper::command(config, machine, &script.0, *base).map(drop))?;
+        notify.iter().try_for_each(|(script, base)| keeper::command(config, machine, script, *base).map(drop))?;
         Ok(Self {
             prompt: text("--prompt", prompt)?,
             plan: based(config, |given| given.plan.clone()).map(|plan| text("--plan", plan)).transpose()?,
             until: value(config, |given| given.until.clone()).map_or("<promise>COMPLETE</promise>".into(), |it| it.0),
-            check: value(config, |given| given.check.clone()).map(|script| script.0),
+            check: value(config, |given| given.check.clone()).map(|script| script.to_string()),
             budget: Budget {
                 iterations: count(|given| given.max_iterations, 50),
                 time: value(config, |given| given.max_time).map_or(Duration::from_hours(4), |span| span.0),
@@ -85,7 +85,7 @@ impl Settings {
                 tokens: value(config, |given| given.max_tokens).map(u64::from),
             },
             iteration_timeout: value(config, |given| given.iteration_timeout).map(|span| span.0),
-            notify: notify.map(|(script, base)| (script.0, base.map(Path::to_owned))),
+            notify: notify.map(|(script, base)| (script.to_string(), base.map(Path::to_owned))),
         })
     }
 }

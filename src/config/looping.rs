@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::work::Script;
 use crate::policy::{Span, count};
 
 #[derive(Clone, Default, Deserialize, Serialize, clap::Args)]
@@ -94,28 +95,6 @@ impl FromStr for Marker {
 }
 
 impl TryFrom<String> for Marker {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-/// Shell text. An empty one would always pass.
-#[derive(Clone, Deserialize, Serialize)]
-#[serde(try_from = "String")]
-pub struct Script(pub String);
-
-impl FromStr for Script {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_sound = !text.trim().is_empty() && !text.contains('\0');
-        is_sound.then(|| Self(text.into())).ok_or("write a command, like \"npm test\"")
-    }
-}
-
-impl TryFrom<String> for Script {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {

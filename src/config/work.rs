@@ -1,7 +1,9 @@
-//! The `[setup]` and `[services]` tables.
+//! The `[setup]` and `[services]` tables, and the shell text that they and `[loop]` hold.
 
 use std::ffi::OsString;
 use std::num::NonZeroU16;
+use std::ops::Deref;
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,8 +14,7 @@ use crate::policy::{HostPattern, Span};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Setup {
-    #[serde(deserialize_with = "shell_text")]
-    pub run: String,
+    pub run: Script,
     /// Hosts that only this box may reach.
     #[serde(default)]
     pub allow: Vec<HostPattern>,
@@ -23,11 +24,10 @@ pub struct Setup {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
-    #[serde(deserialize_with = "shell_text")]
-    pub run: String,
+    pub run: Script,
     pub port: NonZeroU16,
     /// Shell text that succeeds once it takes requests, for a server that opens its port before that.
-    pub ready: Option<String>,
+    pub ready: Option<Script>,
     /// How long it may take to start.
     pub timeout: Option<Span>,
 }
@@ -36,9 +36,9 @@ pub struct Service {
 #[derive(Deserialize, Serialize)]
 pub struct Order {
     pub name: String,
-    pub run: String,
+    pub run: Script,
     pub port: u16,
-    pub ready: Option<String>,
+    pub ready: Option<Script>,
     pub timeout: Duration,
     pub folder: OsString,
 }
@@ -48,10 +48,32 @@ impl Order {
     pub const VARIABLE: &str = "RALPH_BOX_SERVICES_1";
 }
 
-fn shell_text<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    let text = String::deserialize(input)?;
-    if text.trim().is_empty() || text.contains('\0') {
-        return Err(serde::de::Error::custom("it is empty or holds a zero byte; write a shell command"));
+/// Shell text. An empty one would always pass.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(try_from = "String")]
+pub struct Script(String);
+
+impl FromStr for Script {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_sound = !text.trim().is_empty() && !text.contains('\0');
+        is_sound.then(|| Self(text.into())).ok_or("write a shell command, like \"npm test\"")
     }
-    Ok(text)
+}
+
+impl TryFrom<String> for Script {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl Deref for Script {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
 }

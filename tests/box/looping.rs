@@ -141,7 +141,7 @@ fn bad_input_is_refused_before_anything_runs() {
         ("--prompt .", "cannot read it"),
         ("--plan missing.md", "no such file"),
         ("--until=", "marker"),
-        ("--check=", "write a command"),
+        ("--check=", "write a shell command"),
         ("--max-iterations 0", "above 0"),
         ("--max-failures many", "above 0"),
         ("--max-stalls=-1", "above 0"),
@@ -164,6 +164,8 @@ fn bad_input_is_refused_before_anything_runs() {
         write("~/.config/ralph-box/config.toml", &format!("[loop]\n{line}"));
         looped("").refuses(&["config.toml:2", "[loop]"]);
     }
+    write("~/.config/ralph-box/config.toml", "[services.a]\nrun = 'a'\nport = 1\nready = ''");
+    looped("").refuses(&["config.toml:4", "write a shell command"]);
     write("~/.config/ralph-box/config.toml", "[loop]\nmax_iterations = 9");
     looped("").exec(&["no-such-agent"]).exits(127).shows("0 iterations");
 }
