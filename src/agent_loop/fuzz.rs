@@ -17,7 +17,7 @@ pub fn output(bytes: &[u8]) {
     for format in [Output::Claude, Output::Codex, Output::Gemini, Output::Opencode, Output::Aider, Output::Text] {
         let mut turn = Turn::default();
         for shown in lines.iter().filter_map(|(line, is_whole)| turn.read(format, line, *is_whole)) {
-            assert!(plain(&shown).chars().all(|letter| !letter.is_control() || letter == '\t'));
+            assert!(plain(&shown).chars().all(|letter| !crate::report::is_control(letter) || letter == '\t'));
         }
         assert!(turn.cost.is_none_or(|cost| cost.is_finite() && cost >= 0.0));
         assert!(!done::ends_in(&turn.answer, "DONE", turn.answer.text().as_bytes()), "an echo is no answer");

@@ -1,5 +1,7 @@
 //! Cuts a box's output into lines, in bounded memory.
 
+use crate::report;
+
 /// An event is of use only whole, and may hold a file.
 const LONGEST_EVENT: usize = 4 << 20;
 const LONGEST_LINE: usize = 64 << 10;
@@ -53,9 +55,9 @@ fn end_of(text: &str) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(Tail::KEPT))..]
 }
 
-/// Without colours, and with nothing that a terminal would act on.
+/// Without colours, and with nothing that a terminal would act on or that turns the text's direction.
 pub fn plain(line: &str) -> std::borrow::Cow<'_, str> {
-    let is_shown = |letter: &char| !letter.is_control() || *letter == '\t';
+    let is_shown = |letter: &char| !report::is_control(*letter) || *letter == '\t';
     if line.chars().all(|letter| is_shown(&letter)) {
         return line.into();
     }
@@ -75,5 +77,6 @@ mod tests {
         let expected = [("a", true), ("bxxx", false), ("DONE", false), ("last", true)];
         assert_eq!(seen, expected.map(|(line, is_whole)| (line.to_owned(), is_whole)));
         assert_eq!(plain("\x1b[31mred\x1b]0;title\x07\u{9b}\r\tend"), "red\tend");
+        assert_eq!(plain("rm \u{202e}txt.\u{2066}exe \u{5d0}"), "rm txt.exe \u{5d0}");
     }
 }

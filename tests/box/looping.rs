@@ -263,8 +263,10 @@ fn notify_never_runs_what_the_box_wrote() {
 }
 
 fn output_cannot_drive_the_terminal() {
-    let script = r"t='\033]52;c;YQ==\007\033[31mred\r\377'; printf $t; printf $t >&2; : >$(printf 'a\033b.lock')";
-    with_script(looped("--max-iterations 1"), script).exits(2).shows("red").shows("b.lock").lacks("\x1b").lacks("\r");
+    let script =
+        r"t='\033]52;c;YQ==\007\033[31mred\r\342\200\256\377'; printf $t; printf $t >&2; : >$(printf 'a\033b.lock')";
+    let run = with_script(looped("--max-iterations 1"), script).exits(2).shows("red").shows("b.lock");
+    run.lacks("\x1b").lacks("\r").lacks("\u{202e}");
     with_script(looped("--max-iterations 1 -q"), "echo $((6 * 7))th").exits(2).shows("Stopped: ").lacks("42th");
 }
 
