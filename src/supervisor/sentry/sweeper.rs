@@ -74,7 +74,6 @@ impl Sweeper {
     /// A guarded file that the host has deleted is like one that never was: the box may not bring it back. One that
     /// we are to put back stays on the list.
     fn forget_deleted(&mut self) {
-        let is_gone = |path: &Path| disk::stat(path).is_err_and(|cause| cause != rustix::io::Errno::ACCESS);
         let before = std::mem::take(&mut self.missing);
         self.existing.retain(|path| {
             let since = before.get(path).copied().unwrap_or_else(Instant::now);
@@ -101,9 +100,30 @@ impl Job for Sweeper {
     }
 }
 
+/// A file that can't be examined keeps its guard. Otherwise a passing error would have the user's own quarantined.
+fn is_gone(path: &Path) -> bool {
+    disk::stat(path).is_err_and(disk::means_absent)
+}
+
 /// Whether `path` is a project's file with the very content that the user has trusted, as after `allow --save`.
 fn is_trusted(state: &State, path: &Path) -> bool {
     let is_plain = |stat: rustix::fs::Stat| disk::type_of(&stat) == FileType::RegularFile && stat.st_nlink == 1;
     let trusts = |document: Document| state.trusts(path, &document.digest()).unwrap_or(false);
     path.ends_with(PROJECT_FILE) && disk::stat(path).is_ok_and(is_plain) && Document::read(path).is_ok_and(trusts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_that_is_known_to_be_absent_is_gone() {
+        let temp = tempfile::tempdir().unwrap();
+        let root = temp.path().canonicalize().unwrap();
+        std::fs::write(root.join("file"), "").unwrap();
+        std::os::unix::fs::symlink(".", root.join("link")).unwrap();
+        let too_long = "a".repeat(300);
+        let gone = ["missing", "file/below", "link/file", "file", &too_long].map(|name| is_gone(&root.join(name)));
+        assert_eq!(gone, [true, true, true, false, false]);
+    }
 }
