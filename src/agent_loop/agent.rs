@@ -62,16 +62,25 @@ impl Agent {
             command.insert(1, format!("{flag}={:.4}", left.max(0.0001)).into());
         }
         let argument = |start: &str| OsString::from_vec([start.as_bytes(), prompt].concat());
+        let end = end_of_options(&command);
         match (self.prompt, &self.prompt_flag) {
             (Prompt::Stdin, _) => return (command, prompt.to_vec()),
             // Joined, since a prompt may start with a dash.
-            (Prompt::Argument, Some(flag)) if flag.starts_with("--") => command.push(argument(&format!("{flag}="))),
-            (Prompt::Argument, flag) => command.extend(flag.iter().map(OsString::from).chain([argument("")])),
+            (Prompt::Argument, Some(flag)) if flag.starts_with("--") => {
+                command.insert(end, argument(&format!("{flag}=")))
+            }
+            (Prompt::Argument, Some(flag)) => drop(command.splice(end..end, [flag.into(), argument("")])),
+            (Prompt::Argument, None) => command.push(argument("")),
         }
         (command, Vec::new())
     }
 }
 
 fn is_given(words: &[OsString], flag: &str) -> bool {
-    words.iter().any(|word| gives(word, flag))
+    words[..end_of_options(words)].iter().any(|word| gives(word, flag))
+}
+
+/// What follows `--` is no flag, whatever it looks like.
+fn end_of_options(words: &[OsString]) -> usize {
+    words.iter().position(|word| word == "--").unwrap_or(words.len())
 }

@@ -20,6 +20,7 @@ pub const TESTS: &[Group] = tests! {
         the_report_says_what_to_review_and_reaches_notify,
         notify_never_runs_what_the_box_wrote,
         output_cannot_drive_the_terminal,
+        what_follows_two_dashes_is_no_flag_of_the_agents,
     }
     [Git, Curl, Hosts] => {
         only_the_set_up_gets_its_hosts_and_only_once,
@@ -268,6 +269,18 @@ fn output_cannot_drive_the_terminal() {
     let run = with_script(looped("--max-iterations 1"), script).exits(2).shows("red").shows("b.lock");
     run.lacks("\x1b").lacks("\r").lacks("\u{202e}");
     with_script(looped("--max-iterations 1 -q"), "echo $((6 * 7))th").exits(2).shows("Stopped: ").lacks("42th");
+}
+
+fn what_follows_two_dashes_is_no_flag_of_the_agents() {
+    write_program("~/bin/aider", r#"echo "$@" >given"#);
+    let given = |command: &[&str]| {
+        looped("--max-iterations 1").env("PATH", &format!("{HOME}/bin:/usr/bin:/bin")).exec(command).exits(2);
+        read("given")
+    };
+    assert_eq!(given(&["aider", "--no-stream"]).matches("--no-stream").count(), 1);
+    let words = given(&["aider", "--", "--no-stream"]);
+    assert_eq!(words.matches("--no-stream").count(), 2);
+    assert!(words.ends_with("--message=Work.\n -- --no-stream"), "{words}");
 }
 
 fn only_the_set_up_gets_its_hosts_and_only_once() {
