@@ -1,7 +1,7 @@
 //! Has one task done in a box, by this binary. The answer is a line of JSON, which a patch may follow.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -9,7 +9,6 @@ use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::store::failed;
 use super::{Error, Store};
 use crate::backend::{Ending, Excess};
 use crate::config::Config;
@@ -89,18 +88,19 @@ pub fn run<T: DeserializeOwned, R>(
     let request = Request { command, errand: Some(errand), ..Request::default() };
     let job = Job { role: Role::Errand, ..Job::new(config, machine, request) };
 
-    let mut complaints = tempfile::tempfile_in(&store.folder).map_err(failed(&store.folder))?;
+    let (mut complaints, error) = Complaints::new().map_err(launch::Error::Spawn)?;
     let (reader, writer) = io::pipe().map_err(launch::Error::Spawn)?;
     let streams = Streams {
         input: Some(File::open("/dev/null").map_err(launch::Error::Spawn)?.into()),
         output: Some(writer.into()),
-        error: Some(complaints.try_clone().map_err(launch::Error::Spawn)?.into()),
+        error: Some(error.into()),
     };
     let before = Signals::interruptions();
     let is_interrupted = || Signals::interruptions() != before;
     let child = launch::spawn(&job, streams)?;
-    let wait_for = |fd: BorrowedFd<'_>| {
+    let mut wait_for = |fd: BorrowedFd<'_>| {
         while let Ok(0) | Err(rustix::io::Errno::INTR) = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&TICK)) {
+            complaints.collect();
             // Again and again, since a launcher that has only just started does not hear it.
             if is_interrupted() {
                 child.signal(Signal::TERM);
@@ -115,9 +115,8 @@ pub fn run<T: DeserializeOwned, R>(
     wait_for(child.as_fd());
     let summary = child.wait();
 
-    let mut said = Vec::new();
-    let _ = complaints.rewind().and_then(|()| complaints.take(disk::SMALL_FILE).read_to_end(&mut said));
-    let said = String::from_utf8_lossy(&said);
+    complaints.collect();
+    let said = String::from_utf8_lossy(&complaints.said);
     let mut lines: Vec<&str> = said.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
     let step = task.step();
     let outcome = match (summary.map(|it| (it.ending, it.excess)), received) {
@@ -140,4 +139,24 @@ pub fn run<T: DeserializeOwned, R>(
     };
     lines.iter().for_each(report::print);
     outcome
+}
+
+/// The box's standard error. It is a pipe, since the complaint may be that the disk is full.
+struct Complaints {
+    pipe: PipeReader,
+    said: Vec<u8>,
+}
+
+impl Complaints {
+    /// Neither end waits: nobody collects them while a patch is shown.
+    fn new() -> io::Result<(Self, PipeWriter)> {
+        let (pipe, writer) = io::pipe()?;
+        [pipe.as_fd(), writer.as_fd()].into_iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+        Ok((Self { pipe, said: Vec::new() }, writer))
+    }
+
+    fn collect(&mut self) {
+        let room = disk::SMALL_FILE.saturating_sub(self.said.len() as u64);
+        let _ = (&self.pipe).take(room).read_to_end(&mut self.said);
+    }
 }

@@ -206,6 +206,6 @@ impl fmt::Display for Record {
     }
 }
 
-pub(super) fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error::Store { path: path.to_owned(), cause: cause.into() }
 }

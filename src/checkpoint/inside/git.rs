@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{Name, join, place, spelling, split, text_of};
+use super::{Name, both, join, place, spelling, split, text_of};
 
 use crate::resolve::Brief;
 
@@ -72,7 +72,10 @@ impl Git {
     pub fn open(brief: Brief) -> io::Result<Self> {
         let store = &brief.store;
         if !store.join("config").exists() {
-            ["objects", "refs"].iter().try_for_each(|folder| fs::create_dir_all(store.join(folder)))?;
+            // Git would make the inner ones, but on a full disk it then says only that they are missing.
+            ["objects/pack", "refs/checkpoints"]
+                .iter()
+                .try_for_each(|folder| fs::create_dir_all(store.join(folder)))?;
             place::put(&store.join("HEAD"), &mut "ref: refs/heads/none\n".as_bytes())?;
             place::put(&store.join("info/attributes"), &mut ATTRIBUTES.as_bytes())?;
             let format = brief.repository.as_ref().map_or("sha1", |it| object_format(&it.common_dir));
@@ -206,14 +209,17 @@ impl Call {
         mut self,
         read: impl FnOnce(&mut BufReader<ChildStdout>) -> io::Result<T>,
     ) -> io::Result<(T, Vec<u8>)> {
-        let mut complaints = tempfile::tempfile()?;
         self.command.stdin(self.input.map_or_else(Stdio::null, Stdio::from));
-        let mut child: Child = self.command.stdout(Stdio::piped()).stderr(complaints.try_clone()?).spawn()?;
-        let output = child.stdout.take().ok_or_else(|| unreadable(&self.verb))?;
-        let outcome = read(&mut BufReader::with_capacity(1 << 16, output));
-        let status = child.wait()?;
-        let mut said = Vec::new();
-        complaints.rewind().and_then(|()| complaints.read_to_end(&mut said))?;
+        let mut child: Child = self.command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (output, mut complaints) =
+            child.stdout.take().zip(child.stderr.take()).ok_or_else(|| unreadable(&self.verb))?;
+        // Not through a file, since the complaint may be that the disk is full.
+        let listen = move || {
+            let mut said = Vec::new();
+            complaints.read_to_end(&mut said).map(|_| said)
+        };
+        let (said, outcome) = both(listen, || read(&mut BufReader::with_capacity(1 << 16, output)));
+        let (status, said) = (child.wait()?, said?);
         // A signal is what it gets when the reader gives up.
         if status.success() || (outcome.is_err() && status.code().is_none()) {
             return outcome.map(|value| (value, said));

@@ -52,6 +52,7 @@ pub const TESTS: &[Group] = tests! {
         a_binary_that_a_box_replaced_does_not_run_beside_the_store,
         a_named_pipe_stalls_neither_a_checkpoint_nor_an_undo,
         ignore_rules_have_a_bound,
+        a_checkpoint_that_fails_on_a_full_disk_says_so,
         a_checkpoint_has_the_runs_memory_but_at_least_1g,
         a_signal_or_stop_ends_a_checkpoint_that_hangs,
     }

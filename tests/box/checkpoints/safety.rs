@@ -1,6 +1,7 @@
 //! What a box or a kill can do to a checkpoint.
 
 use super::*;
+use crate::support::small_disk::{Room, SmallDisk};
 
 pub fn nothing_that_a_box_wrote_runs_beside_the_store() {
     project_in_use();
@@ -159,4 +160,20 @@ pub fn a_checkpoint_has_the_runs_memory_but_at_least_1g() {
     };
     with_git_that_takes("200M").sh("true").ok();
     with_git_that_takes("1200M").exec(&["echo", "ran"]).exits(125).notes(&["checkpoint", "ran out of memory"]);
+}
+
+pub fn a_checkpoint_that_fails_on_a_full_disk_says_so() {
+    commit_project();
+    host("head -c 1000000 /dev/urandom >large");
+    let disk = SmallDisk::mount();
+    let launch = disk.holds(ralph("--checkpoint"));
+    // The disk fills before git starts, and at several of its steps.
+    for blocks in [0, 4, 8, 12, 16, 24, 100] {
+        disk.wipe();
+        disk.leave(Room::Blocks(blocks));
+        let run = launch.exec(&["echo", "ran"]).exits(125);
+        assert!(run.stdout.is_empty() && run.stderr.lines().last().unwrap().contains("space"), "{}", run.stderr);
+    }
+    disk.free();
+    launch.exec(&["echo", "ran"]).prints("ran");
 }
