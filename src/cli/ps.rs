@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Error, outside, say};
-use crate::policy::{Size, Span};
+use crate::policy::Span;
 use crate::state::live::{Ask, Live, Reply, Status};
 
 /// Lists the running boxes and loops of every project.
@@ -21,11 +21,11 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
         };
         let steps = all.iter().filter(|step| step.is_step && step.run == live.run).filter_map(status);
         let refusals = refusals + steps.map(|step| step.refusals).sum::<u64>();
-        let (time, memory) = (Span(Duration::from_secs(seconds)), Size(memory.next_multiple_of(1 << 20)));
         rows.push([
             live.run.clone(),
-            time.to_string(),
-            memory.to_string(),
+            Span(Duration::from_secs(seconds)).to_string(),
+            // Not as a flag writes it, since `2m` beside a time reads as minutes.
+            format!("{}MiB", memory.div_ceil(1 << 20)),
             refusals.to_string(),
             project,
             command.chars().take(60).collect(),

@@ -133,8 +133,8 @@ pub fn ps_shows_time_memory_and_refusals() {
     assert_eq!(rows[0], ["RUN", "TIME", "MEMORY", "REFUSALS", "FOLDER", "COMMAND"]);
     let figure = |cell: &str, unit| cell.strip_suffix(unit).unwrap().parse::<u32>().unwrap();
     assert_eq!([rows[1][0], rows[1][3], rows[1][4], rows[1][5]], [&latest().0, "3", PROJECT, "sh"]);
-    assert!(figure(rows[1][1], 's') >= 1 && (100..150).contains(&figure(rows[1][2], 'm')));
-    assert!(figure(rows[2][2], 'm') < 50 && rows[2][3..5] == ["0", "/home/tester/other"]);
+    assert!(figure(rows[1][1], "s") >= 1 && (100..150).contains(&figure(rows[1][2], "MiB")));
+    assert!(figure(rows[2][2], "MiB") < 50 && rows[2][3..5] == ["0", "/home/tester/other"]);
     inside.finish().ok();
     other.finish();
     assert_eq!(ralph("ps").run().ok().stdout.lines().count(), 1);
