@@ -7,6 +7,7 @@ mod closing;
 mod done;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod iteration;
 mod keeper;
 mod lines;
 mod output;

@@ -5,6 +5,7 @@ mod files;
 mod git;
 mod history;
 mod ignore;
+mod listing;
 mod modes;
 mod pipes;
 mod place;

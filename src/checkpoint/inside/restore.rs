@@ -7,8 +7,9 @@ use std::path::Path;
 
 use rustix::fs::Mode;
 
-use super::files::{LINK, PROGRAM, covered, reopen};
+use super::files::reopen;
 use super::git::{Change, Git};
+use super::listing::{LINK, PROGRAM, covered};
 use super::modes::Modes;
 use super::place::{self, make_folders, remove_file, remove_folder};
 use super::saved::{Paths, Saved};
