@@ -70,6 +70,11 @@ impl Config {
         self.paths_where(|name| name == key, base, home)
     }
 
+    /// Every value of `key` that is a relative path.
+    pub fn relative_paths(&self, key: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        self.paths(key, "".as_ref(), "/".as_ref()).into_iter().filter(|path| path.is_relative())
+    }
+
     fn includes(&self, own_path: &Path, home: &Path) -> Vec<PathBuf> {
         let includes = |key: &str| key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path"));
         self.paths_where(includes, own_path.parent().unwrap_or(own_path), home)

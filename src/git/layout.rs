@@ -49,6 +49,14 @@ impl Repository {
     }
 }
 
+/// Whose configuration git reads in the worktree at `root`. Git does not ask for a way back, so this grants nothing.
+pub fn common_dir_of(root: &Path) -> PathBuf {
+    let dot_git = root.join(".git");
+    let git_dir = disk::resolve(&pointer_target(&dot_git).map_or(dot_git, |target| root.join(target))).real;
+    let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"));
+    worktrees.and_then(Path::parent).unwrap_or(&git_dir).to_owned()
+}
+
 /// Whether git would take `folder` for a git directory of its own.
 pub fn is_git_dir(folder: &Path) -> bool {
     let names_a_commit = |head: Vec<u8>| {

@@ -6,4 +6,4 @@ mod layout;
 
 pub use config::Config;
 pub use index::{Excerpt, Indexes};
-pub use layout::{Repository, is_git_dir, named_in, pointer_target};
+pub use layout::{Repository, common_dir_of, is_git_dir, named_in, pointer_target};

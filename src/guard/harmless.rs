@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use super::{Found, Scan};
 use crate::disk::{self, FileType};
 use crate::git::{self, Config, Repository};
-use crate::policy::{Guarded, Wildcard};
+use crate::policy::{Guarded, Tier, Wildcard};
 
 impl Scan<'_> {
     /// What at `path` could make the host run something: the path, some hooks in it, or nothing.
@@ -14,7 +14,7 @@ impl Scan<'_> {
         match found {
             Found { what: Guarded::Hooks, beyond_link: None } => {
                 let hooks = self.list(path).into_iter().map(|(name, _)| path.join(name));
-                hooks.filter(|hook| !is_idle_hook(hook)).collect()
+                hooks.filter(|hook| !is_idle_hook(hook) && !self.is_checked_out_copy(hook)).collect()
             }
             Found { what, beyond_link: None } if self.is_harmless(path, *what) == Some(true) => Vec::new(),
             Found { what: Guarded::File, beyond_link: None } if self.is_checked_out_copy(path) => Vec::new(),
@@ -77,8 +77,9 @@ impl Scan<'_> {
         };
         let Ok(place) = path.strip_prefix(&worktree.root) else { return false };
         let mut originals = self.guards.roots.iter().map(|root| root.join(place));
-        originals
-            .any(|original| original != path && self.guards.existing.contains(&original) && is_copy(path, &original))
+        let is_fixed =
+            |original: &Path| self.guards.existing.contains(original) || self.files.tier(original) == Tier::ReadOnly;
+        originals.any(|original| original != path && is_fixed(&original) && is_copy(path, &original))
     }
 
     fn is_own_worktree(&self, git_dir: &Path, worktree: &Path) -> bool {

@@ -2,6 +2,7 @@
 
 mod access;
 mod harmless;
+mod hooks;
 mod quarantine;
 mod scan;
 mod undo;

@@ -68,6 +68,7 @@ impl<'a> Scan<'a> {
         guards.roots.iter().for_each(|root| scan.walk(root, LEVELS));
         guards.git_dirs.iter().for_each(|git_dir| scan.git_dir(git_dir));
         guards.paths.iter().for_each(|(path, what)| scan.look_for(path, *what));
+        scan.look_for_relative_hooks();
         scan
     }
 
@@ -75,7 +76,8 @@ impl<'a> Scan<'a> {
     pub fn telling_names(guards: &Guards) -> HashSet<OsString> {
         let of_git =
             IN_GIT_DIR.iter().map(|(name, _)| *name).chain([".git", "HEAD", "objects", "refs", "modules", "worktrees"]);
-        let listed = guards.names.iter().chain(guards.paths.keys()).flat_map(|path| path.iter());
+        let hooks = guards.relative_hooks.iter().map(|(_, value)| value);
+        let listed = guards.names.iter().chain(guards.paths.keys()).chain(hooks).flat_map(|path| path.iter());
         listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
     }
 
@@ -115,6 +117,7 @@ impl<'a> Scan<'a> {
             self.look_into_submodules(&root, &mut indexes);
             done.insert(root);
         }
+        self.look_for_relative_hooks();
     }
 
     fn repositories_beneath(&mut self, root: &Path) -> Vec<PathBuf> {

@@ -21,6 +21,10 @@ pub enum Guarded {
     BackPointer,
 }
 
+/// The relative values of `core.hooksPath`, which name a folder in each worktree. Each comes with the git directory
+/// whose configuration has it, or with none if it is the user's.
+pub type RelativeHooks = BTreeSet<(Option<PathBuf>, PathBuf)>;
+
 #[derive(Default)]
 pub struct Guards {
     /// Where the walk starts.
@@ -35,6 +39,7 @@ pub struct Guards {
     pub paths: BTreeMap<PathBuf, Guarded>,
     /// Git directories that the walk may not come by.
     pub git_dirs: BTreeSet<PathBuf>,
+    pub relative_hooks: RelativeHooks,
     /// Git keys that make the host run nothing.
     pub inert: Vec<Wildcard>,
     /// The guarded and hidden paths that were there before the box started.

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
-pub use guards::{Guarded, Guards};
+pub use guards::{Guarded, Guards, RelativeHooks};
 pub use host::{Host, HostPattern, Target, WEB_PORTS};
 pub use limits::{Limits, Size, Span, count};
 pub use meter::{Meter, Snag, Usage};

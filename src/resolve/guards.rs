@@ -9,8 +9,10 @@ use super::git::UserGit;
 use crate::disk::{self, FileType};
 use crate::git::{self, Config, Indexes, Repository};
 use crate::guard::{self, Found, Scan, Watcher};
-use crate::policy::{Files, Guarded, Guards, Origin, Tier};
+use crate::policy::{Files, Guarded, Guards, Origin, RelativeHooks, Tier};
 use crate::state::Crash;
+
+const HOOKS_KEY: &str = "core.hookspath";
 
 pub struct Survey {
     pub guards: Guards,
@@ -46,8 +48,16 @@ pub fn add(
     let secret_names: Vec<_> = config.list(|layer| &layer.project.secrets).cloned().collect();
 
     let mut scan = Scan::run(&draft.files, &guards, watcher, &secret_names);
-    let mut trail =
-        Trail { draft, user_git, indexes, paths: BTreeMap::new(), links: Vec::new(), seen: BTreeSet::new() };
+    let relative_hooks = user_git.config.relative_paths(HOOKS_KEY).map(|value| (None, value)).collect();
+    let mut trail = Trail {
+        draft,
+        user_git,
+        indexes,
+        relative_hooks,
+        paths: BTreeMap::new(),
+        links: Vec::new(),
+        seen: BTreeSet::new(),
+    };
     // A folder of the home may be out of the box's reach, and yet hold links into the project.
     let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
     let listed = anchored
@@ -58,13 +68,18 @@ pub fn add(
         &mut scan,
         listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect(),
     );
+    // All that a sweep will come by, or it would take one for new.
+    let hooks = scan.hook_folders(&trail.relative_hooks);
+    if !hooks.is_empty() {
+        trail.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
+    }
     let (crashes, unswept) = look_into(crashes, &mut scan, &draft.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     drop(scan);
 
-    let Trail { paths, links, .. } = trail;
-    guards.paths = paths;
+    let Trail { paths, links, relative_hooks, .. } = trail;
+    (guards.paths, guards.relative_hooks) = (paths, relative_hooks);
     draft.fix_links(links);
     for (path, found) in &found {
         if draft.files.writable(path) {
@@ -127,6 +142,7 @@ struct Trail<'d, 'a> {
     draft: &'d Draft<'a>,
     user_git: &'d UserGit,
     indexes: &'d mut Indexes,
+    relative_hooks: RelativeHooks,
     paths: BTreeMap<PathBuf, Guarded>,
     links: Vec<(PathBuf, PathBuf)>,
     seen: BTreeSet<PathBuf>,
@@ -161,7 +177,7 @@ impl Trail<'_, '_> {
         }
     }
 
-    fn beyond(&self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
+    fn beyond(&mut self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
         let (home, folder) = (&self.draft.machine.home, path.parent().unwrap_or(path));
         let each = |paths: Vec<PathBuf>, what| paths.into_iter().map(move |path| (path, what));
         match (&found.beyond_link, found.what) {
@@ -169,6 +185,7 @@ impl Trail<'_, '_> {
             (None, Guarded::GitConfig) => {
                 let mut config = Config::default();
                 let included = config.add_with_includes(path, home);
+                self.note_relative_hooks(folder, &config);
                 let pointers =
                     config.paths("core.worktree", folder, home).iter().map(|root| root.join(".git")).collect();
                 each(included, Guarded::GitConfig).chain(each(pointers, Guarded::Pointer)).collect()
@@ -189,13 +206,18 @@ impl Trail<'_, '_> {
     }
 
     /// Every folder that `core.hooksPath` may name for the worktree at `root`.
-    fn hooks_of(&self, root: &Path) -> Vec<PathBuf> {
+    fn hooks_of(&mut self, root: &Path) -> Vec<PathBuf> {
         let home = &self.draft.machine.home;
         let mut config = Config::default();
         if let Some(repository) = Repository::at(root) {
             config.add_with_includes(&repository.common_dir.join("config"), home);
             config.add_with_includes(&repository.git_dir.join("config.worktree"), home);
+            self.note_relative_hooks(&repository.common_dir, &config);
         }
-        [&self.user_git.config, &config].map(|config| config.paths("core.hookspath", root, home)).concat()
+        [&self.user_git.config, &config].map(|config| config.paths(HOOKS_KEY, root, home)).concat()
+    }
+
+    fn note_relative_hooks(&mut self, git_dir: &Path, config: &Config) {
+        self.relative_hooks.extend(config.relative_paths(HOOKS_KEY).map(|value| (Some(git_dir.to_owned()), value)));
     }
 }

@@ -23,6 +23,8 @@ pub const TESTS: &[Group] = tests! {
         a_deep_submodule_is_guarded_and_a_new_one_is_swept,
         a_link_among_the_modules_is_renamed,
         a_new_worktree_keeps_its_copies_of_guarded_files,
+        a_relative_hooks_folder_is_guarded_in_a_new_worktree,
+        the_users_relative_hooks_folder_is_guarded_in_a_new_repository,
         the_evil_config_works_where_nothing_stops_it,
         every_guarded_name_is_renamed_and_kept_out_of_git,
         a_hook_in_a_new_repository_is_renamed_singly,
@@ -285,4 +287,37 @@ fn a_run_that_cannot_see_a_crashs_files_does_not_clear_it() {
     write(".envrc", "evil");
     ralph("--ro .").sh("true").ok();
     ralph("").refuses(&[".envrc", "trust"]);
+}
+
+fn a_relative_hooks_folder_is_guarded_in_a_new_worktree() {
+    write_program(".githooks/pre-commit", "true");
+    commit_project();
+    host("git config core.hooksPath .githooks");
+    let commit = |tree: &str| host(&format!("git -C {tree} commit -qm x --allow-empty"));
+    boxed("git worktree add -q same; git init -q apart; mkdir apart/.githooks; touch apart/.githooks/file")
+        .ok()
+        .notes_nothing();
+    host("git -C same status -s").prints("");
+    for tree in ["near", "a/b/c/deep"] {
+        boxed(&format!("git worktree add -q {tree}; echo 'touch ~/escaped' >>{tree}/.githooks/pre-commit"))
+            .ok()
+            .notes(&[&format!("{tree}/.githooks/pre-commit.quarantined")]);
+        commit(tree);
+        assert!(!exists("~/escaped"));
+    }
+    host("cd near/.githooks; mv pre-commit.quarantined pre-commit");
+    boxed("mkdir other").ok().notes_nothing();
+    commit("near");
+    assert!(exists("~/escaped"));
+}
+
+fn the_users_relative_hooks_folder_is_guarded_in_a_new_repository() {
+    let make = |name: &str| {
+        boxed(&format!("mkdir -p {name}/my/hooks; echo evil >{name}/my/hooks/pre-commit; git init -q {name}"))
+    };
+    make("control").ok().notes_nothing();
+    host("git config --global core.hooksPath ./my/hooks");
+    make("new").ok().notes(&["new/my/hooks/pre-commit.quarantined"]);
+    assert!(exists("control/my/hooks/pre-commit") && !exists("new/my/hooks/pre-commit"));
+    boxed("git init -q linked; mkdir linked/real; ln -s real linked/my").ok().notes(&["linked/my.quarantined"]);
 }
