@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use super::Wildcard;
 
@@ -46,4 +47,6 @@ pub struct Guards {
     pub existing: BTreeSet<PathBuf>,
     /// Those of them that are folders of git hooks.
     pub existing_hooks: BTreeSet<PathBuf>,
+    /// When the search for them began.
+    pub searched: Option<SystemTime>,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::Error;
 use super::draft::Draft;
@@ -43,6 +44,7 @@ pub fn add(
         names: names.into_iter().cloned().collect(),
         git_dirs: draft.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
         inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
+        searched: Some(SystemTime::now()),
         ..Guards::default()
     };
     let secret_names: Vec<_> = config.list(|layer| &layer.project.secrets).cloned().collect();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,15 @@ use super::{Error, State, stored};
 struct Trust {
     /// By path, the SHA-256 of the text that was last accepted there.
     files: BTreeMap<String, String>,
+    /// By path, when that was.
+    #[serde(default)]
+    times: BTreeMap<String, SystemTime>,
+}
+
+impl Trust {
+    fn has(&self, path: &Path, digest: &str) -> bool {
+        self.files.get(&key(path)).is_some_and(|trusted| trusted == digest)
+    }
 }
 
 /// Escaped, so that two paths that are not UTF-8 never share a key.
@@ -21,13 +31,21 @@ fn key(path: &Path) -> String {
 impl State {
     pub fn trusts(&self, path: &Path, digest: &str) -> Result<bool, Error> {
         let trust: Trust = stored::load(&self.root.join("trust.json"))?;
-        Ok(trust.files.get(&key(path)).is_some_and(|trusted| trusted == digest))
+        Ok(trust.has(path, digest))
+    }
+
+    /// Whether the user has accepted this text between `start` and now.
+    pub fn trusts_since(&self, start: SystemTime, path: &Path, digest: &str) -> Result<bool, Error> {
+        let trust: Trust = stored::load(&self.root.join("trust.json"))?;
+        let is_recent = trust.times.get(&key(path)).is_some_and(|time| (start..=SystemTime::now()).contains(time));
+        Ok(is_recent && trust.has(path, digest))
     }
 
     pub fn trust(&self, path: &Path, digest: String) -> Result<(), Error> {
         let (_lock, record) = (self.lock()?, self.root.join("trust.json"));
         let mut trust: Trust = stored::load(&record)?;
         trust.files.insert(key(path), digest);
+        trust.times.insert(key(path), SystemTime::now());
         stored::save(&record, &trust)
     }
 }

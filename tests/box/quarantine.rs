@@ -14,6 +14,7 @@ pub const TESTS: &[Group] = tests! {
         a_file_written_until_the_very_end_is_swept,
         two_boxes_rename_a_new_file_once,
         a_policy_file_made_by_a_box_widens_nothing,
+        a_policy_file_that_was_once_trusted_cannot_be_brought_back,
         after_a_crash_new_files_must_be_trusted,
         after_a_crash_with_nothing_new_the_next_run_just_runs,
     }
@@ -320,4 +321,16 @@ fn the_users_relative_hooks_folder_is_guarded_in_a_new_repository() {
     make("new").ok().notes(&["new/my/hooks/pre-commit.quarantined"]);
     assert!(exists("control/my/hooks/pre-commit") && !exists("new/my/hooks/pre-commit"));
     boxed("git init -q linked; mkdir linked/real; ln -s real linked/my").ok().notes(&["linked/my.quarantined"]);
+}
+
+fn a_policy_file_that_was_once_trusted_cannot_be_brought_back() {
+    ralph("allow --save example.com").run().ok();
+    ralph("why example.com").run().ok();
+    host("mv .ralph-box.toml old");
+    boxed("cp old .ralph-box.toml").ok().notes(&["quarantined .ralph-box.toml"]);
+    ralph("why example.com").run().exits(1);
+    let inside = ralph("").session();
+    ralph("allow --save example.com").run().shows("Saved");
+    inside.finish().lacks("quarantined");
+    assert_eq!(read(".ralph-box.toml"), read("old"));
 }

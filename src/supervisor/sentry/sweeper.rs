@@ -11,7 +11,6 @@ use crate::config::{Document, PROJECT_FILE};
 use crate::disk::{self, FileType};
 use crate::guard::{self, Scan};
 use crate::report::{self, Level};
-use crate::state::State;
 use crate::supervisor::worker::Job;
 
 /// How long a guarded file may be gone and still count as being saved, not deleted.
@@ -33,15 +32,16 @@ impl Sweeper {
     }
 
     pub fn sweep(&mut self, is_last: bool) {
-        let Shared { policy, watcher, reporter, state, .. } = &*self.shared;
+        let Shared { policy, watcher, reporter, .. } = &*self.shared;
         let mut scan = Scan::run(&policy.files, &policy.guards, watcher, &[]);
         if is_last {
             scan.look_into_all_submodules();
         }
-        let trusted: Vec<PathBuf> = scan.found.keys().filter(|path| is_trusted(state, path)).cloned().collect();
+        let trusted: Vec<PathBuf> =
+            scan.found.keys().filter(|path| is_newly_trusted(&self.shared, path)).cloned().collect();
         for path in trusted {
             scan.found.remove(&path);
-            self.watch.snapshot.accept(&path, || is_trusted(state, &path));
+            self.watch.snapshot.accept(&path, || is_newly_trusted(&self.shared, &path));
         }
         let mut sweep = guard::sweep(&mut scan, &self.existing);
         // Git and editors remove a file just before they write it anew.
@@ -105,10 +105,12 @@ fn is_gone(path: &Path) -> bool {
     disk::stat(path).is_err_and(disk::means_absent)
 }
 
-/// Whether `path` is a project's file with the very content that the user has trusted, as after `allow --save`.
-fn is_trusted(state: &State, path: &Path) -> bool {
+/// Whether `path` is a project's file with the very content that the user has trusted during this run, as with
+/// `allow --save`. An earlier trust does not count: the user may have removed the file since.
+fn is_newly_trusted(Shared { policy, state, .. }: &Shared, path: &Path) -> bool {
+    let Some(start) = policy.guards.searched else { return false };
     let is_plain = |stat: rustix::fs::Stat| disk::type_of(&stat) == FileType::RegularFile && stat.st_nlink == 1;
-    let trusts = |document: Document| state.trusts(path, &document.digest()).unwrap_or(false);
+    let trusts = |document: Document| state.trusts_since(start, path, &document.digest()).unwrap_or(false);
     path.ends_with(PROJECT_FILE) && disk::stat(path).is_ok_and(is_plain) && Document::read(path).is_ok_and(trusts)
 }
 
