@@ -3,6 +3,7 @@
 mod access;
 mod harmless;
 mod hooks;
+mod links;
 mod quarantine;
 mod scan;
 mod undo;

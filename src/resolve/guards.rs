@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::Error;
 use super::draft::Draft;
 use super::git::UserGit;
-use crate::disk::{self, FileType};
+use crate::disk;
 use crate::git::{self, Config, Indexes, Repository};
 use crate::guard::{self, Found, Scan, Watcher};
 use crate::policy::{Files, Guarded, Guards, Origin, RelativeHooks, Tier};
@@ -59,6 +59,7 @@ pub fn add(
         paths: BTreeMap::new(),
         links: Vec::new(),
         seen: BTreeSet::new(),
+        too_large: Vec::new(),
     };
     // A folder of the home may be out of the box's reach, and yet hold links into the project.
     let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
@@ -80,7 +81,11 @@ pub fn add(
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     drop(scan);
 
-    let Trail { paths, links, relative_hooks, .. } = trail;
+    let Trail { paths, links, relative_hooks, too_large, .. } = trail;
+    draft.warnings.extend(too_large.iter().map(|folder| {
+        let folder = machine.typed(folder);
+        format!("{folder} holds too many folders to search, so what its deepest links lead to is not guarded; guard that with --ro")
+    }));
     (guards.paths, guards.relative_hooks) = (paths, relative_hooks);
     draft.fix_links(links);
     for (path, found) in &found {
@@ -148,6 +153,8 @@ struct Trail<'d, 'a> {
     paths: BTreeMap<PathBuf, Guarded>,
     links: Vec<(PathBuf, PathBuf)>,
     seen: BTreeSet<PathBuf>,
+    /// The guarded folders that were not searched to their end.
+    too_large: Vec<PathBuf>,
 }
 
 impl Trail<'_, '_> {
@@ -200,8 +207,9 @@ impl Trail<'_, '_> {
                 Vec::new()
             }
             (None, Guarded::Hooks | Guarded::File) => {
-                let links = scan.list(path).into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
-                links.map(|(name, _)| (path.join(name), Guarded::File)).collect()
+                let contents = scan.contents(path);
+                self.too_large.extend((!contents.is_whole).then(|| path.to_owned()));
+                each(contents.links, Guarded::File).collect()
             }
             (None, Guarded::CommonDir) => Vec::new(),
         }

@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         a_change_of_mode_stopped_or_undone_at_once,
         a_change_through_a_hard_link_stopped_or_undone_at_once,
         a_guarded_link_protects_its_target_whatever_it_is,
+        a_link_deep_in_a_guarded_folder_protects_its_target,
     }
     [Git] => {
         git_stashes_and_switches_around_guarded_files,
@@ -236,4 +237,15 @@ fn the_users_global_hooks_run() {
     boxed("git commit -q --allow-empty -m control").ok();
     host("git config --global core.hooksPath '~/hooks'");
     boxed("git commit -q --allow-empty -m x 2>&1").fails().shows("stopped");
+}
+
+fn a_link_deep_in_a_guarded_folder_protects_its_target() {
+    write("docs/skill.md", "# mine");
+    host("mkdir -p .claude/skills/a/b; ln -s ../../../../docs/skill.md .claude/skills/a/b/SKILL.md");
+    let mut inside = ralph("").session();
+    assert_guarded(&mut inside, "docs/skill.md");
+    inside.sh("echo x >docs/other.md").ok();
+    inside.finish().lacks("too many");
+    host("cd .claude/skills; seq 2000 | xargs mkdir");
+    boxed("true").ok().notes(&[".claude/skills", "too many folders"]);
 }

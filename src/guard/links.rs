@@ -1,0 +1,39 @@
+//! The links by which a guarded file can be changed under another name.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+
+use super::Scan;
+use crate::disk::FileType;
+use crate::policy::Wildcard;
+
+/// The most folders that are listed in one guarded folder.
+const MOST_FOLDERS: usize = 2000;
+
+/// What a guarded folder holds, at any depth.
+#[derive(Default)]
+pub struct Contents {
+    pub links: Vec<PathBuf>,
+    pub is_whole: bool,
+}
+
+impl Scan<'_> {
+    /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
+    pub fn contents(&mut self, top: &Path) -> Contents {
+        let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
+        for _ in 0..MOST_FOLDERS {
+            let Some(folder) = waiting.pop_front() else { break };
+            for (name, kind) in self.list(&folder) {
+                let path = folder.join(&name);
+                match kind {
+                    FileType::Symlink => contents.links.push(path),
+                    FileType::Directory if self.files.readable(&path) && !Wildcard::any(&self.guards.skip, &name) => {
+                        waiting.push_back(path);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Contents { is_whole: waiting.is_empty(), ..contents }
+    }
+}
