@@ -14,6 +14,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use links::writable_alias;
 pub use quarantine::sweep;
 pub use scan::{Found, LEVELS, Scan};
 pub use undo::{Snapshot, digest};

@@ -19,6 +19,8 @@ pub struct Survey {
     pub guards: Guards,
     /// The files with a project secret's name.
     pub secrets: BTreeSet<PathBuf>,
+    /// What is guarded, with the files in guarded folders.
+    pub files: BTreeSet<PathBuf>,
     pub crashes: Vec<Crash>,
     pub unswept: Vec<PathBuf>,
 }
@@ -59,6 +61,7 @@ pub fn add(
         paths: BTreeMap::new(),
         links: Vec::new(),
         seen: BTreeSet::new(),
+        files: BTreeSet::new(),
         too_large: Vec::new(),
     };
     // A folder of the home may be out of the box's reach, and yet hold links into the project.
@@ -81,7 +84,7 @@ pub fn add(
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     drop(scan);
 
-    let Trail { paths, links, relative_hooks, too_large, .. } = trail;
+    let Trail { paths, links, relative_hooks, mut files, too_large, .. } = trail;
     draft.warnings.extend(too_large.iter().map(|folder| {
         let folder = machine.typed(folder);
         format!("{folder} holds too many folders to search, so what its deepest links lead to is not guarded; guard that with --ro")
@@ -98,8 +101,17 @@ pub fn add(
         .iter()
         .filter(|(_, found)| found.what == Guarded::BackPointer)
         .for_each(|(path, _)| protect_worktree(draft, path));
+    files.extend(found.keys().cloned());
     guards.existing.extend(found.into_keys());
-    Ok(Survey { guards, secrets, crashes, unswept })
+    Ok(Survey { guards, secrets, files, crashes, unswept })
+}
+
+/// A guard holds one name of a file. A backup's or a package store's other name is out of the box's reach.
+pub fn refuse_hard_links(draft: &Draft<'_>, survey: &Survey) -> Result<(), Error> {
+    let private: Vec<PathBuf> = draft.private.iter().map(|private| private.stored.clone()).collect();
+    guard::writable_alias(&survey.files, &draft.files, &private)?.map_or(Ok(()), |(path, alias)| {
+        Err(Error::HardLink { path: draft.machine.typed(&path), alias: draft.machine.typed(&alias) })
+    })
 }
 
 /// `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
@@ -153,6 +165,8 @@ struct Trail<'d, 'a> {
     paths: BTreeMap<PathBuf, Guarded>,
     links: Vec<(PathBuf, PathBuf)>,
     seen: BTreeSet<PathBuf>,
+    /// The files in guarded folders.
+    files: BTreeSet<PathBuf>,
     /// The guarded folders that were not searched to their end.
     too_large: Vec<PathBuf>,
 }
@@ -207,7 +221,8 @@ impl Trail<'_, '_> {
                 Vec::new()
             }
             (None, Guarded::Hooks | Guarded::File) => {
-                let contents = scan.contents(path);
+                let contents = scan.contents(path, found.what);
+                self.files.extend(contents.files);
                 self.too_large.extend((!contents.is_whole).then(|| path.to_owned()));
                 each(contents.links, Guarded::File).collect()
             }

@@ -68,6 +68,10 @@ pub enum Error {
         "an earlier run ended before its last sweep, and the host would run these: {0}; review or remove them, then run: ralph-box trust"
     )]
     Unswept(String),
+    #[error(
+        "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or part the two: cp -p {path} {path}.new && mv {path}.new {path}"
+    )]
+    HardLink { path: String, alias: String },
     #[error("{}the secret {name}: {problem}", crate::config::place(*origin))]
     Credential { name: String, origin: Origin, problem: String },
     #[error("{name} is not a URL that ralph-box can use; write it like {like}, or unset it")]
@@ -151,6 +155,7 @@ pub fn resolve(
     let mut indexes = if crashes.is_empty() { Indexes::with(draft.project.excerpt()) } else { Indexes::default() };
     let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, crashes)?;
     let hidden = secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
+    guards::refuse_hard_links(&draft, &survey)?;
     let mut env = environment::of_box(&mut draft);
     let (network, unfetched) = network::add(&mut draft, &mut env)?;
     let (bundles, authorities) =

@@ -22,6 +22,7 @@ pub const TESTS: &[Group] = tests! {
         a_submodules_hooks_config_and_pointer_are_guarded,
         a_worktrees_pointers_are_guarded,
         rw_lifts_a_guard_only_with_the_exact_path,
+        a_hard_link_that_a_box_can_write_refuses_the_run,
         a_guarded_file_stays_guarded_after_the_host_saves_it,
         guards_hold_in_one_box_when_another_in_the_project_ends,
         no_placeholder_appears_before_during_or_after_a_run,
@@ -248,4 +249,26 @@ fn a_link_deep_in_a_guarded_folder_protects_its_target() {
     inside.finish().lacks("too many");
     host("cd .claude/skills; seq 2000 | xargs mkdir");
     boxed("true").ok().notes(&[".claude/skills", "too many folders"]);
+}
+
+fn a_hard_link_that_a_box_can_write_refuses_the_run() {
+    commit_project();
+    write(".claude/skills/a/SKILL.md", "# mine");
+    write_program(".git/hooks/pre-commit", "true");
+    host(&format!("ln .git/hooks/pre-commit .git/hooks/pre-push; cp -al . {OUTSIDE}/backup"));
+    boxed("true").ok().notes_nothing();
+    ralph("--rw .git/config").sh("ln .git/config .git/keep").ok();
+    let refusal = ralph("").exec(&["true"]).refused(&[".git/config", "hard link .git/keep"]).stderr;
+    host(&refusal[refusal.rfind("cp ").unwrap()..]);
+    boxed("echo '# evil' >>.git/keep").ok().notes_nothing();
+    assert!(!read(".git/config").contains("evil"));
+    for (file, link) in [
+        (".git/hooks/pre-push", "node_modules/a/b/c/link".to_owned()),
+        (".claude/skills/a/SKILL.md", format!("{}/link", stored_home())),
+    ] {
+        host(&format!("mkdir -p $(dirname {link}); ln {file} {link}"));
+        ralph("").refuses(&["hard link", &link]);
+        host(&format!("rm {link}"));
+    }
+    boxed("true").ok();
 }
