@@ -10,7 +10,7 @@ use super::git::UserGit;
 use crate::disk;
 use crate::git::{self, Config, Indexes, Repository};
 use crate::guard::{self, Found, Scan, Watcher};
-use crate::policy::{Files, Guarded, Guards, Origin, RelativeHooks, Tier};
+use crate::policy::{Guarded, Guards, Origin, RelativeHooks, Tier};
 use crate::state::Crash;
 
 const HOOKS_KEY: &str = "core.hookspath";
@@ -79,7 +79,7 @@ pub fn add(
     if !hooks.is_empty() {
         trail.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
     }
-    let (crashes, unswept) = look_into(crashes, &mut scan, &draft.files, &guards);
+    let (crashes, unswept) = super::crashes::look_into(crashes, &mut scan, &draft.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     drop(scan);
@@ -124,36 +124,6 @@ fn protect_worktree(draft: &mut Draft<'_>, back_pointer: &Path) {
     {
         draft.files.add(git_dir.to_owned(), Tier::ReadOnly, Origin::Git);
     }
-}
-
-/// The crashes that this walk can judge, and the dangers that they may have left.
-fn look_into(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
-    let mut unswept = BTreeSet::new();
-    let mut judged = Vec::new();
-    for crash in crashes {
-        let mut dangers = Vec::new();
-        for (path, found) in scan.found.clone() {
-            if crash.baseline.as_ref().is_none_or(|baseline| baseline.may_have_made(&path)) {
-                dangers.extend(scan.dangers(&path, &found));
-            }
-        }
-        let kept = crash.baseline.iter().flat_map(|baseline| baseline.kept.iter().zip(&baseline.digests));
-        let kept = kept.filter(|(path, _)| files.readable(path));
-        dangers.extend(
-            kept.filter(|(path, then)| guard::digest(path).as_ref() != Some(*then)).map(|(path, _)| path.clone()),
-        );
-        let was_walked = |folder: &PathBuf| {
-            (files.writable(folder) && (guards.roots.contains(folder) || guards.git_dirs.contains(folder)))
-                || !folder.is_dir()
-        };
-        if !dangers.is_empty()
-            || crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(was_walked))
-        {
-            judged.push(crash);
-        }
-        unswept.extend(dangers);
-    }
-    (judged, unswept.into_iter().collect())
 }
 
 /// What guarded files lead to: links' targets, included configuration, hook folders and submodules.

@@ -3,6 +3,7 @@
 
 mod agents;
 mod ceiling;
+mod crashes;
 mod draft;
 mod environment;
 mod errand;
@@ -22,6 +23,7 @@ mod toolchains;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use crashes::leftovers;
 pub use environment::variables;
 pub use errand::{Brief, Errand};
 pub use machine::Machine;

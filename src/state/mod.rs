@@ -50,6 +50,10 @@ impl State {
         self.root.join("tmp")
     }
 
+    pub fn holds(&self, path: &Path) -> bool {
+        path.starts_with(&self.root)
+    }
+
     /// Keeps other launchers from changing the state until it is dropped.
     fn lock(&self) -> Result<File, Error> {
         let folder = open_folder(&self.root)?;

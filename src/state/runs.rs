@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Error, State, failed, make_folder, stored};
 use crate::disk;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Baseline {
     /// What the box could write.
     #[serde(with = "stored::paths")]
@@ -54,6 +54,7 @@ impl Run {
     }
 }
 
+#[derive(Clone)]
 pub struct Crash {
     path: PathBuf,
     /// `None` if the record is damaged, as after a power cut.
@@ -64,6 +65,15 @@ impl Crash {
     /// Where the run kept copies of guarded files, if it did.
     pub fn originals(&self) -> Option<PathBuf> {
         Some(originals(&self.path)).filter(|folder| folder.exists())
+    }
+
+    /// Keeps the record, but has it take `paths` for files that the run started with and could not change.
+    pub fn accept(self, paths: &[PathBuf]) -> Result<(), Error> {
+        let Some(mut baseline) = self.baseline.filter(|_| !paths.is_empty()) else { return Ok(()) };
+        let kept = baseline.kept.into_iter().zip(baseline.digests);
+        (baseline.kept, baseline.digests) = kept.filter(|(path, _)| !paths.contains(path)).unzip();
+        baseline.existing.extend(paths.iter().cloned());
+        stored::save(&self.path, &baseline)
     }
 
     pub fn dismiss(self) -> Result<(), Error> {

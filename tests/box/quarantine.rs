@@ -16,6 +16,7 @@ pub const TESTS: &[Group] = tests! {
         a_policy_file_made_by_a_box_widens_nothing,
         a_policy_file_that_was_once_trusted_cannot_be_brought_back,
         after_a_crash_new_files_must_be_trusted,
+        trust_names_what_a_crash_left_and_accepts_only_this_projects,
         after_a_crash_with_nothing_new_the_next_run_just_runs,
     }
     [Git] => {
@@ -333,4 +334,19 @@ fn a_policy_file_that_was_once_trusted_cannot_be_brought_back() {
     ralph("allow --save example.com").run().shows("Saved");
     inside.finish().lacks("quarantined");
     assert_eq!(read(".ralph-box.toml"), read("old"));
+}
+
+fn trust_names_what_a_crash_left_and_accepts_only_this_projects() {
+    let both = ralph("--rw").flag(OUTSIDE);
+    both.session().crash_after(&format!("echo evil >.envrc; echo evil >{OUTSIDE}/.mcp.json"));
+    write(".ralph-box.toml", "network.allow = ['example.com']");
+    ralph("").refuses(&["network.allow", "ralph-box trust"]);
+    ralph("trust").run().ok().shows("left .envrc").lacks("Trusted .envrc");
+    ralph("").refuses(&[".envrc"]);
+    ralph("trust").run().ok().shows("Trusted .envrc").shows("left /home/outside/.mcp.json").shows("in /home/outside");
+    boxed("cat .envrc").prints("evil").notes_nothing();
+    both.refuses(&[".mcp.json"]);
+    ralph("trust").in_folder(OUTSIDE).run().ok().shows("Trusted .mcp.json").lacks(".envrc");
+    both.sh("true").ok().notes_nothing();
+    host("ls ~/.local/state/ralph-box/runs").prints("");
 }
