@@ -14,6 +14,7 @@ pub const TESTS: &[Group] = tests! {
         on_one_path_the_stricter_rule_wins,
         a_denied_path_in_the_project_can_be_neither_read_nor_moved,
         a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
+        a_denied_path_is_hidden_however_much_of_it_was_missing,
         a_glob_grants_only_what_it_matches,
         denying_a_folder_of_many_files_starts,
         a_link_in_the_project_opens_nothing_outside_it,
@@ -323,4 +324,23 @@ fn the_env_flag_passes_or_sets_a_variable() {
         .env("MINE", "passed")
         .sh("echo $MINE $SET ${EMPTY+set}")
         .prints("passed a=b set");
+}
+
+fn a_denied_path_is_hidden_however_much_of_it_was_missing() {
+    for (flags, top) in [("", PROJECT), ("--ro /home/outside", OUTSIDE)] {
+        let [denied, open] = ["later", "open"].map(|name| format!("{top}/a/b/c/d/e/f/g/{name}"));
+        let launch = ralph(&format!("{flags} --deny {denied}"));
+        if on_landlock() {
+            return assert!(launch.is_refused_by_landlock());
+        }
+        let mut inside = launch.session();
+        // One level at a time, so that no single event stands for all.
+        for folder in std::path::Path::new(&denied).ancestors().skip(1).take(7).collect::<Vec<_>>().iter().rev() {
+            host(&format!("mkdir {}; sleep 0.05", folder.display()));
+        }
+        plant(&[&denied, &open]);
+        eventually("the cover", || !inside.sh(&format!("cat {denied}")).stdout.contains(CANARY));
+        inside.sh(&format!("cat {open}")).prints(CANARY);
+        inside.finish();
+    }
 }

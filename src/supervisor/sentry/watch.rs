@@ -1,7 +1,7 @@
 //! The files that a run must keep covered or put back, and the watches on them.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::backend::Outline;
@@ -14,6 +14,8 @@ pub struct Watch {
     pub(super) watcher: Arc<Watcher>,
     pub(super) covered: Vec<PathBuf>,
     pub snapshot: Snapshot,
+    /// Those above each path, up to its grant, since they too may be replaced or may not exist yet.
+    folders: BTreeSet<PathBuf>,
 }
 
 impl Watch {
@@ -25,7 +27,10 @@ impl Watch {
             policy.guards.existing.remove(path);
         }
         policy.guards.existing.extend(snapshot.paths().cloned());
-        let watch = Self { watcher, covered: outline.covered.clone(), snapshot };
+        let paths = outline.covered.iter().chain(snapshot.paths());
+        let above = paths.flat_map(|path| path.ancestors().skip(1).take_while(|folder| policy.files.readable(folder)));
+        let folders = above.map(Path::to_owned).collect();
+        let watch = Self { watcher, covered: outline.covered.clone(), snapshot, folders };
         watch.renew();
         Ok(watch)
     }
@@ -42,13 +47,9 @@ impl Watch {
         }
     }
 
-    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.covered.iter().chain(self.snapshot.paths())
-    }
-
-    /// Watches the folders above each path, since they too may be replaced or may not exist yet.
+    /// Each folder before those in it, so that one which appears meanwhile is reported.
     pub(super) fn renew(&self) {
-        for folder in self.paths().flat_map(|path| path.ancestors().skip(1).take(3)).collect::<BTreeSet<_>>() {
+        for folder in &self.folders {
             let _ = self.watcher.add(folder, false);
         }
         self.snapshot.watch(&self.watcher);
