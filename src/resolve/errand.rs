@@ -173,9 +173,7 @@ fn trusted_git(draft: &Draft<'_>) -> Option<PathBuf> {
     let folders = std::env::split_paths(draft.machine.variable("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
     let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
     let trusted = found.find(|git| {
-        git.kind == Some(disk::FileType::RegularFile)
-            && !draft.is_exposed(git)
-            && draft.files.tier(&git.real) == Tier::ReadOnly
+        super::outside::is_program(&git.real) && !draft.is_exposed(git) && draft.files.tier(&git.real) == Tier::ReadOnly
     });
     trusted.map(|git| git.real)
 }

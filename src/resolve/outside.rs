@@ -1,6 +1,7 @@
 //! A command of the user's that runs outside the box. No box may have a hand in what it runs.
 
-use std::ffi::OsString;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,6 +18,8 @@ pub struct Outside {
     arguments: Vec<OsString>,
     /// PATH, less the folders that a box can write.
     path: OsString,
+    /// The variables that it does not inherit.
+    dropped: Vec<OsString>,
 }
 
 impl Outside {
@@ -31,7 +34,7 @@ impl Outside {
         let name = words.first().map_or("", String::as_str);
         let program = match name.contains('/') {
             true => Some(machine.written(base, name.as_ref())),
-            false => folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()),
+            false => folders.iter().map(|folder| folder.join(name)).find(|path| is_program(path)),
         };
         let program = program.filter(|path| path.is_file()).ok_or_else(|| Error::NoProgram(name.into()))?;
         if let Some(own) = [program.clone()].into_iter().chain(interpreter(&program)).find(|path| is_boxs(path)) {
@@ -59,7 +62,13 @@ impl Outside {
         if let Some(script) = named.find(is_unsafe) {
             return Err(refuse(&script));
         }
+        // Which variables make a program load code is not known, so each that leads to a box's files goes. Without
+        // HOME, tools would find the same folder by the account.
+        let leads_to_box = |value: &OsStr| paths_in(machine, value).iter().any(|path| is_boxs(path));
+        let dropped =
+            machine.variables.iter().filter(|(name, value)| *name != "PATH" && *name != "HOME" && leads_to_box(value));
         Ok(Self {
+            dropped: dropped.map(|(name, _)| name.clone()).collect(),
             arguments: words.iter().skip(1).map(argument).collect(),
             path: std::env::join_paths(folders.iter().filter(|folder| !is_boxs(&folder.join("program"))))
                 .unwrap_or_default(),
@@ -70,8 +79,28 @@ impl Outside {
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env("PATH", &self.path).current_dir("/");
+        for name in &self.dropped {
+            command.env_remove(name);
+        }
         command
     }
+}
+
+/// As a shell judges a file on PATH.
+pub(super) fn is_program(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
+}
+
+/// All that a program which starts in / might take for a path in a variable's value: a list, options or a URL.
+fn paths_in(machine: &Machine, value: &OsStr) -> BTreeSet<PathBuf> {
+    let text = expand(machine, &value.to_string_lossy());
+    // A path may have spaces in it.
+    let pieces =
+        text.split(SEPARATORS).chain(text.split([':', ';', '=', '"', '\''])).filter(|piece| piece.contains('/'));
+    // As in `-I/path`.
+    let pieces = pieces.flat_map(|piece| [piece, piece.trim_start_matches(|letter| letter != '/')]).map(PathBuf::from);
+    let listed = std::env::split_paths(value).filter(|path| path.is_absolute());
+    pieces.chain(listed).map(|path| machine.written(Some("/".as_ref()), &path)).collect()
 }
 
 /// With the values of `$NAME` and `${NAME}` put in.

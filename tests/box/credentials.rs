@@ -10,6 +10,7 @@ pub const TESTS: &[Group] = tests! {
         a_secret_that_cannot_work_refuses_the_run,
         a_command_that_a_box_could_change_is_refused,
         a_command_that_an_earlier_box_could_write_is_refused,
+        a_command_inherits_no_variable_that_leads_to_a_boxs_files,
     }
     [Curl, Hosts] => {
         the_value_goes_into_headers_and_basic_auth,
@@ -243,4 +244,28 @@ fn common_clients_trust_the_runs_ca_beside_the_users_own() {
     let issuer = |name| with_key("--allow example.org").sh(&format!("curl -fsSv https://{name} 2>&1 | grep issuer:"));
     issuer("example.com").shows("ralph-box");
     issuer("example.org").shows("mock-ca");
+}
+
+fn a_command_inherits_no_variable_that_leads_to_a_boxs_files() {
+    write("~/my project/start", &format!("touch {OUTSIDE}/ran"));
+    write("~/first/fetch", "not a program");
+    write_program("~/bin/fetch", &format!("env >{OUTSIDE}/env; bash -c :; echo {CANARY}"));
+    host("ln -s ~/my\\ project ~/alias");
+    from_command("['fetch']");
+    let values = [
+        ("BASH_ENV", "~/my project/start"),
+        ("AS_LIST", "/usr/lib:~/my project/missing"),
+        ("AS_OPTION", "-w -I~/alias/lib"),
+        ("AS_URL", "--import=file://~/alias/a.js"),
+        ("AS_TEXT", "$HOME/alias"),
+    ];
+    let launch = ralph("").env("PATH", &in_real_home("~/first:~/bin:/usr/bin:/bin")).env("KEPT", "/usr/lib:a b");
+    let launch = values.iter().fold(launch, |launch, (name, value)| launch.env(name, &in_real_home(value)));
+    let inherited = || values.map(|(name, _)| read("/home/outside/env").contains(name));
+    launch.sh("true").ok();
+    assert_eq!(inherited(), [true; 5]);
+    host("rm /home/outside/ran");
+    launch.in_folder("~/my project").sh("true").ok();
+    assert_eq!(inherited(), [false; 5]);
+    assert!(!exists("/home/outside/ran") && read("/home/outside/env").contains("KEPT=/usr/lib:a b"));
 }
