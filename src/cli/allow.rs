@@ -23,14 +23,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let (site, rule) = (outside("allow")?.site(), &arguments.host);
+    let (machine, rule) = (outside("allow")?, &arguments.host);
     Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
     if arguments.save {
-        save(&site, rule)?;
+        save(&machine.site(), rule)?;
     }
-    let project = site.state.project(&site.root).name();
-    let mut boxes = site.state.live();
-    boxes.retain(|live| live.project == project);
+    let boxes = machine.live();
     let mut status = u8::from(boxes.is_empty() && !arguments.save);
     if status != 0 {
         say(format_args!("No box is running in this project; for later runs: ralph-box allow --save {rule}"));

@@ -33,7 +33,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
             state.logs().into_iter().rfind(|log| is_named(&log.run, name)).ok_or(format!("no run is called {name}"))
         }
         None => {
-            let (mut logs, live) = (LogPlace::all_in(&state.project(&machine.project_root()).logs()), state.live());
+            let (mut logs, live) = (machine.logs(), state.live());
             let running = logs.iter().rfind(|log| arguments.follow && live.iter().any(|live| live.run == log.run));
             running.cloned().or(logs.pop()).ok_or("this project has no log".to_owned())
         }

@@ -24,10 +24,8 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let machine = outside("stop")?;
     let state = machine.state();
     let project = state.project(&machine.project_root()).name();
-    let mut chosen = state.live();
-    chosen.retain(|live| {
-        !live.is_step && arguments.run.as_ref().map_or(live.project == project, |name| is_named(&live.run, name))
-    });
+    let mut chosen = if arguments.run.is_some() { state.live() } else { machine.live() };
+    chosen.retain(|live| !live.is_step && arguments.run.as_ref().is_none_or(|name| is_named(&live.run, name)));
     if arguments.run.is_none() && chosen.is_empty() {
         chosen = errands(&state, &project);
     }

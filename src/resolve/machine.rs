@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use super::Error;
 use crate::config::Site;
 use crate::git::Repository;
+use crate::state::live::Live;
+use crate::state::log::LogPlace;
 use crate::state::{Project, State};
 use crate::{disk, report};
 
@@ -66,6 +68,27 @@ impl Machine {
     /// The project's share of the state.
     pub fn project(&self) -> Project {
         self.project_at(&self.state(), &self.project_root())
+    }
+
+    /// The project's logs, oldest first. A box can change what the project is, by making or removing a `.git`, so the
+    /// runs that started here count under any.
+    pub fn logs(&self) -> Vec<LogPlace> {
+        let (state, root) = (self.state(), self.project_root());
+        let here: Vec<&Path> = self.folder.ancestors().take_while(|above| above.starts_with(&root)).collect();
+        let mut logs = Vec::new();
+        for above in self.folder.ancestors() {
+            let all = LogPlace::all_in(&state.project(above).logs());
+            logs.extend(all.into_iter().filter(|log| above == root || log.started_in(&here)));
+        }
+        logs.sort();
+        logs
+    }
+
+    /// The project's running boxes and loops, in the same sense.
+    pub fn live(&self) -> Vec<Live> {
+        let (mut all, project, logs) = (self.state().live(), self.project().name(), self.logs());
+        all.retain(|live| live.project == project || logs.iter().any(|log| log.run == live.run));
+        all
     }
 
     pub(super) fn project_at(&self, state: &State, root: &Path) -> Project {

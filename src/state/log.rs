@@ -1,7 +1,7 @@
 //! The record of a run: JSON lines, in parts of 10 MB. A loop and its boxes append to one.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
@@ -68,6 +68,16 @@ impl LogPlace {
             .collect();
         parts.sort_unstable();
         parts
+    }
+
+    /// Whether its first box started in one of `folders`. A loop writes a few lines before that.
+    pub fn started_in(&self, folders: &[&Path]) -> bool {
+        let lines = File::open(self.part(0)).into_iter().flat_map(|file| BufReader::new(file).lines());
+        let mut events = lines.map_while(Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok());
+        let start = events.find(|event| event["event"] == "start");
+        start.is_some_and(|start| {
+            folders.iter().any(|folder| start["folder"] == tokens::mask(&folder.to_string_lossy()))
+        })
     }
 
     fn open(&self, number: u32) -> io::Result<File> {

@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         a_submodule_can_be_committed_from_its_parent,
         commits_work_in_a_subfolder_and_the_rest_is_read_only,
         a_repository_rooted_at_the_home_is_ignored,
+        a_box_that_makes_a_repository_is_still_found_in_its_folder,
         everyday_commands_work,
         init_clone_and_worktree_add_leave_working_repositories,
         a_worktree_can_be_added_to_an_existing_repository_and_used_later,
@@ -246,4 +247,19 @@ fn a_corrupt_index_or_config_does_not_stop_the_box_or_reveal_a_secret() {
             boxed("cat .env").ok().leaks_nothing();
         }
     }
+}
+
+fn a_box_that_makes_a_repository_is_still_found_in_its_folder() {
+    commit_project();
+    host("mkdir sub");
+    let in_sub = |flags: &str| ralph(flags).in_folder("sub");
+    let (mut inside, mut above) = (in_sub("").session(), ralph("").session());
+    // A launcher answers once it has begun its log.
+    ralph("ps").run().ok().lacks("(suspended)");
+    inside.sh("git init -q").ok();
+    assert_eq!(in_sub("allow example.com").run().ok().stdout.matches("Allowed").count(), 1);
+    assert_eq!(in_sub("stop").run().ok().stdout.matches("Stopped").count(), 1);
+    inside.running.finish().notes(&["ralph-box stop"]);
+    in_sub("log").run().ok().shows("project/sub").shows("stop");
+    above.sh("true").ok();
 }
