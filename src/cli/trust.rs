@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use super::{Error, say};
 use crate::config::{Config, Document, Layer, Site};
-use crate::resolve::{self, Machine};
+use crate::resolve::{self, Ignored, Machine};
 
-/// Accepts the project's .ralph-box.toml as it now is, and the guarded files that a crashed run left.
+/// Accepts the project's .ralph-box.toml as it now is, the guarded files that a crashed run left, and a repository
+/// that a box made above this folder.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box trust")]
 pub struct Arguments {}
@@ -34,7 +35,14 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
             was_refused |= widens;
         }
     }
-    if !(settle_crashes(&machine, &site, was_refused)? || accepted) {
+    accepted |= settle_crashes(&machine, &site, was_refused)?;
+    if let (Err(Ignored::BoxMade(root)), false) = (machine.repository(), was_refused) {
+        site.state.trust_repository(&root)?;
+        say(format_args!(
+            "Trusted the repository at {}; a box in any of its folders can read all of it",
+            root.display()
+        ));
+    } else if !accepted {
         say(format_args!("Nothing is waiting for trust in {}", site.root.display()));
     }
     Ok(0)

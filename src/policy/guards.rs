@@ -47,6 +47,8 @@ pub struct Guards {
     pub existing: BTreeSet<PathBuf>,
     /// Those of them that are folders of git hooks.
     pub existing_hooks: BTreeSet<PathBuf>,
+    /// The worktrees that were there, but for one that holds the home, which no run takes for its project.
+    pub existing_worktrees: BTreeSet<PathBuf>,
     /// When the search for them began.
     pub searched: Option<SystemTime>,
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::Machine;
+use super::{Ignored, Machine};
 use crate::config::Config;
 use crate::disk::{self, FileType, Resolved};
 use crate::git::Repository;
@@ -34,11 +34,15 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     pub fn new(config: &'a Config, machine: &'a Machine, ledger: &'a Ledger, state: &State) -> Self {
         let mut warnings = Vec::new();
-        let repository = machine.repository().unwrap_or_else(|pointer| {
-            let pointer = machine.typed(&pointer);
-            warnings.push(format!(
-                "ignored {pointer}, whose target does not point back; grant its git directory with --rw"
-            ));
+        let repository = machine.repository().unwrap_or_else(|ignored| {
+            let (root, why) = match ignored {
+                Ignored::Stray(root) => (root, "whose target does not point back; grant its git directory with --rw"),
+                Ignored::BoxMade(root) => (
+                    root,
+                    "which a box may have made; to use git here and read the rest of that repository: ralph-box trust",
+                ),
+            };
+            warnings.push(format!("ignored {}, {why}", machine.typed(&root.join(".git"))));
             None
         });
         let root = repository.as_ref().map_or(&machine.folder, |repository| &repository.root).clone();

@@ -82,7 +82,9 @@ pub fn add(
     let (crashes, unswept) = super::crashes::look_into(crashes, &mut scan, &draft.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
+    let worktrees = std::mem::take(&mut scan.worktrees);
     drop(scan);
+    guards.existing_worktrees = worktrees.into_iter().filter(|root| !machine.real_home.starts_with(root)).collect();
 
     let Trail { paths, links, relative_hooks, mut files, too_large, .. } = trail;
     draft.warnings.extend(too_large.iter().map(|folder| {

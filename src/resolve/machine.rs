@@ -19,6 +19,14 @@ const XDG_DEFAULTS: [(&str, &str); 4] = [
     ("XDG_CACHE_HOME", ".cache"),
 ];
 
+/// The root of a repository that does not count.
+pub enum Ignored {
+    /// Its `.git` leads to none.
+    Stray(PathBuf),
+    /// It is above the current folder, and appeared during a run.
+    BoxMade(PathBuf),
+}
+
 #[derive(Clone)]
 pub struct Machine {
     pub folder: PathBuf,
@@ -46,19 +54,27 @@ impl Machine {
     }
 
     pub fn state(&self) -> State {
-        State::at(disk::resolve(&self.xdg("XDG_STATE_HOME").unwrap_or_default().join("ralph-box")).real)
+        State::at(disk::resolve(&self.state_folder()).real)
     }
 
-    /// The repository that the current folder is in. The error is a `.git` that leads to none.
-    pub fn repository(&self) -> Result<Option<Repository>, PathBuf> {
+    fn state_folder(&self) -> PathBuf {
+        self.xdg("XDG_STATE_HOME").unwrap_or_default().join("ralph-box")
+    }
+
+    /// The repository that the current folder is in.
+    pub fn repository(&self) -> Result<Option<Repository>, Ignored> {
         let mut below_home = self.folder.ancestors().take_while(|above| !self.real_home.starts_with(above));
         let found = below_home.find_map(|above| Some((above, disk::stat(&above.join(".git")).ok()?)));
         // As in git: another user's repository above us, in /tmp say, is not ours to open.
         let found =
             found.filter(|(root, stat)| *root == self.folder || stat.st_uid == rustix::process::geteuid().as_raw());
         let Some((root, _)) = found else { return Ok(None) };
+        // Looking for a mark is the one use of the state that can do with a path through links.
+        if root != self.folder && State::at(self.state_folder()).is_marked_repository(root) {
+            return Err(Ignored::BoxMade(root.to_owned()));
+        }
         let repository = Repository::at(root).filter(|found| !self.real_home.starts_with(&found.common_dir));
-        repository.map(Some).ok_or_else(|| root.join(".git"))
+        repository.map(Some).ok_or_else(|| Ignored::Stray(root.to_owned()))
     }
 
     pub fn project_root(&self) -> PathBuf {

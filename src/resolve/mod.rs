@@ -26,7 +26,7 @@ use std::path::PathBuf;
 pub use crashes::leftovers;
 pub use environment::variables;
 pub use errand::{Brief, Errand};
-pub use machine::Machine;
+pub use machine::{Ignored, Machine};
 pub use network::Unfetched;
 
 use self::draft::Draft;

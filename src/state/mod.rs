@@ -9,6 +9,7 @@ mod looping;
 mod places;
 mod project;
 pub mod registries;
+mod repositories;
 mod runs;
 mod stored;
 mod trust;

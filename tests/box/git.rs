@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         a_submodule_can_be_committed_from_its_parent,
         commits_work_in_a_subfolder_and_the_rest_is_read_only,
         a_repository_rooted_at_the_home_is_ignored,
+        a_repository_that_a_box_made_widens_no_run_beneath_it,
         a_box_that_makes_a_repository_is_still_found_in_its_folder,
         everyday_commands_work,
         init_clone_and_worktree_add_leave_working_repositories,
@@ -262,4 +263,18 @@ fn a_box_that_makes_a_repository_is_still_found_in_its_folder() {
     inside.running.finish().notes(&["ralph-box stop"]);
     in_sub("log").run().ok().shows("project/sub").shows("stop");
     above.sh("true").ok();
+}
+
+fn a_repository_that_a_box_made_widens_no_run_beneath_it() {
+    host("mkdir a b");
+    boxed("git init -q").ok().notes_nothing();
+    boxed("git status -s").ok().notes_nothing();
+    plant(&["b/file"]);
+    let in_a = |flags: &str| ralph(flags).in_folder("a");
+    in_a("").sh("cat ../b/file").fails().leaks_nothing().notes(&["ignored", ".git", "ralph-box trust"]);
+    boxed("git init -q b; mkdir b/in").ok();
+    ralph("").in_folder("b/in").sh("cat ../file").fails().leaks_nothing();
+    in_a("trust").run().ok().shows("Trusted the repository");
+    boxed("mkdir c").ok();
+    in_a("").sh("cat ../b/file").prints(CANARY).notes_nothing();
 }

@@ -9,6 +9,7 @@ use super::{Shared, Watch};
 use crate::backend::Request;
 use crate::config::{Document, PROJECT_FILE};
 use crate::disk::{self, FileType};
+use crate::git::Repository;
 use crate::guard::{self, Scan};
 use crate::report::{self, Level};
 use crate::supervisor::worker::Job;
@@ -22,20 +23,31 @@ pub(super) struct Sweeper {
     existing: BTreeSet<PathBuf>,
     /// Since when each of `existing` has been gone.
     missing: BTreeMap<PathBuf, Instant>,
+    /// The new repositories so far.
+    marked: BTreeSet<PathBuf>,
     pub failed: bool,
 }
 
 impl Sweeper {
     pub fn new(shared: Arc<Shared>, watch: Watch) -> Self {
         let existing = shared.policy.guards.existing.clone();
-        Self { shared, watch, existing, missing: BTreeMap::new(), failed: false }
+        Self { shared, watch, existing, marked: BTreeSet::new(), missing: BTreeMap::new(), failed: false }
     }
 
     pub fn sweep(&mut self, is_last: bool) {
-        let Shared { policy, watcher, reporter, .. } = &*self.shared;
+        let Shared { policy, watcher, reporter, state, .. } = &*self.shared;
         let mut scan = Scan::run(&policy.files, &policy.guards, watcher, &[]);
         if is_last {
             scan.look_into_all_submodules();
+        }
+        // A later box in a subfolder would get all of a new repository. Within an older one, it had that anyway.
+        let old = &policy.guards.existing_worktrees;
+        let counts =
+            |root: &Path| old.contains(root) && Repository::at(root).is_some() && !state.is_marked_repository(root);
+        for root in scan.worktrees.difference(old) {
+            if !root.ancestors().any(counts) && self.marked.insert(root.clone()) {
+                state.mark_repository(root).unwrap_or_else(|failure| reporter.say(Level::Warning, failure));
+            }
         }
         let trusted: Vec<PathBuf> =
             scan.found.keys().filter(|path| is_newly_trusted(&self.shared, path)).cloned().collect();
