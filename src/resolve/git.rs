@@ -14,6 +14,8 @@ const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.
 
 pub struct UserGit {
     pub config: Config,
+    /// The repository's own, without its includes.
+    own: Config,
     /// The files that it is read from, whether or not they exist.
     pub sources: Vec<PathBuf>,
     /// The excludes file and the attributes file.
@@ -41,15 +43,12 @@ pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
     if folder != home.join(".config/git") && folder.is_dir() {
         draft.files.links.insert(machine.real_home.join(".config/git"), folder);
     }
-    UserGit { config, sources, named }
+    let own = draft.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
+    UserGit { config, own: own.unwrap_or_default(), sources, named }
 }
 
 pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSetup {
-    let machine = draft.machine;
-    let mut own = Config::default();
-    if let Some(repository) = &draft.repository {
-        own = Config::read(&repository.common_dir.join("config"));
-    }
+    let (machine, own) = (draft.machine, &user.own);
     let path_of = |key| {
         own.paths(key, &draft.root, &machine.home)
             .pop()
@@ -81,8 +80,7 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSet
 
 /// The file with the user's own ignore rules, if the box may read it.
 pub fn excludes_file(draft: &Draft<'_>, user: &UserGit) -> Option<PathBuf> {
-    let own = draft.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
-    let named = own.and_then(|own| own.paths(NAMED_FILES[0].0, &draft.root, &draft.machine.home).pop());
+    let named = user.own.paths(NAMED_FILES[0].0, &draft.root, &draft.machine.home).pop();
     Some(disk::resolve(named.as_ref().unwrap_or(&user.named[0])).real).filter(|file| draft.files.readable(file))
 }
 
@@ -96,12 +94,8 @@ pub fn ssh_through_proxy(
     network.allow.iter().find(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback))?;
     let binary = super::services::own_binary(draft, Origin::Git, |_, _| false).ok()?;
     env.insert("RALPH_BOX_BINARY".into(), binary.into());
-    let own = draft
-        .repository
-        .as_ref()
-        .map(|repository| Config::read(&repository.common_dir.join("config")))
-        .unwrap_or_default();
-    let ssh = own
+    let ssh = user
+        .own
         .last("core.sshcommand")
         .or(user.config.last("core.sshcommand"))
         .map_or("ssh".into(), |ssh| ssh.to_string_lossy());
