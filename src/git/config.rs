@@ -75,6 +75,17 @@ impl Config {
         self.paths(key, "".as_ref(), "/".as_ref()).into_iter().filter(|path| path.is_relative())
     }
 
+    /// Whether git may reach a remote by ssh, also after a rewrite by `insteadOf` here or in the `user`'s file.
+    pub fn has_ssh_remote(&self, user: &Self) -> bool {
+        let is_url = |key: &str| key.starts_with("remote.") && (key.ends_with(".url") || key.ends_with(".pushurl"));
+        let rewrites = self.entries.iter().chain(&user.entries).filter_map(|(key, start)| {
+            let (base, name) = key.strip_prefix("url.")?.rsplit_once('.')?;
+            (name.ends_with("insteadof") && is_ssh(base)).then(|| start.to_string_lossy())
+        });
+        let mut urls = self.entries.iter().filter(|(key, _)| is_url(key)).map(|(_, url)| url.to_string_lossy());
+        urls.any(|url| is_ssh(&url) || rewrites.clone().any(|start| url.starts_with(&*start)))
+    }
+
     fn includes(&self, own_path: &Path, home: &Path) -> Vec<PathBuf> {
         let includes = |key: &str| key == "include.path" || (key.starts_with("includeif.") && key.ends_with(".path"));
         self.paths_where(includes, own_path.parent().unwrap_or(own_path), home)
@@ -88,6 +99,14 @@ impl Config {
             })
             .collect()
     }
+}
+
+/// `ssh://host/path`, or `host:path` as scp writes it.
+fn is_ssh(url: &str) -> bool {
+    url.split_once(':').is_some_and(|(start, rest)| match rest.starts_with("//") {
+        true => ["ssh", "git+ssh", "ssh+git"].contains(&start),
+        false => !start.contains('/') && !rest.starts_with(':'),
+    })
 }
 
 #[cfg(test)]

@@ -24,6 +24,9 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Hosts, Strace] => {
         a_download_is_whole_where_splice_is_forbidden,
     }
+    [Git, Hosts, Program("ssh")] => {
+        an_ssh_remote_is_refused_by_name,
+    }
     [Git, Hosts, Program("ssh"), Program("sshd")] => {
         git_works_over_ssh_with_an_allowed_port_and_a_granted_agent,
     }
@@ -207,5 +210,21 @@ fn a_download_is_whole_where_splice_is_forbidden() {
     let sum = host(&format!("head -c 3000000 /dev/urandom >{OUTSIDE}/big; cksum <{OUTSIDE}/big")).stdout;
     for launch in [ralph("--allow example.com"), ralph("--allow example.com").with_fault("splice:error=ENOSYS")] {
         launch.sh("curl -fsS https://example.com/files/big | cksum").prints(sum.trim());
+    }
+}
+
+fn an_ssh_remote_is_refused_by_name() {
+    commit_project();
+    host("git remote add origin https://example.com/app.git");
+    let launch = ralph("--allow example.com");
+    launch.sh("git config core.sshCommand").fails();
+    for change in [
+        "git remote set-url origin git@example.com:app.git",
+        "git remote set-url origin ssh://git@example.com/app.git",
+        "git remote set-url origin https://example.com/app.git
+        git config --global url.git@example.com:.pushInsteadOf https://example.com/",
+    ] {
+        host(change);
+        launch.sh("git push origin main").fails().notes(&["refused example.com:22", "--allow example.com:22"]);
     }
 }
