@@ -66,13 +66,21 @@ pub struct PolicyFlags {
 impl PolicyFlags {
     /// Every layer of a run of `command`.
     pub fn config(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
-        let mut config = Config::load(
-            &machine.site(),
-            command.first().map_or("".as_ref(), |word| word),
-            self.layer_with_secrets()?,
-        )?;
+        let mut config = self.load(machine, command)?;
         launch::registries::add(&mut config, machine)?;
         Ok(config)
+    }
+
+    /// The same, without preparing the private home for that run.
+    pub fn config_to_explain(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
+        let mut config = self.load(machine, command)?;
+        launch::registries::add_hosts(&mut config, machine)?;
+        Ok(config)
+    }
+
+    fn load(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
+        let program = command.first().map_or("".as_ref(), |word| word.as_os_str());
+        Ok(Config::load(&machine.site(), program, self.layer_with_secrets()?)?)
     }
 
     /// Not parsed by clap, which would print the flag's text: a user may have put the secret's value there.

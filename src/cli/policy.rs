@@ -30,7 +30,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<u8, Error> {
     let machine = Machine::read()?;
-    let config = arguments.policy.config(&machine, &arguments.command)?;
+    let config = arguments.policy.config_to_explain(&machine, &arguments.command)?;
     let mut explained = Explained::new(&config, &machine, arguments.command)?;
     if arguments.seatbelt {
         let profile = seatbelt::example(&explained.policy, &machine.state().scratch())?;

@@ -28,7 +28,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let machine = Machine::read()?;
     let target = target_in(&arguments.subject)?;
-    let config = arguments.policy.config(&machine, &arguments.command)?;
+    let config = arguments.policy.config_to_explain(&machine, &arguments.command)?;
     let mut explained = Explained::new(&config, &machine, arguments.command.clone())?;
     explained.consider_backend()?;
     // Nothing in the word tells package.json from example.com. A rule for that very name does.

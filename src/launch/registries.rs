@@ -19,8 +19,18 @@ use crate::{disk, report};
 const NEUTRAL_FOLDER: &str = "/usr/bin";
 const PATIENCE: &str = "30s";
 
-/// Adds the registries of the active stacks to `config`. Only an answer that is not stored starts a box.
+/// Adds the registries of the active stacks to `config`, and copies their settings into the private home.
 pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
+    inquire(config, machine, |inquiry| inquiry.furnish_home())
+}
+
+/// The same for a configuration that no box will run with. It leaves the home alone.
+pub fn add_hosts(config: &mut Config, machine: &Machine) -> Result<(), Error> {
+    inquire(config, machine, |_| ())
+}
+
+/// Only an answer that is not stored starts a box.
+fn inquire(config: &mut Config, machine: &Machine, prepare: impl Fn(&Inquiry<'_>)) -> Result<(), Error> {
     if config.layers.iter().all(|(_, layer)| layer.stack.is_none()) {
         return Ok(());
     }
@@ -37,7 +47,7 @@ pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
             secrets.map(|path| disk::resolve(&path).real).chain(shunned.iter().cloned()).collect();
         let copies = stack.settings.iter().map(|file| (file.to.as_path(), machine.registry_file(file, &unread)));
         let inquiry = Inquiry { config, machine, profile: layer, stack, shunned: &shunned, copies: copies.collect() };
-        inquiry.furnish_home();
+        prepare(&inquiry);
         let known = found.len();
         for question in &stack.registries {
             let mut answer = Layer::default();

@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         settings_are_not_copied_through_a_link_that_a_box_made,
         a_tool_that_reports_nothing_costs_one_line,
         a_rule_of_the_users_decides_over_the_copy,
+        why_and_policy_leave_the_private_home_alone,
         variables_pass_without_their_credentials,
         a_version_managers_root_comes_with_its_profile,
     }
@@ -176,4 +177,15 @@ fn cargo_builds_from_the_users_mirror() {
         assert!(ralph("--profile rust").sh("cargo fetch").fails().stderr.contains(".cargo/config.toml"));
         ralph("--profile rust --ro ~/.cargo/config.toml").env("CARGO_HTTP_CAINFO", mocks::CA).sh("cargo fetch").ok();
     }
+}
+
+fn why_and_policy_leave_the_private_home_alone() {
+    let copies = || host("cat ~/.local/state/ralph-box/projects/project-*/home/.npmrc || :");
+    write("~/.npmrc", "registry=https://a.test/");
+    why("a.test").ok();
+    with_stand_in("policy --profile node").run().ok();
+    copies().prints("");
+    with_stand_in("--profile node").sh("true").ok();
+    with_stand_in("policy --profile node --deny ~/.npmrc").run().ok();
+    copies().shows("a.test");
 }
