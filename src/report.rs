@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -77,12 +77,14 @@ pub struct Reporter {
     level: Level,
     busy: ScreenBusy,
     ended: Arc<AtomicBool>,
+    /// The lines for which the backlog had no room.
+    dropped: AtomicU64,
     writer: Mutex<Option<(mpsc::SyncSender<String>, JoinHandle<()>)>>,
 }
 
 impl Reporter {
     pub fn new(level: Level, busy: ScreenBusy) -> Self {
-        Self { level, busy, ended: Arc::default(), writer: Mutex::default() }
+        Self { level, busy, ended: Arc::default(), dropped: AtomicU64::new(0), writer: Mutex::default() }
     }
 
     pub fn say(&self, level: Level, message: impl Display) {
@@ -94,7 +96,9 @@ impl Reporter {
             *writer = self.start_writer().ok();
         }
         match &*writer {
-            Some((lines, _)) => drop(lines.try_send(message.to_string())),
+            Some((lines, _)) => {
+                self.dropped.fetch_add(lines.try_send(message.to_string()).is_err().into(), Ordering::Relaxed);
+            }
             None => print(message),
         }
     }
@@ -105,6 +109,11 @@ impl Reporter {
         if let Some((lines, thread)) = self.writer.lock().unwrap_or_else(PoisonError::into_inner).take() {
             drop(lines);
             let _ = thread.join();
+        }
+        if let count @ 1.. = self.dropped.swap(0, Ordering::Relaxed) {
+            print(format_args!(
+                "left out {count} more of these lines, since {BACKLOG} were waiting; to see what happened: ralph-box log"
+            ));
         }
     }
 

@@ -13,6 +13,7 @@ pub const TESTS: &[Group] = tests! {
         a_link_in_place_of_a_settings_folder_is_renamed_and_not_followed,
         a_file_written_until_the_very_end_is_swept,
         two_boxes_rename_a_new_file_once,
+        notices_that_find_no_room_are_counted,
         a_policy_file_made_by_a_box_widens_nothing,
         a_policy_file_that_was_once_trusted_cannot_be_brought_back,
         after_a_crash_new_files_must_be_trusted,
@@ -349,4 +350,19 @@ fn trust_names_what_a_crash_left_and_accepts_only_this_projects() {
     ralph("trust").in_folder(OUTSIDE).run().ok().shows("Trusted .mcp.json").lacks(".envrc");
     both.sh("true").ok().notes_nothing();
     host("ls ~/.local/state/ralph-box/runs").prints("");
+}
+
+fn notices_that_find_no_room_are_counted() {
+    const HOOKS: usize = 2000;
+    // Nothing reads the notices until all have been made.
+    let logged = "cat ~/.local/state/ralph-box/projects/*/logs/* 2>/dev/null | grep -c quarantined";
+    let stalled = format!(
+        r#"{{ "$@" 2>&1 >&3 | {{ until test $({logged}) -ge {HOOKS}; do sleep 0.2; done; cat >~/notices; }} }} 3>&1"#
+    );
+    let make =
+        format!("mkdir -p a/b/c/d/.git/hooks; (cd a/b/c/d/.git/hooks; seq {HOOKS} | xargs touch); mv a/b/c/d new");
+    ralph("").under_shell(&stalled).sh(&make).ok();
+    let notices = read("~/notices");
+    let shown = notices.matches("ralph-box: quarantined").count();
+    assert!(shown >= 1000 && notices.contains(&format!("left out {} more", HOOKS - shown)), "{shown}");
 }
