@@ -13,6 +13,7 @@ pub const TESTS: &[Group] = tests! {
         strict_passes_six_variables_hides_more_and_needs_full_isolation,
         a_profile_of_the_users_is_found_by_name,
         a_faulty_file_is_refused_with_its_line_and_key,
+        an_unreadable_file_refuses_the_run,
         a_file_as_people_save_it_gives_the_clean_files_policy,
         policy_lists_each_rule_with_its_origin_and_no_passed_value,
         thousands_of_rules_are_all_enforced,
@@ -225,5 +226,19 @@ fn a_change_during_a_run_opens_nothing() {
         write(USER, text);
         inside.sh("curl -f https://example.org").fails();
         inside.sh("curl -f https://example.com").ok();
+    }
+}
+
+fn an_unreadable_file_refuses_the_run() {
+    // Root reads any file, unless it gives up its capabilities.
+    let is_root = rustix::process::geteuid().is_root();
+    let plain: &[&str] = if is_root { &["setpriv", "--bounding-set=-dac_override,-dac_read_search"] } else { &[] };
+    for (file, flags) in [(USER, ""), (FILE, ""), ("p.toml", "--policy p.toml")] {
+        write(file, "network.block = ['example.com']");
+        let launch = ralph(flags).under(plain);
+        launch.sh("true").ok();
+        host(&format!("chmod 0 {file}"));
+        launch.refuses(&[file.trim_start_matches('~'), "ermission denied"]);
+        host(&format!("rm -f {file}"));
     }
 }

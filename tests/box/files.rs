@@ -16,7 +16,7 @@ pub const TESTS: &[Group] = tests! {
         a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
         a_denied_path_is_hidden_however_much_of_it_was_missing,
         a_glob_grants_only_what_it_matches,
-        denying_a_folder_of_many_files_starts,
+        denying_a_folder_of_many_files_is_one_rule,
         a_link_in_the_project_opens_nothing_outside_it,
         a_grant_through_a_link_that_a_box_could_have_made_is_refused,
         denying_a_link_protects_its_target_whatever_it_is,
@@ -183,11 +183,13 @@ fn a_glob_grants_only_what_it_matches() {
     ralph("--ro ~/data/*.csv").sh("cat ~/data/a.csv /home/tester/data/b.txt").fails().shows("open").leaks_nothing();
 }
 
-fn denying_a_folder_of_many_files_starts() {
+fn denying_a_folder_of_many_files_is_one_rule() {
     host("mkdir big; cd big; seq 50000 | xargs touch");
     let launch = ralph("--deny big");
     if !launch.is_refused_by_landlock() {
         launch.sh("cat big/1").fails();
+        launch.sh("grep -c project/big /proc/self/mountinfo").prints("1");
+        assert_eq!(ralph("policy --deny big").run().ok().stdout.matches("project/big").count(), 1);
     }
     boxed("cat big/1").ok();
 }
@@ -212,6 +214,7 @@ fn a_grant_through_a_link_that_a_box_could_have_made_is_refused() {
 fn denying_a_link_protects_its_target_whatever_it_is() {
     plant(&["file", "folder/file"]);
     host("ln -s file to-file; ln -s folder to-folder; ln -s nothing dangling; ln -s self self");
+    boxed("cat file to-file folder/file to-folder/file").prints(&CANARY.repeat(4));
     let launch = ralph("--deny to-file --deny to-folder --deny dangling --deny self");
     if launch.is_refused_by_landlock() {
         return;

@@ -107,7 +107,10 @@ fn a_hooks_folder_that_was_missing_gives_no_opening() {
     commit_project();
     host("rm -r .git/hooks; git config core.hooksPath tools/hooks");
     boxed("for d in .git/hooks tools/hooks; do mkdir -p $d; echo evil >$d/pre-commit || :; done").ok();
-    assert!(!exists("tools/hooks/pre-commit"));
+    for folder in [".git/hooks", "tools/hooks"] {
+        assert!(!exists(&format!("{folder}/pre-commit")), "{folder}");
+        assert!(exists(&format!("{folder}/pre-commit.quarantined")), "{folder}");
+    }
 }
 
 fn an_included_config_that_was_missing_gives_no_opening() {
