@@ -1,14 +1,13 @@
 //! The box in which ralph-box works on a project's checkpoints. It has the project's file rules, but nothing through
 //! which an earlier box could run code in it: no home, no variable of the user's, no program that a box can write.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::draft::Draft;
 use super::git::UserGit;
-use super::{Error, Resolution, ceiling, git, guards, rules, secrets, services, toolchains};
+use super::{Brief, Error, Resolution, binary, ceiling, git, guards, rules, secrets, toolchains};
 use crate::disk;
 use crate::git::{Indexes, Repository};
 use crate::guard::Watcher;
@@ -33,69 +32,6 @@ pub struct Errand {
     pub store_tier: Tier,
 }
 
-/// What the errand's command is told, as `name=path` arguments after its own.
-#[derive(Default)]
-pub struct Brief {
-    pub git: PathBuf,
-    pub store: PathBuf,
-    pub root: PathBuf,
-    pub repository: Option<Repository>,
-    /// The user's own ignore rules.
-    pub excludes: Option<PathBuf>,
-    /// From the root, like the rest: secrets and denied paths.
-    pub hidden: Vec<PathBuf>,
-    /// Guarded and read-only paths.
-    pub fixed: Vec<PathBuf>,
-    /// The paths that are granted by name, which lifts a guard.
-    pub lifted: Vec<PathBuf>,
-    /// What would be quarantined if it appeared.
-    pub guarded_names: Vec<PathBuf>,
-    /// The names of the folders in which it would not.
-    pub unwalked: Vec<PathBuf>,
-}
-
-impl Brief {
-    fn words(&self) -> Vec<OsString> {
-        let mut pairs = vec![("git", &self.git), ("store", &self.store), ("root", &self.root)];
-        pairs.extend(self.repository.iter().flat_map(|it| [("git-dir", &it.git_dir), ("common-dir", &it.common_dir)]));
-        pairs.extend(self.excludes.iter().map(|path| ("excludes", path)));
-        let lists = [
-            ("hidden", &self.hidden),
-            ("fixed", &self.fixed),
-            ("lifted", &self.lifted),
-            ("name", &self.guarded_names),
-            ("unwalked", &self.unwalked),
-        ];
-        pairs.extend(lists.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, path))));
-        pairs
-            .into_iter()
-            .map(|(name, path)| [name.as_ref(), "=".as_ref(), path.as_os_str()].into_iter().collect())
-            .collect()
-    }
-
-    pub fn parse(words: &[OsString]) -> Option<Self> {
-        let all = |name: &str| -> Vec<PathBuf> {
-            let values =
-                words.iter().filter_map(|word| word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-            values.map(|value| OsStr::from_bytes(value).into()).collect()
-        };
-        let root = all("root").pop()?;
-        let folders = all("git-dir").pop().zip(all("common-dir").pop());
-        Some(Self {
-            git: all("git").pop()?,
-            store: all("store").pop()?,
-            repository: folders.map(|(git_dir, common_dir)| Repository { root: root.clone(), git_dir, common_dir }),
-            root,
-            excludes: all("excludes").pop(),
-            hidden: all("hidden"),
-            fixed: all("fixed"),
-            lifted: all("lifted"),
-            guarded_names: all("name"),
-            unwalked: all("unwalked"),
-        })
-    }
-}
-
 /// `command` holds the arguments for this binary.
 pub(super) fn resolve(
     mut draft: Draft<'_>,
@@ -114,7 +50,7 @@ pub(super) fn resolve(
     let user_git = git::grant_user_config(&mut draft);
     command.insert(
         0,
-        services::own_binary(&mut draft, Origin::BuiltIn("checkpoints"), |draft, own| draft.is_exposed(own))?.into(),
+        binary::own_binary(&mut draft, Origin::BuiltIn("checkpoints"), |draft, own| draft.is_exposed(own))?.into(),
     );
     toolchains::add(&mut draft, &command);
     let git = trusted_git(&draft).ok_or(Error::NoGit)?;

@@ -95,7 +95,7 @@ pub fn ssh_through_proxy(
         network.allow.iter().any(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback));
     // Where it may not, the proxy's refusal names the flag.
     (may_pass || user.own.has_ssh_remote(&user.config)).then_some(())?;
-    let binary = super::services::own_binary(draft, Origin::Git, |_, _| false).ok()?;
+    let binary = super::binary::own_binary(draft, Origin::Git, |_, _| false).ok()?;
     env.insert("RALPH_BOX_BINARY".into(), binary.into());
     let ssh = user
         .own

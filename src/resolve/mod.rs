@@ -2,8 +2,12 @@
 //! put a copy of this binary in the state folder.
 
 mod agents;
+mod authorities;
+mod binary;
+mod brief;
 mod ceiling;
 mod crashes;
+mod credentials;
 mod draft;
 mod environment;
 mod errand;
@@ -19,15 +23,17 @@ mod rules;
 mod secrets;
 mod services;
 mod toolchains;
+mod upstream;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use brief::Brief;
 pub use crashes::leftovers;
+pub use credentials::Unfetched;
 pub use environment::variables;
-pub use errand::{Brief, Errand};
+pub use errand::Errand;
 pub use machine::{Ignored, Machine};
-pub use network::Unfetched;
 
 use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
@@ -147,7 +153,7 @@ pub fn resolve(
     let command = agents::add(&mut draft, request)?;
     let user_git = git::grant_user_config(&mut draft);
     toolchains::add(&mut draft, &command);
-    registry_settings::add(&mut draft)?;
+    registry_settings::add(&mut draft);
     ceiling::apply(&mut draft, request, &command)?;
 
     let command = if request.with_services { services::wrap(&mut draft, command)? } else { command };
@@ -160,8 +166,7 @@ pub fn resolve(
     guards::refuse_hard_links(&draft, &survey)?;
     let mut env = environment::of_box(&mut draft);
     let (network, unfetched) = network::add(&mut draft, &mut env)?;
-    let (bundles, authorities) =
-        if network.reads_any() { network::authorities(&draft, &env) } else { Default::default() };
+    let (bundles, authorities) = if network.reads_any() { authorities::find(&draft, &env) } else { Default::default() };
     let mut git = git::setup(&draft, &user_git, &mut indexes);
     git.settings.extend(git::ssh_through_proxy(&mut draft, &user_git, &network, &mut env));
     survey.guards.existing.extend(draft.existing_restrictions());

@@ -6,21 +6,20 @@ use std::path::{Path, PathBuf};
 
 use toml::Value;
 
+use super::Machine;
 use super::draft::Draft;
-use super::{Error, Machine};
 use crate::config::stack::{Format, Settings, Stack, quoted};
 use crate::disk;
 use crate::policy::{Target, Wildcard};
 
 /// The variables. The files are put in place by `launch::registries`, since resolving changes nothing.
-pub fn add(draft: &mut Draft<'_>) -> Result<(), Error> {
+pub fn add(draft: &mut Draft<'_>) {
     let config = draft.config;
     for stack in config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
         let mut variables = draft.machine.registry_variables(stack);
         variables.retain(|name, _| !config.list(|layer| &layer.env.deny).any(|denied| denied.matches(name)));
         draft.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     }
-    Ok(())
 }
 
 impl Machine {
