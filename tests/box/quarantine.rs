@@ -311,6 +311,9 @@ fn a_relative_hooks_folder_is_guarded_in_a_new_worktree() {
         commit(tree);
         assert!(!exists("~/escaped"));
     }
+    boxed("git worktree add -q alike; echo 'touch ~/escaped' | tee -a .githooks/pre-commit alike/.githooks/pre-commit");
+    commit("alike");
+    assert!(!exists("~/escaped"));
     host("cd near/.githooks; mv pre-commit.quarantined pre-commit");
     boxed("mkdir other").ok().notes_nothing();
     commit("near");

@@ -58,6 +58,12 @@ impl Sweeper {
         let mut sweep = guard::sweep(&mut scan, &self.existing);
         // Git and editors remove a file just before they write it anew.
         self.watch.snapshot.put_back(&mut scan, &mut sweep, |path| !is_last && self.missing.contains_key(path));
+        // A worktree's copy may have passed for equal to a file that had been changed alike.
+        if !sweep.put_back.is_empty() {
+            let again = guard::sweep(&mut scan, &self.existing);
+            sweep.moved.extend(again.moved);
+            sweep.failures.extend(again.failures);
+        }
         for (path, changed) in &sweep.put_back {
             self.shared.record("put_back", path, changed.as_ref());
             let path = report::typed(path, &policy.folder);
