@@ -1,9 +1,8 @@
 //! The four tiers. Every path here is absolute and leads through no link.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Bound;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 /// From the loosest to the strictest.
@@ -101,40 +100,52 @@ pub struct StandIn {
 
 #[derive(Default)]
 pub struct Files {
-    rules: BTreeMap<PathBuf, Rule>,
-    /// The same. A launch looks up thousands of paths, and comparing them in order would be a tenth of its work.
-    by_path: HashMap<PathBuf, Rule>,
+    /// By [`key`].
+    rules: BTreeMap<Vec<u8>, (PathBuf, Rule)>,
     /// The links on the way to granted paths, with what each holds.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub stand_ins: BTreeMap<PathBuf, StandIn>,
+}
+
+/// Each of the path's parts, ended by a zero; the root is an empty part. Keys sort as paths do, and several times as
+/// fast, which counts as a launch looks up thousands. A zero in a name becomes a slash, so that no two paths share one.
+fn key(path: &Path) -> Vec<u8> {
+    let mut key = Vec::with_capacity(path.as_os_str().len() + 1);
+    for part in path.components() {
+        let name = if part == Component::RootDir { &[] } else { part.as_os_str().as_encoded_bytes() };
+        key.extend(name.iter().map(|&byte| if byte == 0 { b'/' } else { byte }));
+        key.push(0);
+    }
+    key
 }
 
 impl Files {
     /// Adds a rule. On one path the stricter holds, except that the auth tier opens a secret.
     pub fn add(&mut self, path: PathBuf, tier: Tier, origin: Origin) {
         let rule = Rule { tier, origin };
-        let held = self.by_path.entry(path.clone()).or_insert(rule);
+        let (_, held) = self.rules.entry(key(&path)).or_insert((path, rule));
         let opens = tier == Tier::Auth && held.is_secret();
         let stays_open = held.tier == Tier::Auth && rule.is_secret();
         let insists = tier == held.tier && origin.is_user();
         if opens || insists || (tier > held.tier && !stays_open) {
             *held = rule;
         }
-        self.rules.insert(path, *held);
     }
 
     pub fn remove(&mut self, path: &Path) {
-        self.rules.remove(path);
-        self.by_path.remove(path);
+        self.rules.remove(&key(path));
     }
 
     /// The deepest rule on `path` or above it. With none, the path is denied.
     pub fn rule_for<'a>(&self, path: &'a Path) -> Option<(&'a Path, Rule)> {
-        path.ancestors().find_map(|above| Some((above, self.rule_on(above)?)))
+        let key = key(path);
+        let mut ends = (0..key.len()).rev().filter(|&end| key[end] == 0).enumerate();
+        let (up, (_, rule)) = ends.find_map(|(up, end)| Some((up, self.rules.get(&key[..=end])?)))?;
+        Some((path.ancestors().nth(up)?, *rule))
     }
 
     pub fn rule_on(&self, path: &Path) -> Option<Rule> {
-        self.by_path.get(path).copied()
+        self.rules.get(&key(path)).map(|(_, rule)| *rule)
     }
 
     pub fn tier(&self, path: &Path) -> Tier {
@@ -156,13 +167,14 @@ impl Files {
 
     /// Every rule, each before those beneath it.
     pub fn rules(&self) -> impl Iterator<Item = (&Path, Rule)> {
-        self.rules.iter().map(|(path, rule)| (path.as_path(), *rule))
+        self.rules.values().map(|(path, rule)| (path.as_path(), *rule))
     }
 
     /// The rules on `path` and beneath it.
     pub fn rules_from(&self, path: &Path) -> impl Iterator<Item = (&Path, Rule)> {
-        let from = self.rules.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
-        from.take_while(move |(below, _)| below.starts_with(path)).map(|(below, rule)| (below.as_path(), *rule))
+        let top = key(path);
+        let from = self.rules.range(top.clone()..);
+        from.take_while(move |(below, _)| below.starts_with(&top)).map(|(_, (below, rule))| (below.as_path(), *rule))
     }
 
     /// The rules that take away some of the access that the folder above gives.
@@ -210,6 +222,20 @@ mod tests {
         let tiers = ["/a/x", "/a/b/x", "/a/b/c/x", "/a/bb", "/x"].map(|path| files.tier(path.as_ref()));
         assert_eq!(tiers, [Tier::ReadWrite, Tier::Denied, Tier::ReadOnly, Tier::ReadWrite, Tier::Denied]);
         assert_eq!(files.restrictions().map(|(path, _)| path).collect::<Vec<_>>(), [Path::new("/a/b")]);
+    }
+
+    #[test]
+    fn a_rule_holds_for_every_spelling_of_its_path_and_for_no_other_path() {
+        let paths = ["/", "/a", "/a-b", "/a/b", "/a\0b"];
+        let files = files(&paths.map(|path| (path, Tier::Denied, Origin::FLAG)));
+        for (asked, holder) in
+            [("/a//./b/", "/a/b"), ("/a/b/c", "/a/b"), ("/a/bc", "/a"), ("/a-b/c", "/a-b"), ("/b", "/")]
+        {
+            assert_eq!(files.rule_for(asked.as_ref()).unwrap().0, Path::new(holder));
+        }
+        assert_eq!(["", "a", "\0"].map(|relative| files.rule_for(relative.as_ref())), [None; 3]);
+        assert_eq!(files.rules_from("/a".as_ref()).map(|(path, _)| path).collect::<Vec<_>>(), ["/a", "/a/b"]);
+        assert_eq!(files.rules().count(), paths.len());
     }
 
     #[test]

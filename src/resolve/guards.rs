@@ -67,7 +67,12 @@ pub fn add(
     // A folder of the home may be out of the box's reach, and yet hold links into the project.
     let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
     let listed = anchored
-        .flat_map(|path| disk::links_in(&disk::resolve(&path).real).chain([path]))
+        .flat_map(|path| {
+            let found = disk::resolve(&path);
+            let links = found.kind.map(|_| disk::links_in(&found.real));
+            let is_in_reach = found.real.parent().is_some_and(|folder| draft.files.writable(folder));
+            links.into_iter().flatten().chain((is_in_reach || !found.links.is_empty()).then_some(path))
+        })
         .chain(config.files.iter().chain(&draft.ledger.policies).cloned())
         .map(|path| (path, Guarded::File));
     trail.follow(
