@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::Error;
 use crate::config::Config;
-use crate::config::agent::{Output, Prompt, Word, gives, options};
+use crate::config::agent::{Output, Prompt, Word, end_of_options, is_given, options};
 
 /// Linux takes 128 KiB as one argument, and a failed check's output may be added.
 const LONGEST_ARGUMENT: usize = 100 << 10;
@@ -74,13 +74,4 @@ impl Agent {
         }
         (command, Vec::new())
     }
-}
-
-fn is_given(words: &[OsString], flag: &str) -> bool {
-    words[..end_of_options(words)].iter().any(|word| gives(word, flag))
-}
-
-/// What follows `--` is no flag, whatever it looks like.
-fn end_of_options(words: &[OsString]) -> usize {
-    words.iter().position(|word| word == "--").unwrap_or(words.len())
 }

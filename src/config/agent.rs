@@ -1,7 +1,7 @@
 //! The `[agent]` table of a profile. A user can write one too, so every name that joins a path is checked here.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Deserializer};
@@ -43,6 +43,15 @@ pub fn options(words: &[String]) -> impl Iterator<Item = &[String]> {
 /// Whether `word` is `flag`, alone or with `=VALUE`.
 pub fn gives(word: &OsStr, flag: &str) -> bool {
     word.as_encoded_bytes().split(|&byte| byte == b'=').next() == Some(flag.as_bytes())
+}
+
+pub fn is_given(words: &[OsString], flag: &str) -> bool {
+    words[..end_of_options(words)].iter().any(|word| gives(word, flag))
+}
+
+/// What follows `--` is no flag, whatever it looks like.
+pub fn end_of_options(words: &[OsString]) -> usize {
+    words.iter().position(|word| word == "--").unwrap_or(words.len())
 }
 
 /// The box has a folder of its own in this one's place.

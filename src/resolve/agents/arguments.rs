@@ -2,13 +2,13 @@
 
 use std::ffi::OsString;
 
-use crate::config::agent::{Agent, gives, options};
+use crate::config::agent::{Agent, end_of_options, is_given, options};
 use crate::resolve::Request;
 
 /// An option that the user gave is not added, since some agents refuse to see one twice.
 pub fn complete(agent: &Agent, request: &Request, warnings: &mut Vec<String>) -> Vec<OsString> {
-    let given = || request.command.iter().skip(1).take_while(|word| *word != "--");
-    let is_given = |flag: &str| flag.starts_with('-') && given().any(|word| gives(word, flag));
+    let given = request.command.get(1..).unwrap_or_default();
+    let is_given = |flag: &str| flag.starts_with('-') && is_given(given, flag);
     let mut added = Vec::new();
     for option in options(&agent.arguments).chain(options(&agent.yolo).filter(|_| request.yolo)) {
         match option {
@@ -20,7 +20,9 @@ pub fn complete(agent: &Agent, request: &Request, warnings: &mut Vec<String>) ->
             _ => added.extend(option.iter().map(OsString::from)),
         }
     }
-    let subcommand = given().position(|word| agent.subcommands.iter().any(|name| word == name.as_str()));
+    let subcommand = given[..end_of_options(given)]
+        .iter()
+        .position(|word| agent.subcommands.iter().any(|name| word == name.as_str()));
     let place = subcommand.map_or(1, |place| place + 2);
     let words = request.command.iter().cloned();
     words.clone().take(place).chain(added).chain(words.skip(place)).collect()
