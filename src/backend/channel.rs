@@ -16,6 +16,8 @@ use super::{Error, Obstacle, failed};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Request {
+    /// The private folders are ready, and the run is on record.
+    Start,
     /// To the command, or with `group` to whatever has the terminal.
     Signal {
         number: i32,

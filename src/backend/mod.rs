@@ -138,7 +138,7 @@ pub fn choose(isolation: Isolation) -> Kind {
 pub trait Plan {
     fn outline(&self) -> &Outline;
     /// The caller must have started no thread.
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error>;
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error>;
 }
 
 /// What the supervisor must know of a plan.
@@ -166,6 +166,28 @@ pub struct Launch<'a> {
     /// The limit on open files before the launcher raised its own.
     pub open_files: rustix::process::Rlimit,
     pub restraint: &'a Restraint,
+}
+
+/// A box whose init is doing what needs none of the box's folders. It ends if this is dropped.
+pub struct Starting {
+    running: Running,
+    has_pty: bool,
+    /// Takes the rest of the descriptors that init hands out.
+    sockets: Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>,
+}
+
+impl Starting {
+    /// Lets init go on, and waits until the box is ready.
+    pub fn finish(self) -> Result<Started, Error> {
+        let Self { running, has_pty, sockets } = self;
+        running.request(Request::Start);
+        let receive = || {
+            let handed = (has_pty.then(|| running.take_descriptor()).transpose()?, sockets(&running)?);
+            running.receive().map(|_ready| handed)
+        };
+        let (pty, sockets) = receive().inspect_err(|_| running.kill())?;
+        Ok(Started { running, pty, sockets })
+    }
 }
 
 /// A box whose set-up is done.
@@ -240,15 +262,8 @@ impl Running {
         let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.init), WaitOptions::empty()));
     }
 
-    /// Takes the pty's descriptor from init if there is one, then `count` more, and waits until the box is ready.
-    fn await_ready(&self, count: usize, launch: &Launch<'_>) -> Result<(Vec<OwnedFd>, Option<OwnedFd>), Error> {
-        let next = || self.receive().and_then(|(_, fd)| fd.ok_or(Error::Lost));
-        let receive = || {
-            let pty = launch.pty.map(|_| next()).transpose()?;
-            let others = (0..count).map(|_| next()).collect::<Result<_, _>>()?;
-            self.receive().map(|_ready| (others, pty))
-        };
-        receive().inspect_err(|_| self.kill())
+    fn take_descriptor(&self) -> Result<OwnedFd, Error> {
+        self.receive()?.1.ok_or(Error::Lost)
     }
 
     fn receive(&self) -> Result<(Event, Option<OwnedFd>), Error> {

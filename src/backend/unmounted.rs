@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use super::channel::Channel;
 use super::furnish::Spots;
 use super::init::{Command, Init};
-use super::{Ending, Error, Launch, Running, Sockets, Started, failed};
+use super::{Ending, Error, Launch, Running, Sockets, Starting, failed};
 use crate::policy::{Places, Policy, Tier};
 use crate::{disk, sys};
 
@@ -79,7 +79,7 @@ impl Layout {
         policy: &Policy,
         launch: &Launch<'_>,
         confined: impl FnOnce(Init<'_>, &Channel, Option<PathBuf>) -> Result<Option<Ending>, Error>,
-    ) -> Result<Started, Error> {
+    ) -> Result<Starting, Error> {
         let (channel, init_channel) = Channel::pair()?;
         let proxy = self.proxy.try_clone().map_err(failed("listen on the loopback for the proxy"))?;
         adopt_orphans()?;
@@ -88,6 +88,7 @@ impl Layout {
             // So that `pkill -9 ralph-box` leaves init to end the box.
             #[cfg(target_os = "linux")]
             rustix::thread::set_name(c"box-init").map_err(failed("name init"))?;
+            init.await_start()?;
             // Init makes and removes it, since init is there even after the launcher was killed.
             let _folder = RunFolder::make(&self.folder).map_err(failed("make the run's temp folder"))?;
             self.furnish(policy).map_err(failed("prepare the private folders"))?;
@@ -97,12 +98,8 @@ impl Layout {
         let init = sys::fork(|| Init::main(&init_channel, None, launch, set_up)).map_err(failed("start the box"))?;
         drop(init_channel);
         let running = Running { init, unmounted: Some(self.folder.clone()), channel };
-        let (_, pty) = running.await_ready(0, launch)?;
-        Ok(Started {
-            running,
-            pty,
-            sockets: Sockets { proxy, credentials: Some(self.credentials.clone()), direct: Vec::new(), inside: None },
-        })
+        let sockets = Sockets { proxy, credentials: Some(self.credentials.clone()), direct: Vec::new(), inside: None };
+        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets: Box::new(|_| Ok(sockets)) })
     }
 
     fn furnish(&self, policy: &Policy) -> io::Result<()> {

@@ -24,7 +24,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 pub struct Supervisor<'a> {
     pub running: &'a Running,
-    pub signals: Signals,
+    pub signals: &'a Signals,
     pub parent: Option<Parent>,
     pub relay: Option<&'a Relay>,
     pub reporter: &'a Reporter,

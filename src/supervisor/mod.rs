@@ -6,6 +6,7 @@ mod parent;
 mod record;
 mod screen;
 mod sentry;
+mod takeover;
 mod terminal;
 mod worker;
 
@@ -14,10 +15,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Instant;
 
-use nix::sys::signal::Signal::{
-    self, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
-};
-use rustix::process::{Resource, Rlimit};
+use nix::sys::signal::Signal::SIGHUP;
 use serde::{Deserialize, Serialize};
 
 use self::events::{Seen, Supervisor};
@@ -25,18 +23,18 @@ use self::logins::Logins;
 pub use self::parent::Parent;
 pub use self::record::{Record, Role};
 use self::sentry::{Sentry, Watch};
+use self::takeover::Takeover;
 use self::terminal::{Relay, Terminal};
-use crate::backend::{self, Ending, Excess, Kind, Launch, Look, Plan, Restraint, Started};
+use crate::backend::{self, Ending, Excess, Kind, Launch, Look, Plan, Restraint, Started, Starting};
 use crate::guard::{self, Watcher};
 use crate::policy::{Limits, Policy};
 use crate::proxy::{Authority, Gate, Proxy, Traffic};
 use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::state::{self, Project, State};
-use crate::sys::{self, Signals};
+use crate::sys;
 
 const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
     raise fs.inotify.max_user_instances and max_user_watches";
-const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -109,6 +107,8 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let stays = (keep_running || sys::is_ignored(SIGHUP)) && matches!(role, Role::Whole | Role::Named(_));
     let is_step = matches!(role, Role::Step { .. });
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
+    let terminal = Terminal::find();
+    let (starting, mut takeover) = launch(plan, &policy, terminal.as_ref(), &watcher, &restraint)?;
     let watch = Watch::begin(&mut policy, plan.outline(), watcher.clone())?;
     if watcher.is_incomplete() && cfg!(target_os = "linux") {
         warnings.push(OUT_OF_WATCHES.into());
@@ -118,16 +118,15 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let claim = state.begin_run(&watch.baseline(&policy))?;
     let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);
     let logins = Logins::begin(&policy, state, &watcher);
-    let terminal = Terminal::find();
-    let (Started { running, pty, sockets }, signals) =
-        match saved.and_then(|()| launch(plan, &policy, terminal.as_ref(), &watcher, &restraint)) {
-            Ok(launched) => launched,
-            Err(error) => {
-                claim.close();
-                logins.end(&tenancy);
-                return Err(error);
-            }
-        };
+    let Started { running, pty, sockets } = match saved.and_then(|()| Ok(starting.finish()?)) {
+        Ok(started) => started,
+        Err(error) => {
+            claim.close();
+            logins.end(&tenancy);
+            return Err(error);
+        }
+    };
+    takeover.keep();
     warnings.retain(|_| matches!(role, Role::Whole | Role::Named(_) | Role::Step { is_first: true, .. }));
     warnings.iter().for_each(report::print);
     record.start(&policy, kind, &warnings);
@@ -149,7 +148,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     release_streams();
     let supervisor = Supervisor {
         running: &running,
-        signals,
+        signals: &takeover.signals,
         parent,
         relay: relay.as_ref(),
         reporter: &reporter,
@@ -202,35 +201,22 @@ fn explain(excess: Excess, limits: Limits, is_step: bool) -> Ending {
     Ending::Exited(status)
 }
 
-/// If it fails, the process is as it was, so that another backend can be tried.
 fn launch(
     plan: &dyn Plan,
     policy: &Policy,
     terminal: Option<&Terminal>,
     watcher: &Watcher,
     restraint: &Restraint,
-) -> Result<(Started, Signals), Error> {
-    // A signal that was ignored stays so, in the command too.
-    let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
-    let signals = Signals::catch(caught).map_err(failed("catch signals"))?;
-    // Each connection takes two descriptors.
-    let open_files = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit { current: open_files.maximum.or(Some(10240)), ..open_files },
-    );
+) -> Result<(Starting, Takeover), Error> {
+    let takeover = Takeover::begin().map_err(failed("catch signals"))?;
     let launch = Launch {
         pty: terminal.map(Terminal::spec),
-        signals: &signals,
+        signals: &takeover.signals,
         slow_to_close: watcher.fd(),
-        open_files,
+        open_files: takeover.open_files,
         restraint,
     };
-    let started = plan.launch(policy, &launch).inspect_err(|_| {
-        let _ = (signals.release(), rustix::process::setrlimit(Resource::Nofile, open_files));
-        std::iter::from_fn(|| signals.next()).for_each(|caught| sys::take_default_action(caught.signal as i32));
-    })?;
-    Ok((started, signals))
+    Ok((plan.launch(policy, &launch)?, takeover))
 }
 
 /// So that the other end of a pipe sees the command close it. The relay has its own copies of the terminal.

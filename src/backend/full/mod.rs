@@ -23,7 +23,7 @@ use super::linux::handover::Handover;
 use super::linux::trace::{self, Tracer};
 use super::linux::{privileges, ruleset, seccomp};
 use super::obstacle::{Stage, forbidden};
-use super::{Doors, Ending, Error, Launch, Outline, Plan, Running, Sockets, Started, failed};
+use super::{Doors, Ending, Error, Launch, Outline, Plan, Running, Sockets, Starting, failed};
 use crate::disk::{self, FileType};
 use crate::policy::Policy;
 use crate::sys;
@@ -50,7 +50,7 @@ impl Plan for FullPlan {
         &self.outline
     }
 
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error> {
         let ((channel, init_channel), (doors, init_doors)) = (Channel::pair()?, Channel::pair()?);
         let ids = (rustix::process::geteuid(), rustix::process::getegid());
         let be_init = || {
@@ -61,13 +61,14 @@ impl Plan for FullPlan {
         let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
         drop((init_channel, init_doors));
 
-        let running = Running { init, unmounted: None, channel };
-        let (mut fds, pty) = running.await_ready(self.direct.len() + 2, launch)?;
-        let (resolver, proxy) = fds.pop().zip(fds.pop()).ok_or(Error::Lost)?;
-        let direct = fds.into_iter().map(TcpListener::from).collect();
-        let sockets =
-            Sockets { proxy: proxy.into(), credentials: None, direct, inside: Some((resolver.into(), Doors(doors))) };
-        Ok(Started { running, pty, sockets })
+        let direct = self.direct.len();
+        let sockets = Box::new(move |running: &Running| {
+            let next = || running.take_descriptor();
+            let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
+            let (proxy, resolver) = (next()?.into(), next()?.into());
+            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, Doors(doors))) })
+        });
+        Ok(Starting { running: Running { init, unmounted: None, channel }, has_pty: launch.pty.is_some(), sockets })
     }
 }
 
@@ -100,6 +101,7 @@ impl FullPlan {
         let begin = move || self.begin(proc, channel, &to_init);
         let child =
             init.start(&self.command, begin, || self.confine(tracing.as_ref().map(|(handover, _)| handover)))?;
+        init.await_start()?;
         let view = View::enter(&self.mounts, ptys)?;
         // With no network, the command's process has failed and has said why.
         let Some(((), Some(network))) = to_command.receive().map_err(failed("reach the command"))? else {

@@ -24,7 +24,7 @@ use super::linux::ruleset::{self, Access, Tcp};
 use super::linux::trace::{self, Tracer};
 use super::linux::{privileges, seccomp};
 use super::unmounted::Layout;
-use super::{Error, Launch, Outline, Plan, Started, failed, processes};
+use super::{Error, Launch, Outline, Plan, Starting, failed, processes};
 use crate::policy::Policy;
 use crate::sys::{self, Answer, Listener};
 
@@ -69,7 +69,7 @@ impl Plan for LandlockPlan {
         &self.outline
     }
 
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error> {
         self.layout.launch(policy, launch, |init: Init<'_>, channel, terminal| {
             let mut rules = self.grants.rules();
             rules.extend(terminal.map(|pty| (pty, Access::Write)));

@@ -14,7 +14,7 @@ pub use self::profile::fuzz;
 use self::profile::{Inputs, Profile};
 use super::init::{Command, Init, Isolation};
 use super::unmounted::Layout;
-use super::{Error, Launch, Outline, Plan, Started, processes};
+use super::{Error, Launch, Outline, Plan, Starting, processes};
 use crate::policy::{Policy, Service};
 
 const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
@@ -61,7 +61,7 @@ impl Plan for SeatbeltPlan {
         &self.outline
     }
 
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Started, Error> {
+    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error> {
         let Layout { temp, generated, proxy_port, command, .. } = &self.layout;
         self.layout.launch(policy, launch, |init: Init<'_>, _, tty: Option<PathBuf>| {
             let profile = generate(policy, temp, generated, *proxy_port, tty.as_deref())?;
