@@ -130,6 +130,19 @@ impl Channel {
         Ok(())
     }
 
+    /// For what is too long for a message. No other thread may be sending.
+    #[cfg(target_os = "linux")]
+    pub fn send_bytes(&self, bytes: &[u8]) -> io::Result<()> {
+        self.send(&bytes.len(), None)?;
+        io::Write::write_all(&mut &self.0, bytes)
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn receive_bytes(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?.0];
+        (&self.0).read_exact(&mut bytes).map(|()| bytes)
+    }
+
     /// `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let mut length = [0; 2];

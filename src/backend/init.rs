@@ -14,21 +14,22 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{Pid, Resource, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
+use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, Door};
 use super::pty::Pty;
-use super::{Ending, Error, Event, Launch, Request, failed};
+use super::{Ending, Error, Event, Launch, Request, failed, raise_open_files};
 use crate::sys::{self, Signals};
 
 /// How often init looks for ended processes unasked, should word of one have been lost.
 const REAP_TIME: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Command {
     pub arguments: Vec<OsString>,
     pub env: BTreeMap<OsString, OsString>,
-    pub folder: PathBuf,
+    pub folder: OsString,
 }
 
 /// What differs between backends once the command has been started.
@@ -53,6 +54,8 @@ pub struct Init<'a> {
     /// Where the proxy asks for listeners, if the box has a network of its own.
     doors: Option<&'a Channel>,
     terminal: Option<Pty>,
+    /// The limit before init raised its own.
+    open_files: Rlimit,
 }
 
 /// The process that becomes the command.
@@ -82,7 +85,7 @@ impl<'a> Init<'a> {
         body: impl FnOnce(Self) -> Result<Option<Ending>, Error>,
     ) -> i32 {
         let begin = || {
-            launch.signals.release().map_err(failed("reset signals"))?;
+            Signals::release().map_err(failed("reset signals"))?;
             let kept: Vec<_> =
                 [Some(channel.as_fd()), doors.map(AsFd::as_fd), launch.slow_to_close, launch.restraint.fd()]
                     .into_iter()
@@ -92,7 +95,9 @@ impl<'a> Init<'a> {
             rustix::process::setsid().map_err(failed("start a session"))
         };
         // With `body` goes the pty's last holder, so the supervisor can read to the end of the output.
-        match begin().and_then(|_| body(Self { channel, launch, doors, terminal: None })) {
+        match begin()
+            .and_then(|_| body(Self { channel, launch, doors, terminal: None, open_files: raise_open_files() }))
+        {
             Ok(ending) => {
                 let is_told = ending.is_some_and(|ending| channel.send(&Event::Ended(ending), None).is_ok());
                 while is_told && launch.slow_to_close.is_some() && matches!(channel.receive::<Request>(), Ok(Some(_))) {
@@ -167,10 +172,9 @@ impl<'a> Init<'a> {
             rustix::termios::tcsetpgrp(&terminal.inner, rustix::process::getpid())
                 .map_err(failed("take the terminal"))?;
         }
-        rustix::process::setrlimit(Resource::Nofile, self.launch.open_files)
-            .map_err(failed("restore the limit on files"))?;
+        rustix::process::setrlimit(Resource::Nofile, self.open_files).map_err(failed("restore the limit on files"))?;
         std::env::set_current_dir(&command.folder)
-            .map_err(|cause| Error::Folder { path: command.folder.clone(), cause })
+            .map_err(|cause| Error::Folder { path: command.folder.clone().into(), cause })
     }
 
     /// Returns how the command ended, or `None` if the supervisor went first.

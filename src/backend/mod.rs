@@ -23,7 +23,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 
 use self::channel::{Channel, Door};
 pub use self::channel::{Ending, Event, Excess, Look, Purpose, Request};
@@ -33,7 +33,6 @@ pub use self::pty::PtySpec;
 pub use self::unmounted::remove_dead_folders;
 use crate::disk::{self, FileType};
 use crate::policy::{Isolation, Policy};
-use crate::sys::Signals;
 
 /// The devices that every box has.
 pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -107,6 +106,12 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error::Setup { step, cause: cause.into() }
 }
 
+/// For what init waits for. One that has given up has left word why, which is the better error.
+fn unless_gone(sent: io::Result<()>) -> Result<(), Error> {
+    let is_gone = |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET));
+    sent.or_else(|cause| if is_gone(&cause) { Ok(()) } else { Err(failed("talk to the box")(cause)) })
+}
+
 /// `scratch` is where a backend without mounts may make the run's folders. Nothing is made yet.
 pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>, Error> {
     let is_folder = |stream| rustix::fs::fstat(stream).is_ok_and(|stat| disk::type_of(&stat) == FileType::Directory);
@@ -138,7 +143,7 @@ pub fn choose(isolation: Isolation) -> Kind {
 pub trait Plan {
     fn outline(&self) -> &Outline;
     /// The caller must have started no thread.
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error>;
+    fn launch(&self, policy: &Policy, launch: Launch<'_>) -> Result<Starting, Error>;
 }
 
 /// What the supervisor must know of a plan.
@@ -158,14 +163,36 @@ pub struct Outline {
 
 /// What a launch needs besides the plan.
 pub struct Launch<'a> {
-    pub pty: Option<&'a PtySpec>,
-    /// The launcher's handlers, which init removes from itself.
-    pub signals: &'a Signals,
+    pty: Option<&'a PtySpec>,
     /// A descriptor that is slow to close. Init closes it last, and nobody waits for init.
-    pub slow_to_close: Option<BorrowedFd<'a>>,
-    /// The limit on open files before the launcher raised its own.
-    pub open_files: rustix::process::Rlimit,
-    pub restraint: &'a Restraint,
+    slow_to_close: Option<BorrowedFd<'a>>,
+    restraint: &'a Restraint,
+    /// An init that was started ahead of the plan.
+    early: Option<(Running, Doors)>,
+}
+
+impl<'a> Launch<'a> {
+    /// Starts on what needs no policy, for the caller to make one meanwhile. It must have started no thread.
+    pub fn begin(
+        kind: Kind,
+        pty: Option<&'a PtySpec>,
+        slow_to_close: Option<BorrowedFd<'a>>,
+        restraint: &'a Restraint,
+    ) -> Result<Self, Error> {
+        let launch = Self { pty, slow_to_close, restraint, early: None };
+        match kind {
+            #[cfg(target_os = "linux")]
+            Kind::Full => Ok(Self { early: Some(full::start_init(&launch)?), ..launch }),
+            _ => Ok(launch),
+        }
+    }
+}
+
+/// Each connection of a box takes descriptors outside it. Returns the limit as it was.
+pub fn raise_open_files() -> Rlimit {
+    let before = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: before.maximum.or(Some(10240)), ..before });
+    before
 }
 
 /// A box whose init is doing what needs none of the box's folders. It ends if this is dropped.
@@ -180,8 +207,8 @@ impl Starting {
     /// Lets init go on, and waits until the box is ready.
     pub fn finish(self) -> Result<Started, Error> {
         let Self { running, has_pty, sockets } = self;
-        running.request(Request::Start);
         let receive = || {
+            unless_gone(running.channel.send(&Request::Start, None))?;
             let handed = (has_pty.then(|| running.take_descriptor()).transpose()?, sockets(&running)?);
             running.receive().map(|_ready| handed)
         };

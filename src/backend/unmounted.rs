@@ -56,7 +56,7 @@ impl Layout {
                 .iter()
                 .filter_map(|private| Some((private.variable.clone()?.into(), private.stored.clone().into()))),
         );
-        let command = Command { arguments: policy.command.clone(), env, folder: policy.folder.clone() };
+        let command = Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() };
         Ok(Self {
             folder,
             temp,

@@ -6,7 +6,7 @@ pub mod registries;
 pub mod secrets;
 
 pub use self::child::{Streams, output, spawn};
-use crate::backend::{self, Kind, Restraint};
+use crate::backend::{self, Kind, Launch, Restraint};
 use crate::config::{self, Config};
 use crate::guard::Watcher;
 use crate::policy::{Isolation, Origin};
@@ -14,7 +14,7 @@ use crate::proxy::Authority;
 use crate::report::Level;
 use crate::resolve::{self, Machine, Request, Resolution};
 use crate::state::{self, Crash};
-use crate::supervisor::{self, Role, Run, Summary};
+use crate::supervisor::{self, Role, Run, Summary, Terminal};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -77,8 +77,7 @@ pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
     match isolation {
         Isolation::Full => attempt(job, Kind::Full, None).map_err(|error| match (error, origin) {
             (
-                Error::Supervisor(supervisor::Error::Backend(cause @ backend::Error::Forbidden { .. }))
-                | Error::Backend(cause @ backend::Error::Unavailable),
+                Error::Backend(cause @ (backend::Error::Forbidden { .. } | backend::Error::Unavailable)),
                 Some(origin),
             ) if origin != Origin::FLAG => Error::NotFull { origin, cause },
             (error, _) => error,
@@ -88,7 +87,7 @@ pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
         // Trying is the only probe that finds every way in which namespaces are forbidden, and it costs a launch that
         // works nothing.
         Isolation::Auto => match attempt(job, Kind::Full, None) {
-            Err(Error::Supervisor(supervisor::Error::Backend(forbidden @ backend::Error::Forbidden { .. }))) => {
+            Err(Error::Backend(forbidden @ backend::Error::Forbidden { .. })) => {
                 match attempt(job, Kind::Landlock, Some(&forbidden)) {
                     Err(Error::Backend(without)) => Err(Error::NoBackend { forbidden, without }),
                     outcome => outcome,
@@ -101,7 +100,9 @@ pub fn run(job: &Job<'_>) -> Result<Summary, Error> {
 
 fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Result<Summary, Error> {
     let Job { config, machine, ref request, level, keep_running, role } = *job;
-    let (state, watcher) = (machine.state(), Watcher::new());
+    let (state, watcher, terminal) = (machine.state(), Watcher::new(), Terminal::find());
+    let restraint = Restraint::new(resolve::limits(config, request), kind)?;
+    let launch = Launch::begin(kind, terminal.as_ref().map(Terminal::spec), watcher.fd(), &restraint)?;
     let Resolution { mut policy, project, mut warnings, new_in_ledger, excerpt, crashes, unswept, authorities, .. } =
         resolve::resolve(config, request, machine, &state, &watcher)?;
     if !unswept.is_empty() {
@@ -121,18 +122,20 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     warnings.extend(notices::lacks(plan.outline(), forbidden, machine));
     warnings.extend(plan.outline().warnings.clone());
 
-    // All input is good. Nothing has been changed until here.
+    // All input is good. Nothing that lasts has been changed until here.
     crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
     state.add_to_ledger(new_in_ledger)?;
     excerpt.iter().for_each(|excerpt| project.keep_excerpt(excerpt));
     if level == Level::Detail {
         warnings.extend(notices::describe(&policy));
     }
-    let (plan, restraint) = (&*plan, Restraint::new(policy.limits, kind)?);
     warnings.extend(restraint.notice.clone());
-    Ok(supervisor::run(Run {
+    let starting = plan.launch(&policy, launch)?;
+    let ran = supervisor::run(Run {
         policy,
-        plan,
+        outline: plan.outline(),
+        starting,
+        terminal,
         kind,
         restraint,
         authority,
@@ -143,5 +146,9 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
         project: &project,
         level,
         keep_running,
-    })?)
+    });
+    ran.map_err(|error| match error {
+        supervisor::Error::Backend(forbidden @ backend::Error::Forbidden { .. }) => forbidden.into(),
+        error => error.into(),
+    })
 }

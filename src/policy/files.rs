@@ -91,7 +91,7 @@ pub struct Tracked {
 }
 
 /// What shows in a hidden file's place, where an error would break the user's tools.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct StandIn {
     pub text: String,
     /// What it must look like for git to take the file as unchanged.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::draft::Draft;
 use super::git::UserGit;
 use super::{Brief, Error, Resolution, binary, ceiling, git, guards, rules, secrets, toolchains};
+use crate::config::Config;
 use crate::disk;
 use crate::git::{Indexes, Repository};
 use crate::guard::Watcher;
@@ -68,19 +69,12 @@ pub(super) fn resolve(
 
     // Last, since it is neither to be searched for guarded files nor to be remembered as a box's.
     draft.files.add(errand.store.clone(), errand.store_tier, Origin::BuiltIn("checkpoints"));
-    let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
-    let hasty = config.layers.iter().filter(|(origin, _)| *origin == HASTE);
-    let own = Limits {
-        timeout: hasty.filter_map(|(_, layer)| layer.limits.timeout).chain([Span(PATIENCE)]).min(),
-        memory: config.limits().memory.map(|memory| memory.max(LEAST_MEMORY)),
-        ..Limits::default()
-    };
     let policy = Policy {
         command,
         folder: machine.folder.clone(),
         files: draft.files,
         guards: survey.guards,
-        limits: managed.fold(own, |limits, (_, layer)| layer.limits.within(limits)),
+        limits: limits(config),
         ..Policy::default()
     };
     Ok(Resolution {
@@ -94,6 +88,17 @@ pub(super) fn resolve(
         unfetched: Vec::new(),
         authorities: Vec::new(),
     })
+}
+
+pub fn limits(config: &Config) -> Limits {
+    let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
+    let hasty = config.layers.iter().filter(|(origin, _)| *origin == HASTE);
+    let own = Limits {
+        timeout: hasty.filter_map(|(_, layer)| layer.limits.timeout).chain([Span(PATIENCE)]).min(),
+        memory: config.limits().memory.map(|memory| memory.max(LEAST_MEMORY)),
+        ..Limits::default()
+    };
+    managed.fold(own, |limits, (_, layer)| layer.limits.within(limits))
 }
 
 /// From a subfolder the root is read-only by default. A rule of the user's on it stays.

@@ -39,7 +39,7 @@ use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
 use crate::git::{Excerpt, Indexes};
 use crate::guard::{self, Watcher};
-use crate::policy::{Origin, Policy, Refusal, Service, Target, Tier};
+use crate::policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use crate::state::{self, Crash, Ledger, Project, State};
 
 #[derive(Debug, thiserror::Error)]
@@ -130,6 +130,11 @@ pub struct Resolution {
     pub unfetched: Vec<Unfetched>,
     /// The files and folders of the certificate authorities that the proxy trusts.
     pub authorities: Vec<PathBuf>,
+}
+
+/// Those of the policy that [`resolve`] will make.
+pub fn limits(config: &Config, request: &Request) -> Limits {
+    if request.errand.is_some() { errand::limits(config) } else { config.limits() }
 }
 
 /// Each step takes the rules before it into account, so the user's come first.

@@ -24,8 +24,9 @@ pub use self::parent::Parent;
 pub use self::record::{Record, Role};
 use self::sentry::{Sentry, Watch};
 use self::takeover::Takeover;
-use self::terminal::{Relay, Terminal};
-use crate::backend::{self, Ending, Excess, Kind, Launch, Look, Plan, Restraint, Started, Starting};
+use self::terminal::Relay;
+pub use self::terminal::Terminal;
+use crate::backend::{self, Ending, Excess, Kind, Look, Outline, Restraint, Started, Starting};
 use crate::guard::{self, Watcher};
 use crate::policy::{Limits, Policy};
 use crate::proxy::{Authority, Gate, Proxy, Traffic};
@@ -58,7 +59,9 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
 
 pub struct Run<'a> {
     pub policy: Policy,
-    pub plan: &'a dyn Plan,
+    pub outline: &'a Outline,
+    pub starting: Starting,
+    pub terminal: Option<Terminal>,
     pub kind: Kind,
     pub restraint: Restraint,
     pub authority: Option<Authority>,
@@ -85,7 +88,9 @@ pub struct Summary {
 pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let Run {
         mut policy,
-        plan,
+        outline,
+        starting,
+        terminal,
         kind,
         restraint,
         authority,
@@ -107,13 +112,12 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let stays = (keep_running || sys::is_ignored(SIGHUP)) && matches!(role, Role::Whole | Role::Named(_));
     let is_step = matches!(role, Role::Step { .. });
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
-    let terminal = Terminal::find();
-    let (starting, mut takeover) = launch(plan, &policy, terminal.as_ref(), &watcher, &restraint)?;
-    let watch = Watch::begin(&mut policy, plan.outline(), watcher.clone())?;
+    let mut takeover = Takeover::begin().map_err(failed("catch signals"))?;
+    let watch = Watch::begin(&mut policy, outline, watcher.clone())?;
     if watcher.is_incomplete() && cfg!(target_os = "linux") {
         warnings.push(OUT_OF_WATCHES.into());
     }
-    let tenancy = project.enter(&policy.private, &plan.outline().fixtures)?;
+    let tenancy = project.enter(&policy.private, &outline.fixtures)?;
     let record = Record::open(&policy, state, project, role)?;
     let claim = state.begin_run(&watch.baseline(&policy))?;
     let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);
@@ -199,24 +203,6 @@ fn explain(excess: Excess, limits: Limits, is_step: bool) -> Ending {
         limit.unwrap_or_default()
     ));
     Ending::Exited(status)
-}
-
-fn launch(
-    plan: &dyn Plan,
-    policy: &Policy,
-    terminal: Option<&Terminal>,
-    watcher: &Watcher,
-    restraint: &Restraint,
-) -> Result<(Starting, Takeover), Error> {
-    let takeover = Takeover::begin().map_err(failed("catch signals"))?;
-    let launch = Launch {
-        pty: terminal.map(Terminal::spec),
-        signals: &takeover.signals,
-        slow_to_close: watcher.fd(),
-        open_files: takeover.open_files,
-        restraint,
-    };
-    Ok((plan.launch(policy, &launch)?, takeover))
 }
 
 /// So that the other end of a pipe sees the command close it. The relay has its own copies of the terminal.

@@ -5,8 +5,9 @@ use std::io;
 use nix::sys::signal::Signal::{
     self, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
+use crate::backend;
 use crate::sys::{self, Signals};
 
 const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP];
@@ -15,7 +16,7 @@ const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUS
 pub struct Takeover {
     pub signals: Signals,
     /// The limit before it was raised.
-    pub open_files: Rlimit,
+    open_files: Rlimit,
     is_kept: bool,
 }
 
@@ -24,10 +25,7 @@ impl Takeover {
         // A signal that was ignored stays so, in the command too.
         let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
         let signals = Signals::catch(caught)?;
-        // Each connection takes two descriptors.
-        let open_files = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum.or(Some(10240)), ..open_files });
-        Ok(Self { signals, open_files, is_kept: false })
+        Ok(Self { signals, open_files: backend::raise_open_files(), is_kept: false })
     }
 
     pub fn keep(&mut self) {
@@ -38,7 +36,7 @@ impl Takeover {
 impl Drop for Takeover {
     fn drop(&mut self) {
         if !self.is_kept {
-            let _ = (self.signals.release(), setrlimit(Resource::Nofile, self.open_files));
+            let _ = (Signals::release(), setrlimit(Resource::Nofile, self.open_files));
             std::iter::from_fn(|| self.signals.next()).for_each(|it| sys::take_default_action(it.signal as i32));
         }
     }

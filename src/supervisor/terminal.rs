@@ -63,6 +63,8 @@ impl Terminal {
         let shared = Arc::new(Shared { terminal: self, pty, state: Mutex::new(state) });
         let (for_input, for_output) = (shared.clone(), shared.clone());
         let mut relay = Relay { shared, output: None };
+        // The size was taken before anything listened for a change.
+        relay.resize();
         std::thread::Builder::new().spawn(move || for_input.copy_input())?;
         relay.output = Some(std::thread::Builder::new().spawn(move || for_output.copy_output())?);
         Ok(relay)

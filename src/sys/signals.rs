@@ -2,13 +2,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 /// The pipe's writing end. It is never closed while it is named here.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
+/// A bit for each signal that has our handler.
+static CAUGHT: AtomicU64 = AtomicU64::new(0);
 static INTERRUPTIONS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Caught {
@@ -19,7 +21,6 @@ pub struct Caught {
 
 pub struct Signals {
     pipe: OwnedFd,
-    caught: Vec<Signal>,
 }
 
 impl Signals {
@@ -28,12 +29,13 @@ impl Signals {
         [pipe.as_fd(), writer.as_fd()].iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
         let pipe = OwnedFd::from(pipe);
         PIPE.store(writer.into_raw_fd(), Ordering::Relaxed);
-        let caught: Vec<Signal> = signals.into_iter().collect();
-        for &signal in &caught {
+        let caught: SigSet = signals.into_iter().collect();
+        for signal in &caught {
+            CAUGHT.fetch_or(1 << signal as u32, Ordering::Relaxed);
             set(signal, SigHandler::SigAction(record))?;
         }
-        caught.iter().copied().collect::<SigSet>().thread_unblock()?;
-        Ok(Self { pipe, caught })
+        caught.thread_unblock()?;
+        Ok(Self { pipe })
     }
 
     pub fn next(&self) -> Option<Caught> {
@@ -47,9 +49,11 @@ impl Signals {
         INTERRUPTIONS.load(Ordering::Relaxed)
     }
 
-    /// Removes the handlers.
-    pub fn release(&self) -> io::Result<()> {
-        self.caught.iter().try_for_each(|&signal| set(signal, SigHandler::SigDfl).map(drop))
+    /// Removes every handler of ours, those inherited by a fork too.
+    pub fn release() -> io::Result<()> {
+        let caught = CAUGHT.swap(0, Ordering::Relaxed);
+        let mut caught = Signal::iterator().filter(|&signal| caught & 1 << signal as u32 != 0);
+        caught.try_for_each(|signal| set(signal, SigHandler::SigDfl).map(drop))
     }
 }
 

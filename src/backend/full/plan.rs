@@ -1,14 +1,14 @@
-//! The mounts and Landlock rules that make a policy true. Nothing here looks at the machine.
+//! The mounts that make a policy true. Nothing here looks at the machine.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
+use super::orders::{Mount, Orders, Source};
 use crate::backend::DEVICES;
 use crate::backend::Outline;
 use crate::backend::init::Command;
-use crate::backend::linux::ruleset::Access;
-use crate::policy::{Origin, Places, Policy, StandIn, Tier};
+use crate::policy::{Origin, Places, Policy, Tier};
 
 /// Above the range of ephemeral ports, and no well-known server's.
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080));
@@ -34,50 +34,8 @@ pub struct Facts {
     pub etc: Vec<(PathBuf, Vec<u8>)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// What the host has at this path.
-    Host {
-        writable: bool,
-    },
-    /// Its content can be written, but not its mode or owner.
-    Device,
-    /// A folder of the box's own, kept at this path of the host.
-    Stored(PathBuf),
-    Scratch,
-    /// An empty, read-only folder that holds other mounts.
-    Frame,
-    Proc,
-    Ptys,
-    Link(PathBuf),
-    Text(Vec<u8>),
-    /// Something that can't be opened. A folder may be `passable` to what lies beneath it.
-    Mask {
-        passable: bool,
-    },
-    StandIn(StandIn),
-}
-
-#[derive(Debug)]
-pub struct Mount {
-    pub at: PathBuf,
-    pub source: Source,
-    /// It lies over a file of the host's, so it is lost if the host replaces that file.
-    pub over_host: bool,
-    /// It lies in a folder of the host's that the box can write.
-    pub in_writable: bool,
-    /// It must not be skipped for lack of a file to lie over.
-    pub required: bool,
-    /// The folders above it that the box could otherwise rename.
-    pub pins: Vec<PathBuf>,
-}
-
 pub struct FullPlan {
-    /// Each before those beneath it.
-    pub(super) mounts: Vec<Mount>,
-    pub(super) landlock: Option<Vec<(PathBuf, Access)>>,
-    pub(super) command: Command,
-    pub(super) direct: Vec<SocketAddr>,
+    pub(super) orders: Orders,
     pub(super) outline: Outline,
 }
 
@@ -114,25 +72,33 @@ impl FullPlan {
                 .to_owned()
         });
         let covered = mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.clone()).collect();
+        let named = policy.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied);
         Self {
-            landlock: facts.has_landlock.then(|| access(&mounts, policy)),
-            mounts,
-            command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone() },
-            direct: policy.network.loopback().into_iter().collect(),
+            orders: Orders {
+                mounts,
+                has_landlock: facts.has_landlock,
+                named: named.map(|(path, _)| path.into()).collect(),
+                command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() },
+                direct: policy.network.loopback().into_iter().collect(),
+                is_traced: policy.trace,
+            },
             outline: Outline { fixtures, covered, warnings: warnings.into_iter().collect(), ..Outline::default() },
         }
     }
 }
 
-impl Mount {
-    /// Whether it takes access away from a file of the host's.
-    pub fn is_cover(&self) -> bool {
-        self.over_host
-            && matches!(
-                self.source,
-                Source::Host { writable: false } | Source::Text(_) | Source::Mask { .. } | Source::StandIn(_)
-            )
-    }
+/// The mounts that nearly every plan starts with, which init makes while it waits for one.
+pub fn base() -> Vec<Mount> {
+    let mounts = FullPlan::new(&Policy::default(), Facts::default()).orders.mounts.into_iter();
+    // A file system can be attached only once, and the base may be thrown away.
+    mounts.filter(|mount| !matches!(mount.source, Source::Ptys | Source::Text(_))).collect()
+}
+
+/// The rest of `mounts`, if they can be made on top of `base`.
+pub fn beyond<'a>(base: &[Mount], mounts: &'a [Mount]) -> Option<Vec<&'a Mount>> {
+    let (below, rest): (Vec<&Mount>, _) =
+        mounts.iter().partition(|mount| base.iter().any(|made| made.at.starts_with(&mount.at)));
+    below.into_iter().eq(base).then_some(rest)
 }
 
 fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
@@ -182,10 +148,10 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
             continue;
         }
         let in_writable = above.is_some_and(|above| above.source == Source::Host { writable: true });
-        let mut pins = Vec::new();
+        let mut pins = 0;
         match above.map(|above| (&above.at, &above.source)) {
             Some((top, Source::Host { writable: true })) => {
-                pins.extend(at.ancestors().skip(1).take_while(|folder| folder != top).map(Path::to_owned))
+                pins = at.ancestors().skip(1).take_while(|folder| folder != top).count()
             }
             Some((top, Source::Stored(stored))) => fixtures.extend(at.strip_prefix(top).map(|rest| stored.join(rest))),
             _ => {}
@@ -201,26 +167,6 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
     (mounts, fixtures)
 }
 
-/// The view decides what can be read. Landlock repeats where the box may write.
-fn access(mounts: &[Mount], policy: &Policy) -> Vec<(PathBuf, Access)> {
-    let writable = mounts.iter().filter(|mount| {
-        matches!(
-            mount.source,
-            Source::Host { writable: true }
-                | Source::Device
-                | Source::Stored(_)
-                | Source::Scratch
-                | Source::Proc
-                | Source::Ptys
-        )
-    });
-    let named = policy.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied);
-    let mut rules = vec![("/".into(), Access::Read)];
-    rules.extend(writable.map(|mount| (mount.at.clone(), Access::Write)));
-    rules.extend(named.map(|(path, _)| (path.to_owned(), Access::Connect)));
-    rules
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -233,8 +179,10 @@ mod tests {
     }
 
     fn mounts_in(plan: &FullPlan, folder: &str) -> Vec<String> {
-        let inside = plan.mounts.iter().filter(|mount| mount.at.starts_with(folder));
-        inside.map(|mount| format!("{} {:?} {:?}", mount.at.display(), mount.source, mount.pins)).collect()
+        let inside = plan.orders.mounts.iter().filter(|mount| mount.at.starts_with(folder));
+        inside
+            .map(|mount| format!("{} {:?} {:?}", mount.at.display(), mount.source, Vec::from_iter(mount.pinned())))
+            .collect()
     }
 
     #[test]
@@ -256,6 +204,15 @@ mod tests {
         ];
         assert_eq!(mounts_in(&plan, "/p"), expected);
         assert!(mounts_in(&plan, "/q").is_empty());
+    }
+
+    #[test]
+    fn the_base_is_built_on_only_if_the_plan_starts_with_it() {
+        let fits = |path, tier| beyond(&base(), &plan(&[(path, tier)]).orders.mounts).is_some();
+        assert!(
+            fits("/usr", Tier::ReadOnly) && fits("/tmp/project", Tier::ReadWrite) && fits("/dev/kvm", Tier::ReadWrite)
+        );
+        assert!(!fits("/", Tier::ReadOnly) && !fits("/var", Tier::ReadOnly) && !fits("/tmp", Tier::ReadWrite));
     }
 
     #[test]

@@ -11,7 +11,8 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
-use super::plan::{Mount, Source};
+use super::orders::{Mount, Source};
+use super::plan;
 use crate::backend::furnish::{Spot, Spots, beneath};
 use crate::backend::obstacle::{Stage, forbidden};
 use crate::backend::{Error, failed};
@@ -41,7 +42,7 @@ pub struct View {
     unsealed: Vec<OwnedFd>,
 }
 
-/// The box's own terminals, for [`View::enter`].
+/// The box's own terminals.
 pub fn ptys() -> Result<OwnedFd, Error> {
     filesystem("devpts", &[("mode", "0620"), ("ptmxmode", "0666")], NO_SETUID).map_err(forbidden(Stage::Use, "mount"))
 }
@@ -53,27 +54,47 @@ pub fn root_id() -> Result<u64, Error> {
 }
 
 impl View {
-    /// Builds the tree and makes it this process's root. The first mount is the root's.
-    pub fn enter(mounts: &[Mount], ptys: OwnedFd) -> Result<Self, Error> {
-        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
+    /// Builds a tree from `mounts`, of which the first is the root's. `ptys` go where they say.
+    pub fn build(mounts: &[Mount], ptys: OwnedFd) -> Result<Self, Error> {
         let (first, rest) = mounts.split_first().ok_or(Error::Lost)?;
         let mut view = Self::begin(first, ptys).map_err(forbidden(Stage::Use, "mount"))?;
         // Only what no box has a hand in may count as forbidden, or one could bring on the weaker backend.
         let (proc, rest): (Vec<&Mount>, Vec<&Mount>) = rest.iter().partition(|mount| mount.source == Source::Proc);
-        let mut spots = Spots::default();
         proc.iter()
-            .try_for_each(|mount| view.add(mount, &mut spots))
+            .try_for_each(|mount| view.add_proc(mount))
             .map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
-        rest.iter().try_for_each(|mount| view.add(mount, &mut spots).map_err(at(&mount.at)))?;
+        view.add_all(rest)
+    }
+
+    /// Makes the tree that was built from `base` into that of `mounts`.
+    pub fn complete(self, base: &[Mount], mounts: &[Mount]) -> Result<Self, Error> {
+        // Until now the host's new mounts came through, such as one that an automounter made for the launcher.
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
+        match plan::beyond(base, mounts) {
+            Some(rest) => self.add_all(rest),
+            None => {
+                // This takes the topmost mount there, which is our root.
+                rustix::mount::unmount("/", UnmountFlags::DETACH).map_err(failed("begin the view anew"))?;
+                Self::build(mounts, self.ptys)
+            }
+        }
+    }
+
+    fn add_all(mut self, mounts: Vec<&Mount>) -> Result<Self, Error> {
+        let mut spots = Spots::default();
+        mounts.iter().try_for_each(|mount| self.add(mount, &mut spots).map_err(at(&mount.at))).map(|()| self)
+    }
+
+    /// Makes the tree the root of every process in the namespace.
+    pub fn enter(&mut self) -> Result<(), Error> {
         let mut pivot = || -> io::Result<()> {
-            view.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
-            rustix::process::fchdir(&view.root)?;
+            self.unsealed.drain(..).try_for_each(|mount| sys::set_mount_flags(mount, READ_ONLY, false))?;
+            rustix::process::fchdir(&self.root)?;
             rustix::process::pivot_root(".", ".")?;
             Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
         };
-        pivot().map_err(forbidden(Stage::Use, "switch the root"))?;
-        Ok(view)
+        pivot().map_err(forbidden(Stage::Use, "switch the root"))
     }
 
     /// Mounts again over the files that the host has replaced or created.
@@ -141,7 +162,7 @@ impl View {
         } else {
             attach_at(&tree, &spots.at(&self.root, &mount.at)?, is_folder)?;
         }
-        mount.pins.iter().try_for_each(|folder| self.pin(folder))
+        mount.pinned().try_for_each(|folder| self.pin(folder))
     }
 
     fn add_proc(&mut self, mount: &Mount) -> io::Result<()> {
@@ -170,7 +191,7 @@ impl View {
             (source, false) => self.stash_file(source)?,
         };
         attach(&tree, target)?;
-        mount.pins.iter().try_for_each(|folder| self.pin(folder))
+        mount.pinned().try_for_each(|folder| self.pin(folder))
     }
 
     /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one in the

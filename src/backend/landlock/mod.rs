@@ -69,8 +69,8 @@ impl Plan for LandlockPlan {
         &self.outline
     }
 
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error> {
-        self.layout.launch(policy, launch, |init: Init<'_>, channel, terminal| {
+    fn launch(&self, policy: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
+        self.layout.launch(policy, &launch, |init: Init<'_>, channel, terminal| {
             let mut rules = self.grants.rules();
             rules.extend(terminal.map(|pty| (pty, Access::Write)));
             let reports = || channel.try_clone().map_err(failed("talk to the launcher"));

@@ -61,9 +61,9 @@ impl Plan for SeatbeltPlan {
         &self.outline
     }
 
-    fn launch(&self, policy: &Policy, launch: &Launch<'_>) -> Result<Starting, Error> {
+    fn launch(&self, policy: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
         let Layout { temp, generated, proxy_port, command, .. } = &self.layout;
-        self.layout.launch(policy, launch, |init: Init<'_>, _, tty: Option<PathBuf>| {
+        self.layout.launch(policy, &launch, |init: Init<'_>, _, tty: Option<PathBuf>| {
             let profile = generate(policy, temp, generated, *proxy_port, tty.as_deref())?;
             let wrapped = Command { arguments: wrap(&profile, &command.arguments), ..command.clone() };
             init.announce()?;
