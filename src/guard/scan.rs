@@ -17,6 +17,8 @@ pub const LEVELS: usize = 3;
 /// Folders in a submodule's name.
 const MODULE_LEVELS: usize = 8;
 
+/// What shows a folder to be a worktree or a git directory.
+const OF_REPOSITORY: [&str; 5] = [".git", "HEAD", "commondir", "objects", "refs"];
 const IN_GIT_DIR: [(&str, Guarded); 5] = [
     ("config", Guarded::GitConfig),
     ("config.worktree", Guarded::GitConfig),
@@ -39,6 +41,8 @@ pub struct Scan<'a> {
     watcher: &'a Watcher,
     watched: HashSet<PathBuf>,
     secret_names: &'a [Wildcard],
+    /// The first letters of the names that the walk looks for, by which it passes over most others.
+    initials: BTreeSet<u8>,
     failure: Option<Error>,
     /// The guarded paths that the box could change.
     pub found: BTreeMap<PathBuf, Found>,
@@ -59,6 +63,7 @@ impl<'a> Scan<'a> {
             watcher,
             watched: HashSet::new(),
             secret_names,
+            initials: guards.names.iter().map(initial).chain(OF_REPOSITORY.iter().map(initial)).collect(),
             failure: None,
             found: BTreeMap::new(),
             git_dirs: BTreeSet::new(),
@@ -74,8 +79,7 @@ impl<'a> Scan<'a> {
 
     /// The names whose coming or going can change what a scan finds.
     pub fn telling_names(guards: &Guards) -> HashSet<OsString> {
-        let of_git =
-            IN_GIT_DIR.iter().map(|(name, _)| *name).chain([".git", "HEAD", "objects", "refs", "modules", "worktrees"]);
+        let of_git = IN_GIT_DIR.iter().map(|(name, _)| *name).chain(OF_REPOSITORY).chain(["modules", "worktrees"]);
         let hooks = guards.relative_hooks.iter().map(|(_, value)| value);
         let listed = guards.names.iter().chain(guards.paths.keys()).chain(hooks).flat_map(|path| path.iter());
         listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
@@ -138,7 +142,9 @@ impl<'a> Scan<'a> {
     fn walk(&mut self, folder: &Path, levels: usize) {
         let entries = self.list(folder);
         // Where the file system ignores case, so does the host that looks for the file.
-        let has = |wanted: &OsStr| entries.iter().any(|(name, _)| name.eq_ignore_ascii_case(wanted));
+        let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials.contains(&initial(name)));
+        let likely: Vec<&OsString> = likely.collect();
+        let has = |wanted: &OsStr| likely.iter().any(|name| name.eq_ignore_ascii_case(wanted));
         // Git takes any such folder for a repository, whatever its name.
         if has("HEAD".as_ref()) && (has("commondir".as_ref()) || has("objects".as_ref()) && has("refs".as_ref())) {
             self.git_dir(folder);
@@ -147,7 +153,7 @@ impl<'a> Scan<'a> {
             self.worktrees.insert(folder.to_owned());
             self.probe(folder, ".git".as_ref(), Guarded::Pointer);
         }
-        for name in self.guards.names.iter().filter(|name| name.iter().next().is_some_and(has)) {
+        for name in self.guards.names.iter().filter(|name| !likely.is_empty() && name.iter().next().is_some_and(has)) {
             self.probe(folder, name, Guarded::File);
         }
         for (name, kind) in &entries {
@@ -267,4 +273,8 @@ impl<'a> Scan<'a> {
         }
         None
     }
+}
+
+fn initial(name: &impl AsRef<OsStr>) -> u8 {
+    name.as_ref().as_encoded_bytes().first().map_or(0, u8::to_ascii_lowercase)
 }
