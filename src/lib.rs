@@ -1,6 +1,9 @@
 //! ralph-box runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
 //! docs/architecture.md says how the modules fit together.
 
+// Tests and fuzzing see dependencies that are not theirs.
+#![cfg_attr(not(any(test, fuzzing)), warn(unused_crate_dependencies))]
+
 mod agent_loop;
 mod backend;
 mod checkpoint;
