@@ -288,16 +288,13 @@ fn an_undo_that_is_killed_at_any_stage_loses_nothing() {
     sweep((&undo("1"), 6), ("signal=KILL", is_stage), run, |run| project.judge(run, |launch| launch));
 }
 
-/// A checkpoint's box keeps its complaints on the full disk, so it may name only the step.
-const CHECKPOINT_CAUSES: &[&str] = &["space", "cannot take a checkpoint"];
-
 /// Runs with ever more room, in blocks and then in files, until nothing is short of it.
-fn with_growing_room(causes: &[&str], run: impl Fn(Room) -> Outcome, judge: impl Fn(&Outcome) -> Result<(), String>) {
+fn with_growing_room(run: impl Fn(Room) -> Outcome, judge: impl Fn(&Outcome) -> Result<(), String>) {
     let mut findings = Findings::default();
     for room in [Room::Blocks, Room::Files] {
         let is_enough = |&count: &usize| {
             let outcome = run(room(count));
-            let says_why = causes.iter().any(|cause| outcome.stdout.contains(cause) || outcome.stderr.contains(cause));
+            let says_why = [&outcome.stdout, &outcome.stderr].iter().any(|text| text.contains("space"));
             findings
                 .add(room(count), require(outcome.status.success() || says_why, "the cause is not named", &outcome));
             findings.add(room(count), judge(&outcome));
@@ -312,7 +309,7 @@ fn with_growing_room(causes: &[&str], run: impl Fn(Room) -> Outcome, judge: impl
     findings.assert_none();
 }
 
-fn probe_on_a_full_disk(launch: Launch, causes: &[&str]) {
+fn probe_on_a_full_disk(launch: Launch) {
     let (probe, disk) = (Probe::new(), SmallDisk::mount());
     let launch = Probe::tempt(disk.holds(launch));
     let run = |room| {
@@ -322,15 +319,15 @@ fn probe_on_a_full_disk(launch: Launch, causes: &[&str]) {
         disk.free();
         outcome
     };
-    with_growing_room(causes, run, |run| probe.judge(run, &launch));
+    with_growing_room(run, |run| probe.judge(run, &launch));
 }
 
 fn on_a_full_disk_a_run_is_confined_or_says_why_not() {
-    probe_on_a_full_disk(ralph(""), &["space"]);
+    probe_on_a_full_disk(ralph(""));
 }
 
 fn on_a_full_disk_a_loop_is_confined_or_says_why_not() {
-    probe_on_a_full_disk(looped("--max-iterations 1"), CHECKPOINT_CAUSES);
+    probe_on_a_full_disk(looped("--max-iterations 1"));
 }
 
 fn on_a_full_disk_undo_loses_nothing() {
@@ -343,7 +340,7 @@ fn on_a_full_disk_undo_loses_nothing() {
         disk.free();
         outcome
     };
-    with_growing_room(CHECKPOINT_CAUSES, run, |run| project.judge(run, |launch| disk.holds(launch)));
+    with_growing_room(run, |run| project.judge(run, |launch| disk.holds(launch)));
 }
 
 fn a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs() {
