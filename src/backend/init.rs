@@ -60,7 +60,7 @@ pub struct Init<'a> {
 
 /// The process that becomes the command.
 pub struct Child {
-    pid: Pid,
+    pub pid: Pid,
     /// Word of it and of the orphans.
     signals: Signals,
 }

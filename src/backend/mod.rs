@@ -199,9 +199,11 @@ pub fn raise_open_files() -> Rlimit {
 pub struct Starting {
     running: Running,
     has_pty: bool,
-    /// Takes the rest of the descriptors that init hands out.
-    sockets: Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>,
+    sockets: TakeSockets,
 }
+
+/// Takes the descriptors that init hands out after the pty's.
+type TakeSockets = Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>;
 
 impl Starting {
     /// Lets init go on, and waits until the box is ready.

@@ -8,7 +8,7 @@ use rustix::thread::CapabilitySet;
 
 use super::orders::{Mount, Orders, Source};
 use super::view::{self, View};
-use super::{network, plan};
+use super::{network, plan, processors};
 use crate::backend::channel::Channel;
 use crate::backend::init::{Init, Isolation};
 use crate::backend::linux::handover::Handover;
@@ -68,6 +68,8 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel) -> Result<Option<End
     let child = init.start(&orders.command, move || await_view(&to_init), || confine(&orders, handover))?;
 
     init.await_start()?;
+    // Only now has the launcher no more use for its processor.
+    processors::send_away(child.pid)?;
     let mut view = view.complete(&base, &orders.mounts)?;
     view.enter()?;
     init.announce()?;

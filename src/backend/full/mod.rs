@@ -5,6 +5,7 @@ mod inside;
 mod network;
 mod orders;
 mod plan;
+mod processors;
 mod view;
 
 use std::net::TcpListener;
@@ -41,6 +42,7 @@ pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Doors), Error>
     let ((channel, init_channel), (doors, init_doors), ids) = (Channel::pair()?, Channel::pair()?, Ids::own());
     let be_init = || Init::main(&init_channel, Some(&init_doors), launch, |init| inside::run(init, ids, &init_channel));
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
+    processors::send_away(init)?;
     Ok((Running { init, unmounted: None, channel }, Doors(doors)))
 }
 
