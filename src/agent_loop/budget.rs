@@ -105,14 +105,14 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The figures of an iteration, or of the whole loop.
+/// The figures of an iteration, or of the whole loop. The kernel refuses files unseen, so there is no count of those.
 pub fn figures(time: Duration, tokens: u64, cost: Option<f64>, commits: u64, refusals: u64) -> String {
     let all = [
         Some(Span(Duration::from_secs(time.as_secs())).to_string()),
         Some(counted(tokens, "token")),
         cost.map(|cost| Dollars(cost).to_string()),
         Some(counted(commits, "commit")),
-        Some(counted(refusals, "refusal")),
+        Some(counted(refusals, "network refusal")),
     ];
     all.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -132,7 +132,8 @@ impl Report {
         // They may be why the work is not done.
         lines.extend(self.refused.iter().filter(|_| self.reason != Reason::Done).map(|notice| format!("  {notice}")));
         lines.extend(self.review.as_ref().map_or(vec!["The changes could not be listed".into()], Review::lines));
-        lines.extend((self.refusals > 0).then(|| "To list what was refused, each with its flag: ralph-box log".into()));
+        lines
+            .extend((self.refusals > 0).then(|| "To list the refused hosts, each with its flag: ralph-box log".into()));
         let ways = |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");
         lines.extend(self.checkpoint.as_ref().map(ways));
         lines

@@ -127,7 +127,7 @@ impl Keeper<'_> {
             (None, 0) if stalled => Err(Reason::Stalled.because(format!("{stalls} in a row changed nothing"))),
             (None, refusals) if stalled => Err(Reason::Stalled.because(format!(
                 "{stalls} in a row changed nothing, and the last met {}",
-                counted(refusals, "refusal")
+                counted(refusals, "network refusal")
             ))),
             _ if has_no_cost => Err(Reason::MaxCost.because("the agent reported no cost, so --max-cost can't be kept")),
             _ if is_unmetered => {

@@ -13,7 +13,7 @@ pub struct Arguments {}
 
 pub fn run(_: &Arguments) -> Result<u8, Error> {
     let all = outside("ps")?.state().live();
-    let mut rows = vec![["RUN", "TIME", "MEMORY", "REFUSALS", "FOLDER", "COMMAND"].map(String::from)];
+    let mut rows = vec![["RUN", "TIME", "MEMORY", "NET-REFUSALS", "FOLDER", "COMMAND"].map(String::from)];
     for live in all.iter().filter(|live| !live.is_step) {
         let Some(Status { project, command, seconds, memory, refusals }) = status(live) else {
             rows.push([&live.run, "-", "-", "-", &live.project, "(suspended)"].map(String::from));

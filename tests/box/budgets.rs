@@ -172,17 +172,17 @@ fn every_stop_names_the_refused_hosts_with_their_flags() {
         let script = format!("curl -fs https://example.com && echo '{DONE}' || {otherwise}");
         let run = with_script(looped(&format!("-q {flags}")), &script).exits(status).shows(reason);
         assert_eq!(run.stdout.matches(refused).count(), 1);
-        with_script(looped(&format!("{flags} --allow example.com")), &script).ok().shows("0 refusals");
+        with_script(looped(&format!("{flags} --allow example.com")), &script).ok().shows("0 network refusals");
     }
     let many = "for n in $(seq 12); do curl -s https://host$n.test; done; curl -s https://example.com";
-    let run = with_script(looped("-q --max-iterations 1"), many).exits(2).shows(refused).shows("13 refusals");
+    let run = with_script(looped("-q --max-iterations 1"), many).exits(2).shows(refused).shows("13 network refusals");
     run.shows("--allow host4.test").lacks("--allow host3.test");
 }
 
 fn refusals_do_not_stop_a_loop_that_makes_progress() {
     let script = format!("{COUNT}; curl -s https://example.com; : >file$n; [ $n != 3 ] || echo '{DONE}'");
     let launch = looped("--max-stalls 1 --max-failures 1 --notify").flag(&format!("cat >{OUTSIDE}/report"));
-    with_script(launch, &script).ok().shows("3 iterations,").shows("3 refusals");
+    with_script(launch, &script).ok().shows("3 iterations,").shows("3 network refusals");
     let report = read(&format!("{OUTSIDE}/report"));
     assert!(report.contains(r#""refused":["refused example.com:443; to allow it: --allow example.com"]"#), "{report}");
     mocks::saw_nothing();

@@ -234,7 +234,7 @@ fn the_report_says_what_to_review_and_reaches_notify() {
         "a1B2".repeat(9)
     );
     let run = with_script(looped("--notify").flag(&format!("cat >{OUTSIDE}/report")), &script);
-    let run = run.ok().notes(&["iteration 1: ", "0 tokens, 1 commit, 0 refusals: done"]);
+    let run = run.ok().notes(&["iteration 1: ", "0 tokens, 1 commit, 0 network refusals: done"]);
     run.shows("lockfiles: web/package-lock.json").shows("deleted branches: spare").shows("ralph-box undo ");
     let report: Value = serde_json::from_str(&read(&format!("{OUTSIDE}/report"))).unwrap();
     let review = json!({
@@ -290,7 +290,9 @@ fn only_the_set_up_gets_its_hosts_and_only_once() {
     settings("curl -fsS http://example.com >>fetched; echo $ANTHROPIC_API_KEY >>fetched");
     let agent = "curl -fsS http://example.com/agent; true";
     let run = with_script(looped("--max-stalls 2"), agent);
-    run.exits(1).shows("2 iterations in a row changed nothing, and the last met 1 refusal").shows("2 refusals");
+    run.exits(1)
+        .shows("2 iterations in a row changed nothing, and the last met 1 network refusal")
+        .shows("2 network refusals");
     with_script(looped("--max-stalls 2 --resume"), agent).exits(1);
     assert_eq!(read("fetched"), "hello from example.com");
     mocks::never_saw("/agent");
@@ -311,5 +313,5 @@ fn an_iteration_that_reached_hundreds_of_hosts_ends() {
     // Together the names are more than a pipe holds. To the company's proxy, every name is a host.
     let names = format!("http://n[1-350].{}example.com", format!("{}.", "a".repeat(55)).repeat(4));
     let launch = looped("--max-iterations 1 --allow *.example.com").env("HTTP_PROXY", crate::ports::COMPANY);
-    with_script(launch, &format!("curl -fsS '{names}' | wc -l")).exits(2).shows("350\n").shows("0 refusals");
+    with_script(launch, &format!("curl -fsS '{names}' | wc -l")).exits(2).shows("350\n").shows("0 network refusals");
 }

@@ -130,7 +130,7 @@ pub fn ps_shows_time_memory_and_refusals() {
     inside.wait_for_stdout("ready");
     let listed = ralph("ps").run().ok().stdout;
     let rows: Vec<Vec<&str>> = listed.lines().map(|line| line.split_whitespace().collect()).collect();
-    assert_eq!(rows[0], ["RUN", "TIME", "MEMORY", "REFUSALS", "FOLDER", "COMMAND"]);
+    assert_eq!(rows[0], ["RUN", "TIME", "MEMORY", "NET-REFUSALS", "FOLDER", "COMMAND"]);
     let figure = |cell: &str, unit| cell.strip_suffix(unit).unwrap().parse::<u32>().unwrap();
     assert_eq!([rows[1][0], rows[1][3], rows[1][4], rows[1][5]], [&latest().0, "3", PROJECT, "sh"]);
     assert!(figure(rows[1][1], "s") >= 1 && (100..150).contains(&figure(rows[1][2], "MiB")));
