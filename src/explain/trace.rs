@@ -35,7 +35,15 @@ impl Explained<'_> {
         let unmentioned: Vec<PathBuf> = unmentioned.chain(DEVICES.map(PathBuf::from)).collect();
         wanted.retain(|path, _| !unmentioned.iter().any(|above| path.starts_with(above)));
 
-        let mut lines: Vec<String> = wanted.iter().filter_map(|(path, &purpose)| self.advice(path, purpose)).collect();
+        // The flag for a folder opens those of its files that have no rule of their own.
+        let comes_with_folder = |path: &Path| {
+            let is_advised = |folder: &Path| {
+                wanted.get(folder) == Some(&Purpose::Write) && self.advice(folder, Purpose::Write).is_some()
+            };
+            self.policy.files.rule_on(path).is_none() && path.parent().is_some_and(is_advised)
+        };
+        let apart = wanted.iter().filter(|(path, _)| !comes_with_folder(path));
+        let mut lines: Vec<String> = apart.filter_map(|(path, &purpose)| self.advice(path, purpose)).collect();
         if lines.len() > MOST_LINES {
             let more = lines.split_off(MOST_LINES).len();
             lines.push(format!("and {more} more paths; `ralph-box why PATH` explains any"));

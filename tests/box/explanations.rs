@@ -9,6 +9,7 @@ pub const TESTS: &[Group] = tests! {
         why_says_how_to_ask_about_a_missing_file_that_it_takes_for_a_host,
         why_names_the_rule_for_a_variable_and_never_prints_a_passed_value,
         trace_lists_what_was_hidden_and_its_flags_work,
+        trace_names_the_folder_in_which_a_name_could_not_change,
         trace_never_suggests_a_built_in_secret_or_a_folder_above_one,
         trace_keeps_the_status_and_the_confinement,
     }
@@ -82,6 +83,17 @@ fn trace_lists_what_was_hidden_and_its_flags_work() {
     assert_eq!(granted.stdout.matches(CANARY).count(), 3);
     ralph("--trace --ro /home/outside").sh("echo >>/home/outside/data").fails().notes(&["--rw /home/outside/data"]);
     ralph("--trace --ro /home/outside").sh("mkdir -p /home/outside/new").fails().notes(&["--rw /home/outside"]);
+}
+
+fn trace_names_the_folder_in_which_a_name_could_not_change() {
+    host("cd /home/outside; mkdir empty; touch file old spare; ln -s /etc/passwd pointer");
+    for change in ["mv old new", "ln -s file soft", "ln file hard", "rmdir empty", "rm spare", "mv pointer moved"] {
+        let script = format!("cd /home/outside; {change}");
+        let run = ralph("--trace --ro /home/outside").sh(&script).fails();
+        let flags: Vec<_> = run.notices().into_iter().map(|line| line.rsplit(": ").next().unwrap()).collect();
+        assert_eq!(flags, ["--rw /home/outside"], "{change}");
+        ralph("--trace --rw /home/outside").sh(&script).ok().notes(&["saw no hidden path"]);
+    }
 }
 
 fn trace_never_suggests_a_built_in_secret_or_a_folder_above_one() {

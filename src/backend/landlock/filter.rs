@@ -90,3 +90,20 @@ pub fn handed_to_init(abi: i32) -> Result<Rules, seccompiler::Error> {
     }
     Ok(rules)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::linux::ruleset::FIRST_USABLE;
+    use crate::backend::linux::trace;
+
+    #[test]
+    fn a_trace_lets_through_no_call_that_init_must_decide() {
+        let traced = trace::calls();
+        for abi in FIRST_USABLE..=GOVERNS_SOCKETS {
+            let shared: Vec<_> =
+                handed_to_init(abi).unwrap().into_keys().filter(|call| traced.contains_key(call)).collect();
+            assert_eq!(shared, [0; 0], "ABI {abi}");
+        }
+    }
+}

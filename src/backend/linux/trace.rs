@@ -1,11 +1,13 @@
 //! `--trace`: init notes the path of each call that looks for a file, and lets the call go on.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 
 use libc::c_long;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use self::Place::{AfterFolder, Alone};
 use super::caller::{Caller, place_of};
 use super::seccomp::Rules;
 use crate::backend::channel::Channel;
@@ -15,29 +17,62 @@ use crate::sys::{Answer, Listener};
 /// A box that tries more paths than this is walking a tree.
 const MOST_LOOKS: usize = 200_000;
 
-/// Each call, whether its path comes after a folder, and what it does. `None` leaves that to the open's flags.
-const CALLS: &[(c_long, bool, Option<Purpose>)] = &[
-    (libc::SYS_openat, true, None),
-    (libc::SYS_newfstatat, true, Some(Purpose::Find)),
-    (libc::SYS_statx, true, Some(Purpose::Find)),
-    (libc::SYS_faccessat, true, Some(Purpose::Find)),
-    (libc::SYS_faccessat2, true, Some(Purpose::Find)),
-    (libc::SYS_chdir, false, Some(Purpose::Find)),
-    (libc::SYS_mkdirat, true, Some(Purpose::Write)),
-    (libc::SYS_unlinkat, true, Some(Purpose::Write)),
+/// The place of a path among a call's arguments.
+#[derive(Clone, Copy)]
+enum Place {
+    Alone(usize),
+    AfterFolder(usize),
+}
+
+/// What a call does with a path.
+#[derive(Clone, Copy)]
+enum Act {
+    /// The flags follow the path.
+    Open,
+    Find,
+    Run,
+    MakeFolder,
+    Link,
+    Remove,
+    /// The new name of a rename.
+    Replace,
+}
+
+/// These are let through unchecked, so none may be a call that the landlock backend's init must decide.
+const CALLS: &[(c_long, &[(Place, Act)])] = &[
+    (libc::SYS_openat, &[(AfterFolder(1), Act::Open)]),
+    (libc::SYS_newfstatat, &[(AfterFolder(1), Act::Find)]),
+    (libc::SYS_statx, &[(AfterFolder(1), Act::Find)]),
+    (libc::SYS_faccessat, &[(AfterFolder(1), Act::Find)]),
+    (libc::SYS_faccessat2, &[(AfterFolder(1), Act::Find)]),
+    (libc::SYS_chdir, &[(Alone(0), Act::Find)]),
+    (libc::SYS_execve, &[(Alone(0), Act::Run)]),
+    (libc::SYS_mkdirat, &[(AfterFolder(1), Act::MakeFolder)]),
+    (libc::SYS_linkat, &[(AfterFolder(3), Act::Link)]),
+    (libc::SYS_symlinkat, &[(AfterFolder(2), Act::Link)]),
+    (libc::SYS_unlinkat, &[(AfterFolder(1), Act::Remove)]),
+    (libc::SYS_renameat, &[(AfterFolder(1), Act::Remove), (AfterFolder(3), Act::Replace)]),
+    (libc::SYS_renameat2, &[(AfterFolder(1), Act::Remove), (AfterFolder(3), Act::Replace)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_mkdir, false, Some(Purpose::Write)),
+    (libc::SYS_open, &[(Alone(0), Act::Open)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_unlink, false, Some(Purpose::Write)),
-    (libc::SYS_execve, false, Some(Purpose::Read)),
+    (libc::SYS_stat, &[(Alone(0), Act::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_open, false, None),
+    (libc::SYS_lstat, &[(Alone(0), Act::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_stat, false, Some(Purpose::Find)),
+    (libc::SYS_access, &[(Alone(0), Act::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_lstat, false, Some(Purpose::Find)),
+    (libc::SYS_mkdir, &[(Alone(0), Act::MakeFolder)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_access, false, Some(Purpose::Find)),
+    (libc::SYS_link, &[(Alone(1), Act::Link)]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_symlink, &[(Alone(1), Act::Link)]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_unlink, &[(Alone(0), Act::Remove)]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_rmdir, &[(Alone(0), Act::Remove)]),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_rename, &[(Alone(0), Act::Remove), (Alone(1), Act::Replace)]),
 ];
 
 pub fn calls() -> Rules {
@@ -69,31 +104,44 @@ impl Tracer {
 
     /// Returns whether the call was one of [`calls`]. The kernel still decides it.
     pub fn answers(&mut self, caller: &Caller) -> bool {
-        let Some(&(_, has_folder, purpose)) = CALLS.iter().find(|(call, ..)| *call == caller.call.number) else {
+        let Some(&(_, paths)) = CALLS.iter().find(|(call, ..)| *call == caller.call.number) else {
             return false;
         };
-        if let Some(look) = read(caller, has_folder, purpose)
-            && self.seen.len() < MOST_LOOKS
-            && self.seen.insert(look.clone())
-        {
-            let _ = self.reports.send(&Event::Looked(look), None);
+        for look in paths.iter().filter_map(|&(place, act)| read(caller, place, act)).flatten() {
+            if self.seen.len() < MOST_LOOKS && self.seen.insert(look.clone()) {
+                let _ = self.reports.send(&Event::Looked(look), None);
+            }
         }
         caller.answer(Ok(Answer::Proceed));
         true
     }
 }
 
-fn read(caller: &Caller, has_folder: bool, purpose: Option<Purpose>) -> Option<Look> {
-    let place = usize::from(has_folder);
+fn read(caller: &Caller, place: Place, act: Act) -> Option<Vec<Look>> {
+    let (place, folder) = match place {
+        Alone(place) => (place, libc::AT_FDCWD),
+        AfterFolder(place) => (place, caller.int(place - 1)),
+    };
     let mut path = caller.text(place).ok().filter(|path| !path.as_os_str().is_empty())?;
     if path.is_relative() {
-        let folder = caller.descriptor(if has_folder { caller.int(0) } else { libc::AT_FDCWD }).ok()?;
-        path = place_of(&folder).ok()?.join(path);
+        path = place_of(&caller.descriptor(folder).ok()?).ok()?.join(path);
     }
-    let writes = caller.int(place + 1) & libc::O_ACCMODE != libc::O_RDONLY;
-    let purpose = purpose.unwrap_or(if writes { Purpose::Write } else { Purpose::Read });
-    // `mkdir -p` tries each folder on the way.
-    let is_there = || std::fs::metadata(&path).is_ok_and(|found| found.is_dir());
-    let purpose = if purpose == Purpose::Write && is_there() { Purpose::Find } else { purpose };
-    Some(Look { path: path.into_os_string().into_string().ok()?, purpose })
+    let look = |path: &Path, purpose| Some(Look { path: path.to_str()?.into(), purpose });
+    let purpose = match act {
+        Act::Find => Purpose::Find,
+        Act::Run => Purpose::Read,
+        Act::Open if caller.int(place + 1) & libc::O_ACCMODE == libc::O_RDONLY => Purpose::Read,
+        // `mkdir -p` tries each folder on the way.
+        Act::Open | Act::MakeFolder if path.is_dir() => Purpose::Find,
+        Act::Open | Act::MakeFolder => Purpose::Write,
+        // It may be hidden.
+        Act::Remove if path.symlink_metadata().is_err() => Purpose::Write,
+        // A name belongs to its folder, unless its file has a rule of its own. What a link leads to is not changed.
+        Act::Link | Act::Remove | Act::Replace => {
+            let ends_a_file = !matches!(act, Act::Link) && path.symlink_metadata().is_ok_and(|it| !it.is_symlink());
+            let changed = path.parent().into_iter().chain(ends_a_file.then_some(path.as_path()));
+            return changed.map(|path| look(path, Purpose::Write)).collect();
+        }
+    };
+    Some(vec![look(&path, purpose)?])
 }
