@@ -2,10 +2,13 @@
 
 use std::ffi::OsString;
 
-use super::Error;
+use clap::Args;
+
 use super::flags::{PolicyFlags, RunFlags};
+use super::{Error, follows_dashes};
 use crate::agent_loop::{self, Order};
 use crate::config::looping::Loop;
+use crate::report;
 use crate::resolve::Machine;
 
 /// Gives an agent the same prompt again and again, each time in a fresh box, until it is done or a budget is spent.
@@ -32,14 +35,28 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(arguments: Arguments) -> Result<u8, Error> {
+pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
     let Arguments { policy, run, options, resume, command, .. } = arguments;
     if command.is_empty() {
         return Err(Error::Flags("no agent was given; write it like: ralph-box loop -- claude".into()));
     }
-    crate::report::LEVEL.get_or_init(|| run.level());
+    report::LEVEL.get_or_init(|| run.level());
+    if let Some(flag) = swallowed_flag(&command).filter(|_| !follows_dashes(&command, words)) {
+        report::print(format_args!(
+            "--{flag} comes after the agent's name, so the agent gets it and the loop does not; put it before the name, \
+             or, if it is the agent's, put -- before the name"
+        ));
+    }
     let machine = Machine::read()?;
     let (config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
     let order = Order { command, config, plain, options, resume, level: run.level(), keep_running: run.keep_running };
     Ok(agent_loop::run(order, &machine)?)
+}
+
+/// The first of the agent's arguments that is also one of the loop's own flags.
+fn swallowed_flag(command: &[OsString]) -> Option<&str> {
+    let own = Loop::augment_args(clap::Command::new("loop"));
+    let is_own = |name: &&str| *name == "resume" || own.get_arguments().any(|flag| flag.get_long() == Some(name));
+    let arguments = command.iter().skip(1).take_while(|word| *word != "--");
+    arguments.filter_map(|word| word.to_str()?.strip_prefix("--")?.split('=').next()).find(is_own)
 }

@@ -105,7 +105,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         Some("clean") => clean::run(&parse(rest)?)?,
         Some("completions") => completions::run(&parse(rest)?),
         Some("log") => log::run(&parse(rest)?)?,
-        Some("loop") => looping::run(parse(rest)?)?,
+        Some("loop") => looping::run(parse(rest)?, rest)?,
         Some("ps") => ps::run(&parse(rest)?)?,
         Some("stop") => stop::run(&parse(rest)?)?,
         Some("doctor") => doctor::run(&parse(rest)?)?,
@@ -116,8 +116,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         Some("why") => why::run(&parse(rest)?)?,
         _ => {
             let arguments: run::Arguments = parse(words)?;
-            let after_dashes = words.iter().rev().nth(arguments.command.len()).is_some_and(|word| word == "--");
-            let first = arguments.command.first().filter(|_| !after_dashes);
+            let first = arguments.command.first().filter(|_| !follows_dashes(&arguments.command, words));
             return match RESERVED.split(' ').find(|name| first.is_some_and(|word| word == name)) {
                 Some(name) => Err(Error::Reserved(name.into())),
                 None => run::run(arguments),
@@ -125,6 +124,11 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         }
     };
     Ok(Ending::Exited(status))
+}
+
+/// Whether `--` was typed before the `command` that ends `words`.
+fn follows_dashes(command: &[OsString], words: &[OsString]) -> bool {
+    words.iter().rev().nth(command.len()).is_some_and(|word| word == "--")
 }
 
 /// Exits for `--help` and `--version`.

@@ -21,6 +21,7 @@ pub const TESTS: &[Group] = tests! {
         notify_never_runs_what_the_box_wrote,
         output_cannot_drive_the_terminal,
         what_follows_two_dashes_is_no_flag_of_the_agents,
+        a_limit_that_goes_to_the_agent_is_warned_of,
     }
     [Git, Curl, Hosts] => {
         only_the_set_up_gets_its_hosts_and_only_once,
@@ -281,6 +282,20 @@ fn what_follows_two_dashes_is_no_flag_of_the_agents() {
     let words = given(&["aider", "--", "--no-stream"]);
     assert_eq!(words.matches("--no-stream").count(), 2);
     assert!(words.ends_with("--message=Work.\n -- --no-stream"), "{words}");
+}
+
+fn a_limit_that_goes_to_the_agent_is_warned_of() {
+    write_program("agent", &format!("echo \"$@\" >given; echo '{DONE}'"));
+    for limit in ["--max-iterations 7", "--max-iterations=7"] {
+        let run = looped(&format!("./agent {limit} --max-time 1h")).run().ok();
+        run.notes(&["the agent gets it"]).notes(&["--max-iterations comes after"]).notes(&["50 iterations"]);
+        assert_eq!(read("given"), format!("{limit} --max-time 1h"));
+        looped(&format!("{limit} ./agent --max-turns 3")).run().ok().notes(&["7 iterations"]).lacks("gets it");
+    }
+    looped("-q ./agent --max-cost 1").run().ok().notes(&["--max-cost comes after"]);
+    for command in ["-- ./agent --max-iterations 7", "./agent -- --max-iterations 7"] {
+        looped(command).run().ok().lacks("gets it");
+    }
 }
 
 fn only_the_set_up_gets_its_hosts_and_only_once() {
