@@ -1,10 +1,11 @@
 //! Reading and writing the host's files without following a link, since a box may have planted it.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 pub use rustix::fs::FileType;
@@ -152,6 +153,13 @@ pub fn replace_if(path: &Path, bytes: &[u8], still_wanted: impl FnOnce() -> bool
     let placed = written.and_then(|()| if still_wanted() { rename() } else { Ok(()) });
     let _ = rustix::fs::unlinkat(&folder, &draft, AtFlags::empty());
     placed
+}
+
+/// Makes a folder and those above it, for the user alone. It follows links, so it is for where no box can write.
+pub fn private_folders() -> DirBuilder {
+    let mut builder = DirBuilder::new();
+    builder.recursive(true).mode(0o700);
+    builder
 }
 
 /// Removes a file, a link or an empty folder.

@@ -15,6 +15,7 @@ mod explain;
 pub mod fuzz;
 mod git;
 mod guard;
+mod hex;
 mod launch;
 mod policy;
 mod proxy;

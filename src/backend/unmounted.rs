@@ -2,10 +2,9 @@
 //! what is granted, and the proxy listens on the host's loopback.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use super::channel::Channel;
@@ -13,7 +12,7 @@ use super::furnish::Spots;
 use super::init::{Command, Init};
 use super::{Ending, Error, Launch, Running, Sockets, Starting, failed};
 use crate::policy::{Places, Policy, Tier};
-use crate::{disk, sys};
+use crate::{disk, hex, sys};
 
 pub struct Layout {
     /// The run's own folder. It holds the next two.
@@ -103,7 +102,7 @@ impl Layout {
     }
 
     fn furnish(&self, policy: &Policy) -> io::Result<()> {
-        private_folders().create(&self.temp)?;
+        disk::private_folders().create(&self.temp)?;
         let folder = disk::open(&self.folder, disk::HANDLE)?;
         for (path, text) in policy.generated(&self.generated) {
             let place = path.strip_prefix(&self.folder).unwrap_or(&path);
@@ -148,11 +147,11 @@ impl<'a> RunFolder<'a> {
     /// Also removes the folders of runs whose init was killed.
     fn make(path: &'a Path) -> io::Result<Self> {
         let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        private_folders().create(parent)?;
+        disk::private_folders().create(parent)?;
         let turn = File::open(parent)?;
         turn.lock()?;
         remove_unlocked(parent);
-        private_folders().recursive(false).create(path)?;
+        disk::private_folders().recursive(false).create(path)?;
         let lock = File::open(path)?;
         lock.lock().map(|()| Self { path, _lock: lock })
     }
@@ -175,12 +174,6 @@ fn remove_unlocked(scratch: &Path) -> usize {
     dead.inspect(|path| disk::remove_tree(path)).count()
 }
 
-fn private_folders() -> DirBuilder {
-    let mut builder = DirBuilder::new();
-    builder.recursive(true).mode(0o700);
-    builder
-}
-
 fn adopt_orphans() -> Result<(), Error> {
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(failed("adopt the box's orphans"))?;
@@ -192,5 +185,5 @@ fn random_hex<const BYTES: usize>() -> Result<String, Error> {
     File::open("/dev/urandom")
         .and_then(|mut source| source.read_exact(&mut bytes))
         .map_err(failed("read random bytes"))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(&bytes))
 }

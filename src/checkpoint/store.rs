@@ -1,9 +1,8 @@
 //! A project's store as the launcher sees it: a folder with a list of checkpoints.
 
 use std::fmt;
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
@@ -95,7 +94,7 @@ impl Store {
 
     /// Makes the folder, and keeps other launchers from adding to it until the result is dropped.
     pub(super) fn lock(&self) -> Result<File, Error> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(self.list());
+        let made = disk::private_folders().create(self.list());
         let folder = made.and_then(|()| File::open(self.list())).map_err(failed(&self.folder))?;
         let before = Signals::interruptions();
         // A caught signal would not end a blocking wait.

@@ -9,8 +9,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::{Error, Layer};
-use crate::disk;
 use crate::policy::HostPattern;
+use crate::{disk, hex};
 
 /// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
 const TIGHTENING: [&str; 13] = [
@@ -63,7 +63,7 @@ impl Document {
     }
 
     pub fn digest(&self) -> String {
-        Sha256::digest(&self.text).iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&Sha256::digest(&self.text))
     }
 
     pub fn layer(&self) -> Result<Layer, Error> {

@@ -12,7 +12,9 @@ use super::agent::Agent;
 use super::looping::Loop;
 use super::stack::Stack;
 use super::work;
-use crate::policy::{HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard};
+use crate::policy::{
+    HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard, split_glob,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -55,8 +57,7 @@ impl Layer {
     /// Its read-only paths that lie in `folder`. Where that is writable, they only take access away.
     pub fn read_only_in(&self, folder: &Path) -> Vec<PathBuf> {
         let is_inside = |path: &&PathBuf| {
-            let start: PathBuf =
-                path.iter().take_while(|part| !part.to_string_lossy().contains(['*', '?', '[', '{'])).collect();
+            let (start, _) = split_glob(path);
             let found = self.base.as_ref().map(|base| crate::disk::resolve(&base.join(start)));
             found.is_some_and(|found| found.kind.is_some() && found.real.starts_with(folder))
         };

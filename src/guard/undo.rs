@@ -3,10 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, RenameFlags};
@@ -17,6 +16,7 @@ use super::harmless::is_idle_hook;
 use super::quarantine::{self, Sweep};
 use super::{Error, Scan, Watcher};
 use crate::disk::{self, FileType, unless_there};
+use crate::hex;
 
 /// The most bytes kept of one guarded path. Each entry counts for some.
 const BUDGET: u64 = 16 << 20;
@@ -70,7 +70,7 @@ impl Snapshot {
         self.kept.iter().try_for_each(|(path, node)| {
             let copy = to.join(path.strip_prefix("/").unwrap_or(path));
             let save = || {
-                DirBuilder::new().recursive(true).mode(0o700).create(copy.parent().unwrap_or(to))?;
+                disk::private_folders().create(copy.parent().unwrap_or(to))?;
                 let (folder, name) = disk::open_parent(&copy)?;
                 Ok(write(node, &folder, name.as_ref()).or_else(unless_there)?)
             };
@@ -150,7 +150,7 @@ impl Node {
                 }
             }
         }
-        hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&hash.finalize())
     }
 }
 

@@ -13,7 +13,7 @@ use crate::config::{self, Config, Layer};
 use crate::policy::{Origin, Target, Wildcard};
 use crate::resolve::{Machine, Request, shell};
 use crate::supervisor::Role;
-use crate::{disk, report};
+use crate::{disk, hex, report};
 
 /// Where a tool is asked: a folder that every system has, and that holds no project's configuration.
 const NEUTRAL_FOLDER: &str = "/usr/bin";
@@ -143,7 +143,7 @@ impl Inquiry<'_> {
         let env = &self.profile.env;
         let passed: Vec<_> = self.machine.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
         let all = format!("{:?}", (&question.ask, stamps, variables, passed, &env.set, &self.copies));
-        Sha256::digest(all).iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&Sha256::digest(all))
     }
 
     /// Runs the question in a box with no network, no project and a home that holds only the copies.

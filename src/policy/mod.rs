@@ -30,7 +30,7 @@ pub use network::{HostCeiling, Network, Refusal, Upstream};
 pub use push::PushGuard;
 pub use request::{RequestRule, UrlPath};
 pub use secret::{Credential, Secret};
-pub use wildcard::Wildcard;
+pub use wildcard::{Wildcard, split_glob};
 
 /// The one source of truth about a run, which every backend enforces in its own way.
 #[derive(Default)]

@@ -1,8 +1,8 @@
 //! This binary, for a box that is to run it.
 
-use std::fs::{DirBuilder, File, Permissions};
+use std::fs::{File, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -45,7 +45,7 @@ fn copy_binary(folder: &Path) -> io::Result<PathBuf> {
     if File::open(&copy).and_then(|copy| copy.set_modified(SystemTime::now())).is_ok() {
         return Ok(copy);
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    disk::private_folders().create(folder)?;
     for other in folder.read_dir()?.flatten() {
         if other.metadata().and_then(|it| it.modified()).is_ok_and(|used| used.elapsed().is_ok_and(|age| age > STALE)) {
             let _ = disk::remove(&other.path());

@@ -11,7 +11,7 @@ use super::{Error, Machine};
 use crate::config::Layer;
 use crate::config::import::srt::Locator;
 use crate::disk::{self, FileType};
-use crate::policy::{Origin, Tier};
+use crate::policy::{Origin, Tier, split_glob};
 
 struct Pattern<'a> {
     rule: Written<'a>,
@@ -60,7 +60,7 @@ fn search<'a>(
         if rule.origin != Origin::FLAG && rule.path.as_os_str().as_encoded_bytes().starts_with(b"$") {
             return Err(Error::Variable { rule: rule.describe(machine) });
         }
-        let (start, rest) = split(&rule.path);
+        let (start, rest) = split_glob(&rule.path);
         let absolute = |path| machine.written(rule.layer.base.as_deref(), path);
         let whole = absolute(&rule.path);
         let is_name = !rest.as_os_str().is_empty() && whole.symlink_metadata().is_ok();
@@ -107,12 +107,6 @@ fn search<'a>(
     }
     let unmatched = walk.patterns.into_iter().filter(|pattern| !pattern.matched).map(|pattern| pattern.rule);
     Ok((expanded, unmatched.collect()))
-}
-
-/// The parts of `path` before its first wildcard, and the rest.
-fn split(path: &Path) -> (PathBuf, PathBuf) {
-    let is_plain = |part: &&std::ffi::OsStr| !part.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte));
-    (path.iter().take_while(is_plain).collect(), path.iter().skip_while(is_plain).collect())
 }
 
 struct Walk<'a> {

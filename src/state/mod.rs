@@ -14,9 +14,8 @@ mod runs;
 mod stored;
 mod trust;
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 pub use ledger::Ledger;
@@ -64,7 +63,7 @@ impl State {
 }
 
 fn make_folder(path: &Path) -> Result<(), Error> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed(path))
+    crate::disk::private_folders().create(path).map_err(failed(path))
 }
 
 fn open_folder(path: &Path) -> Result<File, Error> {

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Error, State, failed, make_folder, open_folder, stored};
 use crate::disk::{self, FileType};
+use crate::hex;
 use crate::policy::Private;
 
 pub struct Project {
@@ -40,7 +41,7 @@ impl State {
         let name = root.file_name().unwrap_or_default().to_string_lossy();
         let name: String = name.chars().filter(|letter| letter.is_ascii_alphanumeric()).take(32).collect();
         let digest = Sha256::digest(root.as_os_str().as_encoded_bytes());
-        let digest: String = digest.iter().take(12).map(|byte| format!("{byte:02x}")).collect();
+        let digest = hex::encode(&digest[..12]);
         Project { state: self.clone(), folder: self.root.join("projects").join(format!("{name}-{digest}")) }
     }
 }

@@ -13,7 +13,7 @@ use super::saved::{ALL_REFS, History, NO_OBJECT, OLDER_STASH, STASH, parse_refs}
 use super::{Name, join, place, split, text_of};
 
 use crate::git::Repository;
-use crate::report;
+use crate::{hex, report};
 
 /// The files that a repository's worktrees share.
 pub const SHARED: [&str; 2] = ["shallow", "info/exclude"];
@@ -205,7 +205,7 @@ impl<'a> Project<'a> {
     fn save_staged(&self) -> io::Result<String> {
         let (entries, blobs) = self.staged()?;
         self.copy(&blobs)?;
-        Ok(Sha256::digest(entries).iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(hex::encode(&Sha256::digest(entries)))
     }
 
     /// Copies those of the objects, one a line, that the store lacks and the repository has.
