@@ -1,6 +1,7 @@
 //! What a box may do. Decisions only: nothing here looks at the machine.
 
 mod address;
+mod admission;
 mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

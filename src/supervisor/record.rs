@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use crate::backend::{self, Ending, Excess, Kind};
-use crate::policy::{Host, HostPattern, Network, Policy, Refusal, Target, Tier, tokens};
+use crate::policy::{HostPattern, Network, Policy, Tier, tokens};
 use crate::state::live::{Desk, Reply, Status};
 use crate::state::log::{Log, LogPlace};
 use crate::state::{self, Project, State};
@@ -113,26 +113,10 @@ impl Record {
         if self.is_errand {
             return Reply::Done;
         }
-        let rule: HostPattern = match text.parse() {
+        let rule = match network.admit(text) {
             Ok(rule) => rule,
-            Err(cause) => return Reply::Refused(format!("{cause}")),
+            Err(why) => return Reply::Refused(why.to_string()),
         };
-        if let Some(ceiling) =
-            network.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|host| host.covers(&rule)))
-        {
-            return Reply::Refused(format!("refused {rule}{}", Refusal::Ceiling(ceiling.origin)));
-        }
-        let host = rule.exact().cloned().unwrap_or(Host::Name(rule.to_string()));
-        if host.is_loopback() {
-            let port = rule.port.map_or("PORT".into(), |port| port.to_string());
-            return Reply::Refused(format!("a port of this machine opens only at a start; add: --host-port {port}"));
-        }
-        let verdicts = rule.ports().iter().map(|&port| network.check(&Target { host: host.clone(), port }));
-        let blocks: Option<Vec<_>> =
-            verdicts.map(|verdict| verdict.err().filter(|why| !matches!(why, Refusal::Unlisted(_)))).collect();
-        if let Some([refusal, ..]) = blocks.as_deref() {
-            return Reply::Refused(format!("refused {rule}{refusal}"));
-        }
         self.log.record("allow", json!({"rule": rule.to_string()}));
         add(rule);
         Reply::Done

@@ -1,5 +1,5 @@
 //! The changes to a file that Landlock does not govern: its mode, owner, times, extended attributes and, in old
-//! versions, length. Init makes them for the box, where the box may write. It also reads attributes and opens ptys.
+//! versions, length. Init makes them for the box, where the box may write. It also reads attributes.
 
 use std::os::fd::OwnedFd;
 
@@ -151,17 +151,4 @@ pub fn read_xattr(caller: &Caller, grants: &Grants) -> Result<Answer, Errno> {
     let length = rustix::fs::getxattr(disk::path_of(&file), caller.text(1)?, &mut value[..])?;
     // With no room given, the caller only asks for the length.
     caller.write(2, value.get(..length).unwrap_or_default()).map(|()| Answer::Length(length))
-}
-
-/// Opens the inner end of a pty that the box has made. A rule for /dev/pts would open the user's terminals too.
-pub fn open_pty(caller: &Caller) -> Result<Answer, Errno> {
-    let number = || caller.field(&format!("fdinfo/{}", caller.int(0)), "tty-index").ok_or(Errno::NOTTY);
-    let (before, flags) = (number()?, OFlags::from_bits_retain(caller.int(2).cast_unsigned()));
-    let kept = flags & (OFlags::ACCMODE | OFlags::NONBLOCK);
-    let file = disk::open(format!("/dev/pts/{before}").as_ref(), kept | OFlags::NOCTTY)?;
-    // Now that we hold it, the number can't pass to another terminal.
-    if number()? != before {
-        return Err(Errno::BADF);
-    }
-    Ok(Answer::Descriptor { file, close_on_exec: flags.contains(OFlags::CLOEXEC) })
 }

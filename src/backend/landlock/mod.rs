@@ -4,6 +4,7 @@
 mod files;
 mod filter;
 mod plan;
+mod ptys;
 mod signals;
 mod sockets;
 mod tables;
@@ -157,7 +158,7 @@ fn dispatch(caller: Caller, grants: &Grants, sockets: &Arc<Sockets>) {
         libc::SYS_getxattr | libc::SYS_lgetxattr => files::read_xattr(&caller, grants),
         // A process that forbids tracing would hide its calls from init too, so it is told that it has.
         libc::SYS_prctl => Ok(Answer::Done),
-        libc::SYS_ioctl => files::open_pty(&caller),
+        libc::SYS_ioctl => ptys::open_peer(&caller),
         _ => files::change(&caller, grants).unwrap_or_else(|| signals::check(&caller)),
     };
     caller.answer(answer);
