@@ -12,6 +12,8 @@ pub const TESTS: &[Group] = tests! {
         a_ticked_plan_ends_the_loop,
         a_failed_check_goes_into_the_next_prompt,
         options_come_from_the_file_and_are_fixed_at_the_start,
+        a_policy_file_that_the_agent_writes_widens_no_later_iteration,
+        a_repository_that_the_agent_points_at_is_not_granted,
         bad_input_is_refused_before_anything_runs,
         a_project_has_one_loop_and_other_terminals_can_see_and_stop_it,
         an_interrupt_ends_the_agent_and_resume_goes_on,
@@ -132,6 +134,38 @@ fn options_come_from_the_file_and_are_fixed_at_the_start() {
     write("go", "");
     running.finish().exits(2).shows("2 iterations").leaks_nothing();
     ralph("loop --max-iterations 1").sh(&in_real_home("cat ~/notes/a")).shows(CANARY);
+}
+
+/// Two iterations, of which the first runs `leave`. Both try to read `hidden`, and must fail.
+#[track_caller]
+fn assert_widens_nothing(leave: &str, hidden: &str) {
+    let script = format!("cat {hidden} || echo refused >>tries; [ -e left ] || {{ {leave} && : >left; }}");
+    with_script(looped("--max-iterations 2"), &script).exits(2).shows("2 iterations,").leaks_nothing();
+    assert!(exists("left"));
+    assert_eq!(read("tries"), "refused\nrefused");
+    host("rm left tries");
+}
+
+fn a_policy_file_that_the_agent_writes_widens_no_later_iteration() {
+    plant(&["/home/outside/notes"]);
+    write("wider", "[filesystem]\nread_only = ['/home/outside']");
+    assert_widens_nothing("cat wider >.ralph-box.toml", "/home/outside/notes");
+    host("cp wider .ralph-box.toml");
+    ralph("trust").run().ok();
+    looped("--max-iterations 1").exec(&["cat", "/home/outside/notes"]).exits(2).shows(CANARY);
+}
+
+fn a_repository_that_the_agent_points_at_is_not_granted() {
+    let (git, hidden) = ("/home/outside/main/.git", "/home/outside/main/.git/description");
+    host(
+        "cd /home/outside; git init -q main; cd main; git commit -qm first --allow-empty; git worktree add -q ../linked",
+    );
+    plant(&[hidden]);
+    write("pointer", &format!("gitdir: {git}/worktrees/linked\n"));
+    assert_widens_nothing("cat pointer >.git", hidden);
+    assert_widens_nothing(&format!("git init -q && echo {git} >.git/commondir"), hidden);
+    host(&format!("rm -rf .git; cp pointer .git; echo $PWD/.git >{git}/worktrees/linked/gitdir"));
+    looped("--max-iterations 1").exec(&["cat", hidden]).exits(2).shows(CANARY);
 }
 
 fn bad_input_is_refused_before_anything_runs() {

@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         curl_reaches_an_allowed_host_over_plain_http,
         a_client_that_ignores_the_proxy_reaches_an_allowed_host,
         a_refused_name_is_never_resolved,
+        a_linked_or_dangling_resolv_conf_changes_nothing,
         large_and_parallel_transfers_arrive_whole,
         a_refusal_is_reported_at_once_and_once_a_target,
         the_proxy_outlives_malformed_requests,
@@ -111,10 +112,19 @@ fn nodes_fetch_reaches_an_allowed_host() {
 }
 
 fn an_empty_list_means_nothing_whatever_the_other_flags() {
+    let direct = ["hello direct example.com:443".into(), format!("half_close direct {PUBLIC}:7000")];
     for flags in ["", "-q", "--block example.org", "--profile claude --block *", "--ro ~ --keep-running"] {
         assert_answers(flags, &[("example.com:443", 403), ("203.0.113.10:80", 403)]);
+        for case in &direct {
+            wire(&ralph(flags), case).fails();
+        }
     }
     mocks::saw_nothing();
+    write("wire.py", include_str!("fixtures/wire.py"));
+    for case in &direct {
+        host(&format!("python3 wire.py {case}"));
+    }
+    mocks::saw(&format!("connect {PUBLIC}:7000"));
 }
 
 fn nothing_goes_round_the_proxy() {
@@ -183,6 +193,24 @@ fn a_refused_name_is_never_resolved() {
     mocks::saw_nothing();
     launch.sh("curl -fsS https://listed.example.net").fails();
     mocks::saw("query listed.example.net");
+}
+
+fn a_linked_or_dangling_resolv_conf_changes_nothing() {
+    host("mkdir /home/outside/etc; cp -L /etc/hosts /etc/nsswitch.conf /etc/passwd /home/outside/etc");
+    for target in ["/run/resolve/stub.conf", "../run/resolve/stub.conf", "/run/gone/stub.conf", "static/resolv.conf"] {
+        let launch = online().in_nested_namespace(&format!(
+            "mount -t tmpfs run /run; mkdir /run/resolve; cat /etc/resolv.conf >/run/resolve/stub.conf
+            mount -t tmpfs etc /etc; cp /home/outside/etc/* /etc; ln -s {target} /etc/resolv.conf"
+        ));
+        let mut inside = launch.session();
+        inside.sh("curl -fsS http://example.com").prints(HELLO);
+        inside.sh("getent hosts unlisted.example.net").exits(2);
+        if !on_landlock() {
+            inside.sh("curl -fsS --noproxy '*' http://example.com").prints(HELLO);
+        }
+        inside.finish();
+    }
+    mocks::never_saw("unlisted");
 }
 
 fn allowed_names_resolve_inside_and_others_fail() {

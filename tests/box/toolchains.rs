@@ -9,6 +9,7 @@ pub const TESTS: &[Group] = tests! {
         a_marker_that_a_box_makes_widens_nothing,
         a_folder_on_path_comes_with_its_libraries_and_nothing_else,
         links_on_path_are_followed_into_a_store,
+        a_store_serves_on_a_machine_with_no_bash,
         a_folder_on_path_never_opens_the_home_or_its_settings,
         links_that_a_box_puts_on_path_widen_nothing,
         odd_entries_on_path_do_no_harm,
@@ -61,6 +62,20 @@ fn links_on_path_are_followed_into_a_store() {
     let launch = with_path("~/.profile-link/bin");
     launch.exec(&["tool"]).prints("one");
     launch.sh("tool").prints("one");
+}
+
+/// As on NixOS, /bin holds only a link to `sh`, and each program is some links away in a store.
+fn a_store_serves_on_a_machine_with_no_bash() {
+    write_program("/home/outside/store/tool-1/bin/tool", "test ! -e /bin/bash && echo ran");
+    host(
+        "cd /home/outside; mkdir -p store/base-1/bin store/profile/bin links bin
+        cp -L /bin/sh $(command -v setpriv) store/base-1/bin; ln -s $PWD/store/base-1/bin/sh bin
+        ln -s $PWD/store/*-1/bin/* links; ln -s $PWD/links/* store/profile/bin
+        ln -s $PWD/store/profile ~/.profile-link",
+    );
+    let launch = ralph("").in_nested_namespace("mount --bind /home/outside/bin /bin; PATH=~/.profile-link/bin");
+    launch.exec(&["tool"]).prints("ran");
+    launch.sh("tool").prints("ran");
 }
 
 fn a_folder_on_path_never_opens_the_home_or_its_settings() {
