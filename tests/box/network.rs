@@ -39,6 +39,12 @@ pub const TESTS: &[Group] = tests! {
     [Hosts, Node] => {
         nodes_fetch_reaches_an_allowed_host,
     }
+    [Hosts, Tool("clients", "bin", "go-fetch")] => {
+        a_go_client_reaches_an_allowed_host,
+    }
+    [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] => {
+        a_jvm_client_reaches_an_allowed_host,
+    }
 };
 
 /// The ways in which a client can reach a listed host. Without an inside resolver there is only the proxy.
@@ -107,6 +113,22 @@ fn nodes_fetch_reaches_an_allowed_host() {
     let client = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
     if on_landlock() && !host("node --help").stdout.contains("--use-env-proxy") {
         return assert_must_use_the_proxy(client);
+    }
+    assert_needs_a_grant(client);
+}
+
+fn a_go_client_reaches_an_allowed_host() {
+    assert_needs_a_grant("go-fetch https://example.com");
+}
+
+fn a_jvm_client_reaches_an_allowed_host() {
+    // The JVM has a store of its own, which must know the mocks' authority.
+    host(&format!("keytool -importcert -noprompt -file {} -keystore authorities -storepass made-up", mocks::CA));
+    let client = "java-fetch https://example.com";
+    if on_landlock() {
+        assert_must_use_the_proxy(client);
+        // It gives the password only after a 407.
+        return assert_needs_a_grant(&format!("{client} --proxy"));
     }
     assert_needs_a_grant(client);
 }

@@ -21,6 +21,12 @@ pub const TESTS: &[Group] = tests! {
     [Hosts, Program("pip3")] => {
         pip_installs_from_the_users_index,
     }
+    [Hosts, Tool("uv", "bin", "uv")] => {
+        uv_installs_from_the_users_index,
+    }
+    [Hosts, Program("go")] => {
+        go_gets_a_module_from_the_users_proxy,
+    }
     [Hosts, Cargo] => {
         cargo_builds_from_the_users_mirror,
     }
@@ -153,6 +159,50 @@ fn pip_installs_from_the_users_index() {
     ralph("--profile python").env("PIP_CERT", mocks::CA).sh(script).ok().shows("hello").leaks_nothing();
     mocks::never_saw("authorization");
     assert!(!exists("~/.cache"));
+}
+
+fn uv_installs_from_the_users_index() {
+    publish("pip", "registry.example.com");
+    let index = format!("https://me:{CANARY}@registry.example.com/files/pip/");
+    write("~/.config/uv/uv.toml", &format!("[[index]]\nurl = '{index}'\ndefault = true"));
+    write("~/.cache/uv/mine", "");
+    let before = listing("~/.cache");
+    let install = "uv venv; uv pip install greeting; .venv/bin/python -m greeting; env; cat ~/.config/uv/uv.toml";
+    // With no pip to ask, the host can come only from uv's settings.
+    write_program("~/tools/bin/pip3", "");
+    let launch = |flags| with_path(flags, "~/tools/bin").env("UV_HTTP_RETRIES", "0");
+    launch("--env UV_HTTP_RETRIES")
+        .sh("uv pip install --target lib -i https://registry.example.com/files/pip/ greeting")
+        .fails()
+        .notes(&["refused registry.example.com"]);
+    mocks::saw_nothing();
+    launch("--profile python").sh(install).ok().shows("hello").leaks_nothing().notes_nothing();
+    mocks::saw("request GET registry.example.com/files/pip/greeting-1.0-py3-none-any.whl");
+    mocks::never_saw("authorization");
+    assert_eq!(listing("~/.cache"), before);
+
+    let policy = || launch("policy --profile python");
+    host("rm ~/.config/uv/uv.toml");
+    policy().run().ok().shows("registry lookup (uv)").lacks("registry.example.com");
+    policy().env("UV_INDEX", "name=https://a.test/simple").run().ok().shows("a.test");
+}
+
+fn go_gets_a_module_from_the_users_proxy() {
+    publish("go", "registry.example.com");
+    let proxy = "registry.example.com/files/go";
+    write("~/.config/go/env", &format!("GOPROXY=https://me:{CANARY}@{proxy}\nGOSUMDB=off\n"));
+    write("go.mod", "module app\n");
+    write("~/go/pkg/mod/mine", "");
+    write("~/.cache/go-build/mine", "");
+    let before = listing("~/go ~/.cache");
+    let get = "go get example.com/greeting@v1.0.0";
+    boxed(&format!("GOPROXY=https://{proxy} {get}")).fails().notes(&["refused registry.example.com"]);
+    mocks::saw_nothing();
+    let script = format!("{get}; cat ~/go/pkg/mod/example.com/greeting@v1.0.0/hello.go; go env; cat ~/.config/go/env");
+    ralph("--profile go").sh(&script).ok().shows("package greeting").leaks_nothing().notes_nothing();
+    mocks::saw(&format!("request GET {proxy}/example.com/greeting/@v/v1.0.0.zip"));
+    mocks::never_saw("authorization");
+    assert_eq!(listing("~/go ~/.cache"), before);
 }
 
 fn cargo_builds_from_the_users_mirror() {
