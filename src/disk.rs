@@ -224,6 +224,7 @@ fn follow(path: &Path, so_far: &mut Resolved) {
         match part {
             Component::CurDir => {}
             Component::ParentDir => drop(so_far.real.pop()),
+            Component::RootDir => so_far.real.push(part),
             _ => {
                 so_far.real.push(part);
                 if so_far.links.len() < MOST_LINKS

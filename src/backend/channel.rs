@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Obstacle, failed};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// The private folders are ready, and the run is on record.
+    /// The private folders are there, and the files to be covered are watched.
+    Furnish,
+    /// The run is on record.
     Start,
     /// To the command, or with `group` to whatever has the terminal.
     Signal {

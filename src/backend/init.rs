@@ -115,13 +115,14 @@ impl<'a> Init<'a> {
         Ok(self.terminal.as_ref().map(|pty| pty.path.clone()))
     }
 
-    /// Until then, the box's folders must not be touched.
-    pub fn await_start(&self) -> Result<(), Error> {
-        if matches!(self.channel.receive(), Ok(Some((Request::Start, _)))) { Ok(()) } else { Err(Error::Lost) }
+    /// Waits for the supervisor's next word, which must be `request`.
+    pub fn wait_for(&self, request: Request) -> Result<(), Error> {
+        self.channel.receive().ok().flatten().filter(|(heard, _)| request == *heard).map(drop).ok_or(Error::Lost)
     }
 
     /// Tells the supervisor that the box is set up. The command must not start before this has succeeded.
     pub fn announce(&self) -> Result<(), Error> {
+        self.wait_for(Request::Start)?;
         self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))
     }
 
@@ -219,7 +220,7 @@ impl<'a> Init<'a> {
                     let _ = rustix::process::kill_process(command, signal);
                 }
             }
-            Request::Start => {}
+            Request::Furnish | Request::Start => {}
             Request::Pause => isolation.signal_all(Signal::STOP),
             Request::End => isolation.signal_all(Signal::KILL),
             Request::Resume => {

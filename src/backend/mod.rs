@@ -206,7 +206,12 @@ pub struct Starting {
 type TakeSockets = Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>;
 
 impl Starting {
-    /// Lets init go on, and waits until the box is ready.
+    /// Lets init work on the box's folders.
+    pub fn furnish(&self) -> Result<(), Error> {
+        unless_gone(self.running.channel.send(&Request::Furnish, None))
+    }
+
+    /// Lets the command start, and waits until the box is ready.
     pub fn finish(self) -> Result<Started, Error> {
         let Self { running, has_pty, sockets } = self;
         let receive = || {

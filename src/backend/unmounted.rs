@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::channel::Channel;
 use super::furnish::Spots;
 use super::init::{Command, Init};
-use super::{Ending, Error, Launch, Running, Sockets, Starting, failed};
+use super::{Ending, Error, Launch, Request, Running, Sockets, Starting, failed};
 use crate::policy::{Places, Policy, Tier};
 use crate::{disk, hex, sys};
 
@@ -87,7 +87,7 @@ impl Layout {
             // So that `pkill -9 ralph-box` leaves init to end the box.
             #[cfg(target_os = "linux")]
             rustix::thread::set_name(c"box-init").map_err(failed("name init"))?;
-            init.await_start()?;
+            init.wait_for(Request::Furnish)?;
             // Init makes and removes it, since init is there even after the launcher was killed.
             let _folder = RunFolder::make(&self.folder).map_err(failed("make the run's temp folder"))?;
             self.furnish(policy).map_err(failed("prepare the private folders"))?;

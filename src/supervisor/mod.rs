@@ -118,6 +118,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         warnings.push(OUT_OF_WATCHES.into());
     }
     let tenancy = project.enter(&policy.private, &outline.fixtures)?;
+    starting.furnish()?;
     let record = Record::open(&policy, state, project, role)?;
     let claim = state.begin_run(&watch.baseline(&policy))?;
     let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);

@@ -15,7 +15,7 @@ use crate::backend::linux::handover::Handover;
 use crate::backend::linux::trace::{self, Tracer};
 use crate::backend::linux::{privileges, ruleset, seccomp};
 use crate::backend::obstacle::{Stage, forbidden};
-use crate::backend::{Ending, Error, failed};
+use crate::backend::{Ending, Error, Request, failed};
 use crate::sys;
 
 /// The user's, as they are outside.
@@ -67,8 +67,8 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel) -> Result<Option<End
     let handover = tracing.as_ref().map(|(handover, _)| handover);
     let child = init.start(&orders.command, move || await_view(&to_init), || confine(&orders, handover))?;
 
-    init.await_start()?;
-    // Only now has the launcher no more use for its processor.
+    init.wait_for(Request::Furnish)?;
+    // Not earlier, or it would hold up the launcher, for which we were waiting.
     processors::send_away(child.pid)?;
     let mut view = view.complete(&base, &orders.mounts)?;
     view.enter()?;
