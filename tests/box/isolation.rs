@@ -15,6 +15,9 @@ pub const TESTS: &[Group] = tests! {
         the_hosts_system_v_objects_are_out_of_reach,
         a_signal_to_the_process_group_stays_in_the_box,
         pid_one_shows_nothing_of_the_launcher,
+        the_hosts_root_is_gone_whichever_root_the_box_has,
+        the_command_has_the_callers_processors,
+        a_path_that_is_not_text_is_granted_and_denied,
         kernel_settings_are_read_only,
         with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
         a_variable_that_names_a_secret_does_not_open_it,
@@ -130,6 +133,37 @@ fn pid_one_shows_nothing_of_the_launcher() {
         .shows("RALPH_BOX=1")
         .leaks_nothing();
     boxed("head -c1 /proc/1/maps /proc/1/environ | grep -v '^==>' | grep .").fails();
+}
+
+fn the_hosts_root_is_gone_whichever_root_the_box_has() {
+    plant(&["~/.ssh/key"]);
+    let look = in_real_home("cat ~/.ssh/key /..~/.ssh/key /proc/self/root/..~/.ssh/key");
+    for flags in ["", "--ro /", "--ro /var", "--rw /tmp"] {
+        let mut inside = ralph(flags).session();
+        inside.sh(&look).fails().leaks_nothing();
+        inside.sh("echo >/dev/null; touch $TMPDIR/own").ok();
+        if !on_landlock() {
+            inside.sh("cut -d' ' -f5 /proc/self/mountinfo | grep -cx /").prints("1");
+        }
+    }
+    ralph("--ro / --auth ~/.ssh").sh(&look).shows(CANARY);
+}
+
+fn the_command_has_the_callers_processors() {
+    let list = "grep Cpus_allowed_list /proc/self/status | cut -f2";
+    let all = host(list).stdout;
+    boxed(list).prints(all.trim());
+    let first = all.trim().split([',', '-']).next().unwrap();
+    ralph("").under(&["taskset", "-c", first]).sh(list).prints(first);
+}
+
+fn a_path_that_is_not_text_is_granted_and_denied() {
+    let name = r"d=/home/outside/$(printf '\377')";
+    host(&format!("{name}; mkdir $d; echo open >$d/a; echo {CANARY} >$d/b"));
+    let look = format!("{name}; cat $d/a $d/b 2>/dev/null");
+    let with = |flags: &str| ralph("").under_shell(&format!(r#"{name}; box=$1; shift; exec $box {flags} "$@""#));
+    with("--ro $d").sh(&look).ok().shows(CANARY);
+    with("--ro $d --deny $d/b").sh(&look).fails().shows("open").leaks_nothing();
 }
 
 fn kernel_settings_are_read_only() {
