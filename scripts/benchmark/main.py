@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ Command = list[str]
 Measure = Callable[[Command], float]
 
 SMALL, DEEP, WIDE = [1, 1], [10] * 5, [100, 10, 100]
+OURS = ["ralph-box", "landlock", "opened TLS"]
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in (0, 1, 2)]
 
 
@@ -28,6 +30,7 @@ class Row(NamedTuple):
     measure: Measure
     rounds: int
     bar: float | None
+    has_peers: bool = True
 
 
 def start(command: Command) -> int:
@@ -51,6 +54,13 @@ def timed(command: Command, copies: int = 1) -> Measure:
         return took * 1000
 
     return measure
+
+
+def checkpoint(box: Command) -> float:
+    """That of an unchanged project, with `git status` as the baseline."""
+    if not box:
+        return timed(["git", "status"])([])
+    return timed(["/bin/true"])([box[0], "--checkpoint", *box[1:]])
 
 
 def family(pid: int) -> list[int]:
@@ -110,9 +120,10 @@ def rows() -> list[Row]:
             DEEP,
             [],
             timed(["grep", "-rc", "--exclude-dir=.git", "main", "."]),
-            11,
+            21,
             1.15,
         ),
+        Row("checkpoint, 100,000 files", DEEP, [], checkpoint, 9, 3, has_peers=False),
         Row("idle memory", SMALL, None, idle_memory, 3, 8),
     ]
 
@@ -141,12 +152,18 @@ def boxes(authority: Path, installed: str) -> dict[str, Command]:
 def run(row: Row, tools: dict[str, Command]) -> bool:
     """Returns whether the bar holds."""
     os.chdir(world.project("x".join(map(str, row.shape)), row.shape))
+    tools = {name: box for name, box in tools.items() if row.has_peers or name in OURS}
     tools = tools if row.baseline is None else {"baseline": row.baseline, **tools}
     results: dict[str, list[float]] = {name: [] for name in tools}
     for turn in range(1 + row.rounds):
-        for name in list(results):
-            # The first turn only warms up. A tool that is slow needs few of the rest.
-            if turn > 3 and sum(results[name]) > 20_000:
+        # What one tool leaves in the caches would otherwise always meet the same other.
+        for name in random.Random(turn).sample(list(results), len(results)):
+            # The first turn only warms up. A peer that is slow needs few of the rest.
+            if (
+                turn > 3
+                and name not in ["baseline", "ralph-box"]
+                and sum(results[name]) > 10_000
+            ):
                 continue
             try:
                 results[name] += [row.measure(tools[name])][:turn]
