@@ -168,6 +168,7 @@ pub struct Launch<'a> {
     slow_to_close: Option<BorrowedFd<'a>>,
     restraint: &'a Restraint,
     /// An init that was started ahead of the plan.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     early: Option<(Running, Doors)>,
 }
 
