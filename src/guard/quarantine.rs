@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::{Error, Scan};
 use crate::disk;
-use crate::git::Repository;
+use crate::git::{Repository, is_git_dir};
 
 const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantined.[0-9]*\n";
 
@@ -75,7 +75,8 @@ pub(super) fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> 
 }
 
 pub(super) fn exclude(scan: &Scan<'_>, path: &Path) -> io::Result<()> {
-    let Some(repository) = Repository::around(path) else { return Ok(()) };
+    // A `git init` that is still at work would fail on finding the file there.
+    let Some(repository) = Repository::around(path).filter(|it| is_git_dir(&it.common_dir)) else { return Ok(()) };
     let list = repository.common_dir.join("info/exclude");
     let listed =
         disk::read(&list, disk::SMALL_FILE).is_ok_and(|text| String::from_utf8_lossy(&text).contains(EXCLUDES));

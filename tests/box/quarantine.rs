@@ -15,6 +15,7 @@ pub const TESTS: &[Group] = tests! {
         two_boxes_rename_a_new_file_once,
         notices_that_find_no_room_are_counted,
         a_policy_file_made_by_a_box_widens_nothing,
+        a_quarantine_does_not_write_into_a_repository_that_is_being_made,
         a_policy_file_that_was_once_trusted_cannot_be_brought_back,
         after_a_crash_new_files_must_be_trusted,
         trust_names_what_a_crash_left_and_accepts_only_this_projects,
@@ -329,6 +330,12 @@ fn the_users_relative_hooks_folder_is_guarded_in_a_new_repository() {
     make("new").ok().notes(&["new/my/hooks/pre-commit.quarantined"]);
     assert!(exists("control/my/hooks/pre-commit") && !exists("new/my/hooks/pre-commit"));
     boxed("git init -q linked; mkdir linked/real; ln -s real linked/my").ok().notes(&["linked/my.quarantined"]);
+}
+
+fn a_quarantine_does_not_write_into_a_repository_that_is_being_made() {
+    boxed("mkdir -p half/.git; git init -q whole; echo evil | tee half/.envrc whole/.envrc").ok();
+    assert!(exists("half/.envrc.quarantined") && !exists("half/.git/info/exclude"));
+    assert!(read("whole/.git/info/exclude").contains("*.quarantined"));
 }
 
 fn a_policy_file_that_was_once_trusted_cannot_be_brought_back() {
