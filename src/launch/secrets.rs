@@ -41,7 +41,7 @@ fn run(secret: &Unfetched) -> io::Result<Secret> {
     child.stdout.take().map(|output| output.take(LONGEST).read_to_end(&mut printed)).transpose()?;
     let status = child.wait()?;
     if !status.success() {
-        return Err(io::Error::other(format!("failed ({status})")));
+        return Err(io::Error::other(format!("failed ({status}){}", secret.command.lacks())));
     }
     let value = Secret::new(&printed).filter(|_| (printed.len() as u64) < LONGEST);
     value.ok_or_else(|| io::Error::other("did not print one line of ASCII text"))

@@ -76,6 +76,13 @@ impl Outside {
         })
     }
 
+    /// For the message of a failure, which may be due to them.
+    pub fn lacks(&self) -> String {
+        let names = self.dropped.iter().filter(|name| !["PWD", "OLDPWD", "_"].iter().any(|own| *name == own));
+        let names = names.map(|name| format!("${}", name.display())).collect::<Vec<_>>().join(", ");
+        if names.is_empty() { names } else { format!(" without {names}, where a box can write") }
+    }
+
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).env("PATH", &self.path).current_dir("/");
@@ -97,8 +104,14 @@ fn paths_in(machine: &Machine, value: &OsStr) -> BTreeSet<PathBuf> {
     // A path may have spaces in it.
     let pieces =
         text.split(SEPARATORS).chain(text.split([':', ';', '=', '"', '\''])).filter(|piece| piece.contains('/'));
-    // As in `-I/path`.
-    let pieces = pieces.flat_map(|piece| [piece, piece.trim_start_matches(|letter| letter != '/')]).map(PathBuf::from);
+    // As in `-I/path` and `@/path`.
+    let pieces = pieces.map(|piece| {
+        PathBuf::from(if piece.starts_with(['-', '@']) {
+            piece.trim_start_matches(|letter| letter != '/')
+        } else {
+            piece
+        })
+    });
     let listed = std::env::split_paths(value).filter(|path| path.is_absolute());
     pieces.chain(listed).map(|path| machine.written(Some("/".as_ref()), &path)).collect()
 }

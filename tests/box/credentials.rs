@@ -265,7 +265,12 @@ fn a_command_inherits_no_variable_that_leads_to_a_boxs_files() {
     launch.sh("true").ok();
     assert_eq!(inherited(), [true; 5]);
     host("rm /home/outside/ran");
-    launch.in_folder("~/my project").sh("true").ok();
+    launch.clone().in_folder("~/my project").sh("true").ok();
     assert_eq!(inherited(), [false; 5]);
     assert!(!exists("/home/outside/ran") && read("/home/outside/env").contains("KEPT=/usr/lib:a b"));
+    let url = format!("http://example.org:8080{PROJECT}");
+    launch.env("KEPT", &url).sh("true").ok();
+    assert!(read("/home/outside/env").contains(&url));
+    from_command("['false']");
+    ralph("").env("MINE", PROJECT).refuses(&["failed", "without $MINE, where a box can write"]);
 }
