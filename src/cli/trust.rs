@@ -7,7 +7,7 @@ use crate::config::{Config, Document, Layer, Site};
 use crate::resolve::{self, Ignored, Machine};
 
 /// Accepts the project's .ralph-box.toml as it now is, the guarded files that a crashed run left, and a repository
-/// that a box made above this folder.
+/// that a box made here or above.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box trust")]
 pub struct Arguments {}
@@ -36,7 +36,11 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
         }
     }
     accepted |= settle_crashes(&machine, &site, was_refused)?;
-    if let (Err(Ignored::BoxMade(root)), false) = (machine.repository(), was_refused) {
+    let marked = match machine.repository() {
+        Err(Ignored::BoxMade(root)) => Some(root),
+        _ => Some(site.root.clone()).filter(|root| site.state.is_marked_repository(root)),
+    };
+    if let (Some(root), false) = (marked, was_refused) {
         site.state.trust_repository(&root)?;
         say(format_args!(
             "Trusted the repository at {}; a box in any of its folders can read all of it",

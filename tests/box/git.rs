@@ -12,6 +12,7 @@ pub const TESTS: &[Group] = tests! {
         commits_work_in_a_subfolder_and_the_rest_is_read_only,
         a_repository_rooted_at_the_home_is_ignored,
         a_repository_that_a_box_made_widens_no_run_beneath_it,
+        a_repository_that_a_box_made_can_be_trusted_at_its_root,
         a_box_that_makes_a_repository_is_still_found_in_its_folder,
         everyday_commands_work,
         init_clone_and_worktree_add_leave_working_repositories,
@@ -263,6 +264,14 @@ fn a_box_that_makes_a_repository_is_still_found_in_its_folder() {
     inside.running.finish().notes(&["ralph-box stop"]);
     in_sub("log").run().ok().shows("project/sub").shows("stop");
     above.sh("true").ok();
+}
+
+fn a_repository_that_a_box_made_can_be_trusted_at_its_root() {
+    boxed("git init -q app; mkdir app/src").ok();
+    let status = || ralph("").in_folder("app/src").sh("git status -s");
+    status().fails().notes(&["ralph-box trust"]);
+    ralph("trust").in_folder("app").run().ok().shows("Trusted the repository");
+    status().ok().notes_nothing();
 }
 
 fn a_repository_that_a_box_made_widens_no_run_beneath_it() {
