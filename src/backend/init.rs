@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -19,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Channel, Door};
 use super::pty::Pty;
-use super::{Ending, Error, Event, Launch, Request, failed, raise_open_files};
+use super::{Ending, Error, Event, Launch, Request, failed, listen, raise_open_files};
 use crate::sys::{self, Signals};
 
 /// How often init looks for ended processes unasked, should word of one have been lost.
@@ -250,7 +249,7 @@ impl<'a> Init<'a> {
 
 fn open_door(doors: &Channel) -> Option<()> {
     let made = match doors.receive().ok()??.0 {
-        Door::Listen(address) => TcpListener::bind(address).map(OwnedFd::from),
+        Door::Listen(address) => listen(address).map(OwnedFd::from),
         Door::Socket { is_ipv6 } => {
             let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
             rustix::net::socket(family, SocketType::STREAM, None).map_err(Into::into)

@@ -106,7 +106,7 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error::Setup { step, cause: cause.into() }
 }
 
-/// For what init waits for. One that has given up has left word why, which is the better error.
+/// For what a process of the box waits for. If it has ended, its own word or status is the better error.
 fn unless_gone(sent: io::Result<()>) -> Result<(), Error> {
     let is_gone = |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET));
     sent.or_else(|cause| if is_gone(&cause) { Ok(()) } else { Err(failed("talk to the box")(cause)) })
@@ -187,6 +187,13 @@ impl<'a> Launch<'a> {
             _ => Ok(launch),
         }
     }
+}
+
+/// With room for a burst of connections, which may come before the proxy has started.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address)?;
+    rustix::net::listen(&listener, i32::MAX)?;
+    Ok(listener)
 }
 
 /// Each connection of a box takes descriptors outside it. Returns the limit as it was.

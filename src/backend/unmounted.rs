@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::channel::Channel;
 use super::furnish::Spots;
 use super::init::{Command, Init};
-use super::{Ending, Error, Launch, Request, Running, Sockets, Starting, failed};
+use super::{Ending, Error, Launch, Request, Running, Sockets, Starting, failed, listen};
 use crate::policy::{Places, Policy, Tier};
 use crate::{disk, hex, sys};
 
@@ -33,8 +33,7 @@ impl Layout {
         if let Some(rule) = policy.network.needs_to_read_loopback() {
             return Err(Error::Lacks(rule, "full isolation"));
         }
-        let proxy =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed("listen on the loopback for the proxy"))?;
+        let proxy = listen((Ipv4Addr::LOCALHOST, 0).into()).map_err(failed("listen on the loopback for the proxy"))?;
         let address = proxy.local_addr().map_err(failed("listen on the loopback for the proxy"))?;
         let credentials = format!("box:{}", random_hex::<16>()?);
         // Short, because a socket's path in it has room for about 100 bytes.

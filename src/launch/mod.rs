@@ -122,7 +122,7 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     warnings.extend(notices::lacks(plan.outline(), forbidden, machine));
     warnings.extend(plan.outline().warnings.clone());
 
-    // All input is good. Nothing that lasts has been changed until here.
+    // All input is good. No file has been changed until here.
     crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
     state.add_to_ledger(new_in_ledger)?;
     excerpt.iter().for_each(|excerpt| project.keep_excerpt(excerpt));

@@ -156,7 +156,6 @@ async fn front(client: TcpStream, gate: Arc<Gate>, password: Option<http::Passwo
 
 fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
     listener.set_nonblocking(true)?;
-    rustix::net::listen(&listener, i32::MAX)?;
     TcpListener::from_std(listener)
 }
 

@@ -11,7 +11,7 @@ mod terminal;
 mod worker;
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -106,13 +106,12 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     // Without a network of its own, the box listens on the host's loopback itself.
     let published = policy.network.publish.iter().filter(|_| kind == Kind::Full);
     let publish =
-        |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|cause| Error::Publish(port, cause));
+        |&port: &u16| backend::listen((Ipv4Addr::LOCALHOST, port).into()).map_err(|cause| Error::Publish(port, cause));
     let published = published.map(publish).collect::<Result<Vec<_>, _>>()?;
     // A loop's box ends with the loop, whatever the loop outlives.
     let stays = (keep_running || sys::is_ignored(SIGHUP)) && matches!(role, Role::Whole | Role::Named(_));
     let is_step = matches!(role, Role::Step { .. });
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
-    let mut takeover = Takeover::begin().map_err(failed("catch signals"))?;
     let watch = Watch::begin(&mut policy, outline, watcher.clone())?;
     if watcher.is_incomplete() && cfg!(target_os = "linux") {
         warnings.push(OUT_OF_WATCHES.into());
@@ -123,7 +122,12 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let claim = state.begin_run(&watch.baseline(&policy))?;
     let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);
     let logins = Logins::begin(&policy, state, &watcher);
-    let Started { running, pty, sockets } = match saved.and_then(|()| Ok(starting.finish()?)) {
+    let start = |()| {
+        // Only now, so that a signal still ends any wait above, and the command with it.
+        let takeover = Takeover::begin().map_err(failed("catch signals"))?;
+        Ok((starting.finish()?, takeover))
+    };
+    let (Started { running, pty, sockets }, mut takeover) = match saved.and_then(start) {
         Ok(started) => started,
         Err(error) => {
             claim.close();

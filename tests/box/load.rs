@@ -10,6 +10,7 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [Hosts] => {
         two_thousand_connections_are_open_at_once,
+        a_burst_of_connections_waits_for_the_proxy_to_start,
         oversized_headers_and_conflicting_lengths_are_answered_and_not_passed_on,
         stalled_clients_are_dropped_while_others_go_on,
     }
@@ -44,6 +45,14 @@ fn two_thousand_connections_are_open_at_once() {
     inside.sh("python3 wire.py crowd example.com:7000 2000").prints("2000");
     assert!(peak_memory() - before < 2000 * 160);
     inside.finish().notes_nothing();
+}
+
+fn a_burst_of_connections_waits_for_the_proxy_to_start() {
+    let mut inside = session(ralph(""));
+    inside.running.signal(Signal::STOP);
+    inside.sh("python3 wire.py burst 300").prints("300");
+    inside.running.signal(Signal::CONT);
+    inside.finish();
 }
 
 fn a_gigabyte_passes_each_way_in_constant_memory() {

@@ -22,6 +22,7 @@ pub const TESTS: &[Group] = tests! {
         only_the_standard_descriptors_go_in,
         the_umask_and_signal_settings_are_the_callers,
         signals_are_forwarded_once,
+        a_signal_ends_a_launch_that_waits_for_the_state,
         orphans_inside_are_reaped,
         no_process_is_left_when_the_command_ends,
         no_process_is_left_when_the_launcher_is_signalled,
@@ -120,6 +121,17 @@ fn the_umask_and_signal_settings_are_the_callers() {
     let caller = "umask 027; trap '' USR1; exec";
     let outside = host(&format!("{caller} '{}'", report.join("' '"))).stdout;
     ralph("").under_shell(&format!(r#"{caller} "$@""#)).exec(&report).prints(outside.trim());
+}
+
+fn a_signal_ends_a_launch_that_waits_for_the_state() {
+    boxed("true").ok();
+    let lock = std::fs::File::open(stored_home().strip_suffix("/home").unwrap()).unwrap();
+    lock.lock().unwrap();
+    ralph("").under(&["timeout", "1"]).exec(&["touch", "ran"]).exits(124);
+    drop(lock);
+    eventually("the box's end", || count_launchers() == 0);
+    assert!(!exists("ran"));
+    ralph("").exec(&["touch", "ran"]).ok();
 }
 
 fn signals_are_forwarded_once() {

@@ -15,7 +15,7 @@ use crate::backend::linux::handover::Handover;
 use crate::backend::linux::trace::{self, Tracer};
 use crate::backend::linux::{privileges, ruleset, seccomp};
 use crate::backend::obstacle::{Stage, forbidden};
-use crate::backend::{Ending, Error, Request, failed};
+use crate::backend::{Ending, Error, Request, failed, unless_gone};
 use crate::sys;
 
 /// The user's, as they are outside.
@@ -73,7 +73,7 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel) -> Result<Option<End
     let mut view = view.complete(&base, &orders.mounts)?;
     view.enter()?;
     init.announce()?;
-    to_command.send(&view::root_id()?, None).map_err(failed("reach the command"))?;
+    unless_gone(to_command.send(&view::root_id()?, None))?;
     drop(to_command);
     init.attend(child, &mut Full { mounts: &orders.mounts, view, tracing })
 }

@@ -1,12 +1,12 @@
 //! The box's own network.
 
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::plan::{PROXY, RESOLVER};
 use crate::backend::channel::Channel;
 use crate::backend::obstacle::{Stage, forbidden};
-use crate::backend::{Error, Event, failed};
+use crate::backend::{Error, Event, failed, listen};
 use crate::sys;
 
 /// Moves the caller to a new network, with only a loopback. As part of the clone, this would hold up the launcher.
@@ -26,7 +26,7 @@ pub fn open_proxy(supervisor: &Channel) -> Result<(), Error> {
 
 /// Hands the supervisor a listener.
 pub fn open(address: SocketAddr, supervisor: &Channel) -> Result<(), Error> {
-    hand_out(TcpListener::bind(address), supervisor)
+    hand_out(listen(address), supervisor)
 }
 
 fn hand_out(bound: std::io::Result<impl Into<OwnedFd>>, supervisor: &Channel) -> Result<(), Error> {

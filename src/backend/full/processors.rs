@@ -1,5 +1,6 @@
 //! Has the processes of a launch work side by side. A scheduler that saves power would queue a new one behind its parent.
 
+use rustix::io::Errno;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
@@ -19,5 +20,8 @@ pub fn send_away(child: Pid) -> Result<(), Error> {
         sched_setaffinity(Some(child), &every)?;
         if sched_getaffinity(Some(child))? == allowed { Ok(()) } else { sched_setaffinity(Some(child), &allowed) }
     };
-    free().map_err(failed("give the box its processors"))
+    // One that has ended has left word why.
+    free()
+        .or_else(|cause| if cause == Errno::SRCH { Ok(()) } else { Err(cause) })
+        .map_err(failed("give the box its processors"))
 }
