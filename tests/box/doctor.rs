@@ -10,6 +10,7 @@ pub const TESTS: &[Group] = tests! {
         it_leaves_nothing_behind,
         where_namespaces_are_forbidden_it_tests_the_fallback_and_gives_the_fix,
         when_no_box_starts_no_promise_is_held,
+        a_control_that_fails_is_not_blamed_on_the_backend,
         the_apparmor_profile_names_this_binary,
         bad_flags_are_refused,
     }
@@ -62,6 +63,11 @@ fn where_namespaces_are_forbidden_it_tests_the_fallback_and_gives_the_fix() {
 
 fn when_no_box_starts_no_promise_is_held() {
     assert_eq!(count_held(ralph("doctor --isolation full").with_no_namespace_quota(), None), 0);
+}
+
+fn a_control_that_fails_is_not_blamed_on_the_backend() {
+    let doctor = ralph("doctor").under(&["unshare", "--map-current-user", "--net"]);
+    doctor.run().exits(1).shows("its loopback is up").lacks("do not rely");
 }
 
 fn a_defeated_layer_is_found_out() {

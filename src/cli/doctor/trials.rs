@@ -202,7 +202,9 @@ fn arrives(source: &impl AsFd, expected: bool) -> bool {
 fn judge(action: &str, in_box: bool, control: bool) -> Result<(), String> {
     match (in_box, control) {
         (true, _) => Err(format!("the box could {action}")),
-        (false, false) => Err(format!("not shown: the control could not {action} either")),
+        (false, false) => Err(format!(
+            "not shown: the control could not {action} either; check that this machine can, and that its loopback is up"
+        )),
         (false, true) => Ok(()),
     }
 }
