@@ -196,6 +196,7 @@ def main() -> None:
         again = [*drop, sys.executable, "-B", *sys.argv]
         status = subprocess.call(again, env={**os.environ, "PATH": installed})
     os.environ.update(CURL_CA_BUNDLE=str(authority), BENCH_KEY="made-up-key-0123456789")
+    os.environ["NONO_NO_UPDATE_CHECK"] = "1"
     tools = boxes(authority, installed)
     tools = {name: drop * is_outer + box for name, box in tools.items()}
     results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
