@@ -8,6 +8,7 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [Git] => {
         the_readmes_commands_work,
+        the_loop_can_be_tried_with_no_agent,
     }
     [] => {
         every_example_of_configuration_parses,
@@ -58,6 +59,13 @@ fn the_readmes_commands_work() {
     let run = host(&format!("PATH=~/bin:$(dirname {BINARY}):$PATH\n{script}"));
     run.shows("Done: ").shows("the data").shows("held");
     assert_eq!(read("turns"), "turn");
+}
+
+fn the_loop_can_be_tried_with_no_agent() {
+    let mut examples = PAGES.iter().flat_map(|(_, page)| blocks(page, "sh"));
+    let example = examples.find(|example| example.contains(">PROMPT.md")).unwrap();
+    host(&format!("PATH=$(dirname {BINARY}):$PATH\n{example}")).shows("Done: ");
+    assert_eq!(read("notes").lines().count(), 1);
 }
 
 fn every_example_of_configuration_parses() {

@@ -41,7 +41,7 @@ impl Restraint {
                 "cpus" if kind == Kind::Seatbelt => "not enforced on macOS",
                 "cpus" => "affinity",
                 "pids" if counts_alone => "RLIMIT_NPROC",
-                _ => "watched, so it can be passed for a moment",
+                _ => "watched, so it can be exceeded for a moment",
             };
             format!("{key} {value} ({means})")
         };
