@@ -75,7 +75,8 @@ def idle_memory(box: Command) -> float:
     time.sleep(2)
     kilobytes = 0
     for pid in family(launcher):
-        if Path(f"/proc/{pid}/comm").read_text() != "sleep\n":
+        status = Path(f"/proc/{pid}/stat").read_text()
+        if "(sleep)" not in status and ") Z " not in status:
             totals = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
             kilobytes += int(totals[totals.index("Pss:") + 1])
     if os.waitpid(launcher, 0)[1]:
@@ -119,7 +120,7 @@ def rows() -> list[Row]:
             "grep -r",
             DEEP,
             [],
-            timed(["grep", "-rc", "--exclude-dir=.git", "main", "."]),
+            timed(["grep", "-rc", "--exclude-dir=.git", "--exclude=.env", "main", "."]),
             21,
             1.15,
         ),
