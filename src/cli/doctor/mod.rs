@@ -85,9 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
 fn examine(rig: &Rig, wanted: Isolation) -> Report {
     let (layers, backend) = survey(rig, wanted);
     let judge = |trial: &trials::Trial| {
-        let outcome = backend.clone().and_then(|(_, isolation)| {
-            (trial.run)(rig, isolation).map_err(|detail| format!("{detail}; {}", trial.fix))
-        });
+        let outcome = backend.clone().and_then(|(_, isolation)| (trial.run)(rig, isolation));
         let (detail, fix) = match &outcome {
             Ok(()) => (trial.tries, None),
             Err(problem) => {
