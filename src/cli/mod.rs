@@ -99,6 +99,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
         Some("--connect") => connect::run(&rest[1..])?,
         Some("--services") => services::run(&rest[1..])?,
         Some(crate::checkpoint::FLAG) => crate::checkpoint::serve(&rest[1..]),
+        Some(crate::git::history::FLAG) => crate::git::history::serve(),
         Some("diff") => diff::run(&parse(rest)?)?,
         Some("undo") => undo::run(&parse(rest)?)?,
         Some("allow") => allow::run(&parse(rest)?)?,

@@ -1,5 +1,6 @@
 //! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
 
+mod commits;
 mod excerpt;
 mod ledger;
 pub mod live;
@@ -18,6 +19,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use commits::{Appeared, CommitRecord};
 pub use ledger::Ledger;
 pub use login::LoginSync;
 pub use looping::LoopClaim;
