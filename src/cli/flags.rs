@@ -9,6 +9,7 @@ use clap::Args;
 use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
 
 use super::Error;
+use crate::config::schema::GuardScope;
 use crate::config::{Config, Layer};
 use crate::launch;
 use crate::policy::{HostPattern, Isolation, Limits, Service};
@@ -29,6 +30,9 @@ pub struct PolicyFlags {
     /// Let the box read a secret
     #[arg(long, value_name = "PATH")]
     auth: Vec<PathBuf>,
+    /// Which of the files that the host runs unasked are guarded
+    #[arg(long, value_enum, value_name = "SCOPE")]
+    guards: Option<GuardScope>,
     /// Let the box reach a host: example.com (ports 443 and 80), '*.example.com', example.com:22 or '*'
     #[arg(long, value_name = "HOST[:PORT]")]
     allow: Vec<HostPattern>,
@@ -114,6 +118,7 @@ impl PolicyFlags {
         layer.filesystem.read_only.clone_from(&self.ro);
         layer.filesystem.read_write.clone_from(&self.rw);
         layer.filesystem.auth.clone_from(&self.auth);
+        layer.project.guards = self.guards;
         layer.network.allow.clone_from(&self.allow);
         layer.network.block.clone_from(&self.block);
         layer.network.host_ports.clone_from(&self.host_port);

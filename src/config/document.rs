@@ -13,12 +13,13 @@ use crate::policy::HostPattern;
 use crate::{disk, hex};
 
 /// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
-const TIGHTENING: [&str; 13] = [
+const TIGHTENING: [&str; 14] = [
     "version",
     "filesystem.deny",
     "filesystem.secrets",
     "project.secrets",
     "project.secret_folders",
+    "project.manifests",
     "project.guarded",
     "network.block",
     "network.block_ranges",
@@ -140,6 +141,7 @@ fn tightens(key: &str, value: &DeValue<'_>) -> bool {
     let is_table = key == "network.upstream" || key.starts_with("secrets.");
     TIGHTENING.contains(&key)
         || (key, value.as_str()) == ("isolation", Some("full"))
+        || (key, value.as_str()) == ("project.guards", Some("all"))
         || (value.as_array().is_some_and(|list| list.is_empty()) && !is_table)
 }
 
@@ -261,6 +263,17 @@ mod tests {
         assert_eq!(keys, ["isolation", "env.set", "filesystem.read_only"]);
         let kept = wide.tightening_layer().unwrap();
         assert_eq!((kept.filesystem.rules().count(), kept.env.set.len(), kept.isolation.is_none()), (1, 0, true));
+    }
+
+    #[test]
+    fn keys_that_can_loosen_a_guard_or_reveal_a_secret_need_trust() {
+        let tight = "[project]\nguards = 'all'\nmanifests = ['BUILD']\n[ceiling]\nguards = 'all'";
+        assert_eq!(document(tight).widenings().unwrap(), []);
+        let lists = ["guarded_folders", "shared_folders", "private_settings", "copies"];
+        let lists = lists.map(|key| format!("project.{key} = ['a*']"));
+        for text in lists.iter().map(String::as_str).chain(["project.guards = 'git'", "repository.harmless = ['*']"]) {
+            assert_eq!(document(text).widenings().unwrap().len(), 1, "{text}");
+        }
     }
 
     #[test]

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::agent::Agent;
 pub use self::document::{Document, nearest, read_text};
+use self::schema::GuardScope;
 pub use self::schema::Layer;
 pub use self::sources::{PROJECT_FILE, Site, built_in, source};
 use crate::policy::{Host, HostCeiling, HostPattern, Isolation, Limits, Network, Origin, PushGuard, Secret, Target};
@@ -133,6 +134,11 @@ impl Config {
         chosen.map_or((Isolation::Auto, None), |(isolation, origin)| (isolation, Some(origin)))
     }
 
+    /// Which files are guarded. A choice that a ceiling forbids was refused when the layers were loaded.
+    pub fn guards(&self) -> GuardScope {
+        self.value(|layer| layer.project.guards).map(|(scope, _)| scope).unwrap_or_default()
+    }
+
     /// The layer that forbids an agent's no-questions flags, if any.
     pub fn yolo_forbidden_by(&self) -> Option<Origin> {
         self.value(|layer| layer.ceiling.yolo.filter(|allowed| !allowed)).map(|(_, origin)| origin)
@@ -161,8 +167,24 @@ impl Config {
         self.value(|layer| layer.ceiling.isolation.filter(|&isolation| isolation == Isolation::Full))
     }
 
+    /// The managed file's own `project.guards` is a ceiling too, so that a flag is refused rather than ignored.
+    fn check_guards(&self) -> Result<(), Error> {
+        let requires_all = |layer: &Layer| {
+            let managed = layer.project.guards.filter(|_| layer.ceiling.is_managed);
+            [layer.ceiling.guards, managed].contains(&Some(GuardScope::All)).then_some(())
+        };
+        let chosen = self.value(|layer| layer.project.guards.filter(|_| !layer.ceiling.is_managed));
+        match (chosen, self.value(requires_all)) {
+            (Some((GuardScope::Git, origin)), Some(((), ceiling))) => {
+                Err(Error::Ceiling { origin, wanted: "guards git".into(), ceiling, permitted: "all".into() })
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// What can be judged without the machine. `resolve` judges the paths.
     fn check_ceilings(&self) -> Result<(), Error> {
+        self.check_guards()?;
         let mut users = self.sourced(|layer| &layer.network.allow).filter(|(_, origin)| origin.is_user());
         users.try_for_each(|(rule, origin)| self.check_host(rule, origin))?;
         for &(origin, ref layer) in self.layers.iter().filter(|(origin, _)| origin.is_user()) {

@@ -75,6 +75,8 @@ pub struct Ceiling {
     pub auth: Option<Vec<PathBuf>>,
     pub isolation: Option<Isolation>,
     pub yolo: Option<bool>,
+    /// With `all`, no layer may choose `git`.
+    pub guards: Option<GuardScope>,
     /// Whether the layer's denied paths stay so against deeper rules, and its limits are the most.
     #[serde(skip)]
     pub is_managed: bool,
@@ -123,15 +125,67 @@ pub struct Project {
     pub secrets: Vec<Wildcard>,
     pub secret_folders: Vec<Wildcard>,
     pub examples: Vec<Wildcard>,
+    /// How editors name their copies of a file. A copy of a secret is a secret.
+    pub copies: Vec<CopyName>,
+    /// A folder in which git tracks one of these is searched for secrets, however deep it is.
+    pub manifests: Vec<Wildcard>,
     pub skip: Vec<Wildcard>,
+    pub guards: Option<GuardScope>,
     pub guarded: Vec<PathBuf>,
+    /// Small folders of settings. The box gets a private copy of each as a whole.
+    pub guarded_folders: Vec<PathBuf>,
+    /// Folders in those that hold whole checkouts, and so stay shared with the host.
+    pub shared_folders: Vec<PathBuf>,
+    /// Guarded files in which an agent keeps the user's answers.
+    pub private_settings: Vec<PathBuf>,
     /// With false, the current folder and its git directory get only what other rules give them.
     pub writable: Option<bool>,
+}
+
+/// Which files are guarded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum GuardScope {
+    /// Every file that the host runs unasked
+    #[default]
+    All,
+    /// Only git's own files; the others that changed are named at the end
+    Git,
+}
+
+impl std::fmt::Display for GuardScope {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(match self {
+            Self::All => "all",
+            Self::Git => "git",
+        })
+    }
+}
+
+/// What an editor puts around a file's name to name its copy. It is written with `*` for that name, like `#*#`.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CopyName {
+    pub before: String,
+    pub after: String,
+}
+
+impl TryFrom<String> for CopyName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parts = text.split_once('*').filter(|(_, after)| !after.contains('*'));
+        let (before, after) = parts.ok_or("write it with one `*` for the original's name, like \"*.bak\"")?;
+        Ok(Self { before: before.into(), after: after.into() })
+    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Repository {
+    /// The git keys that a box may change in an existing repository.
+    pub harmless: Vec<Wildcard>,
+    /// The further keys that a new repository may have.
     pub inert: Vec<Wildcard>,
     pub settings: Vec<Settings>,
 }
@@ -145,6 +199,8 @@ pub struct Settings {
     pub unless_auth: Vec<PathBuf>,
     /// Nor when the path in this key of the user's git configuration is.
     pub unless_auth_of: Option<String>,
+    /// Nor when git in the box can write the repository's configuration.
+    pub unless_config_is_writable: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Explained;
+use crate::config::Layer;
 use crate::policy::{HostPattern, Isolation, Origin, Wildcard};
 use crate::resolve;
 
@@ -58,11 +59,21 @@ impl Explained<'_> {
 
         listing.add("project", "secrets", config.sourced(|layer| &layer.project.secrets));
         listing.add("project", "secret_folders", config.sourced(|layer| &layer.project.secret_folders));
+        let copies = config.sourced(|layer| &layer.project.copies);
         listing.add(
             "project",
-            "guarded",
-            config.sourced(|layer| &layer.project.guarded).map(|(path, origin)| (path.display(), origin)),
+            "copies",
+            copies.map(|(copy, origin)| (format!("{}*{}", copy.before, copy.after), origin)),
         );
+        listing.add("project", "manifests", config.sourced(|layer| &layer.project.manifests));
+        let guards = config.value(|layer| layer.project.guards);
+        listing.add("project", "guards", [guards.unwrap_or((config.guards(), Origin::BuiltIn("default")))]);
+        let paths =
+            |field: fn(&Layer) -> &Vec<PathBuf>| config.sourced(field).map(|(path, origin)| (path.display(), origin));
+        listing.add("project", "guarded", paths(|layer| &layer.project.guarded));
+        listing.add("project", "guarded_folders", paths(|layer| &layer.project.guarded_folders));
+        listing.add("project", "shared_folders", paths(|layer| &layer.project.shared_folders));
+        listing.add("project", "private_settings", paths(|layer| &layer.project.private_settings));
 
         listing.add("network", "allow", self.allowed());
         listing.add("network", "rule", config.sourced(|layer| &layer.network.rules));
@@ -116,6 +127,7 @@ impl Explained<'_> {
             let auth = ceiling.auth.iter().map(|paths| joined(paths.iter().map(PathBuf::as_path).map(Path::display)));
             listing.add("ceiling", "auth", auth.map(|paths| (paths, origin)));
             listing.add("ceiling", "isolation", ceiling.isolation.map(|isolation| (name(isolation), origin)));
+            listing.add("ceiling", "guards", ceiling.guards.map(|scope| (scope, origin)));
             listing.add("ceiling", "yolo", ceiling.yolo.map(|allowed| (allowed, origin)));
         }
         listing.0

@@ -37,6 +37,7 @@ pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<E
     if let Some((_, default)) = built_in("default")? {
         defaults.project.skip = default.project.skip;
         defaults.authorities = default.authorities;
+        defaults.repository.harmless = default.repository.harmless;
         defaults.repository.inert = default.repository.inert;
     }
     let mut reader = Reader { locator, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
