@@ -6,6 +6,7 @@ mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod git;
+mod git_keys;
 mod guards;
 mod host;
 mod limits;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 
 pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
+pub use git_keys::{KeyRules, Keys, NO_VALUE};
 pub use guards::{Guarded, Guards, RelativeHooks};
 pub use host::{Host, HostPattern, Target, WEB_PORTS};
 pub use limits::{Limits, Size, Span, count};
