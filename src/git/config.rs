@@ -1,7 +1,12 @@
 //! One git configuration file.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+#[cfg(test)]
+mod against_git;
+mod edit;
+mod keys;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::disk;
@@ -51,7 +56,8 @@ impl Config {
         for _ in 0..=DEEPEST_INCLUDE {
             for path in std::mem::take(&mut round) {
                 if !tried.contains(&path) {
-                    let file = Self::read(&disk::resolve(&path).real);
+                    let found = disk::resolve(&path);
+                    let file = found.kind.map(|_| Self::read(&found.real)).unwrap_or_default();
                     round.extend(file.includes(&path, home));
                     self.entries.extend(file.entries);
                     tried.push(path);
@@ -94,9 +100,12 @@ impl Config {
     fn paths_where(&self, wanted: impl Fn(&str) -> bool, base: &Path, home: &Path) -> Vec<PathBuf> {
         let values = self.entries.iter().filter(|(key, value)| wanted(key) && !value.is_empty());
         values
-            .map(|(_, value)| {
-                Path::new(value).strip_prefix("~").map_or_else(|_| base.join(value), |rest| home.join(rest))
+            .flat_map(|(_, value)| {
+                // Git drops this prefix since 2.52, and before that takes it for a part of the path.
+                let optional = value.as_bytes().strip_prefix(b":(optional)").filter(|rest| !rest.is_empty());
+                [value.as_os_str()].into_iter().chain(optional.map(OsStr::from_bytes))
             })
+            .map(|value| Path::new(value).strip_prefix("~").map_or_else(|_| base.join(value), |rest| home.join(rest)))
             .collect()
     }
 }
@@ -120,5 +129,12 @@ mod tests {
         assert!(config.last("core.fsmonitor").is_some());
         let includes = config.includes("/r/config".as_ref(), "/home".as_ref());
         assert_eq!(includes, [Path::new("/home/x"), Path::new("/r/y z")]);
+    }
+
+    #[test]
+    fn an_optional_path_is_read_as_both_old_and_new_git_read_it() {
+        let config = Config::parse(b"[core]\nhooksPath = :(optional)~/hooks\n").unwrap();
+        let paths = config.paths("core.hookspath", "/r".as_ref(), "/home".as_ref());
+        assert_eq!(paths, [Path::new("/r/:(optional)~/hooks"), Path::new("/home/hooks")]);
     }
 }
