@@ -1,5 +1,6 @@
 //! The configuration that makes git work in a box, and keeps it from recording a hidden file's stand-in.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +9,8 @@ pub struct GitSetup {
     /// Keys as `section.name` or `section.subsection.name`, with their values.
     pub settings: Vec<(String, String)>,
     pub masks: Vec<GitMasks>,
+    /// For the folders that are too many to have masks of their own.
+    pub shared: Option<SharedMasks>,
     /// The user's own excludes and attributes, since git reads only one file of each.
     pub excludes: Vec<u8>,
     pub attributes: Vec<u8>,
@@ -22,6 +25,18 @@ pub struct GitMasks {
     /// The files whose content git is to take from its index.
     pub frozen: Vec<PathBuf>,
     pub has_tracked_stand_in: bool,
+}
+
+/// One set of masks for every repository that the box may create beneath some folders. Git tests each `includeIf` at
+/// every call, so a set for each of thousands of folders would slow all of them.
+#[derive(Default)]
+pub struct SharedMasks {
+    pub beneath: BTreeSet<PathBuf>,
+    /// Each protected path, as seen from each folder above it. So a namesake in another new repository is ignored too.
+    pub ignored: BTreeSet<PathBuf>,
+    pub frozen: BTreeSet<PathBuf>,
+    /// The frozen files' absolute paths, by which the filter lets a namesake through.
+    pub frozen_files: BTreeSet<PathBuf>,
 }
 
 /// Whatever a stand-in holds, git is given the content that it already has. For an untracked file that fails.
@@ -51,11 +66,18 @@ impl GitSetup {
             );
         }
         let mut files = Vec::new();
+        // First, so that a repository's own masks replace them.
+        if let Some(shared) = &self.shared {
+            let own = folder.join("gitconfig-shared");
+            for top in &shared.beneath {
+                config.extend(include_if(&[pattern(top).as_slice(), b"/**/.git"].concat(), &own));
+            }
+            files.extend(self.shared_files(shared, own, folder));
+        }
         for (number, masks) in self.masks.iter().enumerate() {
             let [own, excludes, attributes] =
                 ["gitconfig", "excludes", "attributes"].map(|name| folder.join(format!("{name}-{number}")));
-            let condition = quote(&[b"gitdir:", pattern(&masks.git_dir).as_slice()].concat());
-            config.extend([b"[includeIf ", condition.as_slice(), b"]\n", &path_key("path", &own)].concat());
+            config.extend(include_if(&pattern(&masks.git_dir), &own));
             let compare = if masks.has_tracked_stand_in { COMPARE_LOOSELY } else { "" };
             let paths = [path_key("excludesFile", &excludes), path_key("attributesFile", &attributes)].concat();
             files.push((own, [FILTER.as_bytes(), b"[core]\n", compare.as_bytes(), &paths].concat()));
@@ -65,10 +87,39 @@ impl GitSetup {
         files.push((folder.join("gitconfig"), config));
         files
     }
+
+    fn shared_files(&self, shared: &SharedMasks, own: PathBuf, folder: &Path) -> [(PathBuf, Vec<u8>); 4] {
+        let [excludes, attributes, list] =
+            ["excludes", "attributes", "frozen"].map(|name| folder.join(format!("{name}-shared")));
+        // The path is quoted for the shell, and `%` is doubled for git.
+        let word = list.to_string_lossy().replace('\'', r"'\''").replace('%', "%%");
+        // Only grep's "no match" lets the content through, so a failure of grep records nothing.
+        let clean = format!(
+            r#"grep -qxF -e "$(pwd -P)"/%f '{word}'; if [ $? = 1 ]; then cat; else git cat-file blob :0:%f; fi"#
+        );
+        let config = [
+            b"[filter \"ralph-box-shared\"]\nsmudge = cat\nrequired = true\nclean = ".as_slice(),
+            &quote(clean.as_bytes()),
+            b"\n[core]\n",
+            &path_key("excludesFile", &excludes),
+            &path_key("attributesFile", &attributes),
+        ];
+        let lines = shared.frozen_files.iter().flat_map(|file| file.as_os_str().as_encoded_bytes().iter().chain(b"\n"));
+        [
+            (own, config.concat()),
+            (excludes, listing(&self.excludes, &shared.ignored, "")),
+            (attributes, listing(&self.attributes, &shared.frozen, " filter=ralph-box-shared")),
+            (list, lines.copied().collect()),
+        ]
+    }
 }
 
-fn listing(users: &[u8], hidden: &[PathBuf], suffix: &str) -> Vec<u8> {
-    let lines = hidden.iter().flat_map(|path| [b"/", pattern(path).as_slice(), suffix.as_bytes(), b"\n"].concat());
+fn include_if(git_dir: &[u8], file: &Path) -> Vec<u8> {
+    [b"[includeIf ", quote(&[b"gitdir:", git_dir].concat()).as_slice(), b"]\n", &path_key("path", file)].concat()
+}
+
+fn listing<'a>(users: &[u8], hidden: impl IntoIterator<Item = &'a PathBuf>, suffix: &str) -> Vec<u8> {
+    let lines = hidden.into_iter().flat_map(|path| [b"/", pattern(path).as_slice(), suffix.as_bytes(), b"\n"].concat());
     users.iter().copied().chain([b'\n']).chain(lines).collect()
 }
 

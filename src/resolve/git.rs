@@ -1,7 +1,7 @@
 //! The user's git configuration, and the settings that the box lays over it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
@@ -11,8 +11,13 @@ use crate::policy::{GitMasks, GitSetup, Host, Network, Origin, Tier, Tracked};
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
+/// Git's usual system-wide file.
+const SYSTEM_CONFIG: &str = "/etc/gitconfig";
+/// With more folders above protected paths than this, those that are no repository yet share one set of masks.
+const MOST_OWN_MASKS: usize = 32;
 
 pub struct UserGit {
+    /// The system's and the user's.
     pub config: Config,
     /// The repository's own, without its includes.
     own: Config,
@@ -26,13 +31,11 @@ pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
     let machine = draft.machine;
     let home = &machine.home;
     let folder = machine.expand("$XDG_CONFIG_HOME/git".as_ref()).unwrap_or_default();
-    let mut config = Config::default();
-    let sources =
-        [folder.join("config"), home.join(".gitconfig")].map(|file| config.add_with_includes(&file, home)).concat();
+    let (config, used, unused) = read_user_config(draft, &folder);
     let named =
         NAMED_FILES.map(|(key, default)| config.paths(key, home, home).pop().unwrap_or_else(|| folder.join(default)));
     let templates = config.paths("commit.template", home, home);
-    for file in sources.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
+    for file in used.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
         draft.show(file, Origin::Git);
     }
     // A relative one is in the project.
@@ -44,10 +47,41 @@ pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
         draft.files.links.insert(machine.real_home.join(".config/git"), folder);
     }
     let own = draft.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
-    UserGit { config, own: own.unwrap_or_default(), sources, named }
+    UserGit { config, own: own.unwrap_or_default(), sources: [used, unused].concat(), named }
 }
 
-pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSetup {
+/// Reads the files that git outside reads, and points git in the box at the same ones. Returns them, and then those
+/// that a variable turns off: git in another shell still reads these, so they and their hooks need guards too.
+fn read_user_config(draft: &mut Draft<'_>, xdg_folder: &Path) -> (Config, Vec<PathBuf>, Vec<PathBuf>) {
+    let (machine, home) = (draft.machine, &draft.machine.home);
+    let no_system = machine.variable("GIT_CONFIG_NOSYSTEM");
+    draft.env.extend(no_system.map(|value| ("GIT_CONFIG_NOSYSTEM".into(), value.into())));
+    let is_false = |value: &OsStr| ["0", "false", "no", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
+    let (mut on, mut off) = (Vec::new(), Vec::new());
+    for (name, mut files, is_on) in [
+        ("GIT_CONFIG_SYSTEM", vec![SYSTEM_CONFIG.into()], no_system.is_none_or(is_false)),
+        ("GIT_CONFIG_GLOBAL", vec![xdg_folder.join("config"), home.join(".gitconfig")], true),
+    ] {
+        // For git an empty value is set too, and names no file.
+        if let Some(value) = machine.variables.get(OsStr::new(name)) {
+            let path = Path::new(if value.is_empty() { "/dev/null".as_ref() } else { value.as_os_str() });
+            off.append(&mut files);
+            // A relative path starts at the worktree's root for most commands, and in the current folder for some.
+            off.extend(path.is_relative().then(|| machine.folder.join(path)));
+            files.push(draft.root.join(path));
+            draft.env.insert(name.into(), draft.root.join(path).into());
+        }
+        if is_on { &mut on } else { &mut off }.append(&mut files);
+    }
+    let mut config = Config::default();
+    let unused = off.iter().flat_map(|file| config.add_with_includes(file, home)).collect();
+    config.entries.retain(|(key, _)| key == "core.hookspath");
+    let used = on.iter().flat_map(|file| config.add_with_includes(file, home)).collect();
+    (config, used, unused)
+}
+
+/// `config_is_writable` says whether git in the box can save the repository's configuration.
+pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes, config_is_writable: bool) -> GitSetup {
     let (machine, own) = (draft.machine, &user.own);
     let path_of = |key| {
         own.paths(key, &draft.root, &machine.home)
@@ -59,15 +93,25 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSet
         draft.files.tier(&path) == Tier::Auth || draft.files.rules_from(&path).any(|(_, rule)| rule.tier == Tier::Auth)
     };
     let mut settings = Vec::new();
-    for group in draft.config.list(|layer| &layer.repository.settings) {
+    let groups = draft.config.list(|layer| &layer.repository.settings);
+    for group in groups.filter(|group| !(group.unless_config_is_writable && config_is_writable)) {
         let keys = group.unless_auth_of.iter().filter_map(|key| path_of(key));
         if !group.unless_auth.iter().filter_map(|path| machine.expand(path)).chain(keys).any(has_auth) {
             settings.extend(group.set.clone());
         }
     }
-    // Git's default pushes only a branch with an upstream, and recording one is a write to the config.
-    if own.last("push.default").or(user.config.last("push.default")).is_none_or(|mode| mode == "simple") {
+    let users = |key| own.last(key).or(user.config.last(key));
+    // Git's default refuses a branch whose upstream has another name, and before 2.37 also one that has none.
+    if users("push.default").is_none_or(|mode| mode == "simple") {
         settings.push(("push.default".into(), "current".into()));
+    }
+    if config_is_writable {
+        if users("push.autosetupremote").is_none() {
+            settings.insert(0, ("push.autoSetupRemote".into(), "true".into()));
+        }
+        // The box's copy of a guarded file has the size and time that the index records, but not the inode or ctime.
+        settings.push(("core.checkStat".into(), "minimal".into()));
+        settings.push(("core.trustCtime".into(), "false".into()));
     }
 
     // Only what the box may read anyway is copied in.
@@ -75,7 +119,7 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes) -> GitSet
         let file = disk::resolve(&path_of(NAMED_FILES[which].0).unwrap_or_else(|| user.named[which].clone())).real;
         draft.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
     });
-    GitSetup { settings, masks: masks(draft, indexes), excludes, attributes }
+    GitSetup { settings, excludes, attributes, ..masks(draft, indexes) }
 }
 
 /// The file with the user's own ignore rules, if the box may read it.
@@ -105,7 +149,8 @@ pub fn ssh_through_proxy(
     Some(("core.sshCommand".into(), format!(r#"{ssh} -o 'ProxyCommand="$RALPH_BOX_BINARY" --connect %h %p'"#)))
 }
 
-fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> Vec<GitMasks> {
+/// A setup with only its masks filled in.
+fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> GitSetup {
     let files = &draft.files;
     let (mut ignored, mut frozen): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) =
         (BTreeSet::new(), files.stand_ins.keys().cloned().collect());
@@ -128,14 +173,36 @@ fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> Vec<GitMasks> {
     // Any folder above one of them is a worktree's root, or is one `git init` away from it.
     let mut by_root: BTreeMap<&Path, GitMasks> = BTreeMap::new();
     for path in ignored.union(&frozen) {
+        let (is_ignored, is_frozen) = (ignored.contains(path), frozen.contains(path));
+        let is_tracked_stand_in = files.stand_ins.get(path).is_some_and(|file| file.tracked.is_some());
         for root in path.ancestors().skip(1).take_while(|above| above.starts_with(&draft.root) || files.writable(above))
         {
             let (masks, relative) = (by_root.entry(root).or_default(), path.strip_prefix(root).unwrap_or(path));
-            masks.ignored.extend(ignored.contains(path).then(|| relative.to_owned()));
-            masks.frozen.extend(frozen.contains(path).then(|| relative.to_owned()));
-            masks.has_tracked_stand_in |= files.stand_ins.get(path).is_some_and(|file| file.tracked.is_some());
+            masks.ignored.extend(is_ignored.then(|| relative.to_owned()));
+            masks.frozen.extend(is_frozen.then(|| relative.to_owned()));
+            masks.has_tracked_stand_in |= is_tracked_stand_in;
         }
     }
-    let git_dir = |root: &Path| Repository::at(root).map_or_else(|| root.join(".git"), |repository| repository.git_dir);
-    by_root.into_iter().map(|(root, masks)| GitMasks { git_dir: git_dir(root), ..masks }).collect()
+
+    let are_few = by_root.len() <= MOST_OWN_MASKS;
+    let (mut setup, mut top) = (GitSetup::default(), None);
+    // A folder comes before those beneath it.
+    for (root, masks) in by_root {
+        let above = top.filter(|top| root.starts_with(top));
+        top = above.or(Some(root));
+        match (Repository::at(root), above) {
+            (Some(repository), _) => setup.masks.push(GitMasks { git_dir: repository.git_dir, ..masks }),
+            (None, Some(top)) if !are_few => {
+                let shared = setup.shared.get_or_insert_default();
+                shared.beneath.insert(top.to_owned());
+                shared.ignored.extend(masks.ignored);
+                shared.frozen.extend(masks.frozen);
+            }
+            (None, _) => setup.masks.push(GitMasks { git_dir: root.join(".git"), ..masks }),
+        }
+    }
+    if let Some(shared) = &mut setup.shared {
+        shared.frozen_files = frozen;
+    }
+    setup
 }

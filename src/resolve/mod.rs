@@ -172,7 +172,7 @@ pub fn resolve(
     let mut env = environment::of_box(&mut draft);
     let (network, unfetched) = network::add(&mut draft, &mut env)?;
     let (bundles, authorities) = if network.reads_any() { authorities::find(&draft, &env) } else { Default::default() };
-    let mut git = git::setup(&draft, &user_git, &mut indexes);
+    let mut git = git::setup(&draft, &user_git, &mut indexes, true);
     git.settings.extend(git::ssh_through_proxy(&mut draft, &user_git, &network, &mut env));
     survey.guards.existing.extend(draft.existing_restrictions());
 
