@@ -1,20 +1,21 @@
 //! Which files git tracks.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use gix_index::entry::Mode;
+use gix_hash::ObjectId;
+use gix_index::entry::{Mode, Stage};
 use gix_index::{Entry, State};
 use serde::{Deserialize, Serialize};
 
 use super::{Config, Repository};
 use crate::disk;
-use crate::policy::Tracked;
+use crate::policy::{Tracked, Wildcard};
 
 const LARGEST_INDEX: u64 = 1 << 30;
 /// A smaller one is read as fast as its excerpt.
@@ -31,6 +32,15 @@ pub struct Excerpt {
     submodules: Option<Vec<PathBuf>>,
     files: BTreeMap<PathBuf, Option<Tracked>>,
     folders: BTreeMap<PathBuf, Vec<(PathBuf, Tracked)>>,
+    /// `None` until it is asked for, as in an excerpt that an older release wrote.
+    manifests: Option<Manifests>,
+}
+
+/// The folders that hold a tracked file with one of the names.
+#[derive(Serialize, Deserialize)]
+struct Manifests {
+    names: Vec<String>,
+    folders: Vec<PathBuf>,
 }
 
 /// All its paths are relative to the worktree's root.
@@ -87,6 +97,35 @@ impl Indexes {
         })
     }
 
+    /// The folders in which git tracks a file with one of these names, relative to the worktree's root.
+    pub fn manifest_folders(&mut self, repository: &Repository, names: &[String]) -> &[PathBuf] {
+        let Index { excerpt, whole } = self.of(repository);
+        excerpt.manifests.take_if(|known| known.names != names);
+        let manifests = excerpt.manifests.get_or_insert_with(|| {
+            let folders = whole.get_or_init(|| read(repository)).as_ref().map(|whole| folders_with(whole, names));
+            Manifests { names: names.to_vec(), folders: folders.unwrap_or_default() }
+        });
+        &manifests.folders
+    }
+
+    /// The id that the index of the nearest repository has for the file at `path`. A file in conflict has none.
+    pub fn blob_id(&mut self, path: &Path) -> Option<ObjectId> {
+        let repository = Repository::around(path)?;
+        let path = path.strip_prefix(&repository.root).ok()?.as_os_str().as_bytes();
+        let whole = self.of(&repository).whole.get_or_init(|| read(&repository)).as_ref()?;
+        whole.entry_by_path_and_stage(path.into(), Stage::Unconflicted).map(|entry| entry.id)
+    }
+
+    /// Whether the index has exactly `content` for the file at `path`.
+    pub fn holds(&mut self, path: &Path, content: &[u8]) -> bool {
+        self.blob_id(path).is_some_and(|id| {
+            let mut hasher = gix_hash::hasher(id.kind());
+            hasher.update(format!("blob {}\0", content.len()).as_bytes());
+            hasher.update(content);
+            hasher.try_finalize().is_ok_and(|hash| hash == id)
+        })
+    }
+
     /// The tracked file at `path`, or those in the folder there unless they are too many.
     pub fn tracked_from(&mut self, path: &Path) -> Vec<(PathBuf, Tracked)> {
         if !disk::is_folder(path) {
@@ -132,6 +171,19 @@ fn files_in(whole: &State, folder: &Path) -> Vec<(PathBuf, Tracked)> {
         .unwrap_or_default()
 }
 
+fn folders_with(whole: &State, names: &[String]) -> Vec<PathBuf> {
+    // Every entry is tried, and most names have no wildcard, so those are compared directly.
+    let (patterns, plain): (Vec<&String>, Vec<&String>) = names.iter().partition(|name| name.contains('*'));
+    let patterns: Vec<Wildcard> = patterns.into_iter().cloned().map(Wildcard::from).collect();
+    let is_named = |entry: &&Entry| {
+        let name = entry.path(whole).rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        plain.iter().any(|plain| plain.as_bytes() == name) || Wildcard::any(&patterns, OsStr::from_bytes(name))
+    };
+    let files = whole.entries().iter().filter(is_named).filter_map(|entry| path_of(whole, entry));
+    let folders: BTreeSet<PathBuf> = files.filter_map(|file| file.parent().map(Path::to_owned)).collect();
+    folders.into_iter().collect()
+}
+
 /// A box can write anything into the index, so a path that leaves the worktree is dropped.
 fn path_of(whole: &State, entry: &Entry) -> Option<PathBuf> {
     let path = Path::new(OsStr::from_bytes(entry.path(whole)));
@@ -143,5 +195,44 @@ fn tracked(entry: &Entry) -> Tracked {
         size: entry.stat.size.into(),
         modified: UNIX_EPOCH + Duration::new(entry.stat.mtime.secs.into(), entry.stat.mtime.nsecs),
         executable: entry.mode == Mode::FILE_EXECUTABLE,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    fn repository(folder: &Path, format: &str) -> Repository {
+        let script = format!(
+            "git init -q --object-format={format}; mkdir -p a/b c d; echo text >a/b/go.mod; touch c/x.csproj d/x; git add ."
+        );
+        let mut shell = Command::new("sh");
+        shell.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", folder);
+        assert!(shell.args(["-ec", &script]).current_dir(folder).status().unwrap().success());
+        Repository::at(&folder.canonicalize().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn content_is_compared_with_the_index_in_both_hash_formats() {
+        for format in ["sha1", "sha256"] {
+            let temp = tempfile::tempdir().unwrap();
+            let (root, mut indexes) = (repository(temp.path(), format).root, Indexes::default());
+            assert!(indexes.holds(&root.join("a/b/go.mod"), b"text\n"));
+            assert!(!indexes.holds(&root.join("a/b/go.mod"), b"text"));
+            assert_eq!(indexes.blob_id(&root.join("untracked")), None);
+        }
+    }
+
+    #[test]
+    fn an_excerpt_answers_only_for_the_manifests_that_it_was_asked_about() {
+        let temp = tempfile::tempdir().unwrap();
+        let (repository, mut indexes) = (repository(temp.path(), "sha1"), Indexes::default());
+        let released = r#"{"stamp": "1", "submodules": [], "files": {}, "folders": {}}"#;
+        let index = Index { excerpt: serde_json::from_str(released).unwrap(), whole: OnceCell::new() };
+        indexes.by_root.insert(repository.root.clone(), index);
+        assert_eq!(indexes.manifest_folders(&repository, &["go.mod".into()]), [Path::new("a/b")]);
+        assert_eq!(indexes.manifest_folders(&repository, &["*.csproj".into()]), [Path::new("c")]);
     }
 }

@@ -1,23 +1,81 @@
 //! Hides the project's secrets, and decides what shows in a hidden file's place.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::Error;
 use super::draft::Draft;
+use super::{Error, Machine};
+use crate::config::Config;
 use crate::disk::{self, FileType};
-use crate::git::Indexes;
-use crate::policy::{Origin, StandIn, Tier};
+use crate::git::{Indexes, Repository};
+use crate::policy::{Files, Origin, StandIn, Tier, Wildcard};
 use crate::state::Ledger;
 
-/// `named` holds the files with a secret's name. Returns those that are to stay hidden in later runs.
-pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>, indexes: &mut Indexes) -> Result<Ledger, Error> {
+/// The scan for guarded files lists the folders that are at most this far below the project's root.
+const SCANNED_DEPTH: usize = 2;
+
+/// The names of secrets, and of editors' copies of them. [`is_secret_name`] tests one name several times as fast.
+pub fn names(config: &Config) -> Vec<Wildcard> {
+    let mut names: Vec<Wildcard> = config.list(|layer| &layer.project.secrets).cloned().collect();
+    let secrets: Vec<String> = names.iter().map(Wildcard::to_string).collect();
+    for copy in config.list(|layer| &layer.project.copies) {
+        for secret in &secrets {
+            let name = [&copy.before, secret, &copy.after].map(String::as_str).concat();
+            // `.env.*` already covers `.env.*~`.
+            if !Wildcard::any(&names[..secrets.len()], &name) {
+                names.push(name.into());
+            }
+        }
+    }
+    names
+}
+
+/// Whether one of [`names`] matches `name`.
+pub fn is_secret_name(config: &Config, name: &OsStr) -> bool {
+    with_originals(config, name)
+        .any(|name| config.list(|layer| &layer.project.secrets).any(|secret| secret.matches(name)))
+}
+
+/// `name`, and the name of each file that it may be an editor's copy of.
+fn with_originals<'a>(config: &'a Config, name: &'a OsStr) -> impl Iterator<Item = &'a OsStr> {
+    let originals = config
+        .list(|layer| &layer.project.copies)
+        .filter_map(|copy| name.as_bytes().strip_prefix(copy.before.as_bytes())?.strip_suffix(copy.after.as_bytes()));
+    [name].into_iter().chain(originals.map(OsStr::from_bytes))
+}
+
+/// The line for the files that no earlier run has hidden. Pass the ledger through [`only_denied`] first.
+pub fn first_hidden(new_in_ledger: &Ledger, machine: &Machine) -> Option<String> {
+    let paths = new_in_ledger.hidden.union(&new_in_ledger.hidden_while_named);
+    let first = machine.typed(paths.clone().min_by_key(|path| path.iter().count())?);
+    Some(match paths.count() - 1 {
+        0 => format!("hid {first} from the box, as it looks like a secret; to let the box read it: --auth {first}"),
+        more => format!(
+            "hid {first} and {more} more from the box, as they look like secrets; to let the box read one: --auth {first}"
+        ),
+    })
+}
+
+/// The secrets of `ledger` that this box can't read. The ledger also remembers those that `--auth` opens.
+pub fn only_denied(ledger: &Ledger, files: &Files) -> Ledger {
+    let paths = ledger.hidden.union(&ledger.hidden_while_named);
+    Ledger { hidden: paths.filter(|path| !files.readable(path)).cloned().collect(), ..Ledger::default() }
+}
+
+/// `scanned` holds the files with a secret's name that the scan found. Returns those that are to stay hidden in later runs.
+pub fn hide(draft: &mut Draft<'_>, scanned: &BTreeSet<PathBuf>, indexes: &mut Indexes) -> Result<Ledger, Error> {
+    let mut named = beside_manifests(draft, indexes);
+    named.extend(scanned.iter().cloned());
     let (config, mut new) = (draft.config, Ledger::default());
     let patterns =
         || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
     let namers = |path: &Path| -> Vec<Origin> {
         patterns()
-            .filter(|(pattern, _)| pattern.matches(path.file_name().unwrap_or_default()))
+            .filter(|(pattern, _)| {
+                with_originals(config, path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
+            })
             .map(|(_, origin)| origin)
             .collect()
     };
@@ -61,6 +119,36 @@ pub fn hide(draft: &mut Draft<'_>, named: &BTreeSet<PathBuf>, indexes: &mut Inde
     Ok(new)
 }
 
+/// What has a secret's name in the folders that hold a tracked manifest, in the project and in its submodules.
+fn beside_manifests(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
+    let (config, mut found) = (draft.config, BTreeSet::new());
+    let manifests: Vec<String> = config.list(|layer| &layer.project.manifests).map(Wildcard::to_string).collect();
+    let is_scanned = |folder: &Path| {
+        let is_skipped = |part| config.list(|layer| &layer.project.skip).any(|skip| skip.matches(part));
+        let below = folder.strip_prefix(&draft.root);
+        below.is_ok_and(|below| below.iter().count() <= SCANNED_DEPTH && !below.iter().any(is_skipped))
+    };
+    let mut waiting: Vec<Repository> = draft.repository.iter().filter(|_| !manifests.is_empty()).cloned().collect();
+    let mut seen = BTreeSet::new();
+    while let Some(repository) = waiting.pop() {
+        let folders = indexes.manifest_folders(&repository, &manifests).iter().map(|path| repository.root.join(path));
+        for folder in folders.filter(|folder| !is_scanned(folder) && draft.files.readable(folder)) {
+            let is_secret = |(name, kind): &(OsString, FileType)| match kind {
+                FileType::Directory => {
+                    config.list(|layer| &layer.project.secret_folders).any(|secret| secret.matches(name))
+                }
+                _ => is_secret_name(config, name),
+            };
+            let entries = disk::list(&folder).unwrap_or_default();
+            found.extend(entries.into_iter().filter(is_secret).map(|(name, _)| folder.join(name)));
+        }
+        let submodules = indexes.submodules(&repository).unwrap_or_default().iter();
+        let roots = submodules.map(|path| repository.root.join(path)).filter(|root| seen.insert(root.clone()));
+        waiting.extend(roots.filter_map(|root| Repository::at(&root)));
+    }
+    found
+}
+
 fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
     let mut stand_ins = BTreeMap::new();
     for (path, rule) in draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
@@ -81,10 +169,8 @@ fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, Stan
 }
 
 fn is_example(draft: &Draft<'_>, path: &Path) -> bool {
-    draft
-        .config
-        .list(|layer| &layer.project.examples)
-        .any(|example| example.matches(path.file_name().unwrap_or_default()))
+    with_originals(draft.config, path.file_name().unwrap_or_default())
+        .any(|name| draft.config.list(|layer| &layer.project.examples).any(|example| example.matches(name)))
 }
 
 /// A certificate authority's file that the environment names.
@@ -93,4 +179,44 @@ fn is_authority(draft: &Draft<'_>, path: &Path) -> bool {
     let named =
         built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| draft.machine.expand(named));
     named.into_iter().any(|named| named == path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn editors_copies_have_a_secrets_name() {
+        let layers = crate::config::built_in("default").unwrap().into_iter().collect();
+        let config = Config { layers, files: Vec::new(), fetched: BTreeMap::new() };
+        let secrets = [
+            ".env",
+            ".env~",
+            "#.env#",
+            ".#.env",
+            "..env.swp",
+            ".env.swp",
+            "#.env.local#",
+            "tls.key.orig",
+            ".id_rsa.swp",
+        ];
+        for name in secrets.into_iter().chain(["notes~", "#notes#", ".envrc.bak", "id_rsa.pub", "~", "#"]) {
+            assert_eq!(Wildcard::any(&names(&config), name), secrets.contains(&name), "{name}");
+            assert_eq!(is_secret_name(&config, name.as_ref()), secrets.contains(&name), "{name}");
+        }
+    }
+
+    #[test]
+    fn the_line_names_the_nearest_newly_hidden_file_and_none_that_is_opened() {
+        let (home, variables) = (PathBuf::from("/h"), BTreeMap::new());
+        let machine = Machine { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false };
+        let ledger = Ledger { hidden: ["/p/a/.env", "/p/tls.key"].map(PathBuf::from).into(), ..Ledger::default() };
+        let mut files = Files::default();
+        let line = |files: &Files| first_hidden(&only_denied(&ledger, files), &machine);
+        assert!(line(&files).unwrap().starts_with("hid tls.key and 1 more "));
+        files.add("/p/tls.key".into(), Tier::Auth, Origin::FLAG);
+        assert!(line(&files).unwrap().ends_with("read it: --auth a/.env"));
+        files.add("/p/a/.env".into(), Tier::Auth, Origin::FLAG);
+        assert_eq!(line(&files), None);
+    }
 }
