@@ -72,6 +72,8 @@ mod ports;
 #[cfg(target_os = "linux")]
 mod process;
 #[cfg(target_os = "linux")]
+mod project_secrets;
+#[cfg(target_os = "linux")]
 mod properties;
 #[cfg(target_os = "linux")]
 mod push;
@@ -129,6 +131,7 @@ fn main() -> std::process::ExitCode {
         process::TESTS,
         quarantine::TESTS,
         secrets::TESTS,
+        project_secrets::TESTS,
         terminal::TESTS,
         toolchains::TESTS,
         usage::TESTS,
