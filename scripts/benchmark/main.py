@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import guards
 import world
 from world import HOST
 
@@ -19,6 +20,8 @@ Command = list[str]
 Measure = Callable[[Command], float]
 
 SMALL, DEEP, WIDE = [1, 1], [10] * 5, [100, 10, 100]
+# A small project for the rows that leave files in theirs.
+SCRATCH = [1, 2]
 OURS = ["ralph-box", "landlock", "opened TLS"]
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in (0, 1, 2)]
 
@@ -61,6 +64,17 @@ def checkpoint(box: Command) -> float:
     if not box:
         return timed(["git", "status"])([])
     return timed(["/bin/true"])([box[0], "--checkpoint", *box[1:]])
+
+
+def unpack(box: Command) -> float:
+    took = timed(["tar", "-xf", world.archive()])(box)
+    shutil.rmtree(world.UNPACKED)
+    return took
+
+
+def remove(box: Command) -> float:
+    subprocess.run(["tar", "-xf", world.archive()], check=True)
+    return timed(["rm", "-rf", world.UNPACKED])(box)
 
 
 def family(pid: int) -> list[int]:
@@ -124,6 +138,8 @@ def rows() -> list[Row]:
             21,
             1.15,
         ),
+        Row("unpacking 10,000 files", SCRATCH, [], unpack, 11, None),
+        Row("rm -rf of 10,000 files", SCRATCH, [], remove, 11, None),
         Row("checkpoint, 100,000 files", DEEP, [], checkpoint, 9, 3, has_peers=False),
         Row("idle memory", SMALL, None, idle_memory, 3, 8),
     ]
@@ -201,6 +217,9 @@ def main() -> None:
     tools = boxes(authority, installed)
     tools = {name: drop * is_outer + box for name, box in tools.items()}
     results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
+    for benchmark in [] if is_outer else [guards.packages, guards.windows]:
+        if any(word in benchmark.__name__ for word in words or [""]):
+            results.append(benchmark(tools["ralph-box"]))
     sys.exit(status if all(results) else 1)
 
 

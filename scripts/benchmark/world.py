@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 HOST = "bench.example.com"
+UNPACKED = "unpacked"
 
 
 def shell(script: str, folder: Path) -> None:
@@ -31,6 +32,18 @@ def project(name: str, shape: list[int]) -> Path:
         root,
     )
     return root
+
+
+def archive() -> str:
+    """A tar file in the current folder, which unpacks to 10,000 files in UNPACKED."""
+    name = "files.tar"
+    if not os.path.exists(name):
+        for one, two, number in itertools.product(range(10), range(100), range(10)):
+            folder = Path(UNPACKED, f"folder{one}", f"folder{two}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"file{number}.c").write_text("int main(void) { return 0; }\n")
+        shell(f"tar -cf {name} {UNPACKED}; rm -r {UNPACKED}", Path.cwd())
+    return name
 
 
 def start_server(scratch: Path) -> Path:
