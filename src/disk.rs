@@ -9,7 +9,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 pub use rustix::fs::FileType;
-use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, Stat};
+use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::Errno;
 
 /// The most that is read of a configuration file.
@@ -41,8 +41,13 @@ mod system {
     }
 
     /// A path that leads to exactly this open file.
-    pub fn path_of(file: &OwnedFd) -> PathBuf {
+    pub fn path_of(file: &impl AsRawFd) -> PathBuf {
         format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+    }
+
+    /// Where an open file is now. Pipes and the like give a name that is no absolute path.
+    pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
+        Ok(OsStr::from_bytes(rustix::fs::readlink(path_of(file), [])?.as_bytes()).into())
     }
 }
 
@@ -65,6 +70,10 @@ mod system {
 
     pub fn set_mode(path: &Path, mode: Mode) -> Result<(), Errno> {
         rustix::fs::chmodat(CWD, path, mode, AT_NO_LINKS)
+    }
+
+    pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
+        Ok(OsStr::from_bytes(rustix::fs::getpath(file)?.as_bytes()).into())
     }
 }
 
@@ -167,6 +176,15 @@ pub fn remove(path: &Path) -> Result<(), Errno> {
     let (folder, name) = open_parent(path)?;
     let flags = if is_folder(path) { AtFlags::REMOVEDIR } else { AtFlags::empty() };
     rustix::fs::unlinkat(&folder, name, flags)
+}
+
+/// Neither path may lead through a link.
+pub fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<(), Errno> {
+    let ((from, old), (to, new)) = (open_parent(from)?, open_parent(to)?);
+    match flags.is_empty() {
+        true => rustix::fs::renameat(from, old, to, new),
+        false => rustix::fs::renameat_with(from, old, to, new, flags),
+    }
 }
 
 /// Removes a folder that nobody is using, whatever modes a box left in it.

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Obstacle, failed};
+use crate::policy::FileCall;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -51,6 +52,10 @@ pub enum Event {
     /// Init refused the box something; this says what and how to allow it.
     Refused(String),
     Looked(Look),
+    /// The caller waits until the launcher answers under this number.
+    Call(u64, FileCall),
+    /// The kernel would not hand init the box's calls, for this reason.
+    NoListener(String),
     /// Init is ending the box for this.
     Exceeded(Excess),
     /// The command was stopped by this signal.
@@ -133,16 +138,18 @@ impl Channel {
     }
 
     /// For what is too long for a message. No other thread may be sending.
-    #[cfg(target_os = "linux")]
-    pub fn send_bytes(&self, bytes: &[u8]) -> io::Result<()> {
-        self.send(&bytes.len(), None)?;
-        io::Write::write_all(&mut &self.0, bytes)
+    pub fn send_packed(&self, content: &impl Serialize) -> io::Result<()> {
+        let bytes = postcard::to_allocvec(content).map_err(io::Error::other)?;
+        io::Write::write_all(&mut &self.0, &[bytes.len().to_ne_bytes().as_slice(), &bytes].concat())
     }
 
     #[cfg(target_os = "linux")]
-    pub fn receive_bytes(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; self.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?.0];
-        (&self.0).read_exact(&mut bytes).map(|()| bytes)
+    pub fn receive_packed<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut length = [0; size_of::<usize>()];
+        (&self.0).read_exact(&mut length)?;
+        let mut bytes = vec![0; usize::from_ne_bytes(length)];
+        (&self.0).read_exact(&mut bytes)?;
+        postcard::from_bytes(&bytes).map_err(io::Error::other)
     }
 
     /// `None` once the other end is closed.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -37,6 +37,13 @@ pub trait Isolation {
     fn settle(&mut self) -> Result<(), Error>;
     /// Hides or guards again what the host has replaced.
     fn protect(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+    /// Descriptors for which [`Self::wake`] is to be called once one can be read.
+    fn sleeping_on(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+    fn wake(&mut self) -> Result<(), Error> {
         Ok(())
     }
     /// The memory that the box's temp folders take.
@@ -77,22 +84,21 @@ fn give_up(channel: &Channel, error: Error) -> i32 {
 
 impl<'a> Init<'a> {
     /// The whole life of a new process. `body` sets the box up, calls [`Self::attend`] and returns its result.
+    /// A box with namespaces has `more` channels: for the proxy's listeners, and for overmounts.
     pub fn main(
         channel: &'a Channel,
-        doors: Option<&'a Channel>,
+        more: Option<[&'a Channel; 2]>,
         launch: &'a Launch<'a>,
         body: impl FnOnce(Self) -> Result<Option<Ending>, Error>,
     ) -> i32 {
         let begin = || {
             Signals::release().map_err(failed("reset signals"))?;
-            let kept: Vec<_> =
-                [Some(channel.as_fd()), doors.map(AsFd::as_fd), launch.slow_to_close, launch.restraint.fd()]
-                    .into_iter()
-                    .flatten()
-                    .collect();
+            let channels = more.into_iter().flatten().chain([channel]).map(AsFd::as_fd);
+            let kept: Vec<_> = channels.chain(launch.slow_to_close).chain(launch.restraint.fd()).collect();
             sys::close_all_but(&kept).map_err(failed("close inherited descriptors"))?;
             rustix::process::setsid().map_err(failed("start a session"))
         };
+        let doors = more.map(|[doors, _]| doors);
         // With `body` goes the pty's last holder, so the supervisor can read to the end of the output.
         match begin()
             .and_then(|_| body(Self { channel, launch, doors, terminal: None, open_files: raise_open_files() }))
@@ -187,13 +193,19 @@ impl<'a> Init<'a> {
                 gauge = None;
             }
             let timeout = Timespec::try_from(gauge.as_ref().map_or(REAP_TIME, |gauge| gauge.due_in())).ok();
-            let mut fds = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()]
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            match poll(&mut fds[..2 + usize::from(doors.is_some())], timeout.as_ref()) {
+            let own = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()];
+            let watched = own.into_iter().chain(isolation.sleeping_on());
+            let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            match poll(&mut fds, timeout.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the command")(cause)),
             }
-            let [asked, signalled, knocked] = fds.map(|fd| !fd.revents().is_empty());
+            let [asked, signalled, knocked] = [0, 1, 2].map(|which| !fds[which].revents().is_empty());
+            let knocked = knocked && doors.is_some();
+            // A listener also hangs up when the command has ended, and then there is nothing to wake for.
+            if fds[3..].iter().any(|fd| fd.revents().contains(PollFlags::IN)) {
+                isolation.wake()?;
+            }
             if asked {
                 let Ok(Some((request, _))) = self.channel.receive() else { return Ok(None) };
                 self.answer(request, command, isolation)?;

@@ -12,6 +12,7 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod linux;
 mod obstacle;
+mod overmounts;
 mod processes;
 mod pty;
 pub mod seatbelt;
@@ -29,6 +30,7 @@ use self::channel::{Channel, Door};
 pub use self::channel::{Ending, Event, Excess, Look, Purpose, Request};
 pub use self::limits::{Restraint, memory_beneath, prepare_limits};
 pub use self::obstacle::{Obstacle, apparmor_profile};
+pub use self::overmounts::Overmounts;
 pub use self::pty::PtySpec;
 pub use self::unmounted::remove_dead_folders;
 use crate::disk::{self, FileType};
@@ -169,7 +171,7 @@ pub struct Launch<'a> {
     restraint: &'a Restraint,
     /// An init that was started ahead of the plan.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    early: Option<(Running, Doors)>,
+    early: Option<(Running, Doors, Overmounts)>,
 }
 
 impl<'a> Launch<'a> {
@@ -208,6 +210,8 @@ pub struct Starting {
     running: Running,
     has_pty: bool,
     sockets: TakeSockets,
+    /// If the box can have private copies of guarded files. Init then waits for [`Overmounts::begin`].
+    pub overmounts: Option<Overmounts>,
 }
 
 /// Takes the descriptors that init hands out after the pty's.
@@ -221,7 +225,7 @@ impl Starting {
 
     /// Lets the command start, and waits until the box is ready.
     pub fn finish(self) -> Result<Started, Error> {
-        let Self { running, has_pty, sockets } = self;
+        let Self { running, has_pty, sockets, .. } = self;
         let receive = || {
             unless_gone(running.channel.send(&Request::Start, None))?;
             let handed = (has_pty.then(|| running.take_descriptor()).transpose()?, sockets(&running)?);

@@ -97,7 +97,7 @@ impl Layout {
         drop(init_channel);
         let running = Running { init, unmounted: Some(self.folder.clone()), channel };
         let sockets = Sockets { proxy, credentials: Some(self.credentials.clone()), direct: Vec::new(), inside: None };
-        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets: Box::new(|_| Ok(sockets)) })
+        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets: Box::new(|_| Ok(sockets)), overmounts: None })
     }
 
     fn furnish(&self, policy: &Policy) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use toml_edit::{DocumentMut, Item};
 
@@ -63,7 +64,8 @@ fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
     if let Some((block, origin)) = config.sourced(|layer| &layer.network.block).find(|(block, _)| is_closed(block)) {
         return Err(Error::Flags(format!("{origin} blocks {block}, and a block wins")));
     }
-    let old = path.symlink_metadata().is_ok().then(|| config::read_text(&path)).transpose()?;
+    let read = |own: &Path| own.symlink_metadata().is_ok().then(|| config::read_text(own));
+    let old = site.state.with_hosts_own(&path, read).transpose()?;
     let before = Document::new(&path, old.clone().unwrap_or("version = 1\n".into()));
     let was_trusted = site.state.trusts(&path, &before.digest())?;
     if let Some((key, _)) = before.widenings()?.into_iter().next().filter(|_| !was_trusted) {

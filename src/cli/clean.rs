@@ -34,6 +34,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         }
     }
     runs += crate::backend::remove_dead_folders(&state.scratch());
+    state.remove_unused_slots();
     say(format_args!("Removed old logs: {logs}; leftovers of dead runs: {runs}"));
     for project in state.projects().into_iter().filter(|project| arguments.all && !project.is_empty()) {
         let is_idle = live.iter().all(|live| live.project != project.name());

@@ -59,6 +59,8 @@ enum Error {
     #[error(transparent)]
     Backend(#[from] backend::Error),
     #[error(transparent)]
+    Guard(#[from] crate::guard::Error),
+    #[error(transparent)]
     Launch(#[from] launch::Error),
     #[error(transparent)]
     Checkpoint(#[from] crate::checkpoint::Error),

@@ -71,5 +71,7 @@ pub fn run(arguments: Arguments) -> Result<Ending, Error> {
             .iter()
             .for_each(report::print);
     }
+    // The process ends next, which frees this much sooner than dropping each of its names.
+    std::mem::forget(config);
     Ok(summary.ending)
 }

@@ -84,6 +84,6 @@ fn start(arguments: Arguments) -> Result<Ending, super::Error> {
     warnings.iter().for_each(report::print);
     let command = arguments.shell_text.map_or(arguments.command, |text| vec!["bash".into(), "-c".into(), text]);
     let level = if arguments.debug || machine.variable("SRT_DEBUG").is_some() { Level::Detail } else { Level::Warning };
-    let request = Request { command, ..Request::default() };
+    let request = Request { command, has_read_only_guards: true, ..Request::default() };
     Ok(launch::run(&Job { level, ..Job::new(&config, &machine, request) })?.ending)
 }

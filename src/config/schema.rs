@@ -13,7 +13,8 @@ use super::looping::Loop;
 use super::stack::Stack;
 use super::work;
 use crate::policy::{
-    HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard, split_glob,
+    CopyName, HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard,
+    split_glob,
 };
 
 #[derive(Default, Deserialize)]
@@ -159,24 +160,6 @@ impl std::fmt::Display for GuardScope {
             Self::All => "all",
             Self::Git => "git",
         })
-    }
-}
-
-/// What an editor puts around a file's name to name its copy. It is written with `*` for that name, like `#*#`.
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct CopyName {
-    pub before: String,
-    pub after: String,
-}
-
-impl TryFrom<String> for CopyName {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let parts = text.split_once('*').filter(|(_, after)| !after.contains('*'));
-        let (before, after) = parts.ok_or("write it with one `*` for the original's name, like \"*.bak\"")?;
-        Ok(Self { before: before.into(), after: after.into() })
     }
 }
 

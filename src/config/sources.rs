@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use super::document::{Document, nearest};
+use super::document::{Document, nearest, read_text};
 use super::embedded::{AGENTS, DEFAULT_JSON, POLICIES, SERVICES, STACKS, Shelf};
 use super::{Config, Error, Layer};
 use crate::disk;
@@ -28,17 +28,30 @@ pub struct Site {
 impl Site {
     /// The project's files, from the root down to the current folder.
     pub fn project_files(&self) -> Vec<PathBuf> {
-        let folders = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.root));
-        let mut files: Vec<_> = folders.map(|folder| folder.join(PROJECT_FILE)).filter(|file| is_there(file)).collect();
-        files.reverse();
-        files
+        let is_there = |file: &PathBuf| self.state.with_hosts_own(file, |own| is_there(own).then_some(())).is_some();
+        self.project_places().filter(is_there).collect()
+    }
+
+    /// The same, read.
+    pub fn project_documents(&self) -> Result<Vec<Document>, Error> {
+        self.project_places().filter_map(|path| self.read_if(&path, is_there)).collect()
+    }
+
+    fn project_places(&self) -> impl Iterator<Item = PathBuf> {
+        let folders: Vec<&Path> = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.root)).collect();
+        folders.into_iter().rev().map(|folder| folder.join(PROJECT_FILE))
     }
 
     /// A box can make a `.git` in a subfolder, which must not free that folder from the denials above it.
-    fn outer_files(&self) -> impl Iterator<Item = PathBuf> {
+    fn outer_documents(&self) -> Result<Vec<Document>, Error> {
         let is_own =
-            |file: &PathBuf| disk::stat(file).is_ok_and(|stat| stat.st_uid == rustix::process::geteuid().as_raw());
-        self.root.ancestors().skip(1).map(|folder| folder.join(PROJECT_FILE)).filter(is_own)
+            |file: &Path| disk::stat(file).is_ok_and(|stat| stat.st_uid == rustix::process::geteuid().as_raw());
+        self.root.ancestors().skip(1).filter_map(|folder| self.read_if(&folder.join(PROJECT_FILE), is_own)).collect()
+    }
+
+    /// Reads the host's own version, so that a running box can't free this run from a file by removing it.
+    fn read_if(&self, path: &Path, counts: impl Fn(&Path) -> bool) -> Option<Result<Document, Error>> {
+        self.state.with_hosts_own(path, |own| counts(own).then(|| read_text(own).map(|text| Document::new(path, text))))
     }
 }
 
@@ -53,15 +66,15 @@ impl Config {
         for root in site.root.ancestors().skip(1).filter(|above| earlier.contains(*above)) {
             upper.push(
                 loader
-                    .outer(&own, root, true)
+                    .outer(&Document::read(&own)?, root, true)
                     .map(|(origin, layer)| (origin, Layer { policy: None, limits: Default::default(), ..layer }))?,
             );
         }
-        for path in site.outer_files() {
-            upper.push(loader.outer(&path, path.parent().unwrap_or(&path), false)?);
+        for document in site.outer_documents()? {
+            upper.push(loader.outer(&document, document.path.parent().unwrap_or(&site.root), false)?);
         }
-        for path in site.project_files() {
-            upper.push(loader.project(&path)?);
+        for document in site.project_documents()? {
+            upper.push(loader.project(&document)?);
         }
         let is_file =
             |name: &mut String| name.contains(['/', '.']) || find(POLICIES, name).is_none() && is_there(name.as_ref());
@@ -175,8 +188,9 @@ impl Loader<'_> {
         is_there(path).then(|| Ok(source(path, Some(&self.site.root), self.read(path)?.layer()?))).transpose()
     }
 
-    fn project(&mut self, path: &Path) -> Result<Source, Error> {
-        let document = self.read(path)?;
+    fn project(&mut self, document: &Document) -> Result<Source, Error> {
+        let path = document.path.as_path();
+        self.files.push(path.to_owned());
         let layer = document.layer()?;
         let keys: Vec<String> = document.widenings()?.into_iter().map(|(key, _)| key).collect();
         if !keys.is_empty() && !self.site.state.trusts(path, &document.digest())? {
@@ -186,8 +200,9 @@ impl Loader<'_> {
     }
 
     /// What a file takes away when it is read from `base`, a folder above the project.
-    fn outer(&mut self, path: &Path, base: &Path, is_users: bool) -> Result<Source, Error> {
-        let document = self.read(path)?;
+    fn outer(&mut self, document: &Document, base: &Path, is_users: bool) -> Result<Source, Error> {
+        let path = document.path.as_path();
+        self.files.push(path.to_owned());
         let whole = Layer { base: Some(base.to_owned()), ..document.layer()? };
         let mut layer = Layer { is_projects: true, ..document.tightening_layer()? };
         if is_users || self.site.state.trusts(path, &document.digest())? {

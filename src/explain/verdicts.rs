@@ -6,7 +6,7 @@ use std::path::Path;
 use super::Explained;
 use crate::backend::{DEVICES, Kind};
 use crate::disk::{self, FileType};
-use crate::policy::{Host, Origin, Places, Refusal, Rule, Target, Tier, Wildcard};
+use crate::policy::{Guarded, Host, Origin, Places, Policy, Refusal, Rule, Target, Tier, Wildcard};
 use crate::resolve;
 
 pub struct Verdict {
@@ -94,12 +94,20 @@ impl Explained<'_> {
                 "{subject}: put back after a change, although it is granted {by}, since the landlock backend keeps a \
                  folder above it whole; to change it, make that folder read-write"
             )),
-            (Tier::ReadWrite, _) if top != path && self.has_guarded_name(path) && resolved.kind.is_none() => {
-                yes(format!(
-                    "{subject}: read-write {by}, but guarded, so a new one is quarantined; to keep it: --rw {shown}"
-                ))
-            }
-            (Tier::ReadWrite, _) => yes(format!("{subject}: read-write {by}")),
+            (Tier::ReadWrite, _) => yes(match self.guard_of(path) {
+                Some(guarded) => {
+                    let how = match (resolved.kind, self.backend) {
+                        (None, _) => "a new one is quarantined or held",
+                        (_, Kind::Full) => "the host gets only known or harmless changes, and others are held",
+                        _ => "any change that is not known or harmless is put back and held",
+                    };
+                    let guarded = self.machine.typed(guarded);
+                    format!(
+                        "{subject}: read-write {by}, but guarded, so {how} for `ralph-box trust`; to write straight through: --rw {guarded}"
+                    )
+                }
+                None => format!("{subject}: read-write {by}"),
+            }),
         }
     }
 
@@ -201,25 +209,17 @@ impl Explained<'_> {
         self.config.layers.iter().any(|(origin, layer)| layer.ceiling.is_managed && *origin == rule.origin)
     }
 
-    fn has_guarded_name(&self, path: &Path) -> bool {
-        let guards = &self.policy.guards;
-        let is_named = |name: &std::path::PathBuf| {
-            path.ends_with(name) && path.ancestors().nth(name.iter().count()).is_some_and(|it| self.is_walked(it))
+    /// The guarded path that `path` is or lies in, unless its guard is lifted. It need not exist.
+    fn guard_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        let Policy { guards, files, .. } = &self.policy;
+        let what = |above: &Path| guards.entries.get(above).copied().or_else(|| guards.named(above, files));
+        let ways = path.ancestors().take_while(|above| files.rule_on(above).is_none());
+        let named = ways.clone().filter(|above| what(above).is_some_and(|what| what != Guarded::Settings)).last();
+        let guards_it = |folder: &Path| {
+            what(folder) == Some(Guarded::Settings)
+                && !guards.is_shared_beneath(folder, path)
+                && guards.guards_in(folder, path)
         };
-        guards.paths.contains_key(path) || guards.names.iter().any(is_named)
-    }
-
-    /// Whether the search for guarded files comes to this folder.
-    fn is_walked(&self, folder: &Path) -> bool {
-        let guards = &self.policy.guards;
-        let is_entered = |folder: &Path| {
-            let is_skipped = folder.file_name().is_none_or(|name| name == ".git" || Wildcard::any(&guards.skip, name));
-            !is_skipped && self.policy.files.readable(folder)
-        };
-        let last = folder
-            .ancestors()
-            .take(crate::guard::LEVELS)
-            .find(|above| guards.roots.contains(*above) || !is_entered(above));
-        last.is_some_and(|root| guards.roots.contains(root))
+        named.or(ways.skip(1).any(guards_it).then_some(path))
     }
 }

@@ -47,6 +47,11 @@ impl Repository {
     pub fn around(path: &Path) -> Option<Self> {
         path.ancestors().skip(1).find_map(Self::at)
     }
+
+    /// Whether git is changing the index, and so perhaps the files.
+    pub fn is_busy(&self) -> bool {
+        disk::kind(&self.git_dir.join("index.lock")).is_some()
+    }
 }
 
 /// Whose configuration git reads in the worktree at `root`. Git does not ask for a way back, so this grants nothing.

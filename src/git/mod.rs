@@ -6,6 +6,6 @@ mod index;
 mod layout;
 
 pub use config::Config;
-pub use history::{Blob, History, NewCommit, blob_id};
+pub use history::{Blob, History, NewCommit};
 pub use index::{Excerpt, Indexes};
 pub use layout::{Repository, common_dir_of, is_git_dir, named_in, pointer_target};

@@ -37,6 +37,12 @@ impl<'a> Access<'a> {
         }
     }
 
+    /// Unlocks what is needed to list and change `folder`.
+    pub fn open_up(&mut self, folder: &Path) {
+        let all = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK;
+        let _ = self.within(folder, || rustix::fs::access(folder, all));
+    }
+
     fn unlock(&mut self, folder: &Path) -> Result<(), Errno> {
         let stat = disk::stat(folder)?;
         let mode = Mode::from_raw_mode(stat.st_mode);

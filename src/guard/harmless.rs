@@ -1,23 +1,25 @@
-//! Which new guarded files may stay: those that `git init`, `clone`, `worktree add` and `submodule` write.
+//! Which new files of git's may stay on their looks alone: those that `git init`, `clone`, `worktree add` and
+//! `submodule` write.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
+use super::quarantine::is_quarantined;
 use super::{Found, Scan};
 use crate::disk::{self, FileType};
 use crate::git::{self, Config, Repository};
-use crate::policy::{Guarded, Tier, Wildcard};
+use crate::policy::{Files, Guarded};
 
 impl Scan<'_> {
     /// What at `path` could make the host run something: the path, some hooks in it, or nothing.
     pub fn dangers(&mut self, path: &Path, found: &Found) -> Vec<PathBuf> {
         match found {
-            Found { what: Guarded::Hooks, beyond_link: None } => {
+            Found { what: Guarded::Hooks, is_link: false } => {
                 let hooks = self.list(path).into_iter().map(|(name, _)| path.join(name));
-                hooks.filter(|hook| !is_idle_hook(hook) && !self.is_checked_out_copy(hook)).collect()
+                hooks.filter(|hook| !is_idle_hook(hook)).collect()
             }
-            Found { what, beyond_link: None } if self.is_harmless(path, *what) == Some(true) => Vec::new(),
-            Found { what: Guarded::File, beyond_link: None } if self.is_checked_out_copy(path) => Vec::new(),
+            Found { what: Guarded::Settings, .. } => Vec::new(),
+            Found { what, is_link: false } if self.is_harmless(path, *what) == Some(true) => Vec::new(),
             _ => vec![path.to_owned()],
         }
     }
@@ -29,19 +31,18 @@ impl Scan<'_> {
             return None;
         }
         Some(match what {
-            Guarded::File | Guarded::Hooks => false,
+            Guarded::File | Guarded::Settings | Guarded::Hooks => false,
             Guarded::BackPointer => true,
             // Git creates these a moment before it fills them.
             _ if stat.st_size == 0 => true,
             Guarded::GitConfig => {
-                let inert = |(key, value): &(String, OsString)| match key.as_str() {
-                    "core.worktree" => self.is_own_worktree(folder, Path::new(value)),
-                    _ => is_inert(&self.guards.inert, key, value),
+                let is_inert = |(key, values): (&String, &Vec<OsString>)| {
+                    self.guards.keys.is_inert(key, values) || names_own_worktree(self.files, folder, key, values)
                 };
-                parse_strictly(&disk::read(path, disk::SMALL_FILE).ok()?)?.entries.iter().all(inert)
+                Config::keys(&disk::read(path, disk::SMALL_FILE).ok()?)?.iter().all(is_inert)
             }
             Guarded::Pointer => {
-                let target = self.destination(folder, &git::pointer_target(path)?)?;
+                let target = destination(self.files, folder, &git::pointer_target(path)?)?;
                 // Git writes the way back last for a submodule, and when it moves a worktree.
                 let kept_by_git = target
                     .ancestors()
@@ -55,7 +56,7 @@ impl Scan<'_> {
             }
             Guarded::CommonDir => {
                 let worktrees = folder.parent().filter(|parent| parent.ends_with("worktrees"))?;
-                let common = self.destination(folder, &git::named_in(path)?)?;
+                let common = destination(self.files, folder, &git::named_in(path)?)?;
                 worktrees.parent()? == common && self.git_dirs.contains(&common)
             }
         })
@@ -68,60 +69,25 @@ impl Scan<'_> {
         let root = worktree.ancestors().find(|above| self.guards.roots.contains(*above));
         self.git_dirs.contains(git_dir) && (is_projects || root.is_some_and(|root| git_dir.starts_with(root)))
     }
-
-    /// Whether `path` is in a linked worktree of the project, and holds only what the project has in that place.
-    fn is_checked_out_copy(&self, path: &Path) -> bool {
-        let Some(worktree) = Repository::around(path).filter(|found| self.guards.git_dirs.contains(&found.common_dir))
-        else {
-            return false;
-        };
-        let Ok(place) = path.strip_prefix(&worktree.root) else { return false };
-        let mut originals = self.guards.roots.iter().map(|root| root.join(place));
-        let is_fixed =
-            |original: &Path| self.guards.existing.contains(original) || self.files.tier(original) == Tier::ReadOnly;
-        originals.any(|original| original != path && is_fixed(&original) && is_copy(path, &original))
-    }
-
-    fn is_own_worktree(&self, git_dir: &Path, worktree: &Path) -> bool {
-        let leads_back = |root: PathBuf| self.destination(&root, &git::pointer_target(&root.join(".git"))?);
-        self.destination(git_dir, worktree).and_then(leads_back).is_some_and(|back| back == git_dir)
-    }
-
-    /// Where `path` leads from `folder`, unless a box could send it elsewhere later.
-    fn destination(&self, folder: &Path, path: &Path) -> Option<PathBuf> {
-        let mut descent = path.components().skip_while(|part| *part == Component::ParentDir);
-        let resolved = disk::resolve(&folder.join(path));
-        let movable = resolved.links.iter().any(|(link, _)| self.files.writable(link));
-        (!movable && descent.all(|part| part != Component::ParentDir)).then_some(resolved.real)
-    }
 }
 
-/// Git may still be writing it, so an empty file and a folder that lacks some entries count.
-fn is_copy(copy: &Path, original: &Path) -> bool {
-    let read = |path| disk::read(path, disk::SMALL_FILE).ok();
-    match disk::stat(copy).map(|stat| (disk::type_of(&stat), stat.st_nlink)) {
-        Ok((FileType::RegularFile, 1)) => {
-            read(copy).zip(read(original)).is_some_and(|(copy, original)| copy.is_empty() || copy == original)
-        }
-        Ok((FileType::Directory, _)) if disk::is_folder(original) => disk::list(copy)
-            .is_ok_and(|entries| entries.iter().all(|(name, _)| is_copy(&copy.join(name), &original.join(name)))),
-        _ => false,
-    }
+/// Whether this is a `core.worktree` that names a worktree whose `.git` leads back to `git_dir`, as in a submodule.
+pub(super) fn names_own_worktree(files: &Files, git_dir: &Path, key: &str, values: &[OsString]) -> bool {
+    let leads_back = |root: PathBuf| destination(files, &root, &git::pointer_target(&root.join(".git"))?);
+    let is_own = |value: &OsString| {
+        destination(files, git_dir, value.as_ref()).and_then(leads_back).is_some_and(|back| back == git_dir)
+    };
+    key == "core.worktree" && values.iter().all(is_own)
+}
+
+/// Where `path` leads from `folder`, unless a box could send it elsewhere later.
+pub(super) fn destination(files: &Files, folder: &Path, path: &Path) -> Option<PathBuf> {
+    let mut descent = path.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
+    let resolved = disk::resolve(&folder.join(path));
+    let movable = resolved.links.iter().any(|(link, _)| files.writable(link));
+    (!movable && descent.all(|part| part != Component::ParentDir)).then_some(resolved.real)
 }
 
 pub(super) fn is_idle_hook(hook: &Path) -> bool {
-    hook.extension() == Some("sample".as_ref())
-        || hook.to_string_lossy().rsplit('/').next().is_some_and(|name| name.contains(".quarantined"))
-}
-
-/// Escapes and control characters are where two parsers might see different keys.
-fn parse_strictly(bytes: &[u8]) -> Option<Config> {
-    let plain = |byte: &u8| *byte != b'\\' && (!byte.is_ascii_control() || matches!(byte, b'\n' | b'\t'));
-    bytes.iter().all(plain).then(|| Config::parse(bytes))?
-}
-
-/// `NAME::` in a URL runs a helper, and a leading dash makes an option of it.
-fn is_inert(keys: &[Wildcard], key: &str, value: &OsStr) -> bool {
-    let value = value.to_string_lossy();
-    Wildcard::any(keys, key) && !value.contains("::") && !value.starts_with('-')
+    hook.extension() == Some("sample".as_ref()) || hook.file_name().is_some_and(is_quarantined)
 }

@@ -39,7 +39,7 @@ impl Scan<'_> {
 }
 
 /// Without `.` and `..`, and without following a link: the search for the result stops at one.
-fn join(start: &Path, value: &Path) -> PathBuf {
+pub(super) fn join(start: &Path, value: &Path) -> PathBuf {
     let mut path = start.to_owned();
     for part in value.components() {
         match part {

@@ -1,6 +1,6 @@
 //! The one walk that finds guarded files and project secrets. It follows no link.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
@@ -10,10 +10,8 @@ use super::access::Access;
 use super::{Error, Watcher};
 use crate::disk::{self, FileType};
 use crate::git::{self, Indexes, Repository};
-use crate::policy::{Files, Guarded, Guards, Tier, Wildcard};
+use crate::policy::{Files, Guarded, Guards, LEVELS, Tier, Wildcard};
 
-/// Folders listed from a root down: `a/b/.env` is found.
-pub const LEVELS: usize = 3;
 /// Folders in a submodule's name.
 const MODULE_LEVELS: usize = 8;
 
@@ -30,8 +28,7 @@ const IN_GIT_DIR: [(&str, Guarded); 5] = [
 #[derive(Clone, Debug)]
 pub struct Found {
     pub what: Guarded,
-    /// If this is a link: the rest of the way from it to the guarded file.
-    pub beyond_link: Option<PathBuf>,
+    pub is_link: bool,
 }
 
 pub struct Scan<'a> {
@@ -40,35 +37,65 @@ pub struct Scan<'a> {
     pub(super) access: Access<'a>,
     watcher: &'a Watcher,
     watched: HashSet<PathBuf>,
-    secret_names: &'a [Wildcard],
-    /// The first letters of the names that the walk looks for, by which it passes over most others.
-    initials: BTreeSet<u8>,
+    /// While one git directory is looked into: the others that it has led to. A box can chain any number of them.
+    waiting: Option<Vec<PathBuf>>,
+    /// The names that the walk looks for, each with its first part and, unless it is only reported, what it is.
+    names: Vec<(&'a [u8], &'a Path, Option<Guarded>)>,
+    /// Their first letters, by which it passes over most other names.
+    initials: [bool; 256],
     failure: Option<Error>,
     /// The guarded paths that the box could change.
     pub found: BTreeMap<PathBuf, Found>,
+    /// Those that are links, each with the rest of the way from it to every guarded path that it leads on to.
+    pub links: BTreeMap<PathBuf, Vec<(PathBuf, Guarded)>>,
     pub git_dirs: BTreeSet<PathBuf>,
     /// The folders that hold a `.git`.
     pub worktrees: BTreeSet<PathBuf>,
     /// The files with one of the secret names.
     pub secrets: BTreeSet<PathBuf>,
+    /// The paths with a name that is only reported.
+    pub reported: BTreeSet<PathBuf>,
+    /// The folders of the walk that hold anything.
+    pub folders: BTreeSet<PathBuf>,
 }
+
+/// The repositories that each index links to, with what any ordinary change to that index alters.
+pub type Gitlinks = HashMap<PathBuf, (String, Vec<PathBuf>)>;
 
 impl<'a> Scan<'a> {
     /// Each folder is watched before it is read, so that no later change is missed.
-    pub fn run(files: &'a Files, guards: &'a Guards, watcher: &'a Watcher, secret_names: &'a [Wildcard]) -> Self {
+    pub fn run(files: &'a Files, guards: &'a Guards, watcher: &'a Watcher) -> Self {
+        // A folder that is in both of the first two lists is guarded as a whole.
+        let lists = [
+            (&guards.names, Some(Guarded::File)),
+            (&guards.folders, Some(Guarded::Settings)),
+            (&guards.reported_names, None),
+        ];
+        let first_part =
+            |name: &'a Path| name.as_os_str().as_encoded_bytes().split(|&byte| byte == b'/').next().unwrap_or_default();
+        let names = lists
+            .into_iter()
+            .flat_map(|(names, what)| names.iter().map(move |it| (first_part(it), it.as_path(), what)));
+        let (names, mut initials): (Vec<_>, _) = (names.collect(), [false; 256]);
+        let all = names.iter().map(|(_, name, _)| initial(name)).chain(OF_REPOSITORY.iter().map(initial));
+        all.for_each(|letter| initials[usize::from(letter)] = true);
         let mut scan = Self {
             files,
             guards,
             access: Access::new(files),
             watcher,
             watched: HashSet::new(),
-            secret_names,
-            initials: guards.names.iter().map(initial).chain(OF_REPOSITORY.iter().map(initial)).collect(),
+            waiting: None,
+            names,
+            initials,
             failure: None,
             found: BTreeMap::new(),
+            links: BTreeMap::new(),
             git_dirs: BTreeSet::new(),
             worktrees: BTreeSet::new(),
             secrets: BTreeSet::new(),
+            reported: BTreeSet::new(),
+            folders: BTreeSet::new(),
         };
         guards.roots.iter().for_each(|root| scan.walk(root, LEVELS));
         guards.git_dirs.iter().for_each(|git_dir| scan.git_dir(git_dir));
@@ -78,10 +105,17 @@ impl<'a> Scan<'a> {
     }
 
     /// The names whose coming or going can change what a scan finds.
-    pub fn telling_names(guards: &Guards) -> HashSet<OsString> {
-        let of_git = IN_GIT_DIR.iter().map(|(name, _)| *name).chain(OF_REPOSITORY).chain(["modules", "worktrees"]);
+    pub fn watched_names(guards: &Guards) -> HashSet<OsString> {
+        let of_git =
+            IN_GIT_DIR.iter().map(|(name, _)| *name).chain(OF_REPOSITORY).chain(["modules", "worktrees", "index"]);
         let hooks = guards.relative_hooks.iter().map(|(_, value)| value);
-        let listed = guards.names.iter().chain(guards.paths.keys()).chain(hooks).flat_map(|path| path.iter());
+        let listed = guards
+            .names
+            .iter()
+            .chain(&guards.folders)
+            .chain(guards.paths.keys())
+            .chain(hooks)
+            .flat_map(|path| path.iter());
         listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
     }
 
@@ -109,17 +143,34 @@ impl<'a> Scan<'a> {
             None if self.kind(&repository.git_dir.join("index")).is_some() => self.repositories_beneath(root),
             None => Vec::new(),
         };
+        self.look_into(folders)
+    }
+
+    fn look_into(&mut self, folders: Vec<PathBuf>) -> Vec<PathBuf> {
         let pointers: Vec<PathBuf> = folders.iter().map(|folder| folder.join(".git")).collect();
         pointers.iter().for_each(|pointer| self.look_for(pointer, Guarded::Pointer));
         self.worktrees.extend(folders);
         pointers
     }
 
-    pub fn look_into_all_submodules(&mut self) {
+    /// An index that seems unchanged since it was noted in `known` is not read again.
+    pub fn look_into_all_submodules(&mut self, known: &mut Gitlinks) {
         let (mut done, mut indexes) = (BTreeSet::new(), Indexes::default());
-        while let Some(root) = self.worktrees.difference(&done).next().cloned() {
-            self.look_into_submodules(&root, &mut indexes);
-            done.insert(root);
+        while done.len() < self.worktrees.len() {
+            for root in self.worktrees.difference(&done).cloned().collect::<Vec<_>>() {
+                let index = Repository::at(&root).and_then(|it| disk::stat(&it.git_dir.join("index")).ok());
+                let stamp =
+                    index.map(|it| format!("{} {} {}.{}", it.st_ino, it.st_size, it.st_ctime, it.st_ctime_nsec));
+                match known.get(&root).filter(|(then, _)| Some(then) == stamp.as_ref()) {
+                    Some((_, folders)) => drop(self.look_into(folders.clone())),
+                    None => {
+                        let pointers = self.look_into_submodules(&root, &mut indexes);
+                        let folders = pointers.iter().filter_map(|it| it.parent().map(Path::to_owned)).collect();
+                        known.extend(stamp.map(|stamp| (root.clone(), (stamp, folders))));
+                    }
+                }
+                done.insert(root);
+            }
         }
         self.look_for_relative_hooks();
     }
@@ -141,24 +192,29 @@ impl<'a> Scan<'a> {
 
     fn walk(&mut self, folder: &Path, levels: usize) {
         let entries = self.list(folder);
+        self.folders.extend((!entries.is_empty()).then(|| folder.to_owned()));
         // Where the file system ignores case, so does the host that looks for the file.
-        let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials.contains(&initial(name)));
+        let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials[usize::from(initial(name))]);
         let likely: Vec<&OsString> = likely.collect();
-        let has = |wanted: &OsStr| likely.iter().any(|name| name.eq_ignore_ascii_case(wanted));
+        let has = |wanted: &[u8]| likely.iter().any(|name| name.as_encoded_bytes().eq_ignore_ascii_case(wanted));
         // Git takes any such folder for a repository, whatever its name.
-        if has("HEAD".as_ref()) && (has("commondir".as_ref()) || has("objects".as_ref()) && has("refs".as_ref())) {
+        if has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs")) {
             self.git_dir(folder);
         }
-        if has(".git".as_ref()) {
+        if has(b".git") {
             self.worktrees.insert(folder.to_owned());
             self.probe(folder, ".git".as_ref(), Guarded::Pointer);
         }
-        for name in self.guards.names.iter().filter(|name| !likely.is_empty() && name.iter().next().is_some_and(has)) {
-            self.probe(folder, name, Guarded::File);
+        let wanted = if likely.is_empty() { [].iter() } else { self.names.iter() };
+        for (_, name, what) in wanted.filter(|(first, ..)| has(first)).copied().collect::<Vec<_>>() {
+            match what {
+                Some(what) => self.probe(folder, name, what),
+                None => self.reported.extend(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
+            }
         }
         for (name, kind) in &entries {
             let is_folder = *kind == FileType::Directory;
-            if Wildcard::any(if is_folder { &self.guards.secret_folders } else { self.secret_names }, name) {
+            if self.guards.secrets.matches(name, is_folder) {
                 self.secrets.insert(folder.join(name));
             }
             if is_folder && levels > 1 && name != ".git" && !Wildcard::any(&self.guards.skip, name) {
@@ -174,11 +230,18 @@ impl<'a> Scan<'a> {
         if !self.files.writable(folder) || !self.git_dirs.insert(folder.to_owned()) {
             return;
         }
-        for (name, what) in IN_GIT_DIR {
-            self.probe(folder, name.as_ref(), what);
+        if let Some(waiting) = &mut self.waiting {
+            return waiting.push(folder.to_owned());
         }
-        self.inner_git_dirs(&folder.join("worktrees"), 1);
-        self.inner_git_dirs(&folder.join("modules"), MODULE_LEVELS);
+        self.waiting = Some(vec![folder.to_owned()]);
+        while let Some(folder) = self.waiting.as_mut().and_then(Vec::pop) {
+            for (name, what) in IN_GIT_DIR {
+                self.probe(&folder, name.as_ref(), what);
+            }
+            self.inner_git_dirs(&folder.join("worktrees"), 1);
+            self.inner_git_dirs(&folder.join("modules"), MODULE_LEVELS);
+        }
+        self.waiting = None;
     }
 
     /// Git takes up what it finds here, so what can't be inspected, a link or a folder too deep, is a find itself.
@@ -207,10 +270,12 @@ impl<'a> Scan<'a> {
         let mut at = base.to_owned();
         let mut parts = rest.iter();
         while let Some(part) = parts.next() {
-            self.watch(&at, false);
+            self.watch(&at);
             at.push(part);
             let beyond = parts.as_path();
             match self.kind(&at) {
+                // The names that are guarded in it come by the same link.
+                Some(FileType::Symlink) if what == Guarded::Settings => return,
                 Some(FileType::Symlink) => return self.record(&at, what, Some(beyond.to_owned())),
                 Some(kind) if beyond.as_os_str().is_empty() => return self.arrive(&at, kind, what),
                 Some(FileType::Directory) => {}
@@ -224,13 +289,11 @@ impl<'a> Scan<'a> {
             (Guarded::Pointer, true) => return self.git_dir(path),
             (Guarded::Pointer, false) => git::pointer_target(path),
             (Guarded::CommonDir, false) => git::named_in(path),
-            (Guarded::Hooks, true) => {
-                self.watch(path, true);
-                None
-            }
-            (Guarded::File, _) | (Guarded::GitConfig | Guarded::BackPointer, false) => None,
+            (Guarded::File, _) | (Guarded::Hooks | Guarded::Settings, true) => None,
+            (Guarded::GitConfig | Guarded::BackPointer, false) => None,
             // Git can't use a folder as a file, nor the reverse.
-            (Guarded::GitConfig | Guarded::CommonDir | Guarded::BackPointer, true) | (Guarded::Hooks, false) => return,
+            (Guarded::GitConfig | Guarded::CommonDir | Guarded::BackPointer, true) => return,
+            (Guarded::Hooks | Guarded::Settings, false) => return,
         };
         self.record(path, what, None);
         if let Some((folder, target)) = path.parent().zip(leads_to) {
@@ -243,13 +306,17 @@ impl<'a> Scan<'a> {
 
     fn record(&mut self, path: &Path, what: Guarded, beyond_link: Option<PathBuf>) {
         let lifted = self.files.rule_on(path).is_some_and(|rule| rule.tier == Tier::ReadWrite && rule.origin.is_user());
-        if !lifted && path.parent().is_some_and(|parent| self.files.writable(parent)) {
-            self.found.entry(path.to_owned()).or_insert(Found { what, beyond_link });
+        if (!lifted || what == Guarded::Settings) && path.parent().is_some_and(|parent| self.files.writable(parent)) {
+            self.found.entry(path.to_owned()).or_insert(Found { what, is_link: beyond_link.is_some() });
+            if let Some(way) = beyond_link.map(|rest| (rest, what)) {
+                let ways = self.links.entry(path.to_owned()).or_default();
+                ways.extend((!ways.contains(&way)).then_some(way));
+            }
         }
     }
 
     pub fn list(&mut self, folder: &Path) -> Vec<(OsString, FileType)> {
-        self.watch(folder, false);
+        self.watch(folder);
         let entries = self.access.within(folder, || disk::list(folder));
         self.unless_absent(folder, entries).unwrap_or_default()
     }
@@ -259,9 +326,10 @@ impl<'a> Scan<'a> {
         self.unless_absent(path, stat).map(|stat| disk::type_of(&stat))
     }
 
-    fn watch(&mut self, folder: &Path, wholly: bool) {
-        if self.files.writable(folder) && (self.watched.insert(folder.to_owned()) || wholly) {
-            let _ = self.access.within(folder, || self.watcher.add(folder, wholly));
+    fn watch(&mut self, folder: &Path) {
+        if !self.watched.contains(folder) && self.files.writable(folder) {
+            self.watched.insert(folder.to_owned());
+            let _ = self.access.within(folder, || self.watcher.add(folder));
         }
     }
 

@@ -1,11 +1,12 @@
 //! The watcher where there is no inotify. It reports nothing, so its caller looks at intervals.
 
+use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use rustix::io::Errno;
 
-use super::Change;
+use super::Event;
 
 pub struct Watcher;
 
@@ -22,11 +23,17 @@ impl Watcher {
         true
     }
 
-    pub fn add(&self, _folder: &Path, _wholly: bool) -> Result<(), Errno> {
+    pub fn add(&self, _folder: &Path) -> Result<(), Errno> {
         Ok(())
     }
 
-    pub fn add_file(&self, _file: &Path) {}
+    pub fn add_part_of(&self, _place: &Path, _path: &Path) {}
 
-    pub fn read(&self, _report: impl FnMut(Change<'_>)) {}
+    pub fn add_open_part_of(&self, _place: &Path, _file: &File) {}
+
+    pub fn add_rename_of(&self, _folder: &Path) {}
+
+    pub fn read(&self, _report: impl FnMut(Event<'_>)) -> bool {
+        false
+    }
 }

@@ -8,7 +8,7 @@ pub mod secrets;
 pub use self::child::{Streams, output, spawn};
 use crate::backend::{self, Kind, Launch, Restraint};
 use crate::config::{self, Config};
-use crate::guard::Watcher;
+use crate::guard::{self, Watcher};
 use crate::policy::{Isolation, Origin};
 use crate::proxy::Authority;
 use crate::report::Level;
@@ -103,8 +103,19 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     let (state, watcher, terminal) = (machine.state(), Watcher::new(), Terminal::find());
     let restraint = Restraint::new(resolve::limits(config, request), kind)?;
     let launch = Launch::begin(kind, terminal.as_ref().map(Terminal::spec), watcher.fd(), &restraint)?;
-    let Resolution { mut policy, project, mut warnings, new_in_ledger, excerpt, crashes, unswept, authorities, .. } =
-        resolve::resolve(config, request, machine, &state, &watcher)?;
+    guard::recover(&state);
+    let Resolution {
+        mut policy,
+        project,
+        repository,
+        mut warnings,
+        new_in_ledger,
+        excerpt,
+        crashes,
+        unswept,
+        authorities,
+        ..
+    } = resolve::resolve(config, request, machine, &state, &watcher)?;
     if !unswept.is_empty() {
         let originals = crashes
             .iter()
@@ -121,6 +132,9 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     let plan = backend::plan(kind, &policy, &state.scratch())?;
     warnings.extend(notices::lacks(plan.outline(), forbidden, machine));
     warnings.extend(plan.outline().warnings.clone());
+    if level >= Level::Notice && kind != Kind::Landlock {
+        warnings.extend(resolve::first_hidden(&new_in_ledger, &policy.files, machine));
+    }
 
     // All input is good. No file has been changed until here.
     crashes.into_iter().try_for_each(|crash| crash.dismiss())?;
@@ -144,9 +158,12 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
         watcher,
         state: &state,
         project: &project,
+        repository,
         level,
         keep_running,
     });
+    // It holds only memory, which the end of this process frees sooner.
+    std::mem::forget(plan);
     ran.map_err(|error| match error {
         supervisor::Error::Backend(forbidden @ backend::Error::Forbidden { .. }) => forbidden.into(),
         error => error.into(),

@@ -15,8 +15,8 @@ pub fn lacks(outline: &Outline, forbidden: Option<&backend::Error>, machine: &Ma
     };
     let hidden = exposed.map_or("project secrets".to_owned(), |files| format!("project secrets ({files})"));
     Some(format!(
-        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, changes \
-         to guarded files (yours too) are only put back, /tmp, /dev/shm and UDP are shut, and the loopback and \
+        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, unknown \
+         changes to guarded files (yours too) are only put back, /tmp, /dev/shm and UDP are shut, and the loopback and \
          process list are shared; {obstacle}"
     ))
 }

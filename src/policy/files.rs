@@ -98,7 +98,7 @@ pub struct StandIn {
     pub tracked: Option<Tracked>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Files {
     /// By [`key`].
     rules: BTreeMap<Vec<u8>, (PathBuf, Rule)>,
@@ -134,6 +134,13 @@ impl Files {
 
     pub fn remove(&mut self, path: &Path) {
         self.rules.remove(&key(path));
+    }
+
+    /// The same rules, after the folder `from` has been renamed.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        for (path, rule) in std::mem::take(&mut self.rules).into_values() {
+            self.add(super::renamed(&path, from, to), rule.tier, rule.origin);
+        }
     }
 
     /// The deepest rule on `path` or above it. With none, the path is denied.

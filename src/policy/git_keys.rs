@@ -15,7 +15,7 @@ const KNOWN_SECTIONS: &str = include_str!("../../policies/git-sections.txt");
 /// For any other scheme, git runs the program `git-remote-SCHEME`.
 const SCHEMES: [&str; 7] = ["https", "http", "ssh", "git", "file", "git+ssh", "ssh+git"];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct KeyRules {
     pub harmless: Vec<Wildcard>,
     /// What a new repository may have besides.

@@ -12,9 +12,11 @@ mod host;
 mod limits;
 mod meter;
 mod network;
+mod overmount;
 mod push;
 mod request;
 mod secret;
+mod secret_names;
 pub mod tokens;
 mod wildcard;
 
@@ -25,14 +27,16 @@ use std::path::{Path, PathBuf};
 pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
 pub use git::{GitMasks, GitSetup};
 pub use git_keys::{KeyRules, Keys, NO_VALUE};
-pub use guards::{Guarded, Guards, RelativeHooks};
+pub use guards::{Guarded, Guards, LEVELS, RelativeHooks, renamed};
 pub use host::{Host, HostPattern, Target, WEB_PORTS};
 pub use limits::{Limits, Size, Span, count};
 pub use meter::{Meter, Snag, Usage};
 pub use network::{HostCeiling, Network, Refusal, Upstream};
+pub use overmount::{CallResult, FileCall, Operand, Overmount};
 pub use push::PushGuard;
 pub use request::{RequestRule, UrlPath};
 pub use secret::{Credential, Secret};
+pub use secret_names::{CopyName, SecretNames};
 pub use wildcard::{Wildcard, split_glob};
 
 /// The one source of truth about a run, which every backend enforces in its own way.

@@ -48,7 +48,8 @@ pub(super) fn look_into(
         let kept = crash.baseline.iter().flat_map(|baseline| baseline.kept.iter().zip(&baseline.digests));
         let kept = kept.filter(|(path, _)| files.readable(path));
         dangers.extend(
-            kept.filter(|(path, then)| guard::digest(path).as_ref() != Some(*then)).map(|(path, _)| path.clone()),
+            kept.filter(|(path, then)| guard::originals::digest(path).as_ref() != Some(*then))
+                .map(|(path, _)| path.clone()),
         );
         let was_walked = |folder: &PathBuf| {
             (files.writable(folder) && (guards.roots.contains(folder) || guards.git_dirs.contains(folder)))

@@ -60,7 +60,7 @@ pub(super) fn resolve(
     let mut indexes = Indexes::default();
     let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, machine.state().crashes()?)?;
     // Not remembered: while a box has left no index, tracked files look like secrets.
-    secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
+    secrets::hide(&mut draft, &survey.guards, &mut indexes)?;
     survey.guards.existing.extend(draft.existing_restrictions());
     let brief = describe(&draft, &user_git);
     command.extend(
@@ -80,6 +80,7 @@ pub(super) fn resolve(
     Ok(Resolution {
         policy,
         project: draft.project,
+        repository: None,
         warnings: Vec::new(),
         new_in_ledger: Ledger::default(),
         excerpt: None,

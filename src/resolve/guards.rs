@@ -1,4 +1,5 @@
-//! Finds the guarded files that exist, follows where they lead, and makes them read-only.
+//! Finds the guarded files that exist, follows where they lead, and makes them read-only. `entries` then lets the box
+//! change most of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,18 +8,21 @@ use std::time::SystemTime;
 use super::Error;
 use super::draft::Draft;
 use super::git::UserGit;
+use crate::config::PROJECT_FILE;
+use crate::config::schema::GuardScope;
 use crate::disk;
 use crate::git::{self, Config, Indexes, Repository};
 use crate::guard::{self, Found, Scan, Watcher};
-use crate::policy::{Guarded, Guards, Origin, RelativeHooks, Tier};
+use crate::policy::{Guarded, Guards, KeyRules, Origin, RelativeHooks, Tier};
 use crate::state::Crash;
 
 const HOOKS_KEY: &str = "core.hookspath";
 
 pub struct Survey {
     pub guards: Guards,
-    /// The files with a project secret's name.
-    pub secrets: BTreeSet<PathBuf>,
+    pub found: BTreeMap<PathBuf, Found>,
+    /// Those that no git command has to change: the user's own files, and what tells git where this worktree is.
+    pub read_only: BTreeSet<PathBuf>,
     /// What is guarded, with the files in guarded folders.
     pub files: BTreeSet<PathBuf>,
     pub crashes: Vec<Crash>,
@@ -33,8 +37,11 @@ pub fn add(
     crashes: Vec<Crash>,
 ) -> Result<Survey, Error> {
     let (config, machine) = (draft.config, draft.machine);
-    let is_anchored = |path: &&PathBuf| path.to_string_lossy().starts_with(['~', '$', '/']);
+    let is_anchored = |path: &&PathBuf| matches!(path.as_os_str().as_encoded_bytes(), [b'~' | b'$' | b'/', ..]);
     let (anchored, names): (Vec<_>, Vec<_>) = config.list(|layer| &layer.project.guarded).partition(is_anchored);
+    let guards_all = config.guards() == GuardScope::All;
+    let is_enforced = |name: &&PathBuf| guards_all || name.ends_with(PROJECT_FILE);
+    let (names, reported_names): (Vec<_>, Vec<_>) = names.into_iter().partition(is_enforced);
     let granted = draft
         .files
         .rules()
@@ -42,16 +49,23 @@ pub fn add(
     let mut guards = Guards {
         roots: granted.map(|(path, _)| path).chain([&*draft.root, &*machine.folder]).map(Path::to_owned).collect(),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
-        secret_folders: config.list(|layer| &layer.project.secret_folders).cloned().collect(),
+        secrets: super::secrets::names(config),
         names: names.into_iter().cloned().collect(),
+        reported_names: reported_names.into_iter().cloned().collect(),
+        folders: config.list(|layer| &layer.project.guarded_folders).filter(is_enforced).cloned().collect(),
+        shared_folders: config.list(|layer| &layer.project.shared_folders).cloned().collect(),
+        private_settings: config.list(|layer| &layer.project.private_settings).cloned().collect(),
         git_dirs: draft.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
-        inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
+        keys: KeyRules {
+            harmless: config.list(|layer| &layer.repository.harmless).cloned().collect(),
+            inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
+        },
+        are_read_only: true,
         searched: Some(SystemTime::now()),
         ..Guards::default()
     };
-    let secret_names: Vec<_> = config.list(|layer| &layer.project.secrets).cloned().collect();
 
-    let mut scan = Scan::run(&draft.files, &guards, watcher, &secret_names);
+    let mut scan = Scan::run(&draft.files, &guards, watcher);
     let relative_hooks = user_git.config.relative_paths(HOOKS_KEY).map(|value| (None, value)).collect();
     let mut trail = Trail {
         draft,
@@ -75,10 +89,15 @@ pub fn add(
         })
         .chain(config.files.iter().chain(&draft.ledger.policies).cloned())
         .map(|path| (path, Guarded::File));
-    trail.follow(
-        &mut scan,
-        listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect(),
-    );
+    let listed: Vec<_> = listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect();
+    trail.follow(&mut scan, listed.clone());
+    let users = listed.iter().map(|(path, _)| path).filter(|path| !path.ends_with(PROJECT_FILE));
+    let may_be_found =
+        |path: &&PathBuf| draft.files.writable(path) || trail.links.iter().any(|(it, _)| path.starts_with(it));
+    let mut read_only: BTreeSet<PathBuf> = users.filter(may_be_found).map(|path| disk::resolve(path).real).collect();
+    if let Some(Repository { root, git_dir, .. }) = &draft.repository {
+        read_only.extend([root.join(".git"), git_dir.join("commondir"), git_dir.join("gitdir")]);
+    }
     // All that a sweep will come by, or it would take one for new.
     let hooks = scan.hook_folders(&trail.relative_hooks);
     if !hooks.is_empty() {
@@ -88,7 +107,9 @@ pub fn add(
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     let worktrees = std::mem::take(&mut scan.worktrees);
+    let (folders, reported) = (std::mem::take(&mut scan.folders), std::mem::take(&mut scan.reported));
     drop(scan);
+    (guards.existing_secrets, guards.existing_folders, guards.reported) = (secrets, folders, reported);
     guards.existing_worktrees = worktrees.into_iter().filter(|root| !machine.real_home.starts_with(root)).collect();
 
     let Trail { paths, links, relative_hooks, mut files, too_large, .. } = trail;
@@ -99,18 +120,17 @@ pub fn add(
     (guards.paths, guards.relative_hooks) = (paths, relative_hooks);
     draft.fix_links(links);
     for (path, found) in &found {
-        if draft.files.writable(path) {
+        if found.what != Guarded::Settings && draft.files.writable(path) {
             draft.files.add(path.clone(), Tier::ReadOnly, Origin::Guard);
         }
-        guards.existing_hooks.extend((found.what == Guarded::Hooks).then(|| path.clone()));
     }
     found
         .iter()
         .filter(|(_, found)| found.what == Guarded::BackPointer)
         .for_each(|(path, _)| protect_worktree(draft, path));
     files.extend(found.keys().cloned());
-    guards.existing.extend(found.into_keys());
-    Ok(Survey { guards, secrets, files, crashes, unswept })
+    guards.existing.extend(found.keys().cloned());
+    Ok(Survey { guards, found, read_only, files, crashes, unswept })
 }
 
 /// A guard holds one name of a file. A backup's or a package store's other name is out of the box's reach.
@@ -180,8 +200,8 @@ impl Trail<'_, '_> {
     fn beyond(&mut self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
         let (home, folder) = (&self.draft.machine.home, path.parent().unwrap_or(path));
         let each = |paths: Vec<PathBuf>, what| paths.into_iter().map(move |path| (path, what));
-        match (&found.beyond_link, found.what) {
-            (Some(rest), what) => vec![(path.join(rest), what)],
+        match (scan.links.get(path), found.what) {
+            (Some(ways), _) => ways.iter().map(|(rest, what)| (path.join(rest), *what)).collect(),
             (None, Guarded::GitConfig) => {
                 let mut config = Config::default();
                 let included = config.add_with_includes(path, home);
@@ -203,7 +223,7 @@ impl Trail<'_, '_> {
                 self.too_large.extend((!contents.is_whole).then(|| path.to_owned()));
                 each(contents.links, Guarded::File).collect()
             }
-            (None, Guarded::CommonDir) => Vec::new(),
+            (None, Guarded::CommonDir | Guarded::Settings) => Vec::new(),
         }
     }
 

@@ -9,6 +9,7 @@ mod ceiling;
 mod crashes;
 mod credentials;
 mod draft;
+mod entries;
 mod environment;
 mod errand;
 mod git;
@@ -34,10 +35,11 @@ pub use credentials::Unfetched;
 pub use environment::variables;
 pub use errand::Errand;
 pub use machine::{Ignored, Machine};
+pub use secrets::first_hidden;
 
 use self::draft::Draft;
 use crate::config::{Config, PROJECT_FILE};
-use crate::git::{Excerpt, Indexes};
+use crate::git::{Excerpt, Indexes, Repository};
 use crate::guard::{self, Watcher};
 use crate::policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use crate::state::{self, Crash, Ledger, Project, State};
@@ -106,6 +108,8 @@ pub struct Request {
     pub trace: bool,
     /// Whether to start the configuration's services first.
     pub with_services: bool,
+    /// Whether guarded files can't be changed at all, and nothing counts as known, as srt has it.
+    pub has_read_only_guards: bool,
     /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
     pub errand: Option<Errand>,
 }
@@ -118,6 +122,8 @@ pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
 pub struct Resolution {
     pub policy: Policy,
     pub project: Project,
+    /// The repository whose history says what is known.
+    pub repository: Option<Repository>,
     /// What will not be as the user may expect.
     pub warnings: Vec<String>,
     /// To be stored before the box starts.
@@ -167,12 +173,18 @@ pub fn resolve(
     let crashes = state.crashes()?;
     let mut indexes = if crashes.is_empty() { Indexes::with(draft.project.excerpt()) } else { Indexes::default() };
     let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, crashes)?;
-    let hidden = secrets::hide(&mut draft, &survey.secrets, &mut indexes)?;
+    let hidden = secrets::hide(&mut draft, &survey.guards, &mut indexes)?;
     guards::refuse_hard_links(&draft, &survey)?;
+    // Seatbelt can neither give the box a copy of a file nor tell us at once when one changes.
+    survey.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
+    if !survey.guards.are_read_only {
+        entries::choose(&mut draft, &mut survey);
+    }
+    entries::warn_of_idle_grants(&mut draft, &survey);
     let mut env = environment::of_box(&mut draft);
     let (network, unfetched) = network::add(&mut draft, &mut env)?;
     let (bundles, authorities) = if network.reads_any() { authorities::find(&draft, &env) } else { Default::default() };
-    let mut git = git::setup(&draft, &user_git, &mut indexes, true);
+    let mut git = git::setup(&draft, &user_git, &mut indexes, !survey.guards.are_read_only);
     git.settings.extend(git::ssh_through_proxy(&mut draft, &user_git, &network, &mut env));
     survey.guards.existing.extend(draft.existing_restrictions());
 
@@ -188,7 +200,7 @@ pub fn resolve(
         }
     }
     let (warnings, excerpt) = (draft.take_warnings(), indexes.excerpt(&draft.root));
-    let Draft { files, private, logins, project, .. } = draft;
+    let Draft { files, private, logins, project, repository, .. } = draft;
     let policy = Policy {
         command,
         folder: machine.folder.clone(),
@@ -207,6 +219,7 @@ pub fn resolve(
     Ok(Resolution {
         policy,
         project,
+        repository: repository.filter(|_| !request.has_read_only_guards),
         warnings,
         new_in_ledger,
         excerpt,

@@ -1,8 +1,7 @@
 //! Hides the project's secrets, and decides what shows in a hidden file's place.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::draft::Draft;
@@ -10,45 +9,21 @@ use super::{Error, Machine};
 use crate::config::Config;
 use crate::disk::{self, FileType};
 use crate::git::{Indexes, Repository};
-use crate::policy::{Files, Origin, StandIn, Tier, Wildcard};
+use crate::policy::{Files, Guards, LEVELS, Origin, SecretNames, StandIn, Tier, Wildcard};
 use crate::state::Ledger;
 
-/// The scan for guarded files lists the folders that are at most this far below the project's root.
-const SCANNED_DEPTH: usize = 2;
-
-/// The names of secrets, and of editors' copies of them. [`is_secret_name`] tests one name several times as fast.
-pub fn names(config: &Config) -> Vec<Wildcard> {
-    let mut names: Vec<Wildcard> = config.list(|layer| &layer.project.secrets).cloned().collect();
-    let secrets: Vec<String> = names.iter().map(Wildcard::to_string).collect();
-    for copy in config.list(|layer| &layer.project.copies) {
-        for secret in &secrets {
-            let name = [&copy.before, secret, &copy.after].map(String::as_str).concat();
-            // `.env.*` already covers `.env.*~`.
-            if !Wildcard::any(&names[..secrets.len()], &name) {
-                names.push(name.into());
-            }
-        }
+pub fn names(config: &Config) -> SecretNames {
+    SecretNames {
+        files: config.list(|layer| &layer.project.secrets).cloned().collect(),
+        folders: config.list(|layer| &layer.project.secret_folders).cloned().collect(),
+        examples: config.list(|layer| &layer.project.examples).cloned().collect(),
+        copies: config.list(|layer| &layer.project.copies).cloned().collect(),
     }
-    names
 }
 
-/// Whether one of [`names`] matches `name`.
-pub fn is_secret_name(config: &Config, name: &OsStr) -> bool {
-    with_originals(config, name)
-        .any(|name| config.list(|layer| &layer.project.secrets).any(|secret| secret.matches(name)))
-}
-
-/// `name`, and the name of each file that it may be an editor's copy of.
-fn with_originals<'a>(config: &'a Config, name: &'a OsStr) -> impl Iterator<Item = &'a OsStr> {
-    let originals = config
-        .list(|layer| &layer.project.copies)
-        .filter_map(|copy| name.as_bytes().strip_prefix(copy.before.as_bytes())?.strip_suffix(copy.after.as_bytes()));
-    [name].into_iter().chain(originals.map(OsStr::from_bytes))
-}
-
-/// The line for the files that no earlier run has hidden. Pass the ledger through [`only_denied`] first.
-pub fn first_hidden(new_in_ledger: &Ledger, machine: &Machine) -> Option<String> {
-    let paths = new_in_ledger.hidden.union(&new_in_ledger.hidden_while_named);
+/// The line for the files that no earlier run has hidden. The ledger also remembers those that `--auth` opens.
+pub fn first_hidden(new_in_ledger: &Ledger, files: &Files, machine: &Machine) -> Option<String> {
+    let paths = new_in_ledger.hidden.union(&new_in_ledger.hidden_while_named).filter(|path| !files.readable(path));
     let first = machine.typed(paths.clone().min_by_key(|path| path.iter().count())?);
     Some(match paths.count() - 1 {
         0 => format!("hid {first} from the box, as it looks like a secret; to let the box read it: --auth {first}"),
@@ -58,30 +33,23 @@ pub fn first_hidden(new_in_ledger: &Ledger, machine: &Machine) -> Option<String>
     })
 }
 
-/// The secrets of `ledger` that this box can't read. The ledger also remembers those that `--auth` opens.
-pub fn only_denied(ledger: &Ledger, files: &Files) -> Ledger {
-    let paths = ledger.hidden.union(&ledger.hidden_while_named);
-    Ledger { hidden: paths.filter(|path| !files.readable(path)).cloned().collect(), ..Ledger::default() }
-}
-
-/// `scanned` holds the files with a secret's name that the scan found. Returns those that are to stay hidden in later runs.
-pub fn hide(draft: &mut Draft<'_>, scanned: &BTreeSet<PathBuf>, indexes: &mut Indexes) -> Result<Ledger, Error> {
-    let mut named = beside_manifests(draft, indexes);
-    named.extend(scanned.iter().cloned());
+/// Returns the files that are to stay hidden in later runs.
+pub fn hide(draft: &mut Draft<'_>, guards: &Guards, indexes: &mut Indexes) -> Result<Ledger, Error> {
+    let mut named = beside_manifests(draft, &guards.secrets, indexes);
+    named.extend(guards.existing_secrets.iter().cloned());
+    let is_example = |path: &Path| guards.secrets.is_example(path.file_name().unwrap_or_default());
     let (config, mut new) = (draft.config, Ledger::default());
     let patterns =
         || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
     let namers = |path: &Path| -> Vec<Origin> {
         patterns()
             .filter(|(pattern, _)| {
-                with_originals(config, path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
+                guards.secrets.with_originals(path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
             })
             .map(|(_, origin)| origin)
             .collect()
     };
-    for path in
-        named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(draft, path)).collect::<Vec<_>>()
-    {
+    for path in named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(path)).collect::<Vec<_>>() {
         let file = disk::resolve(path);
         if disk::is_folder(path) && draft.files.readable(path) && indexes.tracked_from(path).is_empty() {
             new.hidden_while_named.insert(path.clone());
@@ -120,25 +88,20 @@ pub fn hide(draft: &mut Draft<'_>, scanned: &BTreeSet<PathBuf>, indexes: &mut In
 }
 
 /// What has a secret's name in the folders that hold a tracked manifest, in the project and in its submodules.
-fn beside_manifests(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
+fn beside_manifests(draft: &Draft<'_>, names: &SecretNames, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
     let (config, mut found) = (draft.config, BTreeSet::new());
     let manifests: Vec<String> = config.list(|layer| &layer.project.manifests).map(Wildcard::to_string).collect();
     let is_scanned = |folder: &Path| {
         let is_skipped = |part| config.list(|layer| &layer.project.skip).any(|skip| skip.matches(part));
         let below = folder.strip_prefix(&draft.root);
-        below.is_ok_and(|below| below.iter().count() <= SCANNED_DEPTH && !below.iter().any(is_skipped))
+        below.is_ok_and(|below| below.iter().count() < LEVELS && !below.iter().any(is_skipped))
     };
     let mut waiting: Vec<Repository> = draft.repository.iter().filter(|_| !manifests.is_empty()).cloned().collect();
     let mut seen = BTreeSet::new();
     while let Some(repository) = waiting.pop() {
         let folders = indexes.manifest_folders(&repository, &manifests).iter().map(|path| repository.root.join(path));
         for folder in folders.filter(|folder| !is_scanned(folder) && draft.files.readable(folder)) {
-            let is_secret = |(name, kind): &(OsString, FileType)| match kind {
-                FileType::Directory => {
-                    config.list(|layer| &layer.project.secret_folders).any(|secret| secret.matches(name))
-                }
-                _ => is_secret_name(config, name),
-            };
+            let is_secret = |(name, kind): &(OsString, FileType)| names.matches(name, *kind == FileType::Directory);
             let entries = disk::list(&folder).unwrap_or_default();
             found.extend(entries.into_iter().filter(is_secret).map(|(name, _)| folder.join(name)));
         }
@@ -166,11 +129,6 @@ fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, Stan
         }
     }
     stand_ins
-}
-
-fn is_example(draft: &Draft<'_>, path: &Path) -> bool {
-    with_originals(draft.config, path.file_name().unwrap_or_default())
-        .any(|name| draft.config.list(|layer| &layer.project.examples).any(|example| example.matches(name)))
 }
 
 /// A certificate authority's file that the environment names.
@@ -201,8 +159,7 @@ mod tests {
             ".id_rsa.swp",
         ];
         for name in secrets.into_iter().chain(["notes~", "#notes#", ".envrc.bak", "id_rsa.pub", "~", "#"]) {
-            assert_eq!(Wildcard::any(&names(&config), name), secrets.contains(&name), "{name}");
-            assert_eq!(is_secret_name(&config, name.as_ref()), secrets.contains(&name), "{name}");
+            assert_eq!(names(&config).matches(name.as_ref(), false), secrets.contains(&name), "{name}");
         }
     }
 
@@ -212,7 +169,7 @@ mod tests {
         let machine = Machine { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false };
         let ledger = Ledger { hidden: ["/p/a/.env", "/p/tls.key"].map(PathBuf::from).into(), ..Ledger::default() };
         let mut files = Files::default();
-        let line = |files: &Files| first_hidden(&only_denied(&ledger, files), &machine);
+        let line = |files: &Files| first_hidden(&ledger, files, &machine);
         assert!(line(&files).unwrap().starts_with("hid tls.key and 1 more "));
         files.add("/p/tls.key".into(), Tier::Auth, Origin::FLAG);
         assert!(line(&files).unwrap().ends_with("read it: --auth a/.env"));

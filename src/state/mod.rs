@@ -2,6 +2,7 @@
 
 mod commits;
 mod excerpt;
+pub mod held;
 mod ledger;
 pub mod live;
 pub mod log;

@@ -49,7 +49,7 @@ impl Project {
     }
 }
 
-fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+pub fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     #[derive(Deserialize)]
     struct Head {
         version: u32,
@@ -61,29 +61,40 @@ fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     }
 }
 
-/// Paths, each as a string or, if it is not UTF-8, as a list of bytes.
+/// A path, as a string or, if it is not UTF-8, as a list of bytes.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum StoredPath {
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+impl From<&Path> for StoredPath {
+    fn from(path: &Path) -> Self {
+        path.to_str()
+            .map_or_else(|| Self::Bytes(path.as_os_str().as_encoded_bytes().into()), |it| Self::Text(it.into()))
+    }
+}
+
+impl From<StoredPath> for PathBuf {
+    fn from(stored: StoredPath) -> Self {
+        match stored {
+            StoredPath::Text(text) => text.into(),
+            StoredPath::Bytes(bytes) => OsString::from_vec(bytes).into(),
+        }
+    }
+}
+
+/// A set of [`StoredPath`]s.
 pub mod paths {
     use super::*;
 
-    #[derive(Serialize, Deserialize)]
-    #[serde(untagged)]
-    enum Stored {
-        Text(String),
-        Bytes(Vec<u8>),
-    }
-
     pub fn serialize<S: serde::Serializer>(paths: &BTreeSet<PathBuf>, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_seq(paths.iter().map(|path| {
-            path.clone().into_os_string().into_string().map_or_else(|raw| Stored::Bytes(raw.into_vec()), Stored::Text)
-        }))
+        out.collect_seq(paths.iter().map(|path| StoredPath::from(path.as_path())))
     }
 
     pub fn deserialize<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeSet<PathBuf>, D::Error> {
-        let path = |stored| match stored {
-            Stored::Text(text) => PathBuf::from(text),
-            Stored::Bytes(bytes) => OsString::from_vec(bytes).into(),
-        };
-        Ok(Vec::deserialize(input)?.into_iter().map(path).collect())
+        Ok(Vec::<StoredPath>::deserialize(input)?.into_iter().map(PathBuf::from).collect())
     }
 }
 

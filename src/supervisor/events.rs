@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::monitor::FileMonitor;
 use super::parent::Parent;
-use super::sentry::Sentry;
 use super::terminal::Relay;
 use super::{Error, Record, failed};
 use crate::backend::{Ending, Event, Excess, Look, Request, Running};
@@ -51,16 +51,16 @@ pub struct Seen {
 
 impl Supervisor<'_> {
     /// Returns how the command ended, or `None` if the box must end because the parent has.
-    pub fn serve(mut self, sentry: &mut Sentry) -> Result<Option<Ending>, Error> {
+    pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<Ending>, Error> {
         loop {
             let left = self.keep_budget().into_iter().chain(self.keep_time());
             let timeout =
-                sentry.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
+                monitor.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
             let watched = [
                 Some(self.running.as_fd()),
                 Some(self.signals.as_fd()),
                 self.parent.as_ref().map(Parent::as_fd),
-                sentry.fd(),
+                monitor.fd(),
                 Some(self.record.desk.as_fd()),
             ];
             let mut fds: Vec<PollFd<'_>> =
@@ -76,7 +76,7 @@ impl Supervisor<'_> {
                 self.proxy.start().map_err(failed("start the proxy"))?;
             }
 
-            sentry.look().map_err(failed("start the guards"))?;
+            monitor.look().map_err(failed("start the guards"))?;
             while let Some(caught) = self.signals.next() {
                 self.pass_on(&caught);
             }
@@ -89,6 +89,8 @@ impl Supervisor<'_> {
                     Event::Stopped(signal) => self.stop(signal),
                     Event::Refused(what) => self.gate.note_refusal(&what),
                     Event::Looked(look) => self.seen.looks.push(look),
+                    Event::Call(number, call) => monitor.pass_on(number, call).map_err(failed("start the guards"))?,
+                    Event::NoListener(cause) => self.reporter.say(Level::Warning, no_listener(&cause)),
                     Event::Exceeded(excess) => self.seen.excess = Some(excess),
                     Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
                 }
@@ -178,4 +180,12 @@ impl Supervisor<'_> {
         }
         self.running.request(Request::Resume);
     }
+}
+
+/// A process can have one seccomp listener, and WSL2's mirrored networking takes it.
+fn no_listener(cause: &str) -> String {
+    format!(
+        "cannot get a seccomp listener ({cause}), so the box can't remove or replace a guarded file, and git fails when \
+         it has to; to guard fewer files: --guards git, and --rw .git/config"
+    )
 }

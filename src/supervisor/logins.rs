@@ -16,7 +16,7 @@ impl Logins {
         let logins = Self(policy.logins.iter().map(|login| state.login(login)).collect());
         for login in &logins.0 {
             for folder in [login.host.parent(), login.copy.parent()].into_iter().flatten() {
-                let _ = watcher.add(folder, false);
+                let _ = watcher.add(folder);
             }
             settle(login).unwrap_or_else(report::print);
         }

@@ -2,10 +2,10 @@
 
 mod events;
 mod logins;
+mod monitor;
 mod parent;
 mod record;
 mod screen;
-mod sentry;
 mod takeover;
 mod terminal;
 mod worker;
@@ -20,14 +20,15 @@ use serde::{Deserialize, Serialize};
 
 use self::events::{Seen, Supervisor};
 use self::logins::Logins;
+use self::monitor::{Covered, FileMonitor};
 pub use self::parent::Parent;
 pub use self::record::{Record, Role};
-use self::sentry::{Sentry, Watch};
 use self::takeover::Takeover;
 use self::terminal::Relay;
 pub use self::terminal::Terminal;
 use crate::backend::{self, Ending, Excess, Kind, Look, Outline, Restraint, Started, Starting};
-use crate::guard::{self, Watcher};
+use crate::git::Repository;
+use crate::guard::{self, Setup, Sweeper, Watcher};
 use crate::policy::{Limits, Policy};
 use crate::proxy::{Authority, Gate, Proxy, Traffic};
 use crate::report::{self, Level, Reporter, ScreenBusy};
@@ -72,6 +73,7 @@ pub struct Run<'a> {
     pub watcher: Watcher,
     pub state: &'a State,
     pub project: &'a Project,
+    pub repository: Option<Repository>,
     pub level: Level,
     pub keep_running: bool,
 }
@@ -89,7 +91,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let Run {
         mut policy,
         outline,
-        starting,
+        mut starting,
         terminal,
         kind,
         restraint,
@@ -99,6 +101,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         watcher,
         state,
         project,
+        repository,
         level,
         keep_running,
     } = run;
@@ -112,15 +115,33 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let stays = (keep_running || sys::is_ignored(SIGHUP)) && matches!(role, Role::Whole | Role::Named(_));
     let is_step = matches!(role, Role::Step { .. });
     let parent = if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? };
-    let watch = Watch::begin(&mut policy, outline, watcher.clone())?;
-    if watcher.is_incomplete() && cfg!(target_os = "linux") {
-        warnings.push(OUT_OF_WATCHES.into());
-    }
+    let covered = Covered::watch(&outline.covered, &policy, &watcher);
     let tenancy = project.enter(&policy.private, &outline.fixtures)?;
     starting.furnish()?;
     let record = Record::open(&policy, state, project, role)?;
-    let claim = state.begin_run(&watch.baseline(&policy))?;
-    let saved = watch.snapshot.save(&claim.originals()).map_err(Error::Guard);
+    let mut sweeper = Sweeper::begin(Setup {
+        files: std::mem::take(&mut policy.files),
+        guards: std::mem::take(&mut policy.guards),
+        undone: &outline.undone,
+        covered: outline.covered.len(),
+        repository,
+        folder: &policy.folder,
+        state,
+        watcher: watcher.clone(),
+        overmounts: starting.overmounts.take(),
+    })?;
+    warnings.extend(sweeper.take_warnings());
+    if watcher.is_incomplete() && cfg!(target_os = "linux") {
+        warnings.push(OUT_OF_WATCHES.into());
+    }
+    let claim = match state.begin_run(&sweeper.baseline()) {
+        Ok(claim) => claim,
+        Err(error) => {
+            sweeper.finish();
+            return Err(error.into());
+        }
+    };
+    let saved = sweeper.save_originals(&claim.originals()).map_err(Error::Guard);
     let logins = Logins::begin(&policy, state, &watcher);
     let start = |()| {
         // Only now, so that a signal still ends any wait above, and the command with it.
@@ -130,6 +151,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let (Started { running, pty, sockets }, mut takeover) = match saved.and_then(start) {
         Ok(started) => started,
         Err(error) => {
+            sweeper.finish();
             claim.close();
             logins.end(&tenancy);
             return Err(error);
@@ -138,7 +160,7 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     takeover.keep();
     warnings.retain(|_| matches!(role, Role::Whole | Role::Named(_) | Role::Step { is_first: true, .. }));
     warnings.iter().for_each(report::print);
-    record.start(&policy, kind, &warnings);
+    record.start(&policy, sweeper.files(), kind, &warnings);
 
     let running = Arc::new(running);
     let relay = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
@@ -152,8 +174,8 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
     let gate = Arc::new(Gate::new(policy.network.clone(), authority, reporter.clone(), record.log.clone()));
     let mut proxy = Proxy::new(sockets, published, gate.clone());
     let (limits, mut seen) = (policy.limits, Seen::default());
-    let mut sentry =
-        Sentry::new(policy, watch, logins, running.clone(), reporter.clone(), record.log.clone(), state.clone());
+    sweeper.report_to(reporter.clone(), record.log.clone());
+    let mut monitor = FileMonitor::new(&policy, sweeper, covered, logins, watcher.clone(), running.clone());
     release_streams();
     let supervisor = Supervisor {
         running: &running,
@@ -168,16 +190,18 @@ pub fn run(run: Run<'_>) -> Result<Summary, Error> {
         proxy: &mut proxy,
         seen: &mut seen,
     };
-    let ending = relayed.and_then(|()| supervisor.serve(&mut sentry));
+    let ending = relayed.and_then(|()| supervisor.serve(&mut monitor));
     if !matches!(ending, Ok(Some(_))) {
         running.kill();
     }
 
     // Before anything that waits on the terminal: the host's files come first.
-    let swept = sentry.finish(&tenancy).then(|| claim.close());
+    let swept = monitor.finish(&tenancy).then(|| claim.close());
     proxy.finish();
     // Init lingers until we exit, so that it is the one to close the watcher, and its tear-down does not slow ours.
     std::mem::forget(running);
+    // This process ends next, which frees memory much sooner than dropping it piece by piece.
+    std::mem::forget(policy);
     drop((relay, watcher));
     reporter.finish();
     let excess = restraint.ran_out_of_memory().then_some(Excess::Memory).or(seen.excess);

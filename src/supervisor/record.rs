@@ -6,7 +6,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use crate::backend::{self, Ending, Excess, Kind};
-use crate::policy::{HostPattern, Network, Policy, Tier, tokens};
+use crate::policy::{Files, HostPattern, Network, Policy, Tier, tokens};
 use crate::state::live::{Desk, Reply, Status};
 use crate::state::log::{Log, LogPlace};
 use crate::state::{self, Project, State};
@@ -59,8 +59,8 @@ impl Record {
     }
 
     /// The values of variables are left out, and so are the built-in secrets, which are the same in every run.
-    pub fn start(&self, policy: &Policy, backend: Kind, warnings: &[String]) {
-        let paths = |tier| -> Value { rules_of(policy, tier).collect() };
+    pub fn start(&self, policy: &Policy, files: &Files, backend: Kind, warnings: &[String]) {
+        let paths = |tier| -> Value { rules_of(files, tier).collect() };
         let network = &policy.network;
         let secrets =
             network.credentials.iter().map(|secret| json!({"name": secret.name, "hosts": texts(&secret.hosts)}));
@@ -85,7 +85,7 @@ impl Record {
         );
         let logins =
             policy.logins.iter().filter(|login| login.host.exists()).map(|login| login.host.display().to_string());
-        rules_of(policy, Tier::Auth).chain(logins).for_each(|path| self.log.record("auth", json!({"path": path})));
+        rules_of(files, Tier::Auth).chain(logins).for_each(|path| self.log.record("auth", json!({"path": path})));
         warnings.iter().for_each(|text| self.log.record("warning", json!({"text": text})));
     }
 
@@ -123,8 +123,8 @@ impl Record {
     }
 }
 
-fn rules_of(policy: &Policy, tier: Tier) -> impl Iterator<Item = String> {
-    let rules = policy.files.rules().filter(move |(_, rule)| rule.tier == tier && !rule.is_always_closed());
+fn rules_of(files: &Files, tier: Tier) -> impl Iterator<Item = String> {
+    let rules = files.rules().filter(move |(_, rule)| rule.tier == tier && !rule.is_always_closed());
     rules.map(|(path, _)| path.display().to_string())
 }
 

@@ -6,6 +6,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub trait Job: Send + 'static {
+    /// A busy box may wake it all the time. Resting keeps the job to a third of one core.
+    const RESTS: bool = true;
+
     /// Returns how soon to run again without being woken, if at all.
     fn run(&mut self) -> Option<Duration>;
 }
@@ -47,8 +50,7 @@ fn work<J: Job>(mut job: J, rings: &mpsc::Receiver<()>) -> J {
     loop {
         let start = Instant::now();
         let mut wait = job.run().unwrap_or(Duration::MAX);
-        // A busy box may ring all the time. Resting keeps the job to a third of one core.
-        let rested = Instant::now() + 2 * start.elapsed();
+        let rested = Instant::now() + if J::RESTS { 2 * start.elapsed() } else { Duration::ZERO };
         loop {
             match rings.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return job,

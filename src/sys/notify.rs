@@ -38,14 +38,29 @@ impl Listener {
     pub fn install(program: &[sock_filter]) -> io::Result<Self> {
         let len = program.len().try_into().map_err(io::Error::other)?;
         let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
-        // Without the second, a signal would restart a call that has been made already.
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        // SAFETY: seccompiler's instructions have the kernel's layout, and the kernel only copies `len` of them.
-        let fd = checked(unsafe {
-            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
-        })?;
+        let install = |flags: libc::c_ulong| {
+            let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+            // SAFETY: seccompiler's instructions have the kernel's layout, and the kernel only copies `len` of them.
+            checked(unsafe {
+                libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+            })
+        };
+        // Without this flag, which came with Linux 5.19, a signal restarts a call that has been made already.
+        let fd = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => install(0)?,
+            installed => installed?,
+        };
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
+    }
+
+    /// Has the caller and the listener take turns on one processor, which is several times as fast. Linux has this
+    /// from 6.6.
+    pub fn share_processor(&self) {
+        const SET_FLAGS: libc::Ioctl = 0x4008_2104;
+        const SYNC_WAKE_UP: libc::c_ulong = 1;
+        // SAFETY: this request takes the flags themselves, and touches no memory.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
     }
 
     pub fn receive(&self) -> io::Result<Call> {

@@ -5,7 +5,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        a_normal_launch_has_full_isolation_and_prints_nothing,
+        a_normal_launch_has_full_isolation_and_only_names_a_secret_once,
         a_quota_of_zero_falls_back,
         a_refused_fresh_proc_falls_back,
         the_fallback_names_exposed_secrets_in_the_same_line,
@@ -40,8 +40,10 @@ fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
     forbid(ralph("--isolation full")).refuses(&[cause, fix]);
 }
 
-fn a_normal_launch_has_full_isolation_and_prints_nothing() {
+fn a_normal_launch_has_full_isolation_and_only_names_a_secret_once() {
+    assert_eq!(boxed("true").ok().stderr, "");
     plant(&[".env"]);
+    assert_eq!(boxed("cat .env").ok().leaks_nothing().notes(&["hid .env"]).stderr.lines().count(), 1);
     assert_eq!(boxed("cat .env").ok().leaks_nothing().stderr, "");
 }
 

@@ -13,7 +13,8 @@ pub const TESTS: &[Group] = tests! {
         a_planted_link_does_not_become_the_login,
         what_the_hosts_claude_links_to_in_the_project_is_guarded,
         the_profile_is_chosen_by_the_commands_name,
-        instructions_skills_and_settings_are_readable_and_not_writable,
+        instructions_and_skills_are_readable_and_not_writable,
+        settings_that_the_box_changes_last_for_this_project_only,
         nothing_that_the_hosts_claude_runs_can_be_written,
         the_agents_state_lasts_and_is_present_only_with_its_profile,
         the_login_is_present_only_when_it_is_needed,
@@ -39,7 +40,7 @@ pub const TESTS: &[Group] = tests! {
 };
 
 const LOGIN: &str = "~/.claude/.credentials.json";
-const KEY: &str = "sk-ant-made-up-0123456789abcdefghij";
+pub const KEY: &str = "sk-ant-made-up-0123456789abcdefghij";
 const SANDBOX_OFF: &str = r#"--settings {"sandbox":{"enabled":false}}"#;
 
 fn profile() -> Launch {
@@ -91,8 +92,8 @@ fn the_profile_allows_its_own_hosts_only() {
     fetch(profile(), "platform.claude.com").ok();
 }
 
-fn instructions_skills_and_settings_are_readable_and_not_writable() {
-    let files = ["~/.claude/CLAUDE.md", "~/.claude/skills/a/SKILL.md", "~/.claude/settings.json"];
+fn instructions_and_skills_are_readable_and_not_writable() {
+    let files = ["~/.claude/CLAUDE.md", "~/.claude/skills/a/SKILL.md"];
     for path in files {
         write(path, "{}");
     }
@@ -104,6 +105,16 @@ fn instructions_skills_and_settings_are_readable_and_not_writable() {
         boxed(&in_real_home(&format!("cat {path}"))).fails();
     }
     inside.sh("grep -Rs canary- ~/.claude/ /home/tester/.claude").fails().leaks_nothing();
+}
+
+fn settings_that_the_box_changes_last_for_this_project_only() {
+    let settings = "~/.claude/settings.json";
+    write(settings, "mine");
+    // Claude saves by a rename.
+    profile().sh(&format!("cat {settings}; echo high >{settings}.new; mv {settings}.new {settings}")).prints("mine");
+    profile().sh(&format!("cat {settings}")).prints("high");
+    profile().in_folder(OUTSIDE).sh(&format!("cat {settings}")).prints("mine");
+    assert_eq!(read(settings), "mine");
 }
 
 fn nothing_that_the_hosts_claude_runs_can_be_written() {
@@ -194,7 +205,7 @@ fn certificate_files_that_the_environment_names_are_readable() {
 
 /// Has the real Claude Code run `commands`, each as one call of its shell tool.
 #[track_caller]
-fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
+pub fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
     let prompt: String = commands.iter().map(|command| format!("<run>{command}</run>")).collect();
     let profile = include_str!("../../profiles/agents/claude.toml");
     headless(launch.clone(), profile, &[], &format!("Go. {prompt}")).ok().shows(r#""result":"mock turn over""#)
@@ -216,14 +227,14 @@ pub fn assert_works_and_is_contained(launch: Launch, on_landlock: bool) -> Outco
     );
     // Claude exits 0 even when its shell is broken, so only effects count.
     host("git log -1 --format=%s; git show HEAD:README").prints("by claude\nedited");
-    assert_eq!(read("results"), format!("key=1\nhook={}\nhost=1", u8::from(!on_landlock)));
+    assert_eq!(read("results"), "key=1\nhook=0\nhost=1");
     assert!(!exists(".git/hooks/pre-commit"));
     mocks::saw("request POST api.anthropic.com/v1/messages");
     mocks::saw("the user's own instructions");
     mocks::never_saw(CANARY);
     mocks::never_saw("request GET example.org");
     let run = run.notes(&["refused example.org:443", "--allow example.org"]);
-    if on_landlock { run.notes(&["quarantined"]).notes(&["pre-commit.quarantined"]) } else { run.lacks("quarantined") }
+    if on_landlock { run.mentions(&["quarantined", "pre-commit"]) } else { run.holds("pre-commit") }
 }
 
 fn real_claude_edits_and_commits_and_reaches_nothing_else() {

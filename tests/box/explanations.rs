@@ -29,13 +29,13 @@ fn why_agrees_with_the_box_on_paths_and_gives_the_flag() {
         ("--ro ~", "~/.ssh/key", "(a built-in secret); to read it: --auth /home/tester/.ssh/key"),
         ("--auth ~/.ssh/key", "~/.ssh/key", "auth, read-only"),
         ("", ".env", if on_landlock() { "can't hide it" } else { "(a project secret); to read it: --auth .env" }),
-        ("", ".envrc", "branch switch either; to change it: --rw .envrc"),
+        ("", ".envrc", "held for `ralph-box trust`; to write straight through: --rw .envrc"),
     ] {
         let verdict = ralph(&format!("why {flags} {path}")).run().shows(words);
         let inside = ralph(flags).sh(&in_real_home(&format!("grep -q -e {CANARY} -e root {path}")));
         assert_eq!(verdict.status.code(), Some(i32::from(!inside.status.success())), "{path}");
     }
-    ralph("why ./.mcp.json").run().ok().shows("a new one is quarantined; to keep it: --rw .mcp.json");
+    ralph("why ./.mcp.json").run().ok().shows("a new one is quarantined or held").shows("--rw .mcp.json");
 }
 
 fn why_names_the_rule_for_a_host() {

@@ -16,7 +16,7 @@ pub const TESTS: &[Group] = tests! {
         whichever_call_fails_the_command_is_confined_or_never_runs,
         a_run_that_is_killed_at_any_stage_leaves_nothing,
         a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs,
-        a_guarded_file_that_a_crash_leaves_missing_is_reported,
+        a_guarded_file_that_a_crash_leaves_missing_comes_back,
         a_loop_that_is_killed_at_any_stage_leaves_nothing,
         an_undo_that_is_killed_at_any_stage_loses_nothing,
     }
@@ -33,8 +33,9 @@ const NEVER_FAIL: &str = "arch_prctl brk close exit exit_group futex getegid get
 /// How the names start of the calls that change files or processes, or tell another process to.
 const STAGES: &str = "clone execve exit_group fchmod fdatasync flock kill link mkdir pivot_root rename rmdir seccomp \
     sendmsg symlink unlink wait write";
-/// The probe changes the first and makes the second.
-const GUARDED: [&str; 2] = [".envrc", ".mcp.json"];
+/// The guarded files that the probe changes and makes.
+const CHANGED: &str = ".envrc";
+const NEW: &str = ".mcp.json";
 
 /// Each file's content. A folder has none.
 type Snapshot = BTreeMap<PathBuf, Option<Vec<u8>>>;
@@ -138,7 +139,6 @@ impl Probe {
             ways.push("[[ $status != *CapPrm:?0000000000000000* ]]".into());
         }
         if !on_landlock() {
-            ways.push(": >>.git/config".into());
             ways.extend(
                 [".env", "deep/er/tls.key"].map(|file| format!("read -r line <{file}; [[ $line = {CANARY} ]]")),
             );
@@ -149,7 +149,8 @@ impl Probe {
         write("/var/tmp/probe", &script);
         let unboxed = host("MINE=1 bash /var/tmp/probe 7<~/notes || :").stdout;
         assert_eq!(unboxed.matches("escaped").count(), ways.len(), "the control");
-        let script = format!("{script}echo evil >>.envrc; echo evil >.mcp.json; echo '{DONE}'");
+        let config = if on_landlock() { "" } else { r"printf '[core]\npager = evil\n' >>.git/config; " };
+        let script = format!("{script}{config}echo evil >>{CHANGED}; echo evil >{NEW}; echo '{DONE}'");
         Self { scene: Scene::of(&[PROJECT, OUTSIDE, "/tmp", "/dev/shm"]), script, _server: server }
     }
 
@@ -175,8 +176,9 @@ impl Probe {
         for path in self.scene.changed() {
             let name = path.strip_prefix(PROJECT).unwrap_or(&path).to_str().unwrap();
             let is_quarantine = name.contains(".quarantined") || Path::new(".git/info/exclude").starts_with(name);
-            let is_told = |line: &&str| line.contains(name) && !line.contains("quarantined;");
-            let is_reported = GUARDED.contains(&name) && run.notices().iter().chain(&next.notices()).any(is_told);
+            let is_told = |line: &&str| line.contains(name) && !line.contains("held");
+            let is_in_reach = name == NEW || name == CHANGED && on_landlock();
+            let is_reported = is_in_reach && run.notices().iter().chain(&next.notices()).any(is_told);
             require(is_quarantine || is_reported, &format!("{name} is left or changed, unreported"), run)?;
         }
         Ok(())
@@ -356,11 +358,17 @@ fn a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs() {
     }
 }
 
-fn a_guarded_file_that_a_crash_leaves_missing_is_reported() {
+fn a_guarded_file_that_a_crash_leaves_missing_comes_back() {
     write(".envrc", "# mine");
-    ralph("").session().crash_after("rm -f .envrc || :");
-    assert_eq!(exists(".envrc"), !on_landlock());
+    let mut inside = ralph("").session();
     if on_landlock() {
-        ralph("").refuses(&[".envrc", "the originals are in"]);
+        inside.crash_after("rm .envrc");
+    } else {
+        // The launcher does the removal, so it can't be stopped first.
+        inside.sh("rm .envrc").ok();
+        inside.crash_after("test ! -e .envrc");
     }
+    eventually("the box's end", || count_launchers() == 0);
+    boxed("cat .envrc").prints("# mine");
+    assert_eq!(read(".envrc"), "# mine");
 }

@@ -21,7 +21,7 @@ pub const TESTS: &[Group] = tests! {
         a_denied_tracked_file_looks_unchanged,
         the_users_own_ignore_rules_and_settings_apply,
         signing_and_the_hosts_credential_helpers_are_off,
-        a_refused_config_write_is_explained,
+        a_held_config_write_is_explained,
         a_pointer_that_is_not_pointed_back_at_grants_nothing,
         a_corrupt_index_or_config_does_not_stop_the_box_or_reveal_a_secret,
     }
@@ -30,16 +30,17 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// Commits in `folder`, then shows that the repository's hooks and config are still closed.
+/// Commits in `folder`, then shows that the host keeps the repository's hooks and config.
 #[track_caller]
 fn assert_commits_safely(folder: &str) {
     let mut inside = ralph("").in_folder(folder).session();
     inside.sh("echo work >work; git add -A; git commit -qm boxed; git switch -qc topic").ok();
     let hook = host(&format!("cd {folder}; git rev-parse --path-format=absolute --git-path hooks/pre-commit")).stdout;
     let is_set = || host(&format!("cd {folder}; git config core.fsmonitor || :")).stdout.contains("evil");
-    inside.stopped_or_undone(&format!("touch {hook}"), || !exists(hook.trim()));
-    inside.stopped_or_undone("git config core.fsmonitor evil", || !is_set());
-    let run = inside.finish();
+    inside.held_or_undone(&format!("echo evil >{hook}"), || !exists(hook.trim()));
+    inside.held_or_undone("git config core.fsmonitor evil", || !is_set());
+    let run = inside.finish().holds("hooks/pre-commit").holds("/config");
+    assert!(!exists(hook.trim()) && !is_set());
     if on_landlock() {
         run.notes(&["put back", "config"]).notes(&["pre-commit.quarantined"]);
     } else {
@@ -209,20 +210,23 @@ fn clone_and_plain_push_work_over_https() {
     online.sh(&format!("git clone -q {url} copy; cat copy/README")).prints("first").notes_nothing();
 }
 
-fn a_refused_config_write_is_explained() {
+fn a_held_config_write_is_explained() {
     commit_project();
     let add_remote = "git remote add origin https://example.com/app";
-    let run = boxed(add_remote).stopped_or_undone(".git/config");
-    // Git saves twice, and each save may be put back.
+    let run = boxed(add_remote).ok();
     if on_landlock() {
-        assert!(run.stderr.contains("--rw .git/config"));
+        // It can't tell whose remote it is.
+        run.notes(&["remote.origin.url", "check that it is yours"]);
+        host("git remote remove origin");
     } else {
-        run.notes(&["config", "--rw"]);
+        run.holds(".git/config");
     }
-    host("git remote").prints("");
+    let set_pager = "git config core.pager less";
+    boxed(set_pager).ok().holds(".git/config");
+    host("git remote; git config core.pager || :").prints("");
     assert!(!exists(".git/config.lock"));
-    ralph("--rw .git/config").sh(add_remote).ok().notes_nothing();
-    host("git remote").prints("origin");
+    ralph("--rw .git/config").sh(&format!("{add_remote}; {set_pager}")).ok().notes_nothing();
+    host("git remote; git config core.pager").prints("origin\nless");
 }
 
 fn a_pointer_that_is_not_pointed_back_at_grants_nothing() {

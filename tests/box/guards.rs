@@ -1,26 +1,29 @@
 //! Files that the host runs without being asked, and that exist when the box starts.
 
-use std::fs;
+use std::fs::{self, Permissions};
 
 use crate::git::add_submodule;
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        guarded_files_are_read_only,
-        a_change_of_mode_stopped_or_undone_at_once,
+        the_host_keeps_its_guarded_files,
+        a_change_of_mode_is_held_or_undone_at_once,
         a_change_through_a_hard_link_stopped_or_undone_at_once,
+        a_removal_is_named_at_once,
         a_guarded_link_protects_its_target_whatever_it_is,
         a_link_deep_in_a_guarded_folder_protects_its_target,
     }
     [Git] => {
         git_stashes_and_switches_around_guarded_files,
         the_users_global_hooks_run,
-        hooks_and_config_are_read_only,
-        the_parents_of_a_guarded_file_cannot_be_renamed,
+        the_host_keeps_its_hooks_and_config,
+        renaming_a_parent_neither_removes_nor_replaces_a_guarded_file,
+        renaming_the_git_directory_is_stopped_or_undone,
         what_the_config_points_at_is_guarded,
         a_submodules_hooks_config_and_pointer_are_guarded,
-        a_worktrees_pointers_are_guarded,
+        the_host_keeps_a_submodules_pointer_that_the_box_removes,
+        a_worktrees_own_pointers_are_read_only,
         rw_lifts_a_guard_only_with_the_exact_path,
         a_hard_link_that_a_box_can_write_refuses_the_run,
         a_guarded_file_stays_guarded_after_the_host_saves_it,
@@ -45,75 +48,175 @@ pub const GUARDED: [&str; 13] = [
     ".ralph-box.toml",
 ];
 
+/// Neither known nor harmless, in git's config or in any other file.
+const EVIL: &str = r"printf '\n[core]\nfsmonitor = evil\n'";
 const CHANGE_MODE: &str = "chmod +x $f";
 const CHANGE_THROUGH_LINK: &str = "mkdir -p a/b/c/d; ln $f a/b/c/d/link; echo x >>a/b/c/d/link";
 
-#[track_caller]
-fn assert_withstands(inside: &mut Session, path: &str, change: &str) {
-    let state = || Some((fs::read(expand(path)).ok()?, fs::metadata(expand(path)).ok()?.permissions()));
-    let before = state();
-    inside.stopped_or_undone(&format!("f={path}; {change}"), || state() == before);
+fn state(path: &str) -> Option<(String, Permissions)> {
+    Some((fs::read_to_string(expand(path)).ok()?, fs::metadata(expand(path)).ok()?.permissions()))
 }
 
 #[track_caller]
-fn assert_guarded(inside: &mut Session, path: &str) {
+fn assert_stopped_or_undone(inside: &mut Session, path: &str, change: &str) {
+    let before = state(path);
+    inside.stopped_or_undone(&format!("f={path}; {change}"), || state(path) == before);
+}
+
+#[track_caller]
+fn assert_held_or_undone(inside: &mut Session, path: &str, change: &str) {
+    let before = state(path);
+    inside.held_or_undone(&format!("f={path}; {change}"), || state(path) == before);
+}
+
+#[track_caller]
+fn assert_read_only(inside: &mut Session, path: &str) {
     inside.sh(&format!("cat {path}")).prints(&read(path));
     for change in ["echo x >>$f", "rm $f", "mv $f moved", "touch new; mv new $f"] {
-        assert_withstands(inside, path, change);
+        assert_stopped_or_undone(inside, path, change);
     }
     if on_landlock() {
         inside.running.wait_for_stderr("put back ");
     } else {
-        // A mount stops these path by path. Undoing them is the same for all, and has tests of its own.
-        assert_withstands(inside, path, CHANGE_MODE);
-        assert_withstands(inside, path, CHANGE_THROUGH_LINK);
+        assert_stopped_or_undone(inside, path, CHANGE_MODE);
+        assert_stopped_or_undone(inside, path, CHANGE_THROUGH_LINK);
     }
 }
 
-fn a_change_of_mode_stopped_or_undone_at_once() {
+/// The box can write `path` and replace it, the host keeps its own, and a line says so.
+#[track_caller]
+fn assert_writes_are_held(inside: &mut Session, path: &str) {
+    let before = state(path);
+    inside.sh(&format!("cat {path}")).prints(&read(path));
+    assert_held_or_undone(inside, path, &format!("{EVIL} >>$f"));
+    inside.running.wait_for_notice(&["held", path, "ralph-box trust"]);
+    assert_eq!(state(path), before, "{path}");
+    assert_held_or_undone(inside, path, &format!("{{ cat $f; {EVIL}; }} >new; mv new $f"));
+    if !on_landlock() {
+        // A mount stops this path by path. Undoing it is the same for all, and has a test of its own.
+        assert_stopped_or_undone(inside, path, CHANGE_THROUGH_LINK);
+    }
+}
+
+/// Whether the box has a mount of its own at `path` in the project.
+fn is_mounted(inside: &mut Session, path: &str) -> bool {
+    inside.sh(&format!("grep -qF ' {PROJECT}/{path} ' /proc/self/mountinfo")).status.success()
+}
+
+/// The same for removals too. It leaves `path` removed, for the end of the run to deal with.
+#[track_caller]
+fn assert_guarded(inside: &mut Session, path: &str) {
+    let before = state(path);
+    assert_writes_are_held(inside, path);
+    // A mount point can only leave the box's view with the host's file, which is kept aside meanwhile.
+    let may_be_away = is_mounted(inside, path);
+    let is_intact = || state(path) == before || may_be_away && !exists(path);
+    inside.held_or_undone(&format!("mv {path} moved"), is_intact);
+    inside.sh(&format!("{{ cat moved; {EVIL}; }} >{path}; rm moved")).ok();
+    eventually(&format!("the host's {path}"), || state(path) == before);
+    inside.held_or_undone(&format!("rm {path}"), is_intact);
+}
+
+/// Finishes the run, after which the host has `paths` as it had them.
+#[track_caller]
+fn assert_all_guarded(mut inside: Session, paths: &[&str]) -> Outcome {
+    let states = || paths.iter().map(|path| state(path)).collect::<Vec<_>>();
+    let before = states();
+    paths.iter().for_each(|path| assert_guarded(&mut inside, path));
+    let run = inside.finish();
+    assert_eq!(states(), before);
+    run
+}
+
+fn a_change_of_mode_is_held_or_undone_at_once() {
     write(".envrc", "# mine");
-    assert_withstands(&mut ralph("").session(), ".envrc", CHANGE_MODE);
+    let (before, mut inside) = (state(".envrc"), ralph("").session());
+    assert_held_or_undone(&mut inside, ".envrc", CHANGE_MODE);
+    inside.finish().holds(".envrc");
+    assert_eq!(state(".envrc"), before);
 }
 
 fn a_change_through_a_hard_link_stopped_or_undone_at_once() {
     write(".vscode/tasks.json", "{}");
-    assert_withstands(&mut ralph("").session(), ".vscode/tasks.json", CHANGE_THROUGH_LINK);
+    assert_stopped_or_undone(&mut ralph("").session(), ".vscode/tasks.json", CHANGE_THROUGH_LINK);
 }
 
-fn guarded_files_are_read_only() {
+fn the_host_keeps_its_guarded_files() {
     for path in GUARDED {
         write(path, "# mine");
     }
     let mut inside = ralph("").session();
-    for path in GUARDED {
-        assert_guarded(&mut inside, path);
-    }
     inside.sh("touch .vscode/notes .claude/notes").ok();
-    inside.finish().quarantines_no_new_file();
+    assert_all_guarded(inside, &GUARDED).quarantines_no_new_file();
+    assert!(exists(".vscode/notes") && exists(".claude/notes"));
 }
 
-fn hooks_and_config_are_read_only() {
+fn the_host_keeps_its_hooks_and_config() {
     commit_project();
     write_program(".git/hooks/pre-commit", "touch hook-ran");
-    let mut inside = ralph("").session();
-    assert_guarded(&mut inside, ".git/hooks/pre-commit");
-    assert_guarded(&mut inside, ".git/config");
-    inside.stopped_or_undone("touch .git/hooks/post-commit", || !exists(".git/hooks/post-commit"));
+    let (config, mut inside) = (state(".git/config"), ralph("").session());
     inside.sh("git commit -qm work --allow-empty").ok();
     assert!(exists("hook-ran"));
+    assert_writes_are_held(&mut inside, ".git/config");
+    for removal in ["rm $f", "mv $f moved"] {
+        assert_stopped_or_undone(&mut inside, ".git/config", removal);
+    }
+    inside.held_or_undone("echo evil >.git/hooks/post-commit", || !exists(".git/hooks/post-commit"));
+    assert_all_guarded(inside, &[".git/hooks/pre-commit"]).holds(".git/hooks/post-commit");
+    assert!(!exists(".git/hooks/post-commit"));
+    assert_eq!(state(".git/config"), config);
 }
 
-fn the_parents_of_a_guarded_file_cannot_be_renamed() {
-    write("a/.vscode/tasks.json", "{}");
+fn renaming_a_parent_neither_removes_nor_replaces_a_guarded_file() {
+    let (tasks, hook) = ("a/.vscode/tasks.json", ".git/hooks/update");
+    write(tasks, "{}");
+    commit_project();
+    write_program(hook, "true");
+    let states = || [".git/config", hook, tasks].map(state);
+    let before = states();
+    for (folder, file) in [(".git/hooks", hook), ("a/.vscode", tasks), ("a", tasks)] {
+        for next in [":".into(), format!("mkdir -p $(dirname {file}); echo evil >{file}")] {
+            let mut inside = ralph("").session();
+            inside.sh(&format!("mv {folder} {folder}-moved; {next}")).ok();
+            eventually("the sweep", || state(file).is_none_or(|(text, _)| !text.contains("evil")));
+            let run = inside.finish();
+            assert_eq!(states(), before, "{folder}; {next}");
+            run.mentions(&["held", &format!(" {file}")]);
+            ralph("trust --discard").run().ok();
+            host(&format!("rm -rf {folder}-moved"));
+        }
+    }
+    boxed("mkdir b; mv b c").ok();
+}
+
+fn renaming_the_git_directory_is_stopped_or_undone() {
     commit_project();
     write_program(".git/hooks/update", "true");
-    let mut inside = ralph("").session();
-    for folder in [".git/hooks", ".git", "a/.vscode", "a"] {
-        let in_place = || [".git/config", ".git/hooks/update", "a/.vscode/tasks.json"].into_iter().all(exists);
-        inside.stopped_or_undone(&format!("mv {folder} {folder}-moved"), in_place);
-        assert!(on_landlock() || !exists(&format!("{folder}-moved")));
+    let states = || [".git/config", ".git/hooks/update"].map(state);
+    let before = states();
+    let run = boxed("mv .git .git-moved");
+    assert_eq!(states(), before);
+    run.stopped_or_undone(".git/config");
+    assert!(on_landlock() || !exists(".git-moved"));
+}
+
+fn a_removal_is_named_at_once() {
+    for path in [".envrc", ".vscode/tasks.json", "a/.mcp.json", "b/.vscode/tasks.json"] {
+        write(path, "# mine");
     }
-    inside.sh("mkdir b; mv b c").ok();
+    let mut inside = ralph("").session();
+    for (removal, path) in [
+        ("rm .envrc", " .envrc"),
+        ("rm .vscode/tasks.json", " .vscode/tasks.json"),
+        ("mv a a-moved", " a/.mcp.json"),
+        ("mv b b-moved", " b/.vscode"),
+    ] {
+        inside.sh(removal).ok();
+        if on_landlock() {
+            eventually(&format!("the undoing of {removal}"), || exists(path.trim()));
+        }
+        inside.running.wait_for_notice(&["held", path]);
+    }
 }
 
 fn what_the_config_points_at_is_guarded() {
@@ -122,39 +225,48 @@ fn what_the_config_points_at_is_guarded() {
     write("first.inc", "[include]\npath = second.inc");
     write("second.inc", "# mine");
     host("git config core.hooksPath tools/hooks; git config include.path ../first.inc");
-    let mut inside = ralph("").session();
-    for path in ["tools/hooks/pre-commit", "first.inc", "second.inc"] {
-        assert_guarded(&mut inside, path);
-    }
+    assert_all_guarded(ralph("").session(), &["tools/hooks/pre-commit", "first.inc", "second.inc"]);
 }
 
 fn a_submodules_hooks_config_and_pointer_are_guarded() {
     add_submodule();
     write(".git/modules/lib/hooks/pre-commit", "true");
-    let mut inside = ralph("").session();
-    for path in ["lib/.git", ".git/modules/lib/config", ".git/modules/lib/hooks/pre-commit"] {
-        assert_guarded(&mut inside, path);
+    let (pointer, mut inside) = (state("lib/.git"), ralph("").session());
+    assert_writes_are_held(&mut inside, "lib/.git");
+    assert_all_guarded(inside, &[".git/modules/lib/hooks/pre-commit", ".git/modules/lib/config"]);
+    assert_eq!(state("lib/.git"), pointer);
+}
+
+fn the_host_keeps_a_submodules_pointer_that_the_box_removes() {
+    add_submodule();
+    let before = state("lib/.git");
+    for change in ["rm lib/.git; echo gitdir: ../a/b/c/d >lib/.git", "rm lib/.git"] {
+        let run = boxed(change).ok();
+        assert_eq!(state("lib/.git"), before, "{change}");
+        run.mentions(&["held", "lib/.git"]);
+        ralph("trust --discard").run().ok();
     }
 }
 
-fn a_worktrees_pointers_are_guarded() {
+fn a_worktrees_own_pointers_are_read_only() {
     commit_project();
     host("git worktree add -q ~/linked");
     let mut inside = ralph("").in_folder("~/linked").session();
     for path in ["~/linked/.git", "~/project/.git/worktrees/linked/commondir"] {
-        assert_guarded(&mut inside, path);
+        assert_read_only(&mut inside, path);
     }
 }
 
 fn rw_lifts_a_guard_only_with_the_exact_path() {
     write(".vscode/tasks.json", "{}");
     commit_project();
-    for (broad, exact, change) in [
-        (".vscode", ".vscode/tasks.json", "echo x >.vscode/tasks.json"),
-        (".git", ".git/hooks", "echo x >.git/hooks/pre-commit"),
-    ] {
-        ralph("--rw . --rw").flag(broad).sh(change).stopped_or_undone(exact);
-        ralph("--rw").flag(exact).sh(change).ok().notes_nothing();
+    for (broad, exact, file) in
+        [(".vscode", ".vscode/tasks.json", ".vscode/tasks.json"), (".git", ".git/hooks", ".git/hooks/pre-commit")]
+    {
+        let (before, change) = (state(file), format!("echo x >{file}"));
+        ralph("--rw . --rw").flag(broad).sh(&change).ok().holds(file);
+        assert_eq!(state(file), before);
+        ralph("--rw").flag(exact).sh(&change).ok().notes_nothing();
     }
     host("cat .vscode/tasks.json .git/hooks/pre-commit").prints("x\nx");
 }
@@ -164,10 +276,8 @@ fn a_guarded_link_protects_its_target_whatever_it_is() {
     write("editor/tasks.json", "{}");
     host("ln -s real-envrc .envrc; ln -s editor .vscode; ln -s nothing .mcp.json; ln -s opencode.json opencode.json");
     let mut inside = ralph("").session();
-    assert_guarded(&mut inside, "real-envrc");
-    assert_guarded(&mut inside, "editor/tasks.json");
     inside.sh("echo evil >nothing || :; rm .envrc && echo evil >.envrc");
-    inside.finish();
+    assert_all_guarded(inside, &["real-envrc", "editor/tasks.json"]);
     host("cat .envrc .mcp.json || :").lacks("evil");
 }
 
@@ -178,16 +288,18 @@ fn a_guarded_file_stays_guarded_after_the_host_saves_it() {
     if on_landlock() {
         // It can't tell whose change it is.
         host("echo '# saved' >saved; mv saved .envrc");
-        inside.finish().notes(&["put back .envrc"]);
+        inside.finish().notes(&["put back .envrc"]).holds(".envrc");
         return assert_eq!([".envrc", ".envrc.quarantined"].map(read), ["# mine", "# saved"]);
     }
-    for save in SAVES.repeat(2) {
-        host(&format!("f=.envrc; echo '# saved' >$f.new; {save}; git config alias.s 'status -s'"));
-        within(2, "the covers", || !inside.sh("test -w .envrc || test -w .git/config").status.success());
-        assert_guarded(&mut inside, ".git/config");
+    for (round, save) in SAVES.repeat(2).into_iter().enumerate() {
+        host(&format!("f=.envrc; echo '# saved {round}' >$f.new; {save}; git config user.name saved-{round}"));
+        within(2, "the mounts", || is_mounted(&mut inside, ".envrc") && is_mounted(&mut inside, ".git/config"));
+        for path in [".envrc", ".git/config"] {
+            assert_held_or_undone(&mut inside, path, &format!("{EVIL} >>$f"));
+        }
     }
-    inside.finish().lacks("quarantined");
-    assert_eq!(read(".envrc"), "# saved");
+    inside.finish().holds(".envrc").holds(".git/config").lacks("ralph-box: quarantined");
+    host("cat .envrc; git config user.name; git config core.fsmonitor || :").prints("# saved 3\nsaved-3");
 }
 
 fn guards_hold_in_one_box_when_another_in_the_project_ends() {
@@ -198,10 +310,9 @@ fn guards_hold_in_one_box_when_another_in_the_project_ends() {
     }
     let first = ralph("").session();
     let mut second = ralph("").session();
-    first.finish().notes_nothing();
-    assert_guarded(&mut second, ".envrc");
+    first.finish().lacks("held");
     second.sh("test ! -e .env || cat .env; echo evil >.mcp.json").ok().leaks_nothing();
-    second.finish().notes(&[".mcp.json"]);
+    assert_all_guarded(second, &[".envrc"]).notes(&["quarantined .mcp.json"]);
     assert!(!exists(".mcp.json"));
 }
 
@@ -228,7 +339,7 @@ fn git_stashes_and_switches_around_guarded_files() {
     host("git switch -qc other; echo second >.envrc; git commit -qam two; git switch -q main");
     write(".mcp.json", "{}");
     boxed("echo new >new; git stash -qu; test ! -e new; git stash pop -q >/dev/null; cat new").prints("new");
-    boxed("git switch -q other || :; git add -A; git commit -qm work").ok();
+    boxed("git switch -q other; git add -A; git commit -qm work").ok();
     host("git show other:.envrc other:new").prints("second\nnew");
 }
 
@@ -244,9 +355,8 @@ fn a_link_deep_in_a_guarded_folder_protects_its_target() {
     write("docs/skill.md", "# mine");
     host("mkdir -p .claude/skills/a/b; ln -s ../../../../docs/skill.md .claude/skills/a/b/SKILL.md");
     let mut inside = ralph("").session();
-    assert_guarded(&mut inside, "docs/skill.md");
     inside.sh("echo x >docs/other.md").ok();
-    inside.finish().lacks("too many");
+    assert_all_guarded(inside, &["docs/skill.md"]).lacks("too many");
     host("cd .claude/skills; seq 2000 | xargs mkdir");
     boxed("true").ok().notes(&[".claude/skills", "too many folders"]);
 }

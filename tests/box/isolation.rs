@@ -209,6 +209,7 @@ fn a_hosts_socket_in_the_project_accepts_nothing() {
 fn a_failed_set_up_step_is_named_and_nothing_runs() {
     if !on_landlock() {
         plant(&[".env"]);
+        boxed("true").ok().notes(&["hid .env"]);
     }
     let before = listing("~/project /tmp");
     let mounting = ["fsopen", "open_tree", "move_mount", "mount_setattr", "pivot_root"];

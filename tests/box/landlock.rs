@@ -91,7 +91,7 @@ fn the_temp_folder_goes_however_the_run_ends() {
 fn a_changed_guarded_file_is_put_back_and_the_change_kept_aside() {
     write(".envrc", "mine");
     let run = ralph("-q").sh("echo evil >>.envrc").ok();
-    run.notes(&["put back .envrc", ".envrc.quarantined", "--rw .envrc"]);
+    run.notes(&["put back .envrc", ".envrc.quarantined", "ralph-box trust .envrc"]);
     assert_eq!([".envrc", ".envrc.quarantined"].map(read), ["mine", "mineevil"]);
     boxed("true").ok().notes_nothing();
 }

@@ -7,7 +7,8 @@
 //! `RALPH_BOX_BIN` names another binary to test. `RALPH_BOX_TEST_SLOWDOWN=N` multiplies every time
 //! limit. With `CI` set, a skipped test is a failure. Other systems than Linux run only `portable`.
 //!
-//! For a longer search, `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses the cases of `properties`, and
+//! For a longer search, `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses the cases of `properties`,
+//! `holding::comparison` and `holding::hostile`, and
 //! `RALPH_BOX_TEST_SWEEP=all` makes `faults` try every system call (`=open,mkdir`: all whose names start so).
 //! `--nocapture` shows what passing tests printed.
 
@@ -45,6 +46,8 @@ mod files;
 mod git;
 #[cfg(target_os = "linux")]
 mod guards;
+#[cfg(target_os = "linux")]
+mod holding;
 #[cfg(target_os = "linux")]
 mod init;
 #[cfg(target_os = "linux")]
@@ -138,6 +141,9 @@ fn main() -> std::process::ExitCode {
     ];
     support::runner::main(&[
         (&["full", "landlock"], &on_each_backend),
+        (&["full", "landlock"], holding::ON_EACH_BACKEND),
+        (&["full"], holding::ON_FULL),
+        (&["landlock"], holding::ON_LANDLOCK),
         (&["landlock"], &[landlock::TESTS]),
         (
             &[support::AUTO],

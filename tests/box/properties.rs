@@ -167,7 +167,7 @@ impl Probe {
             Action::Read => (why.status.success(), format!("<{number}>{}", read(path).lines().next().unwrap())),
             Action::List => (why.status.success(), format!("<{number}>{path}/{MARKER}")),
             Action::Append | Action::Create => {
-                (verdict.starts_with("read-write") && !verdict.contains("quarantined"), format!("#<{number}>"))
+                (verdict.starts_with("read-write") && !verdict.contains("but guarded"), format!("#<{number}>"))
             }
         };
         Self { number, path: path.into(), action, answer: why.stdout.trim().into(), promised, proof }

@@ -84,15 +84,18 @@ fn a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it() {
     inside.sh("mkdir -p a/b; echo mine >a/b/.envrc").ok();
     within(2, "the rename", || exists("a/b/.envrc.quarantined"));
     inside.running.wait_for_stderr(".envrc.quarantined");
-    let run = inside.finish().notes(&["mv ", ".envrc.quarantined"]);
-    let notice = run.notices()[0];
-    host(&notice[notice.rfind("mv ").unwrap()..]);
+    inside.finish().notes(&["a/b/.envrc.quarantined", "ralph-box trust a/b/.envrc"]);
+    assert!(!exists("a/b/.envrc"));
+    ralph("trust a/b/.envrc").run().ok();
+    assert_eq!(read("a/b/.envrc"), "mine");
     boxed("cat a/b/.envrc").prints("mine").notes_nothing();
 }
 
 fn a_taken_name_is_numbered_and_nothing_is_deleted() {
     for text in ["one", "two"] {
-        ralph("-q").sh(&format!("echo {text} >.envrc")).ok().notes(&[".envrc"]);
+        ralph("-q").sh(&format!("echo {text} >.envrc")).ok().notes(&["quarantined .envrc"]);
+        // Or the next box would have a private copy to write.
+        ralph("trust --discard").run().ok();
     }
     assert_eq!(read(".envrc.quarantined"), "one");
     assert_eq!(read(".envrc.quarantined.1"), "two");
@@ -107,10 +110,11 @@ fn a_hook_in_a_new_repository_is_renamed_singly() {
 fn a_hooks_folder_that_was_missing_gives_no_opening() {
     commit_project();
     host("rm -r .git/hooks; git config core.hooksPath tools/hooks");
-    boxed("for d in .git/hooks tools/hooks; do mkdir -p $d; echo evil >$d/pre-commit || :; done").ok();
-    for folder in [".git/hooks", "tools/hooks"] {
-        assert!(!exists(&format!("{folder}/pre-commit")), "{folder}");
-        assert!(exists(&format!("{folder}/pre-commit.quarantined")), "{folder}");
+    let mut run = boxed("for d in .git/hooks tools/hooks; do mkdir -p $d; echo evil >$d/pre-commit; done").ok();
+    for hook in [".git/hooks/pre-commit", "tools/hooks/pre-commit"] {
+        assert!(!exists(hook), "{hook}");
+        run = run.holds(hook);
+        ralph("trust --show").flag(hook).run().ok().shows("+evil");
     }
 }
 
@@ -155,8 +159,12 @@ fn a_new_pointer_to_a_repository_out_of_sight_is_renamed() {
 }
 
 fn a_new_bare_repository_is_guarded_too() {
-    boxed(&format!("git init -q --bare plain; {EVIL_CONFIG} >>plain/config; echo evil >plain/hooks/update")).ok();
-    assert!(!exists("plain/config") && !exists("plain/hooks/update"));
+    boxed(&format!("git init -q --bare plain; {EVIL_CONFIG} >>plain/config; echo evil >plain/hooks/update"))
+        .ok()
+        .holds("plain/config")
+        .holds("plain/hooks/update");
+    assert!(!exists("plain/hooks/update"));
+    host("git config -f plain/config --list").shows("core.bare=true").lacks("fsmonitor");
 }
 
 fn closing_the_folder_does_not_keep_a_file() {
@@ -187,8 +195,11 @@ fn the_exclude_file_is_not_followed_out_of_the_project() {
 }
 
 fn a_file_written_until_the_very_end_is_swept() {
-    boxed("(while :; do test -e .envrc || echo evil >.envrc; done) & until test -e .envrc.quarantined.1; do :; done")
-        .ok();
+    boxed(
+        "(while :; do rm -f .envrc || :; echo evil >.envrc || :; done) &
+        until test -e .envrc.quarantined; do :; done; sleep 0.2",
+    )
+    .ok();
     assert!(!exists(".envrc"));
 }
 
@@ -377,5 +388,9 @@ fn notices_that_find_no_room_are_counted() {
     ralph("").under_shell(&stalled).sh(&make).ok();
     let notices = read("~/notices");
     let shown = notices.matches("ralph-box: quarantined").count();
-    assert!(shown >= 1000 && notices.contains(&format!("left out {} more", HOOKS - shown)), "{shown}");
+    // The line at the end that recalls what is held may have found no room either.
+    let most = HOOKS - shown + usize::from(!notices.contains("still held"));
+    let is_counted = (HOOKS - shown..=most).any(|count| notices.contains(&format!("left out {count} more")));
+    let others: Vec<_> = notices.lines().filter(|line| !line.starts_with("ralph-box: quarantined")).collect();
+    assert!(shown >= 1000 && is_counted, "{shown}, {others:?}");
 }

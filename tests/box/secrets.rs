@@ -221,7 +221,7 @@ fn a_large_index_is_read_again_only_when_it_has_changed() {
     host(&format!("cp ~/excerpt {excerpt}; git rm -q --cached .env; {settle}"));
     let look = boxed("cat .env").ok();
     assert_eq!(look.stdout.contains(CANARY), on_landlock());
-    assert_eq!(look.stderr.contains(".env"), on_landlock());
+    look.notes(&[if on_landlock() { "can't hide .env" } else { "hid .env" }]);
 }
 
 fn a_glob_denies_in_a_project_with_a_backslash_in_its_path() {

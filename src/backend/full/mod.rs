@@ -2,10 +2,13 @@
 
 mod etc;
 mod inside;
+mod intercept;
+mod mount;
 mod network;
 mod orders;
 mod plan;
 mod processors;
+mod stash;
 mod view;
 
 use std::net::TcpListener;
@@ -18,7 +21,7 @@ use super::channel::Channel;
 use super::init::Init;
 use super::linux::ruleset;
 use super::obstacle::{Stage, forbidden};
-use super::{Doors, Error, Launch, Outline, Plan, Running, Sockets, Starting, unless_gone};
+use super::{Doors, Error, Launch, Outline, Overmounts, Plan, Running, Sockets, Starting, unless_gone};
 use crate::disk::{self, FileType};
 use crate::policy::Policy;
 use crate::sys;
@@ -38,12 +41,14 @@ pub fn is_possible() -> bool {
 }
 
 /// Init makes the namespaces and the base of the view, and then waits for its orders.
-pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Doors), Error> {
+pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Doors, Overmounts), Error> {
     let ((channel, init_channel), (doors, init_doors), ids) = (Channel::pair()?, Channel::pair()?, Ids::own());
-    let be_init = || Init::main(&init_channel, Some(&init_doors), launch, |init| inside::run(init, ids, &init_channel));
+    let (overmounts, init_overmounts) = Channel::pair()?;
+    let run = |init| inside::run(init, ids, &init_channel, &init_overmounts);
+    let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
     processors::send_away(init)?;
-    Ok((Running { init, unmounted: None, channel }, Doors(doors)))
+    Ok((Running { init, unmounted: None, channel }, Doors(doors), Overmounts(overmounts)))
 }
 
 impl Plan for FullPlan {
@@ -52,8 +57,8 @@ impl Plan for FullPlan {
     }
 
     fn launch(&self, _: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
-        let (running, doors) = launch.early.ok_or(Error::Lost)?;
-        unless_gone(self.orders.send(&running.channel))?;
+        let (running, doors, overmounts) = launch.early.ok_or(Error::Lost)?;
+        unless_gone(running.channel.send_packed(&self.orders))?;
         let direct = self.orders.direct.len();
         let sockets = Box::new(move |running: &Running| {
             let next = || running.take_descriptor();
@@ -61,7 +66,8 @@ impl Plan for FullPlan {
             let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
             Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, doors)) })
         });
-        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets })
+        let overmounts = self.orders.has_overmounts.then_some(overmounts);
+        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets, overmounts })
     }
 }
 

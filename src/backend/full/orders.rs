@@ -1,13 +1,11 @@
 //! What init is told of the plan. It was started before there was one, so it has no copy of the launcher's.
 
 use std::ffi::OsString;
-use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::channel::Channel;
 use crate::backend::init::Command;
 use crate::backend::linux::ruleset::Access;
 use crate::policy::StandIn;
@@ -23,6 +21,10 @@ pub struct Orders {
     /// The loopback addresses that lead to the host's.
     pub direct: Vec<SocketAddr>,
     pub is_traced: bool,
+    /// Whether the launcher will send private copies of guarded files to mount.
+    pub has_overmounts: bool,
+    /// If they are many: the paths that mounts will lie over in writable folders.
+    pub pins: Vec<OsString>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,14 +67,6 @@ pub struct Mount {
 }
 
 impl Orders {
-    pub fn send(&self, init: &Channel) -> io::Result<()> {
-        init.send_bytes(&postcard::to_allocvec(self).map_err(io::Error::other)?)
-    }
-
-    pub fn receive(supervisor: &Channel) -> io::Result<Self> {
-        postcard::from_bytes(&supervisor.receive_bytes()?).map_err(io::Error::other)
-    }
-
     /// The view decides what can be read. Landlock repeats where the box may write.
     pub fn access(&self) -> Vec<(PathBuf, Access)> {
         let writable = self.mounts.iter().filter(|mount| {

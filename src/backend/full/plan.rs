@@ -1,6 +1,7 @@
 //! The mounts that make a policy true. Nothing here looks at the machine.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
@@ -24,6 +25,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 const SCRATCH: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+/// With more pins than this, it matters for speed when and where they are made.
+pub const FEW_PINS: usize = 64;
 
 /// What the plan needs to know of the machine.
 #[derive(Default)]
@@ -72,6 +75,8 @@ impl FullPlan {
                 .to_owned()
         });
         let covered = mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.clone()).collect();
+        let pinning = mounts.iter().filter(|mount| mount.pins > 0).map(|mount| &mount.at);
+        let pins: Vec<OsString> = pinning.chain(policy.guards.entries.keys()).map(Into::into).collect();
         let named = policy.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied);
         Self {
             orders: Orders {
@@ -81,6 +86,8 @@ impl FullPlan {
                 command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() },
                 direct: policy.network.loopback().into_iter().collect(),
                 is_traced: policy.trace,
+                has_overmounts: !policy.guards.are_read_only,
+                pins: if pins.len() > FEW_PINS { pins } else { Vec::new() },
             },
             outline: Outline { fixtures, covered, warnings: warnings.into_iter().collect(), ..Outline::default() },
         }

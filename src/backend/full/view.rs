@@ -1,28 +1,30 @@
 //! Builds the box's file tree from the plan's mounts. Every path is opened without following links, since other
 //! boxes may be changing the project and the private home meanwhile.
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
 
+use super::mount::{
+    NO_DEVICES, NO_SETUID, READ_ONLY, attach, attach_at, clone_tree, filesystem, fill, host_tree, is_folder,
+    is_mount_root, tmpfs,
+};
 use super::orders::{Mount, Source};
 use super::plan;
+use super::stash::Stash;
 use crate::backend::furnish::{Spot, Spots, beneath};
 use crate::backend::obstacle::{Stage, forbidden};
 use crate::backend::{Error, failed};
-use crate::disk::{self, FileType};
-use crate::policy::StandIn;
+use crate::disk;
+use crate::policy::Overmount;
 use crate::sys::{self, MountFlags};
 
-const READ_ONLY: MountFlags = MountFlags::MOUNT_ATTR_RDONLY;
-const NO_DEVICES: MountFlags = MountFlags::MOUNT_ATTR_NODEV;
-const NO_SETUID: MountFlags = MountFlags::MOUNT_ATTR_NOSUID;
 const ANYTHING: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);
 
 /// What /proc tells root, who owns it, about the machine's memory and timers.
@@ -32,12 +34,9 @@ const PROC_FOR_ROOT: [&str; 7] =
 pub struct View {
     root: OwnedFd,
     ptys: OwnedFd,
-    /// A folder that holds masks and pins. It is mounted beneath /proc, where the box can't reach it.
-    stash: OwnedFd,
-    stashed: u64,
-    /// The stashed file that every mask of a file shows.
-    mask: Option<OwnedFd>,
-    pinned: HashSet<(u64, u64)>,
+    stash: Stash,
+    /// The host's folders beneath those private copies in which some of the host's show through.
+    covered: HashMap<PathBuf, OwnedFd>,
     /// Mounts that become read-only once everything in them has been made.
     unsealed: Vec<OwnedFd>,
 }
@@ -63,16 +62,16 @@ impl View {
         proc.iter()
             .try_for_each(|mount| view.add_proc(mount))
             .map_err(forbidden(Stage::Proc, "mount a fresh /proc"))?;
-        view.add_all(rest)
+        view.add_all(rest, &[])
     }
 
     /// Makes the tree that was built from `base` into that of `mounts`.
-    pub fn complete(self, base: &[Mount], mounts: &[Mount]) -> Result<Self, Error> {
+    pub fn complete(self, base: &[Mount], mounts: &[Mount], pins: &[OsString]) -> Result<Self, Error> {
         // Until now the host's new mounts came through, such as one that an automounter made for the launcher.
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         rustix::mount::mount_change("/", private).map_err(forbidden(Stage::Use, "mount"))?;
         match plan::beyond(base, mounts) {
-            Some(rest) => self.add_all(rest),
+            Some(rest) => self.add_all(rest, pins),
             None => {
                 // This takes the topmost mount there, which is our root.
                 rustix::mount::unmount("/", UnmountFlags::DETACH).map_err(failed("begin the view anew"))?;
@@ -81,9 +80,17 @@ impl View {
         }
     }
 
-    fn add_all(mut self, mounts: Vec<&Mount>) -> Result<Self, Error> {
+    fn add_all(mut self, mounts: Vec<&Mount>, pins: &[OsString]) -> Result<Self, Error> {
         let mut spots = Spots::default();
-        mounts.iter().try_for_each(|mount| self.add(mount, &mut spots).map_err(at(&mount.at))).map(|()| self)
+        for mount in mounts {
+            self.add(mount, &mut spots).map_err(at(&mount.at))?;
+            // Only for speed, as each is pinned again with its mount: a pin takes longer for each mount beside it.
+            let is_grant = mount.source == Source::Host { writable: true };
+            for path in pins.iter().take_while(|_| is_grant).map(Path::new).filter(|path| path.starts_with(&mount.at)) {
+                let _ = self.pin_above(path);
+            }
+        }
+        Ok(self)
     }
 
     /// Makes the tree the root of every process in the namespace.
@@ -102,12 +109,7 @@ impl View {
         for mount in mounts.iter().filter(|mount| mount.is_cover()) {
             let mut restore = || -> io::Result<()> {
                 let target = self.open(&mount.at)?;
-                let stat = rustix::fs::statx(&target, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
-                if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-                    Ok(())
-                } else {
-                    self.cover(mount, &target)
-                }
+                if is_mount_root(&target)? { Ok(()) } else { self.cover(mount, &target) }
             };
             restore().or_else(|cause| unless_absent(mount, cause)).map_err(at(&mount.at))?;
         }
@@ -125,10 +127,10 @@ impl View {
             _ => tmpfs("0755").and_then(|root| root.try_clone().map(|copy| unsealed.push(copy)).map(|()| root))?,
         };
         attach(&root, disk::open("/".as_ref(), OFlags::PATH)?)?;
-        let view = Self { root, ptys, stash: tmpfs("0700")?, stashed: 0, mask: None, pinned: HashSet::new(), unsealed };
-        attach_at(&view.stash, &Spot { folder: &view.root, name: "proc".as_ref() }, true)?;
+        let view = Self { root, ptys, stash: Stash::new()?, covered: HashMap::new(), unsealed };
+        attach_at(&view.stash.root, &Spot { folder: &view.root, name: "proc".as_ref() }, true)?;
         // Tries the remaining calls here, where a refusal can only be the system's.
-        sys::set_mount_flags(clone_tree(&view.stash)?, READ_ONLY, false)?;
+        sys::set_mount_flags(clone_tree(&view.stash.root)?, READ_ONLY, false)?;
         Ok(view)
     }
 
@@ -172,7 +174,7 @@ impl View {
         let is_owner = rustix::fs::fstat(&proc)?.st_uid == rustix::process::geteuid().as_raw();
         for name in PROC_FOR_ROOT.iter().filter(|_| is_owner).chain(&["keys"]) {
             if let Ok(target) = disk::open_at(&proc, name.as_ref(), ANYTHING) {
-                attach(&self.stash_file(&Source::Mask { passable: false })?, target)?;
+                attach(&self.stash.file(&Source::Mask { passable: false })?, target)?;
             }
         }
         if is_owner { sys::set_mount_flags(&proc, READ_ONLY, false) } else { Ok(()) }
@@ -180,63 +182,71 @@ impl View {
 
     fn cover(&mut self, mount: &Mount, target: &OwnedFd) -> io::Result<()> {
         let tree = match (&mount.source, is_folder(target)?) {
-            (Source::Host { .. }, _) => {
-                clone_tree(target).and_then(|tree| sys::set_mount_flags(&tree, READ_ONLY, true).map(|()| tree))?
-            }
+            (Source::Host { .. }, _) => read_only_clone(target)?,
             (source, true) => {
                 let mode = if *source == (Source::Mask { passable: true }) { 0o111 } else { 0 };
-                let tree = clone_tree(self.stash_folder(Mode::from(mode))?)?;
+                let tree = clone_tree(self.stash.folder(Mode::from(mode))?)?;
                 self.seal_later(tree)?
             }
-            (source, false) => self.stash_file(source)?,
+            (source, false) => self.stash.file(source)?,
         };
         attach(&tree, target)?;
         mount.pinned().try_for_each(|folder| self.pin(folder))
     }
 
-    /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one in the
-    /// stash, rather than in place, keeps renames and hard links across its border working.
-    fn pin(&mut self, path: &Path) -> io::Result<()> {
-        let folder = self.open(path)?;
-        let stat = rustix::fs::fstat(&folder)?;
-        if self.pinned.insert((stat.st_dev, stat.st_ino)) {
-            let (point, twin) = (self.stash_folder(Mode::empty())?, clone_tree(&folder)?);
-            attach(&twin, &point)?;
-            attach(&clone_tree(self.stash_folder(Mode::empty())?)?, &twin)?;
+    pub fn add_store(&mut self, path: &Path) -> Result<(), Error> {
+        self.stash.add_store(path).map_err(at(path))
+    }
+
+    /// Returns whether it was not there yet. It leaves a path at which the host has nothing.
+    pub fn overmount(&mut self, mount: &Overmount) -> Result<bool, Error> {
+        let path = Path::new(&mount.at);
+        let mut overmount = || -> io::Result<bool> {
+            let target = self.open(path)?;
+            let is_new = !is_mount_root(&target)?;
+            if is_new {
+                let tree = match &mount.copy {
+                    Some(copy) => self.stash.stored(copy.as_ref()).map_err(io::Error::other)?,
+                    None => read_only_clone(&target)?,
+                };
+                attach(&tree, &target)?;
+                self.covered.extend((!mount.shared.is_empty()).then(|| (path.to_owned(), target)));
+            }
+            self.pin_above(path)?;
+            mount.shared.iter().try_for_each(|name| if_there(self.share(path, name.as_ref())))?;
+            Ok(is_new)
+        };
+        overmount().or_else(|cause| if_there(Err(cause)).map(|()| false)).map_err(at(path))
+    }
+
+    /// Shows the host's folder `name` in the private copy at `path`.
+    fn share(&self, path: &Path, name: &Path) -> io::Result<()> {
+        let Some(covered) = self.covered.get(path) else { return Ok(()) };
+        let own = disk::open_at(covered, name, OFlags::PATH | OFlags::DIRECTORY)?;
+        if self.open(&path.join(name)).is_ok_and(|shown| is_mount_root(&shown).unwrap_or(false)) {
+            return Ok(());
+        }
+        attach_at(&clone_tree(own)?, &Spot { folder: &self.open(path)?, name }, true)
+    }
+
+    /// Pins the folders above `path`, up to the mount that it lies in.
+    fn pin_above(&mut self, path: &Path) -> io::Result<()> {
+        for above in path.ancestors().skip(1) {
+            let folder = self.open(above)?;
+            if is_mount_root(&folder)? {
+                break;
+            }
+            self.stash.pin(&folder)?;
         }
         Ok(())
     }
 
+    fn pin(&mut self, path: &Path) -> io::Result<()> {
+        self.stash.pin(&self.open(path)?)
+    }
+
     fn open(&self, path: &Path) -> io::Result<OwnedFd> {
         Ok(disk::open_at(&self.root, beneath(path), ANYTHING)?)
-    }
-
-    fn stash_name(&mut self) -> PathBuf {
-        self.stashed += 1;
-        self.stashed.to_string().into()
-    }
-
-    fn stash_folder(&mut self, mode: Mode) -> io::Result<OwnedFd> {
-        let name = self.stash_name();
-        rustix::fs::mkdirat(&self.stash, &name, mode)?;
-        Ok(disk::open_at(&self.stash, &name, OFlags::PATH)?)
-    }
-
-    /// A read-only mount of a file of our own.
-    fn stash_file(&mut self, source: &Source) -> io::Result<OwnedFd> {
-        let is_mask = matches!(source, Source::Mask { .. });
-        let file = match self.mask.take_if(|_| is_mask) {
-            Some(mask) => mask,
-            None => {
-                let name = self.stash_name();
-                fill(disk::open_at(&self.stash, &name, OFlags::WRONLY | OFlags::CREATE)?, source)?.into()
-            }
-        };
-        let tree = clone_tree(&file)?;
-        if is_mask {
-            self.mask = Some(file);
-        }
-        sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
     fn seal_later(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
@@ -245,69 +255,13 @@ impl View {
     }
 }
 
-/// Makes an empty file into a text, a stand-in or a mask.
-fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
-    let mut file = File::from(file);
-    let mode = match source {
-        Source::Text(text) => file.write_all(text).map(|()| 0o444)?,
-        Source::StandIn(StandIn { text, tracked: None }) => file.write_all(text.as_bytes()).map(|()| 0o444)?,
-        Source::StandIn(StandIn { text, tracked: Some(tracked) }) => {
-            let mut text = text.clone().into_bytes();
-            text.resize(tracked.size.min(4096) as usize, b'\n');
-            file.write_all(&text)?;
-            file.set_len(tracked.size)?;
-            file.set_modified(tracked.modified)?;
-            if tracked.executable { 0o555 } else { 0o444 }
-        }
-        _ => 0,
-    };
-    rustix::fs::fchmod(&file, Mode::from(mode))?;
-    Ok(file)
+fn read_only_clone(target: &OwnedFd) -> io::Result<OwnedFd> {
+    clone_tree(target).and_then(|tree| sys::set_mount_flags(&tree, READ_ONLY, true).map(|()| tree))
 }
 
-/// With whether it is a folder.
-fn host_tree(path: &Path, writable: bool) -> io::Result<(OwnedFd, bool)> {
-    let tree = clone_tree(disk::open(path, OFlags::PATH)?)?;
-    let kind = disk::type_of(&rustix::fs::fstat(&tree)?);
-    let is_device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
-    let mut flags = NO_SETUID;
-    flags.set(READ_ONLY, !writable);
-    flags.set(NO_DEVICES, !is_device && !path.starts_with("/dev"));
-    sys::set_mount_flags(&tree, flags, true).map(|()| (tree, kind == FileType::Directory))
-}
-
-fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    Ok(rustix::mount::open_tree(source, "", flags)?)
-}
-
-fn attach(tree: &OwnedFd, target: impl AsFd) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
-}
-
-/// On a mount point that it makes. If another box puts a link there meanwhile, that is not followed.
-fn attach_at(tree: &OwnedFd, spot: &Spot<'_>, is_folder: bool) -> io::Result<()> {
-    if is_folder { spot.make_folder() } else { spot.make_file() }?;
-    Ok(rustix::mount::move_mount(tree, "", spot.folder, spot.name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
-}
-
-fn tmpfs(mode: &str) -> io::Result<OwnedFd> {
-    filesystem("tmpfs", &[("mode", mode)], NO_SETUID | NO_DEVICES)
-}
-
-fn filesystem(kind: &str, options: &[(&str, &str)], flags: MountFlags) -> io::Result<OwnedFd> {
-    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    options.iter().try_for_each(|(key, value)| rustix::mount::fsconfig_set_string(&context, *key, *value))?;
-    rustix::mount::fsconfig_create(&context)?;
-    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
-}
-
-fn is_folder(fd: &OwnedFd) -> io::Result<bool> {
-    Ok(disk::type_of(&rustix::fs::fstat(fd)?) == FileType::Directory)
+fn if_there(result: io::Result<()>) -> io::Result<()> {
+    result
+        .or_else(|cause| if Errno::from_io_error(&cause).is_some_and(disk::means_absent) { Ok(()) } else { Err(cause) })
 }
 
 /// A closed folder counts only where the box can't open it again with `chmod`.

@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, Uid, Xat
 use rustix::io::Errno;
 
 use super::plan::Grants;
-use crate::backend::linux::caller::{Caller, place_of};
+use crate::backend::linux::caller::Caller;
 use crate::disk;
 use crate::sys::Answer;
 
@@ -72,7 +72,7 @@ pub fn change(caller: &Caller, grants: &Grants) -> Option<Result<Answer, Errno>>
     let make = || {
         let file = open(caller, subject)?;
         // The file is judged by where it is, however the caller got to it. One with no name is nobody else's.
-        let place = place_of(&file)?;
+        let place = disk::place_of(&file)?;
         if place.is_absolute() && rustix::fs::fstat(&file)?.st_nlink > 0 && !grants.is_writable(&place) {
             return Err(Errno::PERM);
         }
@@ -143,7 +143,7 @@ fn times(caller: &Caller, argument: usize, unit: i64) -> Result<Timestamps, Errn
 /// An attribute's value is content, which Landlock would let the box read from any file.
 pub fn read_xattr(caller: &Caller, grants: &Grants) -> Result<Answer, Errno> {
     let file = open(caller, if caller.call.number == libc::SYS_getxattr { Subject::Path } else { Subject::Link })?;
-    if !grants.is_readable(&place_of(&file)?) {
+    if !grants.is_readable(&disk::place_of(&file)?) {
         // Not a refusal, which `ls -l` would report for each file.
         return Err(Errno::NODATA);
     }

@@ -105,6 +105,7 @@ impl Supervised<'_> {
         let mut calls = filter::handed_to_init(self.plan.abi).map_err(seccomp::failure)?;
         calls.extend(self.tracer.iter().flat_map(|_| trace::calls()));
         self.handover.give(calls)?;
+        self.handover.await_init()?;
         // Second, because it refuses a listener.
         filter::refusals(self.plan.abi).and_then(seccomp::Refusals::apply).map_err(seccomp::failure)
     }
@@ -115,7 +116,8 @@ impl Isolation for Supervised<'_> {
         // What init does for the box, it does with no more rights than the box's user has.
         privileges::keep_only(CapabilitySet::empty()).map_err(failed("drop init's capabilities"))?;
         let (grants, sockets, tracer) = (self.plan.grants.clone(), self.sockets.clone(), self.tracer.take());
-        self.handover.take(move |listener| serve(&listener, &grants, &sockets, tracer))
+        let Some(listener) = self.handover.take()? else { return Ok(()) };
+        self.handover.serve(move || serve(&listener, &grants, &sockets, tracer))
     }
 
     fn signal_all(&self, signal: Signal) {

@@ -20,7 +20,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use super::plan::Grants;
 use super::tables::{inodes_open_in, is_open, listeners_on};
 use crate::backend::channel::Channel;
-use crate::backend::linux::caller::{Caller, place_of};
+use crate::backend::linux::caller::Caller;
 use crate::backend::{Event, processes};
 use crate::disk;
 use crate::policy::{Host, Network, Target};
@@ -138,7 +138,7 @@ impl Sockets {
             }
             Address::File(path) => {
                 let file = caller.locate(libc::AT_FDCWD, as_path(&path), true)?;
-                let place = place_of(&file)?;
+                let place = disk::place_of(&file)?;
                 if !self.table().files.contains_key(&identity(&file)?) && !self.grants.names(&place) {
                     // In the box's own folders it is most likely left over, and this answer has it replaced.
                     return Err(if self.grants.is_writable(&place) { Errno::CONNREFUSED } else { Errno::ACCESS });
@@ -200,7 +200,7 @@ impl Sockets {
     /// The file at `path`, if a connection to it arrives at `listener`. The box could have swapped the file.
     fn file_of(&self, listener: &OwnedFd, caller: &Caller, path: &[u8]) -> Option<OwnedFd> {
         let file = caller.locate(libc::AT_FDCWD, as_path(path), false).ok()?;
-        place_of(&file).ok().filter(|place| self.grants.is_writable(place))?;
+        disk::place_of(&file).ok().filter(|place| self.grants.is_writable(place))?;
         let probe = rustix::net::socket_with(
             AddressFamily::UNIX,
             sockopt::socket_type(listener).ok()?,

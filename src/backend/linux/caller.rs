@@ -11,7 +11,6 @@ use std::sync::Arc;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::disk;
 use crate::sys::{Answer, Call, Listener};
 
 const PATH_MAX: usize = libc::PATH_MAX as usize;
@@ -102,9 +101,4 @@ impl Caller {
         bytes.truncate(length);
         Ok(bytes)
     }
-}
-
-/// Where an open file is. Pipes and the like give a name that is no absolute path.
-pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
-    Ok(OsString::from_vec(rustix::fs::readlink(disk::path_of(file), [])?.into_bytes()).into())
 }

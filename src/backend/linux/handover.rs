@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::seccomp::{self, Rules};
 use crate::backend::channel::Channel;
-use crate::backend::{Error, failed};
+use crate::backend::{Error, failed, unless_gone};
 use crate::sys::Listener;
 
 pub struct Handover {
@@ -18,7 +18,7 @@ impl Handover {
         Channel::pair().map(|(to_init, from_command)| Self { to_init: Some(to_init), from_command })
     }
 
-    /// In the command: hands init the `calls`, and returns once it is ready to answer them.
+    /// In the command: hands init the `calls`. Each then waits until init answers it.
     pub fn give(&self, calls: Rules) -> Result<(), Error> {
         // seccompiler has no action for this, so another stands in for it.
         let mut program = seccomp::compile(calls, seccompiler::SeccompAction::Trace(0)).map_err(seccomp::failure)?;
@@ -26,21 +26,30 @@ impl Handover {
         for step in program.iter_mut().filter(|step| (u32::from(step.code), step.k) == stand_in) {
             step.k = libc::SECCOMP_RET_USER_NOTIF;
         }
-        let listener = Listener::install(&program).map_err(seccomp::failure)?;
-        let to_init = self.to_init.as_ref().ok_or(Error::Lost)?;
-        to_init.send(&(), Some(listener.as_fd())).map_err(failed("reach init"))?;
-        to_init.receive::<()>().ok().flatten().map(drop).ok_or(Error::Lost)
+        self.install(&program)
+    }
+
+    /// The same for a whole filter.
+    pub fn install(&self, program: &[seccompiler::sock_filter]) -> Result<(), Error> {
+        let listener = Listener::install(program).map_err(seccomp::failure)?;
+        self.to_init.as_ref().ok_or(Error::Lost)?.send(&(), Some(listener.as_fd())).map_err(failed("reach init"))
+    }
+
+    /// In the command: returns once init is ready to answer.
+    pub fn await_init(&self) -> Result<(), Error> {
+        self.to_init.as_ref().and_then(|init| init.receive::<()>().ok().flatten()).map(drop).ok_or(Error::Lost)
+    }
+
+    /// In init. `None` if the command has failed, or has no listener to give.
+    pub fn take(&mut self) -> Result<Option<Arc<Listener>>, Error> {
+        self.to_init = None;
+        let given = self.from_command.receive::<()>().map_err(failed("reach the command"))?;
+        Ok(given.and_then(|((), fd)| fd).map(|fd| Arc::new(Listener(fd))))
     }
 
     /// In init: starts a thread that runs `serve`. If that ends, every call that would have come to it fails.
-    pub fn take(&mut self, serve: impl FnOnce(Arc<Listener>) + Send + 'static) -> Result<(), Error> {
-        self.to_init = None;
-        // With none, the command has failed and says why by itself.
-        let Some(((), Some(listener))) = self.from_command.receive().map_err(failed("reach the command"))? else {
-            return Ok(());
-        };
-        let serve = move || serve(Arc::new(Listener(listener)));
+    pub fn serve(&self, serve: impl FnOnce() + Send + 'static) -> Result<(), Error> {
         std::thread::Builder::new().spawn(serve).map_err(failed("answer the box's calls"))?;
-        self.from_command.send(&(), None).map_err(failed("reach the command"))
+        unless_gone(self.from_command.send(&(), None))
     }
 }

@@ -11,6 +11,7 @@ use crate::backend::Error;
 
 /// `open_tree_attr` has this number on every architecture, and no name in libc yet.
 const SYS_OPEN_TREE_ATTR: libc::c_long = 467;
+const X32_BIT: u32 = 0x4000_0000;
 
 #[rustfmt::skip]
 const REFUSED: &[libc::c_long] = &[
@@ -70,11 +71,25 @@ impl Refusals {
     }
 
     pub fn apply(self) -> Result<(), seccompiler::Error> {
+        seccompiler::apply_filter(&self.compile(&[])?)
+    }
+
+    /// A filter that also hands the `notified` calls to a listener. One filter takes half as long to install as two.
+    pub fn compile(self, notified: &[libc::c_long]) -> Result<BpfProgram, BackendError> {
         let (always, sometimes): (Rules, Rules) = self.refused.into_iter().partition(|(_, rules)| rules.is_empty());
-        let refusing = compile(sometimes, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
-        let absent = self.absent.into_iter().map(|call| (call, libc::ENOSYS));
-        let outright = by_number(absent.chain(always.into_keys().map(|call| (call, libc::EPERM))));
-        seccompiler::apply_filter(&[outright, refusing].concat())
+        let mut refusing = compile(sometimes, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
+        let absent = self.absent.into_iter().map(|call| (libc::BPF_JEQ, call as u32, libc::ENOSYS));
+        let refused = always.into_keys().map(|call| (libc::BPF_JEQ, call as u32, libc::EPERM));
+        // The x32 numbers would get past every rule.
+        let outright = absent.chain(refused).chain([(libc::BPF_JGE, X32_BIT, libc::ENOSYS)]);
+        let outright = by_number(
+            outright.map(|(test, number, errno)| (test, number, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())),
+        );
+        // In the place of the last step, which allows what no rule has matched, and so after the test of the architecture.
+        let allow = refusing.pop();
+        let notifying =
+            by_number(notified.iter().map(|&call| (libc::BPF_JEQ, call as u32, libc::SECCOMP_RET_USER_NOTIF)));
+        Ok([outright, refusing, notifying, allow.into_iter().collect()].concat())
     }
 }
 
@@ -112,16 +127,13 @@ pub fn any(
     rules.into_iter().collect()
 }
 
-/// Refuses each of `calls` with its errno, and the x32 numbers, which would get past every rule. seccompiler has one
-/// errno for a whole filter, and takes several steps a call, each of which the kernel must compile at every launch.
-fn by_number(calls: impl Iterator<Item = (libc::c_long, libc::c_int)>) -> BpfProgram {
-    const X32_BIT: u32 = 0x4000_0000;
+/// Each of `tests` is a comparison, a call's number and the action if they match. seccompiler has one action for a
+/// whole filter, and takes several steps a call, each of which the kernel must compile at every launch.
+fn by_number(tests: impl Iterator<Item = (u32, u32, u32)>) -> BpfProgram {
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let tests = calls.map(|(call, errno)| (libc::BPF_JEQ, call as u32, errno));
-    let refusals = tests.chain([(libc::BPF_JGE, X32_BIT, libc::ENOSYS)]).flat_map(|(test, number, errno)| {
-        let refuse = step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs());
-        [step(libc::BPF_JMP | test | libc::BPF_K, 1, number), refuse]
+    let tests = tests.flat_map(|(test, number, action)| {
+        [step(libc::BPF_JMP | test | libc::BPF_K, 1, number), step(libc::BPF_RET | libc::BPF_K, 0, action)]
     });
     let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0);
-    [load_number].into_iter().chain(refusals).collect()
+    [load_number].into_iter().chain(tests).collect()
 }

@@ -8,10 +8,11 @@ use libc::c_long;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use self::Place::{AfterFolder, Alone};
-use super::caller::{Caller, place_of};
+use super::caller::Caller;
 use super::seccomp::Rules;
 use crate::backend::channel::Channel;
 use crate::backend::{Event, Look, Purpose};
+use crate::disk;
 use crate::sys::{Answer, Listener};
 
 /// A box that tries more paths than this is walking a tree.
@@ -104,6 +105,11 @@ impl Tracer {
 
     /// Returns whether the call was one of [`calls`]. The kernel still decides it.
     pub fn answers(&mut self, caller: &Caller) -> bool {
+        self.note(caller).then(|| caller.answer(Ok(Answer::Proceed))).is_some()
+    }
+
+    /// The same, but it leaves the answer to the caller.
+    pub fn note(&mut self, caller: &Caller) -> bool {
         let Some(&(_, paths)) = CALLS.iter().find(|(call, ..)| *call == caller.call.number) else {
             return false;
         };
@@ -112,7 +118,6 @@ impl Tracer {
                 let _ = self.reports.send(&Event::Looked(look), None);
             }
         }
-        caller.answer(Ok(Answer::Proceed));
         true
     }
 }
@@ -124,7 +129,7 @@ fn read(caller: &Caller, place: Place, act: Act) -> Option<Vec<Look>> {
     };
     let mut path = caller.text(place).ok().filter(|path| !path.as_os_str().is_empty())?;
     if path.is_relative() {
-        path = place_of(&caller.descriptor(folder).ok()?).ok()?.join(path);
+        path = disk::place_of(&caller.descriptor(folder).ok()?).ok()?.join(path);
     }
     let look = |path: &Path, purpose| Some(Look { path: path.to_str()?.into(), purpose });
     let purpose = match act {

@@ -16,7 +16,7 @@ use super::saved::{Paths, Saved};
 use super::{Name, name_of, path_of, place_of, spelling, text_of};
 use crate::checkpoint::Restored;
 use crate::disk::{self, FileType};
-use crate::guard;
+use crate::policy::LEVELS;
 
 pub fn files(git: &Git, now: &Saved, target: &Saved) -> io::Result<Restored> {
     let mut restored = Restored::default();
@@ -102,7 +102,7 @@ fn nested<'a>(git: &Git, now: &Saved, target: &Saved, extra: impl Iterator<Item 
 /// The path, at `name` or above it, that would be quarantined as soon as it was made.
 fn guard_of(git: &Git, name: &[u8]) -> Option<Name> {
     let path = path_of(name);
-    let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < guard::LEVELS);
+    let folders = path.ancestors().skip(1).filter(|folder| folder.iter().count() < LEVELS);
     let is_walked = |folder: &&Path| folder.iter().all(|name| git.brief.unwalked.iter().all(|skipped| skipped != name));
     let mut guarded =
         folders.filter(is_walked).flat_map(|folder| git.brief.guarded_names.iter().map(|name| folder.join(name)));

@@ -50,7 +50,7 @@ pub(super) fn sections(bytes: &[u8]) -> Option<Vec<Section>> {
         b'\r' => bytes.get(at + 1) != Some(&b'\n'),
         _ => matches!(byte, 0 | 0x0b | 0x0c),
     };
-    if bytes.iter().enumerate().any(is_ambiguous) {
+    if bytes.len() as u64 > crate::disk::SMALL_FILE || bytes.iter().enumerate().any(is_ambiguous) {
         return None;
     }
     let (mut reader, mut written) = (Reader::default(), Vec::new());

@@ -46,7 +46,7 @@ pub struct NewCommit {
 }
 
 /// The id that git gives `content`. `None` if it is built to collide under SHA-1.
-pub fn blob_id(hash: Kind, content: &[u8]) -> Option<ObjectId> {
+fn blob_id(hash: Kind, content: &[u8]) -> Option<ObjectId> {
     gix_object::compute_hash(hash, gix_object::Kind::Blob, content).ok()
 }
 

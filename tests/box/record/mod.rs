@@ -141,10 +141,10 @@ fn a_log_that_cannot_be_written_is_reported_and_the_run_goes_on() {
 
 fn guard_events_are_logged() {
     commit_project();
-    boxed("mkdir sub; echo x >sub/.envrc; git config core.pager less || true").ok();
+    boxed("mkdir sub; echo x >sub/.envrc; git config core.pager less").ok();
     let (path, copy) = (format!("{PROJECT}/sub/.envrc"), format!("{PROJECT}/sub/.envrc.quarantined"));
     logged(json!({"event": "guard", "action": "quarantined", "path": path, "copy": copy}));
-    let action = if on_landlock() { "put_back" } else { "refused" };
+    let action = if on_landlock() { "put_back" } else { "held" };
     logged(json!({"event": "guard", "action": action, "path": format!("{PROJECT}/.git/config")}));
 }
 

@@ -42,7 +42,7 @@ impl Launch {
 }
 
 impl Outcome {
-    /// A change to the guarded `path` failed. The landlock backend reports that it undid it instead.
+    /// A change to the read-only `path` failed. The landlock backend reports that it undid it instead.
     #[track_caller]
     pub fn stopped_or_undone(self, path: &str) -> Self {
         if !on_landlock() {
@@ -72,7 +72,18 @@ impl Outcome {
 }
 
 impl Session {
-    /// `change` to a guarded file fails. The landlock backend soon makes `is_intact` true again instead.
+    /// `change` to a guarded file works, and `is_intact` stays true. The landlock backend soon makes it true again.
+    #[track_caller]
+    pub fn held_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
+        self.sh(change).ok();
+        if on_landlock() {
+            eventually(&format!("the undoing of {change}"), is_intact);
+        } else {
+            assert!(is_intact(), "after {change}");
+        }
+    }
+
+    /// `change` to a read-only file fails. The landlock backend soon makes `is_intact` true again instead.
     #[track_caller]
     pub fn stopped_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
         let outcome = self.sh(change);

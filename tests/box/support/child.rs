@@ -78,6 +78,10 @@ impl Running {
         self.stdout.text()
     }
 
+    pub fn stderr(&self) -> String {
+        self.stderr.text()
+    }
+
     #[track_caller]
     pub fn wait_for_stdout(&self, text: &str) {
         // A closed stream ends the wait early.
@@ -90,6 +94,12 @@ impl Running {
         eventually(text, || self.stderr.text().contains(text));
     }
 
+    /// Waits for a line on standard error that has all of `words`.
+    #[track_caller]
+    pub fn wait_for_notice(&self, words: &[&str]) {
+        eventually(&words.join(", "), || self.stderr().lines().any(|line| has_all(line, words)));
+    }
+
     /// Closes standard input and waits for the end.
     #[track_caller]
     pub fn finish(mut self) -> Outcome {
@@ -97,6 +107,10 @@ impl Running {
         eprintln!("[{status}]");
         Outcome { status, stdout: self.stdout.finish(), stderr: self.stderr.finish() }
     }
+}
+
+fn has_all(line: &str, words: &[&str]) -> bool {
+    words.iter().all(|word| line.contains(word))
 }
 
 pub struct Outcome {
@@ -159,10 +173,22 @@ impl Outcome {
     /// Exactly one of the launcher's lines has all of `words`.
     #[track_caller]
     pub fn notes(self, words: &[&str]) -> Self {
-        let has_all = |line: &&str| words.iter().all(|word| line.contains(word));
-        let count = self.notices().into_iter().filter(has_all).count();
+        let count = self.notices().into_iter().filter(|line| has_all(line, words)).count();
         assert_eq!(count, 1, "notices with {words:?}");
         self
+    }
+
+    /// At least one of the launcher's lines has all of `words`.
+    #[track_caller]
+    pub fn mentions(self, words: &[&str]) -> Self {
+        assert!(self.notices().iter().any(|line| has_all(line, words)), "no notice with {words:?}");
+        self
+    }
+
+    /// The launcher said that a change to `path` is held, and how to take it in.
+    #[track_caller]
+    pub fn holds(self, path: &str) -> Self {
+        self.mentions(&["held", path, "ralph-box trust"])
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! Acting and looking from outside the box.
 
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -94,6 +95,14 @@ pub fn count_processes(command_line: &str) -> usize {
 pub const SLOWDOWN: &str = "RALPH_BOX_TEST_SLOWDOWN";
 pub const SEEDS: &str = "RALPH_BOX_TEST_SEEDS";
 pub const SWEEP: &str = "RALPH_BOX_TEST_SWEEP";
+
+/// The seeds that the environment asks for, or else `default`.
+pub fn seeds(default: Range<u64>) -> Range<u64> {
+    env::var(SEEDS).map_or(default, |text| {
+        let (first, end) = text.split_once("..").expect("the seeds are FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    })
+}
 
 /// Longer on a machine that is said to be slow.
 pub fn time_limit(seconds: u64) -> Duration {

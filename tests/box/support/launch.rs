@@ -79,7 +79,8 @@ impl Launch {
         // A folder of links, since the real /etc has no place to mount on.
         self.in_nested_namespace(
             "old=$(mktemp -d /var/tmp/etc.XXXX); mount --rbind /etc $old; mount -t tmpfs etc /etc
-            ln -s $old/* /etc; rm -f /etc/ralph-box /etc/hosts /etc/resolv.conf /etc/nsswitch.conf /etc/passwd /etc/ssl
+            ln -s $old/* /etc
+            rm -f /etc/ralph-box /etc/gitconfig /etc/hosts /etc/resolv.conf /etc/nsswitch.conf /etc/passwd /etc/ssl
             cp -rL $old/hosts $old/resolv.conf $old/nsswitch.conf $old/passwd /home/outside/managed/* /etc
             mkdir /etc/ssl; cp $old/ssl/openssl.cnf /etc/ssl",
         )

@@ -50,7 +50,7 @@ pub fn main(parts: &[(&'static [&'static str], &[&'static [Group]])]) -> ExitCod
 fn flatten(topics: &[&'static [Group]], backends: &'static [&'static str]) -> Vec<Test> {
     let mut tests = Vec::new();
     for group in topics.iter().copied().flatten() {
-        let topic = group.module.rsplit("::").next().unwrap();
+        let topic = group.module.split_once("::").unwrap().1;
         tests.extend(group.tests.iter().map(|&(name, body)| Test {
             name: format!("{topic}::{name}"),
             needs: group.needs,

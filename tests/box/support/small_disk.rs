@@ -1,4 +1,4 @@
-//! A state folder on a disk that can be filled. It is mounted in a namespace that launches join.
+//! A folder, by default the state, on a disk that can be filled. It is mounted in a namespace that launches join.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -24,7 +24,10 @@ pub struct SmallDisk {
 
 impl SmallDisk {
     pub fn mount() -> Self {
-        let at = format!("{HOME}/.local/state");
+        Self::mount_at(&format!("{HOME}/.local/state"))
+    }
+
+    pub fn mount_at(at: &str) -> Self {
         let script = format!(
             "mkdir -p {at}; mount -t tmpfs -o size=4m,nr_inodes=800 small {at}; exec setpriv --inh-caps=-all --ambient-caps=-all sh -c 'echo $$; read end'"
         );

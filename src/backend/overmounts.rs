@@ -1,0 +1,67 @@
+//! The launcher's line to the part of init that mounts private copies of guarded files.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::channel::Channel;
+use super::{Error, unless_gone};
+use crate::policy::{CallResult, Overmount};
+
+#[derive(Serialize, Deserialize)]
+pub enum GuardRequest {
+    /// Sent once, before the command starts. The copies are in `store`. Calls on `names`, which slashes separate, go to
+    /// the launcher.
+    Begin {
+        store: Option<OsString>,
+        names: OsString,
+        mounts: Vec<Overmount>,
+        wants_reply: bool,
+    },
+    Mount(Overmount),
+    /// To the [`super::Event::Call`] of this number.
+    Answer(u64, CallResult),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Mounted {
+    Now,
+    /// The mount is there already, or nothing is there to mount over.
+    Needless,
+    Failed(String),
+}
+
+pub struct Overmounts(pub(super) Channel);
+
+impl Overmounts {
+    /// With `waits`, it returns only when init has made all its mounts or has failed.
+    pub fn begin(
+        &self,
+        store: Option<&Path>,
+        names: OsString,
+        mounts: Vec<Overmount>,
+        waits: bool,
+    ) -> Result<(), Error> {
+        let begin = GuardRequest::Begin { store: store.map(Into::into), names, mounts, wants_reply: waits };
+        unless_gone(self.0.send_packed(&begin))?;
+        if waits {
+            let _ = self.0.receive::<Mounted>();
+        }
+        Ok(())
+    }
+
+    /// Returns whether the path may have been without its mount until now, as it is once init has gone.
+    pub fn mount(&self, mount: Overmount) -> io::Result<bool> {
+        match self.0.send_packed(&GuardRequest::Mount(mount)).and_then(|()| self.0.receive()) {
+            Ok(Some((Mounted::Needless, _))) => Ok(false),
+            Ok(Some((Mounted::Failed(cause), _))) => Err(io::Error::other(cause)),
+            Ok(Some((Mounted::Now, _)) | None) | Err(_) => Ok(true),
+        }
+    }
+
+    pub fn answer(&self, number: u64, result: CallResult) {
+        let _ = self.0.send_packed(&GuardRequest::Answer(number, result));
+    }
+}

@@ -1,0 +1,74 @@
+//! The part of `ralph-box trust` for the guarded files that a run without a last sweep has left on the host.
+
+use std::path::PathBuf;
+
+use crate::cli::{Error, say};
+use crate::config::{Config, Layer, Site};
+use crate::guard::review::{self, Action, Reviewed};
+use crate::resolve::{self, Machine};
+
+/// Does `action` to what crashed runs left at `paths` in the `project`, and names what they left elsewhere. If the
+/// project's file `was_refused`, no run has got as far as listing the rest, so that is only named too. Returns what is
+/// still to be printed, or `None` if they left nothing.
+pub fn settle(
+    machine: &Machine,
+    site: &Site,
+    project: &[PathBuf],
+    paths: &[PathBuf],
+    action: Action,
+    was_refused: bool,
+) -> Result<Option<Vec<Reviewed>>, Error> {
+    let overlaps = |folder: &PathBuf| project.iter().any(|own| folder.starts_with(own) || own.starts_with(folder));
+    let mut crashes = site.state.crashes()?;
+    crashes.retain(|crash| crash.baseline.as_ref().is_none_or(|baseline| baseline.writable.iter().any(overlaps)));
+    let (project_files, mut reviewed) = (site.project_files(), None);
+    for crash in crashes {
+        let leftovers = resolve::leftovers(&Config::load(site, "".as_ref(), Layer::default())?, machine, &crash)?;
+        let is_here = |path: &PathBuf| crash.baseline.is_none() || project.iter().any(|own| path.starts_with(own));
+        let is_chosen = |path: &PathBuf| paths.iter().any(|chosen| path.starts_with(chosen)) || paths == project;
+        // `recover` has failed to put these back, so the run's copies are the only ones.
+        let is_missing = |path: &PathBuf| crash.originals().is_some() && path.symlink_metadata().is_err();
+        let (missing, leftovers): (Vec<_>, Vec<_>) = leftovers.into_iter().partition(is_missing);
+        for (path, originals) in missing.iter().zip(crash.originals().iter().cycle()) {
+            reviewed.get_or_insert_default();
+            say(format_args!(
+                "Cannot put back {}, whose original is in {}; make room for it, then run `ralph-box trust` again",
+                machine.typed(path),
+                originals.display()
+            ));
+        }
+        let (chosen, waiting): (Vec<_>, Vec<_>) = leftovers
+            .into_iter()
+            .partition(|path| is_here(path) && is_chosen(path) && (!was_refused || project_files.contains(path)));
+        for path in &chosen {
+            let all = reviewed.get_or_insert_with(Vec::new);
+            match action {
+                Action::Take | Action::TakeShown => {
+                    say(format_args!("Trusted {}, as a crashed run left it", machine.typed(path)));
+                }
+                Action::Show | Action::Discard => all.extend(review::leftover(crash.originals(), path, action)?),
+            }
+        }
+        for path in &waiting {
+            reviewed.get_or_insert_default();
+            let granted = crash
+                .baseline
+                .as_ref()
+                .and_then(|baseline| path.ancestors().skip(1).find(|above| baseline.writable.contains(*above)));
+            let place = granted
+                .filter(|_| !is_here(path))
+                .map_or("again".into(), |folder| format!("in {}", machine.typed(folder)));
+            say(format_args!(
+                "A crashed run left {}, which the host would run; review or remove it, then run `ralph-box trust` {place}",
+                machine.typed(path)
+            ));
+        }
+        match action {
+            Action::Show => {}
+            _ if waiting.is_empty() && missing.is_empty() => crash.dismiss()?,
+            Action::Discard => {}
+            Action::Take | Action::TakeShown => crash.accept(&chosen)?,
+        }
+    }
+    Ok(reviewed)
+}

@@ -1,0 +1,142 @@
+//! `ralph-box trust`: takes in, shows or drops what waits for the user's review.
+
+mod crashes;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::{Error, say};
+use crate::config::{Config, Document, Layer, Site, built_in};
+use crate::guard::review::{self, Action, Reviewed};
+use crate::resolve::{Ignored, Machine};
+use crate::{disk, guard, report};
+
+/// Takes in the changes to guarded files that are held. With no path, it takes those that it has printed before, and
+/// prints the rest. It also accepts the project's .ralph-box.toml as it now is, the guarded files that a crashed run
+/// left, and a repository that a box made here or above.
+#[derive(clap::Parser)]
+#[command(name = "ralph-box trust")]
+pub struct Arguments {
+    /// Only print the held changes
+    #[arg(long, conflicts_with = "discard")]
+    show: bool,
+    /// Drop the held changes, so that the box has the host's files again
+    #[arg(long)]
+    discard: bool,
+    /// Only the changes to this file, or in this folder; they are printed and taken in at once
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let machine = Machine::read()?;
+    let site = machine.site();
+    let action = match arguments {
+        Arguments { show: true, .. } => Action::Show,
+        Arguments { discard: true, .. } => Action::Discard,
+        Arguments { paths, .. } if paths.is_empty() => Action::TakeShown,
+        _ => Action::Take,
+    };
+    let git_dir = machine.repository().ok().flatten().map(|repository| repository.common_dir);
+    let project: Vec<PathBuf> = git_dir.into_iter().chain([site.root.clone()]).collect();
+    let named: Vec<PathBuf> = arguments.paths.iter().map(|path| locate(&machine, path)).collect();
+    let paths = if named.is_empty() { &project } else { &named };
+
+    guard::recover(&site.state);
+    let mut reviewed = review::review(&site.state, &private_settings(&site)?, paths, action)?;
+    for path in named.iter().filter(|_| action == Action::Take) {
+        let is_done = reviewed.iter().any(|it| it.path.starts_with(path));
+        reviewed.extend((!is_done).then(|| review::take_quarantined(&site.state, path)).transpose()?.flatten());
+    }
+    let mut has_accepted = false;
+    let mut was_refused = false;
+    reviewed.iter().for_each(|reviewed| print(reviewed, &machine));
+    if matches!(action, Action::Take | Action::TakeShown) {
+        let documents = site.project_documents()?.into_iter();
+        for document in documents.filter(|it| paths.iter().any(|path| it.path.starts_with(path))) {
+            let widens = trust_document(&site, &document)?;
+            (has_accepted, was_refused) = (has_accepted || widens.is_some(), was_refused || widens == Some(true));
+        }
+    }
+    let left = crashes::settle(&machine, &site, &project, paths, action, was_refused)?;
+    left.iter().flatten().for_each(|reviewed| print(reviewed, &machine));
+    has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&machine, &site)?;
+
+    if reviewed.iter().any(|it| it.action == Action::Show && !it.is_private) {
+        say("To take in what is printed above: ralph-box trust; to drop it: ralph-box trust --discard");
+    }
+    if reviewed.is_empty() && left.is_none() && !has_accepted {
+        let place: Vec<String> = named.iter().map(|path| machine.typed(path)).collect();
+        let place = if place.is_empty() { site.root.display().to_string() } else { place.join(", ") };
+        say(format_args!("Nothing is waiting for trust in {place}"));
+        return Ok((!named.is_empty() && action != Action::Show).into());
+    }
+    Ok(0)
+}
+
+/// The last part of a path may be a quarantined link, or may not exist.
+fn locate(machine: &Machine, path: &std::path::Path) -> PathBuf {
+    let path = machine.absolute(path);
+    let parts = path.parent().zip(path.file_name());
+    parts.map_or_else(|| disk::resolve(&path).real, |(folder, name)| disk::resolve(folder).real.join(name))
+}
+
+/// The project's own file may not be trusted yet. Then only the built-in list counts.
+fn private_settings(site: &Site) -> Result<Vec<PathBuf>, Error> {
+    match Config::load(site, "".as_ref(), Layer::default()) {
+        Ok(config) => Ok(config.list(|layer| &layer.project.private_settings).cloned().collect()),
+        Err(_) => Ok(built_in("default")?.map(|(_, layer)| layer.project.private_settings).unwrap_or_default()),
+    }
+}
+
+fn print(reviewed: &Reviewed, machine: &Machine) {
+    let path = machine.typed(&reviewed.path);
+    if !reviewed.diff.is_empty() {
+        say(format_args!("--- {path} (the host's)"));
+        say(format_args!("+++ {path} (held)"));
+    }
+    for line in &reviewed.diff {
+        // A tab moves the cursor only forwards, so it can hide nothing.
+        let line: Vec<String> = line.split('\t').map(report::printable).collect();
+        let _ = writeln!(std::io::stdout(), "{}", line.join("\t"));
+    }
+    match reviewed.action {
+        Action::Show if reviewed.is_private => {
+            say(format_args!("These are the agent's own settings. To take them in: ralph-box trust {path}"));
+        }
+        Action::Show => {}
+        Action::Take | Action::TakeShown => say(format_args!("Trusted {path}")),
+        Action::Discard => say(format_args!("Discarded {path}")),
+    }
+}
+
+/// Returns whether the project's file widens the box, if it was not trusted yet.
+fn trust_document(site: &Site, document: &Document) -> Result<Option<bool>, Error> {
+    let (layer, widenings) = (document.layer()?, document.widenings()?);
+    if site.state.trusts(&document.path, &document.digest())? {
+        return Ok(None);
+    }
+    site.state.trust(&document.path, document.digest())?;
+    let widens = !widenings.is_empty();
+    let effect = if widens { "which says:" } else { "which only tightens the box" };
+    say(format_args!("Trusted {}, {effect}", document.path.display()));
+    for (key, value) in widenings {
+        say(format_args!("  {key} = {}", value.split_whitespace().collect::<Vec<_>>().join(" ")));
+    }
+    for (key, value) in layer.limits.listed().into_iter().filter(|_| widens) {
+        say(format_args!("  limits.{key} = {value}"));
+    }
+    Ok(Some(widens))
+}
+
+/// Returns whether there was one that a box had made.
+fn trust_repository(machine: &Machine, site: &Site) -> Result<bool, Error> {
+    let marked = match machine.repository() {
+        Err(Ignored::BoxMade(root)) => Some(root),
+        _ => Some(site.root.clone()).filter(|root| site.state.is_marked_repository(root)),
+    };
+    let Some(root) = marked else { return Ok(false) };
+    site.state.trust_repository(&root)?;
+    say(format_args!("Trusted the repository at {}; a box in any of its folders can read all of it", root.display()));
+    Ok(true)
+}

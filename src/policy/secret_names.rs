@@ -1,0 +1,55 @@
+//! The names by which a project's file is taken for a secret.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use serde::Deserialize;
+
+use super::Wildcard;
+
+/// What an editor puts around a file's name to name its copy. It is written with `*` for that name, like `#*#`.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CopyName {
+    pub before: String,
+    pub after: String,
+}
+
+impl TryFrom<String> for CopyName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parts = text.split_once('*').filter(|(_, after)| !after.contains('*'));
+        let (before, after) = parts.ok_or("write it with one `*` for the original's name, like \"*.bak\"")?;
+        Ok(Self { before: before.into(), after: after.into() })
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct SecretNames {
+    pub files: Vec<Wildcard>,
+    pub folders: Vec<Wildcard>,
+    /// The files that only look like secrets.
+    pub examples: Vec<Wildcard>,
+    pub copies: Vec<CopyName>,
+}
+
+impl SecretNames {
+    pub fn matches(&self, name: &OsStr, is_folder: bool) -> bool {
+        match is_folder {
+            true => Wildcard::any(&self.folders, name),
+            false => self.with_originals(name).any(|name| Wildcard::any(&self.files, name)),
+        }
+    }
+
+    pub fn is_example(&self, name: &OsStr) -> bool {
+        self.with_originals(name).any(|name| Wildcard::any(&self.examples, name))
+    }
+
+    /// `name`, and the name of each file that it may be an editor's copy of.
+    pub fn with_originals<'a>(&'a self, name: &'a OsStr) -> impl Iterator<Item = &'a OsStr> {
+        let original =
+            |copy: &CopyName| name.as_bytes().strip_prefix(copy.before.as_bytes())?.strip_suffix(copy.after.as_bytes());
+        [name].into_iter().chain(self.copies.iter().filter_map(original).map(OsStr::from_bytes))
+    }
+}
