@@ -30,6 +30,7 @@ const PAGES: &[(&str, &str)] = &pages![
     "configuration",
     "files",
     "git",
+    "guards",
     "limits",
     "loop",
     "network",
