@@ -52,12 +52,12 @@ impl Overmounts {
         Ok(())
     }
 
-    /// Returns whether the path may have been without its mount until now, as it is once init has gone.
+    /// Returns whether the path was without its mount until now. Once the box has ended, it needs none.
     pub fn mount(&self, mount: Overmount) -> io::Result<bool> {
         match self.0.send_packed(&GuardRequest::Mount(mount)).and_then(|()| self.0.receive()) {
-            Ok(Some((Mounted::Needless, _))) => Ok(false),
+            Ok(Some((Mounted::Now, _))) => Ok(true),
             Ok(Some((Mounted::Failed(cause), _))) => Err(io::Error::other(cause)),
-            Ok(Some((Mounted::Now, _)) | None) | Err(_) => Ok(true),
+            Ok(Some((Mounted::Needless, _)) | None) | Err(_) => Ok(false),
         }
     }
 

@@ -52,7 +52,7 @@ pub struct Entry {
     /// What the host had here when it was last known to be the user's, if a box may have reached it since. The host's
     /// save of a file, or its replacing a folder, takes the mount away for a moment.
     pub before_window: Option<Tree>,
-    /// The inode of the host's folder, by which the last sweep tells that it has been replaced.
+    /// The inode of the host's folder, by which to tell that it has been replaced once the box has ended.
     pub inode: Option<u64>,
     /// After a failure, when to try the copy again. Trying at once would make events, and so never end.
     pub retry_at: Option<Instant>,
@@ -274,7 +274,7 @@ impl Entry {
     /// The host may have replaced it.
     fn mount_again(&mut self, context: &Context) -> io::Result<()> {
         let inode = disk::stat(self.path()).ok().map(|stat| stat.st_ino);
-        if self.mount(context)? || context.judge.is_last && inode != self.inode {
+        if self.mount(context)? || inode != self.inode {
             self.before_window.get_or_insert_default();
         }
         self.inode = inode;

@@ -85,7 +85,11 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel, overmounts: &Channel
     unless_gone(to_command.send(&view::root_id()?, None))?;
     drop(to_command);
     let view = Arc::new(Mutex::new(view));
-    init.attend(child, &mut Full { mounts: &orders.mounts, view, handover, listener: None, tracer, interceptor })
+    let mut full = Full { mounts: &orders.mounts, view, handover, listener: None, tracer, interceptor };
+    let ending = init.attend(child, &mut full);
+    // Init lingers, and the launcher's guards must not wait for it to mount anything.
+    let _ = rustix::net::shutdown(overmounts, rustix::net::Shutdown::Both);
+    ending
 }
 
 /// In the command's process, which confines itself as far as it can while init mounts. Returns why it could not hand
