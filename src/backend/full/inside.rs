@@ -88,7 +88,9 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel, overmounts: &Channel
     let mut full = Full { mounts: &orders.mounts, view, handover, listener: None, tracer, interceptor };
     let ending = init.attend(child, &mut full);
     // Init lingers, and the launcher's guards must not wait for it to mount anything.
-    let _ = rustix::net::shutdown(overmounts, rustix::net::Shutdown::Both);
+    if rustix::net::shutdown(overmounts, rustix::net::Shutdown::Both).is_err() {
+        full.wake()?;
+    }
     ending
 }
 
