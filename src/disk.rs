@@ -15,7 +15,7 @@ use rustix::io::Errno;
 /// The most that is read of a configuration file.
 pub const SMALL_FILE: u64 = 1 << 20;
 /// The kernel's own limit on the links in one path.
-const MOST_LINKS: usize = 40;
+pub const MOST_LINKS: usize = 40;
 
 #[cfg(target_os = "linux")]
 mod system {
@@ -105,6 +105,10 @@ pub fn kind(path: &Path) -> Option<FileType> {
 
 pub fn is_folder(path: &Path) -> bool {
     kind(path) == Some(FileType::Directory)
+}
+
+pub fn is_empty_folder(path: &Path) -> bool {
+    list(path).is_ok_and(|names| names.is_empty())
 }
 
 /// Whether `path` is a folder whose mode the user, and so a box, can change.

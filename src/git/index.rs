@@ -118,12 +118,7 @@ impl Indexes {
 
     /// Whether the index has exactly `content` for the file at `path`.
     pub fn holds(&mut self, path: &Path, content: &[u8]) -> bool {
-        self.blob_id(path).is_some_and(|id| {
-            let mut hasher = gix_hash::hasher(id.kind());
-            hasher.update(format!("blob {}\0", content.len()).as_bytes());
-            hasher.update(content);
-            hasher.try_finalize().is_ok_and(|hash| hash == id)
-        })
+        self.blob_id(path).is_some_and(|id| super::hash_blob(id.kind(), content) == Some(id))
     }
 
     /// The tracked file at `path`, or those in the folder there unless they are too many.

@@ -138,8 +138,8 @@ impl Sweeper {
             *kind == FileType::RegularFile && self.context.notices.is_new_copy(path)
         };
         let (copies, inside): (Vec<_>, Vec<_>) = inside.partition(is_quarantined);
-        let is_empty = |entry: &Entry| disk::list(&entry.slot.copy()).is_ok_and(|names| names.is_empty());
-        if !inside.iter().all(|(path, _)| self.entries.get(path).is_some_and(|it| it.is_removed && is_empty(it))) {
+        let is_removed = |entry: &Entry| entry.is_removed && disk::is_empty_folder(&entry.slot.copy());
+        if !inside.iter().all(|(path, _)| self.entries.get(path).is_some_and(is_removed)) {
             return Some(Err(Errno::NOTEMPTY.into()));
         }
         let mut remove = || {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::entry::{Context, Entry};
 use super::judge::{Side, Verdict};
@@ -14,13 +13,10 @@ use super::tree::{self, Change, Node};
 use super::{Error, Sweeper, originals};
 use crate::disk;
 use crate::git::{self, Indexes, NewCommit};
-use crate::policy::{Origin, renamed};
+use crate::policy::Origin;
 use crate::report::{self, Level};
 use crate::state::State;
 use crate::state::held::Place;
-
-/// The kernel follows no more in one path.
-const MOST_LINKS: usize = 40;
 
 impl Sweeper {
     /// Call it once the box is gone, or has failed to start. Returns whether the host is left with nothing unknown.
@@ -31,7 +27,7 @@ impl Sweeper {
         self.follow_renames();
         self.changes.needs_scan |= self.changes.has_any || !self.context.judge.guards.reported_names.is_empty();
         // A link that passes adds guarded paths, among which there may be another link.
-        for _ in 0..=MOST_LINKS {
+        for _ in 0..=disk::MOST_LINKS {
             let count = self.context.judge.guards.paths.len();
             self.sweep();
             if self.context.judge.guards.paths.len() == count {
@@ -54,51 +50,6 @@ impl Sweeper {
         // The launcher ends next, which frees these much sooner than dropping each of their paths.
         std::mem::forget((self.context.judge.files, self.context.judge.guards));
         !self.has_failed
-    }
-
-    /// Returns whether the host has just renamed a granted folder. The box must end then, since its rules name the old
-    /// path. The last sweep is made at the new one.
-    pub(super) fn follow_renames(&mut self) -> bool {
-        let mut has_moved = false;
-        for number in 0..self.grants.len() {
-            let (from, folder) = &self.grants[number];
-            // One that has been deleted has no place.
-            let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
-            let from = from.clone();
-            let line = format!(
-                "ended the box, because {} has been renamed to {}; start it again there",
-                from.display(),
-                to.display()
-            );
-            self.context.notices.say(Level::Warning, line);
-            self.rename_all(&from, &to);
-            has_moved = true;
-        }
-        self.has_moved |= has_moved;
-        has_moved
-    }
-
-    fn rename_all(&mut self, from: &Path, to: &Path) {
-        let (judge, rename) = (&mut self.context.judge, |path: &Path| renamed(path, from, to));
-        Arc::make_mut(&mut judge.files).rename(from, to);
-        Arc::make_mut(&mut judge.guards).rename(from, to);
-        judge.seen = judge.seen.drain().map(|(path, version)| (rename(&path), version)).collect();
-        judge.out_of_reach = judge.out_of_reach.iter().map(|path| rename(path)).collect();
-        (judge.repository, judge.history) = (None, None);
-        self.grants.iter_mut().for_each(|(path, _)| *path = rename(path));
-        self.fixed = self.fixed.keys().map(|path| (rename(path), None)).collect();
-        self.links = std::mem::take(&mut self.links).into_iter().map(|(path, link)| (rename(&path), link)).collect();
-        self.reported = self.reported.iter().map(|(path, digest)| (rename(path), digest.clone())).collect();
-        for (path, mut entry) in std::mem::take(&mut self.entries) {
-            entry.reader.place.path = rename(&path);
-            entry.repository = entry.repository.as_deref().map(rename);
-            let slot = judge.state.slot(entry.path(), entry.place().is_folder);
-            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.place()).is_ok()) {
-                entry.slot = slot;
-            }
-            self.entries.insert(entry.path().to_owned(), entry);
-        }
-        (self.changes.is_everywhere, self.changes.has_any) = (true, true);
     }
 
     /// With `--guards git`.
@@ -209,11 +160,13 @@ impl Entry {
             self.sync(&mut mirror, false, context)?;
         }
         let own = mirror.read(&mirror.host())?;
-        let is_empty = |folder: &Path| disk::list(folder).is_ok_and(|entries| entries.is_empty());
         let removal = Change { inner: PathBuf::new(), old: own.get(Path::new("")).cloned(), new: None };
         let goes = match self.place().is_folder {
             _ if is_parked && self.has_gone_with_its_repository() => true,
-            true => (is_parked || self.is_removed) && is_empty(&mirror.host()) && is_empty(&mirror.slot.copy()),
+            true => {
+                (is_parked || self.is_removed)
+                    && [mirror.host(), mirror.slot.copy()].iter().all(|it| disk::is_empty_folder(it))
+            }
             false => {
                 is_parked
                     && matches!(

@@ -301,8 +301,8 @@ impl Entry {
 
     pub fn has_gone_with_its_repository(&self) -> bool {
         // `git submodule deinit` leaves an empty folder.
-        let is_empty = |folder: &Path| disk::list(folder).is_ok_and(|names| names.is_empty());
-        self.repository.as_ref().is_some_and(|it| disk::stat(it).is_err_and(disk::means_absent) || is_empty(it))
+        let is_gone = |it: &PathBuf| disk::stat(it).is_err_and(disk::means_absent) || disk::is_empty_folder(it);
+        self.repository.as_ref().is_some_and(is_gone)
     }
 
     pub fn unpark(&mut self, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {

@@ -82,10 +82,15 @@ pub(super) fn names_own_worktree(files: &Files, git_dir: &Path, key: &str, value
 
 /// Where `path` leads from `folder`, unless a box could send it elsewhere later.
 pub(super) fn destination(files: &Files, folder: &Path, path: &Path) -> Option<PathBuf> {
-    let mut descent = path.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
     let resolved = disk::resolve(&folder.join(path));
     let movable = resolved.links.iter().any(|(link, _)| files.writable(link));
-    (!movable && descent.all(|part| part != Component::ParentDir)).then_some(resolved.real)
+    (!movable && !goes_up_late(path)).then_some(resolved.real)
+}
+
+/// Whether `path` has a `..` after a name. If that name is a link, it leads somewhere else than it seems to.
+pub(super) fn goes_up_late(path: &Path) -> bool {
+    let mut descent = path.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
+    descent.any(|part| part == Component::ParentDir)
 }
 
 pub(super) fn is_idle_hook(hook: &Path) -> bool {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::harmless::{destination, is_idle_hook, names_own_worktree};
+use super::harmless::{destination, goes_up_late, is_idle_hook, names_own_worktree};
 use super::mirror::{config_changes, digest, digest_of};
 use super::tree::{self, Change, Node};
 use crate::config::{Document, PROJECT_FILE};
@@ -183,12 +183,6 @@ impl Judge {
             let is_finished = !worktree.is_busy() && Indexes::default().holds(path, content);
             return if is_finished || worktree.is_busy() { Verdict::WaitForGit } else { Verdict::Hold };
         }
-        // After another link, `..` leads somewhere else than it seems to.
-        let goes_up_late = |target: &Path| {
-            let mut descent =
-                target.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
-            descent.any(|part| part == Component::ParentDir)
-        };
         if matches!(new, Node::Link(target) if goes_up_late(target)) {
             return Verdict::Hold;
         }

@@ -21,6 +21,7 @@ pub mod originals;
 mod parking;
 mod passing;
 mod quarantine;
+mod renames;
 pub mod review;
 mod scan;
 mod setup;

@@ -193,7 +193,7 @@ impl Sweeper {
         if waits_for_a_link || self.fixed.values().any(Option::is_some) {
             (self.changes.needs_scan, self.next_scan) = (true, self.next_scan.max(Instant::now() + SAVE_TIME / 16));
         }
-        self.guard_targets(&scan);
+        self.guard_targets(&mut scan);
         self.note_repositories(&scan);
         self.note_secrets(&scan);
         if self.context.judge.is_last {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::access::Access;
-use super::entry::{SAVE_TIME, nested_repository};
+use super::entry::{Entry, SAVE_TIME, nested_repository};
 use super::judge::{Side, Verdict};
 use super::notices::Deed;
 use super::tree::{self, Change, Node};
@@ -24,7 +24,7 @@ pub struct Symlink {
     pub is_exposed: bool,
     changed_since: Option<Instant>,
     /// The `.git` of the nested repository that it goes with.
-    repository: Option<PathBuf>,
+    pub repository: Option<PathBuf>,
 }
 
 impl Symlink {
@@ -99,21 +99,43 @@ impl Sweeper {
     }
 
     /// Guards, from now on, what the links that have passed lead to.
-    pub(super) fn guard_targets(&mut self, scan: &Scan<'_>) {
-        let judge = &mut self.context.judge;
-        for (link, target) in std::mem::take(&mut judge.new_links) {
+    pub(super) fn guard_targets(&mut self, scan: &mut Scan<'_>) {
+        for (link, target) in std::mem::take(&mut self.context.judge.new_links) {
             let target = hooks::join(link.parent().unwrap_or(&link), &target);
             let ways = scan.links.get(&link).cloned().unwrap_or(vec![(PathBuf::new(), Guarded::File)]);
             for (path, what) in ways.into_iter().map(|(rest, what)| (tree::join(&target, &rest), what)) {
+                let judge = &self.context.judge;
                 if judge.files.writable(&path) && !judge.guards.paths.contains_key(&path) {
-                    self.names.add(&path);
-                    // A folder of settings may hold it already, as a file that did not matter.
-                    let owner = judge.guards.owner(&self.entries, &path).and_then(|owner| self.entries.get_mut(owner));
-                    owner.into_iter().for_each(|entry| entry.is_due = true);
-                    Arc::make_mut(&mut judge.guards).paths.insert(path, what);
-                    (self.changes.needs_scan, self.next_scan) = (true, Instant::now());
+                    self.guard_path(path, what, &mut scan.access);
                 }
             }
+        }
+    }
+
+    /// The next scan finds `path`, unless an entry holds it. In a folder of settings it has not mattered so far, so
+    /// what the box has written there has reached the host, and is judged now.
+    fn guard_path(&mut self, path: PathBuf, what: Guarded, access: &mut Access<'_>) {
+        let owner = self.owner(&path).map(Path::to_owned);
+        let entry = owner.as_ref().and_then(|owner| self.entries.get_mut(owner));
+        let private = entry.filter(|entry| entry.accepted.is_none() && entry.place().what == Guarded::Settings);
+        let was_private = private.is_some();
+        if let Some(entry) = private {
+            // If they can't be read, all of them are judged.
+            entry.expose(entry.read_guarded(&self.context).unwrap_or_default(), &mut self.context);
+        }
+        let judge = &mut self.context.judge;
+        let is_judged = |file: &Path| owner.as_ref().is_some_and(|owner| judge.guards.guards_in(owner, file));
+        judge.seen.retain(|(file, _)| !file.starts_with(&path) || is_judged(file));
+        self.names.add(&path);
+        Arc::make_mut(&mut judge.guards).paths.insert(path, what);
+        (self.changes.needs_scan, self.next_scan) = (true, Instant::now());
+        let Some(owner) = owner else { return };
+        self.check(&owner, access);
+        // One that still waits for a verdict stays exposed.
+        let is_settled = |entry: &&mut Entry| was_private && !entry.is_due && !entry.waits_for_git;
+        if let Some(entry) = self.entries.get_mut(&owner).filter(is_settled) {
+            (entry.accepted, entry.claim) = (None, None);
+            self.context.judge.out_of_reach.insert(owner);
         }
     }
 }

@@ -70,7 +70,7 @@ impl State {
         common_dir: &Path,
         read_refs: impl FnOnce() -> Option<R>,
     ) -> Result<(CommitRecord, Start<R>), Error> {
-        let folder = self.root.join("commits").join(self.project(common_dir).name());
+        let folder = self.commit_folder(common_dir);
         let _lock = lock(&folder)?;
         let names = disk::list(&folder).map_err(failed(&folder))?.into_iter().map(|(name, _)| name);
         let others: Vec<_> = names.filter(|name| name.as_encoded_bytes().starts_with(MARKER.as_bytes())).collect();
@@ -96,6 +96,10 @@ impl State {
         }
         Ok((record, Start { launch, settled }))
     }
+
+    fn commit_folder(&self, common_dir: &Path) -> PathBuf {
+        self.root.join("commits").join(self.project(common_dir).name())
+    }
 }
 
 impl CommitRecord {
@@ -113,6 +117,20 @@ impl CommitRecord {
             stored::save(&self.folder.join(COMMITS), &appeared)?;
         }
         self.keep_refs(refs)
+    }
+
+    /// The same record, for the repository's new path. It takes over what has appeared under the old one.
+    pub fn move_to<R>(self, state: &State, common_dir: &Path, settled: &R) -> Result<Self, Error>
+    where
+        R: Clone + Default + Serialize + DeserializeOwned,
+    {
+        if state.commit_folder(common_dir) == self.folder {
+            return Ok(self);
+        }
+        let (moved, _) = state.open_commit_record(common_dir, || None::<R>)?;
+        moved.settle(self.appeared()?, settled)?;
+        self.close();
+        Ok(moved)
     }
 
     /// Says that every commit of this run is recorded.

@@ -24,7 +24,7 @@ impl Project {
     }
 
     pub fn is_empty(&self) -> bool {
-        disk::list(&self.folder).is_ok_and(|names| names.is_empty())
+        disk::is_empty_folder(&self.folder)
     }
 
     /// Removes its home, agents' folders, logs and checkpoints. `None` if a box is using them.

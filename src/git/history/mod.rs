@@ -14,10 +14,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use gix_hash::{Kind, ObjectId};
+use gix_hash::Kind;
 use serde::de::DeserializeOwned;
 
-use super::Repository;
+use super::{Repository, hash_blob};
 use crate::state::{Appeared, CommitRecord, State};
 pub use reader::{FLAG, serve};
 use reader::{Reader, Request};
@@ -43,11 +43,6 @@ pub struct NewCommit {
     pub id: String,
     /// The guarded paths that it changes.
     pub paths: Vec<PathBuf>,
-}
-
-/// The id that git gives `content`. `None` if it is built to collide under SHA-1.
-fn blob_id(hash: Kind, content: &[u8]) -> Option<ObjectId> {
-    gix_object::compute_hash(hash, gix_object::Kind::Blob, content).ok()
 }
 
 pub struct History {
@@ -79,11 +74,19 @@ impl History {
         Self { repository: repository.clone(), launched: SystemTime::now(), record, launch, settled, reader }
     }
 
+    /// The repository has been renamed, and its record goes with it.
+    pub fn follow(&mut self, state: &State, repository: &Repository) {
+        self.record =
+            self.record.take().and_then(|record| record.move_to(state, &repository.common_dir, &self.settled).ok());
+        self.repository = repository.clone();
+        self.reader = if self.launch.is_some() { ReaderState::NotStarted } else { ReaderState::Failed };
+    }
+
     /// Whether a commit of the user's gives `place`, relative to a worktree's root, exactly this content and kind.
     /// `None` if the budget ran out; asking again goes on from there.
     pub fn knows(&mut self, place: &Path, blob: Blob<'_>, budget: Duration) -> Option<bool> {
         let head = present_head(&self.repository);
-        let id = self.start(head.as_deref()).and_then(|hash| blob_id(hash, blob.content));
+        let id = self.start(head.as_deref()).and_then(|hash| hash_blob(hash, blob.content));
         let Some((place, id)) = tree_path(place).zip(id) else { return Some(false) };
         let Blob { is_link, is_executable, .. } = blob;
         let request = Request::Knows { place, blob: id.to_string(), is_link, is_executable, head };

@@ -7,6 +7,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         a_file_that_the_box_removed_is_back_after_the_launcher_is_killed,
         held_changes_outlast_a_killed_launcher_and_placeholders_do_not,
+        a_commit_of_the_box_is_not_the_users_after_the_project_is_renamed_during_the_run,
         with_the_state_on_a_full_disk_the_host_keeps_its_files,
     }
     [Git, Strace] => {
@@ -106,6 +107,16 @@ fn guards_follow_a_renamed_project_or_the_box_ends() {
     host("mv ~/project ~/renamed; touch go");
     assert!(!running.finish().notices().is_empty(), "nothing was said");
     assert_eq!([TASKS, MCP, ".envrc", HOOK].map(content), ["mine", "mine", "", ""]);
+}
+
+fn a_commit_of_the_box_is_not_the_users_after_the_project_is_renamed_during_the_run() {
+    commit_mine(&[TASKS]);
+    let mut inside = ralph("").session();
+    inside.sh(&format!("git switch -qc boxed; echo boxed >{TASKS}; git commit -qam boxed; git switch -q main")).ok();
+    host("mv ~/project ~/renamed");
+    inside.running.finish();
+    ralph("").in_folder("~/renamed").sh("git switch -q boxed").ok().holds(TASKS);
+    assert_eq!(content(TASKS), "mine");
 }
 
 fn a_long_chain_of_common_directories_does_not_stop_the_sweep() {

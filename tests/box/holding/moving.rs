@@ -18,6 +18,7 @@ pub const TESTS: &[Group] = tests! {
         a_folder_that_checkouts_remove_and_bring_back_has_the_last_ones_files,
         git_checks_out_commits_that_add_and_remove_guarded_links,
         what_a_link_that_git_has_checked_out_leads_to_is_guarded,
+        a_link_that_git_checks_out_does_not_lead_to_what_the_box_has_written_before,
         every_guarded_name_behind_a_link_to_a_folder_is_guarded,
         a_save_just_before_the_end_is_named,
     }
@@ -179,6 +180,18 @@ fn what_a_link_that_git_has_checked_out_leads_to_is_guarded() {
     branch("links", "ln -s env .envrc");
     boxed("git switch -q links; echo boxed | tee env >other").ok().holds("env");
     assert_eq!([".envrc", "other"].map(content).map(|text| text == "boxed"), [false, true]);
+}
+
+fn a_link_that_git_checks_out_does_not_lead_to_what_the_box_has_written_before() {
+    commit_mine(&[".claude/shared/a/SKILL.md", ".claude/notes.md"]);
+    branch("links", "ln -s shared .claude/skills");
+    let mut inside = ralph("").session();
+    inside.sh("echo boxed | tee .claude/shared/a/SKILL.md >.claude/notes.md").ok();
+    wait_until_host_has(".claude/shared/a/SKILL.md", "boxed");
+    inside.sh("git switch -q links").ok();
+    wait_until_held(&inside, ".claude/shared/a/SKILL.md");
+    assert_eq!([".claude/notes.md", SKILL].map(|path| content(path) == "boxed"), [true, false]);
+    inside.sh(&format!("cat {SKILL}")).prints("boxed");
 }
 
 fn every_guarded_name_behind_a_link_to_a_folder_is_guarded() {
