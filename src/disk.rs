@@ -228,11 +228,13 @@ pub struct Resolved {
 
 /// Follows the links in an absolute `path`. The caller decides whether they are to be trusted.
 pub fn resolve(path: &Path) -> Resolved {
-    if !path.components().any(|part| part == Component::ParentDir) {
+    let mut names = path.as_os_str().as_bytes().split(|&byte| byte == b'/').skip(1);
+    // Most paths are written plainly and have no link, which one system call shows.
+    if names.all(|name| !matches!(name, b"" | b"." | b"..")) {
         let direct = stat(path).map(|stat| type_of(&stat));
         if !matches!(direct, Err(Errno::LOOP) | Ok(FileType::Symlink)) {
             let kind = direct.ok();
-            return Resolved { real: path.components().collect(), links: Vec::new(), kind };
+            return Resolved { real: path.to_owned(), links: Vec::new(), kind };
         }
     }
     let mut resolved = Resolved { real: PathBuf::new(), links: Vec::new(), kind: None };

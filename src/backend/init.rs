@@ -131,25 +131,24 @@ impl<'a> Init<'a> {
         self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))
     }
 
-    /// Starts a process that runs `begin`, enters the command's folder, runs `confine` and becomes the command.
-    pub fn start(
+    /// Forks the command's process. That calls `begin` to learn what it is to run, enters the command's folder, calls
+    /// the function that `begin` has returned to confine itself, and executes the command.
+    pub fn start<Confine: FnOnce() -> Result<(), Error>>(
         &self,
-        command: &Command,
-        begin: impl FnOnce() -> Result<(), Error>,
-        confine: impl FnOnce() -> Result<(), Error>,
+        begin: impl FnOnce() -> Result<(Command, Confine), Error>,
     ) -> Result<Child, Error> {
         // Only the supervisor's word, or its end, may end init: nobody else would end the box.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(failed("block signals"))?;
         let signals = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
         let become_command = || {
             let get_ready = || {
-                begin()?;
-                self.prepare(command)?;
+                let (command, confine) = begin()?;
+                self.prepare(&command)?;
                 confine()?;
                 self.launch.restraint.apply()?;
-                mask.thread_set_mask().map_err(failed("unblock signals"))
+                mask.thread_set_mask().map(|()| command).map_err(failed("unblock signals"))
             };
-            give_up(self.channel, get_ready().map_or_else(|error| error, |()| exec(command)))
+            give_up(self.channel, get_ready().map_or_else(|error| error, |command| exec(&command)))
         };
         let pid = sys::fork(become_command).map_err(failed("start the command"))?;
         // The child does the same. Whichever comes first, a signal finds the group.

@@ -163,8 +163,19 @@ pub struct Outline {
     pub warnings: Vec<String>,
 }
 
+/// Why init has to see some of the box's system calls. The seccomp filter for that is made before there is a plan.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub struct Notifications {
+    /// The box gets private copies of guarded files, whose mounts are in the way of some calls.
+    pub for_guards: bool,
+    pub for_trace: bool,
+}
+
 /// What a launch needs besides the plan.
 pub struct Launch<'a> {
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    notifications: Notifications,
     pty: Option<&'a PtySpec>,
     /// A descriptor that is slow to close. Init closes it last, and nobody waits for init.
     slow_to_close: Option<BorrowedFd<'a>>,
@@ -178,11 +189,12 @@ impl<'a> Launch<'a> {
     /// Starts on what needs no policy, for the caller to make one meanwhile. It must have started no thread.
     pub fn begin(
         kind: Kind,
+        notifications: Notifications,
         pty: Option<&'a PtySpec>,
         slow_to_close: Option<BorrowedFd<'a>>,
         restraint: &'a Restraint,
     ) -> Result<Self, Error> {
-        let launch = Self { pty, slow_to_close, restraint, early: None };
+        let launch = Self { notifications, pty, slow_to_close, restraint, early: None };
         match kind {
             #[cfg(target_os = "linux")]
             Kind::Full => Ok(Self { early: Some(full::start_init(&launch)?), ..launch }),

@@ -16,6 +16,10 @@ impl Sweeper {
         let mut has_moved = false;
         for number in 0..self.grants.len() {
             let (from, folder) = &self.grants[number];
+            let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
+            if disk::stat(from).map(identity).is_ok_and(|it| Ok(it) == rustix::fs::fstat(folder).map(identity)) {
+                continue;
+            }
             // One that has been deleted has no place.
             let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
             let from = from.clone();

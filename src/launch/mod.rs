@@ -6,7 +6,7 @@ pub mod registries;
 pub mod secrets;
 
 pub use self::child::{Streams, output, spawn};
-use crate::backend::{self, Kind, Launch, Restraint};
+use crate::backend::{self, Kind, Launch, Notifications, Restraint};
 use crate::config::{self, Config};
 use crate::guard::{self, Watcher};
 use crate::policy::{Isolation, Origin};
@@ -102,7 +102,8 @@ fn attempt(job: &Job<'_>, kind: Kind, forbidden: Option<&backend::Error>) -> Res
     let Job { config, machine, ref request, level, keep_running, role } = *job;
     let (state, watcher, terminal) = (machine.state(), Watcher::new(), Terminal::find());
     let restraint = Restraint::new(resolve::limits(config, request), kind)?;
-    let launch = Launch::begin(kind, terminal.as_ref().map(Terminal::spec), watcher.fd(), &restraint)?;
+    let notifications = Notifications { for_guards: !request.has_read_only_guards, for_trace: request.trace };
+    let launch = Launch::begin(kind, notifications, terminal.as_ref().map(Terminal::spec), watcher.fd(), &restraint)?;
     guard::recover(&state);
     let Resolution {
         mut policy,

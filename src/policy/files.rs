@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 /// From the loosest to the strictest.
@@ -110,9 +110,10 @@ pub struct Files {
 /// Each of the path's parts, ended by a zero; the root is an empty part. Keys sort as paths do, and several times as
 /// fast, which counts as a launch looks up thousands. A zero in a name becomes a slash, so that no two paths share one.
 fn key(path: &Path) -> Vec<u8> {
-    let mut key = Vec::with_capacity(path.as_os_str().len() + 1);
-    for part in path.components() {
-        let name = if part == Component::RootDir { &[] } else { part.as_os_str().as_encoded_bytes() };
+    let bytes = path.as_os_str().as_encoded_bytes();
+    let mut key = Vec::with_capacity(bytes.len() + 1);
+    key.extend(path.has_root().then_some(0));
+    for name in bytes.split(|&byte| byte == b'/').filter(|name| !matches!(name, [] | [b'.'])) {
         key.extend(name.iter().map(|&byte| if byte == 0 { b'/' } else { byte }));
         key.push(0);
     }
@@ -145,10 +146,15 @@ impl Files {
 
     /// The deepest rule on `path` or above it. With none, the path is denied.
     pub fn rule_for<'a>(&self, path: &'a Path) -> Option<(&'a Path, Rule)> {
+        let (levels_up, rule) = self.deepest_rule(path)?;
+        Some((path.ancestors().nth(levels_up)?, rule))
+    }
+
+    /// With how many levels above `path` it is.
+    fn deepest_rule(&self, path: &Path) -> Option<(usize, Rule)> {
         let key = key(path);
         let mut ends = (0..key.len()).rev().filter(|&end| key[end] == 0).enumerate();
-        let (up, (_, rule)) = ends.find_map(|(up, end)| Some((up, self.rules.get(&key[..=end])?)))?;
-        Some((path.ancestors().nth(up)?, *rule))
+        ends.find_map(|(levels_up, end)| Some((levels_up, self.rules.get(&key[..=end])?.1)))
     }
 
     pub fn rule_on(&self, path: &Path) -> Option<Rule> {
@@ -156,7 +162,7 @@ impl Files {
     }
 
     pub fn tier(&self, path: &Path) -> Tier {
-        self.rule_for(path).map_or(Tier::Denied, |(_, rule)| rule.tier)
+        self.deepest_rule(path).map_or(Tier::Denied, |(_, rule)| rule.tier)
     }
 
     pub fn readable(&self, path: &Path) -> bool {
@@ -169,7 +175,7 @@ impl Files {
 
     /// Whether `path` is denied only because nothing names it.
     pub fn unlisted(&self, path: &Path) -> bool {
-        self.rule_for(path).is_none_or(|(_, rule)| rule.origin == Origin::Private)
+        self.deepest_rule(path).is_none_or(|(_, rule)| rule.origin == Origin::Private)
     }
 
     /// Every rule, each before those beneath it.

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 pub use rustix::mount::MountAttrFlags as MountFlags;
 use rustix::net::{AddressFamily, SocketType};
+use rustix::thread::UnshareFlags;
 
 use super::checked;
 
@@ -20,10 +21,11 @@ pub fn set_mount_flags(mount: impl AsFd, flags: MountFlags, recursive: bool) -> 
     .map(drop)
 }
 
-/// Moves this thread to a new network namespace.
-pub fn leave_network() -> io::Result<()> {
+/// Moves this thread to new network, IPC, UTS and cgroup namespaces.
+pub fn unshare_namespaces() -> io::Result<()> {
+    let flags = UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWCGROUP;
     // SAFETY: only unsharing the table of descriptors can invalidate what other threads own.
-    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?)
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
 }
 
 /// Also adds a second address: with only 127.0.0.1, the C library takes IPv4 for absent and resolves nothing.

@@ -14,7 +14,7 @@ mod signals;
 pub use linux::use_built_in_name_services;
 #[cfg(target_os = "linux")]
 pub use linux::{
-    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, leave_network, set_mount_flags,
+    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags, unshare_namespaces,
 };
 #[cfg(target_os = "macos")]
 pub use macos::{all_processes, memory_and_threads, parent_and_group};

@@ -13,16 +13,10 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     enter(checked(unsafe { libc::fork() }.into())?, child)
 }
 
-/// As [`fork`], with the child as pid 1 of new user, mount, pid, ipc, uts and cgroup namespaces.
+/// As [`fork`], with the child as pid 1 of new user, mount and pid namespaces.
 #[cfg(target_os = "linux")]
 pub fn fork_into_namespaces(child: impl FnOnce() -> i32) -> io::Result<Pid> {
-    let flags = libc::CLONE_NEWUSER
-        | libc::CLONE_NEWNS
-        | libc::CLONE_NEWPID
-        | libc::CLONE_NEWIPC
-        | libc::CLONE_NEWUTS
-        | libc::CLONE_NEWCGROUP
-        | libc::SIGCHLD;
+    let flags = libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::SIGCHLD;
     // SAFETY: with no stack given and no memory shared, `clone` is `fork`, and the same invariant holds.
     let pid = unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0usize, 0usize, 0usize, 0usize) };
     enter(checked(pid)?, child)

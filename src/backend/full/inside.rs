@@ -1,24 +1,23 @@
-//! What init and the command's process do in the new namespaces.
+//! What init does in the new namespaces.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid};
 use rustix::thread::CapabilitySet;
 
-use super::intercept::{self, Interceptor};
+use super::intercept::Interceptor;
 use super::orders::{Mount, Orders, Source};
 use super::view::{self, View};
-use super::{network, plan, processors};
+use super::{command, network, plan};
 use crate::backend::channel::Channel;
 use crate::backend::init::{Init, Isolation};
 use crate::backend::linux::handover::Handover;
-use crate::backend::linux::trace::{self, Tracer};
-use crate::backend::linux::{privileges, ruleset, seccomp};
+use crate::backend::linux::privileges;
+use crate::backend::linux::trace::Tracer;
 use crate::backend::obstacle::{Stage, forbidden};
-use crate::backend::{Ending, Error, Event, Request, failed, unless_gone};
+use crate::backend::{Ending, Error, Notifications, Request, failed, unless_gone};
 use crate::sys::{self, Listener};
 
 /// The user's, as they are outside.
@@ -48,7 +47,13 @@ pub fn rehearse(ids: Ids) -> Result<(), Error> {
     View::build(&base, view::ptys()?)?.complete(&base, &base, &[])?.enter()
 }
 
-pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel, overmounts: &Channel) -> Result<Option<Ending>, Error> {
+pub fn run(
+    mut init: Init<'_>,
+    ids: Ids,
+    notifications: Notifications,
+    channel: &Channel,
+    overmounts: &Channel,
+) -> Result<Option<Ending>, Error> {
     // If the launcher has died already, its closed channel stops us before the command starts.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .map_err(failed("tie the box to the launcher"))?;
@@ -62,22 +67,18 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel, overmounts: &Channel
     network::open_proxy(channel)?;
     let view = View::build(&base, ptys)?;
 
+    let ((to_command, to_init), handover) = (Channel::pair()?, Handover::new()?);
+    // The command's process starts on its seccomp filter now, while the launcher is still making the plan.
+    let child = init.start(|| command::get_ready(to_init, notifications, &handover, channel))?;
+
     let orders: Orders = channel.receive_packed().map_err(failed("hear from the launcher"))?;
+    unless_gone(to_command.send_packed(&(&orders.command, orders.access())))?;
     orders.direct.iter().try_for_each(|&address| network::open(address, channel))?;
     let copy = |channel: &Channel| channel.try_clone().map_err(failed("talk to the launcher"));
-    let tracer = orders.is_traced.then(|| copy(channel)).transpose()?.map(Tracer::new);
+    let tracer = notifications.for_trace.then(|| copy(channel)).transpose()?.map(Tracer::new);
     let new_interceptor = || Ok::<_, Error>(Interceptor::new(copy(overmounts)?, copy(channel)?));
-    let mut interceptor = orders.has_overmounts.then(new_interceptor).transpose()?;
-    let ((to_command, to_init), handover) = (Channel::pair()?, Handover::new()?);
-    // The tracer's filter has all the interceptor's calls, and a process can have only one listener.
-    let intercepting = (orders.has_overmounts && !orders.is_traced).then_some(&handover);
-    let no_listener = std::cell::Cell::new(None);
-    let begin = || await_view(&{ to_init }, intercepting).map(|failure| no_listener.set(failure));
-    let child = init.start(&orders.command, begin, || confine(&orders, &handover, no_listener.take(), channel))?;
-
+    let mut interceptor = notifications.for_guards.then(new_interceptor).transpose()?;
     init.wait_for(Request::Furnish)?;
-    // Not earlier, or it would hold up the launcher, for which we were waiting.
-    processors::send_away(child.pid)?;
     let mut view = view.complete(&base, &orders.mounts, &orders.pins)?;
     interceptor.iter_mut().try_for_each(|interceptor| interceptor.begin(&mut view))?;
     view.enter()?;
@@ -92,32 +93,6 @@ pub fn run(mut init: Init<'_>, ids: Ids, channel: &Channel, overmounts: &Channel
         full.wake()?;
     }
     ending
-}
-
-/// In the command's process, which confines itself as far as it can while init mounts. Returns why it could not hand
-/// init its calls: the mounts hold without that, but git then fails on them.
-fn await_view(init: &Channel, intercepting: Option<&Handover>) -> Result<Option<Error>, Error> {
-    privileges::drop_all()?;
-    let refusals = || seccomp::Refusals::common().map_err(seccomp::failure);
-    let intercept = |it: &Handover| it.install(&refusals()?.compile(intercept::CALLS).map_err(seccomp::failure)?);
-    let no_listener = match intercepting.map(intercept) {
-        Some(Ok(())) => None,
-        other => refusals()?.apply().map(|()| other.and_then(Result::err)).map_err(seccomp::failure)?,
-    };
-    let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Lost)?;
-    // The kernel switches our root with init's. If it ever did not, we would have the host's.
-    if root == view::root_id()? { Ok(no_listener) } else { Err(failed("switch the root")(Errno::XDEV)) }
-}
-
-/// In the command's process, in the view.
-fn confine(orders: &Orders, handover: &Handover, no_listener: Option<Error>, launcher: &Channel) -> Result<(), Error> {
-    if orders.has_landlock {
-        ruleset::restrict(&orders.access(), ruleset::Tcp::Free)?;
-    }
-    if let Some(Error::Confine { cause, .. }) = no_listener {
-        unless_gone(launcher.send(&Event::NoListener(cause.to_string()), None))?;
-    }
-    if orders.is_traced { handover.give(trace::calls()).and_then(|()| handover.await_init()) } else { Ok(()) }
 }
 
 struct Full<'a> {

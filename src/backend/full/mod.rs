@@ -1,5 +1,6 @@
 //! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
 
+mod command;
 mod etc;
 mod inside;
 mod intercept;
@@ -44,7 +45,7 @@ pub fn is_possible() -> bool {
 pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Doors, Overmounts), Error> {
     let ((channel, init_channel), (doors, init_doors), ids) = (Channel::pair()?, Channel::pair()?, Ids::own());
     let (overmounts, init_overmounts) = Channel::pair()?;
-    let run = |init| inside::run(init, ids, &init_channel, &init_overmounts);
+    let run = |init| inside::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
     let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
     processors::send_away(init)?;
@@ -66,7 +67,7 @@ impl Plan for FullPlan {
             let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
             Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, doors)) })
         });
-        let overmounts = self.orders.has_overmounts.then_some(overmounts);
+        let overmounts = launch.notifications.for_guards.then_some(overmounts);
         Ok(Starting { running, has_pty: launch.pty.is_some(), sockets, overmounts })
     }
 }

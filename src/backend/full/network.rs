@@ -9,9 +9,10 @@ use crate::backend::obstacle::{Stage, forbidden};
 use crate::backend::{Error, Event, failed, listen};
 use crate::sys;
 
-/// Moves the caller to a new network, with only a loopback. As part of the clone, this would hold up the launcher.
+/// Moves the caller to the namespaces that the clone has left out, since the launcher would have waited for them. The
+/// new network has only a loopback.
 pub fn create() -> Result<(), Error> {
-    sys::leave_network().map_err(forbidden(Stage::Extend, "create namespaces"))?;
+    sys::unshare_namespaces().map_err(forbidden(Stage::Extend, "create namespaces"))?;
     sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))?;
     // The box's own setting: with no capability, a server could not otherwise have port 80.
     let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");

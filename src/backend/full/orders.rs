@@ -20,9 +20,6 @@ pub struct Orders {
     pub command: Command,
     /// The loopback addresses that lead to the host's.
     pub direct: Vec<SocketAddr>,
-    pub is_traced: bool,
-    /// Whether the launcher will send private copies of guarded files to mount.
-    pub has_overmounts: bool,
     /// If they are many: the paths that mounts will lie over in writable folders.
     pub pins: Vec<OsString>,
 }
@@ -67,8 +64,8 @@ pub struct Mount {
 }
 
 impl Orders {
-    /// The view decides what can be read. Landlock repeats where the box may write.
-    pub fn access(&self) -> Vec<(PathBuf, Access)> {
+    /// The view decides what can be read. Landlock, if the kernel has it, repeats where the box may write.
+    pub fn access(&self) -> Option<Vec<(OsString, Access)>> {
         let writable = self.mounts.iter().filter(|mount| {
             matches!(
                 mount.source,
@@ -81,9 +78,9 @@ impl Orders {
             )
         });
         let mut rules = vec![("/".into(), Access::Read)];
-        rules.extend(writable.map(|mount| (mount.at.clone(), Access::Write)));
-        rules.extend(self.named.iter().map(|path| (path.into(), Access::Connect)));
-        rules
+        rules.extend(writable.map(|mount| (mount.at.clone().into(), Access::Write)));
+        rules.extend(self.named.iter().map(|path| (path.clone(), Access::Connect)));
+        self.has_landlock.then_some(rules)
     }
 }
 

@@ -59,13 +59,9 @@ impl FullPlan {
             wanted.insert(at, Source::Stored(private.stored.clone()));
         }
         // After the rules, which may deny these places on the host but not take the box's own away.
-        for (folder, source) in SCRATCH
-            .map(|folder| (folder, Source::Scratch))
-            .into_iter()
-            .chain([("/dev", Source::Frame), ("/proc", Source::Proc)])
-        {
-            if !matches!(wanted.get(Path::new(folder)), Some(Source::Host { .. } | Source::Stored(_))) {
-                wanted.insert(folder.into(), source);
+        for (folder, source) in private_folders() {
+            if !matches!(wanted.get(&folder), Some(Source::Host { .. } | Source::Stored(_))) {
+                wanted.insert(folder, source);
             }
         }
         let (mounts, fixtures) = arrange(wanted, policy);
@@ -85,8 +81,6 @@ impl FullPlan {
                 named: named.map(|(path, _)| path.into()).collect(),
                 command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() },
                 direct: policy.network.loopback().into_iter().collect(),
-                is_traced: policy.trace,
-                has_overmounts: !policy.guards.are_read_only,
                 pins: if pins.len() > FEW_PINS { pins } else { Vec::new() },
             },
             outline: Outline { fixtures, covered, warnings: warnings.into_iter().collect(), ..Outline::default() },
@@ -96,9 +90,21 @@ impl FullPlan {
 
 /// The mounts that nearly every plan starts with, which init makes while it waits for one.
 pub fn base() -> Vec<Mount> {
-    let mounts = FullPlan::new(&Policy::default(), Facts::default()).orders.mounts.into_iter();
-    // A file system can be attached only once, and the base may be thrown away.
-    mounts.filter(|mount| !matches!(mount.source, Source::Ptys | Source::Text(_))).collect()
+    // The ptys are left out: a file system can be attached only once, and the base may be thrown away.
+    let mut sources = BTreeMap::from([("/".into(), Source::Frame)]);
+    sources.extend(devices().chain(private_folders()));
+    let mount = |(at, source)| Mount { at, source, over_host: false, in_writable: false, required: true, pins: 0 };
+    sources.into_iter().map(mount).collect()
+}
+
+fn devices() -> impl Iterator<Item = (PathBuf, Source)> {
+    let links = DEVICE_LINKS.map(|(at, content)| (at.into(), Source::Link(content.into())));
+    DEVICES.map(|device| (device.into(), Source::Device)).into_iter().chain(links)
+}
+
+fn private_folders() -> impl Iterator<Item = (PathBuf, Source)> {
+    let scratch = SCRATCH.map(|folder| (folder.into(), Source::Scratch));
+    scratch.into_iter().chain([("/dev".into(), Source::Frame), ("/proc".into(), Source::Proc)])
 }
 
 /// The rest of `mounts`, if they can be made on top of `base`.
@@ -111,8 +117,7 @@ pub fn beyond<'a>(base: &[Mount], mounts: &'a [Mount]) -> Option<Vec<&'a Mount>>
 fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
     let mut sources = BTreeMap::from([("/".into(), Source::Frame), ("/dev/pts".into(), Source::Ptys)]);
     sources.extend(policy.files.links.iter().map(|(at, content)| (at.clone(), Source::Link(content.clone()))));
-    sources.extend(DEVICES.map(|device| (device.into(), Source::Device)));
-    sources.extend(DEVICE_LINKS.map(|(at, content)| (at.into(), Source::Link(content.into()))));
+    sources.extend(devices());
     let texts = facts.etc.iter().cloned().chain(policy.generated(GENERATED.as_ref()));
     sources.extend(texts.map(|(at, text)| (at, Source::Text(text))));
     sources.extend(facts.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));

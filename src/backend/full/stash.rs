@@ -81,8 +81,9 @@ impl Stash {
         sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
-    /// Older kernels clone only from a mount that is attached.
-    fn keep(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
+    /// Attaches `tree` out of sight. Older kernels clone only from an attached mount, and closing one that was never
+    /// attached waits for all processors.
+    pub fn keep(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
         attach(&tree, self.folder(Mode::empty())?).map(|()| tree)
     }
 

@@ -127,10 +127,12 @@ impl View {
             _ => tmpfs("0755").and_then(|root| root.try_clone().map(|copy| unsealed.push(copy)).map(|()| root))?,
         };
         attach(&root, disk::open("/".as_ref(), OFlags::PATH)?)?;
-        let view = Self { root, ptys, stash: Stash::new()?, covered: HashMap::new(), unsealed };
+        let mut view = Self { root, ptys, stash: Stash::new()?, covered: HashMap::new(), unsealed };
         attach_at(&view.stash.root, &Spot { folder: &view.root, name: "proc".as_ref() }, true)?;
         // Tries the remaining calls here, where a refusal can only be the system's.
-        sys::set_mount_flags(clone_tree(&view.stash.root)?, READ_ONLY, false)?;
+        let trial = clone_tree(&view.stash.root)?;
+        sys::set_mount_flags(&trial, READ_ONLY, false)?;
+        view.stash.keep(trial)?;
         Ok(view)
     }
 

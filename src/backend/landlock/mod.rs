@@ -80,7 +80,7 @@ impl Plan for LandlockPlan {
             let tracer = policy.trace.then(reports).transpose()?.map(Tracer::new);
             let mut isolation = Supervised { plan: self, rules, sockets, tracer, handover: Handover::new()? };
             init.announce()?;
-            let child = init.start(&self.layout.command, || Ok(()), || isolation.confine())?;
+            let child = init.start(|| Ok((self.layout.command.clone(), || isolation.confine())))?;
             init.attend(child, &mut isolation)
         })
     }

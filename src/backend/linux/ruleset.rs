@@ -30,7 +30,7 @@ pub enum Tcp {
     NoConnecting,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Access {
     /// The names in a folder and in those beneath it.
     List,

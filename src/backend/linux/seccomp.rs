@@ -77,19 +77,14 @@ impl Refusals {
     /// A filter that also hands the `notified` calls to a listener. One filter takes half as long to install as two.
     pub fn compile(self, notified: &[libc::c_long]) -> Result<BpfProgram, BackendError> {
         let (always, sometimes): (Rules, Rules) = self.refused.into_iter().partition(|(_, rules)| rules.is_empty());
-        let mut refusing = compile(sometimes, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
-        let absent = self.absent.into_iter().map(|call| (libc::BPF_JEQ, call as u32, libc::ENOSYS));
-        let refused = always.into_keys().map(|call| (libc::BPF_JEQ, call as u32, libc::EPERM));
-        // The x32 numbers would get past every rule.
-        let outright = absent.chain(refused).chain([(libc::BPF_JGE, X32_BIT, libc::ENOSYS)]);
-        let outright = by_number(
-            outright.map(|(test, number, errno)| (test, number, libc::SECCOMP_RET_ERRNO | errno.unsigned_abs())),
-        );
-        // In the place of the last step, which allows what no rule has matched, and so after the test of the architecture.
-        let allow = refusing.pop();
-        let notifying =
-            by_number(notified.iter().map(|&call| (libc::BPF_JEQ, call as u32, libc::SECCOMP_RET_USER_NOTIF)));
-        Ok([outright, refusing, notifying, allow.into_iter().collect()].concat())
+        let mut program = compile(sometimes, SeccompAction::Errno(libc::EPERM.unsigned_abs()))?;
+        // Its last step allows what no rule has matched. Ours go there, and so after its test of the architecture.
+        program.pop();
+        let mut actions: BTreeMap<_, _> = notified.iter().map(|&call| (call, libc::SECCOMP_RET_USER_NOTIF)).collect();
+        actions.extend(always.into_keys().map(|call| (call, fail_with(libc::EPERM))));
+        actions.extend(self.absent.into_iter().map(|call| (call, fail_with(libc::ENOSYS))));
+        program.extend(by_number(&Vec::from_iter(actions)));
+        Ok(program)
     }
 }
 
@@ -127,13 +122,62 @@ pub fn any(
     rules.into_iter().collect()
 }
 
-/// Each of `tests` is a comparison, a call's number and the action if they match. seccompiler has one action for a
-/// whole filter, and takes several steps a call, each of which the kernel must compile at every launch.
-fn by_number(tests: impl Iterator<Item = (u32, u32, u32)>) -> BpfProgram {
-    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-    let tests = tests.flat_map(|(test, number, action)| {
-        [step(libc::BPF_JMP | test | libc::BPF_K, 1, number), step(libc::BPF_RET | libc::BPF_K, 0, action)]
-    });
-    let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0);
-    [load_number].into_iter().chain(tests).collect()
+fn fail_with(errno: libc::c_int) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()
+}
+
+/// The end of a filter: it takes the action that `actions` has for a call's number, and allows all other calls.
+/// `actions` is sorted. seccompiler can't do this, since it has one action for a whole filter.
+///
+/// The kernel runs a new filter once for every number, at each launch. So the numbers are in groups, and one
+/// comparison passes over a whole group.
+fn by_number(actions: &[(libc::c_long, u32)]) -> BpfProgram {
+    const GROUP: usize = 6;
+    let step = |code: u32, jt, jf, k| sock_filter { code: code as u16, jt, jf, k };
+    let jump =
+        |test: u32, number, if_true, if_false| step(libc::BPF_JMP | test | libc::BPF_K, if_true, if_false, number);
+    let finish = |action| step(libc::BPF_RET | libc::BPF_K, 0, 0, action);
+    let load_number = step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0);
+    // The x32 numbers would get past every rule.
+    let mut program = vec![load_number, jump(libc::BPF_JGE, X32_BIT, 0, 1), finish(fail_with(libc::ENOSYS))];
+    for group in actions.chunks(GROUP) {
+        let highest = group.last().map_or(0, |&(call, _)| call as u32);
+        program.push(jump(libc::BPF_JGT, highest, 2 * group.len() as u8 + 1, 0));
+        program
+            .extend(group.iter().flat_map(|&(call, action)| [jump(libc::BPF_JEQ, call as u32, 0, 1), finish(action)]));
+        program.push(finish(libc::SECCOMP_RET_ALLOW));
+    }
+    program.push(finish(libc::SECCOMP_RET_ALLOW));
+    program
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs the steps that [`by_number`] writes, as the kernel would.
+    fn action_for(program: &[sock_filter], number: u32) -> u32 {
+        let mut at = 1;
+        loop {
+            let sock_filter { code, jt, jf, k } = program[at];
+            let holds = match u32::from(code) {
+                libc::BPF_RET => return k,
+                code if code == libc::BPF_JMP | libc::BPF_JEQ => number == k,
+                code if code == libc::BPF_JMP | libc::BPF_JGT => number > k,
+                _ => number >= k,
+            };
+            at += 1 + usize::from(if holds { jt } else { jf });
+        }
+    }
+
+    #[test]
+    fn every_number_gets_its_own_action_and_no_other() {
+        let actions: BTreeMap<_, _> = REFUSED.iter().map(|&call| (call, fail_with(call as libc::c_int))).collect();
+        let program = by_number(&Vec::from_iter(actions.clone()));
+        for number in 0..1000 {
+            let expected = actions.get(&number.into()).copied().unwrap_or(libc::SECCOMP_RET_ALLOW);
+            assert_eq!(action_for(&program, number), expected, "{number}");
+            assert_eq!(action_for(&program, number | X32_BIT), fail_with(libc::ENOSYS), "{number}");
+        }
+    }
 }

@@ -68,7 +68,7 @@ impl Plan for SeatbeltPlan {
             let wrapped = Command { arguments: wrap(&profile, &command.arguments), ..command.clone() };
             init.announce()?;
             // sandbox-exec applies the profile, and runs nothing if it can't.
-            let child = init.start(&wrapped, || Ok(()), || Ok(()))?;
+            let child = init.start(|| Ok((wrapped, || Ok(()))))?;
             init.attend(child, &mut Seatbelt)
         })
     }
