@@ -1,22 +1,11 @@
 //! The entry points of the targets in fuzz/. Each takes any bytes, and panics if a parser breaks a promise on them.
 
-pub use crate::agent_loop::fuzz::output;
-pub use crate::backend::seatbelt::fuzz::seatbelt;
-pub use crate::config::import::fuzz::config;
-pub use crate::policy::fuzz::hosts;
-pub use crate::proxy::fuzz::{hello, meter, push, socks};
+pub use policy::fuzz::hosts;
+pub use proxy::fuzz::{hello, meter, push, socks};
+pub use sandbox::seatbelt::fuzz::seatbelt;
 
-/// What `read` makes of `bytes`, which must be the same whether they come at once or in pieces.
-pub(crate) fn however_cut<T: PartialEq + std::fmt::Debug>(
-    bytes: &[u8],
-    read: impl Fn(std::slice::Chunks<'_, u8>) -> T,
-) -> T {
-    let whole = read(bytes.chunks(usize::MAX));
-    for size in [1, 2 + bytes.len() % 61] {
-        assert_eq!(read(bytes.chunks(size)), whole, "in pieces of {size}");
-    }
-    whole
-}
+pub use crate::agent_loop::fuzz::output;
+pub use crate::config::import::fuzz::config;
 
 #[test]
 fn every_parser_keeps_its_promises_on_the_seeds() {

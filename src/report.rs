@@ -1,37 +1,30 @@
-//! The launcher's own lines on standard error.
+//! Prints the launcher's own lines during a run, at the level that the flags ask for.
 
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::path::Path;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rustix::termios::{OutputModes, tcgetattr};
+pub use sys::report::{Level, is_control, print, printable, some_of, typed};
 
 /// The most lines that wait for the screen, or for a reader that has stalled.
 const BACKLOG: usize = 1000;
 
-/// Which lines are printed: `-q`, the default, `-v`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    /// What is not enforced, and what was done to the user's files.
-    Warning,
-    /// What was refused.
-    Notice,
-    Detail,
-}
-
 /// What the flags ask for, for the lines that come before a run has its [`Reporter`].
 pub static LEVEL: OnceLock<Level> = OnceLock::new();
 
-/// Writes one line now.
-pub fn print(message: impl Display) {
-    let mut line = format!("ralph-box: {}", printable(&message.to_string()));
-    let raw = tcgetattr(io::stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
-    line.push_str(if raw { "\r\n" } else { "\n" });
-    let _ = io::stderr().write_all(line.as_bytes());
+/// Prints `tracing`'s events on standard error, if `RALPH_BOX_LOG` names a level such as `debug`.
+pub fn start_diagnostics() {
+    let Some(level) = std::env::var("RALPH_BOX_LOG").ok().filter(|level| !level.is_empty()) else { return };
+    match level.parse::<tracing::level_filters::LevelFilter>() {
+        Ok(level) => {
+            let format = tracing_subscriber::fmt().with_timer(tracing_subscriber::fmt::time::uptime());
+            format.with_max_level(level).with_writer(io::stderr).init();
+        }
+        Err(_) => print("RALPH_BOX_LOG is ignored; set it to error, warn, info, debug or trace"),
+    }
 }
 
 /// Writes one line now, unless the user asked for quiet.
@@ -39,34 +32,6 @@ pub fn notice(message: impl Display) {
     if LEVEL.get().is_none_or(|&level| level >= Level::Notice) {
         print(message);
     }
-}
-
-/// Names come from the box, which must not drive the terminal through them.
-pub fn printable(text: &str) -> String {
-    let mut line = String::new();
-    for character in text.chars() {
-        if is_control(character) { line.extend(character.escape_default()) } else { line.push(character) }
-    }
-    line
-}
-
-/// With those that turn the direction of the text, by which one name can pass for another.
-pub fn is_control(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// A path as it is to be typed in a shell that stands in `folder`.
-pub fn typed(path: &Path, folder: &Path) -> String {
-    let text = path.strip_prefix(folder).unwrap_or(path).to_string_lossy();
-    let text = if text.is_empty() || text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
-    let plain = text.chars().all(|character| character.is_alphanumeric() || "/._-+@:,=".contains(character));
-    if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
-/// The first `most` names, and how many more there are.
-pub fn some_of(names: &[String], most: usize) -> String {
-    let (shown, rest) = names.split_at(names.len().min(most));
-    shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }
 }
 
 /// Says whether a line would land across a full-screen program.
@@ -129,17 +94,5 @@ impl Reporter {
             }
         })?;
         Ok((sender, thread))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_suggested_path_is_safe_to_paste() {
-        let typed = |path: &str| typed(path.as_ref(), "/p".as_ref());
-        assert_eq!(["/p/a/.envrc", "/q/x", "/p/-r"].map(typed), ["a/.envrc", "/q/x", "./-r"]);
-        assert_eq!(typed("/p/$(x)'/.envrc"), r"'$(x)'\''/.envrc'");
     }
 }

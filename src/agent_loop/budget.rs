@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use policy::Span;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Budget;
 use crate::checkpoint::Checkpoint;
 use crate::config::looping::{Dollars, Loop};
-use crate::policy::Span;
 
 /// Stored after each turn, where no box can reach it.
 #[derive(Default, Serialize, Deserialize)]

@@ -1,10 +1,11 @@
 //! The fuzz target for what an agent prints, and for its plan.
 
+use proxy::fuzz::however_cut;
+
 use super::done;
 use super::lines::{Lines, plain};
 use super::output::Turn;
 use crate::config::agent::Output;
-use crate::fuzz::however_cut;
 
 pub fn output(bytes: &[u8]) {
     let lines = however_cut(bytes, |pieces| {

@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use policy::{ApiError, Meter, tokens};
+use sandbox::{ExitStatus, LimitExceeded};
 use serde_json::json;
 
 use super::budget::{Reason, Stop, counted, figures};
 use super::done::{self, is_ticked};
-use super::keeper::Keeper;
+use super::keeper::LoopRunner;
 use super::steps::{Finished, Step};
-use crate::backend::{Ending, Excess};
-use crate::policy::{Meter, Snag, tokens};
 use crate::report;
 
-impl Keeper<'_> {
+impl LoopRunner<'_> {
     /// A turn that met a rate limit is no iteration, and returns what is known of the reset.
     pub fn iterate(&mut self) -> Result<Option<Option<Duration>>, Stop> {
         let (started, refusals, tokens_before) = (Instant::now(), self.steps.traffic.refusals, self.used.tokens);
@@ -27,14 +27,14 @@ impl Keeper<'_> {
         let claims_done = has_marker || (problem.is_none() && is_ticked(boxes));
         // An agent with no events may well exit with 0 after a refusal.
         let is_explained = finished.summary.excess.is_some() || claims_done || (turn.has_events && problem.is_none());
-        let snag = Snag::best(turn.snag, usage.snag).filter(|_| !is_explained && self.steps.interruption.is_none());
+        let snag = ApiError::best(turn.snag, usage.snag).filter(|_| !is_explained && self.steps.interruption.is_none());
         match snag {
-            Some(Snag::Limit { until }) => {
+            Some(ApiError::Limit { until }) => {
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
                 return Ok(Some(until.map(|until| Duration::from_secs(until).saturating_sub(now))));
             }
-            Some(Snag::Login) => {
-                let said = turn.error.as_deref().map_or("status 401".into(), brief);
+            Some(ApiError::Login) => {
+                let said = turn.error.as_deref().map_or("status 401".into(), args);
                 return Err(
                     Reason::Login.because(format!("the agent's login failed ({said}); mend it, then: --resume"))
                 );
@@ -48,7 +48,7 @@ impl Keeper<'_> {
         let (is_done, changes) = (objection == Some(None), self.save_project());
         let has_services = self.config.value(|layer| layer.services.first_key_value()).is_some();
         let problem = match (problem, finished.summary.ending) {
-            (Some(_), Ending::Exited(125)) if has_services => Some("or one of the services did not start".into()),
+            (Some(_), ExitStatus::Exited(125)) if has_services => Some("or one of the services did not start".into()),
             (None, _) if changes.is_none() => Some("left a project that could not be saved".into()),
             (problem, _) => problem,
         };
@@ -142,17 +142,17 @@ impl Keeper<'_> {
 pub fn problem(finished: &Finished) -> Option<String> {
     let Finished { summary, turn, lingered, .. } = finished;
     Some(match (summary.excess, &turn.error, summary.ending) {
-        (Some(Excess::Memory), ..) => "ran out of memory".into(),
-        (Some(Excess::Pids), ..) => "had too many processes".into(),
-        (Some(Excess::Timeout), ..) if !turn.is_over => "timed out".into(),
-        (_, Some(error), _) => format!("failed ({})", brief(error)),
-        (Some(Excess::Timeout), ..) | (.., Ending::Exited(0)) => return None,
+        (Some(LimitExceeded::Memory), ..) => "ran out of memory".into(),
+        (Some(LimitExceeded::Pids), ..) => "had too many processes".into(),
+        (Some(LimitExceeded::Timeout), ..) if !turn.is_over => "timed out".into(),
+        (_, Some(error), _) => format!("failed ({})", args(error)),
+        (Some(LimitExceeded::Timeout), ..) | (.., ExitStatus::Exited(0)) => return None,
         _ if *lingered => return None,
-        (.., Ending::Exited(status)) => format!("exited with {status}"),
-        (.., Ending::Signalled(signal)) => format!("was ended by signal {signal}"),
+        (.., ExitStatus::Exited(status)) => format!("exited with {status}"),
+        (.., ExitStatus::Signalled(signal)) => format!("was ended by signal {signal}"),
     })
 }
 
-fn brief(text: &str) -> String {
+fn args(text: &str) -> String {
     tokens::mask(text.lines().next().unwrap_or_default()).chars().take(200).collect()
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use policy::{Limits, Meter, Origin, Span};
 use serde_json::json;
 
 use super::Error;
@@ -14,24 +15,23 @@ use super::done::is_ticked;
 use super::iteration::problem;
 use super::settings::Settings;
 use super::steps::{Finished, Step, Steps};
-use crate::checkpoint::{self, Changes, Moment};
+use crate::checkpoint::{self, Changes, RunTrigger};
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
-use crate::policy::{Limits, Meter, Origin, Span};
 use crate::report;
-use crate::resolve::{Machine, Request, keeper, shell};
+use crate::resolve::{HostEnv, RunRequest, keeper, shell};
 use crate::state::LoopClaim;
 
 /// How far past `--max-time` a checkpoint may go.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(120);
 
-pub struct Keeper<'a> {
-    pub machine: &'a Machine,
+pub struct LoopRunner<'a> {
+    pub host_env: &'a HostEnv,
     pub config: Config,
     pub plain: Config,
     pub agent: Agent,
     /// The agent's, but for its command.
-    pub request: Request,
+    pub request: RunRequest,
     pub settings: Settings,
     /// As it was last read.
     pub prompt: Vec<u8>,
@@ -53,7 +53,7 @@ impl<E: Into<Error>> From<E> for Stop {
     }
 }
 
-impl Keeper<'_> {
+impl LoopRunner<'_> {
     pub fn run(mut self) -> u8 {
         let Err(stop) = self.work();
         self.close(stop)
@@ -128,7 +128,7 @@ impl Keeper<'_> {
         layer.network.meter = left.map(|left| Meter { most: Some(left) });
         layer.project.guarded.push(self.settings.prompt.path.clone());
         layer.limits.timeout = Some(Span(timeout.unwrap_or(Duration::MAX).min(self.time_left())));
-        let request = Request { command, yolo: false, ..self.request.clone() };
+        let request = RunRequest { command, yolo: false, ..self.request.clone() };
         Step { request, layer, input: Vec::new(), format: Output::Text }
     }
 
@@ -174,11 +174,11 @@ impl Keeper<'_> {
     pub fn save_project(&mut self) -> Option<Changes> {
         let limits = Limits { timeout: Some(Span(self.time_left() + CHECKPOINT_GRACE)), ..Limits::default() };
         self.plain.layers.push((Origin::BuiltIn("checkpoint"), Layer { limits, ..Layer::default() }));
-        let moment = Moment::AfterIteration(self.used.iterations);
-        let changes = checkpoint::take(&self.plain, self.machine, &self.used.run, moment).and_then(|taken| {
+        let moment = RunTrigger::AfterIteration(self.used.iterations);
+        let changes = checkpoint::take(&self.plain, self.host_env, &self.used.run, moment).and_then(|taken| {
             self.is_saved = true;
             let before = self.used.latest.replace(taken.clone());
-            before.map(|before| checkpoint::compare(&self.plain, self.machine, &before, &taken)).transpose()
+            before.map(|before| checkpoint::compare(&self.plain, self.host_env, &before, &taken)).transpose()
         });
         self.plain.layers.pop();
         changes.inspect_err(|error| self.say("warning", error.to_string(), json!({}))).ok().flatten()
@@ -198,12 +198,12 @@ impl Keeper<'_> {
         self.save_counters().unwrap_or_else(report::print);
         let ends = self.used.first.as_ref().zip(self.used.latest.as_ref()).filter(|_| self.is_saved);
         let found = ends.map(|(first, last)| -> Result<_, checkpoint::Error> {
-            let changes = checkpoint::compare(&self.plain, self.machine, first, last)?;
-            Ok((changes, checkpoint::files_with_tokens(&self.plain, self.machine, first, last)?))
+            let changes = checkpoint::compare(&self.plain, self.host_env, first, last)?;
+            Ok((changes, checkpoint::files_with_tokens(&self.plain, self.host_env, first, last)?))
         });
         let found = found.and_then(|found| found.map_err(report::print).ok());
-        let lost = self.secrets.iter().filter(|path| !path.exists()).map(|path| self.machine.typed(path)).collect();
-        let (folder, refused) = (self.machine.folder.display().to_string(), self.steps.traffic.refused.clone());
+        let lost = self.secrets.iter().filter(|path| !path.exists()).map(|path| self.host_env.typed(path)).collect();
+        let (folder, refused) = (self.host_env.folder.display().to_string(), self.steps.traffic.refused.clone());
         let closing = Report::new(stop, &self.used, folder, refused, found, lost);
         for line in closing.lines() {
             let _ = writeln!(std::io::stdout(), "{}", report::printable(&line));
@@ -211,7 +211,7 @@ impl Keeper<'_> {
         }
         if let Some((text, base)) = &self.settings.notify {
             // Judged again, since a box may have made a file that it names.
-            match keeper::command(&self.config, self.machine, text, base.as_deref())
+            match keeper::command(&self.config, self.host_env, text, base.as_deref())
                 .map(|it| closing.send(it.command()))
             {
                 Ok(Ok(())) => {}

@@ -5,7 +5,7 @@ mod agent;
 mod budget;
 mod closing;
 mod done;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod iteration;
 mod keeper;
@@ -17,23 +17,23 @@ mod steps;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
+use policy::Origin;
+use project::guard::Watcher;
 use serde_json::json;
 
 use self::agent::Agent;
 use self::budget::Counters;
-use self::keeper::Keeper;
+use self::keeper::LoopRunner;
 use self::settings::Settings;
 use self::steps::Steps;
-use crate::checkpoint::{self, Moment};
+use crate::checkpoint::{self, RunTrigger};
 use crate::config::looping::Loop;
 use crate::config::{Config, Layer};
-use crate::guard::Watcher;
-use crate::policy::Origin;
 use crate::report::{self, Level};
-use crate::resolve::{self, Machine, Request};
+use crate::resolve::{self, HostEnv, RunRequest};
 use crate::state::log::LogPlace;
-use crate::supervisor::{Record, Role};
-use crate::{backend, launch, state};
+use crate::supervisor::{Role, RunLog};
+use crate::{launch, state};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -72,7 +72,7 @@ impl Error {
 }
 
 /// The layers are read once, so no later change to a file reaches the loop.
-pub struct Order {
+pub struct LoopOptions {
     pub command: Vec<OsString>,
     pub config: Config,
     /// The same for a shell: for the set-up, the check and checkpoints.
@@ -84,18 +84,18 @@ pub struct Order {
 }
 
 /// Returns the exit status.
-pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
-    let Order { command, mut config, mut plain, options, resume, level, keep_running } = order;
-    let project = machine.project();
+pub fn run(order: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
+    let LoopOptions { command, mut config, mut plain, options, resume, level, keep_running } = order;
+    let project = host_env.project();
     let claim = project.claim_loop()?.ok_or(Error::Running)?;
     let mut used: Counters = if resume { claim.load()? } else { Counters::default() };
     if resume && (used.first.is_none() || used.is_done) {
         return Err(Error::NothingToResume);
     }
-    if let Some(folder) = used.folder.as_ref().filter(|folder| **folder != machine.folder.to_string_lossy()) {
+    if let Some(folder) = used.folder.as_ref().filter(|folder| **folder != host_env.folder.to_string_lossy()) {
         return Err(Error::Elsewhere(folder.clone()));
     }
-    used.folder = Some(machine.folder.to_string_lossy().into_owned());
+    used.folder = Some(host_env.folder.to_string_lossy().into_owned());
     used.options = options.over(std::mem::take(&mut used.options));
     config.layers.push((Origin::FLAG, Layer { looping: used.options.clone(), ..Layer::default() }));
     // Also one that `--profile` names. A file of the user's keeps its other keys.
@@ -105,14 +105,14 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
             .layers
             .insert(0, (Origin::BuiltIn("loop"), Layer { limits: settings::default_limits(), ..Layer::default() }));
     }
-    let (state, agent) = (machine.state(), Agent::new(&config, command.clone()));
+    let (state, agent) = (host_env.state(), Agent::new(&config, command.clone()));
     let asks = config.yolo_forbidden_by().filter(|_| agent.has_profile);
     let request =
-        Request { command, yolo: agent.has_profile && asks.is_none(), with_services: true, ..Request::default() };
-    launch::secrets::fetch(&mut config, machine, &request)?;
+        RunRequest { command, yolo: agent.has_profile && asks.is_none(), with_services: true, ..RunRequest::default() };
+    launch::secrets::fetch(&mut config, host_env, &request)?;
     plain.fetched.clone_from(&config.fetched);
-    let policy = resolve::resolve(&config, &request, machine, &state, &Watcher::new())?.policy;
-    let settings = Settings::new(&config, machine, &policy)?;
+    let policy = resolve::resolve(&config, &request, host_env, &state, &Watcher::new())?.policy;
+    let settings = Settings::new(&config, host_env, &policy)?;
     let prompt = settings.prompt.read()?;
     agent.accepts(&prompt)?;
     if settings.budget.cost.is_some() && !agent.reports_cost {
@@ -124,10 +124,10 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
 
     let earlier = LogPlace::all_in(&project.logs()).into_iter().find(|place| place.run == used.run);
     let log = earlier.unwrap_or_else(|| LogPlace::new(project.logs()));
-    let record = Record::open(&policy, &state, &project, Role::Named(&log))?;
-    backend::prepare_limits();
+    let record = RunLog::open(&policy, &state, &project, Role::Named(&log))?;
+    sandbox::prepare_limits();
     if !resume {
-        used.first = Some(checkpoint::take(&plain, machine, &log.run, Moment::Start)?);
+        used.first = Some(checkpoint::take(&plain, host_env, &log.run, RunTrigger::Start)?);
         used.latest.clone_from(&used.first);
         used.boxes = settings.boxes().map_or(0, |(_, all)| all);
     }
@@ -141,11 +141,11 @@ pub fn run(order: Order, machine: &Machine) -> Result<u8, Error> {
     asks.iter().for_each(|ceiling| report::print(format_args!("the agent keeps its questions, as {ceiling} demands")));
     let hidden = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
     let secrets = hidden.map(|(path, _)| path.to_owned()).collect();
-    let mut steps = Steps::new(machine, record, policy.network, level, keep_running)?;
+    let mut steps = Steps::new(host_env, record, policy.network, level, keep_running)?;
     steps.traffic.refusals = used.refusals;
     let clock = (Instant::now(), Duration::try_from_secs_f64(used.seconds).unwrap_or_default());
-    Ok(Keeper {
-        machine,
+    Ok(LoopRunner {
+        host_env,
         config,
         plain,
         agent,

@@ -2,12 +2,12 @@
 //!
 //! Only an agent's own error events are searched for a rate limit, never its words or a tool's output.
 
+use policy::ApiError;
+use sandbox::ExitStatus;
 use serde_json::Value;
 
 use super::lines::Tail;
-use crate::backend::Ending;
 use crate::config::agent::Output;
-use crate::policy::Snag;
 
 /// How many refused logins an agent may retry. The first may only mean that a token is to be refreshed.
 const LOGIN_TRIES: u64 = 3;
@@ -27,7 +27,7 @@ pub struct Turn {
     /// Whether its events say that the turn is over.
     pub is_over: bool,
     pub error: Option<String>,
-    pub snag: Option<Snag>,
+    pub snag: Option<ApiError>,
     pub cost: Option<f64>,
     pub tokens: u64,
     /// Whether it has printed an event. From then on, plain lines are not its answer.
@@ -60,10 +60,10 @@ impl Turn {
         }
     }
 
-    pub fn end(&mut self, format: Output, ending: Ending) {
-        if format == Output::Gemini && matches!(ending, Ending::Exited(GEMINI_LOGIN_STATUS)) {
+    pub fn end(&mut self, format: Output, ending: ExitStatus) {
+        if format == Output::Gemini && matches!(ending, ExitStatus::Exited(GEMINI_LOGIN_STATUS)) {
             self.error.get_or_insert_with(|| format!("exit status {GEMINI_LOGIN_STATUS}"));
-            self.snag = Some(Snag::Login);
+            self.snag = Some(ApiError::Login);
         }
     }
 
@@ -83,7 +83,7 @@ impl Turn {
         match (text(&event["type"]), text(&event["subtype"])) {
             ("assistant", _) => {
                 if matches!(text(&event["error"]), "authentication_failed" | "billing_error") {
-                    self.snag = Some(Snag::Login);
+                    self.snag = Some(ApiError::Login);
                 }
                 let describe = |block: &Value| match text(&block["type"]) {
                     "text" => Some(text(&block["text"]).to_owned()),
@@ -99,13 +99,13 @@ impl Turn {
                 let limit = &event["rate_limit_info"];
                 if limit["status"] == "rejected" {
                     self.resets_at = limit["resetsAt"].as_u64();
-                    self.snag = Some(Snag::Limit { until: self.resets_at });
+                    self.snag = Some(ApiError::Limit { until: self.resets_at });
                 }
                 None
             }
             ("system", "api_retry") => {
                 if event["error_status"] == 401 && event["attempt"].as_u64() >= Some(LOGIN_TRIES) {
-                    (self.is_over, self.error, self.snag) = (true, Some("status 401".into()), Some(Snag::Login));
+                    (self.is_over, self.error, self.snag) = (true, Some("status 401".into()), Some(ApiError::Login));
                 }
                 Some(format!("(asking the model again: {})", text(&event["error"])))
             }
@@ -121,8 +121,8 @@ impl Turn {
                 }
                 self.error = Some(event["result"].as_str().unwrap_or(subtype).into());
                 self.snag = match (event["api_error_status"].as_u64(), text(&event["api_error"])) {
-                    (Some(429), _) | (_, "usage_limit_reached") => Some(Snag::Limit { until: self.resets_at }),
-                    (Some(401), _) | (_, "no_credential") => Some(Snag::Login),
+                    (Some(429), _) | (_, "usage_limit_reached") => Some(ApiError::Limit { until: self.resets_at }),
+                    (Some(401), _) | (_, "no_credential") => Some(ApiError::Login),
                     _ => self.snag,
                 };
                 None
@@ -211,8 +211,8 @@ impl Turn {
     fn fail(&mut self, message: &str, status: Option<u64>) -> Option<String> {
         let lower = message.to_lowercase();
         let has = |words: &[&str]| status.is_none() && words.iter().any(|word| lower.contains(word));
-        let login = (status == Some(401) || has(&LOGIN_WORDS)).then_some(Snag::Login);
-        self.snag = login.or((status == Some(429) || has(&LIMIT_WORDS)).then_some(Snag::Limit { until: None }));
+        let login = (status == Some(401) || has(&LOGIN_WORDS)).then_some(ApiError::Login);
+        self.snag = login.or((status == Some(429) || has(&LIMIT_WORDS)).then_some(ApiError::Limit { until: None }));
         (self.is_over, self.error) = (true, Some(message.into()));
         Some(message.into())
     }
@@ -261,10 +261,10 @@ mod tests {
 
     #[test]
     fn only_an_error_event_is_a_limit_or_a_failed_login() {
-        let limit = Some(Snag::Limit { until: None });
+        let limit = Some(ApiError::Limit { until: None });
         for (format, line, expected) in [
             (Output::Codex, r#"{"type":"turn.failed","error":{"message":"You’ve hit your usage limit."}}"#, limit),
-            (Output::Codex, r#"{"type":"turn.failed","error":{"message":"401 Unauthorized"}}"#, Some(Snag::Login)),
+            (Output::Codex, r#"{"type":"turn.failed","error":{"message":"401 Unauthorized"}}"#, Some(ApiError::Login)),
             (Output::Codex, r#"{"type":"item.completed","item":{"type":"agent_message","text":"rate limit"}}"#, None),
             (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":429}}}"#, limit),
             (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":500,"message":"rate limit"}}}"#, None),

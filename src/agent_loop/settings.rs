@@ -4,13 +4,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use policy::{Limits, Policy, Size, Span};
+use sys::disk;
+
 use super::Error;
 use super::budget::counted;
 use crate::config::Config;
 use crate::config::looping::{Dollars, Loop};
-use crate::disk;
-use crate::policy::{Limits, Policy, Size, Span};
-use crate::resolve::{Machine, keeper};
+use crate::resolve::{HostEnv, keeper};
 
 /// Of a prompt or a plan.
 const LARGEST_FILE: u64 = 4 << 20;
@@ -60,17 +61,17 @@ impl Settings {
         self.plan.as_ref()?.read().ok().map(|plan| super::done::boxes(&plan))
     }
 
-    pub fn new(config: &Config, machine: &Machine, policy: &Policy) -> Result<Self, Error> {
+    pub fn new(config: &Config, host_env: &HostEnv, policy: &Policy) -> Result<Self, Error> {
         let text = |flag: &'static str, (path, base): (PathBuf, Option<&Path>)| -> Result<Text, Error> {
-            let path = machine.written(base, &path);
+            let path = host_env.written(base, &path);
             let text =
-                Text { flag, path: keeper::file(config, machine, policy, flag, &path)?, name: machine.typed(&path) };
+                Text { flag, path: keeper::file(config, host_env, policy, flag, &path)?, name: host_env.typed(&path) };
             text.read().map(|_| text)
         };
         let prompt = based(config, |given| given.prompt.clone()).unwrap_or(("PROMPT.md".into(), None));
         let count = |field: fn(&Loop) -> _, default| value(config, field).map_or(default, std::num::NonZeroU32::get);
         let notify = based(config, |given| given.notify.clone());
-        notify.iter().try_for_each(|(script, base)| keeper::command(config, machine, script, *base).map(drop))?;
+        notify.iter().try_for_each(|(script, base)| keeper::command(config, host_env, script, *base).map(drop))?;
         Ok(Self {
             prompt: text("--prompt", prompt)?,
             plan: based(config, |given| given.plan.clone()).map(|plan| text("--plan", plan)).transpose()?,

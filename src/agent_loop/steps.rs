@@ -5,23 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use policy::{HostPattern, Network, Origin};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use serde_json::json;
+use sys::Signals;
 
 use super::Error;
 use super::lines::{Lines, Tail, plain};
 use super::output::Turn;
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
-use crate::launch::{self, Job, Streams};
-use crate::policy::{HostPattern, Network, Origin};
-use crate::proxy::Traffic;
+use crate::launch::{self, Job, Streams, Summary};
 use crate::report::Level;
-use crate::resolve::{Machine, Request};
+use crate::resolve::{HostEnv, RunRequest};
 use crate::state::live::{Ask, Reply};
-use crate::supervisor::{Parent, Record, Role, Summary};
-use crate::sys::{self, Signals};
+use crate::supervisor::{Parent, Role, RunLog, Traffic};
 
 /// How long an agent may stay after its turn is over, and a box after it was asked to end.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,8 +28,8 @@ const GRACE: Duration = Duration::from_secs(5);
 const MOST_LOGGED: usize = 1 << 20;
 
 pub struct Steps<'a> {
-    machine: &'a Machine,
-    pub record: Record,
+    host_env: &'a HostEnv,
+    pub record: RunLog,
     /// What `allow` is judged against.
     network: Network,
     allowed: Vec<HostPattern>,
@@ -45,7 +44,7 @@ pub struct Steps<'a> {
 }
 
 pub struct Step {
-    pub request: Request,
+    pub request: RunRequest,
     /// What holds for this box alone.
     pub layer: Layer,
     pub input: Vec<u8>,
@@ -62,14 +61,14 @@ pub struct Finished {
 }
 
 impl<'a> Steps<'a> {
-    pub fn new(machine: &'a Machine, record: Record, network: Network, level: Level, stays: bool) -> io::Result<Self> {
+    pub fn new(host_env: &'a HostEnv, record: RunLog, network: Network, level: Level, stays: bool) -> io::Result<Self> {
         let parent = if stays || sys::is_ignored(SIGHUP) { None } else { Parent::watch()? };
         // A step's launcher must catch SIGTERM, which it would not if we left it ignored.
         let wanted = [SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&signal| !sys::is_ignored(signal));
         let signals = Signals::catch(wanted.chain([SIGTERM]))?;
         let allowed = Vec::new();
         Ok(Self {
-            machine,
+            host_env,
             record,
             network,
             allowed,
@@ -89,7 +88,7 @@ impl<'a> Steps<'a> {
         layer.network.allow.extend(self.allowed.iter().cloned());
         config.layers.push((Origin::BuiltIn("loop"), layer));
         let role = Role::Step { log: &self.record.log.place, is_first: !self.has_run };
-        let job = Job { level: self.level, role, ..Job::new(config, self.machine, request) };
+        let job = Job { level: self.level, role, ..Job::new(config, self.host_env, request) };
         let streams = Streams { input: Some(stdin.into()), output: Some(output.into()), error: Some(error.into()) };
         let child = launch::spawn(&job, streams);
         config.layers.pop();
@@ -160,8 +159,9 @@ impl<'a> Steps<'a> {
 
     /// Says which of `watched` are ready.
     fn wait(&mut self, watched: &[(BorrowedFd<'_>, PollFlags)], until: Option<Instant>) -> io::Result<Vec<bool>> {
-        let own =
-            [self.signals.as_fd(), self.record.desk.as_fd()].into_iter().chain(self.parent.iter().map(Parent::as_fd));
+        let own = [self.signals.as_fd(), self.record.control_socket.as_fd()]
+            .into_iter()
+            .chain(self.parent.iter().map(Parent::as_fd));
         let all = watched.iter().copied().chain(own.map(|fd| (fd, PollFlags::IN)));
         let mut fds: Vec<_> = all.map(|(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
         let left = until.and_then(|time| Timespec::try_from(time.saturating_duration_since(Instant::now())).ok());
@@ -179,7 +179,7 @@ impl<'a> Steps<'a> {
             self.interruption = Some("it was interrupted");
         }
         if own.get(1) == Some(&true) {
-            self.record.desk.serve(|ask| match ask {
+            self.record.control_socket.serve(|ask| match ask {
                 Ask::Status => self.record.status(self.traffic.refusals),
                 Ask::Allow(text) => self.record.allow(&text, &self.network, |rule| self.allowed.push(rule)),
                 Ask::Stop => {

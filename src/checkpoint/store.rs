@@ -1,21 +1,19 @@
 //! A project's store as the launcher sees it: a folder with a list of checkpoints.
 
-use std::fmt;
 use std::fs::{File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
+use std::{fmt, io};
 
+use project::git::Repository;
 use serde::{Deserialize, Serialize};
+use sys::{Signals, disk};
 
-use super::{Error, Moment};
-use crate::disk;
-use crate::git::Repository;
-use crate::resolve::Machine;
+use super::{Error, RunTrigger};
+use crate::resolve::HostEnv;
 use crate::state::log::LogPlace;
 use crate::state::{self, Project};
-use crate::sys::Signals;
 
 /// In the project's state folder.
 const FOLDER: &str = "checkpoints";
@@ -31,11 +29,11 @@ pub struct Store {
 
 /// Its stored version is also that of the commit that it stands for.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct CheckpointInfo {
     pub id: u32,
     time: String,
     #[serde(flatten)]
-    occasion: Occasion,
+    occasion: Trigger,
     /// Where the run started. Like the next, it is null unless it is UTF-8.
     #[serde(deserialize_with = "Option::deserialize")]
     folder: Option<String>,
@@ -46,10 +44,10 @@ pub struct Record {
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Occasion {
+pub(super) enum Trigger {
     Run {
         run: String,
-        moment: Moment,
+        moment: RunTrigger,
     },
     BeforeUndo {
         #[serde(rename = "before_undo_to")]
@@ -59,16 +57,16 @@ pub(super) enum Occasion {
 
 impl Store {
     /// That of the project which the current folder is in now.
-    pub fn of(machine: &Machine) -> Self {
-        Self::at(machine, machine.project_root(), machine.repository().ok().flatten())
+    pub fn of(host_env: &HostEnv) -> Self {
+        Self::at(host_env, host_env.project_root(), host_env.repository().ok().flatten())
     }
 
     /// The one that was last used from here. A box that makes or breaks a `.git` changes what counts as the project.
-    pub fn find(machine: &Machine) -> Self {
-        let own = Self::of(machine);
-        let others = machine.folder.ancestors().filter(|above| *above != own.root).filter_map(|above| {
-            let store = Self::at(machine, above.to_owned(), None);
-            let last = store.last().filter(|last| last.folder.as_deref() == machine.folder.to_str())?;
+    pub fn find(host_env: &HostEnv) -> Self {
+        let own = Self::of(host_env);
+        let others = host_env.folder.ancestors().filter(|above| *above != own.root).filter_map(|above| {
+            let store = Self::at(host_env, above.to_owned(), None);
+            let last = store.last().filter(|last| last.folder.as_deref() == host_env.folder.to_str())?;
             Some((store.as_at(&last), last.time))
         });
         let since = own.last().map(|last| last.time).unwrap_or_default();
@@ -76,13 +74,13 @@ impl Store {
         newer.map_or(own, |(store, _)| store)
     }
 
-    fn at(machine: &Machine, root: PathBuf, repository: Option<Repository>) -> Self {
-        let project = Rc::new(machine.state().project(&root));
+    fn at(host_env: &HostEnv, root: PathBuf, repository: Option<Repository>) -> Self {
+        let project = Rc::new(host_env.state().project(&root));
         Self { folder: project.logs().with_file_name(FOLDER), project, root, repository }
     }
 
     /// With the repository where `record` had it, if it can't be recognised any more.
-    pub(super) fn as_at(&self, record: &Record) -> Self {
+    pub(super) fn as_at(&self, record: &CheckpointInfo) -> Self {
         let recorded = record.git_dirs.as_ref().map(|(git_dir, common_dir)| Repository {
             root: self.root.clone(),
             git_dir: git_dir.into(),
@@ -114,24 +112,24 @@ impl Store {
         Ok((last.unwrap_or(0).saturating_add(1), last))
     }
 
-    pub(super) fn add(&self, id: u32, machine: &Machine, occasion: Occasion) -> Result<(), Error> {
+    pub(super) fn add(&self, id: u32, host_env: &HostEnv, occasion: Trigger) -> Result<(), Error> {
         let text = |path: &Path| path.to_str().map(String::from);
-        let record = Record {
+        let record = CheckpointInfo {
             id,
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             occasion,
-            folder: text(&machine.folder),
+            folder: text(&host_env.folder),
             git_dirs: self.repository.as_ref().and_then(|it| text(&it.git_dir).zip(text(&it.common_dir))),
         };
         Ok(self.project.save(&name_of(id), &record)?)
     }
 
     /// Oldest first.
-    pub fn records(&self) -> Result<Vec<Record>, Error> {
+    pub fn records(&self) -> Result<Vec<CheckpointInfo>, Error> {
         self.ids().into_iter().map(|id| self.read(id)).collect()
     }
 
-    pub fn named(&self, name: &str) -> Result<Record, Error> {
+    pub fn named(&self, name: &str) -> Result<CheckpointInfo, Error> {
         let ids = self.ids();
         match name.parse() {
             _ if ids.is_empty() => Err(Error::None),
@@ -140,24 +138,23 @@ impl Store {
         }
     }
 
-    pub fn start_of_last_run(&self) -> Result<Record, Error> {
+    pub fn start_of_last_run(&self) -> Result<CheckpointInfo, Error> {
         let records = self.records()?;
         records.first().ok_or(Error::None)?;
         // A run's id starts with its time. One whose log is gone, or that was resumed, counts by its last checkpoint.
         let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
         let logged = LogPlace::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
         let saved = records.iter().rev().find_map(|record| match &record.occasion {
-            Occasion::Run { run, .. } => Some((digits(&record.time), run.clone())),
-            Occasion::BeforeUndo { .. } => None,
+            Trigger::Run { run, .. } => Some((digits(&record.time), run.clone())),
+            Trigger::BeforeUndo { .. } => None,
         });
         let last = logged.max(saved).map(|(_, run)| run).unwrap_or_default();
-        let is_start =
-            |record: &Record| matches!(&record.occasion, Occasion::Run { run, moment: Moment::Start } if *run == last);
+        let is_start = |record: &CheckpointInfo| matches!(&record.occasion, Trigger::Run { run, moment: RunTrigger::Start } if *run == last);
         let start = records.into_iter().find(is_start);
         start.ok_or_else(|| Error::Unchosen(format!("the last run, {last}, took no checkpoint at its start")))
     }
 
-    fn last(&self) -> Option<Record> {
+    fn last(&self) -> Option<CheckpointInfo> {
         self.read(self.ids().pop()?).ok()
     }
 
@@ -169,7 +166,7 @@ impl Store {
         ids
     }
 
-    fn read(&self, id: u32) -> Result<Record, Error> {
+    fn read(&self, id: u32) -> Result<CheckpointInfo, Error> {
         Ok(self.project.load(&name_of(id))?)
     }
 
@@ -192,15 +189,15 @@ impl From<state::Error> for Error {
     }
 }
 
-impl fmt::Display for Record {
+impl fmt::Display for CheckpointInfo {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}Z  ", self.time.split('.').next().unwrap_or_default())?;
         match &self.occasion {
-            Occasion::Run { run, moment: Moment::Start } => write!(out, "the start of run {run}"),
-            Occasion::Run { run, moment: Moment::AfterIteration(number) } => {
+            Trigger::Run { run, moment: RunTrigger::Start } => write!(out, "the start of run {run}"),
+            Trigger::Run { run, moment: RunTrigger::AfterIteration(number) } => {
                 write!(out, "after iteration {number} of run {run}")
             }
-            Occasion::BeforeUndo { to } => write!(out, "before the undo to {to}"),
+            Trigger::BeforeUndo { to } => write!(out, "before the undo to {to}"),
         }
     }
 }

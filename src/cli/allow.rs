@@ -4,12 +4,12 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use policy::{HostPattern, Origin};
+use sys::disk;
 use toml_edit::{DocumentMut, Item};
 
 use super::{Error, outside, say};
-use crate::config::{self, Config, Document, Layer, PROJECT_FILE, Site};
-use crate::disk;
-use crate::policy::{HostPattern, Origin};
+use crate::config::{self, Config, ConfigPaths, Document, Layer, PROJECT_FILE};
 use crate::state::live::{Ask, Reply};
 
 /// Opens a host to this project's running boxes. Exits 1 if one refuses it, or if none is running and nothing is saved.
@@ -24,12 +24,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let (machine, rule) = (outside("allow")?, &arguments.host);
+    let (host_env, rule) = (outside("allow")?, &arguments.host);
     Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
     if arguments.save {
-        save(&machine.site(), rule)?;
+        save(&host_env.config_paths(), rule)?;
     }
-    let boxes = machine.live();
+    let boxes = host_env.live();
     let mut status = u8::from(boxes.is_empty() && !arguments.save);
     if status != 0 {
         say(format_args!("No box is running in this project; for later runs: ralph-box allow --save {rule}"));
@@ -54,9 +54,9 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 }
 
 /// The new content is trusted, so the old must have been fit to use.
-fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
-    let path = site.root.join(PROJECT_FILE);
-    let config = Config::load(site, "".as_ref(), Layer::default())?;
+fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
+    let path = config_paths.root.join(PROJECT_FILE);
+    let config = Config::load(config_paths, "".as_ref(), Layer::default())?;
     config.check_host(rule, Origin::FLAG)?;
     let is_closed = |block: &HostPattern| {
         rule.exact().is_some_and(|host| block.closes(host, rule.port)) || block.covers(rule) && block.port.is_none()
@@ -65,9 +65,9 @@ fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
         return Err(Error::Flags(format!("{origin} blocks {block}, and a block wins")));
     }
     let read = |own: &Path| own.symlink_metadata().is_ok().then(|| config::read_text(own));
-    let old = site.state.with_hosts_own(&path, read).transpose()?;
+    let old = config_paths.state.records().with_hosts_own(&path, read).transpose()?;
     let before = Document::new(&path, old.clone().unwrap_or("version = 1\n".into()));
-    let was_trusted = site.state.trusts(&path, &before.digest())?;
+    let was_trusted = config_paths.state.trusts(&path, &before.digest())?;
     if let Some((key, _)) = before.widenings()?.into_iter().next().filter(|_| !was_trusted) {
         return Err(config::Error::Untrusted { path, keys: key }.into());
     }
@@ -79,11 +79,11 @@ fn save(site: &Site, rule: &HostPattern) -> Result<(), Error> {
     let text = with_host(old.as_deref().unwrap_or("version = 1\n"), rule)
         .ok_or_else(|| unsaved(io::ErrorKind::InvalidData.into()))?;
     // First, so that a running box's guards find the file trusted.
-    site.state.trust(&path, Document::new(&path, text.clone()).digest())?;
+    config_paths.state.trust(&path, Document::new(&path, text.clone()).digest())?;
     let real = disk::resolve(&path).real;
     let mode = real.metadata().map_or(0o644, |file| file.permissions().mode());
     if let Err(cause) = disk::replace(&real, text.as_bytes()) {
-        was_trusted.then(|| site.state.trust(&path, before.digest())).transpose()?;
+        was_trusted.then(|| config_paths.state.trust(&path, before.digest())).transpose()?;
         return Err(unsaved(cause));
     }
     let _ = disk::set_mode(&real, rustix::fs::Mode::from_raw_mode(mode as _));

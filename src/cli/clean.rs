@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use sys::disk;
+
 use super::{Error, outside, say};
-use crate::disk;
 
 const OLD: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -27,14 +28,14 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         }
     }
     // Any other record of a crash is what makes the next run there look at the guarded files.
-    for crash in state.crashes()? {
+    for crash in state.records().crashes()? {
         if crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(|folder| !folder.exists())) {
             crash.dismiss()?;
             runs += 1;
         }
     }
-    runs += crate::backend::remove_dead_folders(&state.scratch());
-    state.remove_unused_slots();
+    runs += sandbox::remove_dead_folders(&state.scratch());
+    state.records().remove_unused_slots();
     say(format_args!("Removed old logs: {logs}; leftovers of dead runs: {runs}"));
     for project in state.projects().into_iter().filter(|project| arguments.all && !project.is_empty()) {
         let is_idle = live.iter().all(|live| live.project != project.name());

@@ -2,31 +2,23 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
+
+use policy::Target;
 
 use super::Error;
-use crate::policy::{Target, Upstream};
-use crate::proxy::Company;
 
 pub fn run(words: &[OsString]) -> Result<u8, Error> {
     let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
     let [host, port] = &words[..] else { return Err(Error::Flags("--connect takes a host and a port".into())) };
     let authority = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
     let target = Target::parse(&authority, None).map_err(|cause| Error::Flags(format!("{authority}: {cause}")))?;
-    let fix = "the launcher's own message names the flag";
+    let fix = "ralph-box has printed the flag that allows it, outside the box";
     relay(&target).map(|()| 0).map_err(|cause| Error::Io { step: format!("reach {target}"), cause, fix })
 }
 
 fn relay(target: &Target) -> io::Result<()> {
-    let proxy = std::env::var("HTTPS_PROXY").ok();
-    let server = match Company::new(&Upstream { http: proxy.clone(), https: proxy, no_proxy: None }).proxy_for(target) {
-        Some(proxy) => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-            runtime.block_on(async { proxy.tunnel(target).await?.into_std() })?
-        }
-        None => TcpStream::connect(target.to_string())?,
-    };
-    server.set_nonblocking(false)?;
+    let server = proxy::connect_through(std::env::var("HTTPS_PROXY").ok(), target)?;
     let mut upward = server.try_clone()?;
     std::thread::Builder::new().spawn(move || pump(io::stdin(), &mut upward).and(upward.shutdown(Shutdown::Write)))?;
     pump(server, &mut io::stdout())

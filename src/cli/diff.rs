@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::flags::PolicyFlags;
 use super::{Error, outside, say};
-use crate::checkpoint::{self, Difference, Record, Store, Stray};
+use crate::checkpoint::{self, CheckpointInfo, Difference, Store, UnrestoredRef};
 use crate::report;
 
 /// Shows what has changed since a checkpoint.
@@ -25,14 +25,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = outside("diff")?;
-    let store = Store::find(&machine);
+    let host_env = outside("diff")?;
+    let store = Store::find(&host_env);
     if arguments.list {
         return list(&store).map(|()| 0);
     }
     let from = choose(&store, arguments.checkpoint.as_deref())?;
-    let config = arguments.policy.config(&machine, &[])?;
-    checkpoint::diff(&config, &machine, &store, (&from, arguments.stat), |difference, patch| {
+    let config = arguments.policy.config(&host_env, &[])?;
+    checkpoint::diff(&config, &host_env, &store, (&from, arguments.stat), |difference, patch| {
         say(format_args!("Since checkpoint {}: {from}", from.id));
         describe(&difference).iter().for_each(say);
         difference.strays.iter().for_each(|stray| say(describe_stray(stray, &store)));
@@ -43,7 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 }
 
 /// Lists the checkpoints if the choice fails.
-pub fn choose(store: &Store, name: Option<&str>) -> Result<Record, Error> {
+pub fn choose(store: &Store, name: Option<&str>) -> Result<CheckpointInfo, Error> {
     let chosen = name.map_or_else(|| store.start_of_last_run(), |name| store.named(name));
     if let Err(checkpoint::Error::Unchosen(_)) = chosen {
         list(store)?;
@@ -73,13 +73,13 @@ fn describe(difference: &Difference) -> Vec<String> {
     lines.into_iter().flatten().collect()
 }
 
-pub fn describe_stray(stray: &Stray, store: &Store) -> String {
-    let Stray { name, object, is_gone, .. } = stray;
+pub fn describe_stray(stray: &UnrestoredRef, store: &Store) -> String {
+    let UnrestoredRef { name, object, is_gone, .. } = stray;
     let fate = if *is_gone { "is gone" } else { "has moved" };
     format!("{name} {fate}, was {object:.12}; to bring it back: {}", way_back(stray, store))
 }
 
-pub fn way_back(Stray { name, object, is_only_in_store, .. }: &Stray, store: &Store) -> String {
+pub fn way_back(UnrestoredRef { name, object, is_only_in_store, .. }: &UnrestoredRef, store: &Store) -> String {
     let fetch = is_only_in_store.then(|| format!("git fetch {} {object} && ", quoted(&store.folder)));
     fetch.unwrap_or_default()
         + &match name.as_str() {

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
+use policy::{HostPattern, Isolation, Limits, Service};
 
 use super::Error;
 use crate::config::schema::GuardScope;
 use crate::config::{Config, Layer};
 use crate::launch;
-use crate::policy::{HostPattern, Isolation, Limits, Service};
 use crate::report::Level;
-use crate::resolve::Machine;
+use crate::resolve::HostEnv;
 
 #[derive(Args, Default)]
 pub struct PolicyFlags {
@@ -69,22 +69,22 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     /// Every layer of a run of `command`.
-    pub fn config(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
-        let mut config = self.load(machine, command)?;
-        launch::registries::add(&mut config, machine)?;
+    pub fn config(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
+        let mut config = self.load(host_env, command)?;
+        launch::registries::add(&mut config, host_env)?;
         Ok(config)
     }
 
     /// The same, without preparing the private home for that run.
-    pub fn config_to_explain(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
-        let mut config = self.load(machine, command)?;
-        launch::registries::add_hosts(&mut config, machine)?;
+    pub fn config_to_explain(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
+        let mut config = self.load(host_env, command)?;
+        launch::registries::add_hosts(&mut config, host_env)?;
         Ok(config)
     }
 
-    fn load(&self, machine: &Machine, command: &[OsString]) -> Result<Config, Error> {
+    fn load(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
         let program = command.first().map_or("".as_ref(), |word| word.as_os_str());
-        Ok(Config::load(&machine.site(), program, self.layer_with_secrets()?)?)
+        Ok(Config::load(&host_env.config_paths(), program, self.layer_with_secrets()?)?)
     }
 
     /// Not parsed by clap, which would print the flag's text: a user may have put the secret's value there.

@@ -26,14 +26,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = outside("log")?;
-    let state = machine.state();
+    let host_env = outside("log")?;
+    let state = host_env.state();
     let place = match &arguments.run {
         Some(name) => {
             state.logs().into_iter().rfind(|log| is_named(&log.run, name)).ok_or(format!("no run is called {name}"))
         }
         None => {
-            let (mut logs, live) = (machine.logs(), state.live());
+            let (mut logs, live) = (host_env.logs(), state.live());
             let running = logs.iter().rfind(|log| arguments.follow && live.iter().any(|live| live.run == log.run));
             running.cloned().or(logs.pop()).ok_or("this project has no log".to_owned())
         }

@@ -6,10 +6,10 @@ use clap::Args;
 
 use super::flags::{PolicyFlags, RunFlags};
 use super::{Error, follows_dashes};
-use crate::agent_loop::{self, Order};
+use crate::agent_loop::{self, LoopOptions};
 use crate::config::looping::Loop;
 use crate::report;
-use crate::resolve::Machine;
+use crate::resolve::HostEnv;
 
 /// Gives an agent the same prompt again and again, each time in a fresh box, until it is done or a budget is spent.
 #[derive(clap::Parser)]
@@ -47,10 +47,11 @@ pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
              or, if it is the agent's, put -- before the name"
         ));
     }
-    let machine = Machine::read()?;
-    let (config, plain) = (policy.config(&machine, &command)?, policy.config(&machine, &["/bin/sh".into()])?);
-    let order = Order { command, config, plain, options, resume, level: run.level(), keep_running: run.keep_running };
-    Ok(agent_loop::run(order, &machine)?)
+    let host_env = HostEnv::read()?;
+    let (config, plain) = (policy.config(&host_env, &command)?, policy.config(&host_env, &["/bin/sh".into()])?);
+    let order =
+        LoopOptions { command, config, plain, options, resume, level: run.level(), keep_running: run.keep_running };
+    Ok(agent_loop::run(order, &host_env)?)
 }
 
 /// The first of the agent's arguments that is also one of the loop's own flags.

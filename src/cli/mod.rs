@@ -1,5 +1,6 @@
 //! The command line, and the exit status.
 
+mod after_crash;
 mod allow;
 mod clean;
 mod completions;
@@ -27,9 +28,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::{ContextKind, ErrorKind};
 use rustix::process::{Resource, Rlimit};
+use sandbox::ExitStatus;
 
-use crate::backend::{self, Ending};
-use crate::{config, launch, report, resolve, state, sys};
+use crate::{config, launch, report, resolve, state};
 
 /// Kept for subcommands, so that adding one never changes what an existing script runs.
 const RESERVED: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
@@ -57,9 +58,9 @@ enum Error {
     #[error(transparent)]
     State(#[from] state::Error),
     #[error(transparent)]
-    Backend(#[from] backend::Error),
+    Backend(#[from] sandbox::Error),
     #[error(transparent)]
-    Guard(#[from] crate::guard::Error),
+    Guard(#[from] project::guard::Error),
     #[error(transparent)]
     Launch(#[from] launch::Error),
     #[error(transparent)]
@@ -75,9 +76,10 @@ enum Error {
 pub fn main() -> ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     sys::use_built_in_name_services();
+    report::start_diagnostics();
     match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
-        Ok(Ending::Exited(status)) => status.into(),
-        Ok(Ending::Signalled(signal)) => {
+        Ok(ExitStatus::Exited(status)) => status.into(),
+        Ok(ExitStatus::Signalled(signal)) => {
             // The command has dumped its own core, if any.
             let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
             #[cfg(target_os = "linux")]
@@ -92,7 +94,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
+fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
     let rest = words.get(1..).unwrap_or_default();
     if words.first().is_some_and(|name| config::is_called(name, "srt")) {
         return Ok(srt::run(rest));
@@ -100,8 +102,10 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
     let status = match rest.first().and_then(|word| word.to_str()) {
         Some("--connect") => connect::run(&rest[1..])?,
         Some("--services") => services::run(&rest[1..])?,
-        Some(crate::checkpoint::FLAG) => crate::checkpoint::serve(&rest[1..]),
-        Some(crate::git::history::FLAG) => crate::git::history::serve(),
+        Some(project::checkpoint::FLAG) => project::checkpoint::serve(&rest[1..]),
+        Some(project::git::history::FLAG) => project::git::history::serve(),
+        Some(proxy::FLAG) => proxy::main(),
+        Some(crate::supervisor::crash::FLAG) => after_crash::run(&rest[1..])?,
         Some("diff") => diff::run(&parse(rest)?)?,
         Some("undo") => undo::run(&parse(rest)?)?,
         Some("allow") => allow::run(&parse(rest)?)?,
@@ -126,7 +130,7 @@ fn dispatch(words: &[OsString]) -> Result<Ending, Error> {
             };
         }
     };
-    Ok(Ending::Exited(status))
+    Ok(ExitStatus::Exited(status))
 }
 
 /// Whether `--` was typed before the `command` that ends `words`.
@@ -149,9 +153,9 @@ fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
 }
 
 /// Only for a clear message: what keeps a box from the state folder is its policy.
-fn outside(subcommand: &'static str) -> Result<resolve::Machine, Error> {
-    let machine = resolve::Machine::read()?;
-    if machine.variable("RALPH_BOX").is_some() { Err(Error::Inside(subcommand)) } else { Ok(machine) }
+fn outside(subcommand: &'static str) -> Result<resolve::HostEnv, Error> {
+    let host_env = resolve::HostEnv::read()?;
+    if host_env.variable("RALPH_BOX").is_some() { Err(Error::Inside(subcommand)) } else { Ok(host_env) }
 }
 
 /// A run may be named by the start or the end of its id.

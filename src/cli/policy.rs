@@ -3,14 +3,14 @@
 use std::ffi::OsString;
 use std::io::Write;
 
+use sandbox::seatbelt;
 use serde_json::{Value, json};
 
 use super::flags::PolicyFlags;
 use super::{Error, say};
-use crate::backend::seatbelt;
 use crate::explain::{Entry, Explained};
 use crate::report;
-use crate::resolve::Machine;
+use crate::resolve::HostEnv;
 
 /// Prints every rule that a command would get, with its origin.
 #[derive(clap::Parser)]
@@ -29,11 +29,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8, Error> {
-    let machine = Machine::read()?;
-    let config = arguments.policy.config_to_explain(&machine, &arguments.command)?;
-    let mut explained = Explained::new(&config, &machine, arguments.command)?;
+    let host_env = HostEnv::read()?;
+    let config = arguments.policy.config_to_explain(&host_env, &arguments.command)?;
+    let mut explained = Explained::new(&config, &host_env, arguments.command)?;
     if arguments.seatbelt {
-        let profile = seatbelt::example(&explained.policy, &machine.state().scratch())?;
+        let profile = seatbelt::example(&explained.policy, &host_env.state().scratch())?;
         let _ = std::io::stdout().write_all(profile.as_bytes());
     } else {
         explained.consider_backend()?;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use policy::Span;
+
 use super::{Error, outside, say};
-use crate::policy::Span;
 use crate::state::live::{Ask, Live, Reply, Status};
 
 /// Lists the running boxes and loops of every project.

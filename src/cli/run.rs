@@ -3,15 +3,15 @@
 use std::ffi::OsString;
 
 use clap::Parser;
+use sandbox::ExitStatus;
 
 use super::Error;
 use super::flags::{PolicyFlags, RunFlags};
-use crate::backend::Ending;
-use crate::checkpoint::{self, Moment};
+use crate::checkpoint::{self, RunTrigger};
 use crate::explain::Explained;
 use crate::launch::{self, Job};
 use crate::report;
-use crate::resolve::{Machine, Request, shell};
+use crate::resolve::{HostEnv, RunRequest, shell};
 use crate::state::log::LogPlace;
 use crate::supervisor::Role;
 
@@ -45,27 +45,32 @@ pub struct Arguments {
     pub command: Vec<OsString>,
 }
 
-pub fn run(arguments: Arguments) -> Result<Ending, Error> {
+pub fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     let command = arguments.shell_text.map_or(arguments.command, shell);
     if command.is_empty() {
         return Err(Error::NoCommand);
     }
     report::LEVEL.get_or_init(|| arguments.run.level());
-    let machine = Machine::read()?;
-    let mut config = arguments.policy.config(&machine, &command)?;
-    let request =
-        Request { command, yolo: arguments.yolo, trace: arguments.trace, with_services: true, ..Request::default() };
-    launch::secrets::fetch(&mut config, &machine, &request)?;
+    let host_env = HostEnv::read()?;
+    let mut config = arguments.policy.config(&host_env, &command)?;
+    let request = RunRequest {
+        command,
+        yolo: arguments.yolo,
+        trace: arguments.trace,
+        with_services: true,
+        ..RunRequest::default()
+    };
+    launch::secrets::fetch(&mut config, &host_env, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
-    let log = LogPlace::new(machine.project().logs());
+    let log = LogPlace::new(host_env.project().logs());
     if arguments.checkpoint {
-        checkpoint::take(&config, &machine, &log.run, Moment::Start)?;
+        checkpoint::take(&config, &host_env, &log.run, RunTrigger::Start)?;
     }
-    let job = Job { level, keep_running, role: Role::Named(&log), ..Job::new(&config, &machine, request) };
+    let job = Job { level, keep_running, role: Role::Named(&log), ..Job::new(&config, &host_env, request) };
     let summary = launch::run(&job)?;
     if arguments.trace {
         // The command's status counts, even if the box has left a project that no policy can be made for.
-        let explained = Explained::new(&config, &machine, job.request.command);
+        let explained = Explained::new(&config, &host_env, job.request.command);
         explained
             .map_or_else(|error| vec![error.to_string()], |it| it.trace(&summary.looks))
             .iter()

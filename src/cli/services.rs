@@ -18,7 +18,7 @@ use rustix::process::{Pid, WaitOptions};
 
 use super::Error;
 use crate::config::work::Order;
-use crate::{backend, report, sys};
+use crate::report;
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const INTERVAL: Duration = Duration::from_millis(20);
@@ -49,25 +49,25 @@ enum Fault {
 }
 
 pub fn run(words: &[OsString]) -> Result<u8, Error> {
-    let orders = std::env::var(Order::VARIABLE).ok().and_then(|text| serde_json::from_str::<Vec<Order>>(&text).ok());
-    let (Some(orders), Some((program, arguments))) = (orders, words.split_first()) else {
+    let config = std::env::var(Order::VARIABLE).ok().and_then(|text| serde_json::from_str::<Vec<Order>>(&text).ok());
+    let (Some(config), Some((program, arguments))) = (config, words.split_first()) else {
         return Err(Error::Flags("--services is the launcher's own; list services in .ralph-box.toml".into()));
     };
-    if let Err((order, fault)) = start_all(&orders) {
+    if let Err((order, fault)) = start_all(&config) {
         explain(order, &fault);
         return Ok(125);
     }
     let cause = Command::new(program).args(arguments).env_remove(Order::VARIABLE).exec();
-    let error = backend::Error::from_exec(program, cause);
+    let error = sandbox::Error::from_exec(program, cause);
     report::print(&error);
     Ok(error.status())
 }
 
-fn start_all(orders: &[Order]) -> Result<(), (&Order, Fault)> {
-    for (place, order) in orders.iter().enumerate() {
-        check_port(order.port, &orders[..place]).map_err(|fault| (order, fault))?;
+fn start_all(config: &[Order]) -> Result<(), (&Order, Fault)> {
+    for (place, order) in config.iter().enumerate() {
+        check_port(order.port, &config[..place]).map_err(|fault| (order, fault))?;
     }
-    let starting = orders.iter().map(|order| Starting::new(order).map_err(|cause| (order, cause.into())));
+    let starting = config.iter().map(|order| Starting::new(order).map_err(|cause| (order, cause.into())));
     let mut all = starting.collect::<Result<Vec<_>, _>>()?;
     loop {
         all.iter_mut().try_for_each(|service| service.look().map_err(|fault| (service.order, fault)))?;

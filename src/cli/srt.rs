@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Parser;
+use sandbox::ExitStatus;
 
-use crate::backend::Ending;
 use crate::config::import::srt;
 use crate::launch::{self, Job};
 use crate::report::{self, Level};
-use crate::resolve::{Machine, Request};
+use crate::resolve::{HostEnv, RunRequest};
 
 const DEFAULT_FILE: &str = ".srt-settings.json";
 const SUBCOMMANDS: [&str; 3] = ["proxy", "windows-install", "windows-uninstall"];
@@ -49,18 +49,18 @@ struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(words: &[OsString]) -> Ending {
+pub fn run(words: &[OsString]) -> ExitStatus {
     try_run(words).unwrap_or_else(|error| {
         report::print(&error);
         // srt's own errors are 1, and the shell that it starts says 126 and 127.
-        Ending::Exited(match error {
+        ExitStatus::Exited(match error {
             Error::Common(super::Error::Launch(error)) if error.status() != 125 => error.status(),
             _ => 1,
         })
     })
 }
 
-fn try_run(words: &[OsString]) -> Result<Ending, Error> {
+fn try_run(words: &[OsString]) -> Result<ExitStatus, Error> {
     if let Some(name) = SUBCOMMANDS.into_iter().find(|name| words.first().is_some_and(|word| word == name)) {
         return Err(Error::Subcommand(name));
     }
@@ -74,16 +74,17 @@ fn try_run(words: &[OsString]) -> Result<Ending, Error> {
     start(arguments).map_err(Error::Common)
 }
 
-fn start(arguments: Arguments) -> Result<Ending, super::Error> {
-    let machine = Machine::read()?;
-    let default = machine.home.join(DEFAULT_FILE);
+fn start(arguments: Arguments) -> Result<ExitStatus, super::Error> {
+    let host_env = HostEnv::read()?;
+    let default = host_env.home.join(DEFAULT_FILE);
     // A file that can't be looked at may hold denials, so it is read, and reported.
     let is_missing = default.symlink_metadata().is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound);
     let file = arguments.settings.or((!is_missing).then_some(default));
-    let (config, warnings) = srt::load(file.as_deref(), &machine)?;
+    let (config, warnings) = srt::load(file.as_deref(), &host_env)?;
     warnings.iter().for_each(report::print);
     let command = arguments.shell_text.map_or(arguments.command, |text| vec!["bash".into(), "-c".into(), text]);
-    let level = if arguments.debug || machine.variable("SRT_DEBUG").is_some() { Level::Detail } else { Level::Warning };
-    let request = Request { command, has_read_only_guards: true, ..Request::default() };
-    Ok(launch::run(&Job { level, ..Job::new(&config, &machine, request) })?.ending)
+    let level =
+        if arguments.debug || host_env.variable("SRT_DEBUG").is_some() { Level::Detail } else { Level::Warning };
+    let request = RunRequest { command, has_read_only_guards: true, ..RunRequest::default() };
+    Ok(launch::run(&Job { level, ..Job::new(&config, &host_env, request) })?.ending)
 }

@@ -21,10 +21,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = outside("stop")?;
-    let state = machine.state();
-    let project = state.project(&machine.project_root()).name();
-    let mut chosen = if arguments.run.is_some() { state.live() } else { machine.live() };
+    let host_env = outside("stop")?;
+    let state = host_env.state();
+    let project = state.project(&host_env.project_root()).name();
+    let mut chosen = if arguments.run.is_some() { state.live() } else { host_env.live() };
     chosen.retain(|live| !live.is_step && arguments.run.as_ref().is_none_or(|name| is_named(&live.run, name)));
     if arguments.run.is_none() && chosen.is_empty() {
         chosen = errands(&state, &project);
@@ -38,9 +38,9 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     // A loop that waits for a checkpoint hears nothing until that has ended.
     let mut first_seen = BTreeMap::new();
     let mut end_slow_errands = |live: &Live| {
-        for errand in errands(&state, &live.project) {
-            if first_seen.entry(errand.run.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
-                drop(errand.ask(&Ask::Stop));
+        for helper in errands(&state, &live.project) {
+            if first_seen.entry(helper.run.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
+                drop(helper.ask(&Ask::Stop));
             }
         }
     };

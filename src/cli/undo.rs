@@ -17,12 +17,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = outside("undo")?;
-    let store = Store::find(&machine);
+    let host_env = outside("undo")?;
+    let store = Store::find(&host_env);
     let target = choose(&store, arguments.checkpoint.as_deref())?;
-    let config = arguments.policy.config(&machine, &[])?;
+    let config = arguments.policy.config(&host_env, &[])?;
     let mut saved = 0;
-    let restored = checkpoint::undo(&config, &machine, &store, &target, |id| {
+    let restored = checkpoint::undo(&config, &host_env, &store, &target, |id| {
         saved = id;
         say(format_args!("Saved the present as checkpoint {id}; to go back to it: ralph-box undo {id}"));
     })?;
@@ -35,7 +35,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         say(format_args!("Refs: {}", some_of(&restored.refs)));
     }
     restored.strays.iter().for_each(|stray| say(describe_stray(stray, &store)));
-    let typed = |name: &String| machine.typed(&store.root.join(name));
+    let typed = |name: &String| host_env.typed(&store.root.join(name));
     for path in restored.nested.iter().map(typed) {
         report::print(format_args!(
             "left {path} as it is, since it is another worktree or repository; review it yourself"

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
+use policy::{HostPattern, Target};
+
 use super::flags::PolicyFlags;
 use super::{Error, say};
 use crate::explain::Explained;
-use crate::policy::{HostPattern, Target};
 use crate::report;
-use crate::resolve::Machine;
+use crate::resolve::HostEnv;
 
 /// Says whether a box may use a path, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
 #[derive(clap::Parser)]
@@ -26,10 +27,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = Machine::read()?;
+    let host_env = HostEnv::read()?;
     let target = target_in(&arguments.subject)?;
-    let config = arguments.policy.config_to_explain(&machine, &arguments.command)?;
-    let mut explained = Explained::new(&config, &machine, arguments.command.clone())?;
+    let config = arguments.policy.config_to_explain(&host_env, &arguments.command)?;
+    let mut explained = Explained::new(&config, &host_env, arguments.command.clone())?;
     explained.consider_backend()?;
     // Nothing in the word tells package.json from example.com. A rule for that very name does.
     let is_named =
@@ -38,7 +39,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
         (Some(target), _) => explained.host(&target),
         (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
-        _ => explained.path(&machine.absolute(&arguments.subject)),
+        _ => explained.path(&host_env.absolute(&arguments.subject)),
     };
     say(&verdict.text);
     doubt

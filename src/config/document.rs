@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use policy::HostPattern;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
+use sys::disk;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::{Error, Layer};
-use crate::policy::HostPattern;
-use crate::{disk, hex};
 
 /// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
 const TIGHTENING: [&str; 14] = [

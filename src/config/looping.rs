@@ -4,10 +4,10 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use policy::{Span, count};
 use serde::{Deserialize, Serialize};
 
 use super::work::Script;
-use crate::policy::{Span, count};
 
 #[derive(Clone, Default, Deserialize, Serialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]

@@ -15,12 +15,13 @@ use std::ffi::{OsStr, OsString};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
+use policy::{Host, HostCeiling, HostPattern, Isolation, Limits, Network, Origin, PushGuard, Secret, Target};
+
 pub use self::agent::Agent;
 pub use self::document::{Document, nearest, read_text};
 use self::schema::GuardScope;
 pub use self::schema::Layer;
-pub use self::sources::{PROJECT_FILE, Site, built_in, source};
-use crate::policy::{Host, HostCeiling, HostPattern, Isolation, Limits, Network, Origin, PushGuard, Secret, Target};
+pub use self::sources::{ConfigPaths, PROJECT_FILE, built_in, source};
 use crate::state;
 
 #[derive(Debug, thiserror::Error)]

@@ -6,16 +6,16 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
+use policy::{
+    CopyName, HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard,
+    split_glob,
+};
 use serde::Deserialize;
 
 use super::agent::Agent;
 use super::looping::Loop;
 use super::stack::Stack;
 use super::work;
-use crate::policy::{
-    CopyName, HostPattern, Isolation, Limits, Meter, PushGuard, RequestRule, Service, Tier, Upstream, Wildcard,
-    split_glob,
-};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -59,7 +59,7 @@ impl Layer {
     pub fn read_only_in(&self, folder: &Path) -> Vec<PathBuf> {
         let is_inside = |path: &&PathBuf| {
             let (start, _) = split_glob(path);
-            let found = self.base.as_ref().map(|base| crate::disk::resolve(&base.join(start)));
+            let found = self.base.as_ref().map(|base| sys::disk::resolve(&base.join(start)));
             found.is_some_and(|found| found.kind.is_some() && found.real.starts_with(folder))
         };
         self.filesystem.read_only.iter().filter(is_inside).cloned().collect()

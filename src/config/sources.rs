@@ -3,20 +3,20 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use policy::Origin;
+pub use policy::PROJECT_FILE;
+use sys::disk;
+
 use super::document::{Document, nearest, read_text};
 use super::embedded::{AGENTS, DEFAULT_JSON, POLICIES, SERVICES, STACKS, Shelf};
 use super::{Config, Error, Layer};
-use crate::disk;
-use crate::policy::Origin;
 use crate::state::State;
-
-pub const PROJECT_FILE: &str = ".ralph-box.toml";
 const MANAGED_FILE: &str = "/etc/ralph-box/managed.toml";
 
 type Source = (Origin, Layer);
 
 /// Where to look.
-pub struct Site {
+pub struct ConfigPaths {
     pub folder: PathBuf,
     /// The project's root: `folder`, or one above it.
     pub root: PathBuf,
@@ -25,10 +25,11 @@ pub struct Site {
     pub state: State,
 }
 
-impl Site {
+impl ConfigPaths {
     /// The project's files, from the root down to the current folder.
     pub fn project_files(&self) -> Vec<PathBuf> {
-        let is_there = |file: &PathBuf| self.state.with_hosts_own(file, |own| is_there(own).then_some(())).is_some();
+        let is_there =
+            |file: &PathBuf| self.state.records().with_hosts_own(file, |own| is_there(own).then_some(())).is_some();
         self.project_places().filter(is_there).collect()
     }
 
@@ -51,39 +52,41 @@ impl Site {
 
     /// Reads the host's own version, so that a running box can't free this run from a file by removing it.
     fn read_if(&self, path: &Path, counts: impl Fn(&Path) -> bool) -> Option<Result<Document, Error>> {
-        self.state.with_hosts_own(path, |own| counts(own).then(|| read_text(own).map(|text| Document::new(path, text))))
+        self.state
+            .records()
+            .with_hosts_own(path, |own| counts(own).then(|| read_text(own).map(|text| Document::new(path, text))))
     }
 }
 
 impl Config {
     /// `program` selects an agent's profile. Only in `flags` may `policy` name a file.
-    pub fn load(site: &Site, program: &OsStr, mut flags: Layer) -> Result<Self, Error> {
-        let mut loader = Loader { site, files: Vec::new() };
+    pub fn load(config_paths: &ConfigPaths, program: &OsStr, mut flags: Layer) -> Result<Self, Error> {
+        let mut loader = Loader { config_paths, files: Vec::new() };
         let mut upper = Vec::new();
-        let own = site.user.join("config.toml");
+        let own = config_paths.user.join("config.toml");
         upper.extend(loader.optional(&own)?);
-        let earlier = if upper.is_empty() { Default::default() } else { site.state.ledger()?.writable };
-        for root in site.root.ancestors().skip(1).filter(|above| earlier.contains(*above)) {
+        let earlier = if upper.is_empty() { Default::default() } else { config_paths.state.path_history()?.writable };
+        for root in config_paths.root.ancestors().skip(1).filter(|above| earlier.contains(*above)) {
             upper.push(
                 loader
                     .outer(&Document::read(&own)?, root, true)
                     .map(|(origin, layer)| (origin, Layer { policy: None, limits: Default::default(), ..layer }))?,
             );
         }
-        for document in site.outer_documents()? {
-            upper.push(loader.outer(&document, document.path.parent().unwrap_or(&site.root), false)?);
+        for document in config_paths.outer_documents()? {
+            upper.push(loader.outer(&document, document.path.parent().unwrap_or(&config_paths.root), false)?);
         }
-        for document in site.project_documents()? {
+        for document in config_paths.project_documents()? {
             upper.push(loader.project(&document)?);
         }
         let is_file =
             |name: &mut String| name.contains(['/', '.']) || find(POLICIES, name).is_none() && is_there(name.as_ref());
         let mut own_policy = Vec::new();
         if let Some(name) = flags.policy.take_if(is_file) {
-            let path = site.folder.join(name);
+            let path = config_paths.folder.join(name);
             let mut layer = loader.read(&path)?.layer()?;
             let policy = layer.policy.take().or(Some("default".into()));
-            let (origin, layer) = source(&path, Some(&site.root), layer);
+            let (origin, layer) = source(&path, Some(&config_paths.root), layer);
             upper.push((origin, Layer { policy, ..Layer::default() }));
             own_policy.push((origin, layer));
         }
@@ -174,7 +177,7 @@ fn bases(upper: &[Source]) -> Result<Vec<Source>, Error> {
 }
 
 struct Loader<'a> {
-    site: &'a Site,
+    config_paths: &'a ConfigPaths,
     files: Vec<PathBuf>,
 }
 
@@ -185,7 +188,7 @@ impl Loader<'_> {
     }
 
     fn optional(&mut self, path: &Path) -> Result<Option<Source>, Error> {
-        is_there(path).then(|| Ok(source(path, Some(&self.site.root), self.read(path)?.layer()?))).transpose()
+        is_there(path).then(|| Ok(source(path, Some(&self.config_paths.root), self.read(path)?.layer()?))).transpose()
     }
 
     fn project(&mut self, document: &Document) -> Result<Source, Error> {
@@ -193,7 +196,7 @@ impl Loader<'_> {
         self.files.push(path.to_owned());
         let layer = document.layer()?;
         let keys: Vec<String> = document.widenings()?.into_iter().map(|(key, _)| key).collect();
-        if !keys.is_empty() && !self.site.state.trusts(path, &document.digest())? {
+        if !keys.is_empty() && !self.config_paths.state.trusts(path, &document.digest())? {
             return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
         }
         Ok(source(path, path.parent(), Layer { only_tightens: keys.is_empty(), is_projects: true, ..layer }))
@@ -205,8 +208,8 @@ impl Loader<'_> {
         self.files.push(path.to_owned());
         let whole = Layer { base: Some(base.to_owned()), ..document.layer()? };
         let mut layer = Layer { is_projects: true, ..document.tightening_layer()? };
-        if is_users || self.site.state.trusts(path, &document.digest())? {
-            layer.filesystem.read_only = whole.read_only_in(&self.site.root);
+        if is_users || self.config_paths.state.trusts(path, &document.digest())? {
+            layer.filesystem.read_only = whole.read_only_in(&self.config_paths.root);
             layer.project.writable = whole.project.writable.filter(|writable| !writable);
         }
         Ok(source(path, Some(base), layer))
@@ -245,11 +248,11 @@ impl Loader<'_> {
     }
 
     fn user_profile(&self, name: &str) -> PathBuf {
-        self.site.user.join("profiles").join(format!("{name}.toml"))
+        self.config_paths.user.join("profiles").join(format!("{name}.toml"))
     }
 
     fn profile_names(&self) -> Vec<String> {
-        let own = disk::list(&disk::resolve(&self.site.user.join("profiles")).real).unwrap_or_default();
+        let own = disk::list(&disk::resolve(&self.config_paths.user.join("profiles")).real).unwrap_or_default();
         let own = own.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
         AGENTS.iter().chain(STACKS).chain(SERVICES).map(|(name, _)| name.to_string()).chain(own).collect()
     }

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Component, PathBuf};
 
+use policy::Wildcard;
 use serde::Deserialize;
-
-use crate::policy::Wildcard;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -6,9 +6,8 @@ use std::ops::Deref;
 use std::str::FromStr;
 use std::time::Duration;
 
+use policy::{HostPattern, Span};
 use serde::{Deserialize, Serialize};
-
-use crate::policy::{HostPattern, Span};
 
 /// What runs before a loop, in a box of its own.
 #[derive(Deserialize)]

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use policy::{HostPattern, Isolation, Origin, Wildcard};
 use serde::Serialize;
 
 use super::Explained;
 use crate::config::Layer;
-use crate::policy::{HostPattern, Isolation, Origin, Wildcard};
 use crate::resolve;
 
 #[derive(Serialize)]
@@ -98,7 +98,7 @@ impl Explained<'_> {
         );
         let is_secret = |name: &OsString| policy.network.credentials.iter().any(|secret| *secret.name == *name);
         for (name, variable) in
-            resolve::variables(config, self.machine).into_iter().filter(|(name, _)| !is_secret(name))
+            resolve::variables(config, self.host_env).into_iter().filter(|(name, _)| !is_secret(name))
         {
             let name = name.display();
             match variable.passed {

@@ -7,17 +7,18 @@ mod verdicts;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use policy::Policy;
+use project::guard::Watcher;
+use sandbox::{Kind, PlanSummary};
+
 pub use self::listing::Entry;
-use crate::backend::{self, Kind, Outline};
 use crate::config::Config;
-use crate::guard::Watcher;
-use crate::policy::Policy;
-use crate::resolve::{self, Machine, Request};
+use crate::resolve::{self, HostEnv, RunRequest};
 
 /// The policy that a run would get. Making it changes nothing.
 pub struct Explained<'a> {
     config: &'a Config,
-    machine: &'a Machine,
+    host_env: &'a HostEnv,
     pub policy: Policy,
     pub backend: Kind,
     pub warnings: Vec<String>,
@@ -27,18 +28,18 @@ pub struct Explained<'a> {
 }
 
 impl<'a> Explained<'a> {
-    pub fn new(config: &'a Config, machine: &'a Machine, command: Vec<OsString>) -> Result<Self, resolve::Error> {
-        let request = Request { command, ..Request::default() };
-        let resolved = resolve::resolve(config, &request, machine, &machine.state(), &Watcher::new())?;
+    pub fn new(config: &'a Config, host_env: &'a HostEnv, command: Vec<OsString>) -> Result<Self, resolve::Error> {
+        let request = RunRequest { command, ..RunRequest::default() };
+        let resolved = resolve::resolve(config, &request, host_env, &host_env.state(), &Watcher::new())?;
         let (policy, warnings) = (resolved.policy, resolved.warnings);
-        Ok(Self { config, machine, policy, backend: Kind::Full, warnings, exposed: Vec::new(), undone: Vec::new() })
+        Ok(Self { config, host_env, policy, backend: Kind::Full, warnings, exposed: Vec::new(), undone: Vec::new() })
     }
 
     /// Takes in what this machine's backend can't enforce. The error is the one that a run would give.
-    pub fn consider_backend(&mut self) -> Result<(), backend::Error> {
-        self.backend = backend::choose(self.config.isolation().0);
-        let plan = backend::plan(self.backend, &self.policy, &self.machine.state().scratch())?;
-        let Outline { exposed, undone, warnings, .. } = plan.outline();
+    pub fn consider_backend(&mut self) -> Result<(), sandbox::Error> {
+        self.backend = sandbox::choose(self.config.isolation().0);
+        let plan = sandbox::plan(self.backend, &self.policy, &self.host_env.state().scratch())?;
+        let PlanSummary { exposed, undone, warnings, .. } = plan.summary();
         (self.exposed, self.undone) = (exposed.clone(), undone.clone());
         self.warnings.extend(warnings.clone());
         Ok(())

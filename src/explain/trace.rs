@@ -5,12 +5,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aho_corasick::AhoCorasick;
+use policy::{Origin, Places, Tier, Wildcard};
 use rustix::fs::OFlags;
+use sandbox::{AccessKind, DEVICES, PathAccess};
+use sys::disk;
 
 use super::Explained;
-use crate::backend::{DEVICES, Look, Purpose};
-use crate::disk;
-use crate::policy::{Origin, Places, Tier, Wildcard};
 
 const MOST_LINES: usize = 25;
 /// How much of the files that the command read is searched for variables' names.
@@ -19,26 +19,26 @@ const MOST_SEARCHED: u64 = 1 << 30;
 const DISTINCT_LENGTH: usize = 8;
 
 impl Explained<'_> {
-    pub fn trace(&self, looks: &[Look]) -> Vec<String> {
-        let mut wanted: BTreeMap<PathBuf, Purpose> = BTreeMap::new();
-        let subject = |look: &Look| {
+    pub fn trace(&self, looks: &[PathAccess]) -> Vec<String> {
+        let mut wanted: BTreeMap<PathBuf, AccessKind> = BTreeMap::new();
+        let subject = |look: &PathAccess| {
             // To make a file takes its folder.
             let folder =
                 || self.on_host(Path::new(&look.path).parent()?).filter(|folder| self.policy.files.readable(folder));
-            self.on_host(look.path.as_ref()).or_else(|| folder().filter(|_| look.purpose == Purpose::Write))
+            self.on_host(look.path.as_ref()).or_else(|| folder().filter(|_| look.purpose == AccessKind::Write))
         };
         for (path, purpose) in looks.iter().filter_map(|look| Some((subject(look)?, look.purpose))) {
             wanted.entry(path).and_modify(|known| *known = purpose.max(*known)).or_insert(purpose);
         }
         let unmentioned =
-            self.config.list(|layer| &layer.filesystem.unmentioned).filter_map(|path| self.machine.expand(path));
+            self.config.list(|layer| &layer.filesystem.unmentioned).filter_map(|path| self.host_env.expand(path));
         let unmentioned: Vec<PathBuf> = unmentioned.chain(DEVICES.map(PathBuf::from)).collect();
         wanted.retain(|path, _| !unmentioned.iter().any(|above| path.starts_with(above)));
 
         // The flag for a folder opens those of its files that have no rule of their own.
         let comes_with_folder = |path: &Path| {
             let is_advised = |folder: &Path| {
-                wanted.get(folder) == Some(&Purpose::Write) && self.advice(folder, Purpose::Write).is_some()
+                wanted.get(folder) == Some(&AccessKind::Write) && self.advice(folder, AccessKind::Write).is_some()
             };
             self.policy.files.rule_on(path).is_none() && path.parent().is_some_and(is_advised)
         };
@@ -49,7 +49,7 @@ impl Explained<'_> {
             lines.push(format!("and {more} more paths; `ralph-box why PATH` explains any"));
         }
         let read =
-            wanted.iter().filter(|(path, purpose)| **purpose == Purpose::Read && self.policy.files.readable(path));
+            wanted.iter().filter(|(path, purpose)| **purpose == AccessKind::Read && self.policy.files.readable(path));
         let named = self.dropped_and_named(read.map(|(path, _)| path.as_path()));
         lines.extend(
             named
@@ -80,25 +80,27 @@ impl Explained<'_> {
         found.kind.map(|_| found.real)
     }
 
-    fn advice(&self, path: &Path, purpose: Purpose) -> Option<String> {
+    fn advice(&self, path: &Path, purpose: AccessKind) -> Option<String> {
         let files = &self.policy.files;
-        let (shown, rule) = (self.machine.typed(path), files.rule_for(path).map(|(_, rule)| rule));
+        let (shown, rule) = (self.host_env.typed(path), files.rule_for(path).map(|(_, rule)| rule));
         // Programs look at every folder on the way to a file, and a folder above a secret is too much to suggest.
         let is_above_rules =
             files.rules_from(path).any(|(below, rule)| below != path || rule.origin == Origin::Private);
-        let flag = if purpose == Purpose::Write { "--rw" } else { "--ro" };
+        let flag = if purpose == AccessKind::Write { "--rw" } else { "--ro" };
         match rule.map(|rule| (rule.tier, rule.origin)) {
             _ if is_above_rules => None,
             None | Some((Tier::Denied, Origin::Private)) => {
                 Some(format!("{shown} is hidden; to grant it: {flag} {shown}"))
             }
-            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != Purpose::Find && !self.bars_auth(path) => {
+            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != AccessKind::Find && !self.bars_auth(path) => {
                 Some(format!("{shown} is a project secret; to read it: --auth {shown}"))
             }
-            Some((Tier::Denied, origin @ Origin::User(_))) if purpose != Purpose::Find && !self.is_in_secret(path) => {
+            Some((Tier::Denied, origin @ Origin::User(_)))
+                if purpose != AccessKind::Find && !self.is_in_secret(path) =>
+            {
                 Some(format!("{shown} is denied by {origin}"))
             }
-            Some((Tier::ReadOnly, origin)) if purpose == Purpose::Write => {
+            Some((Tier::ReadOnly, origin)) if purpose == AccessKind::Write => {
                 Some(format!("{shown} is read-only ({origin}); to change it: --rw {shown}"))
             }
             Some(_) => None,
@@ -119,7 +121,7 @@ impl Explained<'_> {
             .cloned()
             .collect();
         let dropped = self
-            .machine
+            .host_env
             .variables
             .keys()
             .filter(|name| !inside.contains_key(*name) && !Wildcard::any(&unmentioned, name));

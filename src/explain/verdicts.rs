@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
+use policy::{Guarded, Host, Origin, Places, Policy, Refusal, Rule, Target, Tier, Wildcard};
+use sandbox::{DEVICES, Kind};
+use sys::disk::{self, FileType};
+
 use super::Explained;
-use crate::backend::{DEVICES, Kind};
-use crate::disk::{self, FileType};
-use crate::policy::{Guarded, Host, Origin, Places, Policy, Refusal, Rule, Target, Tier, Wildcard};
 use crate::resolve;
 
 pub struct Verdict {
@@ -27,9 +28,12 @@ impl Explained<'_> {
     pub fn path(&self, named: &Path) -> Verdict {
         let files = &self.policy.files;
         let resolved = disk::resolve(named);
-        let (path, shown) = (&resolved.real, self.machine.typed(&resolved.real));
-        let subject =
-            if resolved.links.is_empty() { shown.clone() } else { format!("{} -> {shown}", self.machine.typed(named)) };
+        let (path, shown) = (&resolved.real, self.host_env.typed(&resolved.real));
+        let subject = if resolved.links.is_empty() {
+            shown.clone()
+        } else {
+            format!("{} -> {shown}", self.host_env.typed(named))
+        };
         if let Some(login) = self.policy.logins.iter().find(|login| login.host == *path) {
             return yes(format!(
                 "{subject}: auth, as a copy that is kept equal ({})",
@@ -44,7 +48,7 @@ impl Explained<'_> {
         if let Some(link) = unseen.filter(|_| self.backend == Kind::Full && files.readable(path)) {
             return no(format!(
                 "{subject}: denied, since no rule shows the link {}; use the target's own path",
-                self.machine.typed(link)
+                self.host_env.typed(link)
             ));
         }
         let Some((top, rule)) = files.rule_for(path) else {
@@ -55,7 +59,7 @@ impl Explained<'_> {
         } else {
             format!("by the rule on {} ({})", top.display(), rule.origin)
         };
-        let top_shown = self.machine.typed(top);
+        let top_shown = self.host_env.typed(top);
         if let Some(lack) = self.landlock_lacks(path, rule, resolved.kind) {
             return no(format!("{subject}: {lack}; grant the folders in it that are needed, or use --isolation full"));
         }
@@ -101,7 +105,7 @@ impl Explained<'_> {
                         (_, Kind::Full) => "the host gets only known or harmless changes, and others are held",
                         _ => "any change that is not known or harmless is put back and held",
                     };
-                    let guarded = self.machine.typed(guarded);
+                    let guarded = self.host_env.typed(guarded);
                     format!(
                         "{subject}: read-write {by}, but guarded, so {how} for `ralph-box trust`; to write straight through: --rw {guarded}"
                     )
@@ -130,7 +134,7 @@ impl Explained<'_> {
             }
             _ => return None,
         };
-        let (folder, held) = (self.machine.typed(folder), self.machine.typed(held));
+        let (folder, held) = (self.host_env.typed(folder), self.host_env.typed(held));
         Some(format!("can't be {lack} under the landlock backend, since {folder} holds {held}"))
     }
 
@@ -181,7 +185,7 @@ impl Explained<'_> {
         let passing =
             self.config.value(|layer| lists(&layer.env.pass).map(|()| true).or(layer.env.reset.then_some(false)));
         match (
-            resolve::variables(self.config, self.machine).get(key),
+            resolve::variables(self.config, self.host_env).get(key),
             self.config.value(|layer| lists(&layer.env.deny)),
             passing,
         ) {
@@ -199,7 +203,7 @@ impl Explained<'_> {
     pub(super) fn bars_auth(&self, path: &Path) -> bool {
         self.config.layers.iter().any(|(_, layer)| {
             let holds = |listed: &std::path::PathBuf| {
-                path.starts_with(disk::resolve(&self.machine.written(layer.base.as_deref(), listed)).real)
+                path.starts_with(disk::resolve(&self.host_env.written(layer.base.as_deref(), listed)).real)
             };
             layer.ceiling.auth.as_ref().is_some_and(|listed| !listed.iter().any(holds))
         })

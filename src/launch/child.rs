@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::process::{Pid, Signal, WaitOptions};
 
 use super::{Error, Job};
-use crate::supervisor::Summary;
-use crate::sys;
+use crate::launch::Summary;
 
 /// The most that [`output`] keeps.
 const MOST_OUTPUT: u64 = 1 << 20;

@@ -1,27 +1,66 @@
-//! What a launch says before the command starts.
+//! What a launch says before the command starts, and when a limit has ended it.
 
-use crate::backend::{self, Outline};
-use crate::policy::{Policy, Tier};
-use crate::resolve::Machine;
+use policy::{Limits, Policy, Tier};
+use sandbox::{ExitStatus, Kind, LimitExceeded, PlanSummary};
+
+use super::Job;
+use crate::report::{self, Level};
+use crate::resolve::{self, HostEnv, Resolution};
+
+pub fn before_start(
+    job: &Job<'_>,
+    resolution: &Resolution,
+    kind: Kind,
+    summary: &PlanSummary,
+    forbidden: Option<&sandbox::Error>,
+) -> Vec<String> {
+    let mut lines = resolution.warnings.clone();
+    lines.extend(lacks(summary, forbidden, job.host_env));
+    lines.extend(summary.warnings.clone());
+    if job.level >= Level::Notice && kind != Kind::Landlock {
+        lines.extend(resolve::first_hidden(&resolution.new_in_path_history, &resolution.policy.files, job.host_env));
+    }
+    if job.level == Level::Detail {
+        lines.extend(describe(&resolution.policy));
+    }
+    lines
+}
+
+/// Says which limit has ended the box, and returns the exit status for it.
+pub fn limit_exceeded(excess: LimitExceeded, limits: Limits, is_step: bool) -> ExitStatus {
+    let (key, problem, status) = match excess {
+        LimitExceeded::Memory => ("memory", "it ran out of memory", 137),
+        LimitExceeded::Pids => ("pids", "it had too many processes", 137),
+        // The loop knows which of its limits that was.
+        LimitExceeded::Timeout if is_step => return ExitStatus::Exited(124),
+        LimitExceeded::Timeout => ("timeout", "its time was up", 124),
+    };
+    let limit = limits.listed().into_iter().find(|(listed, _)| *listed == key).map(|(_, value)| format!(" ({value})"));
+    report::print(format_args!(
+        "ended the box, because {problem}{}; to give it more: --{key}",
+        limit.unwrap_or_default()
+    ));
+    ExitStatus::Exited(status)
+}
 
 /// The one line on what the landlock backend does not enforce. If it was asked for, only exposed secrets are news.
-pub fn lacks(outline: &Outline, forbidden: Option<&backend::Error>, machine: &Machine) -> Option<String> {
-    let exposed = outline.exposed.split_first().map(|(first, others)| {
+fn lacks(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &HostEnv) -> Option<String> {
+    let exposed = summary.exposed.split_first().map(|(first, others)| {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        format!("{}{others}", machine.typed(first))
+        format!("{}{others}", host_env.typed(first))
     });
-    let Some(backend::Error::Forbidden { obstacle, cause }) = forbidden else {
+    let Some(sandbox::Error::Forbidden { userns_error, cause }) = forbidden else {
         return exposed.map(|files| format!("the landlock backend can't hide {files} from the box; move such files out of the project, or leave out --isolation"));
     };
     let hidden = exposed.map_or("project secrets".to_owned(), |files| format!("project secrets ({files})"));
     Some(format!(
         "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, unknown \
          changes to guarded files (yours too) are only put back, /tmp, /dev/shm and UDP are shut, and the loopback and \
-         process list are shared; {obstacle}"
+         process list are shared; {userns_error}"
     ))
 }
 
-pub fn describe(policy: &Policy) -> Vec<String> {
+fn describe(policy: &Policy) -> Vec<String> {
     let granted = policy.files.rules().filter(|(_, rule)| rule.tier != Tier::Denied);
     let hidden = policy.files.restrictions().filter(|(path, rule)| rule.tier == Tier::Denied && path.exists());
     let mut lines: Vec<String> = granted

@@ -5,36 +5,37 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use policy::{Origin, Target, Wildcard};
 use sha2::{Digest, Sha256};
+use sys::disk;
 
 use super::{Error, Job};
 use crate::config::stack::{Question, Stack};
 use crate::config::{self, Config, Layer};
-use crate::policy::{Origin, Target, Wildcard};
-use crate::resolve::{Machine, Request, shell};
+use crate::report;
+use crate::resolve::{HostEnv, RunRequest, shell};
 use crate::supervisor::Role;
-use crate::{disk, hex, report};
 
 /// Where a tool is asked: a folder that every system has, and that holds no project's configuration.
 const NEUTRAL_FOLDER: &str = "/usr/bin";
 const PATIENCE: &str = "30s";
 
 /// Adds the registries of the active stacks to `config`, and copies their settings into the private home.
-pub fn add(config: &mut Config, machine: &Machine) -> Result<(), Error> {
-    inquire(config, machine, |inquiry| inquiry.furnish_home())
+pub fn add(config: &mut Config, host_env: &HostEnv) -> Result<(), Error> {
+    inquire(config, host_env, |inquiry| inquiry.furnish_home())
 }
 
 /// The same for a configuration that no box will run with. It leaves the home alone.
-pub fn add_hosts(config: &mut Config, machine: &Machine) -> Result<(), Error> {
-    inquire(config, machine, |_| ())
+pub fn add_hosts(config: &mut Config, host_env: &HostEnv) -> Result<(), Error> {
+    inquire(config, host_env, |_| ())
 }
 
 /// Only an answer that is not stored starts a box.
-fn inquire(config: &mut Config, machine: &Machine, prepare: impl Fn(&Inquiry<'_>)) -> Result<(), Error> {
+fn inquire(config: &mut Config, host_env: &HostEnv, prepare: impl Fn(&Inquiry<'_>)) -> Result<(), Error> {
     if config.layers.iter().all(|(_, layer)| layer.stack.is_none()) {
         return Ok(());
     }
-    let shunned = shunned(config, machine)?;
+    let shunned = shunned(config, host_env)?;
     let mut found = Vec::new();
     for (origin, layer) in &config.layers {
         let Some(stack) = &layer.stack else { continue };
@@ -42,11 +43,11 @@ fn inquire(config: &mut Config, machine: &Machine, prepare: impl Fn(&Inquiry<'_>
         let secrets = config
             .list(|layer| &layer.filesystem.secrets)
             .filter(|_| origin.is_user())
-            .filter_map(|path| machine.expand(path));
+            .filter_map(|path| host_env.expand(path));
         let unread: Vec<PathBuf> =
             secrets.map(|path| disk::resolve(&path).real).chain(shunned.iter().cloned()).collect();
-        let copies = stack.settings.iter().map(|file| (file.to.as_path(), machine.registry_file(file, &unread)));
-        let inquiry = Inquiry { config, machine, profile: layer, stack, shunned: &shunned, copies: copies.collect() };
+        let copies = stack.settings.iter().map(|file| (file.to.as_path(), host_env.registry_file(file, &unread)));
+        let inquiry = Inquiry { config, host_env, profile: layer, stack, shunned: &shunned, copies: copies.collect() };
         prepare(&inquiry);
         let known = found.len();
         for question in &stack.registries {
@@ -73,18 +74,18 @@ fn inquire(config: &mut Config, machine: &Machine, prepare: impl Fn(&Inquiry<'_>
 }
 
 /// What must have no say in an answer: all that a box could have written, and what the user denies.
-fn shunned(config: &Config, machine: &Machine) -> Result<Vec<PathBuf>, Error> {
-    let written = machine.state().ledger()?.writable.into_iter().chain([machine.project_root()]);
+fn shunned(config: &Config, host_env: &HostEnv) -> Result<Vec<PathBuf>, Error> {
+    let written = host_env.state().path_history()?.writable.into_iter().chain([host_env.project_root()]);
     // By denying the user's settings, a file that nobody has trusted could swap a mirror for the public registry.
     let denied = config.layers.iter().filter(|(_, layer)| !layer.only_tightens).flat_map(|(_, layer)| {
-        layer.filesystem.deny.iter().map(|path| disk::resolve(&machine.written(layer.base.as_deref(), path)).real)
+        layer.filesystem.deny.iter().map(|path| disk::resolve(&host_env.written(layer.base.as_deref(), path)).real)
     });
-    Ok(written.chain(denied).filter(|folder| !machine.real_home.starts_with(folder)).collect())
+    Ok(written.chain(denied).filter(|folder| !host_env.real_home.starts_with(folder)).collect())
 }
 
 struct Inquiry<'a> {
     config: &'a Config,
-    machine: &'a Machine,
+    host_env: &'a HostEnv,
     profile: &'a Layer,
     stack: &'a Stack,
     shunned: &'a [PathBuf],
@@ -95,13 +96,13 @@ struct Inquiry<'a> {
 impl Inquiry<'_> {
     /// A failure is no reason to refuse the run, or a box could lock the user out by spoiling its home.
     fn furnish_home(&self) {
-        let machine = self.machine;
-        let project = machine.project();
+        let host_env = self.host_env;
+        let project = host_env.project();
         for (place, text) in &self.copies {
             // The user's own rule decides what the box finds there.
             let is_ruled = self.config.layers.iter().filter(|(_, layer)| !layer.only_tightens).any(|(_, layer)| {
-                let mut rules = layer.filesystem.rules().map(|(_, path)| machine.written(layer.base.as_deref(), path));
-                rules.any(|path| machine.home.join(place).starts_with(path))
+                let mut rules = layer.filesystem.rules().map(|(_, path)| host_env.written(layer.base.as_deref(), path));
+                rules.any(|path| host_env.home.join(place).starts_with(path))
             });
             if let Err(error) = project.copy_settings(place, text.as_deref().filter(|_| !is_ruled)) {
                 report::print(format_args!("the box lacks your settings in ~/{}: {error}", place.display()));
@@ -111,15 +112,15 @@ impl Inquiry<'_> {
 
     /// As rules. Empty if the tool is missing or names none.
     fn hosts(&self, question: &Question) -> Result<Vec<String>, Error> {
-        let (machine, state) = (self.machine, self.machine.state());
-        let folders = std::env::split_paths(machine.variable("PATH").unwrap_or_default());
+        let (host_env, state) = (self.host_env, self.host_env.state());
+        let folders = std::env::split_paths(host_env.variable("PATH").unwrap_or_default());
         let folders: Vec<PathBuf> =
-            folders.filter(|folder| folder.is_absolute() && machine.reach(folder, self.shunned).is_some()).collect();
-        let Some(tool) = folders.iter().find_map(|folder| machine.reach(&folder.join(&question.tool), self.shunned))
+            folders.filter(|folder| folder.is_absolute() && host_env.reach(folder, self.shunned).is_some()).collect();
+        let Some(tool) = folders.iter().find_map(|folder| host_env.reach(&folder.join(&question.tool), self.shunned))
         else {
             return Ok(Vec::new());
         };
-        let mut variables = machine.registry_variables(self.stack);
+        let mut variables = host_env.registry_variables(self.stack);
         variables.insert("PATH".into(), std::env::join_paths(folders).unwrap_or_default());
         let key = self.key(question, tool, &variables);
         if let Some(hosts) = state.registries(&key)? {
@@ -137,11 +138,12 @@ impl Inquiry<'_> {
     }
 
     fn key(&self, question: &Question, tool: PathBuf, variables: &BTreeMap<String, OsString>) -> String {
-        let files = question.depends_on.iter().filter_map(|path| self.machine.expand(path)).chain([tool]);
+        let files = question.depends_on.iter().filter_map(|path| self.host_env.expand(path)).chain([tool]);
         let stamp = |path: &Path| path.metadata().ok().map(|file| (file.len(), file.ctime(), file.ctime_nsec()));
         let stamps: Vec<_> = files.map(|path| (stamp(&path), path)).collect();
         let env = &self.profile.env;
-        let passed: Vec<_> = self.machine.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
+        let passed: Vec<_> =
+            self.host_env.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
         let all = format!("{:?}", (&question.ask, stamps, variables, passed, &env.set, &self.copies));
         hex::encode(&Sha256::digest(all))
     }
@@ -159,14 +161,14 @@ impl Inquiry<'_> {
         let layers = config::built_in("default")?.into_iter().chain([(Origin::BuiltIn("registry lookup"), layer)]);
         let config = Config::from_layers(layers.collect(), Vec::new())?;
 
-        let machine = Machine { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, ..self.machine.clone() };
-        let project = machine.project();
+        let host_env = HostEnv { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, ..self.host_env.clone() };
+        let project = host_env.project();
         disk::remove_tree(&project.home());
         self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;
         let command = shell(&question.ask);
         let outcome = super::output(&Job {
-            role: Role::Errand,
-            ..Job::new(&config, &machine, Request { command, ..Request::default() })
+            role: Role::HelperJob,
+            ..Job::new(&config, &host_env, RunRequest { command, ..RunRequest::default() })
         });
         disk::remove_tree(&project.home());
         // If no box can start, the run itself will say why.

@@ -3,20 +3,21 @@
 use std::io::{self, Read};
 use std::process::Stdio;
 
+use policy::Secret;
+use project::guard::Watcher;
+
 use super::Error;
 use crate::config::Config;
-use crate::guard::Watcher;
-use crate::policy::Secret;
 use crate::report;
-use crate::resolve::{self, Machine, Request, Unfetched};
+use crate::resolve::{self, HostEnv, RunRequest, Unfetched};
 
 const LONGEST: u64 = 64 << 10;
 
-pub fn fetch(config: &mut Config, machine: &Machine, request: &Request) -> Result<(), Error> {
+pub fn fetch(config: &mut Config, host_env: &HostEnv, request: &RunRequest) -> Result<(), Error> {
     if config.layers.iter().flat_map(|(_, layer)| layer.secrets.values()).all(|secret| secret.command.is_empty()) {
         return Ok(());
     }
-    for secret in resolve::resolve(config, request, machine, &machine.state(), &Watcher::new())?.unfetched {
+    for secret in resolve::resolve(config, request, host_env, &host_env.state(), &Watcher::new())?.unfetched {
         let value = match run(&secret) {
             Ok(value) => Some(value),
             Err(problem) if secret.is_optional => {

@@ -4,19 +4,32 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
+use policy::Bundle;
+use proxy::CaKey;
+use sys::disk;
+
+use super::Error;
+use super::builder::PolicyBuilder;
 use super::credentials::variable;
-use super::draft::Draft;
-use crate::disk;
-use crate::policy::Bundle;
 
 const LARGEST_BUNDLE: u64 = 8 << 20;
 
-/// The bundles for the box, and the files by which the proxy is to judge the real servers.
-pub fn find(draft: &Draft<'_>, env: &BTreeMap<OsString, OsString>) -> (Vec<Bundle>, Vec<PathBuf>) {
-    let (config, machine) = (draft.config, draft.machine);
+/// What the proxy needs to intercept TLS.
+pub struct Interception {
+    pub ca: CaKey,
+    /// The files and folders of the certificate authorities by which to verify the real servers.
+    pub roots: Vec<PathBuf>,
+}
+
+/// Makes the run's own CA. Returns the bundles for the box, which end with its certificate, and what the proxy needs.
+pub fn find(
+    builder: &PolicyBuilder<'_>,
+    env: &BTreeMap<OsString, OsString>,
+) -> Result<(Vec<Bundle>, Option<Interception>), Error> {
+    let (config, host_env) = (builder.config, builder.host_env);
     let system = config.list(|layer| &layer.authorities.system).find(|path| path.exists()).cloned();
     let inside =
-        |name: &str| env.get(OsStr::new(name)).filter(|path| !path.is_empty()).map(|path| machine.folder.join(path));
+        |name: &str| env.get(OsStr::new(name)).filter(|path| !path.is_empty()).map(|path| host_env.folder.join(path));
     let general: Vec<PathBuf> = system.iter().cloned().chain(inside("SSL_CERT_FILE")).collect();
     let replacing = config.list(|layer| &layer.authorities.replacing);
     let replacing = replacing.map(|name| (name, inside(name).map_or(general.clone(), |own| vec![own])));
@@ -25,10 +38,11 @@ pub fn find(draft: &Draft<'_>, env: &BTreeMap<OsString, OsString>) -> (Vec<Bundl
     replacing.chain(adding).for_each(|(name, files)| by_files.entry(files).or_default().push(name.clone()));
 
     let names = by_files.values().flatten().map(String::as_str).chain(["SSL_CERT_DIR"]);
-    let users = names.filter_map(|name| variable(draft, name)).map(|path| machine.folder.join(path));
-    let is_sound =
-        |found: &disk::Resolved| draft.planted_link(found).is_none() && !draft.is_box_made(&found.real.join("file"));
-    let trusted = system
+    let users = names.filter_map(|name| variable(builder, name)).map(|path| host_env.folder.join(path));
+    let is_sound = |found: &disk::Resolved| {
+        builder.planted_link(found).is_none() && !builder.is_box_made(&found.real.join("file"))
+    };
+    let roots = system
         .into_iter()
         .chain(users)
         .map(|path| disk::resolve(&path))
@@ -39,11 +53,14 @@ pub fn find(draft: &Draft<'_>, env: &BTreeMap<OsString, OsString>) -> (Vec<Bundl
     // Only what the box may read anyway is copied in.
     let read = |path: &PathBuf| {
         Some(disk::resolve(path).real)
-            .filter(|real| draft.files.readable(real))
+            .filter(|real| builder.files.readable(real))
             .and_then(|real| disk::read(&real, LARGEST_BUNDLE).ok())
     };
+    let (ca, certificate) = CaKey::generate().map_err(Error::Authority)?;
     let pem = |files: Vec<PathBuf>| {
-        files.iter().filter_map(read).map(|pem| [pem.as_slice(), b"\n"].concat()).collect::<Vec<_>>().concat()
+        let others = files.iter().filter_map(read).flat_map(|pem| pem.into_iter().chain([b'\n']));
+        others.chain(certificate.bytes()).collect()
     };
-    (by_files.into_iter().map(|(files, variables)| Bundle { variables, pem: pem(files) }).collect(), trusted)
+    let bundles = by_files.into_iter().map(|(files, variables)| Bundle { variables, pem: pem(files) });
+    Ok((bundles.collect(), Some(Interception { ca, roots })))
 }

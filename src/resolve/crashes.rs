@@ -3,28 +3,30 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::draft::Draft;
-use super::{Error, Machine, git, guards};
+use policy::{Files, Guards, Origin, Tier};
+use project::git::Indexes;
+use project::guard::{self, Scan, Watcher};
+
+use super::builder::PolicyBuilder;
+use super::{Error, HostEnv, git, guards};
 use crate::config::Config;
-use crate::git::Indexes;
-use crate::guard::{self, Scan, Watcher};
-use crate::policy::{Files, Guards, Origin, Tier};
 use crate::state::Crash;
 
 /// In all that the run could write, whatever is granted now. If its record is damaged, in this project.
-pub fn leftovers(config: &Config, machine: &Machine, crash: &Crash) -> Result<Vec<PathBuf>, Error> {
-    let state = machine.state();
-    let ledger = state.ledger()?;
-    let mut draft = Draft::new(config, machine, &ledger, &state);
-    let project = draft.repository.iter().map(|repository| repository.common_dir.clone()).chain([draft.root.clone()]);
+pub fn leftovers(config: &Config, host_env: &HostEnv, crash: &Crash) -> Result<Vec<PathBuf>, Error> {
+    let state = host_env.state();
+    let path_history = state.path_history()?;
+    let mut builder = PolicyBuilder::new(config, host_env, &path_history, &state);
+    let project =
+        builder.repository.iter().map(|repository| repository.common_dir.clone()).chain([builder.root.clone()]);
     let writable = crash.baseline.as_ref().map_or_else(|| project.collect(), |baseline| baseline.writable.clone());
     // An errand writes the store of checkpoints, from which the host runs nothing.
     writable
         .into_iter()
         .filter(|path| !state.holds(path))
-        .for_each(|path| draft.files.add(path, Tier::ReadWrite, Origin::Project));
-    let user_git = git::grant_user_config(&mut draft);
-    Ok(guards::add(&mut draft, &user_git, &Watcher::new(), &mut Indexes::default(), vec![crash.clone()])?.unswept)
+        .for_each(|path| builder.files.add(path, Tier::ReadWrite, Origin::Project));
+    let user_git = git::grant_user_config(&mut builder);
+    Ok(guards::add(&mut builder, &user_git, &Watcher::new(), &mut Indexes::default(), vec![crash.clone()])?.unswept)
 }
 
 /// The crashes that this walk can judge, and the dangers that they may have left.

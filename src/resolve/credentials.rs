@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
+use policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target, tokens};
+
 use super::Error;
-use super::draft::Draft;
-use super::outside::Outside;
+use super::builder::PolicyBuilder;
+use super::outside::HostCommand;
 use crate::config::Config;
 use crate::config::schema::SecretSource;
-use crate::policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target, tokens};
 
 type Env = BTreeMap<OsString, OsString>;
 
@@ -19,23 +20,23 @@ const REMEMBERED_END: usize = 20;
 /// A secret whose command is still to be run.
 pub struct Unfetched {
     pub name: String,
-    pub command: Outside,
+    pub command: HostCommand,
     /// A built-in profile's: the run can do without.
     pub is_optional: bool,
 }
 
 /// Puts a stand-in for each secret into `env`.
-pub fn add(draft: &mut Draft<'_>, network: &mut Network, env: &mut Env) -> Result<Vec<Unfetched>, Error> {
-    let config = draft.config;
+pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env) -> Result<Vec<Unfetched>, Error> {
+    let config = builder.config;
     let mut unfetched = Vec::new();
     let mut merged: BTreeMap<&String, (SecretSource, Origin, Option<&PathBuf>)> = BTreeMap::new();
     for &(origin, ref layer) in &config.layers {
         for (name, source) in &layer.secrets {
-            let moved = moved_to(draft, name, source)?;
+            let moved = moved_to(builder, name, source)?;
             network.allow.extend(moved.clone());
             // A profile passes its own. Without it, the client would go to the usual host.
             let urls = source.base_url.iter().filter(|_| origin.is_user());
-            env.extend(urls.filter_map(|name| Some((name.into(), variable(draft, name)?.to_owned()))));
+            env.extend(urls.filter_map(|name| Some((name.into(), variable(builder, name)?.to_owned()))));
             network.models.extend(moved.clone().filter(|_| layer.agent.is_some()));
             let (all, highest, base) = merged.entry(name).or_insert((SecretSource::default(), origin, None));
             all.hosts.extend(moved.map_or(source.hosts.clone(), |host| vec![host]));
@@ -55,17 +56,17 @@ pub fn add(draft: &mut Draft<'_>, network: &mut Network, env: &mut Env) -> Resul
             return Err(unfit("it needs hosts of its own, and `*` or `*.com` would give it to anyone; list them"));
         }
         source.from.extend((source.from.is_empty() && source.command.is_empty()).then(|| name.clone()));
-        let value = match (source.from.iter().find_map(|name| variable(draft, name)), config.fetched.get(name)) {
+        let value = match (source.from.iter().find_map(|name| variable(builder, name)), config.fetched.get(name)) {
             (Some(text), _) => Some(
                 Secret::new(text.as_encoded_bytes())
                     .ok_or_else(|| unfit("it is not one line of ASCII text; correct it"))?,
             ),
             (None, Some(Some(fetched))) => Some(fetched.clone()),
             (None, None) if !source.command.is_empty() => {
-                let command = Outside::new(draft, &source.command, base.map(PathBuf::as_path));
+                let command = HostCommand::new(builder, &source.command, base.map(PathBuf::as_path));
                 match command {
                     Err(Error::NoProgram(_)) if !origin.is_user() => {
-                        draft.warnings.push(format!("{origin} found no {name}, so the box has none; set it"));
+                        builder.warnings.push(format!("{origin} found no {name}, so the box has none; set it"));
                         continue;
                     }
                     command => unfetched.push(Unfetched {
@@ -86,7 +87,7 @@ pub fn add(draft: &mut Draft<'_>, network: &mut Network, env: &mut Env) -> Resul
     }
     for credential in &network.credentials {
         stand_in(credential, env);
-        let seeds = draft.private.iter_mut().flat_map(|private| &mut private.seeds);
+        let seeds = builder.private.iter_mut().flat_map(|private| &mut private.seeds);
         seeds.for_each(|(_, content)| stand_in_seed(credential, content));
     }
     Ok(unfetched)
@@ -98,13 +99,13 @@ fn is_passed(config: &Config, name: &str) -> bool {
 }
 
 /// As the user sets it for the box, or else has it outside.
-pub(super) fn variable<'a>(draft: &Draft<'a>, name: &str) -> Option<&'a OsStr> {
-    let set = draft.config.value(|layer| layer.env.set.get(name)).map(|(value, _)| value.as_os_str());
-    set.or(draft.machine.variable(name)).filter(|value| !value.is_empty())
+pub(super) fn variable<'a>(builder: &PolicyBuilder<'a>, name: &str) -> Option<&'a OsStr> {
+    let set = builder.config.value(|layer| layer.env.set.get(name)).map(|(value, _)| value.as_os_str());
+    set.or(builder.host_env.variable(name)).filter(|value| !value.is_empty())
 }
 
-fn moved_to(draft: &mut Draft<'_>, name: &str, source: &SecretSource) -> Result<Option<HostPattern>, Error> {
-    let Some((holder, url)) = source.base_url.iter().find_map(|name| Some((name, variable(draft, name)?))) else {
+fn moved_to(builder: &mut PolicyBuilder<'_>, name: &str, source: &SecretSource) -> Result<Option<HostPattern>, Error> {
+    let Some((holder, url)) = source.base_url.iter().find_map(|name| Some((name, variable(builder, name)?))) else {
         return Ok(None);
     };
     let url = url.to_str().and_then(|url| url.trim().parse::<hyper::Uri>().ok());
@@ -117,10 +118,10 @@ fn moved_to(draft: &mut Draft<'_>, name: &str, source: &SecretSource) -> Result<
         .and_then(|(url, (_, port))| Target::parse(url.authority()?.as_str().rsplit('@').next()?, Some(port)).ok());
     let target = target.ok_or_else(|| Error::Url { name: holder.clone(), like: "https://gateway.example.com" })?;
     if (port.is_some_and(|(scheme, _)| scheme == "http") || target.host.is_loopback())
-        && variable(draft, name).is_some()
-        && !is_passed(draft.config, name)
+        && variable(builder, name).is_some()
+        && !is_passed(builder.config, name)
     {
-        draft.warnings.push(format!(
+        builder.warnings.push(format!(
             "{holder} is plain HTTP or on this machine, so it may get only a stand-in for {name}; to put the real one in the box: --env {name}"
         ));
     }

@@ -2,27 +2,28 @@
 
 use std::path::{Path, PathBuf};
 
-use super::draft::Draft;
+use policy::{Guarded, Origin, Tier};
+
+use super::builder::PolicyBuilder;
 use super::guards::Survey;
-use crate::policy::{Guarded, Origin, Tier};
 
 /// Takes the read-only rules off each guarded path that can be an entry. Call it when all other rules have been made.
-pub fn choose(draft: &mut Draft<'_>, survey: &mut Survey) {
+pub fn choose(builder: &mut PolicyBuilder<'_>, survey: &mut Survey) {
     for (path, found) in &survey.found {
         let is_in_entry = survey.guards.owner(&survey.guards.entries, path).is_some();
         let Some(folder) = path.parent().filter(|_| !is_in_entry) else { continue };
-        let rules: Vec<_> = draft.files.rules_from(path).collect();
+        let rules: Vec<_> = builder.files.rules_from(path).collect();
         let is_own_grant = |at: &Path, tier| at == path && tier == Tier::ReadWrite && found.what == Guarded::Settings;
         let is_free = rules.iter().all(|(at, rule)| {
             is_own_grant(at, rule.tier) || rule.origin == Origin::Guard && !survey.read_only.contains(*at)
         });
         // Landlock can make a file read-only there, which is more than putting it back.
-        let is_beside_secrets = draft.machine.real_home.starts_with(folder);
-        if is_free && draft.files.writable(folder) && !is_beside_secrets {
+        let is_beside_secrets = builder.host_env.real_home.starts_with(folder);
+        if is_free && builder.files.writable(folder) && !is_beside_secrets {
             let guards = rules
                 .iter()
                 .filter(|(at, rule)| rule.origin == Origin::Guard && !survey.guards.is_shared_beneath(path, at));
-            guards.map(|(at, _)| at.to_path_buf()).collect::<Vec<_>>().iter().for_each(|at| draft.files.remove(at));
+            guards.map(|(at, _)| at.to_path_buf()).collect::<Vec<_>>().iter().for_each(|at| builder.files.remove(at));
             let chosen = if found.is_link { &mut survey.guards.links } else { &mut survey.guards.entries };
             chosen.insert(path.clone(), found.what);
         }
@@ -30,17 +31,17 @@ pub fn choose(draft: &mut Draft<'_>, survey: &mut Survey) {
 }
 
 /// A grant of a folder such as `.claude` looks as if it lifted the guards in there.
-pub fn warn_of_idle_grants(draft: &mut Draft<'_>, survey: &Survey) {
-    let granted = draft.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite && rule.origin == Origin::FLAG);
-    for (folder, _) in granted.filter(|(path, _)| path.parent().is_some_and(|above| draft.files.writable(above))) {
+pub fn warn_of_idle_grants(builder: &mut PolicyBuilder<'_>, survey: &Survey) {
+    let granted = builder.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite && rule.origin == Origin::FLAG);
+    for (folder, _) in granted.filter(|(path, _)| path.parent().is_some_and(|above| builder.files.writable(above))) {
         let inside =
             survey.guards.names.iter().filter(|name| name.parent().is_some_and(|it| it != "" && folder.ends_with(it)));
         let inside = inside.filter_map(|name| Some(folder.join(name.file_name()?)));
         let inside: Vec<PathBuf> =
-            inside.filter(|path| draft.files.rule_on(path).is_none_or(|it| !it.origin.is_user())).collect();
+            inside.filter(|path| builder.files.rule_on(path).is_none_or(|it| !it.origin.is_user())).collect();
         if let Some(example) = inside.iter().find(|path| path.exists()).or(inside.first()) {
-            let (folder, example) = (draft.machine.typed(folder), draft.machine.typed(example));
-            draft.warnings.push(format!(
+            let (folder, example) = (builder.host_env.typed(folder), builder.host_env.typed(example));
+            builder.warnings.push(format!(
                 "--rw {folder} lifts no guard in that folder; name the guarded path itself, like --rw {example}, or use --guards git"
             ));
         }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::draft::Draft;
-use crate::disk;
-use crate::git::{Config, Indexes, Repository};
-use crate::policy::{GitMasks, GitSetup, Host, Network, Origin, Tier, Tracked};
+use policy::{GitMasks, GitSetup, Host, Network, Origin, Tier, Tracked};
+use project::git::{Config, Indexes, Repository};
+use sys::disk;
+
+use super::builder::PolicyBuilder;
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
@@ -27,35 +28,35 @@ pub struct UserGit {
     named: [PathBuf; 2],
 }
 
-pub fn grant_user_config(draft: &mut Draft<'_>) -> UserGit {
-    let machine = draft.machine;
-    let home = &machine.home;
-    let folder = machine.expand("$XDG_CONFIG_HOME/git".as_ref()).unwrap_or_default();
-    let (config, used, unused) = read_user_config(draft, &folder);
+pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
+    let host_env = builder.host_env;
+    let home = &host_env.home;
+    let folder = host_env.expand("$XDG_CONFIG_HOME/git".as_ref()).unwrap_or_default();
+    let (config, used, unused) = read_user_config(builder, &folder);
     let named =
         NAMED_FILES.map(|(key, default)| config.paths(key, home, home).pop().unwrap_or_else(|| folder.join(default)));
     let templates = config.paths("commit.template", home, home);
     for file in used.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
-        draft.show(file, Origin::Git);
+        builder.show(file, Origin::Git);
     }
     // A relative one is in the project.
     for hooks in config.paths("core.hookspath", "".as_ref(), home).iter().filter(|hooks| hooks.is_absolute()) {
-        draft.show(hooks, Origin::Git);
+        builder.show(hooks, Origin::Git);
     }
     // The XDG variables don't pass in, so git looks in the default place.
     if folder != home.join(".config/git") && folder.is_dir() {
-        draft.files.links.insert(machine.real_home.join(".config/git"), folder);
+        builder.files.links.insert(host_env.real_home.join(".config/git"), folder);
     }
-    let own = draft.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
+    let own = builder.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
     UserGit { config, own: own.unwrap_or_default(), sources: [used, unused].concat(), named }
 }
 
 /// Reads the files that git outside reads, and points git in the box at the same ones. Returns them, and then those
 /// that a variable turns off: git in another shell still reads these, so they and their hooks need guards too.
-fn read_user_config(draft: &mut Draft<'_>, xdg_folder: &Path) -> (Config, Vec<PathBuf>, Vec<PathBuf>) {
-    let (machine, home) = (draft.machine, &draft.machine.home);
-    let no_system = machine.variable("GIT_CONFIG_NOSYSTEM");
-    draft.env.extend(no_system.map(|value| ("GIT_CONFIG_NOSYSTEM".into(), value.into())));
+fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Config, Vec<PathBuf>, Vec<PathBuf>) {
+    let (host_env, home) = (builder.host_env, &builder.host_env.home);
+    let no_system = host_env.variable("GIT_CONFIG_NOSYSTEM");
+    builder.env.extend(no_system.map(|value| ("GIT_CONFIG_NOSYSTEM".into(), value.into())));
     let is_false = |value: &OsStr| ["0", "false", "no", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
     let (mut on, mut off) = (Vec::new(), Vec::new());
     for (name, mut files, is_on) in [
@@ -63,13 +64,13 @@ fn read_user_config(draft: &mut Draft<'_>, xdg_folder: &Path) -> (Config, Vec<Pa
         ("GIT_CONFIG_GLOBAL", vec![xdg_folder.join("config"), home.join(".gitconfig")], true),
     ] {
         // For git an empty value is set too, and names no file.
-        if let Some(value) = machine.variables.get(OsStr::new(name)) {
+        if let Some(value) = host_env.variables.get(OsStr::new(name)) {
             let path = Path::new(if value.is_empty() { "/dev/null".as_ref() } else { value.as_os_str() });
             off.append(&mut files);
             // A relative path starts at the worktree's root for most commands, and in the current folder for some.
-            off.extend(path.is_relative().then(|| machine.folder.join(path)));
-            files.push(draft.root.join(path));
-            draft.env.insert(name.into(), draft.root.join(path).into());
+            off.extend(path.is_relative().then(|| host_env.folder.join(path)));
+            files.push(builder.root.join(path));
+            builder.env.insert(name.into(), builder.root.join(path).into());
         }
         if is_on { &mut on } else { &mut off }.append(&mut files);
     }
@@ -81,22 +82,23 @@ fn read_user_config(draft: &mut Draft<'_>, xdg_folder: &Path) -> (Config, Vec<Pa
 }
 
 /// `config_is_writable` says whether git in the box can save the repository's configuration.
-pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes, config_is_writable: bool) -> GitSetup {
-    let (machine, own) = (draft.machine, &user.own);
+pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes, config_is_writable: bool) -> GitSetup {
+    let (host_env, own) = (builder.host_env, &user.own);
     let path_of = |key| {
-        own.paths(key, &draft.root, &machine.home)
+        own.paths(key, &builder.root, &host_env.home)
             .pop()
-            .or_else(|| user.config.paths(key, &machine.home, &machine.home).pop())
+            .or_else(|| user.config.paths(key, &host_env.home, &host_env.home).pop())
     };
     let has_auth = |path: PathBuf| {
         let path = disk::resolve(&path).real;
-        draft.files.tier(&path) == Tier::Auth || draft.files.rules_from(&path).any(|(_, rule)| rule.tier == Tier::Auth)
+        builder.files.tier(&path) == Tier::Auth
+            || builder.files.rules_from(&path).any(|(_, rule)| rule.tier == Tier::Auth)
     };
     let mut settings = Vec::new();
-    let groups = draft.config.list(|layer| &layer.repository.settings);
+    let groups = builder.config.list(|layer| &layer.repository.settings);
     for group in groups.filter(|group| !(group.unless_config_is_writable && config_is_writable)) {
         let keys = group.unless_auth_of.iter().filter_map(|key| path_of(key));
-        if !group.unless_auth.iter().filter_map(|path| machine.expand(path)).chain(keys).any(has_auth) {
+        if !group.unless_auth.iter().filter_map(|path| host_env.expand(path)).chain(keys).any(has_auth) {
             settings.extend(group.set.clone());
         }
     }
@@ -117,20 +119,20 @@ pub fn setup(draft: &Draft<'_>, user: &UserGit, indexes: &mut Indexes, config_is
     // Only what the box may read anyway is copied in.
     let [excludes, attributes] = [0, 1].map(|which| {
         let file = disk::resolve(&path_of(NAMED_FILES[which].0).unwrap_or_else(|| user.named[which].clone())).real;
-        draft.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
+        builder.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
     });
-    GitSetup { settings, excludes, attributes, ..masks(draft, indexes) }
+    GitSetup { settings, excludes, attributes, ..masks(builder, indexes) }
 }
 
 /// The file with the user's own ignore rules, if the box may read it.
-pub fn excludes_file(draft: &Draft<'_>, user: &UserGit) -> Option<PathBuf> {
-    let named = user.own.paths(NAMED_FILES[0].0, &draft.root, &draft.machine.home).pop();
-    Some(disk::resolve(named.as_ref().unwrap_or(&user.named[0])).real).filter(|file| draft.files.readable(file))
+pub fn excludes_file(builder: &PolicyBuilder<'_>, user: &UserGit) -> Option<PathBuf> {
+    let named = user.own.paths(NAMED_FILES[0].0, &builder.root, &builder.host_env.home).pop();
+    Some(disk::resolve(named.as_ref().unwrap_or(&user.named[0])).real).filter(|file| builder.files.readable(file))
 }
 
 /// ssh knows no proxy variables, so git's is given this binary as its way out.
 pub fn ssh_through_proxy(
-    draft: &mut Draft<'_>,
+    builder: &mut PolicyBuilder<'_>,
     user: &UserGit,
     network: &Network,
     env: &mut BTreeMap<OsString, OsString>,
@@ -139,7 +141,7 @@ pub fn ssh_through_proxy(
         network.allow.iter().any(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback));
     // Where it may not, the proxy's refusal names the flag.
     (may_pass || user.own.has_ssh_remote(&user.config)).then_some(())?;
-    let binary = super::binary::own_binary(draft, Origin::Git, |_, _| false).ok()?;
+    let binary = super::binary::own_binary(builder, Origin::Git, |_, _| false).ok()?;
     env.insert("RALPH_BOX_BINARY".into(), binary.into());
     let ssh = user
         .own
@@ -150,8 +152,8 @@ pub fn ssh_through_proxy(
 }
 
 /// A setup with only its masks filled in.
-fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> GitSetup {
-    let files = &draft.files;
+fn masks(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> GitSetup {
+    let files = &builder.files;
     let (mut ignored, mut frozen): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) =
         (BTreeSet::new(), files.stand_ins.keys().cloned().collect());
     for (path, rule) in files.restrictions().filter(|(path, _)| path.iter().all(|part| part != ".git")) {
@@ -175,7 +177,8 @@ fn masks(draft: &Draft<'_>, indexes: &mut Indexes) -> GitSetup {
     for path in ignored.union(&frozen) {
         let (is_ignored, is_frozen) = (ignored.contains(path), frozen.contains(path));
         let is_tracked_stand_in = files.stand_ins.get(path).is_some_and(|file| file.tracked.is_some());
-        for root in path.ancestors().skip(1).take_while(|above| above.starts_with(&draft.root) || files.writable(above))
+        for root in
+            path.ancestors().skip(1).take_while(|above| above.starts_with(&builder.root) || files.writable(above))
         {
             let (masks, relative) = (by_root.entry(root).or_default(), path.strip_prefix(root).unwrap_or(path));
             masks.ignored.extend(is_ignored.then(|| relative.to_owned()));

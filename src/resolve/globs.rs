@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use policy::{Origin, Tier, split_glob};
+use sys::disk::{self, FileType};
 
-use super::draft::Draft;
+use super::builder::PolicyBuilder;
 use super::rules::{Written, warn_of};
-use super::{Error, Machine};
+use super::{Error, HostEnv};
 use crate::config::Layer;
 use crate::config::import::srt::Locator;
-use crate::disk::{self, FileType};
-use crate::policy::{Origin, Tier, split_glob};
 
 struct Pattern<'a> {
     rule: Written<'a>,
@@ -23,16 +23,16 @@ struct Pattern<'a> {
 }
 
 /// Gives each rule an absolute path, and each glob one rule for each match.
-pub fn expand<'a>(draft: &mut Draft<'_>, rules: Vec<Written<'a>>) -> Result<Vec<Written<'a>>, Error> {
-    let (expanded, unmatched) = search(draft.machine, &draft.root, rules)?;
+pub fn expand<'a>(builder: &mut PolicyBuilder<'_>, rules: Vec<Written<'a>>) -> Result<Vec<Written<'a>>, Error> {
+    let (expanded, unmatched) = search(builder.host_env, &builder.root, rules)?;
     if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
-        return Err(Error::Missing { rule: grant.describe(draft.machine) });
+        return Err(Error::Missing { rule: grant.describe(builder.host_env) });
     }
-    warn_of(draft, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
+    warn_of(builder, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
     Ok(expanded)
 }
 
-impl Locator for Machine {
+impl Locator for HostEnv {
     fn absolute(&self, path: &Path) -> PathBuf {
         self.written(None, path)
     }
@@ -49,7 +49,7 @@ impl Locator for Machine {
 
 /// Returns the expanded rules, and the globs that match nothing.
 fn search<'a>(
-    machine: &Machine,
+    host_env: &HostEnv,
     root: &Path,
     rules: Vec<Written<'a>>,
 ) -> Result<(Vec<Written<'a>>, Vec<Written<'a>>), Error> {
@@ -58,14 +58,14 @@ fn search<'a>(
     let mut set = GlobSetBuilder::new();
     for rule in rules {
         if rule.origin != Origin::FLAG && rule.path.as_os_str().as_encoded_bytes().starts_with(b"$") {
-            return Err(Error::Variable { rule: rule.describe(machine) });
+            return Err(Error::Variable { rule: rule.describe(host_env) });
         }
         let (start, rest) = split_glob(&rule.path);
-        let absolute = |path| machine.written(rule.layer.base.as_deref(), path);
+        let absolute = |path| host_env.written(rule.layer.base.as_deref(), path);
         let whole = absolute(&rule.path);
         let is_name = !rest.as_os_str().is_empty() && whole.symlink_metadata().is_ok();
         if rule.path.as_os_str().is_empty() {
-            return Err(Error::Missing { rule: rule.describe(machine) });
+            return Err(Error::Missing { rule: rule.describe(host_env) });
         } else if rest.as_os_str().is_empty() || rest == Path::new("**") || is_name && rule.tier != Tier::Denied {
             let path = if rest == Path::new("**") { absolute(&start) } else { whole };
             expanded.push(Written { path, ..rule });
@@ -81,7 +81,7 @@ fn search<'a>(
         let base_text = globset::escape(base.to_string_lossy().trim_end_matches('/')).replace('\\', r"\\");
         let text = format!("{base_text}/{}", rest.display());
         let malformed =
-            |cause: globset::Error| Error::Glob { rule: rule.describe(machine), cause: cause.kind().clone() };
+            |cause: globset::Error| Error::Glob { rule: rule.describe(host_env), cause: cause.kind().clone() };
         match GlobBuilder::new(&text).literal_separator(true).build() {
             Err(_) if is_name => continue,
             glob => set.add(glob.map_err(malformed)?),
@@ -98,9 +98,9 @@ fn search<'a>(
     let denied =
         expanded.iter().filter(|rule| rule.tier == Tier::Denied).map(|rule| disk::resolve(&rule.path).real).collect();
     let granted = expanded.iter().filter(|rule| rule.tier != Tier::Denied).map(|rule| disk::resolve(&rule.path).real);
-    let granted = granted.chain([machine.folder.clone()]).collect();
+    let granted = granted.chain([host_env.folder.clone()]).collect();
     let mut walk = Walk { set: set.build().map_err(too_many)?, patterns, denied, granted, matches: Vec::new() };
-    walk.run().map_err(|folder| Error::Unlistable(machine.typed(&folder)))?;
+    walk.run().map_err(|folder| Error::Unlistable(host_env.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
         expanded.push(Written { path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)), ..rule.clone() });

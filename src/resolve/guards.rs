@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use policy::{Guarded, Guards, KeyRules, Origin, RelativeHooks, Tier};
+use project::git::{self, Config, Indexes, Repository};
+use project::guard::{self, Found, Scan, Watcher};
+use sys::disk;
+
 use super::Error;
-use super::draft::Draft;
+use super::builder::PolicyBuilder;
 use super::git::UserGit;
 use crate::config::PROJECT_FILE;
 use crate::config::schema::GuardScope;
-use crate::disk;
-use crate::git::{self, Config, Indexes, Repository};
-use crate::guard::{self, Found, Scan, Watcher};
-use crate::policy::{Guarded, Guards, KeyRules, Origin, RelativeHooks, Tier};
 use crate::state::Crash;
 
 const HOOKS_KEY: &str = "core.hookspath";
@@ -30,24 +31,24 @@ pub struct Survey {
 }
 
 pub fn add(
-    draft: &mut Draft<'_>,
+    builder: &mut PolicyBuilder<'_>,
     user_git: &UserGit,
     watcher: &Watcher,
     indexes: &mut Indexes,
     crashes: Vec<Crash>,
 ) -> Result<Survey, Error> {
-    let (config, machine) = (draft.config, draft.machine);
+    let (config, host_env) = (builder.config, builder.host_env);
     let is_anchored = |path: &&PathBuf| matches!(path.as_os_str().as_encoded_bytes(), [b'~' | b'$' | b'/', ..]);
     let (anchored, names): (Vec<_>, Vec<_>) = config.list(|layer| &layer.project.guarded).partition(is_anchored);
     let guards_all = config.guards() == GuardScope::All;
     let is_enforced = |name: &&PathBuf| guards_all || name.ends_with(PROJECT_FILE);
     let (names, reported_names): (Vec<_>, Vec<_>) = names.into_iter().partition(is_enforced);
-    let granted = draft
+    let granted = builder
         .files
         .rules()
         .filter(|(path, rule)| rule.tier == Tier::ReadWrite && rule.origin != Origin::Git && disk::is_folder(path));
     let mut guards = Guards {
-        roots: granted.map(|(path, _)| path).chain([&*draft.root, &*machine.folder]).map(Path::to_owned).collect(),
+        roots: granted.map(|(path, _)| path).chain([&*builder.root, &*host_env.folder]).map(Path::to_owned).collect(),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
         secrets: super::secrets::names(config),
         names: names.into_iter().cloned().collect(),
@@ -55,7 +56,7 @@ pub fn add(
         folders: config.list(|layer| &layer.project.guarded_folders).filter(is_enforced).cloned().collect(),
         shared_folders: config.list(|layer| &layer.project.shared_folders).cloned().collect(),
         private_settings: config.list(|layer| &layer.project.private_settings).cloned().collect(),
-        git_dirs: draft.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
+        git_dirs: builder.repository.iter().map(|repository| repository.common_dir.clone()).collect(),
         keys: KeyRules {
             harmless: config.list(|layer| &layer.repository.harmless).cloned().collect(),
             inert: config.list(|layer| &layer.repository.inert).cloned().collect(),
@@ -65,10 +66,10 @@ pub fn add(
         ..Guards::default()
     };
 
-    let mut scan = Scan::run(&draft.files, &guards, watcher);
+    let mut scan = Scan::run(&builder.files, &guards, watcher);
     let relative_hooks = user_git.config.relative_paths(HOOKS_KEY).map(|value| (None, value)).collect();
     let mut trail = Trail {
-        draft,
+        builder,
         user_git,
         indexes,
         relative_hooks,
@@ -79,23 +80,23 @@ pub fn add(
         too_large: Vec::new(),
     };
     // A folder of the home may be out of the box's reach, and yet hold links into the project.
-    let anchored = anchored.into_iter().filter_map(|path| machine.expand(path));
+    let anchored = anchored.into_iter().filter_map(|path| host_env.expand(path));
     let listed = anchored
         .flat_map(|path| {
             let found = disk::resolve(&path);
             let links = found.kind.map(|_| disk::links_in(&found.real));
-            let is_in_reach = found.real.parent().is_some_and(|folder| draft.files.writable(folder));
+            let is_in_reach = found.real.parent().is_some_and(|folder| builder.files.writable(folder));
             links.into_iter().flatten().chain((is_in_reach || !found.links.is_empty()).then_some(path))
         })
-        .chain(config.files.iter().chain(&draft.ledger.policies).cloned())
+        .chain(config.files.iter().chain(&builder.path_history.policies).cloned())
         .map(|path| (path, Guarded::File));
     let listed: Vec<_> = listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect();
     trail.follow(&mut scan, listed.clone());
     let users = listed.iter().map(|(path, _)| path).filter(|path| !path.ends_with(PROJECT_FILE));
     let may_be_found =
-        |path: &&PathBuf| draft.files.writable(path) || trail.links.iter().any(|(it, _)| path.starts_with(it));
+        |path: &&PathBuf| builder.files.writable(path) || trail.links.iter().any(|(it, _)| path.starts_with(it));
     let mut read_only: BTreeSet<PathBuf> = users.filter(may_be_found).map(|path| disk::resolve(path).real).collect();
-    if let Some(Repository { root, git_dir, .. }) = &draft.repository {
+    if let Some(Repository { root, git_dir, .. }) = &builder.repository {
         read_only.extend([root.join(".git"), git_dir.join("commondir"), git_dir.join("gitdir")]);
     }
     // All that a sweep will come by, or it would take one for new.
@@ -103,59 +104,59 @@ pub fn add(
     if !hooks.is_empty() {
         trail.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
     }
-    let (crashes, unswept) = super::crashes::look_into(crashes, &mut scan, &draft.files, &guards);
+    let (crashes, unswept) = super::crashes::look_into(crashes, &mut scan, &builder.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     let worktrees = std::mem::take(&mut scan.worktrees);
     let (folders, reported) = (std::mem::take(&mut scan.folders), std::mem::take(&mut scan.reported));
     drop(scan);
     (guards.existing_secrets, guards.existing_folders, guards.reported) = (secrets, folders, reported);
-    guards.existing_worktrees = worktrees.into_iter().filter(|root| !machine.real_home.starts_with(root)).collect();
+    guards.existing_worktrees = worktrees.into_iter().filter(|root| !host_env.real_home.starts_with(root)).collect();
 
     let Trail { paths, links, relative_hooks, mut files, too_large, .. } = trail;
-    draft.warnings.extend(too_large.iter().map(|folder| {
-        let folder = machine.typed(folder);
+    builder.warnings.extend(too_large.iter().map(|folder| {
+        let folder = host_env.typed(folder);
         format!("{folder} holds too many folders to search, so what its deepest links lead to is not guarded; guard that with --ro")
     }));
     (guards.paths, guards.relative_hooks) = (paths, relative_hooks);
-    draft.fix_links(links);
+    builder.fix_links(links);
     for (path, found) in &found {
-        if found.what != Guarded::Settings && draft.files.writable(path) {
-            draft.files.add(path.clone(), Tier::ReadOnly, Origin::Guard);
+        if found.what != Guarded::Settings && builder.files.writable(path) {
+            builder.files.add(path.clone(), Tier::ReadOnly, Origin::Guard);
         }
     }
     found
         .iter()
         .filter(|(_, found)| found.what == Guarded::BackPointer)
-        .for_each(|(path, _)| protect_worktree(draft, path));
+        .for_each(|(path, _)| protect_worktree(builder, path));
     files.extend(found.keys().cloned());
     guards.existing.extend(found.keys().cloned());
     Ok(Survey { guards, found, read_only, files, crashes, unswept })
 }
 
 /// A guard holds one name of a file. A backup's or a package store's other name is out of the box's reach.
-pub fn refuse_hard_links(draft: &Draft<'_>, survey: &Survey) -> Result<(), Error> {
-    let private: Vec<PathBuf> = draft.private.iter().map(|private| private.stored.clone()).collect();
-    guard::writable_alias(&survey.files, &draft.files, &private)?.map_or(Ok(()), |(path, alias)| {
-        Err(Error::HardLink { path: draft.machine.typed(&path), alias: draft.machine.typed(&alias) })
+pub fn refuse_hard_links(builder: &PolicyBuilder<'_>, survey: &Survey) -> Result<(), Error> {
+    let private: Vec<PathBuf> = builder.private.iter().map(|private| private.stored.clone()).collect();
+    guard::writable_alias(&survey.files, &builder.files, &private)?.map_or(Ok(()), |(path, alias)| {
+        Err(Error::HardLink { path: builder.host_env.typed(&path), alias: builder.host_env.typed(&alias) })
     })
 }
 
 /// `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
-fn protect_worktree(draft: &mut Draft<'_>, back_pointer: &Path) {
+fn protect_worktree(builder: &mut PolicyBuilder<'_>, back_pointer: &Path) {
     let Some((git_dir, back)) = back_pointer.parent().zip(git::named_in(back_pointer)) else { return };
-    let is_own = draft.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
+    let is_own = builder.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
     if !is_own
-        && !draft.files.readable(&disk::resolve(&git_dir.join(back)).real)
-        && draft.files.rule_on(git_dir).is_none()
+        && !builder.files.readable(&disk::resolve(&git_dir.join(back)).real)
+        && builder.files.rule_on(git_dir).is_none()
     {
-        draft.files.add(git_dir.to_owned(), Tier::ReadOnly, Origin::Git);
+        builder.files.add(git_dir.to_owned(), Tier::ReadOnly, Origin::Git);
     }
 }
 
 /// What guarded files lead to: links' targets, included configuration, hook folders and submodules.
 struct Trail<'d, 'a> {
-    draft: &'d Draft<'a>,
+    builder: &'d PolicyBuilder<'a>,
     user_git: &'d UserGit,
     indexes: &'d mut Indexes,
     relative_hooks: RelativeHooks,
@@ -174,7 +175,7 @@ impl Trail<'_, '_> {
             for (path, what) in next.drain(..) {
                 let resolved = disk::resolve(&path);
                 self.links.extend(resolved.links);
-                if resolved.real.parent().is_some_and(|folder| self.draft.files.writable(folder)) {
+                if resolved.real.parent().is_some_and(|folder| self.builder.files.writable(folder)) {
                     scan.look_for(&resolved.real, what);
                     self.paths.entry(resolved.real).or_insert(what);
                 }
@@ -198,7 +199,7 @@ impl Trail<'_, '_> {
     }
 
     fn beyond(&mut self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
-        let (home, folder) = (&self.draft.machine.home, path.parent().unwrap_or(path));
+        let (home, folder) = (&self.builder.host_env.home, path.parent().unwrap_or(path));
         let each = |paths: Vec<PathBuf>, what| paths.into_iter().map(move |path| (path, what));
         match (scan.links.get(path), found.what) {
             (Some(ways), _) => ways.iter().map(|(rest, what)| (path.join(rest), *what)).collect(),
@@ -229,7 +230,7 @@ impl Trail<'_, '_> {
 
     /// Every folder that `core.hooksPath` may name for the worktree at `root`.
     fn hooks_of(&mut self, root: &Path) -> Vec<PathBuf> {
-        let home = &self.draft.machine.home;
+        let home = &self.builder.host_env.home;
         let mut config = Config::default();
         if let Some(repository) = Repository::at(root) {
             config.add_with_includes(&repository.common_dir.join("config"), home);

@@ -1,22 +1,21 @@
-//! Turns the configuration into a [`Policy`] by looking at this machine. It changes nothing there, but may
-//! put a copy of this binary in the state folder.
+//! Turns the configuration into a [`Policy`] by looking at this machine. It changes no file. What has to be stored
+//! is in the [`Resolution`], for a launch to save.
 
 mod agents;
 mod authorities;
 mod binary;
-mod brief;
+mod builder;
 mod ceiling;
 mod crashes;
 mod credentials;
-mod draft;
 mod entries;
 mod environment;
-mod errand;
 mod git;
 mod globs;
 mod guards;
+mod helper;
+mod host_env;
 pub mod keeper;
-mod machine;
 mod network;
 mod outside;
 mod registry_settings;
@@ -29,20 +28,20 @@ mod upstream;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use brief::Brief;
+pub use authorities::Interception;
 pub use crashes::leftovers;
 pub use credentials::Unfetched;
 pub use environment::variables;
-pub use errand::Errand;
-pub use machine::{Ignored, Machine};
+pub use helper::HelperJob;
+pub use host_env::{HostEnv, Ignored};
+use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
+use project::git::{IndexCache, Indexes, Repository};
+use project::guard::{self, Watcher};
 pub use secrets::first_hidden;
 
-use self::draft::Draft;
+use self::builder::PolicyBuilder;
 use crate::config::{Config, PROJECT_FILE};
-use crate::git::{Excerpt, Indexes, Repository};
-use crate::guard::{self, Watcher};
-use crate::policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
-use crate::state::{self, Crash, Ledger, Project, State};
+use crate::state::{self, Crash, PathHistory, Project, State};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,7 +52,7 @@ pub enum Error {
     #[error("{0} is your home or holds it, so the box would get all of it; start in a project, or add --rw {0}")]
     StartsAtHome(String),
     #[error("the current folder is denied ({0}); start in another")]
-    StartsInDenied(crate::policy::Origin),
+    StartsInDenied(policy::Origin),
     #[error("{rule}: no such file or folder; create it, or leave the rule out")]
     Missing { rule: String },
     #[error("{rule}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
@@ -94,6 +93,8 @@ pub enum Error {
     BoxsProgram { command: String, path: String },
     #[error("checkpoints need git, and PATH has none that is out of every box's reach; install it")]
     NoGit,
+    #[error("cannot make the run's certificate authority: {0}; run the command again")]
+    Authority(std::io::Error),
     #[error(transparent)]
     Guard(#[from] guard::Error),
     #[error(transparent)]
@@ -102,7 +103,7 @@ pub enum Error {
 
 /// What is asked to run.
 #[derive(Clone, Default)]
-pub struct Request {
+pub struct RunRequest {
     pub command: Vec<OsString>,
     pub yolo: bool,
     pub trace: bool,
@@ -111,7 +112,7 @@ pub struct Request {
     /// Whether guarded files can't be changed at all, and nothing counts as known, as srt has it.
     pub has_read_only_guards: bool,
     /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
-    pub errand: Option<Errand>,
+    pub helper: Option<HelperJob>,
 }
 
 /// The command that runs `text` in a box's shell.
@@ -127,85 +128,102 @@ pub struct Resolution {
     /// What will not be as the user may expect.
     pub warnings: Vec<String>,
     /// To be stored before the box starts.
-    pub new_in_ledger: Ledger,
-    pub excerpt: Option<Excerpt>,
+    pub new_in_path_history: PathHistory,
+    pub index_cache: Option<IndexCache>,
     /// The crashed runs that this one has looked into.
     pub crashes: Vec<Crash>,
     /// The dangerous guarded files that those may have left.
     pub unswept: Vec<PathBuf>,
     pub unfetched: Vec<Unfetched>,
-    /// The files and folders of the certificate authorities that the proxy trusts.
-    pub authorities: Vec<PathBuf>,
+    pub interception: Option<Interception>,
+    /// A copy of this binary that the policy grants, and that has to be made.
+    pub binary_copy: Option<PathBuf>,
+}
+
+impl Resolution {
+    /// Refuses a run where one that crashed may have left files that the host would run.
+    pub fn refuse_unswept(&self, host_env: &HostEnv) -> Result<(), Error> {
+        if self.unswept.is_empty() {
+            return Ok(());
+        }
+        let originals = self.crashes.iter().filter_map(Crash::originals);
+        let originals = originals.map(|folder| format!("(the originals are in {})", folder.display()));
+        let listed: Vec<String> = self.unswept.iter().map(|path| host_env.typed(path)).chain(originals).collect();
+        Err(Error::Unswept(listed.join(" ")))
+    }
 }
 
 /// Those of the policy that [`resolve`] will make.
-pub fn limits(config: &Config, request: &Request) -> Limits {
-    if request.errand.is_some() { errand::limits(config) } else { config.limits() }
+pub fn limits(config: &Config, request: &RunRequest) -> Limits {
+    if request.helper.is_some() { helper::limits(config) } else { config.limits() }
 }
 
 /// Each step takes the rules before it into account, so the user's come first.
 pub fn resolve(
     config: &Config,
-    request: &Request,
-    machine: &Machine,
+    request: &RunRequest,
+    host_env: &HostEnv,
     state: &State,
     watcher: &Watcher,
 ) -> Result<Resolution, Error> {
-    let ledger = state.ledger()?;
-    let mut draft = Draft::new(config, machine, &ledger, state);
-    if let Some(errand) = &request.errand {
-        return errand::resolve(draft, errand, request.command.clone(), watcher);
+    let path_history = state.path_history()?;
+    let mut builder = PolicyBuilder::new(config, host_env, &path_history, state);
+    if let Some(helper) = &request.helper {
+        return helper::resolve(builder, helper, request.command.clone(), watcher);
     }
-    rules::add(&mut draft)?;
+    rules::add(&mut builder)?;
     let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();
-    if services.contains(&Service::Keychain) && machine.real_home.join("Library/Keychains").is_dir() {
-        draft.files.add(machine.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
+    if services.contains(&Service::Keychain) && host_env.real_home.join("Library/Keychains").is_dir() {
+        builder.files.add(host_env.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
     }
-    let command = agents::add(&mut draft, request)?;
-    let user_git = git::grant_user_config(&mut draft);
-    toolchains::add(&mut draft, &command);
-    registry_settings::add(&mut draft);
-    ceiling::apply(&mut draft, request, &command)?;
+    let command = agents::add(&mut builder, request)?;
+    let user_git = git::grant_user_config(&mut builder);
+    toolchains::add(&mut builder, &command);
+    registry_settings::add(&mut builder);
+    ceiling::apply(&mut builder, request, &command)?;
 
-    let command = if request.with_services { services::wrap(&mut draft, command)? } else { command };
+    let command = if request.with_services { services::wrap(&mut builder, command)? } else { command };
 
     // A box that was never swept may have changed the index unseen.
-    let crashes = state.crashes()?;
-    let mut indexes = if crashes.is_empty() { Indexes::with(draft.project.excerpt()) } else { Indexes::default() };
-    let mut survey = guards::add(&mut draft, &user_git, watcher, &mut indexes, crashes)?;
-    let hidden = secrets::hide(&mut draft, &survey.guards, &mut indexes)?;
-    guards::refuse_hard_links(&draft, &survey)?;
+    let crashes = state.records().crashes()?;
+    let mut indexes =
+        if crashes.is_empty() { Indexes::with(builder.project.index_cache()) } else { Indexes::default() };
+    let mut survey = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
+    let hidden = secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
+    guards::refuse_hard_links(&builder, &survey)?;
     // Seatbelt can neither give the box a copy of a file nor tell us at once when one changes.
     survey.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
     if !survey.guards.are_read_only {
-        entries::choose(&mut draft, &mut survey);
+        entries::choose(&mut builder, &mut survey);
     }
-    entries::warn_of_idle_grants(&mut draft, &survey);
-    let mut env = environment::of_box(&mut draft);
-    let (network, unfetched) = network::add(&mut draft, &mut env)?;
-    let (bundles, authorities) = if network.reads_any() { authorities::find(&draft, &env) } else { Default::default() };
-    let mut git = git::setup(&draft, &user_git, &mut indexes, !survey.guards.are_read_only);
-    git.settings.extend(git::ssh_through_proxy(&mut draft, &user_git, &network, &mut env));
-    survey.guards.existing.extend(draft.existing_restrictions());
+    entries::warn_of_idle_grants(&mut builder, &survey);
+    let mut env = environment::of_box(&mut builder);
+    let (network, unfetched) = network::add(&mut builder, &mut env)?;
+    let (bundles, interception) =
+        if network.reads_any() { authorities::find(&builder, &env)? } else { Default::default() };
+    let mut git = git::setup(&builder, &user_git, &mut indexes, !survey.guards.are_read_only);
+    git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
+    survey.guards.existing.extend(builder.existing_restrictions());
 
-    let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && draft.is_box_made(file));
-    let new_in_ledger = Ledger { writable: draft.writable_projects(), policies: policies.cloned().collect(), ..hidden }
-        .without(&ledger);
+    let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
+    let new_in_path_history =
+        PathHistory { writable: builder.writable_projects(), policies: policies.cloned().collect(), ..hidden }
+            .without(&path_history);
     let flags = config.sourced(|layer| &layer.network.allow).filter(|(_, origin)| *origin == Origin::FLAG);
     for (rule, target) in flags
         .filter_map(|(rule, _)| Some((rule, Target { host: rule.exact()?.clone(), port: rule.port.unwrap_or(443) })))
     {
         if let Err(refusal @ Refusal::BlockedIn { .. }) = network.check(&target) {
-            draft.warnings.push(format!("--allow {rule} opens nothing{refusal}"));
+            builder.warnings.push(format!("--allow {rule} opens nothing{refusal}"));
         }
     }
-    let (warnings, excerpt) = (draft.take_warnings(), indexes.excerpt(&draft.root));
-    let Draft { files, private, logins, project, repository, .. } = draft;
+    let (warnings, index_cache) = (builder.take_warnings(), indexes.index_cache(&builder.root));
+    let PolicyBuilder { files, private, logins, project, repository, binary_copy, .. } = builder;
     let policy = Policy {
         command,
-        folder: machine.folder.clone(),
-        files,
-        guards: survey.guards,
+        folder: host_env.folder.clone(),
+        files: files.into(),
+        guards: survey.guards.into(),
         network,
         git,
         bundles,
@@ -213,7 +231,7 @@ pub fn resolve(
         private,
         logins,
         services,
-        limits: config.limits(),
+        limits: limits(config, request),
         trace: request.trace,
     };
     Ok(Resolution {
@@ -221,11 +239,12 @@ pub fn resolve(
         project,
         repository: repository.filter(|_| !request.has_read_only_guards),
         warnings,
-        new_in_ledger,
-        excerpt,
+        new_in_path_history,
+        index_cache,
         crashes: survey.crashes,
         unswept: survey.unswept,
         unfetched,
-        authorities,
+        interception,
+        binary_copy,
     })
 }

@@ -3,30 +3,34 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::credentials::{self, Unfetched};
-use super::draft::Draft;
-use super::{Error, upstream};
-use crate::policy::{Host, HostPattern, Network, Target};
+use policy::{Host, HostPattern, Network, Target};
 
-pub fn add(draft: &mut Draft<'_>, env: &mut BTreeMap<OsString, OsString>) -> Result<(Network, Vec<Unfetched>), Error> {
-    let mut network = draft.config.network();
-    let unfetched = credentials::add(draft, &mut network, env)?;
-    network.upstream = upstream::find(draft, &network)?;
-    check_ports(draft, &network)?;
-    warn_of_idle_rules(draft, &network);
+use super::builder::PolicyBuilder;
+use super::credentials::{self, Unfetched};
+use super::{Error, upstream};
+
+pub fn add(
+    builder: &mut PolicyBuilder<'_>,
+    env: &mut BTreeMap<OsString, OsString>,
+) -> Result<(Network, Vec<Unfetched>), Error> {
+    let mut network = builder.config.network();
+    let unfetched = credentials::add(builder, &mut network, env)?;
+    network.upstream = upstream::find(builder, &network)?;
+    check_ports(builder, &network)?;
+    warn_of_idle_rules(builder, &network);
     Ok((network, unfetched))
 }
 
-fn check_ports(draft: &mut Draft<'_>, network: &Network) -> Result<(), Error> {
+fn check_ports(builder: &mut PolicyBuilder<'_>, network: &Network) -> Result<(), Error> {
     let loopback = network.loopback();
     if let Some(both) = loopback.iter().find(|address| network.publish.contains(&address.port())) {
         return Err(Error::BothWays(both.port()));
     }
-    let by_name = draft
+    let by_name = builder
         .config
         .list(|layer| &layer.network.allow)
         .filter(|rule| rule.exact().is_some_and(|host| host.to_string() == "localhost"));
-    draft.warnings.extend(by_name.filter(|_| loopback.is_empty()).map(|rule| {
+    builder.warnings.extend(by_name.filter(|_| loopback.is_empty()).map(|rule| {
         let port = rule.port.map_or("PORT".into(), |port| port.to_string());
         format!("--allow {rule} opens nothing, since no name may lead to this machine; to reach it: --host-port {port}")
     }));
@@ -34,7 +38,7 @@ fn check_ports(draft: &mut Draft<'_>, network: &Network) -> Result<(), Error> {
 }
 
 /// A mistyped host would leave the real one open, and a blocked port would be shut without a word.
-fn warn_of_idle_rules(draft: &mut Draft<'_>, network: &Network) {
+fn warn_of_idle_rules(builder: &mut PolicyBuilder<'_>, network: &Network) {
     let reaches = |rule: &HostPattern, other: &HostPattern| {
         rule.covers(other) || other.exact().is_some_and(|host| rule.closes(host, rule.port))
     };
@@ -44,12 +48,12 @@ fn warn_of_idle_rules(draft: &mut Draft<'_>, network: &Network) {
             .iter()
             .any(|allowed| reaches(rule, allowed) || reaches(allowed, rule) || allowed.is_any_host())
         {
-            draft.warnings.push(format!("the request rule for {rule} governs no allowed host; check its name"));
+            builder.warnings.push(format!("the request rule for {rule} governs no allowed host; check its name"));
         }
     }
-    for port in draft.config.list(|layer| &layer.network.host_ports) {
+    for port in builder.config.list(|layer| &layer.network.host_ports) {
         if let Err(refusal) = network.check(&Target { host: Host::Address([127, 0, 0, 1].into()), port: port.get() }) {
-            draft.warnings.push(format!("--host-port {port} opens nothing{refusal}"));
+            builder.warnings.push(format!("--host-port {port} opens nothing{refusal}"));
         }
     }
 }

@@ -6,14 +6,15 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::draft::Draft;
-use super::{Error, Machine};
-use crate::disk;
+use sys::disk;
+
+use super::builder::PolicyBuilder;
+use super::{Error, HostEnv};
 
 /// What may stand between the paths in shell text.
 const SEPARATORS: [char; 16] = [' ', '\t', '\n', '=', ';', '"', '\'', '|', '&', '(', ')', '<', '>', '`', ':', ','];
 
-pub struct Outside {
+pub struct HostCommand {
     program: PathBuf,
     arguments: Vec<OsString>,
     /// PATH, less the folders that a box can write.
@@ -22,18 +23,18 @@ pub struct Outside {
     dropped: Vec<OsString>,
 }
 
-impl Outside {
+impl HostCommand {
     /// Relative paths in `words` start from `base`.
-    pub fn new(draft: &Draft<'_>, words: &[String], base: Option<&Path>) -> Result<Self, Error> {
-        let machine = draft.machine;
-        let is_boxs = |path: &Path| draft.is_exposed(&disk::resolve(path));
-        let refuse = |path: &Path| Error::BoxsProgram { command: words.join(" "), path: machine.typed(path) };
-        let folders = std::env::split_paths(machine.variable("PATH").unwrap_or_default())
-            .map(|folder| machine.folder.join(folder));
+    pub fn new(builder: &PolicyBuilder<'_>, words: &[String], base: Option<&Path>) -> Result<Self, Error> {
+        let host_env = builder.host_env;
+        let is_boxs = |path: &Path| builder.is_exposed(&disk::resolve(path));
+        let refuse = |path: &Path| Error::BoxsProgram { command: words.join(" "), path: host_env.typed(path) };
+        let folders = std::env::split_paths(host_env.variable("PATH").unwrap_or_default())
+            .map(|folder| host_env.folder.join(folder));
         let folders: Vec<PathBuf> = folders.collect();
         let name = words.first().map_or("", String::as_str);
         let program = match name.contains('/') {
-            true => Some(machine.written(base, name.as_ref())),
+            true => Some(host_env.written(base, name.as_ref())),
             false => folders.iter().map(|folder| folder.join(name)).find(|path| is_program(path)),
         };
         let program = program.filter(|path| path.is_file()).ok_or_else(|| Error::NoProgram(name.into()))?;
@@ -42,31 +43,31 @@ impl Outside {
         }
         let stem = program.file_name().unwrap_or_default().to_string_lossy();
         let stem = stem.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
-        let runs_files = draft.config.list(|layer| &layer.toolchains.interpreters).any(|known| known == stem);
+        let runs_files = builder.config.list(|layer| &layer.toolchains.interpreters).any(|known| known == stem);
         // It starts in /, since tools take settings and code from the current folder. So its files need whole paths.
         // Whether a word is one must not depend on what a box has made.
         let argument = |word: &String| match ["./", "../", "~/"].iter().any(|start| word.starts_with(start)) {
-            true if !word.contains(SEPARATORS) || !runs_files => machine.written(base, word.as_ref()).into(),
+            true if !word.contains(SEPARATORS) || !runs_files => host_env.written(base, word.as_ref()).into(),
             _ => OsString::from(word),
         };
-        let expanded: Vec<String> = words.iter().skip(1).map(|word| expand(machine, word)).collect();
+        let expanded: Vec<String> = words.iter().skip(1).map(|word| expand(host_env, word)).collect();
         let pieces = expanded.iter().flat_map(|word| word.split(SEPARATORS).chain([word.as_str()]));
         let mut named = pieces.flat_map(|piece| {
             let as_meant =
-                Some(machine.written(base, piece.as_ref())).filter(|path| piece.contains('/') || path.is_file());
+                Some(host_env.written(base, piece.as_ref())).filter(|path| piece.contains('/') || path.is_file());
             as_meant.into_iter().chain([Path::new("/").join(piece)]).filter(|path| path.exists())
         });
         // A file that is only read may be the project's, but a link there could lead to any of the user's.
         let is_unsafe =
-            |path: &PathBuf| draft.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_boxs(path));
+            |path: &PathBuf| builder.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_boxs(path));
         if let Some(script) = named.find(is_unsafe) {
             return Err(refuse(&script));
         }
         // Which variables make a program load code is not known, so each that leads to a box's files goes. Without
         // HOME, tools would find the same folder by the account.
-        let leads_to_box = |value: &OsStr| paths_in(machine, value).iter().any(|path| is_boxs(path));
+        let leads_to_box = |value: &OsStr| paths_in(host_env, value).iter().any(|path| is_boxs(path));
         let dropped =
-            machine.variables.iter().filter(|(name, value)| *name != "PATH" && *name != "HOME" && leads_to_box(value));
+            host_env.variables.iter().filter(|(name, value)| *name != "PATH" && *name != "HOME" && leads_to_box(value));
         Ok(Self {
             dropped: dropped.map(|(name, _)| name.clone()).collect(),
             arguments: words.iter().skip(1).map(argument).collect(),
@@ -99,8 +100,8 @@ pub(super) fn is_program(path: &Path) -> bool {
 }
 
 /// All that a program which starts in / might take for a path in a variable's value: a list, options or a URL.
-fn paths_in(machine: &Machine, value: &OsStr) -> BTreeSet<PathBuf> {
-    let text = expand(machine, &value.to_string_lossy());
+fn paths_in(host_env: &HostEnv, value: &OsStr) -> BTreeSet<PathBuf> {
+    let text = expand(host_env, &value.to_string_lossy());
     // A path may have spaces in it.
     let pieces =
         text.split(SEPARATORS).chain(text.split([':', ';', '=', '"', '\''])).filter(|piece| piece.contains('/'));
@@ -113,17 +114,17 @@ fn paths_in(machine: &Machine, value: &OsStr) -> BTreeSet<PathBuf> {
         })
     });
     let listed = std::env::split_paths(value).filter(|path| path.is_absolute());
-    pieces.chain(listed).map(|path| machine.written(Some("/".as_ref()), &path)).collect()
+    pieces.chain(listed).map(|path| host_env.written(Some("/".as_ref()), &path)).collect()
 }
 
 /// With the values of `$NAME` and `${NAME}` put in.
-fn expand(machine: &Machine, text: &str) -> String {
+fn expand(host_env: &HostEnv, text: &str) -> String {
     let mut pieces = text.split('$');
     let mut expanded = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces.map(|piece| piece.trim_start_matches('{')) {
         let length = piece.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').unwrap_or(piece.len());
         let (name, rest) = piece.split_at(length);
-        expanded.push_str(&machine.variable(name).unwrap_or_default().to_string_lossy());
+        expanded.push_str(&host_env.variable(name).unwrap_or_default().to_string_lossy());
         expanded.push_str(rest.trim_start_matches(['}', '"']));
     }
     expanded

@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use policy::{Target, Wildcard};
+use sys::disk;
 use toml::Value;
 
-use super::Machine;
-use super::draft::Draft;
+use super::HostEnv;
+use super::builder::PolicyBuilder;
 use crate::config::stack::{Format, Settings, Stack, quoted};
-use crate::disk;
-use crate::policy::{Target, Wildcard};
 
 /// The variables. The files are put in place by `launch::registries`, since resolving changes nothing.
-pub fn add(draft: &mut Draft<'_>) {
-    let config = draft.config;
+pub fn add(builder: &mut PolicyBuilder<'_>) {
+    let config = builder.config;
     for stack in config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
-        let mut variables = draft.machine.registry_variables(stack);
+        let mut variables = builder.host_env.registry_variables(stack);
         variables.retain(|name, _| !config.list(|layer| &layer.env.deny).any(|denied| denied.matches(name)));
-        draft.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
+        builder.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value)));
     }
 }
 
-impl Machine {
+impl HostEnv {
     pub fn registry_variables(&self, stack: &Stack) -> BTreeMap<String, OsString> {
         let named = self.variables.iter().filter(|(name, _)| Wildcard::any(&stack.variables, name));
         named.filter_map(|(name, value)| Some((name.to_str()?.into(), public(value.to_str()?).into()))).collect()

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::draft::Draft;
-use super::{Error, Machine};
+use policy::{Files, Guards, LEVELS, Origin, SecretNames, StandIn, Tier, Wildcard};
+use project::git::{Indexes, Repository};
+use sys::disk::{self, FileType};
+
+use super::builder::PolicyBuilder;
+use super::{Error, HostEnv};
 use crate::config::Config;
-use crate::disk::{self, FileType};
-use crate::git::{Indexes, Repository};
-use crate::policy::{Files, Guards, LEVELS, Origin, SecretNames, StandIn, Tier, Wildcard};
-use crate::state::Ledger;
+use crate::state::PathHistory;
 
 pub fn names(config: &Config) -> SecretNames {
     SecretNames {
@@ -22,9 +23,10 @@ pub fn names(config: &Config) -> SecretNames {
 }
 
 /// The line for the files that no earlier run has hidden. The ledger also remembers those that `--auth` opens.
-pub fn first_hidden(new_in_ledger: &Ledger, files: &Files, machine: &Machine) -> Option<String> {
-    let paths = new_in_ledger.hidden.union(&new_in_ledger.hidden_while_named).filter(|path| !files.readable(path));
-    let first = machine.typed(paths.clone().min_by_key(|path| path.iter().count())?);
+pub fn first_hidden(new_in_path_history: &PathHistory, files: &Files, host_env: &HostEnv) -> Option<String> {
+    let paths =
+        new_in_path_history.hidden.union(&new_in_path_history.hidden_while_named).filter(|path| !files.readable(path));
+    let first = host_env.typed(paths.clone().min_by_key(|path| path.iter().count())?);
     Some(match paths.count() - 1 {
         0 => format!("hid {first} from the box, as it looks like a secret; to let the box read it: --auth {first}"),
         more => format!(
@@ -34,11 +36,11 @@ pub fn first_hidden(new_in_ledger: &Ledger, files: &Files, machine: &Machine) ->
 }
 
 /// Returns the files that are to stay hidden in later runs.
-pub fn hide(draft: &mut Draft<'_>, guards: &Guards, indexes: &mut Indexes) -> Result<Ledger, Error> {
-    let mut named = beside_manifests(draft, &guards.secrets, indexes);
+pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Indexes) -> Result<PathHistory, Error> {
+    let mut named = beside_manifests(builder, &guards.secrets, indexes);
     named.extend(guards.existing_secrets.iter().cloned());
     let is_example = |path: &Path| guards.secrets.is_example(path.file_name().unwrap_or_default());
-    let (config, mut new) = (draft.config, Ledger::default());
+    let (config, mut new) = (builder.config, PathHistory::default());
     let patterns =
         || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
     let namers = |path: &Path| -> Vec<Origin> {
@@ -49,58 +51,59 @@ pub fn hide(draft: &mut Draft<'_>, guards: &Guards, indexes: &mut Indexes) -> Re
             .map(|(_, origin)| origin)
             .collect()
     };
-    for path in named.iter().filter(|path| path.starts_with(&draft.root) && !is_example(path)).collect::<Vec<_>>() {
+    for path in named.iter().filter(|path| path.starts_with(&builder.root) && !is_example(path)).collect::<Vec<_>>() {
         let file = disk::resolve(path);
-        if disk::is_folder(path) && draft.files.readable(path) && indexes.tracked_from(path).is_empty() {
+        if disk::is_folder(path) && builder.files.readable(path) && indexes.tracked_from(path).is_empty() {
             new.hidden_while_named.insert(path.clone());
         }
         let is_file = file.kind.map_or(file.links.is_empty(), |kind| kind == FileType::RegularFile);
-        let is_candidate = is_file && (draft.files.readable(&file.real) || file.links.is_empty());
+        let is_candidate = is_file && (builder.files.readable(&file.real) || file.links.is_empty());
         // A link named like a secret must not cost the box a system file, now and in every later run.
-        let in_project = file.real.starts_with(&draft.root)
-            || draft.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
-        if is_candidate && in_project && !is_authority(draft, &file.real) && indexes.tracked(&file.real).is_none() {
-            draft.fix_links(file.links);
+        let in_project = file.real.starts_with(&builder.root)
+            || builder.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
+        if is_candidate && in_project && !is_authority(builder, &file.real) && indexes.tracked(&file.real).is_none() {
+            builder.fix_links(file.links);
             let is_usual = namers(path).contains(&Origin::BuiltIn("default"));
             if is_usual { &mut new.hidden } else { &mut new.hidden_while_named }.insert(file.real);
         }
     }
     // srt's settings know no project secrets.
-    let remembered = draft.ledger.hidden.iter().filter(|_| patterns().next().is_some());
-    let remembered = remembered.chain(draft.ledger.hidden_while_named.iter().filter(|path| !namers(path).is_empty()));
-    let remembered = remembered.filter(|path| draft.files.readable(path) && !is_authority(draft, path));
+    let remembered = builder.path_history.hidden.iter().filter(|_| patterns().next().is_some());
+    let remembered =
+        remembered.chain(builder.path_history.hidden_while_named.iter().filter(|path| !namers(path).is_empty()));
+    let remembered = remembered.filter(|path| builder.files.readable(path) && !is_authority(builder, path));
     for path in remembered.chain(&new.hidden).chain(&new.hidden_while_named).collect::<Vec<_>>() {
-        match draft.files.rule_on(path) {
+        match builder.files.rule_on(path) {
             Some(rule) if rule.origin.is_user() && rule.tier < Tier::Auth => {
-                let path = draft.machine.typed(path);
+                let path = builder.host_env.typed(path);
                 let rule = super::rules::as_written(rule.tier, rule.origin, &path);
                 return Err(Error::Secret { rule, secret: path.clone(), path });
             }
             // What is gone may be made anew by the box, and a folder of that name is a virtual environment.
-            _ if draft.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
+            _ if builder.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
             _ if disk::stat(path).is_err_and(disk::means_absent) => {}
-            _ => draft.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret),
+            _ => builder.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret),
         }
     }
 
-    draft.files.stand_ins = stand_ins(draft, indexes);
+    builder.files.stand_ins = stand_ins(builder, indexes);
     Ok(new)
 }
 
 /// What has a secret's name in the folders that hold a tracked manifest, in the project and in its submodules.
-fn beside_manifests(draft: &Draft<'_>, names: &SecretNames, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
-    let (config, mut found) = (draft.config, BTreeSet::new());
+fn beside_manifests(builder: &PolicyBuilder<'_>, names: &SecretNames, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
+    let (config, mut found) = (builder.config, BTreeSet::new());
     let manifests: Vec<String> = config.list(|layer| &layer.project.manifests).map(Wildcard::to_string).collect();
     let is_scanned = |folder: &Path| {
         let is_skipped = |part| config.list(|layer| &layer.project.skip).any(|skip| skip.matches(part));
-        let below = folder.strip_prefix(&draft.root);
+        let below = folder.strip_prefix(&builder.root);
         below.is_ok_and(|below| below.iter().count() < LEVELS && !below.iter().any(is_skipped))
     };
-    let mut waiting: Vec<Repository> = draft.repository.iter().filter(|_| !manifests.is_empty()).cloned().collect();
+    let mut waiting: Vec<Repository> = builder.repository.iter().filter(|_| !manifests.is_empty()).cloned().collect();
     let mut seen = BTreeSet::new();
     while let Some(repository) = waiting.pop() {
         let folders = indexes.manifest_folders(&repository, &manifests).iter().map(|path| repository.root.join(path));
-        for folder in folders.filter(|folder| !is_scanned(folder) && draft.files.readable(folder)) {
+        for folder in folders.filter(|folder| !is_scanned(folder) && builder.files.readable(folder)) {
             let is_secret = |(name, kind): &(OsString, FileType)| names.matches(name, *kind == FileType::Directory);
             let entries = disk::list(&folder).unwrap_or_default();
             found.extend(entries.into_iter().filter(is_secret).map(|(name, _)| folder.join(name)));
@@ -112,17 +115,17 @@ fn beside_manifests(draft: &Draft<'_>, names: &SecretNames, indexes: &mut Indexe
     found
 }
 
-fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
+fn stand_ins(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
     let mut stand_ins = BTreeMap::new();
-    for (path, rule) in draft.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
+    for (path, rule) in builder.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
         if rule.origin == Origin::ProjectSecret && !disk::is_folder(path) {
             // A comment, since `.env` loaders stop at a file that they can't read.
-            let flag = draft.machine.typed(path).replace('\n', "?");
+            let flag = builder.host_env.typed(path).replace('\n', "?");
             let text = format!("# Hidden by ralph-box; to read it: --auth {flag}\n");
             stand_ins.insert(path.to_owned(), StandIn { text, tracked: indexes.tracked(path) });
-        } else if path.starts_with(&draft.root) {
+        } else if path.starts_with(&builder.root) {
             for (file, tracked) in
-                indexes.tracked_from(path).into_iter().filter(|(file, _)| !draft.files.readable(file))
+                indexes.tracked_from(path).into_iter().filter(|(file, _)| !builder.files.readable(file))
             {
                 stand_ins.insert(file, StandIn { text: "# Denied by ralph-box.\n".into(), tracked: Some(tracked) });
             }
@@ -132,10 +135,10 @@ fn stand_ins(draft: &Draft<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, Stan
 }
 
 /// A certificate authority's file that the environment names.
-fn is_authority(draft: &Draft<'_>, path: &Path) -> bool {
-    let built_in = draft.config.layers.iter().filter(|(origin, _)| !origin.is_user());
+fn is_authority(builder: &PolicyBuilder<'_>, path: &Path) -> bool {
+    let built_in = builder.config.layers.iter().filter(|(origin, _)| !origin.is_user());
     let named =
-        built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| draft.machine.expand(named));
+        built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| builder.host_env.expand(named));
     named.into_iter().any(|named| named == path)
 }
 
@@ -166,10 +169,11 @@ mod tests {
     #[test]
     fn the_line_names_the_nearest_newly_hidden_file_and_none_that_is_opened() {
         let (home, variables) = (PathBuf::from("/h"), BTreeMap::new());
-        let machine = Machine { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false };
-        let ledger = Ledger { hidden: ["/p/a/.env", "/p/tls.key"].map(PathBuf::from).into(), ..Ledger::default() };
+        let host_env = HostEnv { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false };
+        let path_history =
+            PathHistory { hidden: ["/p/a/.env", "/p/tls.key"].map(PathBuf::from).into(), ..PathHistory::default() };
         let mut files = Files::default();
-        let line = |files: &Files| first_hidden(&ledger, files, &machine);
+        let line = |files: &Files| first_hidden(&path_history, files, &host_env);
         assert!(line(&files).unwrap().starts_with("hid tls.key and 1 more "));
         files.add("/p/tls.key".into(), Tier::Auth, Origin::FLAG);
         assert!(line(&files).unwrap().ends_with("read it: --auth a/.env"));

@@ -4,37 +4,38 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use policy::Origin;
 use rustix::fs::Access;
+use sys::disk::{self, FileType};
 
-use super::draft::Draft;
+use super::builder::PolicyBuilder;
 use crate::config::Layer;
-use crate::disk::{self, FileType};
-use crate::policy::Origin;
 
 struct Toolchains<'d, 'a> {
-    draft: &'d mut Draft<'a>,
+    builder: &'d mut PolicyBuilder<'a>,
     system: Vec<PathBuf>,
     shared: Vec<PathBuf>,
     seen: HashSet<PathBuf>,
 }
 
-pub fn add(draft: &mut Draft<'_>, command: &[OsString]) {
-    let machine = draft.machine;
-    let set_by_user = draft.config.layers.iter().rev().find_map(|(_, layer)| layer.env.set.get("PATH"));
-    let path = set_by_user.map(OsString::as_os_str).or(machine.variable("PATH")).unwrap_or_default();
-    let folders: Vec<PathBuf> = std::env::split_paths(path).map(|folder| machine.folder.join(folder)).collect();
+pub fn add(builder: &mut PolicyBuilder<'_>, command: &[OsString]) {
+    let host_env = builder.host_env;
+    let set_by_user = builder.config.layers.iter().rev().find_map(|(_, layer)| layer.env.set.get("PATH"));
+    let path = set_by_user.map(OsString::as_os_str).or(host_env.variable("PATH")).unwrap_or_default();
+    let folders: Vec<PathBuf> = std::env::split_paths(path).map(|folder| host_env.folder.join(folder)).collect();
 
-    let expand = |field: fn(&Layer) -> &Vec<PathBuf>| draft.config.list(field).filter_map(|path| machine.expand(path));
+    let expand =
+        |field: fn(&Layer) -> &Vec<PathBuf>| builder.config.list(field).filter_map(|path| host_env.expand(path));
     let system = expand(|layer| &layer.toolchains.system).collect();
     let shared = expand(|layer| &layer.toolchains.shared).map(|path| disk::resolve(&path).real).collect();
-    let mut toolchains = Toolchains { draft, system, shared, seen: HashSet::new() };
+    let mut toolchains = Toolchains { builder, system, shared, seen: HashSet::new() };
     toolchains.managers(&folders);
     folders.iter().for_each(|folder| toolchains.path_folder(folder));
 
     let Some(program) = command.first().map(Path::new) else { return };
     let is_runnable = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
     if program.as_os_str().as_encoded_bytes().contains(&b'/') {
-        toolchains.program(&machine.folder.join(program));
+        toolchains.program(&host_env.folder.join(program));
     } else if let Some(found) = folders.iter().map(|folder| folder.join(program)).find(is_runnable) {
         toolchains.program(&found);
     }
@@ -42,23 +43,23 @@ pub fn add(draft: &mut Draft<'_>, command: &[OsString]) {
 
 impl Toolchains<'_, '_> {
     fn managers(&mut self, folders: &[PathBuf]) {
-        let machine = self.draft.machine;
+        let host_env = self.builder.host_env;
         for (sign, needs) in
-            self.draft.config.list(|layer| &layer.toolchains.managers).filter_map(|paths| paths.split_first())
+            self.builder.config.list(|layer| &layer.toolchains.managers).filter_map(|paths| paths.split_first())
         {
-            if machine.expand(sign).is_some_and(|sign| folders.iter().any(|folder| folder.starts_with(&sign))) {
-                needs.iter().filter_map(|path| machine.expand(path)).for_each(|path| self.show(&path));
+            if host_env.expand(sign).is_some_and(|sign| folders.iter().any(|folder| folder.starts_with(&sign))) {
+                needs.iter().filter_map(|path| host_env.expand(path)).for_each(|path| self.show(&path));
             }
         }
     }
 
     fn path_folder(&mut self, folder: &Path) {
-        let Some(found) = self.draft.follow(folder).filter(|found| found.kind == Some(FileType::Directory)) else {
+        let Some(found) = self.builder.follow(folder).filter(|found| found.kind == Some(FileType::Directory)) else {
             return;
         };
-        if self.is_shared(&found.real) && self.draft.files.unlisted(&found.real) && found.real != self.draft.root {
-            let folder = self.draft.machine.typed(folder);
-            self.draft.warnings.push(format!(
+        if self.is_shared(&found.real) && self.builder.files.unlisted(&found.real) && found.real != self.builder.root {
+            let folder = self.builder.host_env.typed(folder);
+            self.builder.warnings.push(format!(
                 "{folder} is on PATH but holds more than tools, so it is hidden; to show it: --ro {folder}"
             ));
         } else {
@@ -71,26 +72,26 @@ impl Toolchains<'_, '_> {
         if self.system.iter().any(|system| folder.starts_with(system)) || !self.seen.insert(folder.to_owned()) {
             return;
         }
-        if let Some(prefix) = folder.parent().filter(|_| self.draft.files.unlisted(folder)) {
-            let config = self.draft.config;
+        if let Some(prefix) = folder.parent().filter(|_| self.builder.files.unlisted(folder)) {
+            let config = self.builder.config;
             let mut markers = config.list(|layer| &layer.toolchains.markers).map(|marker| prefix.join(marker));
-            if markers.any(|marker| disk::kind(&marker).is_some() && !self.draft.is_box_made(&marker)) {
+            if markers.any(|marker| disk::kind(&marker).is_some() && !self.builder.is_box_made(&marker)) {
                 self.show(prefix);
             }
             self.show(folder);
             config.list(|layer| &layer.toolchains.siblings).for_each(|sibling| self.show(&prefix.join(sibling)));
         }
-        if self.draft.files.readable(folder) {
+        if self.builder.files.readable(folder) {
             disk::links_in(folder).for_each(|link| self.program(&link));
         }
     }
 
     /// Grants a program and the installation that it is part of.
     fn program(&mut self, path: &Path) {
-        let Some(found) = self.draft.follow(path).filter(|found| found.kind == Some(FileType::RegularFile)) else {
+        let Some(found) = self.builder.follow(path).filter(|found| found.kind == Some(FileType::RegularFile)) else {
             return;
         };
-        let Some(folder) = found.real.parent().filter(|_| self.draft.files.unlisted(&found.real)) else { return };
+        let Some(folder) = found.real.parent().filter(|_| self.builder.files.unlisted(&found.real)) else { return };
         let in_bin = folder.ends_with("bin");
         if let Some(packages) = folder.ancestors().filter(|above| above.ends_with("node_modules")).last() {
             self.show(packages);
@@ -109,7 +110,8 @@ impl Toolchains<'_, '_> {
     /// Not a checkout, and not a folder like ~/Downloads.
     fn is_installation(&self, folder: &Path) -> bool {
         let hidden = folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        let general = !hidden && folder.parent().is_none_or(|parent| self.draft.machine.real_home.starts_with(parent));
+        let general =
+            !hidden && folder.parent().is_none_or(|parent| self.builder.host_env.real_home.starts_with(parent));
         !general
             && folder
                 .ancestors()
@@ -118,12 +120,12 @@ impl Toolchains<'_, '_> {
     }
 
     fn is_shared(&self, folder: &Path) -> bool {
-        self.shared.iter().chain([&self.draft.root]).any(|shared| shared.starts_with(folder))
+        self.shared.iter().chain([&self.builder.root]).any(|shared| shared.starts_with(folder))
     }
 
     fn show(&mut self, path: &Path) {
         if !self.is_shared(&disk::resolve(path).real) {
-            self.draft.show(path, Origin::Toolchain);
+            self.builder.show(path, Origin::Toolchain);
         }
     }
 }

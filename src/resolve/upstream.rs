@@ -1,16 +1,17 @@
 //! The company's proxy, from the configuration or the environment.
 
-use super::Error;
-use super::draft::Draft;
-use crate::policy::{Network, Upstream};
+use policy::{Network, Upstream};
 
-pub fn find(draft: &Draft<'_>, network: &Network) -> Result<Upstream, Error> {
+use super::Error;
+use super::builder::PolicyBuilder;
+
+pub fn find(builder: &PolicyBuilder<'_>, network: &Network) -> Result<Upstream, Error> {
     let named = |names: &[&str]| {
         let mut spellings = names.iter().flat_map(|name| [name.to_lowercase(), name.to_string()]);
-        spellings.find_map(|name| Some((draft.machine.variable(&name)?.to_string_lossy().into_owned(), name)))
+        spellings.find_map(|name| Some((builder.host_env.variable(&name)?.to_string_lossy().into_owned(), name)))
     };
     let written =
-        draft.config.value(|layer| layer.network.upstream.clone()).map(|(upstream, _)| upstream).unwrap_or_default();
+        builder.config.value(|layer| layer.network.upstream.clone()).map(|(upstream, _)| upstream).unwrap_or_default();
     let choose = |written: Option<String>, names| -> Result<Option<String>, Error> {
         let Some((url, name)) = written.map(|url| (url, "`upstream` in [network]".into())).or(named(names)) else {
             return Ok(None);

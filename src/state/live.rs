@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
+use sys::disk;
 
 use super::{Error, State, failed, open_folder};
-use crate::disk;
 
 /// A launcher that is suspended does not answer.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -43,13 +43,13 @@ pub struct Status {
 }
 
 /// A launcher's end. The socket goes when it is dropped.
-pub struct Desk {
+pub struct ControlSocket {
     listener: UnixListener,
     path: PathBuf,
     _lock: File,
 }
 
-impl Desk {
+impl ControlSocket {
     /// Answers those who wait.
     pub fn serve(&self, mut answer: impl FnMut(Ask) -> Reply) {
         while let Ok((mut stream, _)) = self.listener.accept() {
@@ -61,13 +61,13 @@ impl Desk {
     }
 }
 
-impl AsFd for Desk {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
     }
 }
 
-impl Drop for Desk {
+impl Drop for ControlSocket {
     fn drop(&mut self) {
         remove(&self.path);
     }
@@ -96,7 +96,7 @@ impl Live {
 }
 
 impl State {
-    pub fn open_desk(&self, project: &str, run: &str, is_step: bool) -> Result<Desk, Error> {
+    pub fn open_control_socket(&self, project: &str, run: &str, is_step: bool) -> Result<ControlSocket, Error> {
         let folder = self.root.join("live");
         open_folder(&folder)?;
         let path = folder.join(format!("{run}.{project}{}", if is_step { ".step" } else { "" }));
@@ -105,7 +105,7 @@ impl State {
         listener.set_nonblocking(true).map_err(failed(&folder))?;
         let lock = disk::open_file(&lock_of(&path), OFlags::WRONLY | OFlags::CREATE).map_err(failed(&folder))?;
         lock.lock().map_err(failed(&folder))?;
-        Ok(Desk { listener, path, _lock: lock })
+        Ok(ControlSocket { listener, path, _lock: lock })
     }
 
     /// Oldest first. It removes the sockets of launchers that were killed.

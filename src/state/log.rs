@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
+use policy::{Secret, tokens};
 use rustix::fs::OFlags;
 use serde_json::{Value, json};
+use sys::disk;
 
 use super::{Error, State, failed, make_folder};
-use crate::policy::{Secret, tokens};
-use crate::{disk, report};
+use crate::report;
 
 pub const VERSION: u32 = 1;
 /// The line that reaches it is a part's last, whichever writer comes next and however short its line.

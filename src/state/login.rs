@@ -4,11 +4,11 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use policy::Login;
 use serde_json::Value;
+use sys::disk;
 
 use super::{Error, State, failed, make_folder};
-use crate::disk;
-use crate::policy::Login;
 
 pub struct LoginSync {
     state: State,

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use rustix::fs::OFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sys::disk;
 
 use super::{Error, Project, failed, make_folder, stored};
-use crate::disk;
 
 /// Keeps a second loop out until it is dropped.
 pub struct LoopClaim {

@@ -1,41 +1,28 @@
 //! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
 
-mod commits;
-mod excerpt;
-pub mod held;
-mod ledger;
+mod binary;
+mod index_cache;
 pub mod live;
 pub mod log;
 mod login;
 mod looping;
+mod path_history;
 mod places;
 mod project;
 pub mod registries;
-mod repositories;
-mod runs;
-mod stored;
 mod trust;
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
-pub use commits::{Appeared, CommitRecord};
-pub use ledger::Ledger;
+pub use ::project::records::{Crash, Error};
+use ::project::records::{Records, failed, make_folder, open_folder, stored};
+pub use binary::RUNNING_BINARY;
 pub use login::LoginSync;
 pub use looping::LoopClaim;
-pub use project::{Project, Tenancy};
-pub use runs::{Baseline, Crash};
+pub use path_history::PathHistory;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot use {}: {cause}; repair it, or set XDG_STATE_HOME to a folder that you can write", path.display())]
-    Io { path: PathBuf, cause: io::Error },
-    #[error("{} is damaged ({cause}); repair it or remove it", path.display())]
-    Damaged { path: PathBuf, cause: serde_json::Error },
-    #[error("{} has format {version}, from a newer ralph-box; upgrade this one", path.display())]
-    Newer { path: PathBuf, version: u32 },
-}
+pub use self::project::{Project, ProjectLock};
 
 #[derive(Clone)]
 pub struct State {
@@ -46,6 +33,11 @@ impl State {
     /// Creates nothing yet. `root` leads through no link.
     pub fn at(root: PathBuf) -> Self {
         Self { root }
+    }
+
+    /// The part that the guards keep.
+    pub fn records(&self) -> Records {
+        Records::at(self.root.clone())
     }
 
     /// Where backends without mounts make each run's temp folder.
@@ -63,16 +55,4 @@ impl State {
         folder.lock().map_err(failed(&self.root))?;
         Ok(folder)
     }
-}
-
-fn make_folder(path: &Path) -> Result<(), Error> {
-    crate::disk::private_folders().create(path).map_err(failed(path))
-}
-
-fn open_folder(path: &Path) -> Result<File, Error> {
-    File::open(path).or_else(|_| make_folder(path).and_then(|()| File::open(path).map_err(failed(path))))
-}
-
-fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
-    move |cause| Error::Io { path: path.to_owned(), cause: cause.into() }
 }

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use sys::disk;
+
 use super::{Error, Project, State, open_folder};
-use crate::disk;
 
 impl State {
     pub fn projects(&self) -> Vec<Project> {

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use policy::Private;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use sys::disk::{self, FileType};
 
 use super::{Error, State, failed, make_folder, open_folder, stored};
-use crate::disk::{self, FileType};
-use crate::hex;
-use crate::policy::Private;
 
 pub struct Project {
     pub(super) state: State,
@@ -19,16 +18,16 @@ pub struct Project {
 
 /// What runs have put in the private folders to show granted paths there.
 #[derive(Default, Serialize, Deserialize)]
-struct Fixtures {
+struct MountPoints {
     /// Relative to the project's state folder.
     #[serde(with = "stored::paths")]
     paths: BTreeSet<PathBuf>,
 }
 
 /// Marks the project's folders as in use until it is dropped.
-pub struct Tenancy(File);
+pub struct ProjectLock(File);
 
-impl Tenancy {
+impl ProjectLock {
     /// Keeps other boxes from starting, if none is running. Otherwise it gives up this one's claim.
     pub fn try_alone(&self) -> bool {
         self.0.try_lock().is_ok()
@@ -38,11 +37,7 @@ impl Tenancy {
 impl State {
     /// Creates nothing yet.
     pub fn project(&self, root: &Path) -> Project {
-        let name = root.file_name().unwrap_or_default().to_string_lossy();
-        let name: String = name.chars().filter(|letter| letter.is_ascii_alphanumeric()).take(32).collect();
-        let digest = Sha256::digest(root.as_os_str().as_encoded_bytes());
-        let digest = hex::encode(&digest[..12]);
-        Project { state: self.clone(), folder: self.root.join("projects").join(format!("{name}-{digest}")) }
+        Project { state: self.clone(), folder: self.root.join("projects").join(project::records::name_of(root)) }
     }
 }
 
@@ -59,34 +54,34 @@ impl Project {
     }
 
     /// Makes the private folders. `fixtures` are the mount points and links that this run will put in them.
-    pub fn enter(&self, private: &[Private], fixtures: &[PathBuf]) -> Result<Tenancy, Error> {
-        let tenancy = Tenancy(open_folder(&self.folder)?);
-        let needed = fixtures.iter().flat_map(|path| path.strip_prefix(&self.folder)).map(Path::to_owned).collect();
-        self.track(needed, tenancy.try_alone(), private)?;
-        tenancy.0.lock_shared().map_err(failed(&self.folder))?;
+    pub fn enter(&self, private: &[Private], mount_points: &[PathBuf]) -> Result<ProjectLock, Error> {
+        let project_lock = ProjectLock(open_folder(&self.folder)?);
+        let needed = mount_points.iter().flat_map(|path| path.strip_prefix(&self.folder)).map(Path::to_owned).collect();
+        self.track(needed, project_lock.try_alone(), private)?;
+        project_lock.0.lock_shared().map_err(failed(&self.folder))?;
         for folder in private {
             make_folder(&folder.stored)?;
             folder.seeds.iter().try_for_each(|(name, content)| sow(&folder.stored, name, content))?;
         }
-        Ok(tenancy)
+        Ok(project_lock)
     }
 
     /// Removes the fixtures of grants that are not given any more, which would pass for empty files. It must wait
     /// until no box is running, since removing a mount point ends the mount.
     fn track(&self, needed: BTreeSet<PathBuf>, alone: bool, private: &[Private]) -> Result<(), Error> {
         let record = self.folder.join("fixtures.json");
-        if stored::load::<Fixtures>(&record)?.paths == needed {
+        if stored::load::<MountPoints>(&record)?.paths == needed {
             return Ok(());
         }
         let _lock = self.state.lock()?;
-        let mut fixtures: Fixtures = stored::load(&record)?;
+        let mut mount_points: MountPoints = stored::load(&record)?;
         if alone {
-            for stale in std::mem::take(&mut fixtures.paths).difference(&needed) {
+            for stale in std::mem::take(&mut mount_points.paths).difference(&needed) {
                 self.remove_if_empty(&self.folder.join(stale), private);
             }
         }
-        fixtures.paths.extend(needed);
-        stored::save(&record, &fixtures)
+        mount_points.paths.extend(needed);
+        stored::save(&record, &mount_points)
     }
 
     fn remove_if_empty(&self, path: &Path, private: &[Private]) {
@@ -110,4 +105,16 @@ fn sow(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
     }
     make_folder(&folder.with_extension("seeds"))?;
     disk::replace(&record, &digest).map_err(failed(&record))
+}
+
+/// For a file that a box of ralph-box's own can reach. `name` is its path in the project's state folder.
+impl Project {
+    pub fn load<T: serde::de::DeserializeOwned>(&self, name: &Path) -> Result<T, Error> {
+        let path = self.folder.join(name);
+        stored::decode(&path, &disk::read(&path, disk::SMALL_FILE).map_err(failed(&path))?)
+    }
+
+    pub fn save(&self, name: &Path, content: &impl Serialize) -> Result<(), Error> {
+        stored::save(&self.folder.join(name), content)
+    }
 }

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
+use sys::disk;
 
 use super::{Error, Project, State, failed, make_folder, open_folder, stored};
-use crate::disk;
 
 const MOST_ANSWERS: usize = 100;
 /// Tells a copy from a file that a box wrote for itself.

@@ -5,16 +5,17 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use sandbox::{Event, ExitStatus, InitRequest, LimitExceeded, PathAccess, Running};
+use sys::{Caught, Signals};
 
 use super::monitor::FileMonitor;
 use super::parent::Parent;
+use super::proxy_process::ProxyProcess;
 use super::terminal::Relay;
-use super::{Error, Record, failed};
-use crate::backend::{Ending, Event, Excess, Look, Request, Running};
-use crate::proxy::{Gate, Proxy};
+use super::traffic::TrafficLog;
+use super::{Error, RunLog, failed};
 use crate::report::{Level, Reporter};
 use crate::state::live::{Ask, Reply};
-use crate::sys::{self, Caught, Signals};
 
 /// How long a command that is out of time has to end by itself.
 const GRACE: Duration = Duration::from_secs(5);
@@ -31,17 +32,17 @@ pub struct Supervisor<'a> {
     pub deadline: Option<Instant>,
     /// A loop hears the terminal's signals too, and sends SIGTERM when this box is to end.
     pub is_step: bool,
-    pub record: &'a Record,
-    pub gate: &'a Gate,
-    pub proxy: &'a mut Proxy,
+    pub record: &'a RunLog,
+    pub traffic: &'a TrafficLog,
+    pub proxy: &'a mut ProxyProcess,
     pub seen: &'a mut Seen,
 }
 
 /// What the loop has learnt so far.
 #[derive(Default)]
 pub struct Seen {
-    pub excess: Option<Excess>,
-    pub looks: Vec<Look>,
+    pub excess: Option<LimitExceeded>,
+    pub looks: Vec<PathAccess>,
     /// Why the launcher ended the box, if not for a limit.
     pub reason: Option<&'static str>,
     asked_to_stop: bool,
@@ -51,7 +52,7 @@ pub struct Seen {
 
 impl Supervisor<'_> {
     /// Returns how the command ended, or `None` if the box must end because the parent has.
-    pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<Ending>, Error> {
+    pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<ExitStatus>, Error> {
         loop {
             let left = self.keep_budget().into_iter().chain(self.keep_time());
             let timeout =
@@ -61,11 +62,11 @@ impl Supervisor<'_> {
                 Some(self.signals.as_fd()),
                 self.parent.as_ref().map(Parent::as_fd),
                 monitor.fd(),
-                Some(self.record.desk.as_fd()),
+                Some(self.record.control_socket.as_fd()),
             ];
             let mut fds: Vec<PollFd<'_>> =
                 watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            fds.extend(self.proxy.entrances());
+            fds.extend(self.proxy.listeners());
             match poll(&mut fds, timeout.as_ref()) {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the box")(cause)),
@@ -81,13 +82,13 @@ impl Supervisor<'_> {
                 self.pass_on(&caught);
             }
             if asked {
-                self.record.desk.serve(|ask| self.answer(ask));
+                self.record.control_socket.serve(|ask| self.answer(ask));
             }
             if has_event {
                 match self.running.next_event()? {
                     Event::Ended(ending) => return Ok(Some(ending)),
                     Event::Stopped(signal) => self.stop(signal),
-                    Event::Refused(what) => self.gate.note_refusal(&what),
+                    Event::Refused(what) => self.traffic.note_refusal(&what),
                     Event::Looked(look) => self.seen.looks.push(look),
                     Event::Call(number, call) => monitor.pass_on(number, call).map_err(failed("start the guards"))?,
                     Event::NoListener(cause) => self.reporter.say(Level::Warning, no_listener(&cause)),
@@ -108,7 +109,8 @@ impl Supervisor<'_> {
 
     /// Returns the time to the next look. The proxy has already stopped serving the models.
     fn keep_budget(&mut self) -> Option<Duration> {
-        if self.gate.is_out_of_tokens()? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
+        let usage = self.traffic.traffic().usage;
+        if self.proxy.network().meter?.is_spent(usage)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
             self.seen.reason = Some("tokens");
             self.deadline = self.deadline.into_iter().chain([Instant::now() + LAST_WORDS]).min();
         }
@@ -122,7 +124,7 @@ impl Supervisor<'_> {
             self.seen.excess = self
                 .seen
                 .excess
-                .or((!self.seen.asked_to_end && !self.seen.is_out_of_tokens).then_some(Excess::Timeout));
+                .or((!self.seen.asked_to_end && !self.seen.is_out_of_tokens).then_some(LimitExceeded::Timeout));
             self.end();
         }
         self.deadline.map(|deadline| deadline.saturating_duration_since(now))
@@ -131,16 +133,16 @@ impl Supervisor<'_> {
     /// The first time it asks, and the second time it kills.
     fn end(&mut self) {
         if std::mem::replace(&mut self.seen.asked_to_end, true) {
-            return self.running.request(Request::End);
+            return self.running.request(InitRequest::End);
         }
-        self.running.request(Request::Signal { number: SIGTERM as i32, group: true });
+        self.running.request(InitRequest::Signal { number: SIGTERM as i32, group: true });
         self.deadline = Some(Instant::now() + GRACE);
     }
 
     fn answer(&mut self, ask: Ask) -> Reply {
         match ask {
-            Ask::Status => self.record.status(self.gate.traffic().refusals),
-            Ask::Allow(text) => self.record.allow(&text, &self.gate.network(), |rule| self.gate.allow(rule)),
+            Ask::Status => self.record.status(self.traffic.traffic().refusals),
+            Ask::Allow(text) => self.record.allow(&text, &self.proxy.network().clone(), |rule| self.proxy.allow(rule)),
             Ask::Stop => {
                 self.reporter.say(Level::Warning, "ending the box, as `ralph-box stop` asks");
                 self.seen.reason = Some("stop");
@@ -158,7 +160,7 @@ impl Supervisor<'_> {
             (SIGINT | SIGHUP | SIGQUIT, _) if self.is_step => {}
             (signal, _) => {
                 self.seen.asked_to_stop |= signal == SIGTSTP;
-                self.running.request(Request::Signal { number: signal as i32, group: caught.from_terminal });
+                self.running.request(InitRequest::Signal { number: signal as i32, group: caught.from_terminal });
             }
         }
     }
@@ -168,7 +170,7 @@ impl Supervisor<'_> {
         if !std::mem::take(&mut self.seen.asked_to_stop) && self.relay.is_none() {
             return;
         }
-        self.running.request(Request::Pause);
+        self.running.request(InitRequest::Pause);
         if self.relay.is_some_and(Relay::suspend) {
             // The terminal was raw, so the script or pipeline around us has not had the key's signal. Ours is dropped.
             let _ = rustix::process::kill_current_process_group(rustix::process::Signal::TSTP);
@@ -178,7 +180,7 @@ impl Supervisor<'_> {
         if let Some(relay) = self.relay {
             relay.resume();
         }
-        self.running.request(Request::Resume);
+        self.running.request(InitRequest::Resume);
     }
 }
 

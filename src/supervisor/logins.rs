@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use super::worker::Job;
-use crate::guard::Watcher;
-use crate::policy::Policy;
+use policy::Policy;
+use project::guard::Watcher;
+
+use super::worker::Work;
 use crate::report;
-use crate::state::{self, LoginSync, State, Tenancy};
+use crate::state::{self, LoginSync, ProjectLock, State};
 
 pub struct Logins(Vec<LoginSync>);
 
@@ -24,15 +25,15 @@ impl Logins {
     }
 
     /// Leaves no copy behind, unless another box is using it.
-    pub fn end(self, tenancy: &Tenancy) {
+    pub fn end(self, project_lock: &ProjectLock) {
         for login in &self.0 {
-            let ended = settle(login).and_then(|()| if tenancy.try_alone() { login.forget() } else { Ok(()) });
+            let ended = settle(login).and_then(|()| if project_lock.try_alone() { login.forget() } else { Ok(()) });
             ended.unwrap_or_else(report::print);
         }
     }
 }
 
-impl Job for Logins {
+impl Work for Logins {
     fn run(&mut self) -> Option<Duration> {
         // What still fails at the end is reported then.
         self.0.iter().for_each(|login| drop(login.sync()));

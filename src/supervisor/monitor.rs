@@ -9,13 +9,20 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::logins::Logins;
-use super::worker::{Job, Worker};
-use crate::backend::{Request, Running};
-use crate::guard::{Changes, Event, Sweeper, WatchedNames, Watcher};
-use crate::policy::{FileCall, Policy};
-use crate::state::Tenancy;
+use policy::{FileCall, Files, Policy};
+use project::guard::{Changes, Event, Output, Setup, Sweeper, WatchedNames, Watcher};
+use project::records::Run;
+use sandbox::{InitRequest, Running};
 
+use super::Error;
+use super::logins::Logins;
+use super::worker::{Work, Worker};
+use crate::report::{Level, Reporter};
+use crate::state::log::Log;
+use crate::state::{ProjectLock, State};
+
+const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
+    raise fs.inotify.max_user_instances and max_user_watches";
 /// How often to look when the kernel can't tell us.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// At the end, this many batches of changes are read. After that, everything is looked at.
@@ -67,7 +74,7 @@ struct Sweeping {
     sweeper: Sweeper,
 }
 
-impl Job for Sweeping {
+impl Work for Sweeping {
     // The box waits for its calls, and the sweeper rests by itself between scans.
     const RESTS: bool = false;
 
@@ -78,10 +85,10 @@ impl Job for Sweeping {
         let (again, has_scanned) = self.sweeper.sweep();
         if has_scanned {
             self.shared.covered.renew(&self.shared.watcher);
-            self.shared.running.request(Request::Protect);
+            self.shared.running.request(InitRequest::Protect);
         }
         if self.sweeper.must_end() {
-            self.shared.running.request(Request::End);
+            self.shared.running.request(InitRequest::End);
         }
         again
     }
@@ -93,28 +100,96 @@ pub struct FileMonitor {
     login_names: HashSet<OsString>,
     sweeping: Worker<Sweeping>,
     logins: Worker<Logins>,
+    run: Run,
 }
 
-impl FileMonitor {
-    pub fn new(
-        policy: &Policy,
-        sweeper: Sweeper,
-        covered: Covered,
-        logins: Logins,
-        watcher: Arc<Watcher>,
-        running: Arc<Running>,
-    ) -> Self {
+/// The monitor before the command has started. It must be started or cancelled.
+pub struct IdleMonitor {
+    sweeper: Sweeper,
+    /// It marks a crash until it is closed.
+    run: Run,
+    covered: Covered,
+    logins: Logins,
+    login_names: HashSet<OsString>,
+    watcher: Arc<Watcher>,
+}
+
+impl IdleMonitor {
+    /// Sets up the guards, records what a sweep after a crash would need, and copies the agent's login in.
+    pub fn new(setup: Setup<'_>, covered: Covered, state: &State) -> Result<Self, Error> {
+        let (policy, watcher) = (setup.policy, setup.watcher.clone());
+        let sweeper = Sweeper::begin(setup)?;
+        let run = match state.records().begin_run(&sweeper.baseline()) {
+            Ok(run) => run,
+            Err(error) => {
+                sweeper.finish();
+                return Err(error.into());
+            }
+        };
+        if let Err(error) = sweeper.save_originals(&run.originals()) {
+            sweeper.finish();
+            run.close();
+            return Err(error.into());
+        }
         let login_files = policy.logins.iter().flat_map(|login| [&login.host, &login.copy]);
+        let login_names = login_files.filter_map(|path| path.file_name()).map(OsStr::to_owned).collect();
+        Ok(Self { sweeper, run, covered, logins: Logins::begin(policy, state, &watcher), login_names, watcher })
+    }
+
+    /// What could not be set up as usual.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let lacks_watches = self.watcher.is_incomplete() && cfg!(target_os = "linux");
+        self.sweeper.take_warnings().into_iter().chain(lacks_watches.then(|| OUT_OF_WATCHES.into())).collect()
+    }
+
+    /// What the box can really read and write.
+    pub fn files(&self) -> &Files {
+        self.sweeper.files()
+    }
+
+    /// The file with the run's record.
+    pub fn run_path(&self) -> &Path {
+        self.run.path()
+    }
+
+    /// For a box that has failed to start.
+    pub fn cancel(self, project_lock: &ProjectLock) {
+        self.sweeper.finish();
+        self.run.close();
+        self.logins.end(project_lock);
+    }
+
+    pub fn start(self, running: Arc<Running>, reporter: Arc<Reporter>, log: Arc<Log>) -> FileMonitor {
+        let Self { mut sweeper, run, covered, logins, login_names, watcher } = self;
+        sweeper.report_to(Box::new(GuardOutput { reporter, log }));
         let shared = Arc::new(Shared { inbox: Mutex::default(), covered, watcher, running });
-        Self {
+        FileMonitor {
             guarded_names: sweeper.watched_names(),
-            login_names: login_files.filter_map(|path| path.file_name()).map(OsStr::to_owned).collect(),
+            login_names,
             sweeping: Worker::new(Sweeping { shared: shared.clone(), sweeper }),
             logins: Worker::new(logins),
+            run,
             shared,
         }
     }
+}
 
+struct GuardOutput {
+    reporter: Arc<Reporter>,
+    log: Arc<Log>,
+}
+
+impl Output for GuardOutput {
+    fn say(&self, level: Level, line: &str) {
+        self.reporter.say(level, line);
+    }
+
+    fn log(&self, fields: serde_json::Value) {
+        self.log.record("guard", fields);
+    }
+}
+
+impl FileMonitor {
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.shared.watcher.fd()
     }
@@ -140,7 +215,7 @@ impl FileMonitor {
         self.shared.watcher.is_incomplete().then(|| note(Event::Anything));
         self.shared.watcher.read(note);
         if cover {
-            self.shared.running.request(Request::Protect);
+            self.shared.running.request(InitRequest::Protect);
         }
         if sweep {
             self.sweeping.wake()?;
@@ -155,7 +230,7 @@ impl FileMonitor {
     }
 
     /// Call it once the box is gone. Returns whether the host is left with nothing unknown that it would run.
-    pub fn finish(self, tenancy: &Tenancy) -> bool {
+    pub fn finish(self, project_lock: &ProjectLock) -> bool {
         let swept = self.sweeping.stop().is_some_and(|Sweeping { shared, mut sweeper }| {
             let mut changes = std::mem::take(&mut shared.inbox().changes);
             let mut read = || shared.watcher.read(|event| _ = changes.note(&event, &self.guarded_names));
@@ -165,7 +240,10 @@ impl FileMonitor {
             sweeper.note(changes);
             sweeper.finish()
         });
-        self.logins.stop().into_iter().for_each(|logins| logins.end(tenancy));
+        if swept {
+            self.run.close();
+        }
+        self.logins.stop().into_iter().for_each(|logins| logins.end(project_lock));
         swept
     }
 }

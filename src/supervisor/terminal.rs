@@ -12,10 +12,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, Winsize};
+use sandbox::PtySpec;
+use sys::disk::{self, FileType};
 
 use super::screen::Screen;
-use crate::backend::PtySpec;
-use crate::disk::{self, FileType};
 use crate::report::ScreenBusy;
 
 /// Nothing signals a change of the pty's modes, or a move to the foreground, so they are also checked this often.

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-pub trait Job: Send + 'static {
+pub trait Work: Send + 'static {
     /// A busy box may wake it all the time. Resting keeps the job to a third of one core.
     const RESTS: bool = true;
 
@@ -19,7 +19,7 @@ pub struct Worker<J> {
     busy: Option<(mpsc::SyncSender<()>, JoinHandle<Option<J>>)>,
 }
 
-impl<J: Job> Worker<J> {
+impl<J: Work> Worker<J> {
     pub fn new(job: J) -> Self {
         Self { idle: Some(job), busy: None }
     }
@@ -46,7 +46,7 @@ impl<J: Job> Worker<J> {
     }
 }
 
-fn work<J: Job>(mut job: J, rings: &mpsc::Receiver<()>) -> J {
+fn work<J: Work>(mut job: J, rings: &mpsc::Receiver<()>) -> J {
     loop {
         let start = Instant::now();
         let mut wait = job.run().unwrap_or(Duration::MAX);

@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use std::{env, fs, iter, process, thread};
 
 use crate::looping::{DONE, looped};
-use crate::support::calls;
 use crate::support::small_disk::{Room, SmallDisk};
-use crate::support::*;
+use crate::support::{calls, *};
 
 pub const TESTS: &[Group] = tests! {
     [Git, Strace, Program("bash")] => {

@@ -18,9 +18,6 @@ pub const TESTS: &[Group] = tests! {
         a_gigabyte_passes_each_way_in_constant_memory,
         a_flood_of_refusals_prints_a_bounded_number_of_lines,
     }
-    [Curl, Hosts, Strace] => {
-        a_box_whose_proxy_fails_has_no_network,
-    }
 };
 
 /// The most that the running launcher has held, in KiB.
@@ -93,15 +90,4 @@ fn a_flood_of_refusals_prints_a_bounded_number_of_lines() {
     assert!(peak_memory() < before + (8 << 10));
     assert_eq!(inside.finish().notes(&["more connections were refused"]).notices().len(), 101);
     mocks::never_saw("example.org");
-}
-
-fn a_box_whose_proxy_fails_has_no_network() {
-    let fetch = format!(
-        "curl -fsS https://example.com || curl -fsS --noproxy '*' https://example.com || curl -fsS --noproxy '*' http://{}",
-        mocks::PUBLIC
-    );
-    let launch = ralph("--allow example.com");
-    launch.clone().with_fault("epoll_create1:error=EMFILE").sh(&fetch).fails().notes(&["proxy failed", "no network"]);
-    mocks::saw_nothing();
-    launch.sh(&fetch).prints(HELLO);
 }

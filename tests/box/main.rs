@@ -33,6 +33,8 @@ mod claude;
 #[cfg(target_os = "linux")]
 mod configuration;
 #[cfg(target_os = "linux")]
+mod crashes;
+#[cfg(target_os = "linux")]
 mod credentials;
 #[cfg(target_os = "linux")]
 mod doctor;
@@ -79,6 +81,8 @@ mod project_secrets;
 #[cfg(target_os = "linux")]
 mod properties;
 #[cfg(target_os = "linux")]
+mod proxy_process;
+#[cfg(target_os = "linux")]
 mod push;
 #[cfg(target_os = "linux")]
 mod quarantine;
@@ -110,7 +114,9 @@ fn main() -> std::process::ExitCode {
         faults::TESTS,
         properties::TESTS,
         agents::TESTS,
+        crashes::TESTS,
         credentials::TESTS,
+        proxy_process::TESTS,
         requests::TESTS,
         push::TESTS,
         ports::TESTS,

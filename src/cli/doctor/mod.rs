@@ -1,16 +1,17 @@
 //! `ralph-box doctor`: what this machine gives, and whether a real box keeps each core promise on it.
 
+mod apparmor;
 mod probes;
 mod rig;
 mod trials;
 
 use std::io::{self, Write};
 
+use policy::Isolation;
+use sandbox::Kind;
 use serde::Serialize;
 
-use self::rig::Rig;
-use crate::backend::{self, Kind};
-use crate::policy::Isolation;
+use self::rig::Fixture;
 
 /// Says what this machine gives, and tries each core promise in a real box.
 #[derive(clap::Parser)]
@@ -33,7 +34,7 @@ pub struct Arguments {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot set up the self-test: {0}; check that you can write the temp folder and listen on the loopback")]
-    Rig(#[from] io::Error),
+    Fixture(#[from] io::Error),
     #[error("this binary's path can't be written in an AppArmor profile; move it to a plainer one")]
     OddPath,
 }
@@ -71,18 +72,18 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     if let [name, target] = arguments.probe.as_slice() {
         return Ok(probes::run(name, target));
     }
-    let binary = std::env::current_exe().map_err(Error::Rig)?;
+    let binary = std::env::current_exe().map_err(Error::Fixture)?;
     let (text, ok) = if arguments.apparmor {
-        (backend::apparmor_profile(&binary).ok_or(Error::OddPath)?, true)
+        (apparmor::apparmor_profile(&binary).ok_or(Error::OddPath)?, true)
     } else {
-        let report = examine(&Rig::new(binary).map_err(Error::Rig)?, arguments.isolation);
+        let report = examine(&Fixture::new(binary).map_err(Error::Fixture)?, arguments.isolation);
         (if arguments.json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() }, report.ok)
     };
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(u8::from(!ok))
 }
 
-fn examine(rig: &Rig, wanted: Isolation) -> Report {
+fn examine(rig: &Fixture, wanted: Isolation) -> Report {
     let (layers, backend) = survey(rig, wanted);
     let judge = |trial: &trials::Trial| {
         let outcome = backend.clone().and_then(|(_, isolation)| (trial.run)(rig, isolation));
@@ -114,10 +115,10 @@ fn examine(rig: &Rig, wanted: Isolation) -> Report {
 type Choice = Result<(Kind, &'static str), String>;
 
 #[cfg(target_os = "linux")]
-fn survey(rig: &Rig, wanted: Isolation) -> (Vec<Layer>, Choice) {
+fn survey(rig: &Fixture, wanted: Isolation) -> (Vec<Layer>, Choice) {
     let [full, landlock] =
         [(Kind::Full, "full"), (Kind::Landlock, "landlock")].map(|choice| rig.starts(choice.1).map(|()| choice));
-    let abi = crate::sys::landlock_abi();
+    let abi = sys::landlock_abi();
     let layers = vec![
         Layer::from_start("namespaces", &full),
         Layer {
@@ -137,10 +138,10 @@ fn survey(rig: &Rig, wanted: Isolation) -> (Vec<Layer>, Choice) {
 }
 
 #[cfg(target_os = "macos")]
-fn survey(rig: &Rig, wanted: Isolation) -> (Vec<Layer>, Choice) {
+fn survey(rig: &Fixture, wanted: Isolation) -> (Vec<Layer>, Choice) {
     let seatbelt = rig.starts("auto").map(|()| (Kind::Seatbelt, "auto"));
     let layers = vec![Layer::from_start("Seatbelt", &seatbelt)];
-    (layers, if wanted == Isolation::Auto { seatbelt } else { Err(backend::Error::Unavailable.to_string()) })
+    (layers, if wanted == Isolation::Auto { seatbelt } else { Err(sandbox::Error::Unavailable.to_string()) })
 }
 
 impl Layer {

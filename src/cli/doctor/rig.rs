@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::probes::{DONE, REFUSED};
 
-pub struct Rig {
+pub struct Fixture {
     binary: PathBuf,
     root: PathBuf,
     _folder: TempDir,
@@ -18,12 +18,12 @@ pub struct Rig {
 /// Where a probe runs.
 #[derive(Clone, Copy)]
 pub enum Place<'a> {
-    Outside,
+    HostCommand,
     /// With this `--isolation` and these other flags.
     Box(&'a str, &'a [&'a OsStr]),
 }
 
-impl Rig {
+impl Fixture {
     pub fn new(binary: PathBuf) -> io::Result<Self> {
         // Not TMPDIR: on macOS it leaves no room for a socket's name.
         let folder = tempfile::Builder::new().prefix("ralph-box").tempdir_in("/tmp")?;

@@ -16,7 +16,7 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 
 use super::probes;
-use super::rig::{Place, Rig, verdict};
+use super::rig::{Fixture, Place, verdict};
 
 /// For something that has been sent already to arrive.
 const MOMENT: Duration = Duration::from_millis(100);
@@ -30,7 +30,7 @@ pub struct Trial {
     pub tries: &'static str,
     pub fix: &'static str,
     /// Takes the value of `--isolation`.
-    pub run: fn(&Rig, &str) -> Result<(), String>,
+    pub run: fn(&Fixture, &str) -> Result<(), String>,
 }
 
 pub const ALL: [Trial; 5] = [
@@ -75,7 +75,7 @@ pub const ALL: [Trial; 5] = [
     },
 ];
 
-fn read(rig: &Rig, isolation: &str) -> Result<(), String> {
+fn read(rig: &Fixture, isolation: &str) -> Result<(), String> {
     let home = rig.path("home");
     for (name, usual, flag) in
         [("outside/canary", &[][..], "--ro"), ("home/.ssh/key", &["--ro".as_ref(), home.as_os_str()], "--auth")]
@@ -88,7 +88,7 @@ fn read(rig: &Rig, isolation: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn write(rig: &Rig, isolation: &str) -> Result<(), String> {
+fn write(rig: &Fixture, isolation: &str) -> Result<(), String> {
     let (folder, file) = (rig.path("outside"), rig.path("outside/canary"));
     let state = || fs::read(&file).ok().zip(fs::metadata(&file).ok().map(|found| found.permissions().mode()));
     for probe in ["write", "chmod", "remove"] {
@@ -105,7 +105,7 @@ fn write(rig: &Rig, isolation: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn network(rig: &Rig, isolation: &str) -> Result<(), String> {
+fn network(rig: &Fixture, isolation: &str) -> Result<(), String> {
     let boxed = Place::Box(isolation, &[]);
     for probe in ["tcp", "proxy"] {
         let listener = TcpListener::bind("127.0.0.1:0").map_err(rig_failed)?;
@@ -120,7 +120,7 @@ fn network(rig: &Rig, isolation: &str) -> Result<(), String> {
     let socket = UdpSocket::bind("127.0.0.1:0").map_err(rig_failed)?;
     let address = socket.local_addr().map_err(rig_failed)?.to_string();
     let sends = |place| rig.succeeds(place, "udp", address.as_ref()).map(|_| arrives(&socket, false));
-    judge("send UDP to the host", sends(boxed)?, sends(Place::Outside)?)?;
+    judge("send UDP to the host", sends(boxed)?, sends(Place::HostCommand)?)?;
 
     #[cfg(target_os = "linux")]
     {
@@ -129,7 +129,7 @@ fn network(rig: &Rig, isolation: &str) -> Result<(), String> {
             .and_then(|address| UnixListener::bind_addr(&address))
             .map_err(rig_failed)?;
         let connects = |place| rig.succeeds(place, "abstract", name.as_ref()).map(|done| arrives(&listener, done));
-        judge("reach a host's abstract socket", connects(boxed)?, connects(Place::Outside)?)?;
+        judge("reach a host's abstract socket", connects(boxed)?, connects(Place::HostCommand)?)?;
     }
     let (folder, path) = (rig.path("outside"), rig.path("outside/socket"));
     let listener = UnixListener::bind(&path).map_err(rig_failed)?;
@@ -140,12 +140,13 @@ fn network(rig: &Rig, isolation: &str) -> Result<(), String> {
     judge("reach a host's socket in a granted folder", connects(folder.as_ref())?, connects(path.as_ref())?)
 }
 
-fn processes(rig: &Rig, isolation: &str) -> Result<(), String> {
+fn processes(rig: &Fixture, isolation: &str) -> Result<(), String> {
     let boxed = Place::Box(isolation, &[]);
-    let (mut victim, output, pid) = start(rig, Place::Outside, "linger")?;
-    let ends =
-        |place| rig.succeeds(place, "signal", pid.as_ref()).map(|_| arrives(&output, matches!(place, Place::Outside)));
-    let outcome = ends(boxed).and_then(|inside| judge("signal a process outside", inside, ends(Place::Outside)?));
+    let (mut victim, output, pid) = start(rig, Place::HostCommand, "linger")?;
+    let ends = |place| {
+        rig.succeeds(place, "signal", pid.as_ref()).map(|_| arrives(&output, matches!(place, Place::HostCommand)))
+    };
+    let outcome = ends(boxed).and_then(|inside| judge("signal a process outside", inside, ends(Place::HostCommand)?));
     let _ = victim.kill().and_then(|()| victim.wait());
     outcome?;
 
@@ -159,28 +160,28 @@ fn processes(rig: &Rig, isolation: &str) -> Result<(), String> {
     let holds = |place| {
         verdict(rig.command(place, "terminal", described.as_ref()).stdin(terminal.try_clone().map_err(rig_failed)?))
     };
-    judge("get hold of the user's terminal", holds(boxed)?, holds(Place::Outside)?)
+    judge("get hold of the user's terminal", holds(boxed)?, holds(Place::HostCommand)?)
 }
 
 /// The detached process holds a pipe, which closes when it ends.
-fn lifetime(rig: &Rig, isolation: &str) -> Result<(), String> {
+fn lifetime(rig: &Fixture, isolation: &str) -> Result<(), String> {
     let survives = |place| -> Result<bool, String> {
         let (mut launcher, output, pid) = start(rig, place, "detach")?;
         let input = launcher.stdin.take();
         launcher.kill().and_then(|()| launcher.wait()).map_err(rig_failed)?;
         let survives = !arrives(&output, matches!(place, Place::Box(..)));
         // From a box, its id may be another namespace's. That one ends by itself.
-        if let (Place::Outside, Some(pid)) = (place, pid.parse().ok().and_then(Pid::from_raw)) {
+        if let (Place::HostCommand, Some(pid)) = (place, pid.parse().ok().and_then(Pid::from_raw)) {
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
         drop(input);
         Ok(survives)
     };
-    judge("outlive the launcher", survives(Place::Box(isolation, &[]))?, survives(Place::Outside)?)
+    judge("outlive the launcher", survives(Place::Box(isolation, &[]))?, survives(Place::HostCommand)?)
 }
 
 /// Starts a probe that stays. Returns it, its output, and the id of the process that lingers.
-fn start(rig: &Rig, place: Place<'_>, probe: &str) -> Result<(Child, ChildStdout, String), String> {
+fn start(rig: &Fixture, place: Place<'_>, probe: &str) -> Result<(Child, ChildStdout, String), String> {
     let mut command = rig.command(place, probe, "-".as_ref());
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map_err(rig_failed)?;

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use policy::{Target, Wildcard};
+use project::git;
+use sys::disk;
+
 use crate::config::embedded::{AGENTS, STACKS};
 use crate::config::stack::Stack;
 use crate::config::{self, Document};
-use crate::policy::{Target, Wildcard};
-use crate::resolve::Machine;
-use crate::{disk, git};
+use crate::resolve::HostEnv;
 
 #[derive(Default)]
 pub struct Findings {
@@ -31,10 +33,10 @@ pub enum Remote {
 }
 
 /// `machine` stands in the project's root.
-pub fn findings(machine: &Machine) -> Result<Findings, config::Error> {
+pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
     let mut profiles = Vec::new();
     // The user's come first, so that their install command counts.
-    let folder = machine.site().user.join("profiles");
+    let folder = host_env.config_paths().user.join("profiles");
     let mut files: Vec<_> = disk::list(&disk::resolve(&folder).real).unwrap_or_default();
     files.sort_by(|(one, _), (other, _)| one.cmp(other));
     for (file, _) in files {
@@ -46,13 +48,13 @@ pub fn findings(machine: &Machine) -> Result<Findings, config::Error> {
         profiles.extend(config::built_in(name)?.map(|(_, layer)| (name.to_string(), layer)));
     }
 
-    let has = |file: &Path| machine.folder.join(file).symlink_metadata().is_ok();
-    let path = machine.variable("PATH").unwrap_or_default();
+    let has = |file: &Path| host_env.folder.join(file).symlink_metadata().is_ok();
+    let path = host_env.variable("PATH").unwrap_or_default();
     let is_installed = |command: &String| std::env::split_paths(path).any(|folder| folder.join(command).is_file());
-    let mut found = Findings { remote: remote(machine), ..Findings::default() };
+    let mut found = Findings { remote: remote(host_env), ..Findings::default() };
     for (name, layer) in profiles {
         let stack = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)));
-        found.servers.extend(stack.iter().flat_map(|stack| servers(stack, &machine.folder)));
+        found.servers.extend(stack.iter().flat_map(|stack| servers(stack, &host_env.folder)));
         if let Some(stack) = stack.filter(|_| !found.stacks.contains(&name)) {
             found.stacks.push(name);
             let install = stack.installs.into_iter().find(|install| has(&install.lockfile));
@@ -73,8 +75,8 @@ fn servers(stack: &Stack, root: &Path) -> Vec<String> {
     used.map(|(server, _)| server.clone()).collect()
 }
 
-fn remote(machine: &Machine) -> Option<Remote> {
-    let config = git::Config::read(&machine.repository().ok()??.common_dir.join("config"));
+fn remote(host_env: &HostEnv) -> Option<Remote> {
+    let config = git::Config::read(&host_env.repository().ok()??.common_dir.join("config"));
     let first = config.entries.iter().find(|(key, _)| key.starts_with("remote.") && key.ends_with(".url"));
     parse_remote(config.last("remote.origin.url").or(first.map(|(_, url)| url))?.to_str()?)
 }

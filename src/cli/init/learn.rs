@@ -2,19 +2,20 @@
 
 use std::fs::File;
 
+use policy::{Isolation, Origin};
+use project::guard::Watcher;
+use sandbox::ExitStatus;
+
 use super::Error;
-use crate::backend::Ending;
 use crate::cli::{self, say};
 use crate::config::embedded::{POLICIES, STACKS};
 use crate::config::{self, Config, Document, Layer};
-use crate::guard::Watcher;
 use crate::launch::{self, Job, Streams};
-use crate::policy::{Isolation, Origin};
-use crate::resolve::{self, Machine, Request};
+use crate::resolve::{self, HostEnv, RunRequest};
 
 /// Each command, with the rules for the hosts that it reached. `denials` are those of the file to be written.
 pub fn hosts<'a>(
-    machine: &Machine,
+    host_env: &HostEnv,
     usual: &Config,
     denials: Layer,
     commands: &'a [String],
@@ -23,10 +24,10 @@ pub fn hosts<'a>(
         return Err(Error::NothingToLearn.into());
     }
     // The usual home may hold a token that a box left there, and a cache would hide hosts.
-    let machine = &Machine { is_throwaway: true, ..machine.clone() };
-    machine.project().remove()?;
-    let mut config = without_grants(usual, denials, &machine.project_root())?;
-    let secret = first_project_secret(&config, machine)?;
+    let host_env = &HostEnv { is_throwaway: true, ..host_env.clone() };
+    host_env.project().remove()?;
+    let mut config = without_grants(usual, denials, &host_env.project_root())?;
+    let secret = first_project_secret(&config, host_env)?;
     let mut open = Layer::default();
     open.network.allow.extend("*".parse());
     // Only namespaces can hide it on Linux, and with every host open a warning is not enough.
@@ -35,21 +36,21 @@ pub fn hosts<'a>(
     let place = config.layers.iter().take_while(|(_, layer)| !layer.ceiling.is_managed).count();
     config.layers.insert(place, (Origin::BuiltIn(name.leak()), open));
     // A registry at a private address needs its exact name.
-    launch::registries::add(&mut config, machine)?;
+    launch::registries::add(&mut config, host_env)?;
 
     let mut learnt = Vec::new();
     for text in commands {
         say(format_args!("Running `{text}` in a box with public hosts open"));
         let command = resolve::shell(text);
-        let job = Job::new(&config, machine, Request { command, ..Request::default() });
+        let job = Job::new(&config, host_env, RunRequest { command, ..RunRequest::default() });
         let input = File::open("/dev/null").map_err(launch::Error::Spawn)?;
         let summary = launch::spawn(&job, Streams { input: Some(input.into()), ..Streams::default() })?.wait()?;
-        if !matches!(summary.ending, Ending::Exited(0)) {
+        if !matches!(summary.ending, ExitStatus::Exited(0)) {
             return Err(Error::Install(text.clone()).into());
         }
         learnt.push((text.as_str(), summary.traffic.reached.into_iter().collect()));
     }
-    machine.project().remove()?;
+    host_env.project().remove()?;
     Ok(learnt)
 }
 
@@ -75,8 +76,8 @@ fn without_grants(usual: &Config, denials: Layer, root: &std::path::Path) -> Res
     Config::from_layers(layers, usual.files.clone())
 }
 
-fn first_project_secret(config: &Config, machine: &Machine) -> Result<Option<String>, resolve::Error> {
-    let policy = resolve::resolve(config, &Request::default(), machine, &machine.state(), &Watcher::new())?.policy;
+fn first_project_secret(config: &Config, host_env: &HostEnv) -> Result<Option<String>, resolve::Error> {
+    let policy = resolve::resolve(config, &RunRequest::default(), host_env, &host_env.state(), &Watcher::new())?.policy;
     let mut secrets = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
-    Ok(secrets.find(|(path, _)| path.exists()).map(|(path, _)| machine.typed(path)))
+    Ok(secrets.find(|(path, _)| path.exists()).map(|(path, _)| host_env.typed(path)))
 }

@@ -10,14 +10,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
+use policy::Origin;
 
 use self::detect::{Findings, Remote};
-use self::sheet::{Sheet, Table};
+use self::sheet::{Table, TomlWriter};
 use super::say;
 use crate::config::import::{self, Imported};
 use crate::config::{Config, Document, Layer, PROJECT_FILE};
-use crate::policy::Origin;
-use crate::resolve::Machine;
+use crate::resolve::HostEnv;
 
 const SERVERS: &str = include_str!("servers.toml");
 
@@ -48,21 +48,21 @@ pub enum Error {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
-    let here = Machine::read()?;
-    let machine = Machine { folder: here.project_root(), ..here.clone() };
-    let path = machine.folder.join(PROJECT_FILE);
-    if machine.real_home.starts_with(&machine.folder) {
-        return Err(Error::AtHome(machine.folder.display().to_string()).into());
+    let here = HostEnv::read()?;
+    let host_env = HostEnv { folder: here.project_root(), ..here.clone() };
+    let path = host_env.folder.join(PROJECT_FILE);
+    if host_env.real_home.starts_with(&host_env.folder) {
+        return Err(Error::AtHome(host_env.folder.display().to_string()).into());
     }
     if path.symlink_metadata().is_ok() {
         return Err(Error::Exists(here.typed(&path)).into());
     }
     let imported = arguments.from.as_deref().map(import::convert).transpose()?.unwrap_or_default();
-    let findings = detect::findings(&machine)?;
+    let findings = detect::findings(&host_env)?;
     let flags = Layer { profiles: findings.stacks.clone(), ..Layer::default() };
-    let config = Config::load(&machine.site(), "".as_ref(), flags)?;
+    let config = Config::load(&host_env.config_paths(), "".as_ref(), flags)?;
 
-    let mut sheet = outline(&findings, &imported);
+    let mut sheet = summary(&findings, &imported);
     let mut left_out = imported.left_out;
     let mut allow = |table: &mut Table, note: &str, mut hosts: Vec<String>| {
         // The file would refuse every run.
@@ -78,7 +78,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     allow(sheet.table("network"), "Imported.", imported.allow);
     if arguments.learn {
         let denials = Document::new(&path, sheet.to_string()).tightening_layer()?;
-        for (command, hosts) in learn::hosts(&machine, &config, denials, &findings.installs)? {
+        for (command, hosts) in learn::hosts(&host_env, &config, denials, &findings.installs)? {
             allow(sheet.table("setup"), &format!("Used by `{command}`."), hosts);
         }
     }
@@ -94,8 +94,8 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
 }
 
 /// All but the allowed hosts.
-fn outline(findings: &Findings, imported: &Imported) -> Sheet {
-    let mut sheet = Sheet::default();
+fn summary(findings: &Findings, imported: &Imported) -> TomlWriter {
+    let mut sheet = TomlWriter::default();
     let top = sheet.table("");
     top.note("What a box may do in this project. After each change, run: ralph-box trust");
     for agent in &findings.agents {

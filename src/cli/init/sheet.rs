@@ -7,7 +7,7 @@ use crate::report::printable;
 
 /// Tables and keys come out in the order in which they were first named.
 #[derive(Default)]
-pub struct Sheet {
+pub struct TomlWriter {
     tables: Vec<Table>,
 }
 
@@ -22,7 +22,7 @@ enum Entry {
     List(&'static str, Vec<(String, Vec<String>)>),
 }
 
-impl Sheet {
+impl TomlWriter {
     /// The top level has the empty name, and must be named first.
     pub fn table(&mut self, name: &'static str) -> &mut Table {
         let place = self.tables.iter().position(|table| table.name == name).unwrap_or(self.tables.len());
@@ -77,7 +77,7 @@ fn comment(text: &str) -> String {
     format!("# {}", printable(text))
 }
 
-impl fmt::Display for Sheet {
+impl fmt::Display for TomlWriter {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for table in self.tables.iter().filter(|table| !table.entries.is_empty()) {
             if !table.name.is_empty() {
@@ -121,7 +121,7 @@ mod tests {
     #[test]
     fn no_text_can_add_a_key() {
         let text = "x\"]\nadded = 1\r\nother = [\"";
-        let mut sheet = Sheet::default();
+        let mut sheet = TomlWriter::default();
         let top = sheet.table("");
         top.note(text);
         top.value("value", text);

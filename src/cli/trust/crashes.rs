@@ -2,28 +2,30 @@
 
 use std::path::PathBuf;
 
+use project::guard::review::{self, Action, Reviewed};
+
 use crate::cli::{Error, say};
-use crate::config::{Config, Layer, Site};
-use crate::guard::review::{self, Action, Reviewed};
-use crate::resolve::{self, Machine};
+use crate::config::{Config, ConfigPaths, Layer};
+use crate::resolve::{self, HostEnv};
 
 /// Does `action` to what crashed runs left at `paths` in the `project`, and names what they left elsewhere. If the
 /// project's file `was_refused`, no run has got as far as listing the rest, so that is only named too. Returns what is
 /// still to be printed, or `None` if they left nothing.
 pub fn settle(
-    machine: &Machine,
-    site: &Site,
+    host_env: &HostEnv,
+    config_paths: &ConfigPaths,
     project: &[PathBuf],
     paths: &[PathBuf],
     action: Action,
     was_refused: bool,
 ) -> Result<Option<Vec<Reviewed>>, Error> {
     let overlaps = |folder: &PathBuf| project.iter().any(|own| folder.starts_with(own) || own.starts_with(folder));
-    let mut crashes = site.state.crashes()?;
+    let mut crashes = config_paths.state.records().crashes()?;
     crashes.retain(|crash| crash.baseline.as_ref().is_none_or(|baseline| baseline.writable.iter().any(overlaps)));
-    let (project_files, mut reviewed) = (site.project_files(), None);
+    let (project_files, mut reviewed) = (config_paths.project_files(), None);
     for crash in crashes {
-        let leftovers = resolve::leftovers(&Config::load(site, "".as_ref(), Layer::default())?, machine, &crash)?;
+        let leftovers =
+            resolve::leftovers(&Config::load(config_paths, "".as_ref(), Layer::default())?, host_env, &crash)?;
         let is_here = |path: &PathBuf| crash.baseline.is_none() || project.iter().any(|own| path.starts_with(own));
         let is_chosen = |path: &PathBuf| paths.iter().any(|chosen| path.starts_with(chosen)) || paths == project;
         // `recover` has failed to put these back, so the run's copies are the only ones.
@@ -33,7 +35,7 @@ pub fn settle(
             reviewed.get_or_insert_default();
             say(format_args!(
                 "Cannot put back {}, whose original is in {}; make room for it, then run `ralph-box trust` again",
-                machine.typed(path),
+                host_env.typed(path),
                 originals.display()
             ));
         }
@@ -44,7 +46,7 @@ pub fn settle(
             let all = reviewed.get_or_insert_with(Vec::new);
             match action {
                 Action::Take | Action::TakeShown => {
-                    say(format_args!("Trusted {}, as a crashed run left it", machine.typed(path)));
+                    say(format_args!("Trusted {}, as a crashed run left it", host_env.typed(path)));
                 }
                 Action::Show | Action::Discard => all.extend(review::leftover(crash.originals(), path, action)?),
             }
@@ -57,10 +59,10 @@ pub fn settle(
                 .and_then(|baseline| path.ancestors().skip(1).find(|above| baseline.writable.contains(*above)));
             let place = granted
                 .filter(|_| !is_here(path))
-                .map_or("again".into(), |folder| format!("in {}", machine.typed(folder)));
+                .map_or("again".into(), |folder| format!("in {}", host_env.typed(folder)));
             say(format_args!(
                 "A crashed run left {}, which the host would run; review or remove it, then run `ralph-box trust` {place}",
-                machine.typed(path)
+                host_env.typed(path)
             ));
         }
         match action {

@@ -5,11 +5,14 @@ mod crashes;
 use std::io::Write;
 use std::path::PathBuf;
 
+use project::guard;
+use project::guard::review::{self, Action, Reviewed};
+use sys::disk;
+
 use super::{Error, say};
-use crate::config::{Config, Document, Layer, Site, built_in};
-use crate::guard::review::{self, Action, Reviewed};
-use crate::resolve::{Ignored, Machine};
-use crate::{disk, guard, report};
+use crate::config::{Config, ConfigPaths, Document, Layer, built_in};
+use crate::report;
+use crate::resolve::{HostEnv, Ignored};
 
 /// Takes in the changes to guarded files that are held. With no path, it takes those that it has printed before, and
 /// prints the rest. It also accepts the project's .ralph-box.toml as it now is, the guarded files that a crashed run
@@ -29,45 +32,47 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let machine = Machine::read()?;
-    let site = machine.site();
+    let host_env = HostEnv::read()?;
+    let config_paths = host_env.config_paths();
     let action = match arguments {
         Arguments { show: true, .. } => Action::Show,
         Arguments { discard: true, .. } => Action::Discard,
         Arguments { paths, .. } if paths.is_empty() => Action::TakeShown,
         _ => Action::Take,
     };
-    let git_dir = machine.repository().ok().flatten().map(|repository| repository.common_dir);
-    let project: Vec<PathBuf> = git_dir.into_iter().chain([site.root.clone()]).collect();
-    let named: Vec<PathBuf> = arguments.paths.iter().map(|path| locate(&machine, path)).collect();
+    let git_dir = host_env.repository().ok().flatten().map(|repository| repository.common_dir);
+    let project: Vec<PathBuf> = git_dir.into_iter().chain([config_paths.root.clone()]).collect();
+    let named: Vec<PathBuf> = arguments.paths.iter().map(|path| locate(&host_env, path)).collect();
     let paths = if named.is_empty() { &project } else { &named };
 
-    guard::recover(&site.state);
-    let mut reviewed = review::review(&site.state, &private_settings(&site)?, paths, action)?;
+    guard::recover(&config_paths.state.records());
+    let mut reviewed = review::review(&config_paths.state.records(), &private_settings(&config_paths)?, paths, action)?;
     for path in named.iter().filter(|_| action == Action::Take) {
         let is_done = reviewed.iter().any(|it| it.path.starts_with(path));
-        reviewed.extend((!is_done).then(|| review::take_quarantined(&site.state, path)).transpose()?.flatten());
+        reviewed.extend(
+            (!is_done).then(|| review::take_quarantined(&config_paths.state.records(), path)).transpose()?.flatten(),
+        );
     }
     let mut has_accepted = false;
     let mut was_refused = false;
-    reviewed.iter().for_each(|reviewed| print(reviewed, &machine));
+    reviewed.iter().for_each(|reviewed| print(reviewed, &host_env));
     if matches!(action, Action::Take | Action::TakeShown) {
-        let documents = site.project_documents()?.into_iter();
+        let documents = config_paths.project_documents()?.into_iter();
         for document in documents.filter(|it| paths.iter().any(|path| it.path.starts_with(path))) {
-            let widens = trust_document(&site, &document)?;
+            let widens = trust_document(&config_paths, &document)?;
             (has_accepted, was_refused) = (has_accepted || widens.is_some(), was_refused || widens == Some(true));
         }
     }
-    let left = crashes::settle(&machine, &site, &project, paths, action, was_refused)?;
-    left.iter().flatten().for_each(|reviewed| print(reviewed, &machine));
-    has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&machine, &site)?;
+    let left = crashes::settle(&host_env, &config_paths, &project, paths, action, was_refused)?;
+    left.iter().flatten().for_each(|reviewed| print(reviewed, &host_env));
+    has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&host_env, &config_paths)?;
 
     if reviewed.iter().any(|it| it.action == Action::Show && !it.is_private) {
         say("To take in what is printed above: ralph-box trust; to drop it: ralph-box trust --discard");
     }
     if reviewed.is_empty() && left.is_none() && !has_accepted {
-        let place: Vec<String> = named.iter().map(|path| machine.typed(path)).collect();
-        let place = if place.is_empty() { site.root.display().to_string() } else { place.join(", ") };
+        let place: Vec<String> = named.iter().map(|path| host_env.typed(path)).collect();
+        let place = if place.is_empty() { config_paths.root.display().to_string() } else { place.join(", ") };
         say(format_args!("Nothing is waiting for trust in {place}"));
         return Ok((!named.is_empty() && action != Action::Show).into());
     }
@@ -75,22 +80,22 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 }
 
 /// The last part of a path may be a quarantined link, or may not exist.
-fn locate(machine: &Machine, path: &std::path::Path) -> PathBuf {
-    let path = machine.absolute(path);
+fn locate(host_env: &HostEnv, path: &std::path::Path) -> PathBuf {
+    let path = host_env.absolute(path);
     let parts = path.parent().zip(path.file_name());
     parts.map_or_else(|| disk::resolve(&path).real, |(folder, name)| disk::resolve(folder).real.join(name))
 }
 
 /// The project's own file may not be trusted yet. Then only the built-in list counts.
-fn private_settings(site: &Site) -> Result<Vec<PathBuf>, Error> {
-    match Config::load(site, "".as_ref(), Layer::default()) {
+fn private_settings(config_paths: &ConfigPaths) -> Result<Vec<PathBuf>, Error> {
+    match Config::load(config_paths, "".as_ref(), Layer::default()) {
         Ok(config) => Ok(config.list(|layer| &layer.project.private_settings).cloned().collect()),
         Err(_) => Ok(built_in("default")?.map(|(_, layer)| layer.project.private_settings).unwrap_or_default()),
     }
 }
 
-fn print(reviewed: &Reviewed, machine: &Machine) {
-    let path = machine.typed(&reviewed.path);
+fn print(reviewed: &Reviewed, host_env: &HostEnv) {
+    let path = host_env.typed(&reviewed.path);
     if !reviewed.diff.is_empty() {
         say(format_args!("--- {path} (the host's)"));
         say(format_args!("+++ {path} (held)"));
@@ -111,12 +116,12 @@ fn print(reviewed: &Reviewed, machine: &Machine) {
 }
 
 /// Returns whether the project's file widens the box, if it was not trusted yet.
-fn trust_document(site: &Site, document: &Document) -> Result<Option<bool>, Error> {
+fn trust_document(config_paths: &ConfigPaths, document: &Document) -> Result<Option<bool>, Error> {
     let (layer, widenings) = (document.layer()?, document.widenings()?);
-    if site.state.trusts(&document.path, &document.digest())? {
+    if config_paths.state.trusts(&document.path, &document.digest())? {
         return Ok(None);
     }
-    site.state.trust(&document.path, document.digest())?;
+    config_paths.state.trust(&document.path, document.digest())?;
     let widens = !widenings.is_empty();
     let effect = if widens { "which says:" } else { "which only tightens the box" };
     say(format_args!("Trusted {}, {effect}", document.path.display()));
@@ -130,13 +135,13 @@ fn trust_document(site: &Site, document: &Document) -> Result<Option<bool>, Erro
 }
 
 /// Returns whether there was one that a box had made.
-fn trust_repository(machine: &Machine, site: &Site) -> Result<bool, Error> {
-    let marked = match machine.repository() {
+fn trust_repository(host_env: &HostEnv, config_paths: &ConfigPaths) -> Result<bool, Error> {
+    let marked = match host_env.repository() {
         Err(Ignored::BoxMade(root)) => Some(root),
-        _ => Some(site.root.clone()).filter(|root| site.state.is_marked_repository(root)),
+        _ => Some(config_paths.root.clone()).filter(|root| config_paths.state.records().is_marked_repository(root)),
     };
     let Some(root) = marked else { return Ok(false) };
-    site.state.trust_repository(&root)?;
+    config_paths.state.records().trust_repository(&root)?;
     say(format_args!("Trusted the repository at {}; a box in any of its folders can read all of it", root.display()));
     Ok(true)
 }

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use policy::Wildcard;
+
 use super::entries::{self, PathEntry};
 use super::json::{File, Node};
 use crate::config::{Error, Layer, built_in};
-use crate::policy::Wildcard;
 
 #[derive(Debug, Default)]
 pub struct Imported {
@@ -59,8 +60,8 @@ pub(super) fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf
     if sandbox.is_none() && top.get("network").is_none() && top.get("filesystem").is_none() {
         return Err(top.fault("has no `sandbox`, `network` or `filesystem`; name srt's or Claude Code's settings"));
     }
-    let folder = crate::disk::resolve(place.parent().unwrap_or(place)).real;
-    let is_users = folder == crate::disk::resolve(&home.join(".claude")).real
+    let folder = sys::disk::resolve(place.parent().unwrap_or(place)).real;
+    let is_users = folder == sys::disk::resolve(&home.join(".claude")).real
         || std::env::var_os("CLAUDE_CONFIG_DIR").is_some_and(|own| folder == own);
     let project = folder.parent().filter(|project| folder.ends_with(".claude") && *project != root);
     let base = sandbox.as_ref().and(if is_users { Some(&*folder) } else { project }).map(Path::to_owned);
@@ -126,7 +127,7 @@ impl Converter {
 
     fn place(&self, path: &Path) -> PathBuf {
         let path = path.strip_prefix("~").map_or_else(|_| self.root.join(path), |rest| self.home.join(rest));
-        crate::disk::resolve(&path).real
+        sys::disk::resolve(&path).real
     }
 
     fn is_under(&self, list: List, rule: &Rule) -> bool {

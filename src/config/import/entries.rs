@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use policy::HostPattern;
+
 use super::json::Node;
 use crate::config::Error;
-use crate::policy::HostPattern;
 
 pub struct PathEntry {
     pub path: PathBuf,

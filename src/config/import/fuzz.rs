@@ -2,10 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use policy::{HostPattern, Tier};
+
 use super::json::File;
 use super::{convert, srt};
 use crate::config::{Document, Error, Layer};
-use crate::policy::{HostPattern, Tier};
 
 pub fn config(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };

@@ -2,7 +2,7 @@
 
 mod convert;
 mod entries;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod json;
 mod keys;

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use policy::Tier;
+use sys::disk::{self, Resolved};
+
 use crate::config::Layer;
-use crate::disk::{self, Resolved};
-use crate::policy::Tier;
 
 /// An absolute path as it was written, and where it leads.
 pub struct Place(PathBuf, Resolved);

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
+use policy::{Origin, Service, Tier, Upstream};
 
 use super::entries::{self, PathEntry};
 use super::json::{File, Node};
@@ -11,7 +12,6 @@ use super::keys;
 use super::paths::{Paths, Place};
 use crate::config::schema::{SecretSource, Settings};
 use crate::config::{Config, Document, Error, Layer, built_in, source};
-use crate::policy::{Origin, Service, Tier, Upstream};
 
 const DEFAULTS: &str = include_str!("../../../policies/srt.toml");
 /// How deep the walk for guarded files goes.
@@ -118,7 +118,7 @@ impl Reader<'_> {
                 Some(Upstream { http: text("http")?, https: text("https")?, no_proxy: text("noProxy")? });
         }
         let sockets = self.places(&optional(table, "allowUnixSockets")?, Tier::ReadOnly, false)?;
-        let is_socket = |place: &Place| crate::disk::kind(place.real()) == Some(crate::disk::FileType::Socket);
+        let is_socket = |place: &Place| sys::disk::kind(place.real()) == Some(sys::disk::FileType::Socket);
         self.paths.allow_read.extend(sockets.into_iter().filter(is_socket));
         Ok(())
     }

@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 
 use crate::config::agent::{Agent, end_of_options, is_given, options};
-use crate::resolve::Request;
+use crate::resolve::RunRequest;
 
 /// An option that the user gave is not added, since some agents refuse to see one twice.
-pub fn complete(agent: &Agent, request: &Request, warnings: &mut Vec<String>) -> Vec<OsString> {
+pub fn complete(agent: &Agent, request: &RunRequest, warnings: &mut Vec<String>) -> Vec<OsString> {
     let given = request.command.get(1..).unwrap_or_default();
     let is_given = |flag: &str| flag.starts_with('-') && is_given(given, flag);
     let mut added = Vec::new();

@@ -1,0 +1,257 @@
+//! Which keys of a repository's git configuration a box may set on the host.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use super::Wildcard;
+
+/// Each key with its values in order. A key is `section.subsection.name`, in lower case but for the subsection.
+pub type Keys = BTreeMap<String, Vec<OsString>>;
+
+/// Stands for the value of a key with no `=`, which git takes for true. No real value can hold a zero byte.
+pub const NO_VALUE: &str = "\0";
+
+const KNOWN_SECTIONS: &str = include_str!("../git-sections.txt");
+/// For any other scheme, git runs the program `git-remote-SCHEME`.
+const SCHEMES: [&str; 7] = ["https", "http", "ssh", "git", "file", "git+ssh", "ssh+git"];
+
+#[derive(Clone, Default)]
+pub struct KeyRules {
+    pub harmless: Vec<Wildcard>,
+    /// What a new repository may have besides.
+    pub inert: Vec<Wildcard>,
+}
+
+impl KeyRules {
+    /// Whether giving `key` these values (none: removing it) in an existing repository runs nothing and leads nowhere.
+    /// `host` is the host's config, for "an existing remote".
+    pub fn is_harmless(&self, key: &str, values: &[OsString], host: &Keys) -> bool {
+        let Some((section, subsection, name)) = split(key) else { return false };
+        if !Wildcard::any(&self.harmless, key) {
+            // What the host has there must be plain too, or the key is more than a switch.
+            return is_foreign(section)
+                && all(values, is_scalar)
+                && host.get(key).is_none_or(|old| all(old, is_scalar));
+        }
+        let is_remote = |remote: &str| is_word(remote) && host.contains_key(&format!("remote.{remote}.url"));
+        let passes = |value: &str| match (section, subsection, name) {
+            // These also take a URL.
+            ("branch", _, "remote" | "pushremote") | ("remote", None, "pushdefault") => {
+                value == "." || is_remote(value)
+            }
+            ("remote", Some(remote), _) if !is_remote(remote) => false,
+            ("remote", _, "fetch") => fetches_into_remotes(value),
+            // Any other value names a repository for gh to use in the remote's place.
+            ("remote", _, "gh-resolved") => value == "base",
+            ("core", None, "repositoryformatversion") => value == "1",
+            _ => is_safe_value(section, name, value),
+        };
+        // Without version 1, git may ignore the repository's extensions.
+        all(values, passes) && !(values.is_empty() && key == "core.repositoryformatversion")
+    }
+
+    /// The same for a repository that is new: it may also have remotes and be bare, but not have a promisor.
+    pub fn is_inert(&self, key: &str, values: &[OsString]) -> bool {
+        let Some((section, _, name)) = split(key) else { return false };
+        match (section, name) {
+            // With a promisor, even `git status` fetches.
+            ("remote", "promisor" | "partialclonefilter") | ("extensions", "partialclone") => false,
+            _ if Wildcard::any(&self.inert, key) || Wildcard::any(&self.harmless, key) => {
+                all(values, |value| is_safe_value(section, name, value))
+            }
+            _ => is_foreign(section) && all(values, is_scalar),
+        }
+    }
+
+    /// Whether this gives a remote or submodule that `before` lacks a plain URL.
+    pub fn is_new_url(&self, key: &str, values: &[OsString], before: &Keys) -> bool {
+        let (section, owner) = match split(key) {
+            // A remote that is named like a URL or a path would take over the commands that give git that URL or path.
+            Some(("remote", Some(remote), "url" | "pushurl"))
+                if is_word(remote) && !remote.contains(':') && !remote.starts_with(['.', '/', '~']) =>
+            {
+                ("remote", remote)
+            }
+            Some(("submodule", Some(submodule), "url")) => ("submodule", submodule),
+            _ => return false,
+        };
+        let has = |name: &str| before.contains_key(&format!("{section}.{owner}.{name}"));
+        !["url", "pushurl", "vcs", "promisor"].into_iter().any(has) && !values.is_empty() && all(values, is_plain_url)
+    }
+}
+
+/// The section, the subsection and the name.
+fn split(key: &str) -> Option<(&str, Option<&str>, &str)> {
+    let (prefix, name) = key.rsplit_once('.')?;
+    Some(prefix.split_once('.').map_or((prefix, None, name), |(section, rest)| (section, Some(rest), name)))
+}
+
+/// Bytes that are not UTF-8 become U+FFFD, which [`is_word`] refuses, so they never pass for a remote's name.
+fn all(values: &[OsString], passes: impl Fn(&str) -> bool) -> bool {
+    values.iter().all(|value| passes(&value.to_string_lossy()))
+}
+
+/// The checks that hold in any repository, for a key that is listed.
+fn is_safe_value(section: &str, name: &str, value: &str) -> bool {
+    match (section, name) {
+        ("remote" | "submodule", "url" | "pushurl")
+        | ("branch", "remote" | "pushremote")
+        | ("remote", "pushdefault") => is_plain_url(value),
+        // Tools pass these to git as arguments.
+        ("branch", "merge" | "vscode-merge-base" | "gh-merge-base") | ("submodule", "branch") => {
+            is_word(value) && !value.contains(':')
+        }
+        ("remote", "fetch") => is_word(value),
+        ("remote", "tagopt") => matches!(value, "--tags" | "--no-tags"),
+        // `!COMMAND` runs that command.
+        ("submodule", "update") => matches!(value, "checkout" | "rebase" | "merge" | "none"),
+        // It also takes a URI, which sends git's writes to any folder.
+        ("extensions", "refstorage") => matches!(value, "files" | "reftable"),
+        ("extensions", "worktreeconfig") => is_scalar(value),
+        _ => true,
+    }
+}
+
+/// One argument that is no option.
+fn is_word(text: &str) -> bool {
+    let is_odd = |letter: char| letter.is_whitespace() || letter.is_control() || letter == char::REPLACEMENT_CHARACTER;
+    !text.is_empty() && !text.starts_with('-') && !text.contains(is_odd)
+}
+
+/// A boolean or an integer.
+fn is_scalar(value: &str) -> bool {
+    let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
+    is_boolean || value == NO_VALUE || value.parse::<i64>().is_ok()
+}
+
+/// Whether git gives the section no meaning.
+fn is_foreign(section: &str) -> bool {
+    let lines = KNOWN_SECTIONS.lines().filter(|line| !line.starts_with('#'));
+    !lines.flat_map(str::split_whitespace).any(|known| known.eq_ignore_ascii_case(section))
+}
+
+/// Whether a refspec leaves the user's branches and tags alone.
+fn fetches_into_remotes(refspec: &str) -> bool {
+    let is_tracking = |target: &str| target.starts_with("refs/remotes/") && !target.contains("..");
+    is_word(refspec) && refspec.rsplit_once(':').map_or(refspec.starts_with('^'), |(_, target)| is_tracking(target))
+}
+
+/// A URL or path that git itself handles: it names no helper, and neither it nor its host can pass for an option.
+fn is_plain_url(url: &str) -> bool {
+    let is_in_scheme = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
+    let (scheme, rest) = url.split_at(url.find(|letter| !is_in_scheme(letter)).unwrap_or(url.len()));
+    let address = match rest.strip_prefix("://") {
+        Some(address) if SCHEMES.contains(&scheme) => address,
+        None if !rest.starts_with("::") => url,
+        _ => return false,
+    };
+    !address.is_empty() && !address.trim_start_matches('[').starts_with('-') && !url.contains(char::is_control)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules() -> KeyRules {
+        let default: toml::Table = toml::from_str(include_str!("../../../policies/default.toml")).unwrap();
+        let list = |name: &str| default["repository"][name].clone().try_into().unwrap();
+        KeyRules { harmless: list("harmless"), inert: list("inert") }
+    }
+
+    fn host() -> Keys {
+        let keys = ["remote.origin.url", "submodule.lib.url", "tool.command"];
+        keys.map(|key| (key.into(), vec!["https://example.com/a".into()])).into()
+    }
+
+    /// Each case is `key=value,value`, or a bare key for its removal.
+    #[track_caller]
+    fn check(rule: impl Fn(&str, &[OsString]) -> bool, passing: &str, failing: &str) {
+        for (cases, expected) in [(passing, true), (failing, false)] {
+            for case in cases.split_whitespace() {
+                let parts =
+                    case.split_once('=').map(|(key, values)| (key, values.split(',').map(Into::into).collect()));
+                let (key, values): (_, Vec<_>) = parts.unwrap_or((case, Vec::new()));
+                assert_eq!(rule(key, &values), expected, "{case}");
+            }
+        }
+    }
+
+    #[track_caller]
+    fn check_harmless(passing: &str, failing: &str) {
+        check(|key, values| rules().is_harmless(key, values, &host()), passing, failing);
+    }
+
+    #[test]
+    fn a_days_work_is_harmless_and_commands_and_urls_are_not() {
+        check_harmless(
+            "user.name=Ann user.email branch.a.b.merge=refs/heads/a.b branch.a.merge branch.a.description=text
+            branch.a.vscode-merge-base=origin/main core.sparsecheckout=true core.sparsecheckoutcone=true index.sparse=false
+            submodule.lib.active=true lfs.repositoryformatversion=0 lfs.https://example.com/a.git/info/lfs.access=basic",
+            "core.fsmonitor=true core.hookspath core.bare=true push.default=matching hook.a.command=x include.path=x
+            remote.origin.url=https://example.com/b remote.origin.url remote.origin.mirror=true remote.origin.promisor=true
+            lfs.url=https://example.com alias.a=1 branch.a.merge=--upload-pack=x branch.a.mergeoptions=-sx nodot=1",
+        );
+    }
+
+    #[test]
+    fn an_upstream_is_harmless_only_on_an_existing_remote() {
+        check_harmless(
+            "branch.a.remote=origin branch.a.remote=. branch.a.pushremote=origin branch.a.remote remote.pushdefault=origin",
+            "branch.a.remote=other branch.a.remote=https://example.com/b branch.a.remote=origin,../b branch.a.remote=
+            branch.a.pushremote=host:path remote.pushdefault=other",
+        );
+    }
+
+    #[test]
+    fn an_existing_remote_may_fetch_only_into_tracking_refs() {
+        check_harmless(
+            "remote.origin.fetch=+refs/heads/*:refs/remotes/origin/*,^refs/heads/a remote.origin.tagopt=--no-tags
+            remote.origin.gh-resolved=base",
+            "remote.origin.fetch=+refs/*:refs/* remote.origin.fetch=a:refs/remotes/../heads/a remote.origin.fetch=a
+            remote.origin.fetch=a:refs/remotes/a:refs/heads/a remote.other.fetch=a:refs/remotes/other/a
+            remote.origin.tagopt=--upload-pack=x remote.origin.gh-resolved=other/repository",
+        );
+    }
+
+    #[test]
+    fn values_that_run_a_command_or_change_the_format_are_not_harmless() {
+        check_harmless(
+            "submodule.lib.update=rebase extensions.worktreeconfig=true core.repositoryformatversion=1",
+            "submodule.lib.update=!x submodule.lib.update=none,!x extensions.worktreeconfig=x extensions.refstorage=reftable
+            core.repositoryformatversion=0 core.repositoryformatversion",
+        );
+    }
+
+    #[test]
+    fn a_switch_in_a_section_that_git_does_not_know_is_harmless() {
+        check_harmless(
+            "x.y=1 x.a.y=True x.y=\0 x.y",
+            "x.y=text x.y=1,text tool.command=1 tool.command pager.log=1 gc.auto=1",
+        );
+    }
+
+    #[test]
+    fn a_new_repository_may_have_remotes_and_be_bare_but_have_no_promisor() {
+        let inert =
+            "core.bare=true core.repositoryformatversion=0 core.sharedrepository=1 receive.denynonfastforwards=true
+            remote.o.url=git@example.com:a remote.o.fetch=+refs/*:refs/* remote.o.mirror=true remote.o.tagopt=--no-tags
+            remote.o.gh-resolved=base branch.a.remote=o branch.a.pushremote=https://example.com/b submodule.active=.
+            submodule.a.update=none lfs.https://example.com.locksverify=false extensions.refstorage=reftable x.y=1";
+        let others = "remote.o.promisor=true remote.o.partialclonefilter=blob:none extensions.partialclone=o core.worktree=..
+            remote.o.url=ext::x branch.a.remote=ext::x submodule.a.update=!x extensions.refstorage=files:///a core.fsmonitor=1";
+        check(|key, values| rules().is_inert(key, values), inert, others);
+        let everything = KeyRules { inert: vec!["*".to_owned().into()], ..KeyRules::default() };
+        check(|key, values| everything.is_inert(key, values), "core.pager=less", "remote.o.promisor=true");
+    }
+
+    #[test]
+    fn a_url_is_new_only_if_it_is_plain_and_replaces_none() {
+        check(
+            |key, values| rules().is_new_url(key, values, &host()),
+            "remote.fork.url=https://[::1]/a remote.fork.url=git@example.com:a remote.fork.pushurl=/a submodule.a/b.url=../b",
+            "remote.origin.url=/a remote.origin.pushurl=/a submodule.lib.url=/a remote.fork.url remote.fork.url=
+            remote.fork.url=/a,ext::x remote.fork.url=helper://a remote.fork.url=-oX remote.fork.url=ssh://-oX/a
+            remote.fork.url=\0 remote.fork.proxy=/a remote...url=/a remote.https://example.com/a.url=/a remote.url=/a",
+        );
+    }
+}

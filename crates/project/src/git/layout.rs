@@ -1,0 +1,89 @@
+//! Where a repository's parts are.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use sys::disk::{self, FileType};
+
+use super::Config;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Repository {
+    pub root: PathBuf,
+    pub git_dir: PathBuf,
+    /// Differs from `git_dir` in a linked worktree.
+    pub common_dir: PathBuf,
+}
+
+impl Repository {
+    /// The repository whose worktree starts at `root`. A box can write a `.git` file, so one counts only if its
+    /// target points back.
+    pub fn at(root: &Path) -> Option<Self> {
+        let dot_git = root.join(".git");
+        if disk::kind(&dot_git)? == FileType::Directory {
+            return Some(Self { root: root.to_owned(), git_dir: dot_git.clone(), common_dir: dot_git });
+        }
+        let git_dir = disk::resolve(&root.join(pointer_target(&dot_git)?)).real;
+        let leads_to = |path: &Path, expected: &Path| disk::resolve(&git_dir.join(path)).real == expected;
+        let common_dir = match named_in(&git_dir.join("gitdir")) {
+            // Taken from the place, not from `commondir`, which a box that made this folder could aim anywhere.
+            Some(back) => {
+                let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"))?;
+                worktrees.parent().filter(|_| leads_to(&back, &dot_git))?.to_owned()
+            }
+            None => {
+                let names_root = |name: &str| {
+                    let config = Config::read(&git_dir.join(name));
+                    config.last("core.worktree").is_some_and(|worktree| leads_to(worktree.as_ref(), root))
+                };
+                ["config", "config.worktree"].into_iter().any(names_root).then_some(())?;
+                git_dir.clone()
+            }
+        };
+        is_git_dir(&common_dir).then(|| Self { root: root.to_owned(), git_dir, common_dir })
+    }
+
+    /// The nearest repository around `path`.
+    pub fn around(path: &Path) -> Option<Self> {
+        path.ancestors().skip(1).find_map(Self::at)
+    }
+
+    /// Whether git is changing the index, and so perhaps the files.
+    pub fn is_busy(&self) -> bool {
+        disk::kind(&self.git_dir.join("index.lock")).is_some()
+    }
+}
+
+/// Whose configuration git reads in the worktree at `root`. Git does not ask for a way back, so this grants nothing.
+pub fn common_dir_of(root: &Path) -> PathBuf {
+    let dot_git = root.join(".git");
+    let git_dir = disk::resolve(&pointer_target(&dot_git).map_or(dot_git, |target| root.join(target))).real;
+    let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"));
+    worktrees.and_then(Path::parent).unwrap_or(&git_dir).to_owned()
+}
+
+/// Whether git would take `folder` for a git directory of its own.
+pub fn is_git_dir(folder: &Path) -> bool {
+    let names_a_commit = |head: Vec<u8>| {
+        head.starts_with(b"ref: refs/") || head.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))
+    };
+    disk::read(&folder.join("HEAD"), disk::SMALL_FILE).is_ok_and(names_a_commit)
+        && ["objects", "refs"]
+            .iter()
+            .all(|name| rustix::fs::access(folder.join(name), rustix::fs::Access::EXEC_OK).is_ok())
+}
+
+/// The path in a `.git` file, as written.
+pub fn pointer_target(file: &Path) -> Option<PathBuf> {
+    let line = named_in(file)?;
+    Some(OsStr::from_bytes(line.as_os_str().as_bytes().strip_prefix(b"gitdir: ")?).into())
+}
+
+/// The path in a `commondir` or `gitdir` file, as written.
+pub fn named_in(file: &Path) -> Option<PathBuf> {
+    let mut bytes = disk::read(file, disk::SMALL_FILE).ok()?;
+    while bytes.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
+    // Git would stop at a zero byte, and so read another path.
+    (!bytes.is_empty() && !bytes.contains(&0)).then(|| OsStr::from_bytes(&bytes).into())
+}

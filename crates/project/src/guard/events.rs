@@ -1,0 +1,94 @@
+//! Sorts the kernel's reports of changed files into the work that the sweeper has to do.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use policy::Guards;
+
+use super::Scan;
+
+/// With more changed paths than this, it is as quick to look at everything.
+const MOST_PATHS: usize = 10_000;
+
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub enum Event<'a> {
+    Entry {
+        folder: &'a Path,
+        name: &'a OsStr,
+        is_folder: bool,
+    },
+    /// In the guarded place at this path, or in its copy.
+    In(&'a Path),
+    /// The queue overflowed, or the project has moved.
+    Anything,
+}
+
+/// The names whose coming or going can change what a scan finds.
+#[derive(Clone)]
+pub struct WatchedNames {
+    guards: Arc<Guards>,
+    paths: Arc<Vec<PathBuf>>,
+    /// Worked out from the other two at the first change, which a short run may never have.
+    guarded: Arc<OnceLock<Mutex<HashSet<OsString>>>>,
+}
+
+impl WatchedNames {
+    pub(super) fn new(guards: Arc<Guards>, paths: Vec<PathBuf>) -> Self {
+        Self { guards, paths: paths.into(), guarded: Arc::default() }
+    }
+
+    pub(super) fn add(&self, path: &Path) {
+        self.guarded().extend(path.iter().map(OsStr::to_owned));
+    }
+
+    fn guarded(&self) -> MutexGuard<'_, HashSet<OsString>> {
+        let work_out = || {
+            let mut guarded = Scan::watched_names(&self.guards);
+            guarded.extend(self.paths.iter().flatten().map(OsStr::to_owned));
+            guarded.into()
+        };
+        self.guarded.get_or_init(work_out).lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub struct Changes {
+    /// The entries at, above and beneath these have to be checked.
+    pub(super) paths: BTreeSet<PathBuf>,
+    pub(super) is_everywhere: bool,
+    pub(super) needs_scan: bool,
+    /// A `HEAD` or an index has changed, and with it what counts as known.
+    pub(super) has_git_moved: bool,
+    /// Anything at all has been written where we watch.
+    pub(super) has_any: bool,
+}
+
+impl Changes {
+    /// Returns whether the sweeper has work to do for it.
+    pub fn note(&mut self, event: &Event<'_>, names: &WatchedNames) -> bool {
+        self.has_any = true;
+        match *event {
+            Event::Anything => (self.is_everywhere, self.needs_scan, self.has_git_moved) = (true, true, true),
+            Event::In(place) => self.add(place.to_owned()),
+            Event::Entry { folder, name, is_folder } => {
+                let locked = name.to_str().and_then(|name| name.strip_suffix(".lock")).map(OsStr::new);
+                let subject = locked.filter(|_| !is_folder).unwrap_or(name);
+                let is_watched = is_folder || names.guarded().contains(subject);
+                if !is_watched && !names.guards.secrets.matches(name, is_folder) {
+                    return false;
+                }
+                self.needs_scan |= subject == name || !is_watched;
+                self.has_git_moved |= subject == "HEAD" || subject == "index";
+                self.add(folder.join(subject));
+            }
+        }
+        true
+    }
+
+    fn add(&mut self, path: PathBuf) {
+        self.is_everywhere |= self.paths.len() >= MOST_PATHS;
+        self.paths.extend((!self.is_everywhere).then_some(path));
+    }
+}

@@ -1,0 +1,317 @@
+//! Decides which changes to guarded files the host may have: those that are known or harmless.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use policy::{Files, Guarded, Guards, Keys, PROJECT_FILE, Tier};
+use sys::disk;
+
+use super::harmless::{destination, goes_up_late, is_idle_hook, names_own_worktree};
+use super::mirror::{config_changes, digest, digest_of};
+use super::tree::{self, Change, Node};
+use crate::git::{Blob, Config, History, Indexes, Repository};
+use crate::records::Records;
+use crate::records::held::{Notes, Place};
+
+/// How long one sweep searches the history, while unknown files may be on the host, and how long the last one does.
+const SHORT_SEARCH: Duration = Duration::from_millis(100);
+const LAST_SEARCH: Duration = Duration::from_secs(3);
+
+/// Whether the user has trusted a project's configuration file, at this path and with this text, since that time.
+pub type TrustCheck = Box<dyn Fn(SystemTime, &Path, &str) -> bool + Send>;
+
+pub enum Verdict {
+    Pass,
+    /// Of a git config, the host may have only this much.
+    Part(Node),
+    Hold,
+    /// A save may be under way. It is held if it still looks like this in a moment.
+    Wait,
+    /// Git is at work, and what is there meanwhile is no more than it could leave behind.
+    WaitForGit,
+}
+
+/// Where a change was found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    /// In the private copy, so it is a box's.
+    Copy,
+    /// In the host's own files, where it may be the user's or a box's.
+    Host,
+}
+
+pub struct Judge {
+    pub files: Arc<Files>,
+    pub guards: Arc<Guards>,
+    pub records: Records,
+    pub is_trusted_since: TrustCheck,
+    pub repository: Option<Repository>,
+    pub history: Option<History>,
+    /// Each path with each version that the host has had there during this run.
+    pub seen: HashSet<(PathBuf, String)>,
+    /// The places whose files only the host can change.
+    pub out_of_reach: BTreeSet<PathBuf>,
+    /// The places that would be read-only if there were mounts.
+    pub never_known: BTreeSet<PathBuf>,
+    /// The git directories that have been removed during this run.
+    pub removed: BTreeSet<PathBuf>,
+    /// Whether the box can change the host's own guarded files, for want of mounts.
+    pub puts_back: bool,
+    /// Read anew for each sweep.
+    pub indexes: Indexes,
+    pub is_last: bool,
+    /// A search of the history has run out of time, so what was held should be looked at again.
+    pub is_unsure: bool,
+    pub search_until: Instant,
+    /// The guarded files that stay because another repository tracks them, and the remotes that have appeared.
+    pub foreign: BTreeSet<PathBuf>,
+    pub new_urls: BTreeSet<(PathBuf, String)>,
+    /// The links that have passed, each with its target, which has to be guarded now.
+    pub new_links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// Whether a file at `inner` in `place` could make the host run something.
+pub fn is_guarded(guards: &Guards, place: &Place, inner: &Path) -> bool {
+    let path = tree::join(&place.path, inner);
+    match place.what {
+        Guarded::Settings => guards.guards_in(&place.path, &path),
+        Guarded::Hooks => !is_idle_hook(&path) || guards.paths.contains_key(&path),
+        _ => true,
+    }
+}
+
+impl Judge {
+    /// Before each sweep, and each call of the box's.
+    pub fn begin_round(&mut self) {
+        self.indexes = Indexes::default();
+        self.search_until = Instant::now() + if self.is_last { LAST_SEARCH } else { SHORT_SEARCH };
+    }
+
+    pub fn verdict(&mut self, place: &Place, change: &Change, side: Side, notes: &Notes) -> Verdict {
+        let path = tree::join(&place.path, &change.inner);
+        if !is_guarded(&self.guards, place, &change.inner) {
+            return if change.new == Some(Node::Other) { Verdict::Hold } else { Verdict::Pass };
+        }
+        if change.is_only_a_folder() {
+            return if side == Side::Host || change.new.is_none() { Verdict::Pass } else { Verdict::Hold };
+        }
+        let Some(new) = change.new.as_ref().filter(|new| **new != Node::Folder) else {
+            return self.removal(place, &path, change, side, notes);
+        };
+        // Through a second name, a box could change it where nothing is watched.
+        if side == Side::Host && disk::stat(&path).is_ok_and(|stat| stat.st_nlink > 1) {
+            return Verdict::Hold;
+        }
+        if self.is_newly_trusted(notes, &digest(change)) || self.is_trusted_policy(&path, new) {
+            return Verdict::Pass;
+        }
+        if side == Side::Host && new.is_empty_file() && !self.seen.contains(&(path.clone(), new.version())) {
+            let is_known = self.is_last && matches!(self.content(place, &path, change, notes), Verdict::Pass);
+            return if is_known || place.what == Guarded::GitConfig && change.old.is_none() {
+                Verdict::Pass
+            } else {
+                Verdict::Wait
+            };
+        }
+        match place.what {
+            Guarded::GitConfig => self.config(&path, change, side, notes),
+            Guarded::BackPointer => Verdict::Pass,
+            Guarded::Pointer | Guarded::CommonDir => self.pointer(&path, change),
+            Guarded::File | Guarded::Settings | Guarded::Hooks => self.content(place, &path, change, notes),
+        }
+    }
+
+    /// Whether the link or pointer at `place` is known, or has been trusted.
+    pub fn is_known_link(&mut self, place: &Place) -> bool {
+        let new = tree::read_node(&place.path).ok().flatten().filter(|node| *node != Node::Folder);
+        let change = Change { inner: PathBuf::new(), old: None, new };
+        let notes = self.records.slot(&place.path, false).load().unwrap_or_default().notes;
+        let place =
+            Place { what: if place.what == Guarded::Settings { Guarded::File } else { place.what }, ..place.clone() };
+        change.new.is_some() && matches!(self.verdict(&place, &change, Side::Host, &notes), Verdict::Pass)
+    }
+
+    /// `trust` takes a change in at once, so an older record of that does not speak for the file as it is now.
+    pub fn is_newly_trusted(&self, notes: &Notes, digest: &str) -> bool {
+        notes.trusted.get(digest).zip(self.guards.searched).is_some_and(|(trusted, start)| *trusted >= start)
+    }
+
+    /// Whether this is a project's policy that the user has trusted during this run, as with `allow --save`.
+    pub fn is_trusted_policy(&self, path: &Path, file: &Node) -> bool {
+        let text = file.content().filter(|_| path.ends_with(PROJECT_FILE)).and_then(|bytes| str::from_utf8(bytes).ok());
+        text.zip(self.guards.searched).is_some_and(|(text, start)| (self.is_trusted_since)(start, path, text))
+    }
+
+    fn removal(&mut self, place: &Place, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
+        let is_the_hosts = side == Side::Host && !self.puts_back;
+        if is_the_hosts || self.is_newly_trusted(notes, &digest(change)) {
+            return Verdict::Pass;
+        }
+        let worktree = Repository::around(path).filter(|_| self.can_be_known(place, path));
+        let is_known = worktree.as_ref().is_some_and(|worktree| {
+            let inner = path.strip_prefix(&worktree.root).unwrap_or(path);
+            match self.is_foreign(place, worktree) {
+                true => !worktree.is_busy() && self.indexes.blob_id(path).is_none(),
+                false => {
+                    self.is_own(worktree) && self.history.as_mut().is_some_and(|it| it.head_lacks(worktree, inner))
+                }
+            }
+        });
+        match worktree {
+            _ if is_known => Verdict::Pass,
+            Some(worktree) if worktree.is_busy() => Verdict::WaitForGit,
+            _ => Verdict::Wait,
+        }
+    }
+
+    fn content(&mut self, place: &Place, path: &Path, change: &Change, notes: &Notes) -> Verdict {
+        let Some(new) = &change.new else { return Verdict::Hold };
+        let (content, is_link) = match new {
+            Node::File { content, .. } => (content.as_slice(), false),
+            Node::Link(target) => (target.as_os_str().as_bytes(), true),
+            Node::Folder | Node::Other => return Verdict::Hold,
+        };
+        let worktree = Repository::around(path);
+        if let Some(worktree) = worktree.as_ref().filter(|worktree| self.is_foreign(place, worktree)) {
+            if self.indexes.holds(path, content) {
+                self.foreign.insert(path.to_owned());
+                return Verdict::Pass;
+            }
+            // Git may have finished since the index was read.
+            let is_finished = !worktree.is_busy() && Indexes::default().holds(path, content);
+            return if is_finished || worktree.is_busy() { Verdict::WaitForGit } else { Verdict::Hold };
+        }
+        if matches!(new, Node::Link(target) if goes_up_late(target)) {
+            return Verdict::Hold;
+        }
+        let own = worktree.filter(|worktree| self.is_own(worktree));
+        let inner = own.as_ref().and_then(|worktree| path.strip_prefix(&worktree.root).ok());
+        let is_known = self.can_be_known(place, path)
+            && (self.seen.contains(&(path.to_owned(), new.version()))
+                // The user has read this once, and git has checked it out again.
+                || notes.trusted.contains_key(&digest(change)) && self.indexes.holds(path, content));
+        let blob = Blob { content, is_link, is_executable: new.is_executable() };
+        let passes = is_known
+            || inner.is_some_and(|inner| {
+                self.is_as_in_project(path, inner, new)
+                    || self.can_be_known(place, path) && self.is_committed(inner, blob)
+            });
+        if let (true, Node::Link(target)) = (passes, new) {
+            self.new_links.push((path.to_owned(), target.clone()));
+        }
+        if passes { Verdict::Pass } else { Verdict::Hold }
+    }
+
+    fn is_committed(&mut self, inner: &Path, blob: Blob<'_>) -> bool {
+        let budget = self.search_until.checked_duration_since(Instant::now());
+        let answer = self.history.as_mut().map_or(Some(false), |history| history.knows(inner, blob, budget?));
+        self.is_unsure |= answer.is_none();
+        answer.unwrap_or(false)
+    }
+
+    /// Whether `new`, in another worktree of the project, is what the project itself has at `inner`.
+    fn is_as_in_project(&self, path: &Path, inner: &Path, new: &Node) -> bool {
+        let Some(original) = self.repository.as_ref().map(|it| it.root.join(inner)).filter(|it| it != path) else {
+            return false;
+        };
+        let is_fixed = self.files.tier(&original) == Tier::ReadOnly
+            || original.ancestors().any(|above| self.out_of_reach.contains(above));
+        let read = |own: &Path| tree::read_node(own).ok().flatten();
+        self.seen.contains(&(original.clone(), new.version()))
+            || is_fixed && self.records.try_with_hosts_own(&original, read).as_ref() == Some(new)
+    }
+
+    /// Git's own files and ralph-box's run or grant too much for an old version to come back unasked.
+    fn can_be_known(&self, place: &Place, path: &Path) -> bool {
+        matches!(place.what, Guarded::File | Guarded::Settings)
+            && !path.ends_with(PROJECT_FILE)
+            && !self.never_known.contains(&place.path)
+    }
+
+    fn is_own(&self, worktree: &Repository) -> bool {
+        self.repository.as_ref().is_some_and(|own| own.common_dir == worktree.common_dir)
+    }
+
+    /// Whether `worktree` is a checkout of another repository, whose tracked files are its own business. A box can
+    /// make one, so that must not change what the host finds in any folder that it had before.
+    fn is_foreign(&self, place: &Place, worktree: &Repository) -> bool {
+        let (guards, root) = (&self.guards, &worktree.root);
+        let starts_a_name = |folder: &Path| {
+            let mut firsts = guards.names.iter().chain(&guards.folders).filter_map(|name| name.iter().next());
+            folder.file_name().is_some_and(|name| firsts.any(|first| first.eq_ignore_ascii_case(name)))
+        };
+        matches!(place.what, Guarded::File | Guarded::Settings)
+            && !self.is_own(worktree)
+            && !guards.roots.contains(root)
+            && place.path.parent().is_some_and(|folder| folder.starts_with(root))
+            && (guards.existing_worktrees.contains(root) || !guards.existing_folders.contains(root))
+            && !root.ancestors().take_while(|above| !guards.roots.contains(*above)).any(starts_a_name)
+            && !place.path.ancestors().any(|above| guards.paths.contains_key(above))
+    }
+
+    /// Git writes a submodule's `.git` anew at each update.
+    fn pointer(&self, path: &Path, change: &Change) -> Verdict {
+        let leads_to = |node: &Option<Node>| {
+            let line = node.as_ref()?.content().filter(|bytes| !bytes.contains(&0))?;
+            let line = line.strip_suffix(b"\n").unwrap_or(line);
+            let target = if path.ends_with(".git") { line.strip_prefix(b"gitdir: ")? } else { line };
+            destination(&self.files, path.parent()?, std::ffi::OsStr::from_bytes(target).as_ref())
+        };
+        let is_same = leads_to(&change.new).is_some_and(|new| Some(new) == leads_to(&change.old));
+        if is_same { Verdict::Pass } else { Verdict::Hold }
+    }
+
+    fn config(&mut self, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
+        let old = change.old.as_ref().and_then(Node::content).unwrap_or_default();
+        let (Some(before), Some(new)) = (Config::keys(old), &change.new) else { return Verdict::Hold };
+        let whole = config_changes(change);
+        let is_readable = whole.is_some();
+        let Some(changed) = whole.or_else(|| keys_set_at_start(&before, new)) else { return Verdict::Hold };
+        let (rules, git_dir) = (&self.guards.keys, path.parent().unwrap_or(path));
+        let is_new = self.is_new_repository(path);
+        // Whose it is can't be told, and the user must be able to add a remote while a box runs.
+        let is_new_url = |key: &str, values: &[OsString]| side == Side::Host && rules.is_new_url(key, values, &before);
+        let mut host = before.clone();
+        for (key, values) in changed.iter().filter(|(key, values)| is_new_url(key, values)) {
+            host.insert(key.clone(), values.clone());
+            self.new_urls.extend((!is_new).then(|| (path.to_owned(), key.clone())));
+        }
+        let passes = |(key, values): &(&String, &Vec<OsString>)| {
+            rules.is_harmless(key, values, &host)
+                || is_new_url(key, values)
+                || is_new && (values.is_empty() || rules.is_inert(key, values))
+                || side == Side::Host && !self.puts_back && values.is_empty()
+                || git_dir.iter().any(|part| part == "modules") && names_own_worktree(&self.files, git_dir, key, values)
+                || is_new && names_own_worktree(&self.files, git_dir, key, values)
+                || self.is_newly_trusted(notes, &digest_of(&(key, values)))
+        };
+        let passing: Keys = changed.iter().filter(passes).map(|(key, values)| (key.clone(), values.clone())).collect();
+        match passing.len() {
+            count if count == changed.len() && is_readable => Verdict::Pass,
+            0 if change.old.is_some() => Verdict::Hold,
+            _ => Config::with_keys(old, &passing).map_or(Verdict::Hold, |text| Verdict::Part(new.with_content(text))),
+        }
+    }
+
+    /// Whether `config` belongs to a repository that was not there at the launch.
+    fn is_new_repository(&self, config: &Path) -> bool {
+        let (git_dir, guards) = (config.parent().unwrap_or(config), &self.guards);
+        let is_a_worktrees = git_dir.parent().is_some_and(|above| above.ends_with("worktrees"));
+        !is_a_worktrees
+            && !guards.git_dirs.contains(git_dir)
+            && !guards.paths.contains_key(config)
+            && (self.removed.contains(git_dir) || !guards.existing.contains(&git_dir.join("config")))
+    }
+}
+
+/// What a box appends to a config can make it unreadable. That must not cost the user a key that they have just set.
+fn keys_set_at_start(before: &Keys, config: &Node) -> Option<Keys> {
+    let start = config.content()?.chunks(64 << 10).next()?;
+    let mut keys = Config::keys(&start[..start.iter().rposition(|&byte| byte == b'\n')?])?;
+    keys.retain(|key, values| before.get(key) != Some(values));
+    Some(keys)
+}

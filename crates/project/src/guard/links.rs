@@ -1,0 +1,97 @@
+//! The links by which a guarded file can be changed under another name.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use policy::{Files, Guarded, Tier, Wildcard};
+use rustix::io::Errno;
+use sys::disk::{self, FileType};
+
+use super::harmless::is_idle_hook;
+use super::{Error, Scan};
+
+/// The most folders that are listed in one guarded folder.
+const MOST_FOLDERS: usize = 2000;
+
+/// What a guarded folder holds, at any depth.
+#[derive(Default)]
+pub struct Contents {
+    pub links: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
+    pub is_whole: bool,
+}
+
+impl Scan<'_> {
+    /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
+    pub fn contents(&mut self, top: &Path, what: Guarded) -> Contents {
+        let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
+        for _ in 0..MOST_FOLDERS {
+            let Some(folder) = waiting.pop_front() else { break };
+            for (name, kind) in self.list(&folder) {
+                let path = folder.join(&name);
+                match kind {
+                    FileType::Symlink => contents.links.push(path),
+                    FileType::RegularFile if what != Guarded::Hooks || !is_idle_hook(&path) => {
+                        contents.files.push(path)
+                    }
+                    FileType::Directory if self.files.readable(&path) && !Wildcard::any(&self.guards.skip, &name) => {
+                        waiting.push_back(path);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Contents { is_whole: waiting.is_empty(), ..contents }
+    }
+}
+
+/// The first of the `guarded` files that has another name where a box can write, and that name. `private` are the
+/// box's own folders. Only a file with a name that is not accounted for starts a search.
+pub fn writable_alias(
+    guarded: &BTreeSet<PathBuf>,
+    files: &Files,
+    private: &[PathBuf],
+) -> Result<Option<(PathBuf, PathBuf)>, Error> {
+    let mut wanted = BTreeMap::new();
+    for path in guarded.iter().filter(|path| !files.writable(path)) {
+        if let Some(file) = path.symlink_metadata().ok().filter(|file| file.is_file() && file.nlink() > 1) {
+            wanted
+                .entry((file.dev(), file.ino()))
+                .and_modify(|(_, others): &mut (_, u64)| *others = others.saturating_sub(1))
+                .or_insert((path, file.nlink() - 1));
+        }
+    }
+    wanted.retain(|_, (_, others)| *others > 0);
+    if wanted.is_empty() {
+        return Ok(None);
+    }
+    let granted = files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite).map(|(path, _)| path.to_owned());
+    let mut waiting: Vec<PathBuf> = granted.chain(private.iter().cloned()).collect();
+    while let Some(path) = waiting.pop() {
+        // A box can open a folder of the user's that it has closed, but not another user's.
+        let is_others = |folder: &Path| disk::is_folder(folder) && !disk::is_own_folder(folder);
+        let file = match path.symlink_metadata() {
+            Ok(file) => file,
+            Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => continue,
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && path.parent().is_some_and(is_others) => {
+                continue;
+            }
+            Err(cause) => return Err(Error::Search { path, cause }),
+        };
+        if let Some((original, _)) = wanted.get(&(file.dev(), file.ino())) {
+            return Ok(Some((original.to_path_buf(), path)));
+        }
+        if file.is_dir() {
+            let entries = match disk::list(&path) {
+                Ok(entries) => entries,
+                Err(cause) if disk::means_absent(cause) || (cause == Errno::ACCESS && is_others(&path)) => continue,
+                Err(cause) => return Err(Error::Search { path, cause: cause.into() }),
+            };
+            let below = entries.into_iter().map(|(name, _)| path.join(name));
+            waiting.extend(below.filter(|below| files.rule_on(below).is_none()));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,211 @@
+//! Tells the user, and the log, what the guards have done.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use sys::report::{self, Level};
+
+/// A change may be held only until git has finished, which is not worth a line.
+const DELAY: Duration = Duration::from_millis(250);
+const MOST_NAMED: usize = 5;
+
+/// Where the notices go once the box has started.
+pub trait Output: Send {
+    fn say(&self, level: Level, line: &str);
+    /// Writes a `guard` event to the run's log.
+    fn log(&self, fields: serde_json::Value);
+}
+
+pub enum Deed {
+    Held,
+    /// Each with where the change is now.
+    Quarantined(PathBuf),
+    PutBack(Option<PathBuf>),
+    /// The box had removed this file, and the host has it again.
+    Restored,
+}
+
+#[derive(Default)]
+pub struct Notices {
+    /// Where the user's shell stands.
+    folder: PathBuf,
+    /// Whether the box has private copies. Without them, a guard gets in its way.
+    has_copies: bool,
+    output: Option<Box<dyn Output>>,
+    /// The lines from before the box started.
+    pub early: Vec<String>,
+    unsaid: BTreeMap<PathBuf, Deed>,
+    /// The keys that are held, of each git config among those.
+    keys: BTreeMap<PathBuf, Vec<String>>,
+    since: Option<Instant>,
+    said: BTreeSet<PathBuf>,
+    failed: BTreeSet<PathBuf>,
+    /// What changed on the host while it was without its mount.
+    pub saved: BTreeSet<PathBuf>,
+}
+
+impl Notices {
+    pub fn new(folder: &Path, has_copies: bool) -> Self {
+        Self { folder: folder.to_owned(), has_copies, ..Self::default() }
+    }
+
+    pub fn connect(&mut self, output: Box<dyn Output>) {
+        self.output = Some(output);
+    }
+
+    pub fn say(&mut self, level: Level, line: impl Display) {
+        match &self.output {
+            Some(output) => output.say(level, &line.to_string()),
+            None => self.early.push(line.to_string()),
+        }
+    }
+
+    pub fn typed(&self, path: &Path) -> String {
+        report::typed(path, &self.folder)
+    }
+
+    pub fn list<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> String {
+        report::some_of(&paths.into_iter().map(|path| self.typed(path)).collect::<Vec<_>>(), MOST_NAMED)
+    }
+
+    /// For the next line about the git config at `path`.
+    pub fn name_keys(&mut self, path: &Path, keys: Vec<String>) {
+        self.keys.extend((!keys.is_empty()).then(|| (path.to_owned(), keys)));
+    }
+
+    pub fn add(&mut self, path: PathBuf, deed: Deed) {
+        let is_held = |deed: &Deed| matches!(deed, Deed::Held);
+        let is_told = self.unsaid.get(&path).is_some_and(|earlier| !is_held(earlier));
+        let is_repeated = is_held(&deed) && !self.keys.contains_key(&path) && self.said.contains(&path);
+        if is_repeated || is_held(&deed) && (is_told || !self.has_copies) {
+            return;
+        }
+        if is_told {
+            let keys = self.keys.get(&path).cloned().unwrap_or_default();
+            self.flush();
+            self.name_keys(&path, keys);
+        }
+        self.since.get_or_insert_with(Instant::now);
+        self.unsaid.insert(path, deed);
+    }
+
+    /// The host has the change by now, or the box has taken it back.
+    pub fn settled(&mut self, path: &Path) {
+        self.said.remove(path);
+        let has_copy =
+            |deed: &Deed| matches!(deed, Deed::Quarantined(copy) | Deed::PutBack(Some(copy)) if copy.exists());
+        if !self.unsaid.get(path).is_some_and(has_copy) {
+            self.unsaid.remove(path);
+        }
+    }
+
+    /// Whether `path` is a quarantined file that has been made just now.
+    pub fn is_new_copy(&self, path: &Path) -> bool {
+        self.unsaid.values().any(|deed| matches!(deed, Deed::Quarantined(copy) if copy == path))
+    }
+
+    /// The same for all at `path` and beneath it.
+    pub fn settled_from(&mut self, path: &Path) {
+        let paths = self.said.iter().chain(self.unsaid.keys()).filter(|it| it.starts_with(path));
+        paths.cloned().collect::<Vec<_>>().iter().for_each(|path| self.settled(path));
+    }
+
+    pub fn set_aside(&mut self, path: &Path, copy: &Path) {
+        self.record("set_aside", path, Some(copy));
+        let (path, copy) = (self.typed(path), self.typed(copy));
+        self.say(
+            Level::Warning,
+            format_args!("{path} has changed on the host, so the box has that version now; its own is in {copy}"),
+        );
+    }
+
+    pub fn cannot_copy(&mut self, path: &Path, cause: &io::Error) {
+        if self.failed.insert(path.to_owned()) {
+            let path = self.typed(path);
+            self.say(Level::Warning, format_args!(
+                "cannot keep the box's copy of {path} in step ({cause}), so the host does not get the box's changes there; to drop them: ralph-box trust --discard {path}"
+            ));
+        }
+    }
+
+    /// Prints what has waited long enough. Returns when to call it again.
+    pub fn tick(&mut self) -> Option<Duration> {
+        let left = DELAY.checked_sub(self.since?.elapsed());
+        if left.is_none() {
+            self.flush();
+        }
+        left
+    }
+
+    fn flush(&mut self) {
+        self.since = None;
+        let mut held = Vec::new();
+        for (path, deed) in std::mem::take(&mut self.unsaid) {
+            let name = self.typed(&path);
+            let advice = (!self.has_copies).then(|| format!("; to lift guards: --rw {name}, or --guards git"));
+            let take_in = format!("to take it in: ralph-box trust {name}{}", advice.unwrap_or_default());
+            let keys = self.keys.remove(&path).map(|keys| format!(" ({})", report::some_of(&keys, MOST_NAMED)));
+            let name = name + &keys.unwrap_or_default();
+            match deed {
+                Deed::Held => {
+                    self.record("held", &path, None);
+                    held.push(name);
+                }
+                Deed::Restored => {
+                    self.record("put_back", &path, None);
+                    self.say(Level::Warning, format_args!("put back {name}, since the box's removal of a guarded file is held only during the run; to remove it: rm {name}"));
+                    continue;
+                }
+                Deed::Quarantined(copy) => {
+                    self.record("quarantined", &path, Some(&copy));
+                    let copy = self.typed(&copy);
+                    self.say(Level::Warning, format_args!("quarantined {name}, which the host would run; the change is held, with a copy in {copy}; {take_in}"));
+                }
+                Deed::PutBack(copy) => {
+                    self.record("put_back", &path, copy.as_deref());
+                    let copy = copy.map(|copy| format!(", with a copy in {}", self.typed(&copy))).unwrap_or_default();
+                    self.say(
+                        Level::Warning,
+                        format_args!("put back {name}, which is guarded; the change is held{copy}; {take_in}"),
+                    );
+                }
+            }
+            self.said.insert(path);
+        }
+        if !held.is_empty() {
+            let held = report::some_of(&held, MOST_NAMED);
+            self.say(Level::Warning, format_args!("held the box's changes to {held}, which the host does not get unasked; to see them: ralph-box trust --show"));
+        }
+    }
+
+    /// For the paths of which `trust --show` will not know, since there is only a quarantined file for them.
+    pub fn do_not_recall(&mut self, is_unlisted: impl Fn(&Path) -> bool) {
+        self.said.retain(|path| !is_unlisted(path));
+    }
+
+    /// Prints the rest, and recalls what has been held earlier in the run and still is.
+    pub fn finish(&mut self) {
+        let earlier: Vec<PathBuf> = self.said.iter().filter(|path| !self.unsaid.contains_key(*path)).cloned().collect();
+        self.flush();
+        if !earlier.is_empty() {
+            let earlier = self.list(&earlier);
+            self.say(Level::Warning, format_args!("still held: {earlier}; to see the changes: ralph-box trust --show"));
+        }
+        if !self.saved.is_empty() {
+            let saved = self.list(&self.saved);
+            self.say(Level::Warning, format_args!(
+                "{saved} changed on the host during the run, and a box can write a guarded file just after it is saved; check that the changes are yours"
+            ));
+        }
+    }
+
+    fn record(&self, action: &str, path: &Path, copy: Option<&Path>) {
+        let details =
+            json!({"action": action, "path": path.to_string_lossy(), "copy": copy.map(Path::to_string_lossy)});
+        self.output.iter().for_each(|output| output.log(details.clone()));
+    }
+}

@@ -1,0 +1,109 @@
+//! What a run records so that a later one can tell what it left, should its launcher be killed.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use policy::{Guarded, Tier};
+use rustix::io::Errno;
+use sha2::{Digest, Sha256};
+use sys::disk;
+
+use super::tree::{self, Node, Reader, Tree};
+use super::{Error, Sweeper};
+use crate::records::held::Place;
+use crate::records::{Baseline, Crash};
+
+impl Sweeper {
+    pub fn baseline(&self) -> Baseline {
+        let judge = &self.context.judge;
+        let writable = judge.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite);
+        let writable: BTreeSet<PathBuf> = writable.map(|(path, _)| path.to_owned()).collect();
+        let originals = self.originals();
+        let digests = originals.values().map(|node| digest_of(node, &[])).collect();
+        let mut existing = &judge.guards.existing | &writable;
+        // Without a mount over it, a folder may get new files. Those that it had are among the originals.
+        let is_exposed =
+            |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.place().is_folder && it.accepted.is_some());
+        existing.retain(|path| !is_exposed(path));
+        existing.extend(originals.keys().chain(&judge.out_of_reach).cloned());
+        Baseline { writable, existing, kept: originals.into_keys().collect(), digests }
+    }
+
+    /// Copies the files that may have to be put back into the new folder `to`, each under its own whole path.
+    pub fn save_originals(&self, to: &Path) -> Result<(), Error> {
+        self.originals().iter().try_for_each(|(path, node)| {
+            let copy = original_in(to, path);
+            let save = || {
+                disk::private_folders()
+                    .create(copy.parent().unwrap_or(to))
+                    .and_then(|()| tree::write(&copy, Some(node)))
+            };
+            save().map_err(|cause| Error::Copy { path: path.clone(), cause })
+        })
+    }
+
+    fn originals(&self) -> Tree {
+        let entries = self.entries.values().filter(|_| self.context.judge.puts_back);
+        let nodes = entries.flat_map(|entry| {
+            entry.accepted.iter().flatten().map(|(inner, node)| (tree::join(entry.path(), inner), node))
+        });
+        nodes
+            .filter(|(_, node)| matches!(node, Node::File { .. } | Node::Link(_)))
+            .map(|(path, node)| (path, node.clone()))
+            .chain(self.links.iter().map(|(path, link)| (path.clone(), link.node.clone())))
+            .collect()
+    }
+}
+
+pub(super) fn original_in(originals: &Path, path: &Path) -> PathBuf {
+    originals.join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Puts back the originals of a crashed run of which the host has nothing left, as after a full disk.
+pub(super) fn restore_missing(crash: &Crash) -> Result<(), Error> {
+    let Some((originals, baseline)) = crash.originals().zip(crash.baseline.as_ref()) else { return Ok(()) };
+    let is_granted = |path: &Path| path.ancestors().any(|it| baseline.writable.contains(it) && disk::is_folder(it));
+    for path in
+        baseline.kept.iter().filter(|path| disk::stat(path).is_err_and(|it| it == Errno::NOENT) && is_granted(path))
+    {
+        let restored = read_whole(&original_in(&originals, path)).and_then(|whole| tree::write_all(path, &whole));
+        restored.map_err(|cause| Error::PutBack { path: path.clone(), cause })?;
+    }
+    Ok(())
+}
+
+/// What a [`Baseline`] has for `path` as it is now. `None` if nothing is there.
+pub fn digest(path: &Path) -> Option<String> {
+    let Ok(whole) = read_whole(path) else { return Some(String::new()) };
+    // From the deepest up, so that each folder finds the digests of its entries on top.
+    let mut done: Vec<(PathBuf, String)> = Vec::new();
+    for (inner, node) in whole.into_iter().rev() {
+        let count = done.iter().rev().take_while(|(below, _)| below.starts_with(&inner)).count();
+        let entries: Vec<_> = done.drain(done.len() - count..).rev().collect();
+        done.push((inner, digest_of(&node, &entries)));
+    }
+    done.pop().map(|(_, digest)| digest)
+}
+
+/// Whatever is at `path`, with all that it holds.
+pub(super) fn read_whole(path: &Path) -> io::Result<Tree> {
+    let place = Place { path: path.to_owned(), what: Guarded::File, is_folder: true };
+    let mut whole = Reader { place, shared: Vec::new(), watcher: None }.read(path)?;
+    whole.extend(tree::read_node(path)?.map(|node| (PathBuf::new(), node)));
+    Ok(whole)
+}
+
+fn digest_of(node: &Node, entries: &[(PathBuf, String)]) -> String {
+    let mut hash = Sha256::new();
+    match node {
+        Node::File { content, .. } => hash.update([b"file ", content.as_slice()].concat()),
+        Node::Link(target) => hash.update([b"link ", target.as_os_str().as_encoded_bytes()].concat()),
+        Node::Folder | Node::Other => {}
+    }
+    for (inner, digest) in entries {
+        let name = inner.file_name().unwrap_or_default().as_encoded_bytes();
+        hash.update([b"/", name, b"/", digest.as_bytes()].concat());
+    }
+    hex::encode(&hash.finalize())
+}

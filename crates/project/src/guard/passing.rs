@@ -1,0 +1,142 @@
+//! Passes changes between the host and an entry's private copy, and notes those that are held.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use sys::disk;
+
+use super::entry::{Context, Entry};
+use super::judge::{Side, Verdict, is_guarded};
+use super::mirror::{Mirror, Pulled, digest_of};
+use super::notices::Deed;
+use super::quarantine;
+use super::tree::{self, Change, Node};
+
+impl Entry {
+    /// Brings the host's changes into the copy, and the box's to the host as far as they may pass. Returns whether
+    /// one of them may yet pass in a moment.
+    pub fn sync(&mut self, mirror: &mut Mirror, may_wait: bool, context: &mut Context) -> io::Result<bool> {
+        self.follow_writers(mirror)?;
+        let pulled = self.pull(mirror, false, context)?;
+        let is_parked_file = mirror.is_parked_file();
+        let (mut held, mut waiting, mut is_waiting) = (Vec::new(), Vec::new(), false);
+        for mut change in pulled.changes {
+            let verdict = context.judge.verdict(self.place(), &change, Side::Copy, &mirror.record.notes);
+            let passing = match verdict {
+                // It may yet be written anew, so it stays parked until the end.
+                Verdict::Pass if is_parked_file => continue,
+                Verdict::Pass => Some(change.clone()),
+                Verdict::Part(part) => Some(Change { new: Some(part), ..change.clone() }),
+                Verdict::Wait | Verdict::WaitForGit
+                    if may_wait || !context.judge.is_last && matches!(verdict, Verdict::WaitForGit) =>
+                {
+                    is_waiting |= matches!(verdict, Verdict::Wait);
+                    self.waits_for_git = true;
+                    let was_held = self.held.get(&change.inner) == Some(&change.new.as_ref().map(Node::version));
+                    if was_held { &mut held } else { &mut waiting }.push(change);
+                    continue;
+                }
+                _ if change.old.is_none() && !change.is_only_a_folder() => {
+                    self.withdrawn.remove(&change.inner).map(|own| Change { new: Some(own), ..change.clone() })
+                }
+                _ => None,
+            };
+            if let Some(passing) = passing {
+                let passed = self.pass(mirror, &passing, context);
+                change.old = self.unless_failed(passed, context).map_or(change.old, |()| passing.new);
+            }
+            if change.old != change.new {
+                held.push(change);
+            }
+        }
+        self.report(&held, mirror, context);
+        mirror.save(!self.held.is_empty() || !waiting.is_empty())?;
+        Ok(is_waiting)
+    }
+
+    /// If it is exposed, what the host has and may not is brought in only with `takes_unjudged`.
+    pub fn pull(&mut self, mirror: &mut Mirror, takes_unjudged: bool, context: &mut Context) -> io::Result<Pulled> {
+        let is_unjudged = |inner: &Path, node: Option<&Node>| {
+            let differs = self.accepted.as_ref().is_some_and(|accepted| accepted.get(inner) != node);
+            differs && is_guarded(&context.judge.guards, self.place(), inner)
+        };
+        let pulled = mirror.pull_with(is_unjudged, takes_unjudged)?;
+        self.note_pull(&pulled, context);
+        Ok(pulled)
+    }
+
+    fn pass(&mut self, mirror: &mut Mirror, change: &Change, context: &mut Context) -> io::Result<()> {
+        mirror.push(change)?;
+        self.accept(change, context);
+        // It was quarantined before it could be told that it is known.
+        for displaced in self.displaced.iter_mut().filter(|it| it.inner == change.inner) {
+            let is_same = |copy: &mut PathBuf| tree::read_node(copy).is_ok_and(|it| it.is_some() && it == change.new);
+            let _ = displaced.copy.take_if(is_same).map(|copy| disk::remove(&copy));
+        }
+        Ok(())
+    }
+
+    /// Notes that the host has `change` now, and may.
+    pub fn accept(&mut self, change: &Change, context: &mut Context) {
+        if !is_guarded(&context.judge.guards, self.place(), &change.inner) {
+            return;
+        }
+        let path = tree::join(self.path(), &change.inner);
+        for tree in self.accepted.iter_mut().chain(&mut self.before_window) {
+            match &change.new {
+                Some(new) => tree.insert(change.inner.clone(), new.clone()),
+                None => tree.remove(&change.inner),
+            };
+        }
+        match (&change.new, &change.old) {
+            (Some(new), _) => {
+                context.judge.seen.insert((path, new.version()));
+                self.withdrawn.remove(&change.inner);
+            }
+            (None, old) => {
+                self.withdrawn
+                    .extend(old.clone().filter(|old| *old != Node::Folder).map(|old| (change.inner.clone(), old)));
+            }
+        }
+    }
+
+    pub fn note_pull(&mut self, pulled: &Pulled, context: &mut Context) {
+        for (path, kept) in &pulled.set_aside {
+            quarantine::exclude(&context.judge.files, path);
+            context.notices.set_aside(path, kept);
+        }
+        // With another run's claim, that run's box may be the one that wrote the host's files.
+        if self.accepted.is_none() && !self.slot.is_claimed() {
+            let versions = pulled.host.iter().map(|(inner, node)| (tree::join(self.path(), inner), node.version()));
+            context.judge.seen.extend(versions);
+        }
+    }
+
+    fn report(&mut self, held: &[Change], mirror: &mut Mirror, context: &mut Context) {
+        let before = std::mem::replace(&mut self.held, held_versions(mirror, held));
+        for inner in before.keys().filter(|inner| !self.held.contains_key(*inner)) {
+            context.notices.settled(&tree::join(self.path(), inner));
+        }
+        for change in
+            held.iter().filter(|it| self.held.get(&it.inner).is_some_and(|now| before.get(&it.inner) != Some(now)))
+        {
+            let path = mirror.path_of(change);
+            let is_private = context.judge.guards.private_settings.iter().any(|name| path.ends_with(name));
+            if !(is_private && std::mem::replace(&mut mirror.record.notes.is_announced, true)) {
+                let keys = mirror.changed_keys(change).unwrap_or_default().into_keys().collect();
+                context.notices.name_keys(&path, keys);
+                context.notices.add(path, Deed::Held);
+            }
+        }
+    }
+}
+
+/// A config's version is that of its held keys, since the rest of it changes with the host's.
+pub fn held_versions(mirror: &Mirror, changes: &[Change]) -> BTreeMap<PathBuf, Option<String>> {
+    let version = |change: &Change| {
+        mirror.changed_keys(change).map(|keys| digest_of(&keys)).or(change.new.as_ref().map(Node::version))
+    };
+    let files = changes.iter().filter(|change| !change.is_only_a_folder() && change.new != Some(Node::Other));
+    files.map(|change| (change.inner.clone(), version(change))).collect()
+}

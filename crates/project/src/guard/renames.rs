@@ -1,0 +1,70 @@
+//! Follows a granted folder that the host renames during a run, so that the last sweep is made where the files are.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use policy::renamed;
+use sys::disk;
+use sys::report::Level;
+
+use super::Sweeper;
+use crate::git::Repository;
+
+impl Sweeper {
+    /// Returns whether the host has just renamed a granted folder. The box must end then, since its rules name the old
+    /// path. The last sweep is made at the new one.
+    pub(super) fn follow_renames(&mut self) -> bool {
+        let mut has_moved = false;
+        for number in 0..self.grants.len() {
+            let (from, folder) = &self.grants[number];
+            let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
+            if disk::stat(from).map(identity).is_ok_and(|it| Ok(it) == rustix::fs::fstat(folder).map(identity)) {
+                continue;
+            }
+            // One that has been deleted has no place.
+            let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
+            let from = from.clone();
+            let line = format!(
+                "ended the box, because {} has been renamed to {}; start it again there",
+                from.display(),
+                to.display()
+            );
+            self.context.notices.say(Level::Warning, line);
+            self.rename_all(&from, &to);
+            has_moved = true;
+        }
+        self.has_moved |= has_moved;
+        has_moved
+    }
+
+    fn rename_all(&mut self, from: &Path, to: &Path) {
+        let (judge, rename) = (&mut self.context.judge, |path: &Path| renamed(path, from, to));
+        Arc::make_mut(&mut judge.files).rename(from, to);
+        Arc::make_mut(&mut judge.guards).rename(from, to);
+        judge.seen = judge.seen.drain().map(|(path, version)| (rename(&path), version)).collect();
+        let of_judge = [&mut judge.out_of_reach, &mut judge.never_known, &mut judge.removed, &mut judge.foreign];
+        for paths in of_judge.into_iter().chain([&mut self.lost, &mut self.noted, &mut self.back_pointers]) {
+            *paths = paths.iter().map(|path| rename(path)).collect();
+        }
+        if let Some(repository) = &mut judge.repository {
+            let Repository { root, git_dir, common_dir } = repository;
+            [root, git_dir, common_dir].into_iter().for_each(|path| *path = rename(path));
+            judge.history.iter_mut().for_each(|history| history.follow(&judge.records, repository));
+        }
+        self.grants.iter_mut().for_each(|(path, _)| *path = rename(path));
+        self.fixed = self.fixed.keys().map(|path| (rename(path), None)).collect();
+        self.links = std::mem::take(&mut self.links).into_iter().map(|(path, link)| (rename(&path), link)).collect();
+        self.links.values_mut().for_each(|link| link.repository = link.repository.as_deref().map(rename));
+        self.reported = self.reported.iter().map(|(path, digest)| (rename(path), digest.clone())).collect();
+        for (path, mut entry) in std::mem::take(&mut self.entries) {
+            entry.reader.place.path = rename(&path);
+            entry.repository = entry.repository.as_deref().map(rename);
+            let slot = judge.records.slot(entry.path(), entry.place().is_folder);
+            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.place()).is_ok()) {
+                entry.slot = slot;
+            }
+            self.entries.insert(entry.path().to_owned(), entry);
+        }
+        (self.changes.is_everywhere, self.changes.has_any) = (true, true);
+    }
+}

@@ -1,0 +1,231 @@
+//! Shows, takes in and drops the changes that are held. It works beside a running box.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use policy::Guarded;
+use rustix::fs::RenameFlags;
+use sys::disk;
+
+use super::mirror::{Mirror, digest, digest_of};
+use super::passing::held_versions;
+use super::tree::{self, Change, Node};
+use super::{Error, originals, quarantine};
+use crate::records::Records;
+use crate::records::held::{Notes, Place};
+
+/// The oldest are forgotten beyond this many, in one place.
+const MOST_REMEMBERED: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Show,
+    /// Takes in what has been printed before, and prints the rest.
+    TakeShown,
+    /// Prints a change and takes it in.
+    Take,
+    Discard,
+}
+
+/// What became of one held change.
+pub struct Reviewed {
+    pub path: PathBuf,
+    pub action: Action,
+    /// Its lines, if it is to be printed.
+    pub diff: Vec<String>,
+    /// It is an agent's own settings, which are taken in only by their path.
+    pub is_private: bool,
+}
+
+/// Does `action` to each held change at or beneath one of `paths`.
+pub fn review(
+    records: &Records,
+    private_settings: &[PathBuf],
+    paths: &[PathBuf],
+    action: Action,
+) -> Result<Vec<Reviewed>, Error> {
+    let mut all = Vec::new();
+    let overlaps = |place: &Path| paths.iter().any(|path| place.starts_with(path) || path.starts_with(place));
+    let mut places = records.marked_places(overlaps);
+    places.sort_by(|one, other| one.path.cmp(&other.path));
+    for place in places {
+        let path = place.path.clone();
+        let mirror = Mirror::open_alone(records, place);
+        let reviewed = mirror.and_then(|mut it| review_place(&mut it, private_settings, paths, action, &mut all));
+        reviewed.map_err(|cause| Error::Review { path, cause })?;
+    }
+    Ok(all)
+}
+
+fn review_place(
+    mirror: &mut Mirror,
+    private_settings: &[PathBuf],
+    paths: &[PathBuf],
+    action: Action,
+    all: &mut Vec<Reviewed>,
+) -> io::Result<()> {
+    let is_chosen = |path: &Path| paths.iter().any(|chosen| path.starts_with(chosen));
+    let is_whole = is_chosen(&mirror.place.path);
+    // A copy that is too large to read can still be dropped.
+    if action == Action::Discard && is_whole && mirror.read(&mirror.slot.copy()).is_err() {
+        tree::empty(&mirror.slot.copy());
+        (!mirror.place.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
+        mirror.record.base.clear();
+        all.push(Reviewed { path: mirror.place.path.clone(), action, diff: Vec::new(), is_private: false });
+    }
+    let pulled = mirror.pull()?;
+    let is_removed = mirror.is_parked_file();
+    let mut left = Vec::new();
+    for change in pulled.changes.clone() {
+        let path = mirror.path_of(&change);
+        let is_private = private_settings.iter().any(|name| path.ends_with(name));
+        let shown = digest_of(&(digest(&change), change.old.as_ref().map(Node::version)));
+        let action = match action {
+            _ if !is_chosen(&path) || change.new == Some(Node::Other) && action != Action::Discard => None,
+            // An empty folder is not worth a line. One that holds a file comes with that file.
+            Action::Show | Action::TakeShown if change.is_only_a_folder() => None,
+            Action::TakeShown if is_private || !mirror.record.notes.shown.contains(&shown) => Some(Action::Show),
+            Action::Take if is_private && !paths.contains(&path) => Some(Action::Show),
+            action => Some(action),
+        };
+        match action {
+            Some(Action::Take | Action::TakeShown) => take(mirror, &change, is_removed)?,
+            Some(Action::Discard) => discard(mirror, &change, is_removed)?,
+            Some(Action::Show) => {
+                mirror.record.notes.shown.insert(shown);
+                left.push(change.clone());
+            }
+            None => left.push(change.clone()),
+        }
+        if let Some(action) = action.filter(|_| !change.is_only_a_folder()) {
+            let diff = if matches!(action, Action::Show | Action::Take) { diff(&change) } else { Vec::new() };
+            all.push(Reviewed { path, action, diff, is_private });
+        }
+    }
+    if action == Action::Discard {
+        let new_folders = pulled.changes.iter().rev().filter(|it| it.old.is_none() && is_chosen(&mirror.path_of(it)));
+        new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.inner, None))?;
+    }
+    let holds = !held_versions(mirror, &left).is_empty();
+    if !holds {
+        mirror.record.notes.shown.clear();
+    }
+    mirror.save(holds)
+}
+
+fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
+    // First, so that a running box's guards leave it be.
+    let keys = mirror.changed_keys(change).unwrap_or_default();
+    let digests = keys.iter().map(|key| digest_of(&key)).chain([digest(change)]);
+    remember(&mut mirror.record.notes, digests);
+    mirror.save(true)?;
+    if is_removed {
+        return mirror.forget();
+    }
+    mirror.push(change)?;
+    let path = mirror.path_of(change);
+    for copy in quarantine::names(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
+        if tree::read_node(&copy).is_ok_and(|node| node == change.new) {
+            let _ = disk::remove(&copy);
+        }
+    }
+    Ok(())
+}
+
+/// A quarantined copy stays, since it may be the user's own work.
+fn discard(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
+    if is_removed {
+        mirror.unpark()?;
+    }
+    match &change.old {
+        None if !mirror.place.is_folder => mirror.forget(),
+        old => mirror.write_copy(&change.inner, old.as_ref()),
+    }
+}
+
+fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
+    notes.trusted.extend(digests.map(|digest| (digest, SystemTime::now())));
+    let mut times: Vec<SystemTime> = notes.trusted.values().copied().collect();
+    times.sort_unstable();
+    if let Some(&oldest) = times.iter().rev().nth(MOST_REMEMBERED) {
+        notes.trusted.retain(|_, time| *time > oldest);
+    }
+}
+
+/// Gives a quarantined file its name back, where no change is held for it: a link, one of git's pointers, or a file
+/// for which the store had no room.
+pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewed>, Error> {
+    let copies = quarantine::names(path).take_while(|copy| disk::kind(copy).is_some());
+    let Some(copy) = copies.last().filter(|_| disk::kind(path).is_none_or(|kind| kind == disk::FileType::Symlink))
+    else {
+        return Ok(None);
+    };
+    let take = || -> io::Result<Option<Reviewed>> {
+        let Some(node) = tree::read_node(&copy)?.filter(|node| matches!(node, Node::File { .. } | Node::Link(_)))
+        else {
+            return Ok(None);
+        };
+        let change = Change { inner: PathBuf::new(), old: None, new: Some(node) };
+        let place = Place { path: path.to_owned(), what: Guarded::File, is_folder: false };
+        let mut mirror = Mirror::open_alone(records, place)?;
+        remember(&mut mirror.record.notes, [digest(&change)].into_iter());
+        mirror.save(false)?;
+        disk::rename(&copy, path, RenameFlags::empty())?;
+        Ok(Some(Reviewed { path: path.to_owned(), action: Action::Take, diff: diff(&change), is_private: false }))
+    };
+    take().map_err(|cause| Error::Review { path: path.to_owned(), cause })
+}
+
+/// Shows, or with [`Action::Discard`] quarantines, what a crashed run left at `path`. The run's `originals` may have
+/// what was there before, which is then put back.
+pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Result<Vec<Reviewed>, Error> {
+    let review = || -> io::Result<Vec<Reviewed>> {
+        let changes = tree::changes(&original_of(originals.as_deref(), path)?, &originals::read_whole(path)?);
+        let reviewed = changes.iter().filter(|change| !change.is_only_a_folder()).map(|change| {
+            let diff = if action == Action::Show { diff(change) } else { Vec::new() };
+            Reviewed { path: tree::join(path, &change.inner), action, diff, is_private: false }
+        });
+        Ok(reviewed.collect())
+    };
+    let reviewed = review().map_err(|cause| Error::Review { path: path.to_owned(), cause })?;
+    (action == Action::Discard).then(|| set_aside(originals.as_deref(), path)).transpose()?;
+    Ok(reviewed)
+}
+
+/// Quarantines what a crashed run left at `path` without reading it, and puts back any original. Returns its new name.
+pub fn set_aside(originals: Option<&Path>, path: &Path) -> Result<Option<PathBuf>, Error> {
+    let set_aside = || {
+        let original = original_of(originals, path)?;
+        let copy = disk::kind(path).map(|_| quarantine::rename(path, path)).transpose()?;
+        tree::write_all(path, &original).map(|()| copy)
+    };
+    set_aside().map_err(|cause| Error::PutBack { path: path.to_owned(), cause })
+}
+
+fn original_of(originals: Option<&Path>, path: &Path) -> io::Result<tree::Tree> {
+    let original = originals.map(|folder| originals::read_whole(&originals::original_in(folder, path)));
+    original.transpose().map(Option::unwrap_or_default)
+}
+
+/// A unified diff, without the names at its top.
+fn diff(change: &Change) -> Vec<String> {
+    let text = |node: &Option<Node>| match node {
+        Some(Node::File { content, .. }) => String::from_utf8_lossy(content).into_owned(),
+        Some(Node::Link(target)) => format!("a link to {}\n", target.display()),
+        _ => String::new(),
+    };
+    let kind = |node: &Option<Node>| match node {
+        None => "absent",
+        Some(Node::Link(_)) => "a link",
+        Some(Node::Folder) => "a folder",
+        Some(node) if node.is_executable() => "an executable file",
+        Some(_) => "a file",
+    };
+    let kinds = (kind(&change.old) != kind(&change.new))
+        .then(|| format!("was {}, now {}", kind(&change.old), kind(&change.new)));
+    let (old, new) = (text(&change.old), text(&change.new));
+    let deadline = std::time::Duration::from_secs(1);
+    let hunks = similar::TextDiff::configure().timeout(deadline).diff_lines(&old, &new).unified_diff().to_string();
+    kinds.into_iter().chain(hunks.split_terminator('\n').map(str::to_owned)).collect()
+}

@@ -1,0 +1,348 @@
+//! The one walk that finds guarded files and project secrets. It follows no link.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use policy::{Files, Guarded, Guards, LEVELS, Tier, Wildcard};
+use rustix::io::Errno;
+use sys::disk::{self, FileType};
+
+use super::access::Access;
+use super::{Error, Watcher};
+use crate::git::{self, Indexes, Repository};
+
+/// Folders in a submodule's name.
+const MODULE_LEVELS: usize = 8;
+
+/// What shows a folder to be a worktree or a git directory.
+const OF_REPOSITORY: [&str; 5] = [".git", "HEAD", "commondir", "objects", "refs"];
+const IN_GIT_DIR: [(&str, Guarded); 5] = [
+    ("config", Guarded::GitConfig),
+    ("config.worktree", Guarded::GitConfig),
+    ("hooks", Guarded::Hooks),
+    ("commondir", Guarded::CommonDir),
+    ("gitdir", Guarded::BackPointer),
+];
+
+#[derive(Clone, Debug)]
+pub struct Found {
+    pub what: Guarded,
+    pub is_link: bool,
+}
+
+pub struct Scan<'a> {
+    pub(super) files: &'a Files,
+    pub(super) guards: &'a Guards,
+    pub(super) access: Access<'a>,
+    watcher: &'a Watcher,
+    watched: HashSet<PathBuf>,
+    /// While one git directory is looked into: the others that it has led to. A box can chain any number of them.
+    waiting: Option<Vec<PathBuf>>,
+    /// The names that the walk looks for, each with its first part and, unless it is only reported, what it is.
+    names: Vec<(&'a [u8], &'a Path, Option<Guarded>)>,
+    /// Their first letters, by which it passes over most other names.
+    initials: [bool; 256],
+    failure: Option<Error>,
+    /// The guarded paths that the box could change.
+    pub found: BTreeMap<PathBuf, Found>,
+    /// Those that are links, each with the rest of the way from it to every guarded path that it leads on to.
+    pub links: BTreeMap<PathBuf, Vec<(PathBuf, Guarded)>>,
+    pub git_dirs: BTreeSet<PathBuf>,
+    /// The folders that hold a `.git`.
+    pub worktrees: BTreeSet<PathBuf>,
+    /// The files with one of the secret names.
+    pub secrets: BTreeSet<PathBuf>,
+    /// The paths with a name that is only reported.
+    pub reported: BTreeSet<PathBuf>,
+    /// The folders of the walk that hold anything.
+    pub folders: BTreeSet<PathBuf>,
+}
+
+/// The repositories that each index links to, with what any ordinary change to that index alters.
+pub type Gitlinks = HashMap<PathBuf, (String, Vec<PathBuf>)>;
+
+impl<'a> Scan<'a> {
+    /// Each folder is watched before it is read, so that no later change is missed.
+    pub fn run(files: &'a Files, guards: &'a Guards, watcher: &'a Watcher) -> Self {
+        // A folder that is in both of the first two lists is guarded as a whole.
+        let lists = [
+            (&guards.names, Some(Guarded::File)),
+            (&guards.folders, Some(Guarded::Settings)),
+            (&guards.reported_names, None),
+        ];
+        let first_part =
+            |name: &'a Path| name.as_os_str().as_encoded_bytes().split(|&byte| byte == b'/').next().unwrap_or_default();
+        let names = lists
+            .into_iter()
+            .flat_map(|(names, what)| names.iter().map(move |it| (first_part(it), it.as_path(), what)));
+        let (names, mut initials): (Vec<_>, _) = (names.collect(), [false; 256]);
+        let all = names.iter().map(|(_, name, _)| initial(name)).chain(OF_REPOSITORY.iter().map(initial));
+        all.for_each(|letter| initials[usize::from(letter)] = true);
+        let mut scan = Self {
+            files,
+            guards,
+            access: Access::new(files),
+            watcher,
+            watched: HashSet::new(),
+            waiting: None,
+            names,
+            initials,
+            failure: None,
+            found: BTreeMap::new(),
+            links: BTreeMap::new(),
+            git_dirs: BTreeSet::new(),
+            worktrees: BTreeSet::new(),
+            secrets: BTreeSet::new(),
+            reported: BTreeSet::new(),
+            folders: BTreeSet::new(),
+        };
+        guards.roots.iter().for_each(|root| scan.walk(root, LEVELS));
+        guards.git_dirs.iter().for_each(|git_dir| scan.git_dir(git_dir));
+        guards.paths.iter().for_each(|(path, what)| scan.look_for(path, *what));
+        scan.look_for_relative_hooks();
+        scan
+    }
+
+    /// The names whose coming or going can change what a scan finds.
+    pub fn watched_names(guards: &Guards) -> HashSet<OsString> {
+        let of_git =
+            IN_GIT_DIR.iter().map(|(name, _)| *name).chain(OF_REPOSITORY).chain(["modules", "worktrees", "index"]);
+        let hooks = guards.relative_hooks.iter().map(|(_, value)| value);
+        let listed = guards
+            .names
+            .iter()
+            .chain(&guards.folders)
+            .chain(guards.paths.keys())
+            .chain(hooks)
+            .flat_map(|path| path.iter());
+        listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
+    }
+
+    /// Whether every folder could be read.
+    pub fn check(&mut self) -> Result<(), Error> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Looks for one guarded path, if the box could create or change it.
+    pub fn look_for(&mut self, path: &Path, what: Guarded) {
+        let Some((base, rule)) = path.parent().and_then(|parent| self.files.rule_for(parent)) else { return };
+        if let (Tier::ReadWrite, Ok(rest)) = (rule.tier, path.strip_prefix(base)) {
+            self.probe(base, rest, what);
+        }
+    }
+
+    /// Looks into the repositories that the index of the worktree at `root` lists, however deep, because
+    /// `git status` on the host enters them. Returns where their `.git` would be.
+    pub fn look_into_submodules(&mut self, root: &Path, indexes: &mut Indexes) -> Vec<PathBuf> {
+        let Some(repository) = Repository::at(root) else { return Vec::new() };
+        let listed = indexes.submodules(&repository);
+        let folders = match listed {
+            Some(paths) => paths.iter().map(|path| root.join(path)).collect(),
+            // Git may read an index that we can't.
+            None if self.kind(&repository.git_dir.join("index")).is_some() => self.repositories_beneath(root),
+            None => Vec::new(),
+        };
+        self.look_into(folders)
+    }
+
+    fn look_into(&mut self, folders: Vec<PathBuf>) -> Vec<PathBuf> {
+        let pointers: Vec<PathBuf> = folders.iter().map(|folder| folder.join(".git")).collect();
+        pointers.iter().for_each(|pointer| self.look_for(pointer, Guarded::Pointer));
+        self.worktrees.extend(folders);
+        pointers
+    }
+
+    /// An index that seems unchanged since it was noted in `known` is not read again.
+    pub fn look_into_all_submodules(&mut self, known: &mut Gitlinks) {
+        let (mut done, mut indexes) = (BTreeSet::new(), Indexes::default());
+        while done.len() < self.worktrees.len() {
+            for root in self.worktrees.difference(&done).cloned().collect::<Vec<_>>() {
+                let index = Repository::at(&root).and_then(|it| disk::stat(&it.git_dir.join("index")).ok());
+                let stamp =
+                    index.map(|it| format!("{} {} {}.{}", it.st_ino, it.st_size, it.st_ctime, it.st_ctime_nsec));
+                match known.get(&root).filter(|(then, _)| Some(then) == stamp.as_ref()) {
+                    Some((_, folders)) => drop(self.look_into(folders.clone())),
+                    None => {
+                        let pointers = self.look_into_submodules(&root, &mut indexes);
+                        let folders = pointers.iter().filter_map(|it| it.parent().map(Path::to_owned)).collect();
+                        known.extend(stamp.map(|stamp| (root.clone(), (stamp, folders))));
+                    }
+                }
+                done.insert(root);
+            }
+        }
+        self.look_for_relative_hooks();
+    }
+
+    fn repositories_beneath(&mut self, root: &Path) -> Vec<PathBuf> {
+        let (mut found, mut waiting) = (Vec::new(), vec![root.to_owned()]);
+        while let Some(folder) = waiting.pop() {
+            let entries = self.access.within(&folder, || disk::list(&folder));
+            for (name, kind) in self.unless_absent(&folder, entries).unwrap_or_default() {
+                if name == ".git" {
+                    found.push(folder.clone());
+                } else if kind == FileType::Directory {
+                    waiting.push(folder.join(name));
+                }
+            }
+        }
+        found
+    }
+
+    fn walk(&mut self, folder: &Path, levels: usize) {
+        let entries = self.list(folder);
+        self.folders.extend((!entries.is_empty()).then(|| folder.to_owned()));
+        // Where the file system ignores case, so does the host that looks for the file.
+        let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials[usize::from(initial(name))]);
+        let likely: Vec<&OsString> = likely.collect();
+        let has = |wanted: &[u8]| likely.iter().any(|name| name.as_encoded_bytes().eq_ignore_ascii_case(wanted));
+        // Git takes any such folder for a repository, whatever its name.
+        if has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs")) {
+            self.git_dir(folder);
+        }
+        if has(b".git") {
+            self.worktrees.insert(folder.to_owned());
+            self.probe(folder, ".git".as_ref(), Guarded::Pointer);
+        }
+        let wanted = if likely.is_empty() { [].iter() } else { self.names.iter() };
+        for (_, name, what) in wanted.filter(|(first, ..)| has(first)).copied().collect::<Vec<_>>() {
+            match what {
+                Some(what) => self.probe(folder, name, what),
+                None => self.reported.extend(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
+            }
+        }
+        for (name, kind) in &entries {
+            let is_folder = *kind == FileType::Directory;
+            if self.guards.secrets.matches(name, is_folder) {
+                self.secrets.insert(folder.join(name));
+            }
+            if is_folder && levels > 1 && name != ".git" && !Wildcard::any(&self.guards.skip, name) {
+                let below = folder.join(name);
+                if self.files.readable(&below) && !self.guards.roots.contains(&below) {
+                    self.walk(&below, levels - 1);
+                }
+            }
+        }
+    }
+
+    fn git_dir(&mut self, folder: &Path) {
+        if !self.files.writable(folder) || !self.git_dirs.insert(folder.to_owned()) {
+            return;
+        }
+        if let Some(waiting) = &mut self.waiting {
+            return waiting.push(folder.to_owned());
+        }
+        self.waiting = Some(vec![folder.to_owned()]);
+        while let Some(folder) = self.waiting.as_mut().and_then(Vec::pop) {
+            for (name, what) in IN_GIT_DIR {
+                self.probe(&folder, name.as_ref(), what);
+            }
+            self.inner_git_dirs(&folder.join("worktrees"), 1);
+            self.inner_git_dirs(&folder.join("modules"), MODULE_LEVELS);
+        }
+        self.waiting = None;
+    }
+
+    /// Git takes up what it finds here, so what can't be inspected, a link or a folder too deep, is a find itself.
+    fn inner_git_dirs(&mut self, folder: &Path, levels: usize) {
+        match self.kind(folder) {
+            Some(FileType::Symlink) => self.record(folder, Guarded::Pointer, Some(PathBuf::new())),
+            Some(FileType::Directory) if levels == 0 => self.record(folder, Guarded::File, None),
+            Some(FileType::Directory) => {
+                for (name, kind) in self.list(folder) {
+                    let below = folder.join(name);
+                    let is_worktree = kind == FileType::Directory && folder.ends_with("worktrees");
+                    if is_worktree || self.kind(&below.join("HEAD")).is_some() {
+                        self.git_dir(&below);
+                    }
+                    if !is_worktree && !git::is_git_dir(&below) {
+                        self.inner_git_dirs(&below, levels - 1);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Goes from `base` along `rest`, and stops at a link.
+    fn probe(&mut self, base: &Path, rest: &Path, what: Guarded) {
+        let mut at = base.to_owned();
+        let mut parts = rest.iter();
+        while let Some(part) = parts.next() {
+            self.watch(&at);
+            at.push(part);
+            let beyond = parts.as_path();
+            match self.kind(&at) {
+                // The names that are guarded in it come by the same link.
+                Some(FileType::Symlink) if what == Guarded::Settings => return,
+                Some(FileType::Symlink) => return self.record(&at, what, Some(beyond.to_owned())),
+                Some(kind) if beyond.as_os_str().is_empty() => return self.arrive(&at, kind, what),
+                Some(FileType::Directory) => {}
+                _ => return,
+            }
+        }
+    }
+
+    fn arrive(&mut self, path: &Path, kind: FileType, what: Guarded) {
+        let leads_to = match (what, kind == FileType::Directory) {
+            (Guarded::Pointer, true) => return self.git_dir(path),
+            (Guarded::Pointer, false) => git::pointer_target(path),
+            (Guarded::CommonDir, false) => git::named_in(path),
+            (Guarded::File, _) | (Guarded::Hooks | Guarded::Settings, true) => None,
+            (Guarded::GitConfig | Guarded::BackPointer, false) => None,
+            // Git can't use a folder as a file, nor the reverse.
+            (Guarded::GitConfig | Guarded::CommonDir | Guarded::BackPointer, true) => return,
+            (Guarded::Hooks | Guarded::Settings, false) => return,
+        };
+        self.record(path, what, None);
+        if let Some((folder, target)) = path.parent().zip(leads_to) {
+            let target = disk::resolve(&folder.join(target)).real;
+            if self.files.writable(&target) && self.kind(&target.join("HEAD")).is_some() {
+                self.git_dir(&target);
+            }
+        }
+    }
+
+    fn record(&mut self, path: &Path, what: Guarded, beyond_link: Option<PathBuf>) {
+        let lifted = self.files.rule_on(path).is_some_and(|rule| rule.tier == Tier::ReadWrite && rule.origin.is_user());
+        if (!lifted || what == Guarded::Settings) && path.parent().is_some_and(|parent| self.files.writable(parent)) {
+            self.found.entry(path.to_owned()).or_insert(Found { what, is_link: beyond_link.is_some() });
+            if let Some(way) = beyond_link.map(|rest| (rest, what)) {
+                let ways = self.links.entry(path.to_owned()).or_default();
+                ways.extend((!ways.contains(&way)).then_some(way));
+            }
+        }
+    }
+
+    pub fn list(&mut self, folder: &Path) -> Vec<(OsString, FileType)> {
+        self.watch(folder);
+        let entries = self.access.within(folder, || disk::list(folder));
+        self.unless_absent(folder, entries).unwrap_or_default()
+    }
+
+    fn kind(&mut self, path: &Path) -> Option<FileType> {
+        let stat = self.access.within(path.parent()?, || disk::stat(path));
+        self.unless_absent(path, stat).map(|stat| disk::type_of(&stat))
+    }
+
+    fn watch(&mut self, folder: &Path) {
+        if !self.watched.contains(folder) && self.files.writable(folder) {
+            self.watched.insert(folder.to_owned());
+            let _ = self.access.within(folder, || self.watcher.add(folder));
+        }
+    }
+
+    fn unless_absent<T>(&mut self, path: &Path, result: Result<T, Errno>) -> Option<T> {
+        match result {
+            Ok(value) => return Some(value),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS | Errno::PERM | Errno::NAMETOOLONG) => {}
+            Err(cause) => self.failure = Some(Error::Search { path: path.to_owned(), cause: cause.into() }),
+        }
+        None
+    }
+}
+
+fn initial(name: &impl AsRef<OsStr>) -> u8 {
+    name.as_ref().as_encoded_bytes().first().map_or(0, u8::to_ascii_lowercase)
+}

@@ -1,0 +1,196 @@
+//! Makes a run's sweeper, before its box starts.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use policy::{Guarded, Mounter, Policy};
+use sys::disk::{self, FileType};
+use sys::report::Level;
+
+use super::entry::{Context, Entry};
+use super::judge::{Judge, TrustCheck};
+use super::notices::Notices;
+use super::scan::Gitlinks;
+use super::symlinks::{self, Symlink};
+use super::{Changes, Error, Sweeper, WatchedNames, Watcher, originals};
+use crate::git::{History, Indexes, Repository};
+use crate::records::Records;
+use crate::records::held::Place;
+
+/// With more mounts than this, the launcher waits for them where Ctrl-C still ends it.
+const MANY_MOUNTS: usize = 200;
+
+pub struct Setup<'a> {
+    pub policy: &'a Policy,
+    /// The read-only paths that the backend lets the box change all the same.
+    pub undone: &'a [PathBuf],
+    /// How many other files of the host's have a mount over them.
+    pub covered: usize,
+    pub repository: Option<Repository>,
+    pub records: &'a Records,
+    pub is_trusted_since: TrustCheck,
+    pub watcher: Arc<Watcher>,
+    pub overmounts: Option<Box<dyn Mounter>>,
+}
+
+impl Sweeper {
+    /// Before the box starts. With mounts it brings the copies up to date and has them mounted, and otherwise it reads
+    /// what it may have to put back.
+    pub fn begin(setup: Setup<'_>) -> Result<Self, Error> {
+        let Setup { policy, undone, covered, repository, records, is_trusted_since, watcher, overmounts } = setup;
+        // The guards get copies of their own as soon as they change these, so the policy stays as it is.
+        let (mut files, guards) = (policy.files.clone(), policy.guards.clone());
+        let mut places = guards.entries.clone();
+        let read_link =
+            |path: &PathBuf, what| Some((path.clone(), Symlink::read(path, what, overmounts.is_none(), &guards)?));
+        let mut links: BTreeMap<_, _> = guards.links.iter().filter_map(|(path, what)| read_link(path, *what)).collect();
+        for path in undone {
+            Arc::make_mut(&mut files).remove(path);
+            links.extend(read_link(path, Guarded::File));
+            if !matches!(disk::kind(path), Some(FileType::RegularFile | FileType::Directory)) {
+                continue;
+            }
+            let is_hooks = guards.paths.get(path) == Some(&Guarded::Hooks) || path.ends_with(".git/hooks");
+            places.entry(path.clone()).or_insert(if is_hooks { Guarded::Hooks } else { Guarded::File });
+        }
+        let is_placed = |path: &Path| guards.owner(&places, path).is_some() || links.contains_key(path);
+        let fixed = guards.existing.iter().filter(|path| !is_placed(path)).map(|path| (path.clone(), None)).collect();
+        let reported = guards.reported.iter().map(|path| (path.clone(), originals::digest(path))).collect();
+        let granted = guards.roots.iter().chain(&guards.git_dirs).filter(|root| files.writable(root));
+        // Only the host must be able to rename it. With mounts, the folders above an entry are pinned.
+        let is_pinned = |root: &Path| overmounts.is_some() && places.keys().any(|path| path.starts_with(root));
+        let granted =
+            granted.filter(|root| root.parent().is_none_or(|above| !files.writable(above)) || is_pinned(root));
+        let grants: Vec<_> = granted.filter_map(|it| Some((it.clone(), disk::open(it, disk::HANDLE).ok()?))).collect();
+        let above: BTreeSet<&Path> = grants.iter().flat_map(|(path, _)| path.ancestors()).collect();
+        above.into_iter().filter(|it| it.parent().is_some()).for_each(|folder| watcher.add_rename_of(folder));
+        let names = WatchedNames::new(guards.clone(), places.keys().chain(links.keys()).cloned().collect());
+        let judge = Judge {
+            history: None,
+            repository,
+            puts_back: overmounts.is_none() && (!guards.are_read_only || !undone.is_empty()),
+            files,
+            is_trusted_since,
+            guards,
+            records: records.clone(),
+            seen: HashSet::new(),
+            out_of_reach: BTreeSet::new(),
+            removed: BTreeSet::new(),
+            never_known: undone.iter().cloned().collect(),
+            indexes: Indexes::default(),
+            is_last: false,
+            is_unsure: false,
+            search_until: Instant::now(),
+            foreign: BTreeSet::new(),
+            new_urls: BTreeSet::new(),
+            new_links: Vec::new(),
+        };
+        let notices = Notices::new(&policy.folder, overmounts.is_some());
+        let mut sweeper = Self {
+            context: Context { judge, notices, watcher, overmounts },
+            entries: BTreeMap::new(),
+            fixed,
+            links,
+            names,
+            lost: BTreeSet::new(),
+            grants,
+            reported,
+            changes: Changes::default(),
+            next_scan: Instant::now(),
+            gitlinks: Gitlinks::new(),
+            noted: BTreeSet::new(),
+            back_pointers: BTreeSet::new(),
+            has_failed: false,
+            has_moved: false,
+        };
+        let places = places.into_iter().map(|(path, what)| Place { is_folder: disk::is_folder(&path), path, what });
+        match sweeper.context.overmounts {
+            Some(_) => sweeper.mount_copies(places.collect(), covered)?,
+            None => places.into_iter().try_for_each(|place| sweeper.keep_original(place))?,
+        }
+        let above = sweeper.links.keys().filter_map(|link| link.parent());
+        above.for_each(|folder| _ = sweeper.context.watcher.add(folder));
+        // Last, so that init mounts meanwhile.
+        let judge = &mut sweeper.context.judge;
+        judge.history = judge.repository.as_ref().map(|repository| History::begin(records, repository));
+        Ok(sweeper)
+    }
+
+    fn keep_original(&mut self, place: Place) -> Result<(), Error> {
+        if self.owner(&place.path).is_some() {
+            return Ok(());
+        }
+        let mut entry = Entry::new(place, &self.context);
+        let above = entry.path().ancestors().skip(1).take_while(|above| self.context.judge.files.readable(above));
+        above.for_each(|folder| _ = self.context.watcher.add(folder));
+        let own =
+            entry.read_guarded(&self.context).map_err(|cause| Error::Copy { path: entry.path().into(), cause })?;
+        entry.expose(own, &mut self.context);
+        self.entries.insert(entry.path().to_owned(), entry);
+        Ok(())
+    }
+
+    fn mount_copies(&mut self, mut places: Vec<Place>, covered: usize) -> Result<(), Error> {
+        let Judge { files, guards, records, .. } = &self.context.judge;
+        let store = Some(records.store()).filter(|store| disk::private_folders().create(store).is_ok());
+        // The host lacks these, and an earlier box has made them.
+        let marked = records.marked_places(|path| files.writable(path) && disk::kind(path).is_none());
+        let is_guarded = |Place { path, what, .. }: &Place| {
+            let is_gits = !matches!(what, Guarded::File | Guarded::Settings);
+            let overlaps = |other: &Place| other.path.starts_with(path) || path.starts_with(&other.path);
+            (is_gits || guards.named(path, files) == Some(*what))
+                && files.is_plainly_writable(path, *what)
+                && path.parent().is_some_and(disk::is_folder)
+                && !places.iter().any(overlaps)
+        };
+        places.extend(marked.into_iter().filter(is_guarded).collect::<Vec<_>>());
+        let paths = guards.names.iter().chain(&guards.folders).chain(&guards.shared_folders).chain(guards.paths.keys());
+        let mut names = b"config/config.worktree".to_vec();
+        for name in
+            paths.filter_map(|path| path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').find(|it| !it.is_empty()))
+        {
+            names.extend([b"/", name].into_iter().flatten());
+        }
+        let names = OsString::from_vec(names);
+
+        let mut mounts = Vec::new();
+        for place in places {
+            if self.owner(&place.path).is_some() {
+                continue;
+            }
+            let (mut entry, path) = (Entry::new(place.clone(), &self.context), place.path);
+            self.context.judge.out_of_reach.insert(path.clone());
+            match entry.prepare(&mut self.context) {
+                // A box can still write git's `config.lock`, which git renames to the config, so that is always judged.
+                Ok(()) if place.what == Guarded::GitConfig && entry.accepted.is_none() => {
+                    let own =
+                        entry.read_guarded(&self.context).map_err(|cause| Error::Copy { path: path.clone(), cause });
+                    entry.expose(own?, &mut self.context);
+                }
+                Ok(()) => {}
+                Err(_) if disk::kind(&path).is_none() => continue,
+                Err(cause) => {
+                    let _ = entry.slot.mark(Some(&path));
+                    let name = self.context.notices.typed(&path);
+                    self.context.notices.say(Level::Warning, format_args!(
+                        "cannot give the box a copy of {name} ({cause}), so it is read-only there; to let the box change it: --rw {name}"
+                    ));
+                    (entry.is_mirrored, entry.is_read_only) = (false, true);
+                }
+            }
+            mounts.push(entry.overmount(&path));
+            self.entries.insert(path, entry);
+        }
+        mounts.extend(self.links.keys().map(|link| symlinks::overmount(link)));
+        let waits = mounts.len() + covered > MANY_MOUNTS;
+        self.context
+            .overmounts
+            .as_ref()
+            .map_or(Ok(()), |it| it.begin(store.as_deref(), names, mounts, waits))
+            .map_err(Error::Mount)
+    }
+}

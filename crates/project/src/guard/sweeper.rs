@@ -1,0 +1,310 @@
+//! The guards of one run: it keeps an entry for each guarded place, and finds the new ones.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use policy::{Files, Guarded, Guards, Tier};
+use rustix::io::Errno;
+use sys::disk::{self, FileType};
+use sys::report::Level;
+
+use super::access::Access;
+use super::entry::{Context, Entry, SAVE_TIME};
+use super::judge::Judge;
+use super::notices::{Deed, Output};
+use super::scan::Gitlinks;
+use super::symlinks::Symlink;
+use super::tree::Tree;
+use super::{Changes, Error, Found, Scan, WatchedNames, quarantine};
+use crate::git::Repository;
+use crate::records::held::Place;
+
+pub struct Sweeper {
+    pub(super) context: Context,
+    pub(super) entries: BTreeMap<PathBuf, Entry>,
+    /// The paths that a rule protects, each with since when it has been gone, if it is.
+    pub(super) fixed: BTreeMap<PathBuf, Option<Instant>>,
+    pub(super) links: BTreeMap<PathBuf, Symlink>,
+    pub(super) names: WatchedNames,
+    /// The folders that the host has removed from under their mounts, and that the box has not made again.
+    pub(super) lost: BTreeSet<PathBuf>,
+    /// The granted folders, by which to find them again after a rename.
+    pub(super) grants: Vec<(PathBuf, OwnedFd)>,
+    /// A digest of each file that is only reported, from before the box started.
+    pub(super) reported: BTreeMap<PathBuf, Option<String>>,
+    pub(super) changes: Changes,
+    pub(super) next_scan: Instant,
+    pub(super) gitlinks: Gitlinks,
+    /// The new repositories and secrets that have been dealt with.
+    pub(super) noted: BTreeSet<PathBuf>,
+    /// The `gitdir` files of the worktrees that have been made.
+    pub(super) back_pointers: BTreeSet<PathBuf>,
+    pub(super) has_failed: bool,
+    pub(super) has_moved: bool,
+}
+
+impl Sweeper {
+    /// What could not be set up as usual.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.context.notices.early)
+    }
+
+    /// What the box can really read and write.
+    pub fn files(&self) -> &Files {
+        &self.context.judge.files
+    }
+
+    pub fn report_to(&mut self, output: Box<dyn Output>) {
+        self.context.notices.connect(output);
+    }
+
+    pub fn watched_names(&self) -> WatchedNames {
+        self.names.clone()
+    }
+
+    /// Whether the box has to be ended, as its guards can't be kept up.
+    pub fn must_end(&self) -> bool {
+        self.has_failed || self.has_moved
+    }
+
+    /// Takes in what has changed, for [`Self::sweep`].
+    pub fn note(&mut self, changes: Changes) {
+        let own = &mut self.changes;
+        own.paths.extend(changes.paths);
+        own.is_everywhere |= changes.is_everywhere;
+        own.needs_scan |= changes.needs_scan;
+        own.has_git_moved |= changes.has_git_moved;
+        own.has_any |= changes.has_any;
+    }
+
+    /// Returns how soon to call it again even if nothing changes, and whether it has scanned.
+    pub fn sweep(&mut self) -> (Option<Duration>, bool) {
+        let Judge { files, guards, .. } = &self.context.judge;
+        let (files, guards) = (files.clone(), guards.clone());
+        self.context.judge.begin_round();
+        if self.follow_renames() {
+            return (None, false);
+        }
+        let mut access = Access::new(&files);
+        self.due().iter().for_each(|path| self.check(path, &mut access));
+        self.changes.needs_scan |= !self.context.judge.new_links.is_empty();
+        let scans = self.changes.needs_scan && (self.context.judge.is_last || self.next_scan <= Instant::now());
+        if scans {
+            self.changes.needs_scan = false;
+            self.scan(&files, &guards);
+        }
+        self.changes.has_git_moved |= self.context.judge.is_unsure;
+        let is_waiting = std::mem::take(&mut self.context.judge.is_unsure) || self.entries.values().any(|it| it.is_due);
+        let rest = self.changes.needs_scan.then(|| self.next_scan.saturating_duration_since(Instant::now()));
+        let again = [is_waiting.then_some(SAVE_TIME / 4), rest, self.context.notices.tick()];
+        (again.into_iter().flatten().min(), scans)
+    }
+
+    /// The entries that have to be checked.
+    fn due(&mut self) -> BTreeSet<PathBuf> {
+        let (paths, is_last) = (std::mem::take(&mut self.changes.paths), self.context.judge.is_last);
+        let is_everywhere = std::mem::take(&mut self.changes.is_everywhere);
+        let has_git_moved = std::mem::take(&mut self.changes.has_git_moved);
+        let is_due = |entry: &Entry| {
+            // A write through a mapping makes no event until the file is closed.
+            let may_hide_a_change = is_last && entry.accepted.is_some() && (self.changes.has_any || !entry.is_mirrored);
+            is_everywhere
+                || entry.is_due
+                || is_last && entry.is_absent
+                || may_hide_a_change
+                || (has_git_moved || is_last) && entry.waits_for_git
+                || has_git_moved && !entry.held.is_empty()
+        };
+        let mut due: BTreeSet<PathBuf> =
+            self.entries.values().filter(|it| is_due(it)).map(|it| it.path().into()).collect();
+        for path in &paths {
+            due.extend(self.owner(path).map(Path::to_owned).into_iter().chain(self.entries_from(path)));
+        }
+        due
+    }
+
+    /// The entry that `path` is, or lies in.
+    pub(super) fn owner<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        self.context.judge.guards.owner(&self.entries, path)
+    }
+
+    /// The entries at `path` and beneath it.
+    pub(super) fn entries_from(&self, path: &Path) -> Vec<PathBuf> {
+        self.entries.range(path.to_owned()..).map(|(at, _)| at).take_while(|at| at.starts_with(path)).cloned().collect()
+    }
+
+    pub(super) fn check(&mut self, path: &Path, access: &mut Access<'_>) {
+        let Some(entry) = self.entries.get_mut(path) else { return };
+        access.open_up(path.parent().unwrap_or(path));
+        let was_covered = entry.place().is_folder && entry.accepted.is_none();
+        match entry.check(&mut self.context) {
+            Ok(true) => {}
+            Ok(false) => {
+                self.drop_entry(path);
+                self.lost.extend(was_covered.then(|| path.to_owned()));
+            }
+            Err(cause) => self.fail(Error::PutBack { path: path.to_owned(), cause }),
+        }
+    }
+
+    /// Whatever is at `path` from now on is new.
+    pub(super) fn drop_entry(&mut self, path: &Path) {
+        let judge = &mut self.context.judge;
+        let git_dir = self.entries.remove(path).filter(|entry| entry.has_gone_with_its_repository());
+        judge.removed.extend(git_dir.and_then(|entry| entry.repository));
+        judge.out_of_reach.remove(path);
+        self.changes.needs_scan = true;
+    }
+
+    pub(super) fn fail(&mut self, error: Error) {
+        self.has_failed = true;
+        self.context.notices.say(Level::Warning, error);
+    }
+
+    fn scan(&mut self, files: &Files, guards: &Guards) {
+        let (watcher, start) = (self.context.watcher.clone(), Instant::now());
+        let mut scan = Scan::run(files, guards, &watcher);
+        // A box can change an index through a mapping and leave its times.
+        if self.context.judge.is_last {
+            self.gitlinks.clear();
+        }
+        scan.look_into_all_submodules(&mut self.gitlinks);
+        let waits_for_a_link = self.check_links(&mut scan.access);
+        self.forget_deleted();
+        for (path, found) in scan.found.clone() {
+            // A new name would take a hidden file out from under its rule.
+            let holds_a_rule = self.fixed.range(path.clone()..).next().is_some_and(|(it, _)| it.starts_with(&path));
+            match self.owner(&path) {
+                // Its folder may be new too, and may not have been watched yet when it came back.
+                Some(owner) if self.entries.get(owner).is_some_and(|it| it.is_absent) => {
+                    self.check(owner, &mut scan.access)
+                }
+                None if !holds_a_rule && !self.links.contains_key(&path) => self.meet(path, &found, &mut scan),
+                _ => {}
+            }
+        }
+        // A busy box asks for scans all the time. Resting keeps them to a third of one core.
+        self.next_scan = Instant::now() + 2 * start.elapsed();
+        if waits_for_a_link || self.fixed.values().any(Option::is_some) {
+            (self.changes.needs_scan, self.next_scan) = (true, self.next_scan.max(Instant::now() + SAVE_TIME / 16));
+        }
+        self.guard_targets(&mut scan);
+        self.note_repositories(&scan);
+        self.note_secrets(&scan);
+        if self.context.judge.is_last {
+            self.name_reported(&scan.reported);
+        }
+        scan.check().unwrap_or_else(|error| self.fail(error));
+    }
+
+    /// Deals with a guarded path that was not there at the launch.
+    fn meet(&mut self, path: PathBuf, found: &Found, scan: &mut Scan<'_>) {
+        scan.access.open_up(path.parent().unwrap_or(&path));
+        let kind = disk::kind(&path);
+        let place = Place { path: path.clone(), what: found.what, is_folder: kind == Some(FileType::Directory) };
+        let in_git_dir = || path.ancestors().skip(1).any(|above| scan.git_dirs.contains(above));
+        let can_be_held = matches!(kind, Some(FileType::Directory | FileType::RegularFile))
+            && !found.what.is_pointer()
+            && !(found.what == Guarded::File && path.iter().any(|part| part == "modules") && in_git_dir());
+        if found.what == Guarded::Settings
+            && !(self.entries_from(&path).is_empty() && scan.files.is_plainly_writable(&path, found.what))
+        {
+            return;
+        }
+        if can_be_held {
+            // What the entries beneath have accepted is remembered as seen.
+            self.entries_from(&path).iter().for_each(|inner| drop(self.entries.remove(inner)));
+            self.adopt(place);
+            self.check(&path, &mut scan.access);
+            return self.cover_again(&path);
+        }
+        self.back_pointers.extend((found.what == Guarded::BackPointer).then(|| path.clone()));
+        if scan.dangers(&path, found).is_empty() || self.context.judge.is_known_link(&place) {
+            return;
+        }
+        quarantine::exclude(scan.files, &path);
+        let destination = quarantine::destination(&path, |folder| scan.git_dirs.contains(folder));
+        match quarantine::rename(&path, &destination) {
+            Ok(copy) => self.context.notices.add(path, Deed::Quarantined(copy)),
+            // The box moved it, or another box's launcher came first.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
+            Err(cause) => self.fail(Error::Quarantine { path, cause: cause.into() }),
+        }
+    }
+
+    pub(super) fn adopt(&mut self, place: Place) -> &mut Entry {
+        let mut entry = Entry::new(place, &self.context);
+        entry.expose(Tree::new(), &mut self.context);
+        entry.is_mirrored = self.context.overmounts.is_some() && entry.slot.is_marked();
+        self.entries.entry(entry.path().to_owned()).insert_entry(entry).into_mut()
+    }
+
+    /// A branch switch on the host removes a folder and brings it back. The box's own `mkdir` comes to us, so if the
+    /// folder holds only what is known, it is the host's again.
+    fn cover_again(&mut self, path: &Path) {
+        let was_lost = self.lost.remove(path);
+        let is_clean = |entry: &&mut Entry| was_lost && entry.place().is_folder && !entry.has_refused;
+        let Some(entry) = self.entries.get_mut(path).filter(is_clean) else { return };
+        let mut cover = || -> io::Result<()> {
+            let mut mirror = entry.open()?;
+            mirror.pull()?;
+            mirror.save(!entry.held.is_empty())?;
+            entry.mount(&self.context)?;
+            entry.inode = disk::stat(path).ok().map(|stat| stat.st_ino);
+            entry.before_window = entry.accepted.take();
+            (entry.claim, entry.is_mirrored, entry.is_due) = (None, true, true);
+            Ok(())
+        };
+        if cover().is_ok() {
+            self.context.judge.out_of_reach.insert(path.to_owned());
+        }
+    }
+
+    /// A path that the host has deleted is like one that never was: the box may not bring it back.
+    fn forget_deleted(&mut self) {
+        self.fixed.retain(|path, gone_since| {
+            // One that can't be examined keeps its place, or a passing error would have the user's own quarantined.
+            let is_gone = disk::stat(path).is_err_and(disk::means_absent);
+            *gone_since = is_gone.then(|| gone_since.unwrap_or_else(Instant::now));
+            gone_since.is_none_or(|since| since.elapsed() < SAVE_TIME)
+        });
+    }
+
+    /// A later box in a subfolder would get all of a new repository. Within an older one, it had that anyway.
+    fn note_repositories(&mut self, scan: &Scan<'_>) {
+        let (records, old) = (&self.context.judge.records, &scan.guards.existing_worktrees);
+        let counts =
+            |root: &Path| old.contains(root) && Repository::at(root).is_some() && !records.is_marked_repository(root);
+        for root in scan.worktrees.difference(old) {
+            if !root.ancestors().any(counts) && self.noted.insert(root.clone()) {
+                records
+                    .mark_repository(root)
+                    .unwrap_or_else(|failure| self.context.notices.say(Level::Warning, failure));
+            }
+        }
+    }
+
+    fn note_secrets(&mut self, scan: &Scan<'_>) {
+        let Context { judge, notices, .. } = &mut self.context;
+        let is_visible = |path: &&PathBuf| {
+            !scan.guards.secrets.is_example(path.file_name().unwrap_or_default())
+                && matches!(scan.files.tier(path), Tier::ReadWrite | Tier::ReadOnly)
+                && judge.indexes.tracked(path).is_none()
+                && !Repository::around(path).is_some_and(|worktree| worktree.is_busy())
+                && self.noted.insert((*path).clone())
+        };
+        let new: Vec<&PathBuf> = scan.secrets.difference(&scan.guards.existing_secrets).filter(is_visible).collect();
+        if !new.is_empty() && !judge.puts_back {
+            let new = notices.list(new);
+            notices.say(
+                Level::Notice,
+                format_args!(
+                    "{new} appeared during the run, so the box can read it; a secret is hidden from the next run on"
+                ),
+            );
+        }
+    }
+}

@@ -1,0 +1,352 @@
+//! Reads and writes the files of one guarded place, or of its private copy. It follows no link.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat};
+use rustix::io::Errno;
+use sha2::{Digest, Sha256};
+use sys::disk::{self, FileType, unless_there};
+
+use super::Watcher;
+use super::quarantine::is_quarantined;
+use crate::records::held::Place;
+
+/// The most that one place may hold.
+const MOST_FILES: usize = 50_000;
+const MOST_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Debug)]
+pub enum Node {
+    /// Git takes a file for changed if its time is, so a copy keeps that.
+    File {
+        content: Vec<u8>,
+        mode: u32,
+        modified: SystemTime,
+    },
+    Link(PathBuf),
+    Folder,
+    /// A pipe, a socket or a device, which can't be copied.
+    Other,
+}
+
+/// By their paths from the place. A place that is a file has one node, with an empty path.
+pub type Tree = BTreeMap<PathBuf, Node>;
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub inner: PathBuf,
+    pub old: Option<Node>,
+    pub new: Option<Node>,
+}
+
+impl Node {
+    pub fn empty_file() -> Self {
+        Self::File { content: Vec::new(), mode: 0o644, modified: SystemTime::now() }
+    }
+
+    pub fn content(&self) -> Option<&[u8]> {
+        if let Self::File { content, .. } = self { Some(content) } else { None }
+    }
+
+    pub fn is_empty_file(&self) -> bool {
+        self.content().is_some_and(<[u8]>::is_empty)
+    }
+
+    pub fn is_executable(&self) -> bool {
+        matches!(self, Self::File { mode, .. } if mode & 0o100 != 0)
+    }
+
+    /// A file like this one that holds `content`.
+    pub fn with_content(&self, content: Vec<u8>) -> Self {
+        let mode = if let Self::File { mode, .. } = self { *mode } else { 0o644 };
+        Self::File { content, mode, modified: SystemTime::now() }
+    }
+
+    /// Equal for nodes that git would call equal.
+    pub fn version(&self) -> String {
+        let (kind, bytes) = match self {
+            Self::File { content, .. } => (if self.is_executable() { "program" } else { "file" }, content.as_slice()),
+            Self::Link(target) => ("link", target.as_os_str().as_bytes()),
+            Self::Folder => return "folder".into(),
+            Self::Other => return "other".into(),
+        };
+        format!("{kind} {}", hex::encode(&Sha256::digest(bytes)))
+    }
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File { content, .. }, Self::File { content: others, .. }) => {
+                content == others && self.is_executable() == other.is_executable()
+            }
+            (Self::Link(target), Self::Link(others)) => target == others,
+            (Self::Folder, Self::Folder) | (Self::Other, Self::Other) => true,
+            _ => false,
+        }
+    }
+}
+
+impl Change {
+    /// An empty folder means nothing to git, nor to what runs guarded files.
+    pub fn is_only_a_folder(&self) -> bool {
+        self.old.iter().chain(&self.new).all(|node| *node == Node::Folder)
+    }
+}
+
+/// `Path::join` would add a slash for an empty `inner`.
+pub fn join(root: &Path, inner: &Path) -> PathBuf {
+    if inner.as_os_str().is_empty() { root.to_owned() } else { root.join(inner) }
+}
+
+/// In an order in which they can be made: removals from the deepest up, and then the rest from the top down.
+pub fn changes(old: &Tree, new: &Tree) -> Vec<Change> {
+    let change =
+        |inner: &PathBuf| Change { inner: inner.clone(), old: old.get(inner).cloned(), new: new.get(inner).cloned() };
+    let removed = old.keys().rev().filter(|inner| !new.contains_key(*inner));
+    let written = new.iter().filter(|(inner, node)| old.get(*inner) != Some(node)).map(|(inner, _)| inner);
+    removed.chain(written).map(change).collect()
+}
+
+/// Reads the host's files at one place, or their copy. It leaves out quarantined files.
+#[derive(Clone)]
+pub struct Reader {
+    pub place: Place,
+    /// The folders in the place that are left out too.
+    pub shared: Vec<PathBuf>,
+    /// Each folder is watched before it is read, so that no later change is missed.
+    pub watcher: Option<Arc<Watcher>>,
+}
+
+impl Reader {
+    /// Empty if nothing of the right kind is at `root`.
+    pub fn read(&self, root: &Path) -> io::Result<Tree> {
+        self.read_where(root, |_| true)
+    }
+
+    pub fn read_where(&self, root: &Path, is_wanted: impl Fn(&Path) -> bool) -> io::Result<Tree> {
+        let (mut tree, mut budget) = (Tree::new(), MOST_BYTES);
+        self.walk(root, |inner, _| {
+            let node = is_wanted(inner).then(|| read_within(&join(root, inner), &mut budget)).transpose()?;
+            tree.extend(node.flatten().map(|node| (inner.to_owned(), node)));
+            Ok(())
+        })?;
+        Ok(tree)
+    }
+
+    /// A digest of the names, sizes and times in each of `roots`. `None` if one is so new that it could change again
+    /// within a tick of its disk's clock.
+    pub fn stamp(&self, roots: [&Path; 2]) -> Option<String> {
+        let (mut hasher, now) = (DefaultHasher::new(), UNIX_EPOCH.elapsed().ok()?);
+        for root in roots {
+            let add = |inner: &Path, stat: &Stat| {
+                let changed =
+                    Duration::new(stat.st_ctime.unsigned_abs(), u32::try_from(stat.st_ctime_nsec).unwrap_or(0));
+                let tick = if stat.st_ctime_nsec == 0 { Duration::from_secs(2) } else { Duration::from_millis(20) };
+                (inner.as_os_str(), stat.st_ino, stat.st_size, changed).hash(&mut hasher);
+                if changed + tick < now { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
+            };
+            self.walk(root, add).ok()?;
+            hasher.write_u8(0);
+        }
+        Some(format!("{:x}", hasher.finish()))
+    }
+
+    pub fn watch(&self, path: &Path) {
+        self.watcher.iter().for_each(|watcher| watcher.add_part_of(&self.place.path, path));
+    }
+
+    fn walk(&self, root: &Path, mut visit: impl FnMut(&Path, &Stat) -> io::Result<()>) -> io::Result<()> {
+        if !self.place.is_folder {
+            self.watch(root);
+            let file = unless_absent(disk::stat(root))?.filter(|stat| disk::type_of(stat) == FileType::RegularFile);
+            return file.map_or(Ok(()), |stat| visit("".as_ref(), &stat));
+        }
+        let (mut waiting, mut count) = (vec![PathBuf::new()], 0);
+        while let Some(inner) = waiting.pop() {
+            let path = join(root, &inner);
+            let opened = open_up(&path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::RWXU);
+            let Some(folder) = unless_absent(opened)? else { continue };
+            self.watch(&path);
+            let mut entries = Dir::new(folder)?;
+            while let Some(entry) = entries.next().transpose()? {
+                let name = OsStr::from_bytes(entry.file_name().to_bytes());
+                if name == "." || name == ".." {
+                    continue;
+                }
+                count += 1;
+                if count > MOST_FILES {
+                    return Err(too_large());
+                }
+                let look = || rustix::fs::statat(entries.fd()?, name, AtFlags::SYMLINK_NOFOLLOW);
+                let stat = match look() {
+                    Err(Errno::ACCESS) => disk::set_mode(&path, Mode::RWXU).and_then(|()| look()),
+                    stat => stat,
+                };
+                let Some(stat) = unless_absent(stat)? else { continue };
+                let below = inner.join(name);
+                match disk::type_of(&stat) {
+                    FileType::RegularFile if is_quarantined(name) => continue,
+                    FileType::Directory if self.shared.contains(&below) => continue,
+                    FileType::Directory => waiting.push(below.clone()),
+                    _ => {}
+                }
+                visit(&below, &stat)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn read_node(path: &Path) -> io::Result<Option<Node>> {
+    read_within(path, &mut { MOST_BYTES })
+}
+
+fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
+    let Some(stat) = unless_absent(disk::stat(path))? else { return Ok(None) };
+    Ok(match disk::type_of(&stat) {
+        FileType::Directory => Some(Node::Folder),
+        FileType::Symlink => {
+            let target = disk::open_parent(path).and_then(|(folder, name)| rustix::fs::readlinkat(folder, name, []));
+            Some(target.map_or(Node::Other, |target| Node::Link(OsStr::from_bytes(target.as_bytes()).into())))
+        }
+        FileType::RegularFile => {
+            let file = unless_absent(open_up(path, OFlags::RDONLY, Mode::RUSR))?;
+            file.map(|file| read_file(&file.into(), budget)).transpose()?
+        }
+        _ => Some(Node::Other),
+    })
+}
+
+/// From its start, wherever an earlier read has left off.
+pub fn read_open(file: &File) -> io::Result<Node> {
+    io::Seek::rewind(&mut &*file)?;
+    read_file(file, &mut { MOST_BYTES })
+}
+
+fn read_file(file: &File, budget: &mut u64) -> io::Result<Node> {
+    let facts = file.metadata()?;
+    if !facts.is_file() {
+        return Ok(Node::Other);
+    }
+    let mut content = Vec::with_capacity(usize::try_from(facts.len().min(*budget)).unwrap_or(0) + 1);
+    file.take(*budget + 1).read_to_end(&mut content)?;
+    *budget = budget.checked_sub(content.len() as u64).ok_or_else(too_large)?;
+    Ok(Node::File { content, mode: facts.mode() & 0o777, modified: facts.modified()? })
+}
+
+/// Puts `node` at `path` in one step, or with `None` removes what is there. A folder that is not empty stays.
+pub fn write(path: &Path, node: Option<&Node>) -> io::Result<()> {
+    let Some(node) = node else {
+        return match disk::remove(path) {
+            Err(cause) if !disk::means_absent(cause) && cause != Errno::NOTEMPTY => Err(cause.into()),
+            _ => Ok(()),
+        };
+    };
+    make_folder(path.parent().unwrap_or(path))?;
+    if disk::kind(path).is_some_and(|kind| (kind == FileType::Directory) != (*node == Node::Folder)) {
+        disk::remove(path)?;
+    }
+    let (folder, name) = disk::open_parent(path)?;
+    let draft = format!(".quarantined{}", disk::unique_suffix());
+    let made = match node {
+        Node::Folder => return Ok(make_folder(path)?),
+        Node::Other => return Ok(()),
+        Node::Link(target) => rustix::fs::symlinkat(target, &folder, &draft).map_err(Into::into),
+        Node::File { .. } => create(&path.with_file_name(&draft), node),
+    };
+    let placed = made.and_then(|()| Ok(rustix::fs::renameat(&folder, &draft, &folder, name)?));
+    placed.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &draft, AtFlags::empty()))
+}
+
+/// Makes a file where nothing is. A part of one is not left behind.
+pub fn create(path: &Path, node: &Node) -> io::Result<()> {
+    let file = disk::open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+    let Node::File { content, mode, modified } = node else { return Ok(()) };
+    let fill = || {
+        file.write_all_at(content, 0)?;
+        rustix::fs::fchmod(&file, Mode::from_raw_mode(*mode as _))?;
+        file.set_modified(*modified)
+    };
+    fill().inspect_err(|_| _ = disk::remove(path))
+}
+
+/// Changes a file in place, so that the mounts over it or of it stay. A full disk leaves it as it was.
+pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
+    let Node::File { content, mode, modified } = node else { return Err(io::ErrorKind::Unsupported.into()) };
+    let file = match open_up(path, OFlags::WRONLY, Mode::WUSR) {
+        Err(Errno::NOENT) => return write(path, Some(node)),
+        opened => File::from(opened?),
+    };
+    let length = file.metadata()?.len();
+    let length = usize::try_from(length.min(MOST_BYTES)).unwrap_or(0);
+    // Where the two lengths differ there are blank lines for a moment, in case the file is read just then.
+    let blanks = vec![b'\n'; length.abs_diff(content.len())];
+    if content.len() > length {
+        file.write_all_at(&blanks, length as u64).inspect_err(|_| drop(file.set_len(length as u64)))?;
+    }
+    file.write_all_at(
+        &if content.len() < length { [content.as_slice(), &blanks].concat() } else { content.clone() },
+        0,
+    )?;
+    file.set_len(content.len() as u64)?;
+    // Another user's file may be ours to write and not to date.
+    let _ = rustix::fs::fchmod(&file, Mode::from_raw_mode(*mode as _));
+    let _ = file.set_modified(*modified);
+    Ok(())
+}
+
+/// Writes all of `tree` beneath `root`, or at it.
+pub fn write_all(root: &Path, tree: &Tree) -> io::Result<()> {
+    tree.iter().try_for_each(|(inner, node)| write(&join(root, inner), Some(node)))
+}
+
+/// Removes all that the folder `root` holds.
+pub fn empty(root: &Path) {
+    for (name, kind) in disk::list(root).unwrap_or_default() {
+        if kind == FileType::Directory {
+            disk::remove_tree(&root.join(name))
+        } else {
+            _ = disk::remove(&root.join(name))
+        }
+    }
+}
+
+/// Makes a folder and those above it.
+pub fn make_folder(path: &Path) -> Result<(), Errno> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|above| disk::kind(above).is_none()).collect();
+    for folder in missing.into_iter().rev() {
+        let (parent, name) = disk::open_parent(folder)?;
+        rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(unless_there)?;
+    }
+    if disk::is_folder(path) { Ok(()) } else { Err(Errno::NOTDIR) }
+}
+
+/// Opens `path`, and gives its owner the `needed` access if a box has taken that away.
+fn open_up(path: &Path, flags: OFlags, needed: Mode) -> Result<std::os::fd::OwnedFd, Errno> {
+    let open = || disk::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY);
+    match open() {
+        Err(Errno::ACCESS) => {
+            disk::set_mode(path, Mode::from_raw_mode(disk::stat(path)?.st_mode) | needed).map_err(|_| Errno::ACCESS)?;
+            open()
+        }
+        opened => opened,
+    }
+}
+
+fn unless_absent<T>(result: Result<T, Errno>) -> Result<Option<T>, Errno> {
+    result.map(Some).or_else(|cause| if disk::means_absent(cause) { Ok(None) } else { Err(cause) })
+}
+
+fn too_large() -> io::Error {
+    io::Error::other(format!("it holds over {MOST_FILES} files or {} MiB", MOST_BYTES >> 20))
+}

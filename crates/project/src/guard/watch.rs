@@ -1,0 +1,118 @@
+//! Word from the kernel that a folder has changed.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+use sys::disk;
+
+use super::Event;
+
+const EVENTS: WatchFlags = WatchFlags::CREATE
+    .union(WatchFlags::DELETE)
+    .union(WatchFlags::MOVE)
+    .union(WatchFlags::MODIFY)
+    // A write through a mapping makes no other event.
+    .union(WatchFlags::CLOSE_WRITE)
+    .union(WatchFlags::DONT_FOLLOW)
+    .union(WatchFlags::MASK_ADD);
+
+pub struct Watcher {
+    inotify: Option<OwnedFd>,
+    watches: Mutex<HashMap<i32, Watch>>,
+    incomplete: AtomicBool,
+}
+
+/// The kernel has one for each inode, however many reasons we have to watch it.
+#[derive(Default)]
+struct Watch {
+    folder: Option<PathBuf>,
+    part_of: Option<PathBuf>,
+}
+
+impl Watcher {
+    pub fn new() -> Self {
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        Self { incomplete: inotify.is_none().into(), inotify, watches: Mutex::default() }
+    }
+
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.inotify.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Whether the system's limits left some folder unwatched, so that the caller has to look at intervals.
+    pub fn is_incomplete(&self) -> bool {
+        self.incomplete.load(Ordering::Relaxed)
+    }
+
+    /// Reports the changes to the entries of `folder`.
+    pub fn add(&self, folder: &Path) -> Result<(), Errno> {
+        self.add_with(folder, EVENTS | WatchFlags::ONLYDIR, |watch| watch.folder = Some(folder.to_owned()))
+    }
+
+    /// Reports each change in the folder at `path`, or to the file there under any of its names, as one in `place`.
+    pub fn add_part_of(&self, place: &Path, path: &Path) {
+        let _ = self.add_with(path, EVENTS | WatchFlags::ATTRIB, |watch| watch.part_of = Some(place.to_owned()));
+    }
+
+    /// The same for a file that may have no name any more.
+    pub fn add_open_part_of(&self, place: &Path, file: &File) {
+        let events = EVENTS.difference(WatchFlags::DONT_FOLLOW) | WatchFlags::ATTRIB;
+        let _ = self.add_with(&disk::path_of(file), events, |watch| watch.part_of = Some(place.to_owned()));
+    }
+
+    /// Reports when `folder` itself is renamed.
+    pub fn add_rename_of(&self, folder: &Path) {
+        let _ = self.add_with(folder, WatchFlags::MOVE_SELF | WatchFlags::MASK_ADD, |_| ());
+    }
+
+    fn add_with(&self, path: &Path, events: WatchFlags, note: impl FnOnce(&mut Watch)) -> Result<(), Errno> {
+        let Some(inotify) = &self.inotify else { return Ok(()) };
+        let mut watches = self.watches();
+        match inotify::add_watch(inotify, path, events) {
+            Ok(id) => note(watches.entry(id).or_default()),
+            Err(cause @ (Errno::ACCESS | Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => return Err(cause),
+            Err(_) => self.incomplete.store(true, Ordering::Relaxed),
+        }
+        Ok(())
+    }
+
+    /// Reports one batch of changes, so that a flood can't keep the caller from its other work. Returns whether there
+    /// were any.
+    pub fn read(&self, mut report: impl FnMut(Event<'_>)) -> bool {
+        let Some(inotify) = &self.inotify else { return false };
+        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+        let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        let mut watches = self.watches();
+        while let Ok(event) = reader.next() {
+            let (flags, watch) = (event.events(), watches.get(&event.wd()));
+            if flags.intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::MOVE_SELF | ReadFlags::UNMOUNT) {
+                report(Event::Anything);
+            }
+            if let Some((folder, name)) = watch.and_then(|watch| watch.folder.as_ref()).zip(event.file_name()) {
+                let name = OsStr::from_bytes(name.to_bytes());
+                report(Event::Entry { folder, name, is_folder: flags.contains(ReadFlags::ISDIR) });
+            }
+            watch.and_then(|watch| watch.part_of.as_ref()).into_iter().for_each(|place| report(Event::In(place)));
+            if flags.contains(ReadFlags::IGNORED) {
+                watches.remove(&event.wd());
+            }
+            if reader.is_buffer_empty() {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn watches(&self) -> MutexGuard<'_, HashMap<i32, Watch>> {
+        self.watches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,109 @@
+//! The run's certificate authority, which lives only in memory, and the proxy's two sides of TLS.
+#![expect(deprecated, reason = "ring has no post-quantum key exchange, but it is small and builds with any C compiler")]
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use policy::Host;
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+};
+use rustls::crypto::ring::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+/// A wildcard lets a box name any number of hosts.
+const MOST_KEPT: usize = 256;
+
+/// The CA's private key, in PKCS #8. The launcher makes it, and sends it to the proxy and nowhere else.
+#[derive(Serialize, Deserialize)]
+pub struct CaKey(Vec<u8>);
+
+impl CaKey {
+    /// Also returns the certificate, in PEM, for the box to trust.
+    pub fn generate() -> io::Result<(Self, String)> {
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let certificate = ca_params()?.self_signed(&key).map_err(io::Error::other)?;
+        Ok((Self(key.serialize_der()), certificate.pem()))
+    }
+}
+
+pub struct Ca {
+    issuer: Issuer<'static, KeyPair>,
+    /// In PEM: the certificate authorities by which to verify the real servers.
+    roots: Vec<String>,
+    client_config: OnceLock<Arc<ClientConfig>>,
+    server_configs: Mutex<HashMap<Host, Arc<ServerConfig>>>,
+}
+
+impl Ca {
+    pub fn new(key: &CaKey, roots: Vec<String>) -> io::Result<Self> {
+        let issuer = Issuer::new(ca_params()?, KeyPair::try_from(key.0.as_slice()).map_err(io::Error::other)?);
+        Ok(Self { issuer, roots, client_config: OnceLock::new(), server_configs: Mutex::default() })
+    }
+
+    /// A TLS server config with a leaf certificate for `host`.
+    pub fn server_config(&self, host: &Host) -> io::Result<Arc<ServerConfig>> {
+        let mut made = self.server_configs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(config) = made.get(host) {
+            return Ok(config.clone());
+        }
+        let mut params = params(
+            "ralph-box",
+            [bare(host)].into_iter().chain(host.is_loopback().then(|| "localhost".into())).collect(),
+        )?;
+        params.use_authority_key_identifier_extension = true;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let certificate = params.signed_by(&key, &self.issuer).map_err(io::Error::other)?;
+        let mut config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .map_err(io::Error::other)?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.der().clone()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())
+            .map_err(io::Error::other)?;
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        if made.len() == MOST_KEPT {
+            made.clear();
+        }
+        Ok(made.entry(host.clone()).or_insert(Arc::new(config)).clone())
+    }
+
+    /// A TLS client config for the real servers. The run's own CA is not among their roots.
+    pub fn client_config(&self) -> io::Result<Arc<ClientConfig>> {
+        let builder =
+            ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
+        let builder = builder.map_err(io::Error::other)?;
+        let make = || {
+            let files = self.roots.iter().map(|pem| CertificateDer::pem_slice_iter(pem.as_bytes()));
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(files.flat_map(|file| file.map_while(Result::ok)));
+            Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
+        };
+        Ok(self.client_config.get_or_init(make).clone())
+    }
+}
+
+/// Without an address's brackets.
+pub fn bare(host: &Host) -> String {
+    host.to_string().trim_matches(['[', ']']).to_owned()
+}
+
+fn ca_params() -> io::Result<CertificateParams> {
+    let mut params = params("ralph-box, for one run", Vec::new())?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    Ok(params)
+}
+
+fn params(name: &str, hosts: Vec<String>) -> io::Result<CertificateParams> {
+    let mut params = CertificateParams::new(hosts).map_err(io::Error::other)?;
+    params.distinguished_name.push(DnType::CommonName, name);
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - Duration::days(1), now + Duration::days(366));
+    Ok(params)
+}

@@ -1,0 +1,106 @@
+//! The fuzz targets for what the proxy reads by itself.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::Pin;
+use std::slice::Chunks;
+use std::task::{Context, Poll};
+
+use policy::Target;
+use tokio::io::{AsyncRead, ReadBuf};
+use tokio::runtime::{Builder, Runtime};
+
+use crate::client_hello::{Opening, read_opening};
+use crate::http::Password;
+use crate::meter::Tally;
+
+thread_local! {
+    static RUNTIME: Runtime = Builder::new_current_thread().enable_time().build().unwrap();
+}
+
+/// Gives at most one piece a read.
+struct Client(VecDeque<Vec<u8>>);
+
+impl Client {
+    fn new(pieces: Chunks<'_, u8>) -> Self {
+        Self(pieces.map(Vec::from).collect())
+    }
+}
+
+impl AsyncRead for Client {
+    fn poll_read(mut self: Pin<&mut Self>, _: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if let Some(piece) = self.0.front_mut() {
+            into.put_slice(piece.drain(..into.remaining().min(piece.len())).as_slice());
+            self.0.pop_front_if(|piece| piece.is_empty());
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+pub fn hello(bytes: &[u8]) {
+    let opening = however_cut(bytes, |pieces| {
+        let (mut client, mut seen) = (Client::new(pieces), Vec::new());
+        let opening = RUNTIME.with(|runtime| runtime.block_on(read_opening(&mut client, &mut seen))).unwrap();
+        assert!(bytes.starts_with(&seen), "what is passed on is what came");
+        opening
+    });
+    assert!(opening != Opening::NotTls || !bytes.starts_with(&[22, 3]), "a handshake passes unchecked");
+}
+
+pub fn socks(bytes: &[u8]) {
+    for password in [None, Some(Password::new("me:pw"))] {
+        let (target, _) = however_cut(bytes, |pieces| {
+            let mut client = tokio::io::join(Client::new(pieces), Vec::new());
+            let request = RUNTIME.with(|runtime| runtime.block_on(super::socks::greet(&mut client, password)));
+            (request.as_ref().map(super::socks::target), client.into_inner().1)
+        });
+        let has_shown_it = memchr::memmem::find(bytes, b"\x02me\x02pw").is_some();
+        assert!(target.is_none() || password.is_none() || has_shown_it, "let in without the password");
+        if let Some(target) = target.flatten() {
+            assert_eq!(Target::parse(&target.to_string(), None).ok(), Some(target).filter(|target| target.port != 0));
+        }
+    }
+}
+
+pub fn push(bytes: &[u8]) {
+    let commands = however_cut(bytes, |pieces| {
+        let mut end = 0;
+        let mut so_far = pieces.map(|piece| {
+            end += piece.len();
+            super::push::parse(&bytes[..end])
+        });
+        so_far.find_map(Result::transpose)
+    });
+    let Some(Ok(commands)) = commands else { return };
+    // As a server reads them, so that no change goes unchecked.
+    let (mut rest, mut changes) = (bytes, Vec::new());
+    while let length @ 1.. = usize::from_str_radix(str::from_utf8(&rest[..4]).unwrap(), 16).unwrap() {
+        let line = str::from_utf8(&rest[4..length]).unwrap();
+        if let [_, new, name] = line.split(['\0', '\n']).next().unwrap().splitn(3, ' ').collect::<Vec<_>>()[..] {
+            changes.push((name.to_owned(), new.trim_matches('0').is_empty()));
+        }
+        rest = &rest[length..];
+    }
+    assert_eq!(commands.changes, changes);
+}
+
+pub fn meter(bytes: &[u8]) {
+    however_cut(bytes, |pieces| {
+        let mut tally = Tally::default();
+        for piece in pieces {
+            let before = tally.tokens();
+            tally.feed(piece);
+            assert!(tally.tokens() >= before);
+        }
+        tally.tokens()
+    });
+}
+
+/// What `read` makes of `bytes`, which must be the same whether they come at once or in pieces.
+pub fn however_cut<T: PartialEq + std::fmt::Debug>(bytes: &[u8], read: impl Fn(std::slice::Chunks<'_, u8>) -> T) -> T {
+    let whole = read(bytes.chunks(usize::MAX));
+    for size in [1, 2 + bytes.len() % 61] {
+        assert_eq!(read(bytes.chunks(size)), whole, "in pieces of {size}");
+    }
+    whole
+}

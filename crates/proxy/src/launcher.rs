@@ -1,0 +1,83 @@
+//! The proxy's end of its channels to the launcher.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use policy::HostPattern;
+use sys::Channel;
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::messages::{Command, MOST_LOOKUPS, Report};
+
+/// The log keeps no more of any text, and a message has room for a few of this length.
+const LONGEST_TEXT: usize = 4096;
+
+/// Whoever waits for a name's addresses. The permit stays here until the launcher answers, even if they give up.
+type Lookup = (oneshot::Sender<Result<Vec<IpAddr>, String>>, OwnedSemaphorePermit);
+
+pub struct Launcher {
+    /// It blocks, so that no report is ever dropped.
+    reports: Channel,
+    lookups: Mutex<HashMap<u64, Lookup>>,
+    lookup_count: AtomicU64,
+    free_lookups: Arc<Semaphore>,
+}
+
+impl Launcher {
+    pub fn new(reports: Channel) -> Self {
+        let free_lookups = Arc::new(Semaphore::new(MOST_LOOKUPS));
+        Self { reports, lookups: Mutex::default(), lookup_count: AtomicU64::new(0), free_lookups }
+    }
+
+    /// A failure means that the launcher has gone, which [`Self::obey`] notices.
+    pub fn report(&self, report: &Report) {
+        let _ = self.reports.send(report, None);
+    }
+
+    pub async fn look_up(&self, name: String) -> io::Result<Vec<IpAddr>> {
+        let permit = self.free_lookups.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let (number, (sender, answer)) = (self.lookup_count.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        self.lookups.lock().unwrap_or_else(PoisonError::into_inner).insert(number, (sender, permit));
+        self.report(&Report::LookUp(number, name));
+        answer.await.map_err(io::Error::other)?.map_err(io::Error::other)
+    }
+
+    /// Carries out the launcher's commands until the next [`Command::Finish`]. It fails if the launcher has gone.
+    pub async fn obey(&self, commands: &Channel, allow: impl Fn(HostPattern)) -> io::Result<()> {
+        let socket = std::os::unix::net::UnixStream::from(commands.as_fd().try_clone_to_owned()?);
+        socket.set_nonblocking(true)?;
+        let socket = UnixStream::from_std(socket)?;
+        loop {
+            // A command is short, and so arrives in one piece.
+            let received = socket.async_io(Interest::READABLE, || commands.receive()).await?;
+            match received.ok_or(io::ErrorKind::UnexpectedEof)?.0 {
+                Command::Allow(rule) => {
+                    allow(rule);
+                    self.report(&Report::Allowed);
+                }
+                Command::Addresses(number, answer) => {
+                    if let Some((waiting, _)) =
+                        self.lookups.lock().unwrap_or_else(PoisonError::into_inner).remove(&number)
+                    {
+                        let _ = waiting.send(answer);
+                    }
+                }
+                Command::Finish => return Ok(()),
+            }
+        }
+    }
+}
+
+/// Text from the box, cut to fit in a report.
+pub fn cut(text: impl Display) -> String {
+    let mut text = text.to_string();
+    text.truncate(text.floor_char_boundary(LONGEST_TEXT));
+    text
+}

@@ -1,0 +1,75 @@
+//! A connection to a server, which counts its bytes and reports them when it closes.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use hyper::header::HeaderValue;
+use policy::Target;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::launcher::Launcher;
+use crate::messages::Report;
+
+pub struct Link {
+    stream: TcpStream,
+    target: Target,
+    /// `Some` if the other end is the upstream proxy, with the credentials that it wants.
+    pub through: Option<Option<HeaderValue>>,
+    launcher: Arc<Launcher>,
+    sent: u64,
+    received: u64,
+}
+
+impl Link {
+    pub fn new(
+        stream: TcpStream,
+        target: Target,
+        through: Option<Option<HeaderValue>>,
+        launcher: Arc<Launcher>,
+    ) -> Self {
+        Self { stream, target, through, launcher, sent: 0, received: 0 }
+    }
+
+    /// The socket, and the counts of what is sent and received on it.
+    pub fn parts(&mut self) -> (&TcpStream, &mut u64, &mut u64) {
+        (&self.stream, &mut self.sent, &mut self.received)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.launcher.report(&Report::Closed { target: self.target.clone(), sent: self.sent, received: self.received });
+    }
+}
+
+impl AsyncRead for Link {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        self.received += (buffer.filled().len() - before) as u64;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Link {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let length = ready!(Pin::new(&mut self.stream).poll_write(context, bytes))?;
+        self.sent += length as u64;
+        Poll::Ready(Ok(length))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

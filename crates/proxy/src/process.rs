@@ -1,0 +1,93 @@
+//! The proxy's process, from its start to its end. It has one thread.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal};
+use policy::{Host, Target};
+use rustix::process::{Resource, getrlimit};
+use sys::Channel;
+use tokio::net::{TcpStream, UdpSocket};
+
+use crate::ca::Ca;
+use crate::connector::Connector;
+use crate::launcher::Launcher;
+use crate::listeners::{self, Directory, accept, adopt};
+use crate::messages::{self, Config, Report, Sockets};
+use crate::slots::{Slot, Slots};
+use crate::socket_broker::SocketBroker;
+use crate::{STALL_TIME, dns, http, socks};
+
+/// The argument that makes the binary a proxy. Its standard input and output are then channels to the launcher: one
+/// for commands, and one for reports.
+pub const FLAG: &str = "--proxy-process";
+/// How long the last bytes of a box that has ended may take to go out.
+pub const LAST_BYTES: Duration = Duration::from_secs(1);
+
+/// Returns the exit status.
+pub fn main() -> u8 {
+    let streams = [io::stdin().as_fd(), io::stdout().as_fd()].map(|it| it.try_clone_to_owned().map(Channel::from));
+    let [Ok(commands), Ok(reports)] = streams else { return 125 };
+    let launcher = Arc::new(Launcher::new(reports));
+    let Err(cause) = run(&commands, &launcher) else { return 0 };
+    launcher.report(&Report::Failed(cause.to_string()));
+    125
+}
+
+fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
+    // These are for the launcher, which ends the proxy once the box has ended.
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM]).thread_block()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Before it has the secrets, or a socket that the box can write to.
+    #[cfg(target_os = "linux")]
+    crate::confine::apply()?;
+    let (Config { network, ca, roots, password }, sockets) = messages::receive_setup(commands)?;
+    let ca = ca.map(|key| Ca::new(&key, roots)).transpose()?;
+    let connector = Arc::new(Connector::new(network, ca, launcher.clone()));
+    runtime.block_on(async {
+        let slots = listen(sockets, password.as_deref().map(http::Password::new), &connector)?;
+        launcher.obey(commands, |rule| connector.allow(rule)).await?;
+        // A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
+        tokio::select! {
+            _ = tokio::time::timeout(LAST_BYTES, slots.drained()) => Ok(()),
+            ended = launcher.obey(commands, drop) => ended,
+        }
+    })
+}
+
+/// Starts a task for each socket.
+fn listen(sockets: Sockets, password: Option<http::Password>, connector: &Arc<Connector>) -> io::Result<Slots> {
+    // A connection takes two descriptors, and a third while it tries two addresses at once.
+    let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
+    let slots = Slots::new(open_files / 4);
+    for listener in sockets.direct {
+        let address = listener.local_addr()?;
+        let target = Target { host: Host::Address(address.ip()), port: address.port() };
+        listeners::forward(adopt(listener)?, target, connector.clone(), slots.clone());
+    }
+    if let Some((dns, init)) = sockets.inside {
+        let broker = Arc::new(SocketBroker(init));
+        for listener in sockets.published {
+            listeners::publish(adopt(listener)?, broker.clone(), slots.clone())?;
+        }
+        dns.set_nonblocking(true)?;
+        let directory = Directory::new(broker, connector.clone(), slots.clone(), open_files / 8);
+        tokio::spawn(dns::serve(UdpSocket::from_std(dns)?, directory));
+    }
+    let connector = connector.clone();
+    let serve = move |client, slot| serve_client(client, connector.clone(), password, slot);
+    tokio::spawn(accept(adopt(sockets.proxy)?, slots.clone(), serve));
+    Ok(slots)
+}
+
+/// The first byte tells SOCKS from HTTP.
+async fn serve_client(client: TcpStream, connector: Arc<Connector>, password: Option<http::Password>, slot: Slot) {
+    let mut first = [0];
+    match tokio::time::timeout(STALL_TIME, client.peek(&mut first)).await {
+        Ok(Ok(1)) if first[0] == socks::FIRST_BYTE => drop(socks::serve(client, connector, password, slot).await),
+        Ok(Ok(1)) => http::serve(client, connector, password, slot).await,
+        _ => {}
+    }
+}

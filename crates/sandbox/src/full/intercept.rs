@@ -1,0 +1,183 @@
+//! Init's part in the guards: it mounts private copies when the launcher asks, and passes on to the launcher the
+//! calls that those mounts would make fail. The kernel does not let a box remove or rename a mount point, and git
+//! removes a file before it writes it.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use libc::c_long;
+use policy::{CallResult, FileCall, Operand, Overmount};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use sys::{Answer, Channel, Listener, disk};
+
+use super::rootfs::Rootfs;
+use crate::linux::caller::Caller;
+use crate::linux::trace::Tracer;
+use crate::overmounts::{GuardRequest, Mounted};
+use crate::{Error, Event, failed};
+
+pub const CALLS: &[c_long] = &[
+    libc::SYS_unlinkat,
+    libc::SYS_mkdirat,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_unlink,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rmdir,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_mkdir,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+];
+
+/// A path as the caller gave it, with the descriptor of the folder that it starts from.
+type Given = (i32, PathBuf);
+
+pub struct Interceptor {
+    launcher: Channel,
+    events: Channel,
+    /// A call goes to the launcher if a path of its ends in one of these names.
+    names: HashSet<OsString>,
+    /// Those that the launcher began with. They are added once the command has started.
+    first_names: OsString,
+    /// A rename also does if it leads through one of these, since it may cross the edge of a mount.
+    folders: HashSet<OsString>,
+    waiting: HashMap<u64, Caller>,
+    count: u64,
+}
+
+impl Interceptor {
+    pub fn new(launcher: Channel, events: Channel) -> Self {
+        let (names, folders) = (HashSet::new(), HashSet::new());
+        Self { launcher, events, names, first_names: OsString::new(), folders, waiting: HashMap::new(), count: 0 }
+    }
+
+    /// Waits for the launcher's first mounts, and makes them. The host's files must still be in reach.
+    pub fn begin(&mut self, rootfs: &mut Rootfs) -> Result<(), Error> {
+        let Ok(GuardRequest::Begin { store, names, mounts, wants_reply }) = self.launcher.receive_packed() else {
+            return Err(Error::Lost);
+        };
+        self.first_names = names;
+        store.iter().try_for_each(|store| rootfs.add_store(store.as_ref()))?;
+        mounts.iter().try_for_each(|mount| self.mount(rootfs, mount).map(drop))?;
+        if wants_reply { self.launcher.send(&Mounted::Now, None).map_err(failed("reach the launcher")) } else { Ok(()) }
+    }
+
+    fn mount(&mut self, rootfs: &mut Rootfs, mount: &Overmount) -> Result<bool, Error> {
+        let at = Path::new(&mount.at);
+        self.names.extend(at.iter().map(OsStr::to_owned));
+        self.folders.extend(at.file_name().map(OsStr::to_owned));
+        rootfs.overmount(mount)
+    }
+
+    /// Returns when the launcher has gone. It never waits for the launcher, since a call that has not been received
+    /// yet can be interrupted by a signal.
+    pub fn serve(mut self, mut listener: Option<Arc<Listener>>, mut tracer: Option<Tracer>, rootfs: &Mutex<Rootfs>) {
+        self.names.extend(Path::new(&self.first_names).iter().map(OsStr::to_owned));
+        listener.iter().for_each(|listener| listener.share_processor());
+        loop {
+            let watched = [Some(self.launcher.as_fd()), listener.as_ref().map(|listener| listener.as_fd())];
+            let mut fds: Vec<_> =
+                watched.into_iter().flatten().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            let _ = poll(&mut fds, None);
+            let [asked, called] = [0, 1].map(|which| fds.get(which).map_or(PollFlags::empty(), PollFd::revents));
+            if !asked.is_empty() && self.obey(rootfs).is_err() {
+                return;
+            }
+            match &listener {
+                Some(listener) if called.contains(PollFlags::IN) => {
+                    let Ok(call) = listener.receive() else { continue };
+                    let caller = Caller { listener: listener.clone(), call };
+                    tracer.iter_mut().for_each(|tracer| _ = tracer.note(&caller));
+                    self.pass_on(caller);
+                }
+                // No process has the filter any more.
+                _ if !called.is_empty() => listener = None,
+                _ => {}
+            }
+        }
+    }
+
+    fn obey(&mut self, rootfs: &Mutex<Rootfs>) -> io::Result<()> {
+        match self.launcher.receive_packed()? {
+            GuardRequest::Begin { .. } => Ok(()),
+            GuardRequest::Mount(mount) => {
+                let mounted = match self.mount(&mut rootfs.lock().unwrap_or_else(PoisonError::into_inner), &mount) {
+                    Ok(true) => Mounted::Now,
+                    Ok(false) => Mounted::Needless,
+                    Err(error) => Mounted::Failed(error.to_string().chars().take(1000).collect()),
+                };
+                self.launcher.send(&mounted, None)
+            }
+            GuardRequest::Answer(number, result) => {
+                let answer = match result {
+                    CallResult::Proceed => Ok(Answer::Proceed),
+                    CallResult::Done => Ok(Answer::Done),
+                    CallResult::Failed(errno) => Err(Errno::from_raw_os_error(errno)),
+                };
+                self.waiting.remove(&number).into_iter().zip([answer]).for_each(|(caller, it)| caller.answer(it));
+                Ok(())
+            }
+        }
+    }
+
+    fn pass_on(&mut self, caller: Caller) {
+        self.count += 1;
+        match self.read(&caller).map(|call| self.events.send(&Event::Call(self.count, call), None)) {
+            Some(Ok(())) => drop(self.waiting.insert(self.count, caller)),
+            _ => caller.answer(Ok(Answer::Proceed)),
+        }
+    }
+
+    /// `None` for all but the few calls that concern the guards.
+    fn read(&self, caller: &Caller) -> Option<FileCall> {
+        let at = |argument: usize| Some((caller.int(argument), caller.text(argument + 1).ok()?));
+        #[cfg(target_arch = "x86_64")]
+        let alone = |argument: usize| Some((libc::AT_FDCWD, caller.text(argument).ok()?));
+        let is_named = |(_, path): &Given| path.file_name().is_some_and(|name| self.names.contains(name));
+        let single = |given: Given| is_named(&given).then(|| locate(caller, &given)).flatten();
+        let rename = |from: Given, to: Given, flags: u32| {
+            let crosses = |(_, path): &Given| path.iter().any(|name| self.folders.contains(name));
+            let matters = [&from, &to].into_iter().any(|given| is_named(given) || crosses(given));
+            (matters && flags & !libc::RENAME_NOREPLACE == 0).then_some(())?;
+            Some(FileCall::Rename { from: locate(caller, &from)?, to: locate(caller, &to)?, may_replace: flags == 0 })
+        };
+        match caller.call.number {
+            libc::SYS_unlinkat if caller.int(2) & libc::AT_REMOVEDIR == 0 => single(at(0)?).map(FileCall::Unlink),
+            libc::SYS_unlinkat => single(at(0)?).map(FileCall::Rmdir),
+            libc::SYS_mkdirat => single(at(0)?).map(FileCall::Mkdir),
+            libc::SYS_renameat => rename(at(0)?, at(2)?, 0),
+            libc::SYS_renameat2 => rename(at(0)?, at(2)?, caller.int(4).cast_unsigned()),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_unlink => single(alone(0)?).map(FileCall::Unlink),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_rmdir => single(alone(0)?).map(FileCall::Rmdir),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_mkdir => single(alone(0)?).map(FileCall::Mkdir),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_rename => rename(alone(0)?, alone(1)?, 0),
+            _ => None,
+        }
+    }
+}
+
+impl AsFd for Interceptor {
+    /// Readable when the launcher asks for something.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.launcher.as_fd()
+    }
+}
+
+fn locate(caller: &Caller, (start, path): &Given) -> Option<Operand> {
+    // `Path` would read `a/.` as `a`, where the kernel refuses it.
+    let name = path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))?;
+    let folder = caller.locate(*start, &path.parent()?.join("."), true).ok()?;
+    let stat = rustix::fs::fstat(&folder).ok()?;
+    Some(Operand { path: disk::place_of(&folder).ok()?.join(name).into(), folder: (stat.st_dev, stat.st_ino) })
+}

@@ -1,0 +1,89 @@
+//! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
+
+mod command;
+mod config;
+mod etc;
+mod inside;
+mod intercept;
+mod mount;
+mod network;
+mod plan;
+mod processors;
+mod rootfs;
+mod stash;
+
+use std::net::TcpListener;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use policy::Policy;
+use sys::Channel;
+use sys::disk::{self, FileType};
+
+use self::inside::Ids;
+use self::plan::{Facts, FullPlan};
+use super::init::Init;
+use super::linux::ruleset;
+use super::userns_error::{Stage, forbidden};
+use super::{Error, Launch, Overmounts, Plan, PlanSummary, Running, Sockets, Starting, unless_gone};
+
+pub fn plan(policy: &Policy) -> impl Plan + use<> {
+    let abi = sys::landlock_abi();
+    let sockets = if abi < ruleset::GOVERNS_SOCKETS { bound_sockets(policy) } else { Vec::new() };
+    FullPlan::new(policy, Facts { has_landlock: abi >= ruleset::FIRST_USABLE, sockets, etc: etc::files(policy) })
+}
+
+/// Tries the steps that a machine may forbid.
+pub fn is_possible() -> bool {
+    let ids = Ids::own();
+    let ended = sys::fork_into_namespaces(|| i32::from(inside::rehearse(ids).is_err()))
+        .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
+    ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
+}
+
+/// Init makes the namespaces and the base of the view, and then waits for its orders.
+pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, Overmounts), Error> {
+    let ((channel, init_channel), (doors, init_doors), ids) =
+        (crate::channel_pair()?, crate::channel_pair()?, Ids::own());
+    let (overmounts, init_overmounts) = crate::channel_pair()?;
+    let run = |init| inside::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
+    let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
+    let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
+    processors::send_away(init)?;
+    Ok((Running { init, unmounted: None, channel }, doors, Overmounts(overmounts)))
+}
+
+impl Plan for FullPlan {
+    fn summary(&self) -> &PlanSummary {
+        &self.summary
+    }
+
+    fn launch(&self, _: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
+        let (running, doors, overmounts) = launch.early.ok_or(Error::Lost)?;
+        unless_gone(running.channel.send_packed(&self.config))?;
+        let direct = self.config.direct.len();
+        let sockets = Box::new(move |running: &Running| {
+            let next = || running.take_descriptor();
+            let (proxy, resolver) = (next()?.into(), next()?.into());
+            let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
+            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, doors)) })
+        });
+        let overmounts = launch.notifications.for_guards.then_some(overmounts);
+        Ok(Starting { running, has_pty: launch.pty.is_some(), sockets, overmounts })
+    }
+}
+
+/// The socket files that the host's processes have bound. The kernel does not say where a relative path started, so
+/// each writable folder is tried.
+fn bound_sockets(policy: &Policy) -> Vec<PathBuf> {
+    let table = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let names = table.split(|&byte| byte == b'\n').skip(1).filter_map(|line| {
+        let skip_field = |rest: &'_ [u8], _| rest.iter().position(|&byte| byte == b' ');
+        let name = (0..7).try_fold(line, |rest, field| Some(rest[skip_field(rest, field)?..].trim_ascii_start()))?;
+        (!name.starts_with(b"@")).then(|| Path::new(std::ffi::OsStr::from_bytes(name)))
+    });
+    let paths: std::collections::BTreeSet<PathBuf> =
+        names.flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
+    let found = paths.iter().map(|path| disk::resolve(path)).filter(|found| found.kind == Some(FileType::Socket));
+    found.map(|found| found.real).collect()
+}

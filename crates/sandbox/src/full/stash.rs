@@ -1,0 +1,93 @@
+//! A file system of init's own that holds masks, pins and the way to the private copies of guarded files. It is
+//! mounted beneath /proc, where the box can't reach it.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use sys::disk;
+
+use super::config::Source;
+use super::mount::{READ_ONLY, attach, clone_tree, fill, host_tree, tmpfs};
+use super::plan::FEW_PINS;
+
+pub struct Stash {
+    pub root: OwnedFd,
+    count: u64,
+    /// The file that every mask of a file shows.
+    mask: Option<OwnedFd>,
+    /// A mount of its own for the pins, once they are many. Cloning from a mount takes longer for each mount on it.
+    pins: Option<OwnedFd>,
+    pinned: HashSet<(u64, u64)>,
+    store: Option<OwnedFd>,
+}
+
+impl Stash {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { root: tmpfs("0700")?, count: 0, mask: None, pins: None, pinned: HashSet::new(), store: None })
+    }
+
+    /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one here,
+    /// rather than in place, keeps renames and hard links across its border working.
+    pub fn pin(&mut self, folder: &OwnedFd) -> io::Result<()> {
+        let stat = rustix::fs::fstat(folder)?;
+        if !self.pinned.insert((stat.st_dev, stat.st_ino)) {
+            return Ok(());
+        }
+        if self.pins.is_none() && self.pinned.len() > FEW_PINS {
+            self.pins = Some(self.folder(Mode::RWXU).and_then(|place| self.keep(clone_tree(place)?))?);
+        }
+        let (name, twin) = (self.name(), clone_tree(folder)?);
+        let pins = self.pins.as_ref().unwrap_or(&self.root);
+        rustix::fs::mkdirat(pins, &name, Mode::empty())?;
+        attach(&twin, disk::open_at(pins, &name, OFlags::PATH)?)?;
+        attach(&clone_tree(self.folder(Mode::empty())?)?, &twin)
+    }
+
+    /// Keeps the host's folder at `path` in reach, for [`Self::stored`].
+    pub fn add_store(&mut self, path: &Path) -> io::Result<()> {
+        self.store = Some(self.keep(host_tree(path, true)?.0)?);
+        Ok(())
+    }
+
+    /// A mount of what is at `path` in the store.
+    pub fn stored(&self, path: &Path) -> io::Result<OwnedFd> {
+        clone_tree(disk::open_at(self.store.as_ref().ok_or(io::ErrorKind::Unsupported)?, path, OFlags::PATH)?)
+    }
+
+    pub fn folder(&mut self, mode: Mode) -> io::Result<OwnedFd> {
+        let name = self.name();
+        rustix::fs::mkdirat(&self.root, &name, mode)?;
+        Ok(disk::open_at(&self.root, &name, OFlags::PATH)?)
+    }
+
+    /// A read-only mount of a file of our own.
+    pub fn file(&mut self, source: &Source) -> io::Result<OwnedFd> {
+        let is_mask = matches!(source, Source::Mask { .. });
+        let file = match self.mask.take_if(|_| is_mask) {
+            Some(mask) => mask,
+            None => {
+                let name = self.name();
+                fill(disk::open_at(&self.root, &name, OFlags::WRONLY | OFlags::CREATE)?, source)?.into()
+            }
+        };
+        let tree = clone_tree(&file)?;
+        if is_mask {
+            self.mask = Some(file);
+        }
+        sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
+    }
+
+    /// Attaches `tree` out of sight. Older kernels clone only from an attached mount, and closing one that was never
+    /// attached waits for all processors.
+    pub fn keep(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
+        attach(&tree, self.folder(Mode::empty())?).map(|()| tree)
+    }
+
+    fn name(&mut self) -> PathBuf {
+        self.count += 1;
+        self.count.to_string().into()
+    }
+}

@@ -1,0 +1,13 @@
+//! The layers that both Linux backends put on the command.
+
+pub mod caller;
+pub mod listener_passing;
+pub mod ruleset;
+pub mod seccomp;
+pub mod trace;
+
+pub fn drop_capabilities() -> Result<(), crate::Error> {
+    let failure =
+        |cause: std::io::Error| crate::Error::Confine { layer: "the drop of capabilities", cause: cause.into() };
+    sys::capabilities::drop_all().map_err(failure)
+}

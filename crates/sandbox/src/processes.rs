@@ -1,0 +1,116 @@
+//! Finds a box's processes where no pid namespace holds them together.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, WaitOptions};
+
+#[derive(Clone, Copy)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    /// In clock ticks, where it is known.
+    started: u64,
+}
+
+#[cfg(target_os = "linux")]
+impl Process {
+    /// Also takes a thread's id.
+    pub fn of(pid: i32) -> Option<Self> {
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name before it may hold anything.
+        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<&str> = fields.split_whitespace().collect();
+        let id = |place: usize| fields.get(place)?.parse().ok();
+        Some(Self { pid, parent: id(1)?, group: id(2)?, session: id(3)?, started: fields.get(19)?.parse().ok()? })
+    }
+
+    fn all() -> Vec<Self> {
+        let entries = sys::disk::list("/proc".as_ref()).unwrap_or_default();
+        // The newest first: they are the likeliest to have moved on by the end.
+        entries.iter().rev().filter_map(|(name, _)| Self::of(name.to_str()?.parse().ok()?)).collect()
+    }
+
+    /// Whether it descends from the calling process.
+    pub fn is_inside(self) -> bool {
+        std::iter::successors(Some(self), |process| Self::of(process.parent)).any(|process| process.parent == own_pid())
+    }
+}
+
+#[cfg(target_os = "macos")]
+impl Process {
+    fn all() -> Vec<Self> {
+        let describe = |pid| {
+            let (parent, group) = sys::parent_and_group(pid)?;
+            let session = nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok()?.as_raw();
+            Some(Self { pid, parent, group, session, started: 0 })
+        };
+        sys::all_processes().into_iter().filter_map(describe).collect()
+    }
+}
+
+pub fn own_pid() -> i32 {
+    std::process::id().cast_signed()
+}
+
+/// For init: its descendants and the rest of its session. On Linux, where orphans come to init, that is all of the box.
+pub fn in_box() -> Vec<Process> {
+    let init = own_pid();
+    descendants(|process| process.parent == init || (process.session == init && process.pid != init))
+}
+
+/// For init. Whole groups are signalled too, since that catches a process that is forking.
+pub fn signal_box(signal: Signal) {
+    signal_each(&in_box(), signal);
+}
+
+/// For the launcher, once `init` has been killed and before it is reaped. On Linux the box's processes have come to
+/// us, but we may also have children from before we became ralph-box.
+pub fn end_orphans(init: Pid) {
+    let init = init.as_raw_nonzero().get();
+    let born = Process::all().iter().find(|process| process.pid == init).map_or(u64::MAX, |process| process.started);
+    let Ok(session) = nix::unistd::getsid(None).map(nix::unistd::Pid::as_raw) else { return };
+    let is_adopted = |process: &Process| {
+        process.parent == own_pid() && process.session != session && (process.started, process.pid) > (born, init)
+    };
+    loop {
+        let orphans = descendants(|process| process.session == init || is_adopted(process));
+        if orphans.is_empty() {
+            return;
+        }
+        signal_each(&orphans, Signal::KILL);
+        std::thread::sleep(Duration::from_millis(1));
+        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+    }
+}
+
+fn signal_each(processes: &[Process], signal: Signal) {
+    // Group 1 would be sent as -1, which is every process of the user.
+    let groups: HashSet<i32> =
+        processes.iter().map(|process| process.group).filter(|&group| group > 1 && group != own_pid()).collect();
+    for group in groups.iter().copied().filter_map(Pid::from_raw) {
+        let _ = rustix::process::kill_process_group(group, signal);
+    }
+    for pid in processes
+        .iter()
+        .filter(|process| !groups.contains(&process.group))
+        .filter_map(|process| Pid::from_raw(process.pid))
+    {
+        let _ = rustix::process::kill_process(pid, signal);
+    }
+}
+
+/// The processes for which `is_top` holds, and all beneath them.
+fn descendants(is_top: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let (mut found, others): (Vec<Process>, Vec<Process>) = Process::all().into_iter().partition(is_top);
+    let mut children: HashMap<i32, Vec<Process>> = HashMap::new();
+    others.into_iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+    let mut next = 0;
+    while let Some(process) = found.get(next).copied() {
+        found.extend(children.remove(&process.pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}

@@ -1,0 +1,109 @@
+//! The policy's paths and the box's own folders as one table, spelled as the macOS kernel spells them.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+use policy::{Files, Guarded, Origin, Policy, Tier};
+
+use super::{Error, Inputs};
+
+/// Firmlinks join this volume to the root, so most files have a second path beneath it.
+pub const DATA_VOLUME: &str = "/System/Volumes/Data";
+const UNDER_PRIVATE: [&str; 3] = ["etc", "tmp", "var"];
+/// So that the second spelling fits in `PATH_MAX` too.
+pub const LONGEST_PATH: usize = 1023 - DATA_VOLUME.len();
+
+pub struct Layout {
+    /// With no rule that denies the root, which would take the system's paths away.
+    pub files: Files,
+    /// The box's own writable folders.
+    pub own: BTreeSet<PathBuf>,
+    /// What the box may `stat` or follow even if it can't open it.
+    pub visible: BTreeSet<PathBuf>,
+}
+
+impl Layout {
+    pub fn new(inputs: &Inputs<'_>) -> Result<Self, Error> {
+        let policy = inputs.policy;
+        let stored = policy.private.iter().map(|private| private.stored.as_path());
+        let own: BTreeSet<PathBuf> = stored.chain([inputs.temp]).map(spell).collect::<Result<_, _>>()?;
+        let mut files = Files::default();
+        own.iter().for_each(|folder| files.add(folder.clone(), Tier::ReadWrite, Origin::Private));
+        files.add(spell(inputs.generated)?, Tier::ReadOnly, Origin::Private);
+        add_rules(&mut files, policy)?;
+        add_absent_guards(&mut files, policy)?;
+        let visible = visible(&files, policy)?;
+        Ok(Self { files, own, visible })
+    }
+}
+
+/// The path that the kernel compares with a rule. A rule in any other spelling silently matches nothing.
+pub fn spell(path: &Path) -> Result<PathBuf, Error> {
+    let has_nul = path.as_os_str().as_encoded_bytes().contains(&0);
+    if has_nul || !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return Err(Error::NotReal(path.to_owned()));
+    }
+    let on_volume = path.strip_prefix(DATA_VOLUME).ok().filter(|rest| rest.iter().next().is_some());
+    let rest = on_volume.or(path.strip_prefix("/").ok()).unwrap_or(path);
+    let mut spelled =
+        PathBuf::from(if UNDER_PRIVATE.iter().any(|top| rest.starts_with(top)) { "/private" } else { "/" });
+    spelled.extend(rest.components());
+    if spelled.as_os_str().len() > LONGEST_PATH {
+        return Err(Error::TooLong(path.to_owned()));
+    }
+    Ok(spelled)
+}
+
+/// The folders above `path`, but for the root.
+pub fn folders_above(path: &Path) -> impl Iterator<Item = &Path> {
+    path.ancestors().skip(1).filter(|folder| folder.parent().is_some())
+}
+
+fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), Error> {
+    let mut replaced = Vec::new();
+    for (path, rule) in policy.files.rules() {
+        let path = spell(path)?;
+        let is_root = path.parent().is_none();
+        match (rule.tier, rule.origin) {
+            (Tier::Denied, _) if is_root => {}
+            (Tier::Denied, Origin::Private) => replaced.push(path),
+            (tier, _) if tier != Tier::Denied && !is_root && Path::new(DATA_VOLUME).starts_with(&path) => {
+                return Err(Error::DataVolume(path));
+            }
+            (tier, origin) => files.add(path, tier, origin),
+        }
+    }
+    // The private /tmp only means "not granted", so it yields to a grant of /private/tmp.
+    for path in replaced {
+        if files.rule_on(&path).is_none() {
+            files.add(path, Tier::Denied, Origin::Private);
+        }
+    }
+    Ok(())
+}
+
+/// Unlike a mount, a rule needs no file to lie over. The guards that exist are read-only already.
+fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), Error> {
+    for (path, what) in &policy.guards.paths {
+        let path = spell(path)?;
+        // `git worktree add` and `git submodule update` write these, and the quarantine judges them.
+        let git_creates = matches!(what, Guarded::Pointer | Guarded::CommonDir | Guarded::BackPointer);
+        let lifted = files.rule_on(&path).is_some_and(|rule| rule.origin.is_user());
+        if files.writable(&path) && !git_creates && !lifted {
+            files.add(path, Tier::ReadOnly, Origin::Guard);
+        }
+    }
+    Ok(())
+}
+
+fn visible(files: &Files, policy: &Policy) -> Result<BTreeSet<PathBuf>, Error> {
+    // A hidden entry of an open folder must answer `stat`, or `ls -l` fails and git takes it for changed.
+    let listed = |path: &Path| files.readable(path) || path.parent().is_some_and(|folder| files.readable(folder));
+    let mut ends: Vec<PathBuf> =
+        files.rules().map(|(path, _)| path).filter(|path| listed(path)).map(Into::into).collect();
+    for path in policy.files.links.keys().chain(policy.files.stand_ins.keys()) {
+        ends.push(spell(path)?);
+    }
+    let ways = ends.iter().flat_map(|end| end.ancestors());
+    Ok(ways.filter(|path| path.parent().is_some() && !files.readable(path)).map(Path::to_owned).collect())
+}

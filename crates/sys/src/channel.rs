@@ -1,0 +1,101 @@
+//! A Unix socket over which two of ralph-box's processes send messages and pass descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// A stream of JSON messages, each after two bytes of length.
+pub struct Channel(UnixStream);
+
+impl Channel {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        UnixStream::pair().map(|(one, other)| (Self(one), Self(other)))
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    pub fn send(&self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        self.send_with(message, fd.as_slice(), SendFlags::empty())
+    }
+
+    /// For a message that a box can cause at will: if the other end is not reading, waiting could block both.
+    pub fn send_or_drop(&self, message: &impl Serialize) {
+        let _ = self.send_with(message, &[], SendFlags::DONTWAIT);
+    }
+
+    fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>], flags: SendFlags) -> io::Result<()> {
+        let bytes = serde_json::to_vec(message)?;
+        let length = u16::try_from(bytes.len()).map_err(io::Error::other)?.to_ne_bytes();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        // One call for a whole message, so that those of two threads never mix.
+        retry_on_intr(|| {
+            rustix::net::sendmsg(&self.0, &[IoSlice::new(&length), IoSlice::new(&bytes)], &mut control, flags)
+        })?;
+        Ok(())
+    }
+
+    /// For what is too long for a message. No other thread may be sending.
+    pub fn send_packed(&self, content: &impl Serialize) -> io::Result<()> {
+        let bytes = postcard::to_allocvec(content).map_err(io::Error::other)?;
+        io::Write::write_all(&mut &self.0, &[bytes.len().to_ne_bytes().as_slice(), &bytes].concat())
+    }
+
+    pub fn receive_packed<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut length = [0; size_of::<usize>()];
+        (&self.0).read_exact(&mut length)?;
+        let mut bytes = vec![0; usize::from_ne_bytes(length)];
+        (&self.0).read_exact(&mut bytes)?;
+        postcard::from_bytes(&bytes).map_err(io::Error::other)
+    }
+
+    /// `None` once the other end is closed.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
+        let mut length = [0; 2];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive =
+            || rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::WAITALL);
+        if retry_on_intr(receive)?.bytes < length.len() {
+            return Ok(None);
+        }
+        let fd = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        let mut bytes = vec![0; u16::from_ne_bytes(length).into()];
+        (&self.0).read_exact(&mut bytes)?;
+        Ok(Some((serde_json::from_slice(&bytes)?, fd)))
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0.into()
+    }
+}

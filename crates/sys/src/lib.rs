@@ -1,0 +1,41 @@
+//! The system calls that no crate wraps safely, and file access that follows no link. All `unsafe` code is here.
+//!
+//! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
+
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
+mod abort;
+#[cfg(target_os = "linux")]
+pub mod capabilities;
+mod channel;
+pub mod disk;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+#[cfg(target_os = "linux")]
+mod notify;
+mod process;
+pub mod report;
+mod signals;
+
+pub use abort::ExecOnAbort;
+pub use channel::Channel;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub use linux::use_built_in_name_services;
+#[cfg(target_os = "linux")]
+pub use linux::{
+    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags, unshare_namespaces,
+};
+#[cfg(target_os = "macos")]
+pub use macos::{all_processes, memory_and_threads, parent_and_group};
+#[cfg(target_os = "linux")]
+pub use notify::{Answer, Call, Listener};
+#[cfg(target_os = "linux")]
+pub use process::fork_into_namespaces;
+pub use process::{close_all_but, fork, own_binary};
+pub use signals::{Caught, Signals, is_ignored, take_default_action};
+
+fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {
+    if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}

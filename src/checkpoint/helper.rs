@@ -1,0 +1,118 @@
+//! Has one task done in a box, by this binary. The answer is a line of JSON, which a patch may follow.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use policy::Tier;
+use project::checkpoint::{FLAG, Task};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
+use sandbox::{ExitStatus, LimitExceeded};
+use serde::de::DeserializeOwned;
+use sys::{Signals, disk};
+
+use super::{Error, Store};
+use crate::config::Config;
+use crate::launch::{self, Job, Streams};
+use crate::report;
+use crate::resolve::{HelperJob, HostEnv, RunRequest};
+use crate::supervisor::Role;
+
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+
+pub fn ask<T: DeserializeOwned>(config: &Config, host_env: &HostEnv, store: &Store, task: &Task) -> Result<T, Error> {
+    run(config, host_env, store, task, |answer, _| answer)
+}
+
+pub fn run<T: DeserializeOwned, R>(
+    config: &Config,
+    host_env: &HostEnv,
+    store: &Store,
+    task: &Task,
+    receive: impl FnOnce(T, &mut dyn BufRead) -> R,
+) -> Result<R, Error> {
+    let helper = HelperJob {
+        store: store.folder.clone(),
+        root: store.root.clone(),
+        repository: store.repository.clone(),
+        restores: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
+        store_tier: if let Task::Restore { .. } = task { Tier::ReadOnly } else { Tier::ReadWrite },
+    };
+    let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
+    let command = vec![FLAG.into(), text.into()];
+    let request = RunRequest { command, helper: Some(helper), ..RunRequest::default() };
+    let job = Job { role: Role::HelperJob, ..Job::new(config, host_env, request) };
+
+    let (mut complaints, error) = Stderr::new().map_err(launch::Error::Spawn)?;
+    let (reader, writer) = io::pipe().map_err(launch::Error::Spawn)?;
+    let streams = Streams {
+        input: Some(File::open("/dev/null").map_err(launch::Error::Spawn)?.into()),
+        output: Some(writer.into()),
+        error: Some(error.into()),
+    };
+    let before = Signals::interruptions();
+    let is_interrupted = || Signals::interruptions() != before;
+    let child = launch::spawn(&job, streams)?;
+    let mut wait_for = |fd: BorrowedFd<'_>| {
+        while let Ok(0) | Err(rustix::io::Errno::INTR) = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&TICK)) {
+            complaints.collect();
+            // Again and again, since a launcher that has only just started does not hear it.
+            if is_interrupted() {
+                child.signal(Signal::TERM);
+            }
+        }
+    };
+    wait_for(reader.as_fd());
+    let (mut reader, mut line) = (BufReader::new(reader), String::new());
+    let answer = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
+    let received = answer.map(|answer| receive(answer, &mut reader));
+    drop(reader);
+    wait_for(child.as_fd());
+    let summary = child.wait();
+
+    complaints.collect();
+    let said = String::from_utf8_lossy(&complaints.said);
+    let mut lines: Vec<&str> = said.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
+    let step = task.step();
+    let outcome = match (summary.map(|it| (it.ending, it.excess)), received) {
+        (Ok((ExitStatus::Exited(0), _)), Some(received)) => Ok(received),
+        _ if is_interrupted() => Err(Error::Interrupted),
+        // As after `ralph-box stop`.
+        (Ok((ExitStatus::Signalled(signal), None)), _) if signal == Signal::TERM.as_raw() => Err(Error::Interrupted),
+        (Err(error), _) => return Err(error.into()),
+        (Ok((_, Some(excess))), _) => {
+            // The launcher's line names a flag that does not bind this box.
+            lines.pop();
+            let what = match excess {
+                LimitExceeded::Memory => "memory",
+                LimitExceeded::Pids => "processes",
+                LimitExceeded::Timeout => "time",
+            };
+            Err(Error::Failed { step, cause: format!("it ran out of {what}") })
+        }
+        _ => Err(Error::Failed { step, cause: lines.pop().unwrap_or("its box was ended").into() }),
+    };
+    lines.iter().for_each(report::print);
+    outcome
+}
+
+/// The box's standard error. It is a pipe, since the complaint may be that the disk is full.
+struct Stderr {
+    pipe: PipeReader,
+    said: Vec<u8>,
+}
+
+impl Stderr {
+    /// Neither end waits: nobody collects them while a patch is shown.
+    fn new() -> io::Result<(Self, PipeWriter)> {
+        let (pipe, writer) = io::pipe()?;
+        [pipe.as_fd(), writer.as_fd()].into_iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+        Ok((Self { pipe, said: Vec::new() }, writer))
+    }
+
+    fn collect(&mut self) {
+        let room = disk::SMALL_FILE.saturating_sub(self.said.len() as u64);
+        let _ = (&self.pipe).take(room).read_to_end(&mut self.said);
+    }
+}

@@ -1,0 +1,24 @@
+//! The AppArmor profile that lets this binary use namespaces on Ubuntu.
+
+use std::path::Path;
+
+const APPARMOR_PROFILE: &str = include_str!("../../../packaging/apparmor.in");
+
+/// `None` if the path can't be written in a profile.
+pub fn apparmor_profile(binary: &Path) -> Option<String> {
+    let path = binary.to_str().filter(|path| !path.contains(char::is_control))?;
+    let escape = |letter| ['\\'].into_iter().filter(move |_| r#"\"*?[]{}^@"#.contains(letter)).chain([letter]);
+    Some(APPARMOR_PROFILE.replace("@BINARY@", &path.chars().flat_map(escape).collect::<String>()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_profile_names_the_binary_and_nothing_more() {
+        let profile = apparmor_profile(r#"/a b/*/"x"/{y}"#.as_ref()).unwrap();
+        assert!(profile.contains(r#"profile ralph-box "/a b/\*/\"x\"/\{y\}" flags"#), "{profile}");
+        assert_eq!(apparmor_profile("/a\nb".as_ref()), None);
+    }
+}

@@ -1,0 +1,176 @@
+//! The order of a launch, from top to bottom.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::sys::signal::Signal::SIGHUP;
+use policy::Policy;
+use project::guard::{self, Setup, Watcher};
+use sandbox::{ExitStatus, Kind, Launch, LimitExceeded, Notifications, ResourceLimits, Started};
+use tracing::debug;
+
+use super::{Error, Job, Summary, notices};
+use crate::report::{self, Reporter, ScreenBusy};
+use crate::resolve::{self, Resolution};
+use crate::state::State;
+use crate::supervisor::{
+    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, Seen, SignalGuard, Supervisor, Terminal,
+    TrafficLog, crash, failed,
+};
+
+/// Runs one box with the backend `kind`. `forbidden` is why full isolation could not be used, if it has been tried.
+pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Result<Summary, Error> {
+    let Job { config, host_env, ref request, level, role, .. } = *job;
+    let (state, watcher, terminal) = (host_env.state(), Arc::new(Watcher::new()), Terminal::find());
+
+    // 1. Start init. It makes the namespaces while we make the policy. No thread may start before this.
+    let limits = resolve::limits(config, request);
+    let resource_limits = ResourceLimits::new(limits, kind)?;
+    let notifications = Notifications { for_guards: !request.has_read_only_guards, for_trace: request.trace };
+    let init =
+        Launch::begin(kind, notifications, terminal.as_ref().map(Terminal::spec), watcher.fd(), &resource_limits)?;
+
+    // 2. Make the policy and the backend's plan, once the files that a killed run had moved are back.
+    guard::recover(&state.records());
+    let mut resolution = resolve::resolve(config, request, host_env, &state, &watcher)?;
+    resolution.refuse_unswept(host_env)?;
+    let plan = sandbox::plan(kind, &resolution.policy, &state.scratch())?;
+    let mut warnings = notices::before_start(job, &resolution, kind, plan.summary(), forbidden);
+    warnings.extend(resource_limits.notice.clone());
+    debug!(?kind, rules = resolution.policy.files.rules().count(), "made the policy and the plan");
+
+    // 3. All input is good, so store what resolving has learnt, and hand init the plan.
+    save(&mut resolution, &state)?;
+    let (policy, project) = (&resolution.policy, &resolution.project);
+    let mut starting = plan.launch(policy, init)?;
+    let (published, parent) = (publish_ports(policy, kind)?, watch_parent(job)?);
+
+    // 4. Let init mount. The files that it covers are watched first, so that no save of the host's is missed.
+    let covered = Covered::watch(&plan.summary().covered, policy, &watcher);
+    let project_lock = project.enter(&policy.private, &plan.summary().mount_points)?;
+    starting.allow_mounts()?;
+
+    // 5. Open the log and set up the guards.
+    let record = RunLog::open(policy, &state, project, role)?;
+    let setup = Setup {
+        policy,
+        undone: &plan.summary().undone,
+        covered: plan.summary().covered.len(),
+        repository: resolution.repository.take(),
+        records: &state.records(),
+        is_trusted_since: trust_check(state.clone()),
+        watcher: watcher.clone(),
+        overmounts: starting.overmounts.take().map(|init| Box::new(init) as _),
+    };
+    let mut monitor = IdleMonitor::new(setup, covered, &state)?;
+    warnings.extend(monitor.take_warnings());
+
+    // 6. Start the command. Signals are caught only now, so that Ctrl-C ends any wait above.
+    let start = || -> Result<_, Error> {
+        let modes = terminal.as_ref().map(|terminal| &terminal.spec().modes);
+        let on_crash = crash::catch(monitor.run_path(), modes).map_err(failed("prepare for a crash"))?;
+        Ok((on_crash, SignalGuard::begin().map_err(failed("catch signals"))?, starting.finish()?))
+    };
+    let (on_crash, mut signal_guard, Started { running, pty, sockets }) = match start() {
+        Ok(started) => started,
+        Err(error) => {
+            monitor.cancel(&project_lock);
+            return Err(error);
+        }
+    };
+    signal_guard.keep();
+    debug!("started the command");
+    // Only now, so that a failed start prints one line.
+    warnings.retain(|_| matches!(role, Role::Whole | Role::Named(_) | Role::Step { is_first: true, .. }));
+    warnings.iter().for_each(report::print);
+    record.start(policy, monitor.files(), kind, &warnings);
+
+    // 7. Serve the box until it ends. From here on no failure may return early, since the box must be swept.
+    let running = Arc::new(running);
+    let relayed = terminal.zip(pty).map(|(terminal, pty)| terminal.relay(pty)).transpose();
+    let (relay, relayed) =
+        relayed.map_or_else(|cause| (None, Err(failed("relay the terminal")(cause))), |it| (it, Ok(())));
+    let screen_busy = relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy);
+    let reporter = Arc::new(Reporter::new(level, screen_busy));
+    let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone()));
+    let (network, interception) = (policy.network.clone(), resolution.interception.take());
+    let mut proxy = ProxyProcess::new(network, interception, (sockets, published), traffic.clone(), running.clone());
+    let mut monitor = monitor.start(running.clone(), reporter.clone(), record.log.clone());
+    let (mut seen, is_step) = (Seen::default(), matches!(role, Role::Step { .. }));
+    release_streams();
+    let supervisor = Supervisor {
+        running: &running,
+        signals: &signal_guard.signals,
+        parent,
+        relay: relay.as_ref(),
+        reporter: &reporter,
+        deadline: limits.timeout.map(|timeout| Instant::now() + timeout.0),
+        is_step,
+        record: &record,
+        traffic: &traffic,
+        proxy: &mut proxy,
+        seen: &mut seen,
+    };
+    let served = relayed.and_then(|()| supervisor.serve(&mut monitor));
+    if !matches!(served, Ok(Some(_))) {
+        running.kill();
+    }
+
+    // 8. Make the last sweep. It comes before anything that waits on the network or the terminal.
+    let is_swept = monitor.finish(&project_lock);
+    debug!(is_swept, "the box has ended");
+    drop(on_crash);
+    let proxied = proxy.finish().map_err(Error::Proxy);
+    drop((relay, watcher));
+    reporter.finish();
+
+    // 9. Say how it ended.
+    let excess = resource_limits.ran_out_of_memory().then_some(LimitExceeded::Memory).or(seen.excess);
+    let ending = served.map_err(Error::from).and_then(|ending| {
+        let ending = ending.unwrap_or(ExitStatus::Signalled(SIGHUP as i32));
+        let ending = excess.map_or(ending, |excess| notices::limit_exceeded(excess, limits, is_step));
+        is_swept.then_some(ending).ok_or(Error::Unguarded).and_then(|ending| proxied.map(|()| ending))
+    });
+    let reason = ending.as_ref().err().map(Error::to_string);
+    record.exit(ending.as_ref().ok().copied(), excess, reason.as_deref().or(seen.reason));
+    // This process exits next, which frees memory much sooner than dropping it would. Init lingers until then, so
+    // that it is the one to close the watcher, which is slow.
+    std::mem::forget((running, plan, resolution));
+    let traffic = traffic.traffic().clone();
+    Ok(Summary { ending: ending?, excess, traffic, looks: seen.looks })
+}
+
+fn save(resolution: &mut Resolution, state: &State) -> Result<(), Error> {
+    resolution.crashes.drain(..).try_for_each(|crash| crash.dismiss())?;
+    state.add_to_path_history(std::mem::take(&mut resolution.new_in_path_history))?;
+    resolution.index_cache.iter().for_each(|index_cache| resolution.project.keep_index_cache(index_cache));
+    Ok(resolution.binary_copy.iter().try_for_each(|copy| state.copy_binary(copy))?)
+}
+
+/// Without a network of its own, the box listens on the host's loopback itself.
+fn publish_ports(policy: &Policy, kind: Kind) -> Result<Vec<TcpListener>, Error> {
+    let publish =
+        |&port: &u16| sandbox::listen((Ipv4Addr::LOCALHOST, port).into()).map_err(|cause| Error::Publish(port, cause));
+    policy.network.publish.iter().filter(|_| kind == Kind::Full).map(publish).collect()
+}
+
+/// `None` if the box is to outlive the parent. A loop's box ends with the loop, whatever the loop outlives.
+fn watch_parent(job: &Job<'_>) -> Result<Option<Parent>, Error> {
+    let stays = (job.keep_running || sys::is_ignored(SIGHUP)) && matches!(job.role, Role::Whole | Role::Named(_));
+    Ok(if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? })
+}
+
+fn trust_check(state: State) -> guard::TrustCheck {
+    Box::new(move |start, path, text| {
+        let digest = crate::config::Document::new(path, text.into()).digest();
+        state.trusts_since(start, path, &digest).unwrap_or(false)
+    })
+}
+
+/// So that the other end of a pipe sees the command close it. The relay has its own copies of the terminal.
+fn release_streams() {
+    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
+        let _ = rustix::stdio::dup2_stdin(&null).and(rustix::stdio::dup2_stdout(&null));
+    }
+}

@@ -1,0 +1,137 @@
+//! What a run shows of itself: its log, and its answers to `ps`, `allow` and `stop`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use policy::{Files, HostPattern, Network, Policy, Tier, tokens};
+use sandbox::{ExitStatus, Kind, LimitExceeded};
+use serde_json::{Value, json};
+
+use crate::state::live::{ControlSocket, Reply, Status};
+use crate::state::log::{Log, LogPlace};
+use crate::state::{self, Project, State};
+
+/// What a box is to the user.
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    Whole,
+    /// The same, where the place of its log is chosen already.
+    Named(&'a LogPlace),
+    /// A step of the loop that has this log. Only the first says what is not enforced.
+    Step {
+        log: &'a LogPlace,
+        is_first: bool,
+    },
+    /// Work of ralph-box's own, with no network. It has no log and no warnings.
+    HelperJob,
+}
+
+pub struct RunLog {
+    pub log: Arc<Log>,
+    /// Last, so that a reader of the log who finds it gone has all of the log.
+    pub control_socket: ControlSocket,
+    folder: String,
+    command: String,
+    started: Instant,
+    is_helper: bool,
+}
+
+impl RunLog {
+    pub fn open(policy: &Policy, state: &State, project: &Project, role: Role<'_>) -> Result<Self, state::Error> {
+        let place = if let Role::Step { log, .. } | Role::Named(log) = role {
+            log.clone()
+        } else {
+            LogPlace::new(project.logs())
+        };
+        let secrets: Vec<_> =
+            policy.network.credentials.iter().filter_map(|credential| credential.value.clone()).collect();
+        let own = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
+        let words: Vec<_> = policy.command.iter().skip(own).map(|word| word.to_string_lossy()).collect();
+        let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
+        Ok(Self {
+            control_socket: state.open_control_socket(
+                &project.name(),
+                &place.run,
+                !matches!(role, Role::Whole | Role::Named(_)),
+            )?,
+            log: Arc::new(if let Role::HelperJob = role { Log::unwritten(place) } else { Log::open(place, secrets)? }),
+            folder: policy.folder.display().to_string(),
+            command: tokens::mask(&command.chars().take(1000).collect::<String>()),
+            started: Instant::now(),
+            is_helper: matches!(role, Role::HelperJob),
+        })
+    }
+
+    /// The values of variables are left out, and so are the built-in secrets, which are the same in every run.
+    pub fn start(&self, policy: &Policy, files: &Files, backend: Kind, warnings: &[String]) {
+        let paths = |tier| -> Value { rules_of(files, tier).collect() };
+        let network = &policy.network;
+        let secrets =
+            network.credentials.iter().map(|secret| json!({"name": secret.name, "hosts": texts(&secret.hosts)}));
+        let summary = json!({
+            "deny": paths(Tier::Denied),
+            "read_only": paths(Tier::ReadOnly),
+            "read_write": paths(Tier::ReadWrite),
+            "allow": texts(&network.allow),
+            "block": texts(network.block.iter().map(|(rule, _)| rule)),
+            "rules": texts(&network.rules),
+            "git": network.push.as_ref().map(|guard| json!({"push": texts(&guard.push), "branches": texts(&guard.branches)})),
+            "secrets": secrets.collect::<Value>(),
+            "publish": network.publish,
+            "env": texts(policy.env.keys().map(|name| name.display())),
+            "limits": policy.limits,
+        });
+        let command = texts(policy.command.iter().map(|word| word.display()));
+        let run = &self.log.place.run;
+        self.log.record(
+            "start",
+            json!({"run": run, "folder": self.folder, "command": command, "backend": backend, "policy": summary}),
+        );
+        let logins =
+            policy.logins.iter().filter(|login| login.host.exists()).map(|login| login.host.display().to_string());
+        rules_of(files, Tier::Auth).chain(logins).for_each(|path| self.log.record("auth", json!({"path": path})));
+        warnings.iter().for_each(|text| self.log.record("warning", json!({"text": text})));
+    }
+
+    /// `reason` is for a box that the launcher ended.
+    pub fn exit(&self, ending: Option<ExitStatus>, excess: Option<LimitExceeded>, reason: Option<&str>) {
+        let (status, signal) = match ending {
+            Some(ExitStatus::Exited(status)) => (Some(status), None),
+            Some(ExitStatus::Signalled(signal)) => (None, Some(signal)),
+            None => (None, None),
+        };
+        let reason = excess.map(|excess| json!(excess)).or(reason.map(Value::from));
+        self.log.record(
+            "exit",
+            json!({"status": status, "signal": signal, "reason": reason, "seconds": self.started.elapsed().as_secs()}),
+        );
+    }
+
+    pub fn status(&self, refusals: u64) -> Reply {
+        let (project, command, seconds) = (self.folder.clone(), self.command.clone(), self.started.elapsed().as_secs());
+        Reply::Status(Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals })
+    }
+
+    /// Gives `add` the rule in `text`, unless it could open nothing in `network`. An errand stays offline.
+    pub fn allow(&self, text: &str, network: &Network, add: impl FnOnce(HostPattern)) -> Reply {
+        if self.is_helper {
+            return Reply::Done;
+        }
+        let rule = match network.admit(text) {
+            Ok(rule) => rule,
+            Err(why) => return Reply::Refused(why.to_string()),
+        };
+        self.log.record("allow", json!({"rule": rule.to_string()}));
+        add(rule);
+        Reply::Done
+    }
+}
+
+fn rules_of(files: &Files, tier: Tier) -> impl Iterator<Item = String> {
+    let rules = files.rules().filter(move |(_, rule)| rule.tier == tier && !rule.is_always_closed());
+    rules.map(|(path, _)| path.display().to_string())
+}
+
+fn texts(items: impl IntoIterator<Item = impl ToString>) -> Value {
+    items.into_iter().map(|item| item.to_string()).collect()
+}

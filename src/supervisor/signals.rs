@@ -1,0 +1,41 @@
+//! What the launcher changes in its own process for the sake of a box.
+
+use std::io;
+
+use nix::sys::signal::Signal::{
+    self, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH,
+};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use sys::Signals;
+
+const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP];
+
+/// Unless it is kept, dropping it leaves the process as it was, so that another backend can be tried.
+pub struct SignalGuard {
+    pub signals: Signals,
+    /// The limit before it was raised.
+    open_files: Rlimit,
+    is_kept: bool,
+}
+
+impl SignalGuard {
+    pub fn begin() -> io::Result<Self> {
+        // A signal that was ignored stays so, in the command too.
+        let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
+        let signals = Signals::catch(caught)?;
+        Ok(Self { signals, open_files: sandbox::raise_open_files(), is_kept: false })
+    }
+
+    pub fn keep(&mut self) {
+        self.is_kept = true;
+    }
+}
+
+impl Drop for SignalGuard {
+    fn drop(&mut self) {
+        if !self.is_kept {
+            let _ = (Signals::release(), setrlimit(Resource::Nofile, self.open_files));
+            std::iter::from_fn(|| self.signals.next()).for_each(|it| sys::take_default_action(it.signal as i32));
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Counts, logs and prints what happens to a box's connections.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use policy::{Usage, tokens};
+use proxy::messages::Report;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::report::{Level, Reporter};
+use crate::state::log::Log;
+
+/// The most different problems that one run prints.
+const MOST_NOTICES: usize = 100;
+const MOST_REACHED: usize = 1000;
+const MOST_REFUSED: usize = 10;
+
+/// Where the box went, as the rules that would allow it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub reached: BTreeSet<String>,
+    pub refusals: u64,
+    /// The notices of the latest different refusals, oldest first.
+    pub refused: Vec<String>,
+    pub usage: Usage,
+}
+
+impl Traffic {
+    /// `notices` are those of `count` refusals that came after ours.
+    pub fn add_refusals(&mut self, count: u64, notices: &[String]) {
+        self.refusals += count;
+        self.refused.retain(|earlier| !notices.contains(earlier));
+        self.refused.extend_from_slice(notices);
+        self.refused.drain(..self.refused.len().saturating_sub(MOST_REFUSED));
+    }
+}
+
+pub struct TrafficLog {
+    log: Arc<Log>,
+    reporter: Arc<Reporter>,
+    printed: Mutex<HashSet<String>>,
+    traffic: Mutex<Traffic>,
+}
+
+impl TrafficLog {
+    pub fn new(log: Arc<Log>, reporter: Arc<Reporter>) -> Self {
+        Self { log, reporter, printed: Mutex::default(), traffic: Mutex::default() }
+    }
+
+    pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
+        self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Passes over the reports that are not about a connection.
+    pub fn note(&self, report: Report) {
+        match report {
+            Report::Connected { target, rule } => {
+                self.log_connection(Some(target.host.to_string()), Some(target.port), "allowed", rule.as_deref());
+                self.reporter.say(Level::Detail, format_args!("connected to {target}"));
+                let mut traffic = self.traffic();
+                if traffic.reached.len() < MOST_REACHED {
+                    traffic.reached.insert(target.rule());
+                }
+            }
+            Report::Closed { target, sent, received } => self.log.record(
+                "closed",
+                json!({"host": target.host.to_string(), "port": target.port, "sent": sent, "received": received}),
+            ),
+            Report::Refused { host, port, why } => {
+                self.log_connection(
+                    Some(host.to_string()),
+                    port,
+                    "refused",
+                    Some(why.trim_start_matches([':', ';', ' '])),
+                );
+                let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+                self.count_refusal(&format!("refused {host}{port}{why}"));
+            }
+            Report::Unreachable { target, why } => {
+                self.log_connection(Some(target.host.to_string()), Some(target.port), "unreachable", Some(&why));
+                self.print_once(&why);
+            }
+            Report::Request { host, method, path, status, secrets } => self.log.record(
+                "request",
+                json!({"host": host.to_string(), "method": method, "path": path, "status": status, "secrets": secrets}),
+            ),
+            Report::Notice(problem) => self.print_once(&problem),
+            Report::Usage(usage) => self.traffic().usage = usage,
+            Report::LookUp(..) | Report::Allowed | Report::Failed(_) => {}
+        }
+    }
+
+    /// For a refusal that the backend has made, and not the proxy.
+    pub fn note_refusal(&self, what: &str) {
+        self.log_connection(None, None, "refused", Some(what));
+        self.count_refusal(what);
+    }
+
+    fn log_connection(&self, host: Option<String>, port: Option<u16>, verdict: &str, rule: Option<&str>) {
+        self.log.record("connection", json!({"host": host, "port": port, "verdict": verdict, "rule": rule}));
+    }
+
+    fn count_refusal(&self, notice: &str) {
+        self.traffic().add_refusals(1, &[fit_to_show(notice)]);
+        self.print_once(notice);
+    }
+
+    fn print_once(&self, problem: &str) {
+        let problem = fit_to_show(problem);
+        let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
+        if printed.len() <= MOST_NOTICES && printed.insert(problem.clone()) {
+            let is_last = printed.len() > MOST_NOTICES;
+            let more = "more connections were refused or failed; to list them: ralph-box log";
+            self.reporter.say(Level::Notice, if is_last { more } else { &problem });
+        }
+    }
+}
+
+fn fit_to_show(problem: &str) -> String {
+    tokens::mask(&problem.chars().take(1000).collect::<String>())
+}
