@@ -12,6 +12,8 @@ use super::builder::PolicyBuilder;
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
+/// From the home.
+const GLOBAL_CONFIGS: [&str; 2] = [".gitconfig", ".config/git/config"];
 /// Git's usual system-wide file.
 const SYSTEM_CONFIG: &str = "/etc/gitconfig";
 /// With more folders above protected paths than this, those that are no repository yet share one set of masks.
@@ -37,7 +39,9 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
         NAMED_FILES.map(|(key, default)| config.paths(key, home, home).pop().unwrap_or_else(|| folder.join(default)));
     let templates = config.paths("commit.template", home, home);
     for file in used.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
-        builder.show(file, Origin::Git);
+        if copy_into_home(builder, file).is_none() {
+            builder.show(file, Origin::Git);
+        }
     }
     // A relative one is in the project.
     for hooks in config.paths("core.hookspath", "".as_ref(), home).iter().filter(|hooks| hooks.is_absolute()) {
@@ -49,6 +53,22 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
     }
     let own = builder.repository.as_ref().map(|repository| Config::read(&repository.common_dir.join("config")));
     UserGit { config, own: own.unwrap_or_default(), sources: [used, unused].concat(), named }
+}
+
+/// Gives the box's home a copy of `file`, if that is one that `git config --global` writes and no rule names it.
+fn copy_into_home(builder: &mut PolicyBuilder<'_>, file: &Path) -> Option<()> {
+    let name = file
+        .strip_prefix(&builder.host_env.home)
+        .ok()
+        .filter(|name| GLOBAL_CONFIGS.iter().any(|it| *name == Path::new(it)))?;
+    let found = disk::resolve(file);
+    let is_free = |path: &Path| builder.files.unlisted(path) && builder.files.rule_on(path).is_none();
+    let place = builder.host_env.real_home.join(name);
+    (builder.planted_link(&found).is_none() && is_free(&found.real) && is_free(&place)).then_some(())?;
+    let stored = builder.project.home();
+    let home = builder.private.iter_mut().find(|private| private.stored == stored)?;
+    home.seeds.push((name.to_owned(), disk::read(&found.real, disk::SMALL_FILE).ok()?));
+    Some(())
 }
 
 /// Reads the files that git outside reads, and points git in the box at the same ones. Returns them, and then those

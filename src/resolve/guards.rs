@@ -144,12 +144,9 @@ pub fn refuse_hard_links(builder: &PolicyBuilder<'_>, survey: &Survey) -> Result
 
 /// `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
 fn protect_worktree(builder: &mut PolicyBuilder<'_>, back_pointer: &Path) {
-    let Some((git_dir, back)) = back_pointer.parent().zip(git::named_in(back_pointer)) else { return };
+    let Some(git_dir) = git::unseen_worktree(back_pointer, &builder.files) else { return };
     let is_own = builder.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
-    if !is_own
-        && !builder.files.readable(&disk::resolve(&git_dir.join(back)).real)
-        && builder.files.rule_on(git_dir).is_none()
-    {
+    if !is_own && builder.files.rule_on(git_dir).is_none() {
         builder.files.add(git_dir.to_owned(), Tier::ReadOnly, Origin::Git);
     }
 }

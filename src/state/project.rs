@@ -61,7 +61,10 @@ impl Project {
         project_lock.0.lock_shared().map_err(failed(&self.folder))?;
         for folder in private {
             make_folder(&folder.stored)?;
-            folder.seeds.iter().try_for_each(|(name, content)| sow(&folder.stored, name, content))?;
+            folder.seeds.iter().try_for_each(|(name, content)| copy_seed(&folder.stored, name, content))?;
+            if folder.stored == self.home() {
+                remove_old_seeds(folder);
+            }
         }
         Ok(project_lock)
     }
@@ -93,18 +96,37 @@ impl Project {
     }
 }
 
-/// Puts a seed in `folder`, unless the same one was put there before: then what is there is the agent's own work.
-fn sow(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
-    // Beside the folder, out of the box's reach.
-    let record = folder.with_extension("seeds").join(name);
-    let (file, digest) = (folder.join(name), Sha256::digest(content));
-    let is_sown = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
-    // A box may have put a folder in the file's place, which harms only its own agent.
-    if (is_sown && disk::kind(&file).is_some()) || disk::replace(&file, content).is_err() {
+/// Puts a seed in `folder`, unless the same one was put there before: then what is there is the box's own work.
+fn copy_seed(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
+    let (file, record, digest) = (folder.join(name), seed_records(folder).join(name), Sha256::digest(content));
+    let is_copied = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
+    let copy = || disk::make_folder(file.parent().unwrap_or(folder)).is_ok() && disk::replace(&file, content).is_ok();
+    // A box may have put a folder in the file's place, which harms only its own work.
+    if (is_copied && disk::kind(&file).is_some()) || !copy() {
         return Ok(());
     }
-    make_folder(&folder.with_extension("seeds"))?;
+    make_folder(record.parent().unwrap_or(folder))?;
     disk::replace(&record, &digest).map_err(failed(&record))
+}
+
+/// Removes the copies of files that the user has removed or denied since an earlier run.
+fn remove_old_seeds(folder: &Private) {
+    let (records, mut waiting) = (seed_records(&folder.stored), vec![PathBuf::new()]);
+    while let Some(inner) = waiting.pop() {
+        for (name, kind) in disk::list(&records.join(&inner)).unwrap_or_default() {
+            let name = inner.join(name);
+            if kind == FileType::Directory {
+                waiting.push(name);
+            } else if folder.seeds.iter().all(|(seed, _)| *seed != name) {
+                let _ = (disk::remove(&folder.stored.join(&name)), disk::remove(&records.join(&name)));
+            }
+        }
+    }
+}
+
+/// It holds a digest of each seed. It is beside the folder, out of the box's reach.
+fn seed_records(folder: &Path) -> PathBuf {
+    folder.with_extension("seeds")
 }
 
 /// For a file that a box of ralph-box's own can reach. `name` is its path in the project's state folder.

@@ -4,6 +4,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
+        the_box_can_change_its_own_copy_of_the_global_config,
         commits_work_in_a_clone,
         commits_work_in_a_linked_worktree,
         commits_work_in_a_bare_repositorys_worktree_with_relative_paths,
@@ -290,4 +291,17 @@ fn a_repository_that_a_box_made_widens_no_run_beneath_it() {
     in_a("trust").run().ok().shows("Trusted the repository");
     boxed("mkdir c").ok();
     in_a("").sh("cat ../b/file").prints(CANARY).notes_nothing();
+}
+
+fn the_box_can_change_its_own_copy_of_the_global_config() {
+    let before = read("~/.gitconfig");
+    boxed("git config --global alias.s status; git config --global user.name").prints("Tester");
+    boxed("git config --global alias.s").prints("status");
+    assert_eq!(read("~/.gitconfig"), before);
+    host("git config --global user.name Other");
+    boxed("git config --global user.name").prints("Other");
+    ralph("--deny ~/.gitconfig").sh("git config --global user.name").fails().lacks("Other");
+    host("mkdir -p ~/.config/git; mv ~/.gitconfig ~/.config/git/config");
+    boxed("git config --global alias.x status; git config --global user.name; test ! -e ~/.gitconfig").prints("Other");
+    assert!(!read("~/.config/git/config").contains("alias"));
 }

@@ -63,6 +63,18 @@ impl KeyRules {
         }
     }
 
+    /// The key of the URL of the remote that `key` belongs to. `git remote rename` and `remove` change them together.
+    pub fn remote_url_of(key: &str, host: &Keys) -> Option<String> {
+        let named = |key: &str| Some(host.get(key)?.last()?.to_str()?.to_owned());
+        let remote = match split(key)? {
+            ("remote", Some(remote), _) => remote.to_owned(),
+            ("branch", Some(branch), "merge") => named(&format!("branch.{branch}.remote"))?,
+            ("branch", _, "remote" | "pushremote") | ("remote", None, "pushdefault") => named(key)?,
+            _ => return None,
+        };
+        Some(format!("remote.{remote}.url"))
+    }
+
     /// Whether this gives a remote or submodule that `before` lacks a plain URL.
     pub fn is_new_url(&self, key: &str, values: &[OsString], before: &Keys) -> bool {
         let (section, owner) = match split(key) {

@@ -175,6 +175,16 @@ pub fn private_folders() -> DirBuilder {
     builder
 }
 
+/// Makes a folder and those above it, and follows no link.
+pub fn make_folder(path: &Path) -> Result<(), Errno> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|above| kind(above).is_none()).collect();
+    for folder in missing.into_iter().rev() {
+        let (parent, name) = open_parent(folder)?;
+        rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(unless_there)?;
+    }
+    if is_folder(path) { Ok(()) } else { Err(Errno::NOTDIR) }
+}
+
 /// Removes a file, a link or an empty folder.
 pub fn remove(path: &Path) -> Result<(), Errno> {
     let (folder, name) = open_parent(path)?;

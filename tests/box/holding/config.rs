@@ -4,6 +4,8 @@ use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
+        a_remote_that_the_host_adds_just_after_a_held_key_stays,
+        a_held_rename_or_removal_of_a_remote_leaves_the_hosts_remote_whole,
         harmless_keys_reach_the_host,
         keys_that_run_something_or_lead_somewhere_are_held,
         a_harmless_key_passes_beside_a_held_one,
@@ -139,4 +141,32 @@ fn a_hooks_path_is_guarded_wherever_git_finds_it() {
     trust("--discard");
     change(ralph(""), "optional").notes_nothing();
     assert_eq!(read("optional/pre-commit"), "boxed");
+}
+
+fn a_held_rename_or_removal_of_a_remote_leaves_the_hosts_remote_whole() {
+    commit_project();
+    add_origin();
+    let before = host_config();
+    boxed("git remote rename origin upstream; git config branch.other.rebase true").ok().holds(".git/config");
+    host("git config --unset branch.other.rebase");
+    assert_eq!(host_config(), before);
+    trust("--discard");
+    // Git first unsets the branches' upstreams, in saves of their own, which are harmless.
+    boxed("git remote remove origin").ok().holds(".git/config");
+    host("git fetch -q; git branch -u origin/main");
+    trust("--discard");
+    boxed("git remote rename origin upstream").ok();
+    trust(".git/config");
+    host("git remote; git config branch.main.remote; git config remote.upstream.fetch")
+        .shows("upstream\nupstream\n+refs");
+}
+
+fn a_remote_that_the_host_adds_just_after_a_held_key_stays() {
+    commit_project();
+    let inside = ralph("").session();
+    for number in 0..30 {
+        host(&format!("git config alias.a{number} status; git remote add r{number} ../r.git; sleep 0.05"));
+    }
+    inside.finish();
+    host("git config --get-regexp 'remote.*url' | wc -l").prints("30");
 }

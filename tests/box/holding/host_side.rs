@@ -4,6 +4,7 @@ use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
+        the_box_does_not_prune_a_worktree_that_the_host_adds_out_of_its_sight,
         saves_stand_and_reach_the_box,
         new_files_and_removals_in_a_guarded_folder_stand_and_reach_the_box,
         a_guard_holds_again_after_a_save,
@@ -142,4 +143,17 @@ fn the_last_sweep_names_a_single_file_that_changed_during_the_run() {
     host("echo saved >new; mv new .envrc");
     inside.finish().mentions(&[".envrc"]).lacks(MCP);
     assert_eq!(read(".envrc"), "saved");
+}
+
+fn the_box_does_not_prune_a_worktree_that_the_host_adds_out_of_its_sight() {
+    commit_project();
+    let mut inside = ralph("").session();
+    host(&format!("git worktree add -q {OUTSIDE}/w"));
+    eventually("the worktree's protection", || !inside.sh("test -w .git/worktrees/w/HEAD").status.success());
+    inside
+        .sh("git worktree add -q own; rm -r own; git worktree prune || true; ls .git/worktrees")
+        .shows("\nw")
+        .lacks("own");
+    host(&format!("git -C {OUTSIDE}/w status; git worktree remove {OUTSIDE}/w"));
+    inside.finish();
 }

@@ -59,7 +59,7 @@ fn pre_commit_installs_and_its_hook_runs_in_the_box_only() {
 fn git_lfs_installs_and_its_filter_runs_in_the_box_only() {
     commit_project();
     add_origin()
-        .sh("git lfs install --local; git lfs track '*.bin'; echo large >a.bin; git add -A; git commit -qm large
+        .sh("git lfs install; git lfs track '*.bin'; echo large >a.bin; git add -A; git commit -qm large
             git push -q")
         .ok()
         .holds(".git/");

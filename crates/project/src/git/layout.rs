@@ -63,6 +63,12 @@ pub fn common_dir_of(root: &Path) -> PathBuf {
     worktrees.and_then(Path::parent).unwrap_or(&git_dir).to_owned()
 }
 
+/// The git directory that holds this `gitdir` file, if the box can't see the worktree that the file names.
+pub fn unseen_worktree<'a>(back_pointer: &'a Path, files: &policy::Files) -> Option<&'a Path> {
+    let (git_dir, pointer) = back_pointer.parent().zip(named_in(back_pointer))?;
+    (!files.readable(&disk::resolve(&git_dir.join(pointer)).real)).then_some(git_dir)
+}
+
 /// Whether git would take `folder` for a git directory of its own.
 pub fn is_git_dir(folder: &Path) -> bool {
     let names_a_commit = |head: Vec<u8>| {

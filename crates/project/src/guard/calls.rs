@@ -193,7 +193,7 @@ impl Sweeper {
         if let Some(owner) = self.owner(path).filter(|owner| owner != path) {
             let is_new = self.is_shared(path) && folder.is_in_copy() && disk::kind(&folder.real).is_none();
             let (entry, context) = self.mounted(owner).filter(|_| is_new)?;
-            return Some(tree::make_folder(path).map_err(Into::into).and_then(|()| entry.mount(context).map(drop)));
+            return Some(disk::make_folder(path).map_err(Into::into).and_then(|()| entry.mount(context).map(drop)));
         }
         if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.place().is_folder) {
             if entry.slot.is_parked() {
@@ -272,7 +272,7 @@ impl Sweeper {
         });
         let target = target.unwrap_or(to.real.clone());
         if disk::is_folder(&source) {
-            tree::make_folder(&target)?;
+            disk::make_folder(&target)?;
             if !disk::list(&target)?.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }
@@ -323,7 +323,7 @@ impl Sweeper {
         // After a failure they are the box's new files at their old paths, which brings the host's own back.
         let root = if renamed.is_ok() { &to.real } else { &from.real };
         let written = copies.iter().try_for_each(|(inner, copy, is_folder, _)| {
-            is_folder.then(|| tree::make_folder(&root.join(inner))).transpose()?;
+            is_folder.then(|| disk::make_folder(&root.join(inner))).transpose()?;
             tree::write_all(&root.join(inner), copy)
         });
         // The parked files are then the only ones, so they must come back even if their repository has moved.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use policy::{Guarded, Guards, Mounter, Overmount};
+use rustix::fs::OFlags;
 use sys::disk::{self, FileType};
 
 use super::judge::Judge;
@@ -249,9 +250,10 @@ impl Entry {
             self.mount_again(context)?;
         }
         // Git saves a config by a rename, which a box can't make while the mount is there.
-        let judged = found
-            .map(|stat| stat.st_ino)
-            .filter(|_| self.place().what == Guarded::GitConfig && self.is_mirrored && self.mounts(context).is_some());
+        let is_mounted_config =
+            self.place().what == Guarded::GitConfig && self.is_mirrored && self.mounts(context).is_some();
+        // It is kept open, since the file system would give its inode's number to the next file but one.
+        let judged = is_mounted_config.then(|| disk::open_file(self.path(), OFlags::RDONLY).ok()).flatten();
         let (refused, is_waiting) = self.judge_host(&mut mirror, may_wait, context)?;
         let is_locked = self.place().what == Guarded::GitConfig
             && disk::kind(disk::with_suffix(self.path().as_os_str(), ".lock").as_ref()).is_some();
@@ -265,7 +267,7 @@ impl Entry {
             }
             mirror => self.unless_failed(mirror.unwrap_or_else(|| self.open()), context),
         };
-        self.displace(refused, judged, &mut mirror, context)?;
+        self.displace(refused, judged.as_ref(), &mut mirror, context)?;
         let synced = mirror.as_mut().map(|mirror| self.sync(mirror, may_wait, context));
         let is_copy_waiting = synced.and_then(|synced| self.unless_failed(synced, context)).unwrap_or(false);
         Ok(if is_waiting || is_copy_waiting { self.wait(waited) } else { true })

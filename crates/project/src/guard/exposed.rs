@@ -1,7 +1,9 @@
 //! Guards the host's own files where the box can write them. What may not stay there is quarantined, what the host
 //! had is put back, and the change is held in the copy.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use policy::{Guarded, Mounter};
@@ -112,7 +114,7 @@ impl Entry {
     pub fn displace(
         &mut self,
         refused: Vec<Change>,
-        judged: Option<u64>,
+        judged: Option<&File>,
         mirror: &mut Option<Mirror>,
         context: &mut Context,
     ) -> io::Result<()> {
@@ -151,7 +153,7 @@ impl Entry {
     fn displace_one(
         &mut self,
         change: &Change,
-        judged: Option<u64>,
+        judged: Option<&File>,
         is_held: bool,
         context: &mut Context,
     ) -> io::Result<()> {
@@ -208,19 +210,27 @@ impl Entry {
     }
 
     /// Puts `replacement` at `path` in one step, with the copy mounted over it already. Returns the old file's name, or
-    /// `None` if the file there is not the one with the `judged` inode any more.
+    /// `None` if the file there is not the `judged` one any more.
     fn exchange(
         &self,
         path: &Path,
         replacement: &Node,
         mounts: Option<&dyn Mounter>,
-        judged: Option<u64>,
+        judged: Option<&File>,
     ) -> io::Result<Option<PathBuf>> {
         let spare = quarantine::create_beside(path, replacement)?;
         let exchange = || -> io::Result<bool> {
             mounts.map(|mounts| mounts.mount(self.overmount(&spare))).transpose()?;
-            let is_same = judged.is_none_or(|inode| disk::stat(path).is_ok_and(|stat| stat.st_ino == inode));
-            Ok(is_same.then(|| disk::rename(&spare, path, RenameFlags::EXCHANGE)).transpose()?.is_some())
+            let inode = judged.map(File::metadata).transpose()?.map(|file| file.ino());
+            let is_judged = |at: &Path| inode.is_none_or(|inode| disk::stat(at).is_ok_and(|it| it.st_ino == inode));
+            if !is_judged(path) {
+                return Ok(false);
+            }
+            let own = disk::open_file(&spare, OFlags::RDONLY)?;
+            disk::rename(&spare, path, RenameFlags::EXCHANGE)?;
+            // The user has saved it in between. That goes back, unless they have saved yet another by now.
+            let is_still_ours = own.metadata().is_ok_and(|own| disk::stat(path).is_ok_and(|it| it.st_ino == own.ino()));
+            Ok(is_judged(&spare) || !is_still_ours || disk::rename(&spare, path, RenameFlags::EXCHANGE).is_err())
         };
         let exchanged = exchange();
         if !matches!(exchanged, Ok(true)) {

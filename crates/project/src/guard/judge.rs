@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use policy::{Files, Guarded, Guards, Keys, PROJECT_FILE, Tier};
+use policy::{Files, Guarded, Guards, KeyRules, Keys, PROJECT_FILE, Tier};
 use sys::disk;
 
 use super::harmless::{destination, goes_up_late, is_idle_hook, names_own_worktree};
@@ -289,7 +289,12 @@ impl Judge {
                 || is_new && names_own_worktree(&self.files, git_dir, key, values)
                 || self.is_newly_trusted(notes, &digest_of(&(key, values)))
         };
-        let passing: Keys = changed.iter().filter(passes).map(|(key, values)| (key.clone(), values.clone())).collect();
+        let mut passing: Keys =
+            changed.iter().filter(passes).map(|(key, values)| (key.clone(), values.clone())).collect();
+        // Or the host would be left with half a remote.
+        let held_removals = changed.iter().filter(|(key, values)| values.is_empty() && !passing.contains_key(*key));
+        let held_removals: BTreeSet<&String> = held_removals.map(|(key, _)| key).collect();
+        passing.retain(|key, _| KeyRules::remote_url_of(key, &before).is_none_or(|url| !held_removals.contains(&url)));
         match passing.len() {
             count if count == changed.len() && is_readable => Verdict::Pass,
             0 if change.old.is_some() => Verdict::Hold,

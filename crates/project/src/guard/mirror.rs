@@ -88,7 +88,7 @@ impl Mirror {
         if !self.has_copy() {
             self.record.base.clear();
             self.record.base_text = None;
-            self.place.is_folder.then(|| tree::make_folder(&self.slot.copy())).transpose()?;
+            self.place.is_folder.then(|| disk::make_folder(&self.slot.copy())).transpose()?;
         }
         let (mut host, mut copy) = (self.read(&self.host())?, self.read(&self.slot.copy())?);
         if self.record.notes.is_placeholder && !self.place.is_folder {

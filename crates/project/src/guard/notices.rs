@@ -12,6 +12,8 @@ use sys::report::{self, Level};
 /// A change may be held only until git has finished, which is not worth a line.
 const DELAY: Duration = Duration::from_millis(250);
 const MOST_NAMED: usize = 5;
+/// Of the files that are quarantined or put back at one time, this many get a line each.
+const MOST_LINES: usize = 20;
 
 /// Where the notices go once the box has started.
 pub trait Output: Send {
@@ -143,7 +145,7 @@ impl Notices {
 
     fn flush(&mut self) {
         self.since = None;
-        let mut held = Vec::new();
+        let (mut held, mut lines) = (Vec::new(), Vec::new());
         for (path, deed) in std::mem::take(&mut self.unsaid) {
             let name = self.typed(&path);
             let advice = (!self.has_copies).then(|| format!("; to lift guards: --rw {name}, or --guards git"));
@@ -157,24 +159,25 @@ impl Notices {
                 }
                 Deed::Restored => {
                     self.record("put_back", &path, None);
-                    self.say(Level::Warning, format_args!("put back {name}, since the box's removal of a guarded file is held only during the run; to remove it: rm {name}"));
+                    lines.push(format!("put back {name}, since the box's removal of a guarded file is held only during the run; to remove it: rm {name}"));
                     continue;
                 }
                 Deed::Quarantined(copy) => {
                     self.record("quarantined", &path, Some(&copy));
                     let copy = self.typed(&copy);
-                    self.say(Level::Warning, format_args!("quarantined {name}, which the host would run; the change is held, with a copy in {copy}; {take_in}"));
+                    lines.push(format!("quarantined {name}, which the host would run; the change is held, with a copy in {copy}; {take_in}"));
                 }
                 Deed::PutBack(copy) => {
                     self.record("put_back", &path, copy.as_deref());
                     let copy = copy.map(|copy| format!(", with a copy in {}", self.typed(&copy))).unwrap_or_default();
-                    self.say(
-                        Level::Warning,
-                        format_args!("put back {name}, which is guarded; the change is held{copy}; {take_in}"),
-                    );
+                    lines.push(format!("put back {name}, which is guarded; the change is held{copy}; {take_in}"));
                 }
             }
             self.said.insert(path);
+        }
+        lines.iter().take(MOST_LINES).for_each(|line| self.say(Level::Warning, line));
+        if let more @ 1.. = lines.len().saturating_sub(MOST_LINES) {
+            self.say(Level::Warning, format_args!("set aside {more} more guarded files; to list them: ralph-box log"));
         }
         if !held.is_empty() {
             let held = report::some_of(&held, MOST_NAMED);

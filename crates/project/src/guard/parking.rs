@@ -40,7 +40,7 @@ impl Mirror {
                 }
                 let own = self.read(&self.place.path)?;
                 let draft = self.slot.parked().with_extension("new");
-                self.place.is_folder.then(|| tree::make_folder(&draft)).transpose()?;
+                self.place.is_folder.then(|| disk::make_folder(&draft)).transpose()?;
                 tree::write_all(&draft, &own).inspect_err(|_| disk::remove_tree(&draft))?;
                 File::open(&draft)?.sync_all()?;
                 self.record.notes.own_inode = Some(disk::stat(&draft)?.st_ino);
@@ -63,7 +63,7 @@ impl Mirror {
             remove(&parked);
             return Ok(Unparked::default());
         }
-        tree::make_folder(path.parent().unwrap_or(&path))?;
+        disk::make_folder(path.parent().unwrap_or(&path))?;
         let mut unparked = Unparked { newcomer: disk::open_file(&path, OFlags::RDONLY).ok(), ..Unparked::default() };
         let is_like = found.as_ref().is_some_and(|found| disk::type_of(found) == disk::type_of(&own));
         if found.is_some() && (!is_like || self.take_in(&path).is_err()) {
@@ -86,7 +86,7 @@ impl Mirror {
             Err(Errno::XDEV | Errno::INVAL) => {
                 unparked.quarantined =
                     must_keep.then(|| quarantine::rename(&path, &path)).transpose()?.or(unparked.quarantined);
-                self.place.is_folder.then(|| tree::make_folder(&path)).transpose()?;
+                self.place.is_folder.then(|| disk::make_folder(&path)).transpose()?;
                 let changes = tree::changes(&self.read(&path)?, &self.read(&parked)?);
                 changes.iter().try_for_each(|change| tree::write(&self.path_of(change), change.new.as_ref()))?;
                 unparked.was_copied = true;

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use policy::{Files, Guarded, Guards, Tier};
+use policy::{Files, Guarded, Guards, Overmount, Tier};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 use sys::report::Level;
@@ -19,7 +19,7 @@ use super::scan::Gitlinks;
 use super::symlinks::Symlink;
 use super::tree::Tree;
 use super::{Changes, Error, Found, Scan, WatchedNames, quarantine};
-use crate::git::Repository;
+use crate::git::{self, Repository};
 use crate::records::held::Place;
 
 pub struct Sweeper {
@@ -221,7 +221,10 @@ impl Sweeper {
             self.check(&path, &mut scan.access);
             return self.cover_again(&path);
         }
-        self.back_pointers.extend((found.what == Guarded::BackPointer).then(|| path.clone()));
+        if found.what == Guarded::BackPointer {
+            self.back_pointers.insert(path.clone());
+            self.protect_worktree(&path);
+        }
         if scan.dangers(&path, found).is_empty() || self.context.judge.is_known_link(&place) {
             return;
         }
@@ -232,6 +235,18 @@ impl Sweeper {
             // The box moved it, or another box's launcher came first.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
             Err(cause) => self.fail(Error::Quarantine { path, cause: cause.into() }),
+        }
+    }
+
+    /// The host has added a worktree. If the box can't see that, `git worktree prune` would take it for gone.
+    fn protect_worktree(&mut self, back_pointer: &Path) {
+        let Context { judge, overmounts: Some(mounter), .. } = &self.context else { return };
+        let Some(git_dir) = git::unseen_worktree(back_pointer, &judge.files) else { return };
+        // A box can write a back pointer too, but not the `.git` file that answers it.
+        let root = git::named_in(back_pointer).map(|pointer| disk::resolve(&git_dir.join(pointer)).real);
+        let worktree = root.as_deref().and_then(Path::parent).and_then(Repository::at);
+        if worktree.is_some_and(|it| it.git_dir == git_dir) {
+            let _ = mounter.mount(Overmount { at: git_dir.into(), copy: None, shared: Vec::new() });
         }
     }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
-use sys::disk::{self, FileType, unless_there};
+use sys::disk::{self, FileType, make_folder};
 
 use super::Watcher;
 use super::quarantine::is_quarantined;
@@ -319,16 +319,6 @@ pub fn empty(root: &Path) {
             _ = disk::remove(&root.join(name))
         }
     }
-}
-
-/// Makes a folder and those above it.
-pub fn make_folder(path: &Path) -> Result<(), Errno> {
-    let missing: Vec<&Path> = path.ancestors().take_while(|above| disk::kind(above).is_none()).collect();
-    for folder in missing.into_iter().rev() {
-        let (parent, name) = disk::open_parent(folder)?;
-        rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(unless_there)?;
-    }
-    if disk::is_folder(path) { Ok(()) } else { Err(Errno::NOTDIR) }
 }
 
 /// Opens `path`, and gives its owner the `needed` access if a box has taken that away.
