@@ -14,10 +14,12 @@ pub const TESTS: &[Group] = tests! {
     [Git, Strace, Program("bash")] => {
         whichever_call_fails_the_command_is_confined_or_never_runs,
         a_run_that_is_killed_at_any_stage_leaves_nothing,
-        a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs,
         a_guarded_file_that_a_crash_leaves_missing_comes_back,
         a_loop_that_is_killed_at_any_stage_leaves_nothing,
         an_undo_that_is_killed_at_any_stage_loses_nothing,
+    }
+    [Git, Strace, Program("bash")] full_only => {
+        a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs,
     }
     [Git, Program("bash"), Program("nsenter")] => {
         on_a_full_disk_a_run_is_confined_or_says_why_not,
@@ -346,9 +348,6 @@ fn on_a_full_disk_undo_loses_nothing() {
 
 fn a_secret_that_cannot_be_examined_is_hidden_or_nothing_runs() {
     plant(&[".env"]);
-    if ralph("").is_exposed_by_landlock(".env") {
-        return;
-    }
     ralph("--auth .env").exec(&["cat", ".env"]).prints(CANARY);
     for nth in 1..8 {
         empty("~/.local/state");

@@ -9,29 +9,31 @@ pub const TESTS: &[Group] = tests! {
         nothing_outside_the_grants_can_be_changed,
         system_folders_are_read_only,
         a_read_only_grant_allows_reading_and_running_only,
-        the_deepest_rule_wins,
         rules_inside_a_read_only_folder_are_enforced,
         on_one_path_the_stricter_rule_wins,
-        a_denied_path_in_the_project_can_be_neither_read_nor_moved,
-        a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
-        a_denied_path_is_hidden_however_much_of_it_was_missing,
         a_glob_grants_only_what_it_matches,
-        denying_a_folder_of_many_files_is_one_rule,
         a_link_in_the_project_opens_nothing_outside_it,
         a_grant_through_a_link_that_a_box_could_have_made_is_refused,
-        denying_a_link_protects_its_target_whatever_it_is,
         a_device_can_be_granted_by_path,
         the_home_is_private_lasting_and_belongs_to_one_project,
         a_config_in_the_home_can_be_saved_by_renaming_a_sibling,
         links_left_in_the_private_home_do_not_steer_the_next_run,
         granting_the_real_home_turns_the_private_one_off,
-        temporary_folders_are_private_and_fresh,
         a_project_in_the_temporary_folder_works,
         state_is_private_to_the_user_and_follows_xdg_state_home,
         only_listed_variables_go_in,
         the_env_flag_passes_or_sets_a_variable,
     }
-    [Git] => {
+    [] full_only => {
+        the_deepest_rule_wins,
+        a_denied_path_in_the_project_can_be_neither_read_nor_moved,
+        a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears,
+        a_denied_path_is_hidden_however_much_of_it_was_missing,
+        denying_a_folder_of_many_files_is_one_rule,
+        denying_a_link_protects_its_target_whatever_it_is,
+        temporary_folders_are_private_and_fresh,
+    }
+    [Git] full_only => {
         globs_are_anchored_at_the_project_root_from_any_subfolder,
     }
 };
@@ -97,9 +99,6 @@ fn the_deepest_rule_wins() {
     let flags = ["--rw ~/a", "--ro ~/a/b", "--deny ~/a/b/c", "--rw ~/a/b/c/d"];
     for order in [flags, [flags[3], flags[2], flags[1], flags[0]]] {
         let launch = ralph(&order.join(" "));
-        if launch.is_refused_by_landlock() {
-            continue;
-        }
         let mut inside = launch.session();
         inside.sh("touch ~/a/new ~/a/b/c/d/new; cat ~/a/b/c/d/file").prints("open");
         inside.sh("touch ~/a/b/new").fails();
@@ -132,9 +131,6 @@ fn on_one_path_the_stricter_rule_wins() {
 fn a_denied_path_in_the_project_can_be_neither_read_nor_moved() {
     plant(&["a/private/file", "a/note"]);
     let launch = ralph("--deny a/private --deny a/note");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     let mut inside = launch.session();
     for attempt in [
         "cat a/private/file",
@@ -154,9 +150,6 @@ fn a_denied_path_in_the_project_can_be_neither_read_nor_moved() {
 
 fn a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears() {
     let launch = ralph("-q --deny later");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     let mut inside = launch.session();
     plant(&["later"]);
     within(2, "the cover", || !inside.sh("cat later").stdout.contains(CANARY));
@@ -171,9 +164,7 @@ fn globs_are_anchored_at_the_project_root_from_any_subfolder() {
     for folder in [".", "sub"] {
         ralph("").in_folder(folder).sh(&cat).ok().shows(CANARY);
         let launch = ralph("--deny **/*.db").in_folder(folder);
-        if !launch.is_refused_by_landlock() {
-            launch.sh(&cat).fails().shows("open").leaks_nothing();
-        }
+        launch.sh(&cat).fails().shows("open").leaks_nothing();
     }
 }
 
@@ -186,11 +177,9 @@ fn a_glob_grants_only_what_it_matches() {
 fn denying_a_folder_of_many_files_is_one_rule() {
     host("mkdir big; cd big; seq 50000 | xargs touch");
     let launch = ralph("--deny big");
-    if !launch.is_refused_by_landlock() {
-        launch.sh("cat big/1").fails();
-        launch.sh("grep -c project/big /proc/self/mountinfo").prints("1");
-        assert_eq!(ralph("policy --deny big").run().ok().stdout.matches("project/big").count(), 1);
-    }
+    launch.sh("cat big/1").fails();
+    launch.sh("grep -c project/big /proc/self/mountinfo").prints("1");
+    assert_eq!(ralph("policy --deny big").run().ok().stdout.matches("project/big").count(), 1);
     boxed("cat big/1").ok();
 }
 
@@ -216,9 +205,6 @@ fn denying_a_link_protects_its_target_whatever_it_is() {
     host("ln -s file to-file; ln -s folder to-folder; ln -s nothing dangling; ln -s self self");
     boxed("cat file to-file folder/file to-folder/file").prints(&CANARY.repeat(4));
     let launch = ralph("--deny to-file --deny to-folder --deny dangling --deny self");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     launch.sh("cat file to-file folder/file to-folder/file").fails().leaks_nothing();
 }
 
@@ -262,15 +248,6 @@ fn granting_the_real_home_turns_the_private_one_off() {
 }
 
 fn temporary_folders_are_private_and_fresh() {
-    if on_landlock() {
-        for folder in ["/tmp", "/dev/shm"] {
-            boxed(&format!("touch {folder}/mine")).fails();
-        }
-        let temp = boxed("cp /bin/true $TMPDIR/mine; $TMPDIR/mine; echo $TMPDIR").ok().stdout;
-        eventually("the temp folder's removal", || !exists(temp.trim()));
-        boxed("ls -A $TMPDIR").prints("");
-        return;
-    }
     boxed(r#"for d in /tmp /dev/shm "$TMPDIR"; do cp /bin/true $d/mine; $d/mine; done"#).ok();
     assert!(!exists("/tmp/mine") && !exists("/dev/shm/mine"));
     boxed("test -e /tmp/mine || test -e /dev/shm/mine").fails();
@@ -333,9 +310,6 @@ fn a_denied_path_is_hidden_however_much_of_it_was_missing() {
     for (flags, top) in [("", PROJECT), ("--ro /home/outside", OUTSIDE)] {
         let [denied, open] = ["later", "open"].map(|name| format!("{top}/a/b/c/d/e/f/g/{name}"));
         let launch = ralph(&format!("{flags} --deny {denied}"));
-        if on_landlock() {
-            return assert!(launch.is_refused_by_landlock());
-        }
         let mut inside = launch.session();
         // One level at a time, so that no single event stands for all.
         for folder in std::path::Path::new(&denied).ancestors().skip(1).take(7).collect::<Vec<_>>().iter().rev() {

@@ -18,18 +18,25 @@ pub const TESTS: &[Group] = tests! {
         everyday_commands_work,
         init_clone_and_worktree_add_leave_working_repositories,
         a_worktree_can_be_added_to_an_existing_repository_and_used_later,
-        a_hidden_file_is_never_staged_or_stashed,
-        a_denied_tracked_file_looks_unchanged,
+        a_secret_is_never_staged_or_stashed,
         the_users_own_ignore_rules_and_settings_apply,
         signing_and_the_hosts_credential_helpers_are_off,
         a_held_config_write_is_explained,
         a_pointer_that_is_not_pointed_back_at_grants_nothing,
+    }
+    [Git] full_only => {
+        a_denied_file_is_never_staged_or_stashed,
+        a_denied_tracked_file_looks_unchanged,
         a_corrupt_index_or_config_does_not_stop_the_box_or_reveal_a_secret,
     }
     [Git, Hosts] => {
         clone_and_plain_push_work_over_https,
     }
 };
+
+/// Scripts that each leave git's index or config unreadable.
+pub const CORRUPTIONS: [&str; 4] =
+    ["echo junk >.git/index", ": >.git/index", "rm .git/index; mkfifo .git/index", "echo '[' >.git/config"];
 
 /// Commits in `folder`, then shows that the host keeps the repository's hooks and config.
 #[track_caller]
@@ -136,17 +143,8 @@ fn a_worktree_can_be_added_to_an_existing_repository_and_used_later() {
     assert_commits_safely("tree");
 }
 
-fn a_hidden_file_is_never_staged_or_stashed() {
-    commit_project();
-    plant(&[".env", "a/tls.key", "denied", "private/file"]);
-    let launch = ralph("--deny denied --deny private");
-    // Git must leave out the secrets that the box can read, too.
-    let launch = if launch.is_refused_by_landlock() {
-        host("rm -r denied private");
-        ralph("")
-    } else {
-        launch
-    };
+#[track_caller]
+fn assert_only_ordinary_files_are_staged(launch: Launch) {
     launch
         .sh("echo u >untracked; git stash -qu; git stash pop -q >/dev/null
         git add -A; git commit -qm work; git status -s")
@@ -155,13 +153,23 @@ fn a_hidden_file_is_never_staged_or_stashed() {
     assert_eq!(read(".env"), CANARY);
 }
 
+/// Git must leave secrets out under Landlock too, where the box can read them.
+fn a_secret_is_never_staged_or_stashed() {
+    commit_project();
+    plant(&[".env", "a/tls.key"]);
+    assert_only_ordinary_files_are_staged(ralph(""));
+}
+
+fn a_denied_file_is_never_staged_or_stashed() {
+    commit_project();
+    plant(&[".env", "a/tls.key", "denied", "private/file"]);
+    assert_only_ordinary_files_are_staged(ralph("--deny denied --deny private"));
+}
+
 fn a_denied_tracked_file_looks_unchanged() {
     plant(&["tracked", "private/file"]);
     commit_project();
     let launch = ralph("--deny tracked --deny private");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     let mut inside = launch.session();
     inside.sh("cat tracked private/file").leaks_nothing();
     inside.sh("git status -s; git diff").prints("");
@@ -246,13 +254,9 @@ fn a_pointer_that_is_not_pointed_back_at_grants_nothing() {
 fn a_corrupt_index_or_config_does_not_stop_the_box_or_reveal_a_secret() {
     commit_project();
     plant(&[".env"]);
-    for damage in
-        ["echo junk >.git/index", ": >.git/index", "rm .git/index; mkfifo .git/index", "echo '[' >.git/config"]
-    {
+    for damage in CORRUPTIONS {
         host(damage);
-        if !ralph("").is_exposed_by_landlock(".env") {
-            boxed("cat .env").ok().leaks_nothing();
-        }
+        boxed("cat .env").ok().leaks_nothing();
     }
 }
 

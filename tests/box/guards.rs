@@ -23,12 +23,14 @@ pub const TESTS: &[Group] = tests! {
         what_the_config_points_at_is_guarded,
         a_submodules_hooks_config_and_pointer_are_guarded,
         the_host_keeps_a_submodules_pointer_that_the_box_removes,
-        a_worktrees_own_pointers_are_read_only,
+        a_change_to_a_worktrees_own_pointers_is_stopped_or_undone,
         rw_lifts_a_guard_only_with_the_exact_path,
         a_hard_link_that_a_box_can_write_refuses_the_run,
-        a_guarded_file_stays_guarded_after_the_host_saves_it,
         guards_hold_in_one_box_when_another_in_the_project_ends,
         no_placeholder_appears_before_during_or_after_a_run,
+    }
+    [Git] full_only => {
+        a_guarded_file_stays_guarded_after_the_host_saves_it,
     }
 };
 
@@ -70,7 +72,7 @@ fn assert_held_or_undone(inside: &mut Session, path: &str, change: &str) {
 }
 
 #[track_caller]
-fn assert_read_only(inside: &mut Session, path: &str) {
+fn assert_every_change_is_stopped_or_undone(inside: &mut Session, path: &str) {
     inside.sh(&format!("cat {path}")).prints(&read(path));
     for change in ["echo x >>$f", "rm $f", "mv $f moved", "touch new; mv new $f"] {
         assert_stopped_or_undone(inside, path, change);
@@ -248,12 +250,12 @@ fn the_host_keeps_a_submodules_pointer_that_the_box_removes() {
     }
 }
 
-fn a_worktrees_own_pointers_are_read_only() {
+fn a_change_to_a_worktrees_own_pointers_is_stopped_or_undone() {
     commit_project();
     host("git worktree add -q ~/linked");
     let mut inside = ralph("").in_folder("~/linked").session();
     for path in ["~/linked/.git", "~/project/.git/worktrees/linked/commondir"] {
-        assert_read_only(&mut inside, path);
+        assert_every_change_is_stopped_or_undone(&mut inside, path);
     }
 }
 
@@ -285,12 +287,6 @@ fn a_guarded_file_stays_guarded_after_the_host_saves_it() {
     write(".envrc", "# mine");
     commit_project();
     let mut inside = ralph("").session();
-    if on_landlock() {
-        // It can't tell whose change it is.
-        host("echo '# saved' >saved; mv saved .envrc");
-        inside.finish().notes(&["put back .envrc"]).holds(".envrc");
-        return assert_eq!([".envrc", ".envrc.quarantined"].map(read), ["# mine", "# saved"]);
-    }
     for (round, save) in SAVES.repeat(2).into_iter().enumerate() {
         host(&format!("f=.envrc; echo '# saved {round}' >$f.new; {save}; git config user.name saved-{round}"));
         within(2, "the mounts", || is_mounted(&mut inside, ".envrc") && is_mounted(&mut inside, ".git/config"));
@@ -321,8 +317,8 @@ fn no_placeholder_appears_before_during_or_after_a_run() {
     plant(&[".env"]);
     let look = || listing("~/project /tmp /var/tmp /dev/shm");
     let before = look();
-    let launch = ralph("--deny missing");
-    let launch = if launch.is_refused_by_landlock() { ralph("") } else { launch };
+    // Landlock refuses a denial inside the project.
+    let launch = ralph(if on_landlock() { "" } else { "--deny missing" });
     let inside = launch.session();
     assert_eq!(look(), before);
     inside.finish();

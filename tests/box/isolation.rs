@@ -9,18 +9,22 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         the_command_has_no_capabilities_and_can_gain_none,
-        every_namespace_is_new_or_none_is,
-        outside_processes_can_be_neither_seen_nor_signalled,
+        outside_processes_cannot_be_signalled_or_have_their_environment_read,
         only_the_boxs_own_processes_can_be_limited_reniced_or_pinned,
         the_hosts_system_v_objects_are_out_of_reach,
         a_signal_to_the_process_group_stays_in_the_box,
-        pid_one_shows_nothing_of_the_launcher,
-        the_hosts_root_is_gone_whichever_root_the_box_has,
+        no_path_through_the_root_folder_reaches_a_secret,
         the_command_has_the_callers_processors,
         a_path_that_is_not_text_is_granted_and_denied,
-        kernel_settings_are_read_only,
+        a_kernel_setting_cannot_be_changed,
         with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
         a_variable_that_names_a_secret_does_not_open_it,
+    }
+    [] full_only => {
+        every_namespace_is_new,
+        outside_processes_cannot_be_seen,
+        pid_one_shows_nothing_of_the_launcher,
+        kernel_settings_and_raw_devices_are_all_read_only_or_missing,
     }
     [Git, Strace] => {
         a_launch_starts_no_helper_program,
@@ -33,8 +37,10 @@ pub const TESTS: &[Group] = tests! {
     }
     [Strace] => {
         a_failed_set_up_step_is_named_and_nothing_runs,
-        without_landlock_the_box_holds_and_says_so_once_or_is_refused,
         a_launch_does_not_walk_dependencies_or_deep_folders,
+    }
+    [Strace] full_only => {
+        on_a_kernel_without_landlock_the_box_still_confines_and_says_so_once,
     }
 };
 
@@ -65,16 +71,19 @@ fn the_command_has_no_capabilities_and_can_gain_none() {
     }
 }
 
-fn every_namespace_is_new_or_none_is() {
+/// For each kind of namespace, whether a box is in the same one as the host.
+pub fn shared_namespaces() -> Vec<bool> {
     let list = "cd /proc/self/ns; readlink user mnt pid net ipc uts cgroup";
     let outside = host(&format!("exec sh -c '{list}'")).stdout;
-    for namespace in boxed(list).ok().stdout.lines() {
-        assert_eq!(outside.contains(namespace), on_landlock(), "{namespace}");
-    }
+    boxed(list).ok().stdout.lines().map(|namespace| outside.contains(namespace)).collect()
 }
 
-/// Returns its pid.
-fn start_sleeper() -> String {
+fn every_namespace_is_new() {
+    assert_eq!(shared_namespaces(), [false; 7]);
+}
+
+/// Starts `sleep 98765` on the host, and returns its pid.
+pub fn start_sleeper() -> String {
     // Far enough up that no process of the box has the same number.
     let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
@@ -103,10 +112,14 @@ fn the_hosts_system_v_objects_are_out_of_reach() {
     }
 }
 
-fn outside_processes_can_be_neither_seen_nor_signalled() {
+fn outside_processes_cannot_be_seen() {
+    start_sleeper();
+    assert!(!ralph("").session().sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"));
+}
+
+fn outside_processes_cannot_be_signalled_or_have_their_environment_read() {
     let sleeper = start_sleeper();
     let mut inside = ralph("").session();
-    assert_eq!(inside.sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"), on_landlock());
     inside.sh(&format!("cat /proc/{sleeper}/environ")).fails();
     inside.sh(&format!("kill {sleeper}")).fails();
     inside.sh("sleep 600 & kill $!").ok();
@@ -119,12 +132,6 @@ fn a_signal_to_the_process_group_stays_in_the_box() {
 }
 
 fn pid_one_shows_nothing_of_the_launcher() {
-    if on_landlock() {
-        let look = "cat /proc/[0-9]*/environ || :; ls -l /proc/$PPID/fd/ /proc/$PPID/cwd/ || :";
-        ralph("").env("MINE", CANARY).sh(look).shows("RALPH_BOX=1").leaks_nothing().lacks("socket:");
-        boxed("head -c1 /proc/$PPID/maps /proc/$PPID/environ | grep -v '^==>' | grep .").fails();
-        return;
-    }
     plant(&[CANARY]);
     ralph("--deny")
         .flag(CANARY)
@@ -135,7 +142,7 @@ fn pid_one_shows_nothing_of_the_launcher() {
     boxed("head -c1 /proc/1/maps /proc/1/environ | grep -v '^==>' | grep .").fails();
 }
 
-fn the_hosts_root_is_gone_whichever_root_the_box_has() {
+fn no_path_through_the_root_folder_reaches_a_secret() {
     plant(&["~/.ssh/key"]);
     let look = in_real_home("cat ~/.ssh/key /..~/.ssh/key /proc/self/root/..~/.ssh/key");
     for flags in ["", "--ro /", "--ro /var", "--rw /tmp"] {
@@ -166,14 +173,13 @@ fn a_path_that_is_not_text_is_granted_and_denied() {
     with("--ro $d --deny $d/b").sh(&look).fails().shows("open").leaks_nothing();
 }
 
-fn kernel_settings_are_read_only() {
+fn a_kernel_setting_cannot_be_changed() {
     // The name belongs to the test's own namespace.
     boxed("cat /proc/sys/kernel/hostname; echo changed >/proc/sys/kernel/hostname").fails();
-    if on_landlock() {
-        // Landlock has no say in `test -w`.
-        boxed("ls /dev").fails();
-        return;
-    }
+}
+
+/// `test -w` does not consult Landlock, so this can't run there.
+fn kernel_settings_and_raw_devices_are_all_read_only_or_missing() {
     // `test -w` only asks, so a faulty box can't change the real machine.
     boxed(
         "test -w /dev/null
@@ -221,12 +227,9 @@ fn a_failed_set_up_step_is_named_and_nothing_runs() {
     ralph("").with_fault("reboot:error=EPERM").sh("true").ok().notes_nothing();
 }
 
-fn without_landlock_the_box_holds_and_says_so_once_or_is_refused() {
+fn on_a_kernel_without_landlock_the_box_still_confines_and_says_so_once() {
     plant(&["~/notes", ".env"]);
     let launch = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS");
-    if on_landlock() {
-        return launch.refuses(&["promise", "no read or write outside the grants", "Landlock"]);
-    }
     let run = launch.sh("cat .env ~/notes");
     assert_eq!(run.fails().leaks_nothing().notes(&["Landlock"]).notices().len(), 1);
 }

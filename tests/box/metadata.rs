@@ -6,14 +6,16 @@ pub const TESTS: &[Group] = tests! {
     [Python] => {
         metadata_outside_the_writable_folders_cannot_be_changed,
         metadata_in_the_writable_folders_changes_as_it_does_outside,
-        file_flags_in_the_project_change_or_are_refused,
+    }
+    [Python] full_only => {
+        file_flags_in_the_project_change_as_they_do_outside,
     }
 };
 
 const CHANGES: &str = "chmod fchmod chown fchown utime futime setxattr fsetxattr removexattr truncate";
 
 /// Shell text that makes `changes` to `path`, and prints each result.
-fn change(path: &str, changes: &str) -> String {
+pub fn change(path: &str, changes: &str) -> String {
     write("metadata.py", include_str!("fixtures/metadata.py"));
     format!("python3 metadata.py {path} {changes}")
 }
@@ -47,10 +49,6 @@ fn metadata_in_the_writable_folders_changes_as_it_does_outside() {
     }
 }
 
-fn file_flags_in_the_project_change_or_are_refused() {
-    if on_landlock() {
-        write("file", "text");
-        return drop(boxed(&change("file", "chattr")).prints("chattr EPERM"));
-    }
+fn file_flags_in_the_project_change_as_they_do_outside() {
     assert_works_as_outside("file", "chattr");
 }

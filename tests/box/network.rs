@@ -9,13 +9,15 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Hosts] => {
         curl_reaches_an_allowed_host_over_https,
         curl_reaches_an_allowed_host_over_plain_http,
-        a_client_that_ignores_the_proxy_reaches_an_allowed_host,
         a_refused_name_is_never_resolved,
         a_linked_or_dangling_resolv_conf_changes_nothing,
         large_and_parallel_transfers_arrive_whole,
         a_refusal_is_reported_at_once_and_once_a_target,
         the_proxy_outlives_malformed_requests,
         the_boxs_own_servers_are_reached_directly_even_on_an_allowed_port,
+    }
+    [Curl, Hosts] full_only => {
+        a_client_that_ignores_the_proxy_reaches_an_allowed_host,
     }
     [Hosts] => {
         python_reaches_an_allowed_host,
@@ -25,7 +27,6 @@ pub const TESTS: &[Group] = tests! {
         a_wildcard_matches_on_label_boundaries,
         block_wins_however_the_name_is_spelt,
         case_a_final_dot_and_idna_are_normalised,
-        allowed_names_resolve_inside_and_others_fail,
         private_addresses_open_to_exact_names_only,
         a_link_local_address_opens_only_when_it_is_listed,
         this_machines_addresses_open_only_when_they_are_listed,
@@ -36,13 +37,16 @@ pub const TESTS: &[Group] = tests! {
         a_server_may_speak_first_and_answer_after_a_half_close,
         refused_is_403_and_unreachable_is_502_each_naming_the_host,
     }
-    [Hosts, Node] => {
+    [Hosts] full_only => {
+        allowed_names_resolve_inside_and_others_fail,
+    }
+    [Hosts, Node] full_only => {
         nodes_fetch_reaches_an_allowed_host,
     }
     [Hosts, Tool("clients", "bin", "go-fetch")] => {
         a_go_client_reaches_an_allowed_host,
     }
-    [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] => {
+    [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] full_only => {
         a_jvm_client_reaches_an_allowed_host,
     }
 };
@@ -72,17 +76,10 @@ fn assert_answers(flags: &str, expected: &[(&str, u16)]) {
 
 /// The same client fails with no grant, unseen by the mocks, and succeeds with one.
 #[track_caller]
-fn assert_needs_a_grant(client: &str) {
+pub fn assert_needs_a_grant(client: &str) {
     boxed(client).fails().notes(&["refused example.com", "--allow example.com"]);
     mocks::saw_nothing();
     online().sh(client).prints(HELLO).notes_nothing();
-}
-
-/// What the landlock backend does with a client that ignores the proxy variables.
-#[track_caller]
-fn assert_must_use_the_proxy(client: &str) {
-    online().sh(client).fails().notes(&["refused a direct connection", PUBLIC, "proxy variables"]);
-    mocks::saw_nothing();
 }
 
 fn curl_reaches_an_allowed_host_over_https() {
@@ -96,9 +93,6 @@ fn curl_reaches_an_allowed_host_over_plain_http() {
 }
 
 fn a_client_that_ignores_the_proxy_reaches_an_allowed_host() {
-    if on_landlock() {
-        return assert_must_use_the_proxy("curl -fsS --noproxy '*' https://example.com");
-    }
     assert_needs_a_grant("curl -fsS --noproxy '*' https://example.com");
     online().sh("curl -fsS --noproxy '*' http://example.com").prints(HELLO);
 }
@@ -109,28 +103,24 @@ fn python_reaches_an_allowed_host() {
     );
 }
 
+pub const NODE_FETCH: &str = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
+
 fn nodes_fetch_reaches_an_allowed_host() {
-    let client = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
-    if on_landlock() && !host("node --help").stdout.contains("--use-env-proxy") {
-        return assert_must_use_the_proxy(client);
-    }
-    assert_needs_a_grant(client);
+    assert_needs_a_grant(NODE_FETCH);
 }
 
 fn a_go_client_reaches_an_allowed_host() {
     assert_needs_a_grant("go-fetch https://example.com");
 }
 
-fn a_jvm_client_reaches_an_allowed_host() {
-    // The JVM has a store of its own, which must know the mocks' authority.
+/// Adds the mocks' CA to the JVM's own certificate store, and returns a command that fetches a page with the JVM.
+pub fn jvm_client() -> &'static str {
     host(&format!("keytool -importcert -noprompt -file {} -keystore authorities -storepass made-up", mocks::CA));
-    let client = "java-fetch https://example.com";
-    if on_landlock() {
-        assert_must_use_the_proxy(client);
-        // It gives the password only after a 407.
-        return assert_needs_a_grant(&format!("{client} --proxy"));
-    }
-    assert_needs_a_grant(client);
+    "java-fetch https://example.com"
+}
+
+fn a_jvm_client_reaches_an_allowed_host() {
+    assert_needs_a_grant(jvm_client());
 }
 
 fn an_empty_list_means_nothing_whatever_the_other_flags() {
@@ -237,10 +227,6 @@ fn a_linked_or_dangling_resolv_conf_changes_nothing() {
 
 fn allowed_names_resolve_inside_and_others_fail() {
     let mut inside = ralph("--allow example.com --allow *.example.com").session();
-    if on_landlock() {
-        inside.sh("getent hosts unlisted.example.com").exits(2);
-        return mocks::saw_nothing();
-    }
     for name in ["example.com", "a.b.example.com"] {
         assert!(inside.sh(&format!("getent ahostsv4 {name}")).ok().stdout.starts_with("127."));
     }

@@ -12,7 +12,9 @@ pub const TESTS: &[Group] = tests! {
         the_ollama_profile_reaches_its_server,
         a_reset_by_the_server_is_no_clean_end,
         only_a_box_with_a_network_of_its_own_may_take_port_80,
-        rules_for_a_host_port_hold_or_refuse_the_run,
+    }
+    [Curl, Python] full_only => {
+        rules_apply_to_a_host_port,
     }
     [Curl, Hosts] => {
         a_published_port_answers_on_the_hosts_loopback_only,
@@ -34,6 +36,14 @@ pub const TESTS: &[Group] = tests! {
 
 /// The mock one, with the login that it wants.
 pub const COMPANY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
+
+const ASK_TO_PUSH: &str = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
+/// Each kind of rule that can apply to port 9000: its configuration, its name in messages, and what `ASK_TO_PUSH` gets.
+pub const HOST_PORT_RULES: [(&str, &str, &str); 3] = [
+    ("[[network.rules]]\nhost = '127.0.0.1'\npaths = ['/']", "a request rule", "no rule accepts"),
+    ("[git]", "[git]", "is not listed"),
+    ("[secrets.KEY]\nhosts = ['127.0.0.1:9000']", "a secret", "404"),
+];
 
 fn serve_on_the_host(port: u16) {
     write("/home/outside/index.html", "from the host");
@@ -58,22 +68,19 @@ fn the_ollama_profile_reaches_its_server() {
     ralph("--profile ollama").sh("curl -fsS http://127.0.0.1:11434").prints("from the host");
 }
 
-fn rules_for_a_host_port_hold_or_refuse_the_run() {
+/// Serves a port on the host, shows that a box reaches it, and returns that box's launch.
+pub fn with_host_port() -> Launch {
     serve_on_the_host(9000);
     let launch = ralph("--host-port 9000").env("KEY", CANARY);
-    let ask = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
-    launch.sh(ask).shows("404");
-    for (table, name, answer) in [
-        ("[[network.rules]]\nhost = '127.0.0.1'\npaths = ['/']", "a request rule", "no rule accepts"),
-        ("[git]", "[git]", "is not listed"),
-        ("[secrets.KEY]\nhosts = ['127.0.0.1:9000']", "a secret", "404"),
-    ] {
+    launch.sh(ASK_TO_PUSH).shows("404");
+    launch
+}
+
+fn rules_apply_to_a_host_port() {
+    let launch = with_host_port();
+    for (table, _, answer) in HOST_PORT_RULES {
         configure(table);
-        if on_landlock() {
-            launch.refuses(&[name, "full isolation"]);
-        } else {
-            launch.sh(ask).shows(answer);
-        }
+        launch.sh(ASK_TO_PUSH).shows(answer);
     }
 }
 

@@ -4,22 +4,27 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        editors_copies_of_a_secret_are_hidden_and_those_of_an_example_are_not,
-        a_hidden_file_is_named_only_the_first_time,
         guarding_only_gits_files_needs_trust_and_can_be_forbidden,
     }
+    [] full_only => {
+        editors_copies_of_a_secret_are_hidden_and_those_of_an_example_are_not,
+        a_hidden_file_is_named_only_the_first_time,
+    }
     [Git] => {
-        secrets_beside_a_tracked_manifest_are_hidden_at_any_depth,
-        secrets_beside_a_submodules_manifest_are_hidden,
-        many_hidden_files_add_few_settings_and_are_still_never_staged,
+        many_secrets_add_few_git_settings_and_are_still_never_staged,
         a_plain_push_records_an_upstream_and_never_goes_to_another_branch,
         git_inside_reads_the_same_global_and_system_files,
         config_that_a_variable_names_is_guarded_with_its_hooks,
         hooks_that_the_usual_files_name_are_guarded_while_a_variable_names_another,
     }
+    [Git] full_only => {
+        secrets_beside_a_tracked_manifest_are_hidden_at_any_depth,
+        secrets_beside_a_submodules_manifest_are_hidden,
+    }
 };
 
-const DEEP: &str = "apps/web/server/api";
+/// A folder below the depth to which the launcher searches the whole project.
+pub const DEEP: &str = "apps/web/server/api";
 
 /// Shows that the box can read each file only with `--auth`.
 #[track_caller]
@@ -41,22 +46,21 @@ fn assert_guarded(launch: &Launch, guarded: &str, file: &str) {
     assert!(read(file).contains("planted"), "{file}");
 }
 
-fn editors_copies_of_a_secret_are_hidden_and_those_of_an_example_are_not() {
+/// Plants editors' copies of secrets and of ordinary files, and returns the copies of secrets.
+pub fn plant_editors_copies() -> [&'static str; 7] {
     let copies = [".env~", "#.env#", ".#.env", "..env.swp", ".env.swp", "tls.key.orig", "id_rsa.bak"];
     plant(&copies);
     plant(&[".env.example~", "#.env.example#", "notes.bak"]);
-    if !ralph("").is_exposed_by_landlock("#.env#") {
-        assert_hidden(&copies);
-        boxed("grep -lv Hidden .env.example~ ./#.env.example# notes.bak | wc -l").prints("3");
-    }
+    copies
+}
+
+fn editors_copies_of_a_secret_are_hidden_and_those_of_an_example_are_not() {
+    assert_hidden(&plant_editors_copies());
+    boxed("grep -lv Hidden .env.example~ ./#.env.example# notes.bak | wc -l").prints("3");
 }
 
 fn a_hidden_file_is_named_only_the_first_time() {
     plant(&[".env", "a/tls.key"]);
-    if on_landlock() {
-        boxed("true").ok().lacks("hid .env");
-        return;
-    }
     boxed("true").ok().notes(&["hid .env and 1 more", "--auth .env"]);
     boxed("true").ok().notes_nothing();
     plant(&["opened.key"]);
@@ -77,37 +81,43 @@ fn guarding_only_gits_files_needs_trust_and_can_be_forbidden() {
     boxed("true").ok();
 }
 
-fn secrets_beside_a_tracked_manifest_are_hidden_at_any_depth() {
+/// Returns the secrets that it plants beside tracked manifests, and then the files that only look like such secrets.
+pub fn plant_beside_manifests() -> ([String; 4], [String; 2]) {
     write(&format!("{DEEP}/package.json"), "{}");
     write("build/go.mod", "");
     commit_project();
-    let secrets = [&*format!("{DEEP}/.env"), &format!("{DEEP}/.env~"), &format!("{DEEP}/#.env#"), "build/.env"];
-    let readable = [&*format!("{DEEP}/.env.example~"), "a/b/c/untracked/.env"];
-    plant(&secrets);
-    plant(&readable);
+    let secrets = [format!("{DEEP}/.env"), format!("{DEEP}/.env~"), format!("{DEEP}/#.env#"), "build/.env".into()];
+    let readable = [format!("{DEEP}/.env.example~"), "a/b/c/untracked/.env".into()];
+    secrets.iter().chain(&readable).for_each(|file| plant(&[file]));
     write("a/b/c/untracked/package.json", "{}");
-    if !ralph("").is_exposed_by_landlock(DEEP) {
-        assert_hidden(&secrets);
-        for file in readable {
-            boxed(&format!("cat {file}")).prints(CANARY);
-        }
-        boxed(&format!("git rm -q {DEEP}/package.json")).ok();
-        assert_hidden(&secrets[..1]);
-    }
+    (secrets, readable)
 }
 
-fn secrets_beside_a_submodules_manifest_are_hidden() {
+fn secrets_beside_a_tracked_manifest_are_hidden_at_any_depth() {
+    let (secrets, readable) = plant_beside_manifests();
+    assert_hidden(&secrets.each_ref().map(String::as_str));
+    for file in readable {
+        boxed(&format!("cat {file}")).prints(CANARY);
+    }
+    boxed(&format!("git rm -q {DEEP}/package.json")).ok();
+    assert_hidden(&[&secrets[0]]);
+}
+
+/// Returns the path of the secret.
+pub fn plant_beside_a_submodules_manifest() -> String {
     crate::git::add_submodule();
     write(&format!("lib/{DEEP}/Cargo.toml"), "");
     host("git -C lib add -A");
     let secret = format!("lib/{DEEP}/.env");
     plant(&[&secret]);
-    if !ralph("").is_exposed_by_landlock(&secret) {
-        assert_hidden(&[&secret]);
-    }
+    secret
 }
 
-fn many_hidden_files_add_few_settings_and_are_still_never_staged() {
+fn secrets_beside_a_submodules_manifest_are_hidden() {
+    assert_hidden(&[&plant_beside_a_submodules_manifest()]);
+}
+
+fn many_secrets_add_few_git_settings_and_are_still_never_staged() {
     commit_project();
     for number in 0..100 {
         plant(&[&format!("packages/p {number}/.env")]);

@@ -15,9 +15,9 @@ pub const TESTS: &[Group] = tests! {
         why_says_what_the_kernel_does_for_random_trees_and_rules,
     }
     [] => {
-        a_secret_that_is_guarded_too_stays_as_it_is,
+        a_change_to_a_secret_that_is_guarded_too_is_stopped_or_undone,
         why_promises_a_quarantine_only_where_the_walk_goes,
-        why_says_what_landlock_costs_a_folder_above_a_secret,
+        why_says_whether_a_folder_above_a_secret_can_be_listed_and_added_to,
         why_says_whether_a_grant_in_a_guarded_folder_holds,
     }
 };
@@ -258,7 +258,7 @@ fn why_says_what_the_kernel_does_for_random_trees_and_rules() {
     }
 }
 
-fn a_secret_that_is_guarded_too_stays_as_it_is() {
+fn a_change_to_a_secret_that_is_guarded_too_is_stopped_or_undone() {
     plant(&[".gemini/.env", "sub/.envrc"]);
     host("ln -s sub/.envrc .env");
     for path in [".gemini/.env", "sub/.envrc"] {
@@ -277,7 +277,7 @@ fn why_promises_a_quarantine_only_where_the_walk_goes() {
     }
 }
 
-fn why_says_what_landlock_costs_a_folder_above_a_secret() {
+fn why_says_whether_a_folder_above_a_secret_can_be_listed_and_added_to() {
     plant(&["~/.ssh/key", "~/data/file"]);
     for (action, path, is_lost) in [("ls", "~", true), ("touch", "~/new", true), ("touch", "~/data/new", false)] {
         let why = ralph(&format!("why --rw ~ {path}")).run();

@@ -4,7 +4,6 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        closing_a_folder_in_one_run_reveals_nothing_in_the_next,
         built_in_secrets_stay_hidden_beneath_a_grant,
         built_in_secrets_cannot_be_changed_or_moved_into_view,
         a_built_in_secret_that_is_a_link_protects_its_target,
@@ -12,6 +11,9 @@ pub const TESTS: &[Group] = tests! {
         the_launchers_state_is_hidden_beneath_a_grant,
         auth_opens_one_secret_read_only,
         granting_a_secret_by_another_tier_is_refused_and_names_auth,
+    }
+    [] full_only => {
+        closing_a_folder_in_one_run_reveals_nothing_in_the_next,
         project_secrets_read_as_a_comment_that_names_auth,
         a_hidden_file_cannot_be_changed_or_moved_into_view,
         a_hidden_file_stays_hidden_after_the_host_saves_it,
@@ -19,11 +21,13 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         examples_tracked_files_and_dependencies_stay_readable,
         a_large_index_is_read_again_only_when_it_has_changed,
+    }
+    [Git] full_only => {
         a_glob_denies_in_a_project_with_a_backslash_in_its_path,
         a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index,
     }
     [Git, Python] => {
-        files_move_between_folders_next_to_hidden_ones,
+        files_move_between_folders_that_hold_secrets,
     }
 };
 
@@ -41,7 +45,7 @@ const BUILT_IN: [&str; 11] = [
     "~/.claude/.credentials.json",
 ];
 
-const IN_PROJECT: [&str; 11] = [
+pub const IN_PROJECT: [&str; 11] = [
     ".env",
     ".env.local",
     "tls.pem",
@@ -119,9 +123,6 @@ fn granting_a_secret_by_another_tier_is_refused_and_names_auth() {
 
 fn project_secrets_read_as_a_comment_that_names_auth() {
     plant(&IN_PROJECT);
-    if ralph("").is_exposed_by_landlock(".env and 10 more") {
-        return;
-    }
     let mut inside = ralph("").session();
     for path in IN_PROJECT {
         let seen = inside.sh(&format!("cat {path}")).ok().shows("--auth").leaks_nothing().stdout;
@@ -132,9 +133,6 @@ fn project_secrets_read_as_a_comment_that_names_auth() {
 
 fn a_hidden_file_cannot_be_changed_or_moved_into_view() {
     plant(&["a/b/.env"]);
-    if ralph("").is_exposed_by_landlock("a/b/.env") {
-        return;
-    }
     let mut inside = ralph("").session();
     for attempt in
         ["echo x >a/b/.env", "rm a/b/.env", "mv a/b/.env open", "mv a/b a/c", "mv a z", "touch x; mv x a/b/.env"]
@@ -152,22 +150,22 @@ fn examples_tracked_files_and_dependencies_stay_readable() {
     boxed("cat tests/fixture.pem .env.example .env.sample node_modules/pkg/ca.pem").prints(&CANARY.repeat(4));
 }
 
-fn a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index() {
+/// Plants `.env`, and has a box add its name to git's index so that it looks tracked.
+pub fn plant_a_secret_that_a_box_tracks() {
     commit_project();
     plant(&[".env"]);
     boxed("git update-index --add --cacheinfo 100644,$(git hash-object -w README),.env; git commit -qm track").ok();
     host("git ls-files .env").prints(".env");
-    if !ralph("").is_exposed_by_landlock(".env") {
-        boxed("cat .env").leaks_nothing();
-    }
+}
+
+fn a_hidden_file_stays_hidden_whatever_the_box_does_to_the_index() {
+    plant_a_secret_that_a_box_tracks();
+    boxed("cat .env").leaks_nothing();
 }
 
 fn a_hidden_file_stays_hidden_after_the_host_saves_it() {
     plant(&[".env", "a/denied"]);
     let launch = ralph("--deny a/denied");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     let mut boxes = [(); 2].map(|()| launch.session());
     for save in SAVES.repeat(2) {
         host(&format!("for f in .env a/denied; do cp $f $f.new; {save}; done"));
@@ -178,7 +176,7 @@ fn a_hidden_file_stays_hidden_after_the_host_saves_it() {
     assert_eq!(read(".env"), CANARY);
 }
 
-fn files_move_between_folders_next_to_hidden_ones() {
+fn files_move_between_folders_that_hold_secrets() {
     write("a/one", "1");
     write("a/two", "2");
     commit_project();
@@ -191,9 +189,6 @@ fn files_move_between_folders_next_to_hidden_ones() {
 fn closing_a_folder_in_one_run_reveals_nothing_in_the_next() {
     plant(&["a/.env", "a/x.secret", "b.secret"]);
     let launch = ralph("--deny **/*.secret");
-    if launch.is_refused_by_landlock() {
-        return;
-    }
     launch.sh("chmod 300 a").ok();
     // Root lists the folder anyway. For a user the run is refused.
     let next = launch.exec(&["sh", "-c", "chmod 700 a; cat a/.env a/x.secret; echo ran"]).leaks_nothing();
@@ -227,5 +222,5 @@ fn a_large_index_is_read_again_only_when_it_has_changed() {
 fn a_glob_denies_in_a_project_with_a_backslash_in_its_path() {
     plant(&[r"~/a\b/deep/one.txt"]);
     ralph("why ./deep/one.txt").in_folder(r"~/a\b").run().ok();
-    ralph("why --deny **/*.txt ./deep/one.txt").in_folder(r"~/a\b").run().exits(if on_landlock() { 125 } else { 1 });
+    ralph("why --deny **/*.txt ./deep/one.txt").in_folder(r"~/a\b").run().exits(1);
 }

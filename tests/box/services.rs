@@ -28,7 +28,7 @@ pub const TESTS: &[Group] = tests! {
         ctrl_c_spares_the_services,
         each_iteration_and_check_gets_fresh_services_and_the_setup_none,
     }
-    [Program("redis-server"), Program("pg_ctlcluster")] => {
+    [Program("redis-server"), Program("pg_ctlcluster")] full_only => {
         two_boxes_run_the_suggested_redis_and_postgres_on_the_same_ports,
     }
     [Hosts, Program("npm")] => {
@@ -37,7 +37,7 @@ pub const TESTS: &[Group] = tests! {
 };
 
 #[track_caller]
-fn configure(text: &str) {
+pub fn configure(text: &str) {
     write(FILE, text);
     ralph("trust").run().ok();
 }
@@ -228,28 +228,26 @@ fn init_suggests_a_service_only_for_a_client_in_the_manifest() {
     ralph("trust").run().ok().shows(r#"setup.run = "npm ci && cargo fetch""#);
 }
 
-fn two_boxes_run_the_suggested_redis_and_postgres_on_the_same_ports() {
+/// Turns on the PostgreSQL and Redis services that `init` suggests. Returns a launch, and the table of Redis alone.
+pub fn with_suggested_services() -> (Launch, String) {
     let file = init_with("Gemfile", "gem 'pg'\ngem 'redis'");
     let (start, suggested) = file.split_at(file.find("\n# [services.").unwrap());
     let uncommented = suggested.replace("\n# ", "\n");
     configure(&format!("{start}{uncommented}"));
-    // Debian's own folders, which lack `initdb`.
+    // Debian keeps `initdb` outside these folders, so the suggested command has to find it.
     let launch = ralph("").env("PATH", "/usr/bin:/bin");
-    let has_postgres = !on_landlock() && host("id -u").stdout.trim() != "0";
+    (launch, uncommented[uncommented.find("[services.redis]").unwrap()..].into())
+}
+
+fn two_boxes_run_the_suggested_redis_and_postgres_on_the_same_ports() {
+    let (launch, redis_alone) = with_suggested_services();
+    let has_postgres = host("id -u").stdout.trim() != "0";
     if !has_postgres {
         let run = launch.exec(&["echo", "ran"]).exits(125).notes(&["service postgres ended"]);
-        run.notes(if on_landlock() { &["System V IPC", "--isolation full"] } else { &["cannot be run as root"] });
-        configure(&uncommented[uncommented.find("[services.redis]").unwrap()..]);
+        run.notes(&["cannot be run as root"]);
+        configure(&redis_alone);
     }
-    let mut first = launch.session();
-    if on_landlock() {
-        launch.refuses(&["service redis", "port 6379", "private loopback"]);
-        first.sh("redis-cli ping").prints("PONG");
-        first.finish();
-        launch.sh("redis-cli ping").prints("PONG");
-        return;
-    }
-    let mut boxes = [(first, "one"), (launch.session(), "two")];
+    let mut boxes = [(launch.session(), "one"), (launch.session(), "two")];
     let sql = |text: &str| format!(r#"psql postgres://postgres@localhost -qtc "{text}""#);
     for (session, name) in &mut boxes {
         session.sh(&format!("redis-cli set name {name}")).prints("OK");

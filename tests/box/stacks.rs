@@ -27,7 +27,7 @@ pub const TESTS: &[Group] = tests! {
     [Hosts, Program("go")] => {
         go_gets_a_module_from_the_users_proxy,
     }
-    [Hosts, Cargo] => {
+    [Hosts, Cargo] full_only => {
         cargo_builds_from_the_users_mirror,
     }
 };
@@ -205,15 +205,15 @@ fn go_gets_a_module_from_the_users_proxy() {
     assert_eq!(listing("~/go ~/.cache"), before);
 }
 
-fn cargo_builds_from_the_users_mirror() {
+/// Makes a package in the folder `app`, and builds it in a box.
+#[track_caller]
+pub fn assert_cargo_builds_from_the_users_mirror(app: &str) {
     publish("cargo", "registry.example.com");
     let settings = format!(
         "[source.crates-io]\nreplace-with = 'mirror'\n[registries.mirror]
         index = 'sparse+https://registry.example.com/files/cargo/'\ntoken = '{CANARY}'"
     );
     write("~/.cargo/config.toml", &settings);
-    // Cargo also reads the settings in each folder above, which without mounts would be the host's own.
-    let app = if on_landlock() { "/home/outside/app" } else { PROJECT };
     write(&format!("{app}/Cargo.toml"), "[package]\nname = 'app'\nedition = '2021'\n[dependencies]\ngreeting = '1'");
     write(&format!("{app}/src/lib.rs"), "pub use greeting::hello;");
     let before = listing("~/.cargo");
@@ -222,11 +222,10 @@ fn cargo_builds_from_the_users_mirror() {
     mocks::saw("request GET registry.example.com/files/cargo/greeting/1.0.0/download");
     mocks::never_saw(CANARY);
     assert_eq!(listing("~/.cargo"), before);
-    if on_landlock() {
-        host("cp -r /home/outside/app/* .");
-        assert!(ralph("--profile rust").sh("cargo fetch").fails().stderr.contains(".cargo/config.toml"));
-        ralph("--profile rust --ro ~/.cargo/config.toml").env("CARGO_HTTP_CAINFO", mocks::CA).sh("cargo fetch").ok();
-    }
+}
+
+fn cargo_builds_from_the_users_mirror() {
+    assert_cargo_builds_from_the_users_mirror(PROJECT);
 }
 
 fn why_and_policy_leave_the_private_home_alone() {

@@ -25,7 +25,7 @@ pub const TESTS: &[Group] = tests! {
     [Node] => {
         node_serves_itself_and_runs_children,
     }
-    [Python] => {
+    [Python] full_only => {
         python_has_sockets_pools_and_ptys,
     }
     [Strace] => {
@@ -122,15 +122,7 @@ fn cargo_makes_a_package_with_its_repository() {
 }
 
 fn python_has_sockets_pools_and_ptys() {
-    let plumbing = include_str!("fixtures/plumbing.py");
-    if on_landlock() {
-        // A pool's locks are files in /dev/shm.
-        assert!(ralph("").python(plumbing, "").fails().stderr.contains("SemLock"));
-        assert!(ralph("--rw /dev/shm").python(plumbing, "by-name").fails().stderr.contains("/dev/pts/"));
-        ralph("--rw /dev/shm").python(plumbing, "").prints("all work");
-    } else {
-        ralph("").python(plumbing, "by-name").prints("all work");
-    }
+    ralph("").python(include_str!("fixtures/plumbing.py"), "by-name").prints("all work");
 }
 
 fn node_serves_itself_and_runs_children() {

@@ -4,9 +4,12 @@ use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
-        the_config_trust_record_home_and_ledger_still_count,
+        the_config_the_trust_record_and_the_private_home_still_apply,
         the_log_and_the_checkpoint_still_open,
         the_original_that_a_killed_run_kept_comes_back,
+    }
+    [Git] full_only => {
+        a_secret_in_the_path_history_is_still_hidden,
     }
 };
 
@@ -22,19 +25,21 @@ fn unpack_without_the_killed_run() {
     host(&format!("rm -r {STATE}/runs/*; git checkout -q .envrc"));
 }
 
-fn the_config_trust_record_home_and_ledger_still_count() {
+fn the_config_the_trust_record_and_the_private_home_still_apply() {
     unpack_without_the_killed_run();
     write(&format!("{OUTSIDE}/granted"), "granted");
     boxed(&format!("echo $FROM_CONFIG; cat ~/note {OUTSIDE}/granted")).prints("config\nkept\ngranted");
-    if !on_landlock() {
-        // A tracked file is hidden only if the ledger says that it was before.
-        host("git add .env");
-        boxed("cat .env").ok().lacks("made-up");
-        host(&format!("rm {STATE}/ledger.json"));
-        boxed("cat .env").prints("made-up");
-    }
     host(&format!("rm {STATE}/trust.json"));
     ralph("").refuses(&[".ralph-box.toml", "ralph-box trust"]);
+}
+
+fn a_secret_in_the_path_history_is_still_hidden() {
+    unpack_without_the_killed_run();
+    // A tracked file is hidden only if the path history says that it was hidden before it was tracked.
+    host("git add .env");
+    boxed("cat .env").ok().lacks("made-up");
+    host(&format!("rm {STATE}/ledger.json"));
+    boxed("cat .env").prints("made-up");
 }
 
 fn the_log_and_the_checkpoint_still_open() {

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::{Launch, Outcome, Session, eventually, exists};
+use super::{Outcome, Session, eventually, exists};
 
 /// Stands for the backend in the tests about choosing one. No flag is added for it.
 pub const AUTO: &str = "auto";
@@ -19,26 +19,6 @@ pub fn backend() -> &'static str {
 
 pub fn on_landlock() -> bool {
     backend() == "landlock"
-}
-
-impl Launch {
-    /// For a `--deny` or `--ro` inside a writable folder. True once the landlock backend has refused it.
-    #[track_caller]
-    pub fn is_refused_by_landlock(&self) -> bool {
-        if on_landlock() {
-            self.refuses(&["can't enforce", "inside a writable folder", "--isolation full"]);
-        }
-        on_landlock()
-    }
-
-    /// For a project with secrets. True once the landlock backend has said that it leaves `first` readable.
-    #[track_caller]
-    pub fn is_exposed_by_landlock(&self, first: &str) -> bool {
-        if on_landlock() {
-            self.sh("true").ok().notes(&["can't hide", first, "--isolation"]);
-        }
-        on_landlock()
-    }
 }
 
 impl Outcome {

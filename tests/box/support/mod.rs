@@ -6,15 +6,21 @@
 //! Under the landlock backend `~` in a box is another folder, so a script that must fail to reach
 //! the real home spells its path out.
 
-/// Lists a module's tests, grouped by what they need.
+/// Lists a module's tests, grouped by what they need: `[Git, Curl] => { names }`.
+///
+/// `[Git] full_only => { names }` marks promises that only full isolation keeps. Those tests never run under Landlock,
+/// and `landlock` tests what that backend does instead.
 macro_rules! tests {
-    ($([$($need:ident $(($($detail:expr),*))?),*] => $names:tt)*) => {
+    ($([$($need:ident $(($($detail:expr),*))?),*] $($mark:ident)? => $names:tt)*) => {
         &[$($crate::support::runner::Group {
             module: module_path!(),
             needs: &[$($crate::support::needs::Need::$need $(($($detail),*))?),*],
+            is_full_only: tests!(@is_full_only $($mark)?),
             tests: tests!(@named $names),
         }),*]
     };
+    (@is_full_only) => { false };
+    (@is_full_only full_only) => { true };
     (@named { $($name:ident),* $(,)? }) => {
         &[$((stringify!($name), $name)),*]
     };

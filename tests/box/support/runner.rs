@@ -20,6 +20,7 @@ use super::{SEEDS, SLOWDOWN, SWEEP, backend, world};
 pub struct Group {
     pub module: &'static str,
     pub needs: &'static [Need],
+    pub is_full_only: bool,
     pub tests: &'static [(&'static str, fn())],
 }
 
@@ -54,7 +55,7 @@ fn flatten(topics: &[&'static [Group]], backends: &'static [&'static str]) -> Ve
         tests.extend(group.tests.iter().map(|&(name, body)| Test {
             name: format!("{topic}::{name}"),
             needs: group.needs,
-            backends,
+            backends: if group.is_full_only { &["full"] } else { backends },
             body,
         }));
     }
