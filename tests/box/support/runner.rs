@@ -17,6 +17,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use super::needs::{self, Need, SYSTEM_PATH};
 use super::{SEEDS, SLOWDOWN, SWEEP, backend, world};
 
+/// The tests of one module that have the same needs. The `tests!` macro makes these.
 pub struct Group {
     pub module: &'static str,
     pub needs: &'static [Need],
@@ -24,16 +25,67 @@ pub struct Group {
     pub tests: &'static [(&'static str, fn())],
 }
 
+/// Some backends, and the topics that are written for them.
+pub type Topics = (&'static [&'static str], &'static [&'static [Group]]);
+
+/// How often each test runs. matrix.rs fills this in and gives the reasons.
+pub struct Matrix {
+    /// These run on each of their backends, in both roles.
+    pub confinement: &'static [Topics],
+    /// These run on the first of their backends, as the ordinary user.
+    pub features: &'static [Topics],
+    /// Tests in `features`, as `TOPIC::NAME`, that run as those in `confinement` do.
+    pub also_confinement: &'static [&'static str],
+    /// Tests in `features`, as `TOPIC::NAME`, that run on both backends, as the ordinary user.
+    pub also_under_landlock: &'static [&'static str],
+}
+
 struct Test {
     name: String,
     needs: &'static [Need],
     backends: &'static [&'static str],
+    roles: &'static [&'static str],
     body: fn(),
 }
 
-/// Each part is some backends, and the topics that run on them.
-pub fn main(parts: &[(&'static [&'static str], &[&'static [Group]])]) -> ExitCode {
-    let tests: Vec<_> = parts.iter().flat_map(|(backends, topics)| flatten(topics, backends)).collect();
+const ROLES: &[&str] = &["root", "user"];
+
+impl Matrix {
+    fn tests(&self) -> Vec<Test> {
+        let mut features = in_every_combination(self.features);
+        // A renamed test must not lose its extra runs unnoticed.
+        for name in self.also_confinement.iter().chain(self.also_under_landlock) {
+            assert!(features.iter().any(|test| test.name == *name), "matrix.rs: no test in FEATURES is called {name}");
+        }
+        for test in features.iter_mut().filter(|test| !self.also_confinement.contains(&&*test.name)) {
+            test.roles = &["user"];
+            if !self.also_under_landlock.contains(&&*test.name) {
+                test.backends = &test.backends[..1];
+            }
+        }
+        in_every_combination(self.confinement).into_iter().chain(features).collect()
+    }
+}
+
+fn in_every_combination(parts: &[Topics]) -> Vec<Test> {
+    let mut tests = Vec::new();
+    for &(backends, topics) in parts {
+        for group in topics.iter().copied().flatten() {
+            let topic = group.module.split_once("::platform::").unwrap().1;
+            tests.extend(group.tests.iter().map(|&(name, body)| Test {
+                name: format!("{topic}::{name}"),
+                needs: group.needs,
+                backends: if group.is_full_only { &["full"] } else { backends },
+                roles: ROLES,
+                body,
+            }));
+        }
+    }
+    tests
+}
+
+pub fn main(matrix: &Matrix) -> ExitCode {
+    let tests = matrix.tests();
     let named = |name: &str| tests.iter().find(|test| test.name == name).unwrap();
     let args: Vec<String> = env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -48,20 +100,6 @@ pub fn main(parts: &[(&'static [&'static str], &[&'static [Group]])]) -> ExitCod
     }
 }
 
-fn flatten(topics: &[&'static [Group]], backends: &'static [&'static str]) -> Vec<Test> {
-    let mut tests = Vec::new();
-    for group in topics.iter().copied().flatten() {
-        let topic = group.module.split_once("::").unwrap().1;
-        tests.extend(group.tests.iter().map(|&(name, body)| Test {
-            name: format!("{topic}::{name}"),
-            needs: group.needs,
-            backends: if group.is_full_only { &["full"] } else { backends },
-            body,
-        }));
-    }
-    tests
-}
-
 fn run_all(tests: &[Test]) -> ExitCode {
     let mut args = Arguments::from_args();
     // Tests spend much of their time waiting.
@@ -72,8 +110,9 @@ fn run_all(tests: &[Test]) -> ExitCode {
     let unfit = why_no_namespaces();
     let mut skipped = BTreeMap::<String, Vec<String>>::new();
     let mut trials = Vec::new();
-    for role in ["root", "user"] {
-        for (test, &backend) in tests.iter().flat_map(|test| test.backends.iter().map(move |name| (test, name))) {
+    for &role in ROLES {
+        let in_role = tests.iter().filter(|test| test.roles.contains(&role));
+        for (test, &backend) in in_role.flat_map(|test| test.backends.iter().map(move |name| (test, name))) {
             let obstacle = unfit.clone().or_else(|| {
                 let program = test.needs.iter().find_map(|need| need.missing_program())?;
                 Some(format!("{program} is not installed"))
