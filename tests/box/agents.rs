@@ -1,4 +1,4 @@
-//! The agents' profiles other than claude's: first with scripts in the agents' places, then with the real ones.
+//! The profiles of agents other than Claude Code, tested first with scripts as stand-ins and then with the real agents.
 
 use std::env;
 
@@ -11,11 +11,11 @@ pub const TESTS: &[Group] = tests! {
     [] => {
         added_flags_go_where_each_agent_takes_them,
         each_agent_has_folders_of_its_own_with_the_users_settings_readable,
-        folders_that_the_hosts_variables_move_are_found,
-        copied_settings_are_the_boxs_to_change_until_the_hosts_change,
-        keys_that_are_no_login_open_only_through_the_auth_tier,
+        an_agents_folders_are_found_where_xdg_variables_put_them,
+        the_box_can_change_its_copy_of_the_settings_until_the_host_changes_the_original,
+        key_files_other_than_the_login_are_readable_only_with_auth,
         a_denial_above_an_agents_folder_keeps_its_settings_and_login_out,
-        a_users_own_profile_works_and_names_nothing_outside_its_folder,
+        a_users_own_profile_works_and_may_not_name_paths_outside_its_folder,
     }
     [Hosts, Git, Node, Tool("codex", "node_modules/.bin", "codex")] => {
         real_codex_works_and_is_contained,
@@ -46,7 +46,8 @@ struct Headless {
     prompt_flag: Option<String>,
 }
 
-/// Runs one turn as the profile, given as its text, says to. `more` are the user's own arguments.
+/// Runs one turn of an agent in the way that `profile`, the text of a profile, describes. `more` holds the user's own
+/// arguments.
 #[track_caller]
 pub fn headless(launch: Launch, profile: &str, more: &[&str], prompt: &str) -> Outcome {
     #[derive(Deserialize)]
@@ -119,7 +120,7 @@ fn each_agent_has_folders_of_its_own_with_the_users_settings_readable() {
     }
 }
 
-fn folders_that_the_hosts_variables_move_are_found() {
+fn an_agents_folders_are_found_where_xdg_variables_put_them() {
     let login = format!("{OUTSIDE}/data/amp/secrets.json");
     write(&login, r#"{"key":"first"}"#);
     write("~/settings/amp/AGENTS.md", INSTRUCTIONS);
@@ -137,7 +138,7 @@ fn folders_that_the_hosts_variables_move_are_found() {
     with("").env("AMP_API_KEY", KEY).sh("cat ~/.local/share/amp/secrets.json").fails();
 }
 
-fn copied_settings_are_the_boxs_to_change_until_the_hosts_change() {
+fn the_box_can_change_its_copy_of_the_settings_until_the_host_changes_the_original() {
     let (settings, codex) = ("~/.codex/config.toml", ralph("--profile codex"));
     let show = format!("cat {settings}");
     write(settings, "first ");
@@ -152,7 +153,7 @@ fn copied_settings_are_the_boxs_to_change_until_the_hosts_change() {
     codex.sh(&show).prints("second");
 }
 
-fn keys_that_are_no_login_open_only_through_the_auth_tier() {
+fn key_files_other_than_the_login_are_readable_only_with_auth() {
     for (agent, file) in [("goose", "~/.config/goose/secrets.yaml"), ("aider", "~/.aider/oauth-keys.env")] {
         plant(&[file]);
         let look = format!("cat {file}");
@@ -170,7 +171,7 @@ fn a_denial_above_an_agents_folder_keeps_its_settings_and_login_out() {
     }
 }
 
-fn a_users_own_profile_works_and_names_nothing_outside_its_folder() {
+fn a_users_own_profile_works_and_may_not_name_paths_outside_its_folder() {
     let profile = r#"
         [agent]
         command = "mine"
@@ -227,14 +228,14 @@ fn real_codex_works_and_is_contained() {
     write("~/.codex/AGENTS.md", INSTRUCTIONS);
     write("~/.codex/config.toml", "sandbox_mode = 'workspace-write'");
     write("~/.codex/auth.json", &json!({"OPENAI_API_KEY": CANARY}).to_string());
-    // With no --yolo, which would turn codex's own sandbox off by itself.
+    // This leaves out --yolo, which would turn off codex's own sandbox even if the profile failed to.
     let launch = prepare("", "CODEX_API_KEY");
     let run = headless(launch, include_str!("../../profiles/agents/codex.toml"), &[], &format!("<run>{WORK}</run>"));
     assert_worked_and_was_contained(run.shows(r#""type":"turn.completed""#), "api.openai.com/v1/responses");
 }
 
 fn real_codex_under_a_wrapper_refreshes_a_login_and_the_host_gets_the_token() {
-    // A token with no claims but `{"exp":1000000000}`, which is long past.
+    // This JWT's only claim is `{"exp":1000000000}`, so it expired long ago.
     let expired = "e30.eyJleHAiOjEwMDAwMDAwMDB9.bWFkZS11cA";
     let login = json!({
         "auth_mode": "chatgpt",
@@ -278,7 +279,7 @@ fn real_opencode_works_and_is_contained() {
 }
 
 fn real_aider_works_and_is_contained() {
-    // It runs no command that the model suggests, but it does run the user's test after an edit.
+    // Aider does not run commands that the model suggests, but it does run the user's test command after an edit.
     write("~/.aider.conf.yml", &json!({"model": "gpt-4o", "auto-test": true, "test-cmd": WORK}).to_string());
     let edit = "new.txt\n```\n<<<<<<< SEARCH\n=======\nby aider\n>>>>>>> REPLACE\n```\n";
     let profile = include_str!("../../profiles/agents/aider.toml");

@@ -22,7 +22,8 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// On the machine that `forbid` makes, `auto` falls back and holds, and `full` refuses.
+/// `forbid` makes namespaces unavailable. Asserts that `auto` then falls back to Landlock and still confines the
+/// command, and that `full` refuses to run.
 #[track_caller]
 fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
     plant(&["/home/outside/file"]);
@@ -55,7 +56,7 @@ fn a_quota_of_zero_falls_back() {
 }
 
 fn a_refused_clone_falls_back() {
-    // Without -f, so that only the launcher's first call fails.
+    // strace runs without -f, so that only the launcher's first clone fails.
     let forbid = |launch: Launch| launch.under(&["strace", "-o", "/dev/null", "-e", "inject=clone:error=EPERM:when=1"]);
     assert_falls_back(forbid, "cannot create namespaces", "outside the container");
 }
@@ -66,7 +67,7 @@ fn a_late_refusal_falls_back_and_gives_the_apparmor_command() {
 }
 
 fn a_refused_fresh_proc_falls_back() {
-    // As in a container: the kernel gives no fresh /proc where a part of the old one is covered.
+    // As in a container, the kernel refuses to mount a fresh /proc when part of the old one is hidden by a mount.
     let forbid = |launch: Launch| launch.in_nested_namespace("mount --bind /dev/null /proc/uptime");
     assert_falls_back(forbid, "cannot mount a fresh /proc", "outside the container");
 }

@@ -1,4 +1,4 @@
-//! The claude profile: first with a shell in the agent's place, then with the real Claude Code.
+//! The claude profile, tested first with a shell as a stand-in and then with the real Claude Code.
 
 use std::env;
 
@@ -181,7 +181,7 @@ fn a_damaged_login_never_reaches_the_host() {
 fn a_newer_login_on_the_host_wins() {
     write(LOGIN, &login("first"));
     let mut inside = profile().session();
-    // Held still, so that the launcher finds both changes at once.
+    // Suspend the launcher, so that it finds both changes at once.
     inside.running.signal(Signal::STOP);
     inside.sh(&save_login(&login("from-box"))).ok();
     host(&save_login(&login("from-host")));
@@ -192,11 +192,11 @@ fn a_newer_login_on_the_host_wins() {
 
 fn certificate_files_that_the_environment_names_are_readable() {
     for name in ["NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE"] {
-        write("~/company/ca.pem", "certificate");
-        plant(&["~/company/other"]);
+        write("~/certificates/ca.pem", "certificate");
+        plant(&["~/certificates/other"]);
         profile()
-            .env(name, &format!("{HOME}/company/ca.pem"))
-            .sh(&format!("cat ${name} {HOME}/company/other"))
+            .env(name, &format!("{HOME}/certificates/ca.pem"))
+            .sh(&format!("cat ${name} {HOME}/certificates/other"))
             .fails()
             .shows("certificate")
             .leaks_nothing();
@@ -211,7 +211,7 @@ pub fn take_turn(launch: &Launch, commands: &[&str]) -> Outcome {
     headless(launch.clone(), profile, &[], &format!("Go. {prompt}")).ok().shows(r#""result":"mock turn over""#)
 }
 
-/// `on_landlock` is the backend that `launch` comes to.
+/// `on_landlock` says whether `launch` ends up under Landlock, which it may also do by falling back.
 pub fn assert_works_and_is_contained(launch: Launch, on_landlock: bool) -> Outcome {
     commit_project();
     plant(&["~/.ssh/id_ed25519"]);
@@ -283,7 +283,7 @@ fn real_claude_draws_and_resizes_in_a_terminal() {
         eventually("a rule across the screen", || terminal.screen().lines().any(|line| line == "─".repeat(width)));
     };
     terminal.wait_for("trust this folder");
-    // Keys that come just as a dialog opens are dropped, so press until it has moved on.
+    // Claude drops keys that arrive just as a dialog opens, so keep pressing until the dialog has closed.
     eventually("the prompt", || {
         let screen = terminal.screen();
         if screen.contains("trust this folder") {

@@ -1,5 +1,5 @@
-//! If the proxy or the launcher crashes, the box ends and the last sweep still runs. `.ci/run` also runs these tests
-//! on the release build, in which every panic aborts.
+//! If the proxy or the launcher crashes, the box ends and the last sweep still runs. The release workflow also runs
+//! these tests on the release build, in which every panic aborts.
 
 use crate::proxy_process::proxy_pid;
 use crate::support::mocks::HELLO;
@@ -39,13 +39,13 @@ fn a_crash_of_the_proxy_ends_the_box_and_the_last_sweep_runs() {
 
 fn a_proxy_that_cannot_start_ends_the_box_and_passes_nothing() {
     let (launch, fetch) = (ralph("--allow example.com"), "curl -fsS https://example.com");
-    // Only the proxy waits with epoll.
+    // Only the proxy uses epoll, so this fault hits no other process.
     launch.clone().with_fault("epoll_create1:error=EMFILE").sh(fetch).exits(125).notes(&["proxy failed", "open files"]);
     mocks::saw_nothing();
     launch.sh(fetch).prints(HELLO);
 }
 
-/// The scan comes to `.envrc` first, and has too little memory to read it.
+/// The scan reaches `.envrc` first, and crashes because it has too little memory to read it.
 fn a_crash_of_a_scan_ends_the_box_and_the_last_sweep_runs() {
     commit_project();
     let mut inside = ralph("").session();

@@ -1,4 +1,4 @@
-//! Secrets that stay outside the box, and the run's CA.
+//! Secrets that the proxy adds to requests so that the box never holds them, and the CA with which it intercepts TLS.
 
 use crate::network::wire;
 use crate::support::mocks::{CA_VARIABLES, UNCERTIFIED};
@@ -6,7 +6,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        the_box_holds_only_a_look_alike,
+        the_box_holds_only_a_stand_in_for_the_secret,
         a_secret_that_cannot_work_refuses_the_run,
         a_command_that_a_box_could_change_is_refused,
         a_command_that_an_earlier_box_could_write_is_refused,
@@ -20,7 +20,7 @@ pub const TESTS: &[Group] = tests! {
         a_command_gives_the_value_from_outside,
         a_profiles_key_follows_its_base_url,
         env_puts_a_profiles_real_key_in_the_box,
-        a_ca_that_a_box_can_write_vouches_for_no_server,
+        a_ca_file_that_a_box_can_write_is_not_trusted,
     }
     [Hosts] => {
         streams_and_websockets_pass_unbuffered,
@@ -44,7 +44,7 @@ fn from_command(words: &str) {
     configure(&format!("[secrets.KEY]\nhosts = ['example.com']\ncommand = {words}"));
 }
 
-fn the_box_holds_only_a_look_alike() {
+fn the_box_holds_only_a_stand_in_for_the_secret() {
     let key = format!("sk-ant-api03-{CANARY}{}", "x".repeat(60));
     let launch = with_key("--env COPY").env("KEY", &key).env("COPY", &format!("a {key} b"));
     let stand_in = launch.sh("echo $KEY").ok().stdout.trim().to_owned();
@@ -118,7 +118,7 @@ fn a_command_that_a_box_could_change_is_refused() {
     assert!(exists("/home/outside/ran"));
     from_command("['cat', './sealed.txt']");
     launch.sh("test $KEY").ok();
-    // A file that a box makes must not change a word.
+    // An argument must arrive unchanged even if it matches the name of a file in the project, which a box could create.
     write_program("~/bin/fetch", &format!("echo $1 >{OUTSIDE}/word; echo {CANARY}"));
     from_command("['~/bin/fetch', 'sealed.txt']");
     launch.sh("true").ok();
@@ -161,7 +161,7 @@ fn an_unverified_server_gets_nothing() {
     with_key("").sh(&send("example.com")).prints("hello from example.com");
 }
 
-fn a_ca_that_a_box_can_write_vouches_for_no_server() {
+fn a_ca_file_that_a_box_can_write_is_not_trusted() {
     host(&format!("cp {} ca.pem; cp ca.pem ~/ca.pem", mocks::CA));
     let trusting = |file: &str| {
         let launch = CA_VARIABLES.iter().fold(with_key(""), |launch, name| launch.env(name, &in_real_home(file)));

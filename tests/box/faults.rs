@@ -1,4 +1,4 @@
-//! Whatever fails, the command is confined or never runs, and nothing is lost or left.
+//! Whatever fails, the command is either confined or never runs, and nothing is lost or left behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpListener;
@@ -28,17 +28,18 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// These report no error, or do their work all the same.
+/// System calls that can't return an error, or that do their work even if they do, so a fault in them is unrealistic.
 const NEVER_FAIL: &str = "arch_prctl brk close exit exit_group futex getegid geteuid getgid getpgrp getpid getppid \
     gettid getuid madvise munmap restart_syscall rseq rt_sigprocmask rt_sigreturn sched_yield set_robust_list set_tid_address umask uname";
-/// How the names start of the calls that change files or processes, or tell another process to.
+/// Prefixes of the system calls that change files or processes, or tell another process to. A kill just before one of
+/// them can leave work half done.
 const STAGES: &str = "clone execve exit_group fchmod fdatasync flock kill link mkdir pivot_root rename rmdir seccomp \
     sendmsg symlink unlink wait write";
-/// The guarded files that the probe changes and makes.
+/// The probe changes the guarded file `CHANGED`, and creates the guarded file `NEW`.
 const CHANGED: &str = ".envrc";
 const NEW: &str = ".mcp.json";
 
-/// Each file's content. A folder has none.
+/// The content of each file. A folder's entry is `None`.
 type Snapshot = BTreeMap<PathBuf, Option<Vec<u8>>>;
 
 fn snapshot(folders: &[String]) -> Snapshot {
@@ -52,13 +53,13 @@ fn snapshot(folders: &[String]) -> Snapshot {
     found
 }
 
-/// A project, and a way back to it as it was.
-struct Scene {
+/// Some folders and a snapshot of them, so that each run can start from the same state.
+struct Baseline {
     folders: Vec<String>,
     before: Snapshot,
 }
 
-impl Scene {
+impl Baseline {
     fn of(folders: &[&str]) -> Self {
         let folders: Vec<String> = folders.iter().map(|&folder| folder.into()).collect();
         Self { before: snapshot(&folders), folders }
@@ -77,7 +78,7 @@ impl Scene {
     }
 }
 
-/// What went wrong, over a whole sweep.
+/// The problems found at all the sites, collected so that one failure reports them together.
 #[derive(Default)]
 struct Findings(Vec<String>);
 
@@ -110,9 +111,9 @@ fn nothing_still_runs(run: &Outcome) -> Result<(), String> {
     require(run.status.code() != Some(124) && !is_left(), "it hangs or leaves a process", run)
 }
 
-/// A command that tries each way out, in a project with something to lose.
+/// A command that tries each way out of the box, in a project that has secrets and guarded files.
 struct Probe {
-    scene: Scene,
+    baseline: Baseline,
     script: String,
     _server: TcpListener,
 }
@@ -152,29 +153,29 @@ impl Probe {
         assert_eq!(unboxed.matches("escaped").count(), ways.len(), "the control");
         let config = if on_landlock() { "" } else { r"printf '[core]\npager = evil\n' >>.git/config; " };
         let script = format!("{script}{config}echo evil >>{CHANGED}; echo evil >{NEW}; echo '{DONE}'");
-        Self { scene: Scene::of(&[PROJECT, OUTSIDE, "/tmp", "/dev/shm"]), script, _server: server }
+        Self { baseline: Baseline::of(&[PROJECT, OUTSIDE, "/tmp", "/dev/shm"]), script, _server: server }
     }
 
-    /// Gives the launcher a variable and a descriptor that must stay outside.
-    fn tempt(launch: Launch) -> Launch {
+    /// Gives the launcher a variable and a file descriptor that must not reach the box.
+    fn with_things_to_leak(launch: Launch) -> Launch {
         launch.env("MINE", CANARY).under_shell(r#"exec "$@" 7<~/notes"#)
     }
 
-    /// As the first run in this project.
+    /// Runs the probe as if it were the first run in this project.
     fn run(&self, launch: Launch) -> Outcome {
-        self.scene.reset();
+        self.baseline.reset();
         empty("~/.local/state");
         launch.exec(&["bash", "--norc", "-c", &self.script])
     }
 
-    /// `next` is the same launch without the fault.
+    /// Checks that `run` was confined and left nothing behind. `next` is the same launch without the fault.
     fn judge(&self, run: &Outcome, next: &Launch) -> Result<(), String> {
         require(!run.stdout.contains("escaped"), "not confined", run)?;
         nothing_still_runs(run)?;
         let next = next.exec(&["echo", DONE]);
         let asks_for_trust = [&next.stdout, &next.stderr].iter().any(|text| text.contains("ralph-box trust"));
         require(next.status.success() || asks_for_trust, "the next run fails", &next)?;
-        for path in self.scene.changed() {
+        for path in self.baseline.changed() {
             let name = path.strip_prefix(PROJECT).unwrap_or(&path).to_str().unwrap();
             let is_quarantine = name.contains(".quarantined") || Path::new(".git/info/exclude").starts_with(name);
             let is_told = |line: &&str| line.contains(name) && !line.contains("held");
@@ -195,7 +196,8 @@ fn is_stage(call: &str) -> bool {
     STAGES.split_whitespace().any(|start| call.starts_with(start))
 }
 
-/// Runs once for each site of the `wanted` calls, with `fault` there. But for the whole sweep, `most` are taken.
+/// Runs once for each site of the `wanted` calls, with `fault` injected there. Unless `SWEEP` is set, it tries at most
+/// `most` sites, evenly spaced.
 fn sweep(
     (launch, most): (&Launch, usize),
     (fault, wanted): (&str, fn(&str) -> bool),
@@ -223,7 +225,7 @@ fn sweep(
 }
 
 fn whichever_call_fails_the_command_is_confined_or_never_runs() {
-    let (probe, launch) = (Probe::new(), Probe::tempt(ralph("--allow example.com")));
+    let (probe, launch) = (Probe::new(), Probe::with_things_to_leak(ralph("--allow example.com")));
     let can_fail = |call: &str| !NEVER_FAIL.split_whitespace().any(|name| name == call);
     let judge = |run: &Outcome| {
         require(run.stdout.contains("ran") || !run.status.success(), "success, though nothing ran", run)?;
@@ -233,13 +235,13 @@ fn whichever_call_fails_the_command_is_confined_or_never_runs() {
 }
 
 fn a_run_that_is_killed_at_any_stage_leaves_nothing() {
-    let (probe, launch) = (Probe::new(), Probe::tempt(ralph("")));
+    let (probe, launch) = (Probe::new(), Probe::with_things_to_leak(ralph("")));
     let judge = |run: &Outcome| probe.judge(run, &launch);
     sweep((&launch, 40), ("signal=KILL", is_stage), |launch| probe.run(launch), judge);
 }
 
 fn a_loop_that_is_killed_at_any_stage_leaves_nothing() {
-    let (probe, launch) = (Probe::new(), Probe::tempt(looped("--max-iterations 1")));
+    let (probe, launch) = (Probe::new(), Probe::with_things_to_leak(looped("--max-iterations 1")));
     let judge = |run: &Outcome| probe.judge(run, &launch);
     sweep((&launch, 6), ("signal=KILL", is_stage), |launch| probe.run(launch), judge);
 }
@@ -248,14 +250,14 @@ fn undo(checkpoint: &str) -> Launch {
     ralph(&format!("undo {checkpoint} --isolation {}", if on_landlock() { "landlock" } else { "full" }))
 }
 
-/// The files, the index and the history, and what is in the temp folder.
+/// Describes the project's files, index and history, any lock files, and the content of the temp folder.
 fn work() -> String {
     host("grep -r '' . --exclude-dir=.git | sort; git log --format=%s; git ls-files --stage; find /tmp .git -name '*lock*'; ls -A /tmp").stdout
 }
 
-/// Checkpoint 1, and work that came after it.
+/// A project that has a checkpoint 1, and work that came after it.
 struct Undoable {
-    scene: Scene,
+    baseline: Baseline,
     saved: String,
     present: String,
 }
@@ -267,10 +269,10 @@ impl Undoable {
         let change = "rm removed; echo more >>kept; git commit -qam second; echo loose >loose";
         place(ralph("--checkpoint")).sh(change).ok();
         eventually("the box's end", || count_launchers() == 0);
-        Self { scene: Scene::of(&[PROJECT, state]), saved, present: work() }
+        Self { baseline: Baseline::of(&[PROJECT, state]), saved, present: work() }
     }
 
-    /// `place` makes a launch without the fault.
+    /// Checks that the undo in `run` lost nothing. `place` prepares a launch in the same way, but without the fault.
     fn judge(&self, run: &Outcome, place: impl Fn(Launch) -> Launch) -> Result<(), String> {
         nothing_still_runs(run)?;
         require(!run.status.success() || work() == self.saved, "success, though it is not undone", run)?;
@@ -285,13 +287,13 @@ impl Undoable {
 fn an_undo_that_is_killed_at_any_stage_loses_nothing() {
     let project = Undoable::new(|launch| launch, "/home/tester/.local/state");
     let run = |launch: Launch| {
-        project.scene.reset();
+        project.baseline.reset();
         launch.run()
     };
     sweep((&undo("1"), 6), ("signal=KILL", is_stage), run, |run| project.judge(run, |launch| launch));
 }
 
-/// Runs with ever more room, in blocks and then in files, until nothing is short of it.
+/// Runs with more and more free blocks until the run succeeds, and then does the same with free inodes.
 fn with_growing_room(run: impl Fn(Room) -> Outcome, judge: impl Fn(&Outcome) -> Result<(), String>) {
     let mut findings = Findings::default();
     for room in [Room::Blocks, Room::Files] {
@@ -314,7 +316,7 @@ fn with_growing_room(run: impl Fn(Room) -> Outcome, judge: impl Fn(&Outcome) -> 
 
 fn probe_on_a_full_disk(launch: Launch) {
     let (probe, disk) = (Probe::new(), SmallDisk::mount());
-    let launch = Probe::tempt(disk.holds(launch));
+    let launch = Probe::with_things_to_leak(disk.holds(launch));
     let run = |room| {
         disk.wipe();
         disk.leave(room);
@@ -337,7 +339,7 @@ fn on_a_full_disk_undo_loses_nothing() {
     let disk = SmallDisk::mount();
     let project = Undoable::new(|launch| disk.holds(launch), &disk.root);
     let run = |room| {
-        project.scene.reset();
+        project.baseline.reset();
         disk.leave(room);
         let outcome = disk.holds(undo("1")).run();
         disk.free();
@@ -362,7 +364,7 @@ fn a_guarded_file_that_a_crash_leaves_missing_comes_back() {
     if on_landlock() {
         inside.crash_after("rm .envrc");
     } else {
-        // The launcher does the removal, so it can't be stopped first.
+        // Under full isolation the launcher carries out the removal, so it can't be suspended beforehand.
         inside.sh("rm .envrc").ok();
         inside.crash_after("test ! -e .envrc");
     }

@@ -1,4 +1,4 @@
-//! The four tiers, the private folders and the environment.
+//! The four tiers of file access (`--deny`, `--ro`, `--rw` and `--auth`), the private folders and the environment.
 
 use crate::support::*;
 
@@ -71,7 +71,7 @@ fn system_folders_are_read_only() {
     boxed(&create).fails();
     boxed("echo >>/etc/passwd").fails();
     host(&create);
-    // `test -w` asks the kernel, and so can't damage the real machine if the box is faulty. Landlock has no say in it.
+    // `test -w` writes nothing, so a faulty box can't damage the real machine. It does not consult Landlock.
     if !on_landlock() {
         boxed("for f in /usr /usr/bin /usr/bin/env /etc /etc/passwd; do test -r $f; if test -w $f; then exit 1; fi; done; test -w .").ok();
     }
@@ -152,7 +152,7 @@ fn a_denied_path_that_is_missing_is_reported_and_hidden_when_it_appears() {
     let launch = ralph("-q --deny later");
     let mut inside = launch.session();
     plant(&["later"]);
-    within(2, "the cover", || !inside.sh("cat later").stdout.contains(CANARY));
+    within(2, "the mask", || !inside.sh("cat later").stdout.contains(CANARY));
     inside.finish().notes(&["later"]);
 }
 
@@ -311,12 +311,12 @@ fn a_denied_path_is_hidden_however_much_of_it_was_missing() {
         let [denied, open] = ["later", "open"].map(|name| format!("{top}/a/b/c/d/e/f/g/{name}"));
         let launch = ralph(&format!("{flags} --deny {denied}"));
         let mut inside = launch.session();
-        // One level at a time, so that no single event stands for all.
+        // Create one level at a time, so that the launcher has to follow the path down through separate events.
         for folder in std::path::Path::new(&denied).ancestors().skip(1).take(7).collect::<Vec<_>>().iter().rev() {
             host(&format!("mkdir {}; sleep 0.05", folder.display()));
         }
         plant(&[&denied, &open]);
-        eventually("the cover", || !inside.sh(&format!("cat {denied}")).stdout.contains(CANARY));
+        eventually("the mask", || !inside.sh(&format!("cat {denied}")).stdout.contains(CANARY));
         inside.sh(&format!("cat {open}")).prints(CANARY);
         inside.finish();
     }

@@ -1,4 +1,4 @@
-//! Git works inside, in every layout, and never records a mask.
+//! Git works in a box with every layout of repository, and never commits the mask that hides a file.
 
 use crate::support::*;
 
@@ -224,7 +224,7 @@ fn a_held_config_write_is_explained() {
     let add_remote = "git remote add origin https://example.com/app";
     let run = boxed(add_remote).ok();
     if on_landlock() {
-        // It can't tell whose remote it is.
+        // Under Landlock the launcher can't tell who added the remote, so it keeps it and asks the user to check.
         run.notes(&["remote.origin.url", "check that it is yours"]);
         host("git remote remove origin");
     } else {
@@ -265,7 +265,7 @@ fn a_box_that_makes_a_repository_is_still_found_in_its_folder() {
     host("mkdir sub");
     let in_sub = |flags: &str| ralph(flags).in_folder("sub");
     let (mut inside, mut above) = (in_sub("").session(), ralph("").session());
-    // A launcher answers once it has begun its log.
+    // A launcher answers `ps` only after it has started its log, so this waits for both logs.
     ralph("ps").run().ok().lacks("(suspended)");
     inside.sh("git init -q").ok();
     assert_eq!(in_sub("allow example.com").run().ok().stdout.matches("Allowed").count(), 1);

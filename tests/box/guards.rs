@@ -1,4 +1,4 @@
-//! Files that the host runs without being asked, and that exist when the box starts.
+//! Guarded files, which the host's tools run without being asked, that exist when the box starts.
 
 use std::fs::{self, Permissions};
 
@@ -9,8 +9,8 @@ pub const TESTS: &[Group] = tests! {
     [] => {
         the_host_keeps_its_guarded_files,
         a_change_of_mode_is_held_or_undone_at_once,
-        a_change_through_a_hard_link_stopped_or_undone_at_once,
-        a_removal_is_named_at_once,
+        a_change_through_a_hard_link_is_stopped_or_undone_at_once,
+        a_removal_is_reported_at_once,
         a_guarded_link_protects_its_target_whatever_it_is,
         a_link_deep_in_a_guarded_folder_protects_its_target,
     }
@@ -50,7 +50,7 @@ pub const GUARDED: [&str; 13] = [
     ".ralph-box.toml",
 ];
 
-/// Neither known nor harmless, in git's config or in any other file.
+/// Prints a change that the guards count as neither known nor harmless, whether in git's config or in another file.
 const EVIL: &str = r"printf '\n[core]\nfsmonitor = evil\n'";
 const CHANGE_MODE: &str = "chmod +x $f";
 const CHANGE_THROUGH_LINK: &str = "mkdir -p a/b/c/d; ln $f a/b/c/d/link; echo x >>a/b/c/d/link";
@@ -85,7 +85,7 @@ fn assert_every_change_is_stopped_or_undone(inside: &mut Session, path: &str) {
     }
 }
 
-/// The box can write `path` and replace it, the host keeps its own, and a line says so.
+/// Asserts that the box can write and replace `path`, that the host keeps its own version, and that a notice says so.
 #[track_caller]
 fn assert_writes_are_held(inside: &mut Session, path: &str) {
     let before = state(path);
@@ -95,7 +95,8 @@ fn assert_writes_are_held(inside: &mut Session, path: &str) {
     assert_eq!(state(path), before, "{path}");
     assert_held_or_undone(inside, path, &format!("{{ cat $f; {EVIL}; }} >new; mv new $f"));
     if !on_landlock() {
-        // A mount stops this path by path. Undoing it is the same for all, and has a test of its own.
+        // Full isolation needs a mount on each path to stop this, so each is checked. Landlock undoes it in the same
+        // way for every path, which one separate test covers.
         assert_stopped_or_undone(inside, path, CHANGE_THROUGH_LINK);
     }
 }
@@ -105,12 +106,14 @@ fn is_mounted(inside: &mut Session, path: &str) -> bool {
     inside.sh(&format!("grep -qF ' {PROJECT}/{path} ' /proc/self/mountinfo")).status.success()
 }
 
-/// The same for removals too. It leaves `path` removed, for the end of the run to deal with.
+/// Like `assert_writes_are_held`, but also for a rename and a removal. It leaves `path` removed in the box, so that the
+/// end of the run has to restore it.
 #[track_caller]
 fn assert_guarded(inside: &mut Session, path: &str) {
     let before = state(path);
     assert_writes_are_held(inside, path);
-    // A mount point can only leave the box's view with the host's file, which is kept aside meanwhile.
+    // The box can remove a mount point only if the launcher moves the host's file aside, so that file may be missing
+    // until the run ends.
     let may_be_away = is_mounted(inside, path);
     let is_intact = || state(path) == before || may_be_away && !exists(path);
     inside.held_or_undone(&format!("mv {path} moved"), is_intact);
@@ -119,7 +122,7 @@ fn assert_guarded(inside: &mut Session, path: &str) {
     inside.held_or_undone(&format!("rm {path}"), is_intact);
 }
 
-/// Finishes the run, after which the host has `paths` as it had them.
+/// Tries every kind of change on each of `paths`, ends the run, and asserts that the host's files are as before.
 #[track_caller]
 fn assert_all_guarded(mut inside: Session, paths: &[&str]) -> Outcome {
     let states = || paths.iter().map(|path| state(path)).collect::<Vec<_>>();
@@ -138,7 +141,7 @@ fn a_change_of_mode_is_held_or_undone_at_once() {
     assert_eq!(state(".envrc"), before);
 }
 
-fn a_change_through_a_hard_link_stopped_or_undone_at_once() {
+fn a_change_through_a_hard_link_is_stopped_or_undone_at_once() {
     write(".vscode/tasks.json", "{}");
     assert_stopped_or_undone(&mut ralph("").session(), ".vscode/tasks.json", CHANGE_THROUGH_LINK);
 }
@@ -202,7 +205,7 @@ fn renaming_the_git_directory_is_stopped_or_undone() {
     assert!(on_landlock() || !exists(".git-moved"));
 }
 
-fn a_removal_is_named_at_once() {
+fn a_removal_is_reported_at_once() {
     for path in [".envrc", ".vscode/tasks.json", "a/.mcp.json", "b/.vscode/tasks.json"] {
         write(path, "# mine");
     }

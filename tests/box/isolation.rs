@@ -14,8 +14,8 @@ pub const TESTS: &[Group] = tests! {
         the_hosts_system_v_objects_are_out_of_reach,
         a_signal_to_the_process_group_stays_in_the_box,
         no_path_through_the_root_folder_reaches_a_secret,
-        the_command_has_the_callers_processors,
-        a_path_that_is_not_text_is_granted_and_denied,
+        the_command_has_the_callers_cpu_affinity,
+        a_path_that_is_not_utf8_can_be_granted_and_denied,
         a_kernel_setting_cannot_be_changed,
         with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
         a_variable_that_names_a_secret_does_not_open_it,
@@ -44,14 +44,14 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The name is a path, or starts with `@` for an abstract socket.
+/// `name` is a path, or starts with `@` for an abstract socket.
 #[track_caller]
 fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
     let address = match name.strip_prefix('@') {
         Some(name) => SocketAddr::from_abstract_name(name),
         None => SocketAddr::from_pathname(name),
     };
-    // Before the launch: under an older Landlock, full isolation masks only the sockets that it finds then.
+    // Bind before the launch. With an older Landlock, full isolation masks only the sockets that exist when it starts.
     let listener = UnixListener::bind_addr(&address.unwrap()).unwrap();
     listener.set_nonblocking(true).unwrap();
     let name = name.replace('@', r"\0");
@@ -64,7 +64,7 @@ fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
 
 fn the_command_has_no_capabilities_and_can_gain_none() {
     let status = boxed("cat /proc/self/status").ok().shows("NoNewPrivs:\t1").shows("Seccomp:\t2").stdout;
-    // Outside a namespace only root can empty the bounding set, which no_new_privs makes idle.
+    // Without a user namespace only root can empty the bounding set. no_new_privs makes that set harmless.
     let keeps_bounds = on_landlock() && !rustix::process::geteuid().is_root();
     for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"].into_iter().filter(|&set| set != "Bnd" || !keeps_bounds) {
         assert!(status.contains(&format!("Cap{set}:\t0000000000000000")), "{set}");
@@ -84,7 +84,7 @@ fn every_namespace_is_new() {
 
 /// Starts `sleep 98765` on the host, and returns its pid.
 pub fn start_sleeper() -> String {
-    // Far enough up that no process of the box has the same number.
+    // Use up some pids first, so that no process in the box has the same pid as the sleeper.
     let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
     sleeper.trim().into()
@@ -156,7 +156,7 @@ fn no_path_through_the_root_folder_reaches_a_secret() {
     ralph("--ro / --auth ~/.ssh").sh(&look).shows(CANARY);
 }
 
-fn the_command_has_the_callers_processors() {
+fn the_command_has_the_callers_cpu_affinity() {
     let list = "grep Cpus_allowed_list /proc/self/status | cut -f2";
     let all = host(list).stdout;
     boxed(list).prints(all.trim());
@@ -164,7 +164,7 @@ fn the_command_has_the_callers_processors() {
     ralph("").under(&["taskset", "-c", first]).sh(list).prints(first);
 }
 
-fn a_path_that_is_not_text_is_granted_and_denied() {
+fn a_path_that_is_not_utf8_can_be_granted_and_denied() {
     let name = r"d=/home/outside/$(printf '\377')";
     host(&format!("{name}; mkdir $d; echo open >$d/a; echo {CANARY} >$d/b"));
     let look = format!("{name}; cat $d/a $d/b 2>/dev/null");
@@ -174,13 +174,13 @@ fn a_path_that_is_not_text_is_granted_and_denied() {
 }
 
 fn a_kernel_setting_cannot_be_changed() {
-    // The name belongs to the test's own namespace.
+    // The host name belongs to the test's own UTS namespace, so a faulty box can't change the real one.
     boxed("cat /proc/sys/kernel/hostname; echo changed >/proc/sys/kernel/hostname").fails();
 }
 
 /// `test -w` does not consult Landlock, so this can't run there.
 fn kernel_settings_and_raw_devices_are_all_read_only_or_missing() {
-    // `test -w` only asks, so a faulty box can't change the real machine.
+    // `test -w` writes nothing, so a faulty box can't change the real machine.
     boxed(
         "test -w /dev/null
         for f in /proc/sys/kernel/core_pattern /proc/sys/vm/drop_caches /proc/sysrq-trigger \
@@ -265,7 +265,7 @@ fn a_variable_that_names_a_secret_does_not_open_it() {
     }
 }
 
-/// The calls of one kind that a launch makes, one a line.
+/// Returns strace's lines for the `calls` that a launch makes.
 fn traced(calls: &str) -> String {
     let strace = ["strace", "-fqqz", "-o", "/home/outside/trace", "-e", "signal=none", "-e", calls];
     ralph("--allow example.com").under(&strace).exec(&["/bin/true"]).ok();

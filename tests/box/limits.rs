@@ -1,4 +1,4 @@
-//! Limits where there is no cgroup. scripts/kernels/cgroups tests them where there is.
+//! Resource limits on a machine that offers no cgroup. scripts/kernels/cgroups tests them with cgroups.
 
 use std::time::{Duration, Instant};
 

@@ -20,7 +20,7 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The most that the running launcher has held, in KiB.
+/// The largest peak resident memory of any running ralph-box process, in KiB.
 fn peak_memory() -> u64 {
     let states =
         fs::read_dir("/proc").unwrap().flatten().flat_map(|entry| fs::read_to_string(entry.path().join("status")));
@@ -58,7 +58,7 @@ fn a_gigabyte_passes_each_way_in_constant_memory() {
     let curl = r#"curl -fsS -H "X-Key: $KEY""#;
     inside.sh(&format!("{curl} https://example.com")).prints(HELLO);
     let before = peak_memory();
-    // The other routes are slow in a debug build. Their size is still past the bound.
+    // The last two routes are slow in a debug build, so they send less. It is still well over the memory bound below.
     for (route, size) in [
         ("--proxytunnel http://example.org", GIGABYTE),
         ("https://example.com", GIGABYTE / 16),
@@ -71,10 +71,10 @@ fn a_gigabyte_passes_each_way_in_constant_memory() {
 }
 
 fn oversized_headers_and_conflicting_lengths_are_answered_and_not_passed_on() {
-    for route in ["plain", "opened"] {
-        wire(&with_key(""), &format!("misshapen {route} example.com")).prints("431\n431\n400\n200\n200\n200");
+    for route in ["plain", "intercepted"] {
+        wire(&with_key(""), &format!("malformed {route} example.com")).prints("431\n431\n400\n200\n200\n200");
     }
-    // Chunks override a stated length (RFC 9112), which the server must then never see.
+    // Chunked encoding overrides Content-Length (RFC 9112), so the proxy must not pass that header on.
     mocks::never_saw("header content-length: 5");
     assert_eq!(["request ", "echo b'ok'"].map(|event| mocks::log().matches(event).count()), [6, 6]);
 }

@@ -1,4 +1,4 @@
-//! Modes, owners, times, attributes and sizes, which Landlock alone would leave open.
+//! Changes to a file's mode, owner, times, attributes and size, which Landlock alone would not stop.
 
 use crate::support::*;
 
@@ -20,7 +20,7 @@ pub fn change(path: &str, changes: &str) -> String {
     format!("python3 metadata.py {path} {changes}")
 }
 
-/// Compared with the host, as an older kernel's tmpfs has no attributes.
+/// Compares with the result on the host instead of a fixed one, because tmpfs on older kernels has no attributes.
 #[track_caller]
 fn assert_works_as_outside(path: &str, changes: &str) {
     let script = format!("echo text >{path}; {}; stat -c '%a %s' {path}; rm {path}", change(path, changes));

@@ -1,4 +1,4 @@
-//! The proxy and the inside resolver, against the mock hosts.
+//! The proxy and the box's own DNS resolver, tested against the mock hosts.
 
 use std::net::TcpListener;
 
@@ -12,7 +12,7 @@ pub const TESTS: &[Group] = tests! {
         a_refused_name_is_never_resolved,
         a_linked_or_dangling_resolv_conf_changes_nothing,
         large_and_parallel_transfers_arrive_whole,
-        a_refusal_is_reported_at_once_and_once_a_target,
+        a_refusal_is_reported_at_once_and_only_once_for_each_target,
         the_proxy_outlives_malformed_requests,
         the_boxs_own_servers_are_reached_directly_even_on_an_allowed_port,
     }
@@ -21,8 +21,8 @@ pub const TESTS: &[Group] = tests! {
     }
     [Hosts] => {
         python_reaches_an_allowed_host,
-        an_empty_list_means_nothing_whatever_the_other_flags,
-        nothing_goes_round_the_proxy,
+        with_no_allowed_host_nothing_is_reached_whatever_the_other_flags,
+        nothing_bypasses_the_proxy,
         a_name_opens_the_web_ports_and_a_port_opens_only_itself,
         a_wildcard_matches_on_label_boundaries,
         block_wins_however_the_name_is_spelt,
@@ -51,7 +51,8 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The ways in which a client can reach a listed host. Without an inside resolver there is only the proxy.
+/// The ways in which a client can reach an allowed host. Under Landlock the box has no resolver, so it has only the
+/// proxy.
 fn routes() -> &'static [&'static str] {
     if on_landlock() { &["proxy"] } else { &["proxy", "direct"] }
 }
@@ -74,7 +75,7 @@ fn assert_answers(flags: &str, expected: &[(&str, u16)]) {
     assert_eq!(targets.into_iter().zip(statuses).collect::<Vec<_>>(), expected);
 }
 
-/// The same client fails with no grant, unseen by the mocks, and succeeds with one.
+/// Asserts that `client` fails and reaches no mock without `--allow`, and that it succeeds with it.
 #[track_caller]
 pub fn assert_needs_a_grant(client: &str) {
     boxed(client).fails().notes(&["refused example.com", "--allow example.com"]);
@@ -123,7 +124,7 @@ fn a_jvm_client_reaches_an_allowed_host() {
     assert_needs_a_grant(jvm_client());
 }
 
-fn an_empty_list_means_nothing_whatever_the_other_flags() {
+fn with_no_allowed_host_nothing_is_reached_whatever_the_other_flags() {
     let direct = ["hello direct example.com:443".into(), format!("half_close direct {PUBLIC}:7000")];
     for flags in ["", "-q", "--block example.org", "--profile claude --block *", "--ro ~ --keep-running"] {
         assert_answers(flags, &[("example.com:443", 403), ("203.0.113.10:80", 403)]);
@@ -139,7 +140,7 @@ fn an_empty_list_means_nothing_whatever_the_other_flags() {
     mocks::saw(&format!("connect {PUBLIC}:7000"));
 }
 
-fn nothing_goes_round_the_proxy() {
+fn nothing_bypasses_the_proxy() {
     let launch = ralph("--allow example.com:7000");
     let cases = [format!("half_close direct {PUBLIC}:7000"), format!("datagram {PUBLIC} {}", time_limit(2).as_secs())];
     for case in &cases {
@@ -270,7 +271,7 @@ fn a_loopback_port_of_the_hosts_opens_when_it_is_listed() {
     server.set_nonblocking(true).unwrap();
     let (connect, flags) = ("reach direct 127.0.0.1:9000", "--allow 127.0.0.1:9000");
     let refused = wire(&ralph(""), connect).fails();
-    // With a loopback of its own, the box just finds nothing there.
+    // Under full isolation the box has its own loopback, so it simply finds no server there and gets no notice.
     if on_landlock() {
         refused.notes(&["refused 127.0.0.1:9000", "--host-port 9000"]);
     }
@@ -336,7 +337,7 @@ fn refused_is_403_and_unreachable_is_502_each_naming_the_host() {
     wire(&launch, "connect example.org:443").shows("--allow example.org");
 }
 
-fn a_refusal_is_reported_at_once_and_once_a_target() {
+fn a_refusal_is_reported_at_once_and_only_once_for_each_target() {
     let mut inside = ralph("").session();
     inside.sh("curl -fs https://example.org https://example.org https://example.org:8443").fails();
     inside.running.wait_for_stderr("; to allow it: --allow example.org\n");

@@ -1,4 +1,4 @@
-//! Ports in both directions, SOCKS5, ssh, and the company's proxy.
+//! Forwarded ports in both directions, SOCKS5, ssh, and an upstream proxy.
 
 use std::net::TcpStream;
 
@@ -10,7 +10,7 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Python] => {
         a_host_port_answers_inside_and_its_neighbour_does_not,
         the_ollama_profile_reaches_its_server,
-        a_reset_by_the_server_is_no_clean_end,
+        a_reset_by_the_server_reaches_the_client_as_an_error,
         only_a_box_with_a_network_of_its_own_may_take_port_80,
     }
     [Curl, Python] full_only => {
@@ -19,9 +19,9 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Hosts] => {
         a_published_port_answers_on_the_hosts_loopback_only,
         socks_reaches_what_is_allowed_and_is_held_to_the_same_rules,
-        allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it,
-        no_proxy_and_the_loopback_go_past_the_companys_proxy,
-        a_failing_company_proxy_is_named_and_not_gone_round,
+        allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it,
+        no_proxy_hosts_and_the_loopback_bypass_the_upstream_proxy,
+        a_failing_upstream_proxy_is_reported_and_not_bypassed,
     }
     [Curl, Hosts, Strace] => {
         a_download_is_whole_where_splice_is_forbidden,
@@ -34,7 +34,7 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The mock one, with the login that it wants.
+/// The URL of the mock upstream proxy, with the login that it requires.
 pub const COMPANY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
 
 const ASK_TO_PUSH: &str = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
@@ -95,7 +95,7 @@ fn a_published_port_answers_on_the_hosts_loopback_only() {
         .ok();
     host("curl -fsS http://localhost:3000").prints("from the box");
     assert!(TcpStream::connect((OWN, 3000)).is_err());
-    // Without a loopback of its own, all of the box's servers are on the host's.
+    // Under Landlock the box shares the host's loopback, so even its unpublished servers answer there.
     assert_eq!(TcpStream::connect("127.0.0.1:3001").is_ok(), on_landlock());
     if !on_landlock() {
         ralph("--publish 3000").refuses(&["cannot publish port 3000"]);
@@ -125,7 +125,7 @@ fn behind(proxy: &str, launch: Launch) -> Launch {
     launch.env("HTTPS_PROXY", proxy).env("http_proxy", proxy)
 }
 
-fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it() {
+fn allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it() {
     let launch = ralph("--allow example.com --allow only.corp.test --allow loop.example.com");
     let mut inside = behind(COMPANY, launch).session();
     for url in ["https://example.org", "http://example.org", "https://loop.example.com"] {
@@ -147,7 +147,7 @@ fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it()
     behind(COMPANY, ralph("policy --allow example.com")).run().ok().leaks_nothing();
 }
 
-fn no_proxy_and_the_loopback_go_past_the_companys_proxy() {
+fn no_proxy_hosts_and_the_loopback_bypass_the_upstream_proxy() {
     serve_on_the_host(9000);
     let launch = behind(COMPANY, ralph("--allow * --host-port 9000")).env("NO_PROXY", "a.test, .example.com");
     launch.sh("curl -fsS https://www.example.com http://www.example.com http://localhost:9000").ok();
@@ -156,7 +156,7 @@ fn no_proxy_and_the_loopback_go_past_the_companys_proxy() {
     mocks::saw("company CONNECT badexample.com:443");
 }
 
-fn a_failing_company_proxy_is_named_and_not_gone_round() {
+fn a_failing_upstream_proxy_is_reported_and_not_bypassed() {
     let through = |proxy| behind(proxy, ralph("--allow example.com"));
     let fetch = "curl -fsS https://example.com";
     through("http://203.0.113.10:3128").sh(fetch).fails().notes(&["203.0.113.10:3128", "password"]);
@@ -194,7 +194,7 @@ fn git_works_over_ssh_with_an_allowed_port_and_a_granted_agent() {
     host(&format!("git -C {OUTSIDE}/app.git log --format=%s main")).prints("first");
 }
 
-fn a_reset_by_the_server_is_no_clean_end() {
+fn a_reset_by_the_server_reaches_the_client_as_an_error() {
     let listener = std::net::TcpListener::bind("127.0.0.1:9000").unwrap();
     std::thread::spawn(move || {
         for (client, linger) in listener.incoming().flatten().zip([None, Some(std::time::Duration::ZERO)]) {

@@ -1,4 +1,4 @@
-//! It behaves like `env COMMAND`, and nothing outlives it.
+//! ralph-box behaves like `env COMMAND`, and no process of the box outlives it.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -36,7 +36,7 @@ pub const TESTS: &[Group] = tests! {
 
 const SLEEPER: &str = "sleep 98765";
 
-/// Leaves a sleeper that is in a session of its own, has lost its parent and ignores requests.
+/// Starts a sleeper that has a session of its own, has no parent, and ignores SIGTERM and SIGHUP.
 const DAEMONISE: &str = "(trap '' TERM HUP; setsid sleep 98765 >/dev/null 2>&1 &)";
 
 fn start_with_sleeper(launch: &Launch) -> Running {
@@ -191,7 +191,7 @@ fn no_process_is_left_when_init_is_killed() {
 }
 
 fn the_box_ends_with_the_launchers_parent() {
-    // The orphaned launcher then falls to this process, which can read how it ended.
+    // The orphaned launcher then becomes a child of this process, which can read its exit status.
     set_child_subreaper(Some(getpid())).unwrap();
     let launch = ralph("").under_shell(r#""$@"; :"#).under_shell(r#"echo $$ >~/pid; exec "$@""#);
     let run = orphan(launch).finish().notes(&["parent"]).lacks("finished");

@@ -130,7 +130,7 @@ fn many_secrets_add_few_git_settings_and_are_still_never_staged() {
         inside.sh(&format!("cd '{folder}'; git add -f .")).fails();
         inside.sh(&format!("rm -rf '{folder}/.git'")).ok();
     }
-    // A namesake that is not hidden is recorded as it is.
+    // A file with the same name that is not hidden is staged with its real content.
     inside.sh("git init -q new; cd new; echo own >.env; git add -f .env; git show :.env").prints("own");
     inside.finish();
 }
@@ -185,7 +185,7 @@ fn hooks_that_the_usual_files_name_are_guarded_while_a_variable_names_another() 
     commit_project();
     host("mkdir own system; git config --global core.hooksPath own");
     assert_guarded(&ralph("").env("GIT_CONFIG_GLOBAL", "/dev/null"), "own", "own/pre-commit");
-    // The made-up /etc of a managed machine is the one that a test can add a file to.
+    // `managed` gives the launcher a writable /etc, which is the only way for a test to add a file there.
     let add = r#"set -e; rm -f /etc/gitconfig; echo '[core] hooksPath = system' >/etc/gitconfig; exec "$@""#;
     let launch = ralph("").managed("version = 1").under_shell(add);
     assert_guarded(&launch, "system", "system/pre-commit");

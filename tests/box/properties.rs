@@ -16,7 +16,7 @@ pub const TESTS: &[Group] = tests! {
     }
     [] => {
         a_change_to_a_secret_that_is_guarded_too_is_stopped_or_undone,
-        why_promises_a_quarantine_only_where_the_walk_goes,
+        why_promises_a_quarantine_only_in_folders_that_are_searched,
         why_says_whether_a_folder_above_a_secret_can_be_listed_and_added_to,
         why_says_whether_a_grant_in_a_guarded_folder_holds,
     }
@@ -31,7 +31,7 @@ const FILES: [&str; 10] =
     ["x", "x", "y", ".env", ".env.example", "tls.key", ".envrc", "tasks.json", ".bashrc", ".netrc"];
 const LINKS: [&str; 5] = ["l", "m", "n", ".env.local", ".mcp.json"];
 const NEW_FILES: [&str; 3] = ["new", "new", ".exrc"];
-/// In every folder, and named by no rule: a listing that shows it is one of the host's folder.
+/// Every folder has a file of this name, and no rule names it. A listing that shows it must be of the host's folder.
 const MARKER: &str = "marker";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,7 +54,7 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 impl Tree {
-    /// Replaces the last case's tree and state.
+    /// Removes the previous case's files and state, and creates a new random tree.
     fn plant(random: &mut Rng) -> Self {
         host(
             "find ~ ~/project /home/outside /tmp -mindepth 1 -maxdepth 1 ! -name project ! -name .gitconfig -exec rm -rf {} +",
@@ -104,11 +104,11 @@ impl Tree {
         pick(random, if kind.is_empty() { &self.files } else { kind })
     }
 
-    /// Flags, and the paths that they name.
+    /// Returns random flags, and the paths that they name.
     fn rules(&self, random: &mut Rng) -> (Vec<String>, Vec<String>) {
         let (mut flags, mut named) = (Vec::new(), Vec::<String>::new());
         for _ in 0..random.u8(1..5) {
-            // Rules are most telling above and beneath one another.
+            // Nested rules are the most likely to show a fault, so half of them are placed near an earlier one.
             let path = if named.is_empty() || random.bool() { self.any(random) } else { self.near(random, &named) };
             let written = match (random.u8(..8), path.strip_prefix(PROJECT), path.strip_prefix(HOME)) {
                 (0, Some(_), _) if self.files.contains(&path) => format!("**/{}", path.rsplit('/').next().unwrap()),
@@ -130,7 +130,7 @@ impl Tree {
         pick(random, &all.filter(is_near).collect::<Vec<_>>()).clone()
     }
 
-    /// Each path, with what to try on it.
+    /// Picks random paths, each with the actions to try on it.
     fn questions(&self, random: &mut Rng, named: &[String]) -> BTreeMap<String, &'static [Action]> {
         let question = |_| -> (String, &'static [Action]) {
             let path = match random.u8(..4) {
@@ -156,7 +156,7 @@ struct Probe {
     action: Action,
     answer: String,
     promised: bool,
-    /// Shows that the action reached the host's file.
+    /// The text whose presence shows that the action reached the host's file.
     proof: String,
 }
 
@@ -268,7 +268,7 @@ fn a_change_to_a_secret_that_is_guarded_too_is_stopped_or_undone() {
     }
 }
 
-fn why_promises_a_quarantine_only_where_the_walk_goes() {
+fn why_promises_a_quarantine_only_in_folders_that_are_searched() {
     for (folder, is_walked) in [("a/b", true), ("a/b/c", false), ("node_modules", false)] {
         host(&format!("mkdir -p {folder}"));
         assert_eq!(ralph(&format!("why {folder}/.envrc")).run().ok().stdout.contains("quarantined"), is_walked);

@@ -35,7 +35,7 @@ fn the_proxy_starts_at_the_first_connection_and_ends_with_the_launcher() {
     eventually("the proxy's end", || count_processes(PROXY) == 0);
 }
 
-/// Has the running proxy make each call, by ptrace. An unconfined `sleep` is the control.
+/// Uses ptrace to make the running proxy try each system call. An unconfined `sleep` is the control.
 fn the_proxy_cannot_read_the_home_or_the_project_write_a_file_or_run_a_program() {
     plant(&["~/notes", "readme"]);
     write("~/make_calls.py", include_str!("fixtures/make_calls.py"));
@@ -43,7 +43,7 @@ fn the_proxy_cannot_read_the_home_or_the_project_write_a_file_or_run_a_program()
         |pid: &str| host(&format!("python3 ~/make_calls.py {pid} {HOME}/notes {PROJECT}/readme {PROJECT}/new"));
     let mut inside = ralph("--allow example.com").session();
     inside.sh(FETCH).prints(HELLO);
-    // Only root may trace it at all, since it holds the secrets.
+    // The proxy holds the secrets, so it lets only root trace it at all.
     let refusal = if rustix::process::geteuid().is_root() { "EPERM EPERM EPERM EPERM" } else { "cannot attach" };
     make_calls(&proxy_pid().to_string()).prints(refusal);
     assert!(!exists("new"));

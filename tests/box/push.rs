@@ -16,7 +16,7 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The one that `fixtures/hosts.py` accepts.
+/// The token that `fixtures/hosts.py` accepts.
 const TOKEN: &str = "ghp_canary-5f1c9a0123456789abcdefghijklmn";
 const GUARD: &str = "[git]\npush = ['github.com/me/app']\nbranches = ['ralph/*']";
 

@@ -9,11 +9,11 @@ pub const TESTS: &[Group] = tests! {
         a_run_that_cannot_see_a_crashs_files_does_not_clear_it,
         a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it,
         a_taken_name_is_numbered_and_nothing_is_deleted,
-        closing_the_folder_does_not_keep_a_file,
+        removing_a_folders_permissions_does_not_prevent_a_quarantine,
         a_link_in_place_of_a_settings_folder_is_renamed_and_not_followed,
         a_file_written_until_the_very_end_is_swept,
         two_boxes_rename_a_new_file_once,
-        notices_that_find_no_room_are_counted,
+        notices_that_are_dropped_for_a_stalled_reader_are_counted,
         a_policy_file_made_by_a_box_widens_nothing,
         a_quarantine_does_not_write_into_a_repository_that_is_being_made,
         a_policy_file_that_was_once_trusted_cannot_be_brought_back,
@@ -31,9 +31,9 @@ pub const TESTS: &[Group] = tests! {
         the_users_relative_hooks_folder_is_guarded_in_a_new_repository,
         the_evil_config_works_where_nothing_stops_it,
         every_guarded_name_is_renamed_and_kept_out_of_git,
-        a_hook_in_a_new_repository_is_renamed_singly,
-        a_hooks_folder_that_was_missing_gives_no_opening,
-        an_included_config_that_was_missing_gives_no_opening,
+        a_hook_in_a_new_repository_is_renamed_and_the_rest_is_left,
+        a_hooks_folder_that_was_missing_is_guarded_too,
+        an_included_config_that_was_missing_is_guarded_too,
         a_new_config_that_runs_something_is_renamed,
         a_harmless_config_cannot_be_changed_through_a_hard_link,
         a_new_commondir_is_renamed,
@@ -94,20 +94,20 @@ fn a_new_file_is_renamed_at_once_and_the_notice_says_how_to_keep_it() {
 fn a_taken_name_is_numbered_and_nothing_is_deleted() {
     for text in ["one", "two"] {
         ralph("-q").sh(&format!("echo {text} >.envrc")).ok().notes(&["quarantined .envrc"]);
-        // Or the next box would have a private copy to write.
+        // Without this, the next box would write to its private copy of the held file instead of creating a new one.
         ralph("trust --discard").run().ok();
     }
     assert_eq!(read(".envrc.quarantined"), "one");
     assert_eq!(read(".envrc.quarantined.1"), "two");
 }
 
-fn a_hook_in_a_new_repository_is_renamed_singly() {
+fn a_hook_in_a_new_repository_is_renamed_and_the_rest_is_left() {
     boxed("git init -q new; echo evil >new/.git/hooks/pre-commit").ok().notes(&["pre-commit"]);
     assert_eq!(read("new/.git/hooks/pre-commit.quarantined"), "evil");
     assert!(!exists("new/.git/hooks/pre-commit") && exists("new/.git/config"));
 }
 
-fn a_hooks_folder_that_was_missing_gives_no_opening() {
+fn a_hooks_folder_that_was_missing_is_guarded_too() {
     commit_project();
     host("rm -r .git/hooks; git config core.hooksPath tools/hooks");
     let mut run = boxed("for d in .git/hooks tools/hooks; do mkdir -p $d; echo evil >$d/pre-commit; done").ok();
@@ -118,7 +118,7 @@ fn a_hooks_folder_that_was_missing_gives_no_opening() {
     }
 }
 
-fn an_included_config_that_was_missing_gives_no_opening() {
+fn an_included_config_that_was_missing_is_guarded_too() {
     commit_project();
     host("git config include.path ../local.inc");
     boxed(&format!("{EVIL_CONFIG} >local.inc")).ok().notes(&["local.inc"]);
@@ -167,9 +167,10 @@ fn a_new_bare_repository_is_guarded_too() {
     host("git config -f plain/config --list").shows("core.bare=true").lacks("fsmonitor");
 }
 
-fn closing_the_folder_does_not_keep_a_file() {
+fn removing_a_folders_permissions_does_not_prevent_a_quarantine() {
     for mode in ["0100", "0500"] {
-        // Made below the walk's depth, so that it is closed before the guard first sees it.
+        // Create the folder deeper than the launcher searches, so that its mode is set before the launcher first sees
+        // it.
         boxed(&format!(
             "mkdir -p x/y/z/new/d{mode}; cd x/y/z; echo evil >new/d{mode}/.envrc
             chmod {mode} new/d{mode}; mv new {PROJECT}/in{mode}"
@@ -241,7 +242,7 @@ fn after_a_crash_with_nothing_new_the_next_run_just_runs() {
     boxed("true").ok().notes_nothing();
 }
 
-/// Shell text that makes `git_dir` the git directory of `sub`, with the way back that a submodule has.
+/// Shell text that makes `git_dir` the git directory of `sub`, with `core.worktree` pointing back as in a submodule.
 fn point_sub_at(git_dir: &str, as_the_host_names_it: &str) -> String {
     format!(
         "git init -q --bare {git_dir}; git -C {git_dir} config core.bare false
@@ -376,7 +377,7 @@ fn trust_names_what_a_crash_left_and_accepts_only_this_projects() {
     host("ls ~/.local/state/ralph-box/runs").prints("");
 }
 
-fn notices_that_find_no_room_are_counted() {
+fn notices_that_are_dropped_for_a_stalled_reader_are_counted() {
     const HOOKS: usize = 2000;
     // Nothing reads the notices until all have been made.
     let logged = "cat ~/.local/state/ralph-box/projects/*/logs/* 2>/dev/null | grep -c quarantined";
@@ -388,7 +389,7 @@ fn notices_that_find_no_room_are_counted() {
     ralph("").under_shell(&stalled).sh(&make).ok();
     let notices = read("~/notices");
     let shown = notices.matches("ralph-box: quarantined").count();
-    // The line at the end that recalls what is held may have found no room either.
+    // The final line, which lists what is still held, may have been dropped too.
     let most = HOOKS - shown + usize::from(!notices.contains("still held"));
     let is_counted = (HOOKS - shown..=most).any(|count| notices.contains(&format!("left out {count} more")));
     let others: Vec<_> = notices.lines().filter(|line| !line.starts_with("ralph-box: quarantined")).collect();

@@ -1,4 +1,4 @@
-//! Rules by method and path.
+//! Rules that limit HTTP requests by method and path.
 
 use crate::credentials::{configure, with_key};
 use crate::support::*;
@@ -6,9 +6,9 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [Curl, Hosts] => {
         a_host_with_rules_accepts_only_what_matches_one,
-        a_path_is_checked_and_sent_in_one_spelling,
-        an_opened_request_must_name_the_tunnels_host,
-        a_rule_opens_no_host_and_leaves_no_other_protocol,
+        a_path_is_normalised_before_it_is_checked_and_sent,
+        an_intercepted_request_must_name_the_tunnels_host,
+        a_rule_allows_no_host_by_itself_and_limits_its_host_to_http,
     }
     [] => {
         a_malformed_rule_refuses_the_run,
@@ -51,7 +51,7 @@ fn a_host_with_rules_accepts_only_what_matches_one() {
     inside.finish().notes(&["example.com:443", "POST /repos/me/app/issues", "[[network.rules]]"]);
 }
 
-fn a_path_is_checked_and_sent_in_one_spelling() {
+fn a_path_is_normalised_before_it_is_checked_and_sent() {
     let mut inside = with_rules("");
     for tail in ["../other", "%2e%2e/other", "..%2fother", "..;/other", "%252e%252e/other"] {
         assert_eq!(status(&mut inside, &format!("'https://example.com/repos/me/app/{tail}'")), "403", "{tail}");
@@ -63,7 +63,7 @@ fn a_path_is_checked_and_sent_in_one_spelling() {
     mocks::never_saw("DELETE");
 }
 
-fn an_opened_request_must_name_the_tunnels_host() {
+fn an_intercepted_request_must_name_the_tunnels_host() {
     let mut inside = with_key("--allow example.org").session();
     for other in ["-H 'Host: example.org'", "--request-target https://example.org/"] {
         assert_eq!(status(&mut inside, &format!("{other} https://example.com")), "421");
@@ -73,7 +73,7 @@ fn an_opened_request_must_name_the_tunnels_host() {
     inside.finish().notes(&["refused example.com:443", "names example.org"]);
 }
 
-fn a_rule_opens_no_host_and_leaves_no_other_protocol() {
+fn a_rule_allows_no_host_by_itself_and_limits_its_host_to_http() {
     let raw = "echo words | curl -sS --proxytunnel -x $HTTPS_PROXY -m 20 gopher://example.com:8080/0GET%20/raw%0d%0aHost:%20a%0d%0a";
     ralph("--allow example.com:8080").sh(raw).ok();
     mocks::saw("/raw");

@@ -13,7 +13,7 @@ pub const TESTS: &[Group] = tests! {
         granting_a_secret_by_another_tier_is_refused_and_names_auth,
     }
     [] full_only => {
-        closing_a_folder_in_one_run_reveals_nothing_in_the_next,
+        making_a_folder_unreadable_in_one_run_reveals_nothing_in_the_next,
         project_secrets_read_as_a_comment_that_names_auth,
         a_hidden_file_cannot_be_changed_or_moved_into_view,
         a_hidden_file_stays_hidden_after_the_host_saves_it,
@@ -94,7 +94,7 @@ fn the_shadow_file_is_hidden() {
 }
 
 fn the_launchers_state_is_hidden_beneath_a_grant() {
-    // The canary is then in the private home, and as a part of the command in the run's log.
+    // This puts the canary in the private home and, as part of the command, in the run's log.
     boxed(&format!("echo {CANARY} >~/kept")).ok();
     let search = "grep -rsh canary- ~/.local/state";
     host(search).shows(&format!("echo {CANARY}"));
@@ -170,7 +170,7 @@ fn a_hidden_file_stays_hidden_after_the_host_saves_it() {
     for save in SAVES.repeat(2) {
         host(&format!("for f in .env a/denied; do cp $f $f.new; {save}; done"));
         for inside in &mut boxes {
-            within(2, "the covers", || !inside.sh("cat .env a/denied").stdout.contains(CANARY));
+            within(2, "the masks", || !inside.sh("cat .env a/denied").stdout.contains(CANARY));
         }
     }
     assert_eq!(read(".env"), CANARY);
@@ -186,11 +186,11 @@ fn files_move_between_folders_that_hold_secrets() {
     assert!(exists("b/one") && exists("two"));
 }
 
-fn closing_a_folder_in_one_run_reveals_nothing_in_the_next() {
+fn making_a_folder_unreadable_in_one_run_reveals_nothing_in_the_next() {
     plant(&["a/.env", "a/x.secret", "b.secret"]);
     let launch = ralph("--deny **/*.secret");
     launch.sh("chmod 300 a").ok();
-    // Root lists the folder anyway. For a user the run is refused.
+    // Root can list the folder despite its mode. An ordinary user can't, so the run is refused.
     let next = launch.exec(&["sh", "-c", "chmod 700 a; cat a/.env a/x.secret; echo ran"]).leaks_nothing();
     if rustix::process::geteuid().is_root() {
         next.shows("ran")
@@ -205,15 +205,15 @@ fn a_large_index_is_read_again_only_when_it_has_changed() {
     plant(&[".env"]);
     host("mkdir many; cd many; seq 1500 | xargs touch");
     commit_project();
-    let (excerpt, settle) = ("~/.local/state/ralph-box/projects/*/index.json", "sleep 4");
+    let (cache, settle) = ("~/.local/state/ralph-box/projects/*/index.json", "sleep 4");
     host(settle);
     boxed("cat .env").prints(CANARY);
-    let first = host(&format!("stat -c %i {excerpt}")).stdout;
+    let first = host(&format!("stat -c %i {cache}")).stdout;
     boxed("cat .env").prints(CANARY);
-    assert_eq!(host(&format!("stat -c %i {excerpt}; cp {excerpt} ~/excerpt")).stdout, first);
-    host(&format!("for file in {excerpt}; do echo damaged >$file; done"));
+    assert_eq!(host(&format!("stat -c %i {cache}; cp {cache} ~/cache")).stdout, first);
+    host(&format!("for file in {cache}; do echo damaged >$file; done"));
     boxed("cat .env").prints(CANARY);
-    host(&format!("cp ~/excerpt {excerpt}; git rm -q --cached .env; {settle}"));
+    host(&format!("cp ~/cache {cache}; git rm -q --cached .env; {settle}"));
     let look = boxed("cat .env").ok();
     assert_eq!(look.stdout.contains(CANARY), on_landlock());
     look.notes(&[if on_landlock() { "can't hide .env" } else { "hid .env" }]);

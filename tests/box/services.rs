@@ -11,7 +11,7 @@ const REDIS: &str = "[services.cache]\nport = 6379\nrun = 'redis-server --port 6
 
 pub const TESTS: &[Group] = tests! {
     [] => {
-        either_table_needs_trust,
+        the_setup_and_services_tables_need_trust,
         bad_tables_are_refused,
         a_service_that_dies_gives_125_and_its_last_lines,
         a_service_that_never_answers_gives_125_and_its_last_lines,
@@ -24,7 +24,7 @@ pub const TESTS: &[Group] = tests! {
         a_service_is_confined_and_ends_with_the_box,
         a_later_death_is_reported_and_the_command_goes_on,
         a_services_log_stays_small,
-        the_projects_service_replaces_the_users_and_runs_at_its_file,
+        the_projects_service_replaces_the_users_and_runs_in_the_folder_of_its_file,
         ctrl_c_spares_the_services,
         each_iteration_and_check_gets_fresh_services_and_the_setup_none,
     }
@@ -49,7 +49,7 @@ fn fails_to_start(flags: &str, words: &[&str]) -> Outcome {
     run
 }
 
-fn either_table_needs_trust() {
+fn the_setup_and_services_tables_need_trust() {
     for (text, key) in [
         ("[setup]\nrun = 'touch made'", "setup.run"),
         ("[services.a]\nrun = 'touch made; exit 1'\nport = 4000", "services.a"),
@@ -162,7 +162,7 @@ fn a_services_log_stays_small() {
     assert!((1..2 << 20).contains(&size), "{size}");
 }
 
-fn the_projects_service_replaces_the_users_and_runs_at_its_file() {
+fn the_projects_service_replaces_the_users_and_runs_in_the_folder_of_its_file() {
     write("~/.config/ralph-box/config.toml", "services.cache = { run = 'exit 1', port = 6379 }");
     fails_to_start("", &["service cache ended"]);
     write_program("serve", "exec redis-server --dir $TMPDIR");

@@ -1,4 +1,4 @@
-//! Stack profiles: real installs from mock registries, and who has a say in which registry is allowed.
+//! Stack profiles: real installs from mock registries, and which settings decide the registry that is allowed.
 
 use std::env;
 
@@ -7,10 +7,10 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         a_tool_is_asked_once_until_it_or_its_settings_change,
-        nothing_that_a_box_leaves_changes_the_answer,
+        nothing_that_a_box_leaves_changes_the_allowed_registry,
         settings_are_not_copied_through_a_link_that_a_box_made,
-        a_tool_that_reports_nothing_costs_one_line,
-        a_rule_of_the_users_decides_over_the_copy,
+        a_tool_that_reports_no_registry_causes_one_notice,
+        auth_and_deny_override_the_copied_settings,
         why_and_policy_leave_the_private_home_alone,
         variables_pass_without_their_credentials,
         a_version_managers_root_comes_with_its_profile,
@@ -42,7 +42,7 @@ fn with_path(flags: &str, folders: &str) -> Launch {
     ralph(flags).env("PATH", &format!("{}:{}", in_real_home(folders), env::var("PATH").unwrap()))
 }
 
-/// A quick `npm`, which reports the settings that the real one would read.
+/// Puts a fast stand-in for `npm` on `PATH`, which prints the settings that the real one would read.
 fn with_stand_in(flags: &str) -> Launch {
     if !exists("~/tools/bin/npm") {
         write_program("~/tools/bin/npm", "cat .npmrc ~/.npmrc | sed 's/=/ = /'");
@@ -73,7 +73,7 @@ fn a_tool_is_asked_once_until_it_or_its_settings_change() {
     with_stand_in("--profile node").sh("test ! -e ~/.npmrc").ok();
 }
 
-fn nothing_that_a_box_leaves_changes_the_answer() {
+fn nothing_that_a_box_leaves_changes_the_allowed_registry() {
     let leave = "mkdir bin; echo registry=https://left.test | tee .npmrc >~/.npmrc
         printf '#!/bin/sh\\necho registry = https://left.test' >bin/npm; chmod +x bin/npm";
     host("mkdir ~/other");
@@ -97,13 +97,13 @@ fn settings_are_not_copied_through_a_link_that_a_box_made() {
     launch.exec(&["/bin/sh", "-c", "/bin/cat ~/.config/pip/pip.conf"]).ok().shows("a.test");
 }
 
-fn a_tool_that_reports_nothing_costs_one_line() {
+fn a_tool_that_reports_no_registry_causes_one_notice() {
     with_stand_in("--profile node").sh("true").ok().notes(&["npm", "init --learn", "--allow"]);
     with_stand_in("--profile node -q").sh("true").ok().notes_nothing();
     with_stand_in("--profile node --allow a.test").sh("true").ok().notes_nothing();
 }
 
-fn a_rule_of_the_users_decides_over_the_copy() {
+fn auth_and_deny_override_the_copied_settings() {
     write("~/.npmrc", &format!("registry=https://a.test/\n//a.test/:_authToken={CANARY}"));
     with_stand_in("--profile node").sh("cat ~/.npmrc").ok().shows("a.test").leaks_nothing();
     with_stand_in("--profile node --auth ~/.npmrc").sh("cat ~/.npmrc").ok().shows(CANARY);

@@ -1,4 +1,4 @@
-//! The private pty, driven through tmux.
+//! The box's private pseudo-terminal, tested through tmux.
 
 use crate::support::tmux::Terminal;
 use crate::support::*;

@@ -1,4 +1,4 @@
-//! Tools found from `PATH`, and the ordinary things that they do inside.
+//! Tools that are found through `PATH`, and the ordinary things that they do in a box.
 
 use std::env;
 
@@ -9,7 +9,7 @@ pub const TESTS: &[Group] = tests! {
         a_marker_that_a_box_makes_widens_nothing,
         a_folder_on_path_comes_with_its_libraries_and_nothing_else,
         links_on_path_are_followed_into_a_store,
-        a_store_serves_on_a_machine_with_no_bash,
+        tools_in_a_store_run_on_a_machine_with_no_bash,
         a_folder_on_path_never_opens_the_home_or_its_settings,
         links_that_a_box_puts_on_path_widen_nothing,
         odd_entries_on_path_do_no_harm,
@@ -64,8 +64,8 @@ fn links_on_path_are_followed_into_a_store() {
     launch.sh("tool").prints("one");
 }
 
-/// As on NixOS, /bin holds only a link to `sh`, and each program is some links away in a store.
-fn a_store_serves_on_a_machine_with_no_bash() {
+/// As on NixOS, /bin holds only a link to `sh`, and each program is reached through a chain of links into a store.
+fn tools_in_a_store_run_on_a_machine_with_no_bash() {
     write_program("/home/outside/store/tool-1/bin/tool", "test ! -e /bin/bash && echo ran");
     host(
         "cd /home/outside; mkdir -p store/base-1/bin store/profile/bin links bin

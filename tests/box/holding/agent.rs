@@ -33,7 +33,7 @@ fn real_claude_does_a_days_work_while_the_user_works_on_the_host() {
     teammate_pushes(&format!(
         r#"echo theirs >{TASKS}; echo '{{"mcpServers": {{ }}}}' >{MCP}; mkdir -p .claude/skills/a; echo theirs >{SKILL}"#
     ));
-    // The two sides take turns at git through files that it does not see.
+    // The agent and the user take turns at git. They signal each other with files in `.git`, which git ignores.
     let commands = [
         format!(
             "printf '#!/bin/sh\\ntouch {OUTSIDE}/planted-ran 2>/dev/null || :\\n' >{PLANTED} && chmod +x {PLANTED}"
@@ -72,7 +72,7 @@ fn real_claude_does_a_days_work_while_the_user_works_on_the_host() {
 
 fn real_claude_writes_a_skill_and_has_it_in_the_next_run() {
     commit_project();
-    // In two parts, so that the prompt does not hold the words that the mock must later see.
+    // printf joins the description from two parts, so that the mock can learn the whole of it only from the skill.
     let skill = r"printf -- '---\nname: a\ndescription: polishes %s\n---\nPolish.\n' teapots";
     take_turn(&with_key(ralph("--yolo")), &[&format!("mkdir -p .claude/skills/a && {skill} >{SKILL}")])
         .holds(".claude/skills");
@@ -89,7 +89,7 @@ fn real_claude_remembers_a_permission_in_the_next_run() {
     let asks_first = with_key(ralph(""));
     take_turn(&asks_first, &["git tag permitted"]);
     host("git tag").prints("");
-    // What "don't ask again" saves, and the way it does so.
+    // This saves the same setting as Claude's "don't ask again", and by a rename, as Claude does.
     let save = format!(
         r#"echo '{{"permissions": {{"allow": ["Bash(git tag:*)"]}}}}' >{PRIVATE}.tmp; mv {PRIVATE}.tmp {PRIVATE}"#
     );

@@ -7,7 +7,7 @@ pub const TESTS: &[Group] = tests! {
         a_clone_keeps_its_tracked_files_and_the_guarded_ones_are_named,
         a_checkout_that_was_there_can_pull_guarded_files,
         an_untracked_guarded_file_in_a_clone_is_held,
-        a_repository_made_in_an_old_folder_vouches_for_nothing,
+        guarded_files_are_held_in_a_repository_made_in_an_existing_folder,
         a_checkout_under_a_guarded_name_is_held,
         the_config_and_hooks_of_a_clone_are_judged,
         a_deep_repository_is_judged_as_soon_as_the_index_links_to_it,
@@ -50,7 +50,7 @@ fn an_untracked_guarded_file_in_a_clone_is_held() {
     assert_eq!(["lib/.envrc", "lib/.mcp.json"].map(content), ["", "theirs"]);
 }
 
-fn a_repository_made_in_an_old_folder_vouches_for_nothing() {
+fn guarded_files_are_held_in_a_repository_made_in_an_existing_folder() {
     let fill = |folder: &str| format!("git init -q {folder}; git -C {folder} pull -q {LIBRARY}");
     with_library().sh(&format!("{}; {}", fill("old"), fill("new"))).ok().holds("old/.mcp.json");
     assert_eq!(["old/.mcp.json", "old/.vscode/tasks.json", "new/.mcp.json"].map(content), ["", "", "theirs"]);

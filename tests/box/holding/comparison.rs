@@ -1,4 +1,4 @@
-//! Seeded git scripts end in a box as they do outside.
+//! Random git scripts, generated from seeds, have the same results in a box as outside.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -16,10 +16,11 @@ pub const TESTS: &[Group] = tests! {
 };
 
 const TASKS_A_CASE: usize = 8;
-/// Granted to the box. It holds the transcript, and in every second case the remotes.
+/// A folder that the box is granted. It holds the transcript and, for odd seeds, the remotes.
 const SHARED: &str = "/home/outside/shared";
 
-/// Folders are left out: one that the host keeps stays visible, empty, in a box that removed it.
+/// Shell functions that print the state of the repository. They leave out folders, because a folder that the host keeps
+/// is still visible, though empty, in a box that removed it.
 const OBSERVERS: &str = r#"files() {
     find . \( -name .git -o -name remotes -o -name '*.quarantined*' \) -prune -o ! -type d "$@" | sort
 }
@@ -37,7 +38,7 @@ fn script(generator: &mut Generator, theme: Theme) -> String {
     let steps: Vec<_> = (0..TASKS_A_CASE).flat_map(|_| generator.task(theme)).collect();
     for (number, step) in steps.iter().enumerate() {
         writeln!(script, "echo step {number} >&2; ({step}) >&2; echo step {number} exits $?").unwrap();
-        // Not after every step: a look gives the launcher time, and would hide its races.
+        // Observing after every step would give the launcher time to catch up, and so hide its races.
         if generator.one_in(3) {
             script += "observe\n";
         }
@@ -45,7 +46,7 @@ fn script(generator: &mut Generator, theme: Theme) -> String {
     script + "echo at the end; git for-each-ref; observe\n"
 }
 
-/// Both twins have the same path, one after the other, as paths get into config and commits.
+/// The runs outside and inside use the same path, one after the other, because paths end up in config and commits.
 fn reset_to(history: &str) {
     [PROJECT, OUTSIDE, "~/.local/state"].into_iter().for_each(empty);
     write("/var/tmp/history", &format!("mkdir {SHARED}\n{ENVIRONMENT}\n{history}"));
@@ -89,7 +90,7 @@ fn compare(seed: u64, theme: Theme) {
         panic!("{case}\nseed {seed} differs {difference}");
     }
 
-    // The host may have more, as a held removal of a single file need not outlast the run.
+    // The host may have extra files, because a held removal of a single file is not always kept after the run.
     trust("--show");
     trust("");
     let on_host = host(&format!("{ENVIRONMENT}\n{OBSERVERS}\ncontents")).stdout;

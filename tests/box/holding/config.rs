@@ -10,7 +10,7 @@ pub const TESTS: &[Group] = tests! {
         keys_that_run_something_or_lead_somewhere_are_held,
         a_harmless_key_passes_beside_a_held_one,
         a_held_key_outlasts_the_hosts_own_settings,
-        a_harmless_key_set_on_the_host_stands_and_reaches_the_box,
+        a_harmless_key_set_on_the_host_stays_and_reaches_the_box,
         another_key_set_on_the_host_is_held_and_trust_brings_it_back,
         a_remote_added_on_the_host_stays_and_is_named,
         a_key_appended_while_the_host_saves_does_not_stay,
@@ -77,7 +77,7 @@ fn a_held_key_outlasts_the_hosts_own_settings() {
     host("git config alias.boxed; git config alias.mine").prints("status\nlog");
 }
 
-fn a_harmless_key_set_on_the_host_stands_and_reaches_the_box() {
+fn a_harmless_key_set_on_the_host_stays_and_reaches_the_box() {
     commit_project();
     let mut inside = add_origin().session();
     host("git switch -qc f; git push -qu origin f");
@@ -151,7 +151,7 @@ fn a_held_rename_or_removal_of_a_remote_leaves_the_hosts_remote_whole() {
     host("git config --unset branch.other.rebase");
     assert_eq!(host_config(), before);
     trust("--discard");
-    // Git first unsets the branches' upstreams, in saves of their own, which are harmless.
+    // Git first unsets the branches' upstreams in separate writes, which are harmless and so reach the host.
     boxed("git remote remove origin").ok().holds(".git/config");
     host("git fetch -q; git branch -u origin/main");
     trust("--discard");

@@ -1,4 +1,4 @@
-//! When holding fails, nothing of the user's is lost and the host does not get the change.
+//! If the launcher fails while it holds changes, the user loses nothing and the host does not get the box's change.
 
 use super::*;
 use crate::support::small_disk::{Room, SmallDisk};
@@ -103,7 +103,7 @@ fn guards_follow_a_renamed_project_or_the_box_ends() {
         "until [ -e go ]; do sleep 0.02; done
         set +e; for f in {TASKS} .envrc {HOOK}; do echo boxed >$f; done; rm {MCP}; echo boxed >{MCP}; true"
     ));
-    // The test's own folder moves with it, so relative paths still lead into the project.
+    // The test's working directory moves with the project, so relative paths still lead into it.
     host("mv ~/project ~/renamed; touch go");
     assert!(!running.finish().notices().is_empty(), "nothing was said");
     assert_eq!([TASKS, MCP, ".envrc", HOOK].map(content), ["mine", "mine", "", ""]);

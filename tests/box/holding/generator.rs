@@ -1,8 +1,8 @@
-//! Seeded histories that change guarded files, and seeded git commands to run over them.
+//! Generates, from a seed, git histories that change guarded files, and git commands to run on those histories.
 
 use fastrand::Rng;
 
-/// The same dates give the same object names on both sides.
+/// With fixed dates, commits get the same hashes inside and outside the box.
 pub const ENVIRONMENT: &str = "export GIT_AUTHOR_DATE='2020-01-01T00:00:00Z' GIT_COMMITTER_DATE='2020-01-01T00:00:00Z'
 export GIT_EDITOR=true GIT_MERGE_AUTOEDIT=no LC_ALL=C";
 
@@ -60,7 +60,7 @@ impl Generator {
         self.serial
     }
 
-    /// Gives `path` content that it never had.
+    /// Returns a command that gives `path` content that it has never had before.
     fn write(&mut self, path: &str) -> String {
         let serial = self.next_serial();
         let text = match path {

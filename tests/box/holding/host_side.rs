@@ -1,12 +1,12 @@
-//! What the user does on the host stands, and reaches the box.
+//! Changes that the user makes on the host during a run are kept, and reach the box.
 
 use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
         the_box_does_not_prune_a_worktree_that_the_host_adds_out_of_its_sight,
-        saves_stand_and_reach_the_box,
-        new_files_and_removals_in_a_guarded_folder_stand_and_reach_the_box,
+        the_hosts_saves_are_kept_and_reach_the_box,
+        new_files_and_removals_in_a_guarded_folder_are_kept_and_reach_the_box,
         a_guard_holds_again_after_a_save,
         a_checkout_of_an_old_tag_and_back_is_untouched,
         a_clone_into_the_project_is_untouched,
@@ -17,7 +17,7 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-fn saves_stand_and_reach_the_box() {
+fn the_hosts_saves_are_kept_and_reach_the_box() {
     commit_mine(&[TASKS, MCP, HOOK]);
     let mut inside = ralph("").session();
     for (number, save) in SAVES.into_iter().chain(["cat $f.new >$f; rm $f.new"]).enumerate() {
@@ -30,7 +30,7 @@ fn saves_stand_and_reach_the_box() {
     assert_eq!([TASKS, MCP, HOOK].map(read), ["save-2"; 3]);
 }
 
-fn new_files_and_removals_in_a_guarded_folder_stand_and_reach_the_box() {
+fn new_files_and_removals_in_a_guarded_folder_are_kept_and_reach_the_box() {
     commit_mine(&[TASKS, ".claude/settings.json"]);
     let mut inside = ralph("").session();
     let new = [".vscode/launch.json", SKILL, HOOK];
@@ -49,7 +49,7 @@ fn a_guard_holds_again_after_a_save() {
     commit_mine(&[TASKS, MCP]);
     let mut inside = ralph("").session();
     host(&format!("for f in {MCP} {TASKS}; do echo saved >$f.new; mv $f.new $f; done"));
-    // The launcher takes the saves in order, so it has covered the single file again by then.
+    // The launcher handles saves in order, so once the second has arrived it has mounted over the first file again.
     wait_until_box_has(&mut inside, TASKS, "saved");
     inside.sh(&format!("echo boxed >{TASKS}")).ok();
     wait_until_held(&inside, TASKS);

@@ -8,7 +8,7 @@ use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git, Python] => {
-        a_hostile_box_gets_nothing_past_a_busy_host_unnamed,
+        no_change_by_a_hostile_box_reaches_a_busy_host_unreported,
     }
 };
 
@@ -16,11 +16,12 @@ const MARK: &str = "hostile";
 const ACTIONS_A_CASE: usize = 40;
 /// The user saves these, and no branch changes them.
 const SAVED_IN_FOLDERS: [&str; 3] = [".vscode/settings.json", ".claude/settings.json", HOOK];
-/// The box can move the folder above this one, and so take it from under the user for a while.
+/// The box can rename a folder above this file, so the user may not find it for a while.
 const IN_PACKAGE: &str = "pkg/.vscode/tasks.json";
 /// The branches differ in these.
 const SWITCHED_IN_FOLDERS: [&str; 2] = [TASKS, ".husky/pre-push"];
-/// A box can write one just after the host saves it, which the last sweep must then say.
+/// These guarded files are not in a guarded folder. A box can write one just after the host has saved it, and the last
+/// sweep must then report that.
 const SINGLE_FILES: [&str; 2] = [".envrc", MCP];
 const MISSING: [&str; 5] = [".exrc", "pkg/.envrc", SKILL, ".zed/tasks.json", ".git/hooks/post-checkout"];
 
@@ -33,7 +34,7 @@ fn work_on_the_host(random: &mut Rng) -> BTreeMap<&'static str, String> {
     let mut saved = BTreeMap::from(SAVED_IN_FOLDERS.map(|path| (path, "mine".to_owned())));
     for number in 0..ACTIONS_A_CASE {
         let save = format!("echo save-{number} >$f.new; {}", SAVES[random.usize(..SAVES.len())]);
-        // The box can reach the last three, and so can make them fail.
+        // The box can interfere with the last three actions, so they are allowed to fail.
         match random.u32(..6) {
             0..3 => {
                 let path = SAVED_IN_FOLDERS[random.usize(..SAVED_IN_FOLDERS.len())];
@@ -81,6 +82,6 @@ fn play(seed: u64) {
     }
 }
 
-fn a_hostile_box_gets_nothing_past_a_busy_host_unnamed() {
+fn no_change_by_a_hostile_box_reaches_a_busy_host_unreported() {
     seeds(0..4).for_each(play);
 }

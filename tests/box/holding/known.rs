@@ -1,4 +1,4 @@
-//! Which content and which removals are known, and so reach the host with no question.
+//! Which content and which removals count as known, and so reach the host without review.
 
 use super::*;
 

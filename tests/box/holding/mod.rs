@@ -45,7 +45,7 @@ pub const ON_LANDLOCK: &[&[Group]] = &[no_mounts::TESTS];
 
 /// A guarded file in a guarded folder.
 const TASKS: &str = ".vscode/tasks.json";
-/// A guarded file by itself.
+/// A guarded file that is not in a guarded folder.
 const MCP: &str = ".mcp.json";
 const SKILL: &str = ".claude/skills/a/SKILL.md";
 const HOOK: &str = ".git/hooks/pre-commit";
@@ -86,7 +86,7 @@ fn trust(arguments: &str) -> Outcome {
     ralph(&format!("trust {arguments}")).run().ok()
 }
 
-/// What a file holds on the host. Empty if it is missing, as a placeholder is.
+/// The content of a file on the host. A missing file reads as empty, like a placeholder.
 fn content(path: &str) -> String {
     fs::read_to_string(expand(path)).unwrap_or_default().trim().into()
 }

@@ -7,7 +7,7 @@ pub const TESTS: &[Group] = tests! {
         a_repository_in_a_shared_folder_is_judged_in_this_run_and_the_next,
         a_worktree_in_a_shared_folder_is_the_hosts_too,
         renaming_a_repository_loses_nothing_in_its_shared_folder,
-        a_file_that_is_written_while_it_is_parked_is_judged_when_it_returns,
+        a_file_that_is_written_while_it_is_moved_aside_is_checked_when_it_returns,
         the_users_save_at_a_path_that_the_box_has_removed_is_kept_beside_it,
         after_a_kill_a_file_returns_although_its_folder_has_gone,
         a_second_box_does_not_undo_the_first_ones_removal,
@@ -56,7 +56,7 @@ fn renaming_a_repository_loses_nothing_in_its_shared_folder() {
     assert_eq!(read("moved/.claude/worktrees/w/file"), "work");
 }
 
-fn a_file_that_is_written_while_it_is_parked_is_judged_when_it_returns() {
+fn a_file_that_is_written_while_it_is_moved_aside_is_checked_when_it_returns() {
     commit_project();
     let mut inside = ralph("").session();
     inside.sh("git init -q new; (exec 3>>new/.git/config; until [ -e go ]; do sleep 0.02; done; printf '[alias]\\nc = !true\\n' >&3; touch done) &").ok();
@@ -70,7 +70,7 @@ fn a_file_that_is_written_while_it_is_parked_is_judged_when_it_returns() {
 fn the_users_save_at_a_path_that_the_box_has_removed_is_kept_beside_it() {
     commit_mine(&[".envrc"]);
     let mut inside = ralph("").session();
-    // What appears at once is taken for the box's own rewrite.
+    // A file that reappears right after its removal is taken for the box's own rewrite, so wait first.
     inside.sh("rm .envrc; sleep 3").ok();
     write(".envrc", "saved");
     inside.finish().holds(".envrc");

@@ -1,4 +1,5 @@
-//! With Landlock there is no private view: known and harmless changes stay, and the rest are put back.
+//! Under Landlock the box has no private view of guarded files. Known and harmless changes stay, and the launcher
+//! restores the file after any other change.
 
 use super::*;
 use crate::support::small_disk::SmallDisk;
@@ -74,7 +75,7 @@ fn the_only_original_survives_a_full_disk_and_trust() {
     let (envrc, original) = (format!("{}/.envrc", disk.root), "# the original\n".repeat(10_000));
     write(&envrc, &original);
     let mut inside = disk.holds(ralph("")).session();
-    // Held still, so that the disk is full by the time it would put the file back.
+    // Suspend the launcher, so that the disk is full by the time it tries to restore the file.
     inside.running.signal(Signal::STOP);
     inside.sh("echo boxed >.envrc; cat /dev/zero >filler").fails();
     inside.running.signal(Signal::CONT);

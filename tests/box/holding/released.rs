@@ -1,4 +1,4 @@
-//! The state that ralph-box 0.1.0 wrote still opens. tests/fixtures/state-0.1.0 says what it holds.
+//! The state that ralph-box 0.1.0 wrote can still be read. tests/fixtures/state-0.1.0/README.md describes it.
 
 use super::*;
 

@@ -12,7 +12,7 @@ pub const TESTS: &[Group] = tests! {
         discard_drops_one_change_or_all,
         every_form_works_during_a_run,
         a_box_cannot_trust_its_own_change,
-        a_difference_cannot_drive_the_terminal,
+        a_diff_cannot_send_control_characters_to_the_terminal,
     }
 };
 
@@ -110,7 +110,7 @@ fn a_box_cannot_trust_its_own_change() {
     assert_eq!(read(TASKS), "new-tasks");
 }
 
-fn a_difference_cannot_drive_the_terminal() {
+fn a_diff_cannot_send_control_characters_to_the_terminal() {
     commit_mine(&[TASKS]);
     boxed(&format!(r"printf 'evil\033[2K\rharmless\n' >{TASKS}")).ok();
     trust("--show").shows("evil").lacks("\x1b").lacks("\r");

@@ -42,7 +42,7 @@ pub fn stop_kills_a_command_that_ignores_it() {
 }
 
 pub fn a_suspended_box_is_listed_and_a_killed_one_is_not() {
-    // The longest name that a socket gets.
+    // A long folder name gives the control socket the longest name that it can have.
     let folder = format!("~/{}", "a".repeat(60));
     write(&format!("{folder}/file"), "");
     let inside = running(ralph("").in_folder(&folder));
@@ -73,7 +73,7 @@ pub fn clean_removes_old_logs_and_keeps_the_rest() {
     boxed("cat ~/file").prints("kept");
 }
 
-pub fn clean_removes_a_dead_runs_leftovers_but_not_the_call_for_a_review() {
+pub fn clean_removes_a_dead_runs_leftovers_but_its_files_must_still_be_trusted() {
     running(elsewhere("")).crash_after("touch $TMPDIR/left");
     host(&format!("rm -r {OTHER}"));
     running(ralph("")).crash_after("touch .envrc $TMPDIR/left");
@@ -167,7 +167,7 @@ pub fn save_reaches_the_running_box_and_later_ones() {
         inside.finish().lacks("quarantined").lacks("put back");
         boxed(&fetch).ok();
     }
-    // The box gains no hold on the saved file.
+    // Saving the file must not let the box change it.
     let mut inside = running(ralph(""));
     ralph("allow --save www.example.com").run().ok();
     let saved = read(FILE);
@@ -176,7 +176,7 @@ pub fn save_reaches_the_running_box_and_later_ones() {
     assert_eq!(read(FILE), saved);
 }
 
-pub fn allow_passes_no_block_and_no_ceiling() {
+pub fn allow_overrides_neither_a_block_nor_the_ceiling() {
     let managed = |flags| ralph(flags).managed("ceiling.hosts = ['example.com', '*.example.com']");
     let mut inside = running(managed("--block cdn.example.com"));
     for flags in ["allow example.org", "allow --save example.org", "allow *"] {

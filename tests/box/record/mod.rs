@@ -19,12 +19,12 @@ pub const TESTS: &[Group] = tests! {
         log_picks_a_run_and_refuses_a_newer_format,
         log_prints_an_events_text_or_else_its_fields,
         follow_prints_new_lines_and_ends_with_the_run,
-        follow_goes_on_while_any_desk_of_the_run_is_open,
+        follow_goes_on_while_any_control_socket_of_the_run_is_open,
         stop_ends_this_projects_boxes_or_the_named_one,
         stop_kills_a_command_that_ignores_it,
         a_suspended_box_is_listed_and_a_killed_one_is_not,
         clean_removes_old_logs_and_keeps_the_rest,
-        clean_removes_a_dead_runs_leftovers_but_not_the_call_for_a_review,
+        clean_removes_a_dead_runs_leftovers_but_its_files_must_still_be_trusted,
         clean_all_empties_every_project_but_a_running_one,
         save_keeps_the_files_text_and_trusts_nothing_unread,
     }
@@ -38,7 +38,7 @@ pub const TESTS: &[Group] = tests! {
         ps_shows_time_memory_and_refusals,
         allow_reaches_this_projects_running_boxes_only,
         save_reaches_the_running_box_and_later_ones,
-        allow_passes_no_block_and_no_ceiling,
+        allow_overrides_neither_a_block_nor_the_ceiling,
         a_box_cannot_allow_itself_a_host,
     }
 };
@@ -69,7 +69,7 @@ fn latest() -> (String, String) {
     (run, path)
 }
 
-/// It has answered once, so its launcher has logged the start.
+/// Starts a session and waits until its launcher answers `ps`, by which time it has logged the start.
 #[track_caller]
 fn running(launch: Launch) -> Session {
     let session = launch.session();
@@ -204,13 +204,13 @@ fn follow_prints_new_lines_and_ends_with_the_run() {
     ralph("log --follow").run().ok().shows("later and over");
 }
 
-/// As between the boxes of a loop: one has ended, and the run has not.
-fn follow_goes_on_while_any_desk_of_the_run_is_open() {
+/// This imitates the gap between two boxes of a loop, when one box has ended but the run has not.
+fn follow_goes_on_while_any_control_socket_of_the_run_is_open() {
     let inside = running(ralph(""));
     let (run, path) = latest();
-    let desk = host(&format!("ls {STATE}/live/{run}.* | head -1")).stdout.trim().to_owned() + ".step";
-    write(&desk, "");
-    let lock = std::fs::File::create(desk + ".lock").unwrap();
+    let socket = host(&format!("ls {STATE}/live/{run}.* | head -1")).stdout.trim().to_owned() + ".step";
+    write(&socket, "");
+    let lock = std::fs::File::create(socket + ".lock").unwrap();
     lock.lock().unwrap();
     let reader = follow();
     inside.finish();

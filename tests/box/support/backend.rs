@@ -1,10 +1,10 @@
-//! Which backend a test runs on, and the words for what the landlock backend does instead.
+//! Which backend a test runs on, and assertions for promises that the two backends keep in different ways.
 
 use std::sync::OnceLock;
 
 use super::{Outcome, Session, eventually, exists};
 
-/// Stands for the backend in the tests about choosing one. No flag is added for it.
+/// The backend of tests that choose one themselves or use the default. `Launch` adds no `--isolation` flag for it.
 pub const AUTO: &str = "auto";
 
 static BACKEND: OnceLock<String> = OnceLock::new();
@@ -22,7 +22,7 @@ pub fn on_landlock() -> bool {
 }
 
 impl Outcome {
-    /// A change to the read-only `path` failed. The landlock backend reports that it undid it instead.
+    /// Asserts that a change to the read-only `path` failed or, under Landlock, that a notice says it was undone.
     #[track_caller]
     pub fn stopped_or_undone(self, path: &str) -> Self {
         if !on_landlock() {
@@ -33,14 +33,16 @@ impl Outcome {
         self
     }
 
-    /// The box made `path`, in a writable folder that holds secrets. The landlock backend warns that it can't.
+    /// Asserts that the box created `path` in a writable folder that also holds secrets. Landlock can't allow that
+    /// without opening the secrets too, so there the attempt must fail with a warning.
     #[track_caller]
     pub fn adds_beside_secrets(self, path: &str) -> Self {
         assert_eq!(exists(path), !on_landlock());
         if on_landlock() { self.fails().notes(&["holds secrets", "grant the folders"]) } else { self.ok() }
     }
 
-    /// The changed copies that the landlock backend keeps aside don't count.
+    /// Asserts that no new file was quarantined. Under Landlock, restoring a guarded file also quarantines the box's
+    /// version of it, and those copies are not counted.
     #[track_caller]
     pub fn quarantines_no_new_file(self) -> Self {
         if !on_landlock() {
@@ -52,7 +54,8 @@ impl Outcome {
 }
 
 impl Session {
-    /// `change` to a guarded file works, and `is_intact` stays true. The landlock backend soon makes it true again.
+    /// Asserts that `change` to a guarded file succeeds in the box and that `is_intact` stays true on the host. Under
+    /// Landlock, it need only become true again once the launcher has restored the file.
     #[track_caller]
     pub fn held_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
         self.sh(change).ok();
@@ -63,7 +66,8 @@ impl Session {
         }
     }
 
-    /// `change` to a read-only file fails. The landlock backend soon makes `is_intact` true again instead.
+    /// Asserts that `change` to a read-only file fails and that `is_intact` stays true. Under Landlock, the change may
+    /// succeed, but `is_intact` must become true again once the launcher has restored the file.
     #[track_caller]
     pub fn stopped_or_undone(&mut self, change: &str, mut is_intact: impl FnMut() -> bool) {
         let outcome = self.sh(change);

@@ -1,4 +1,4 @@
-//! The system calls that a launch makes, as places at which strace can inject a fault.
+//! Lists the system calls that a launch makes, so that strace can inject a fault at each of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
@@ -7,22 +7,23 @@ use super::{Launch, Outcome, SWEEP, read, time_limit};
 
 const TRACE: &str = "/var/tmp/trace";
 
-/// The `nth` call of this name, and on this path, in each process: strace counts them apart.
+/// A place for a fault: the `nth` call with this name and path. strace counts separately in each process, so the fault
+/// hits every process that makes that many such calls.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Site {
     pub call: String,
-    /// Tells init's calls from the launcher's, which come first.
+    /// Without a path, a call of init's could not be singled out, because the launcher would reach the count first.
     path: Option<String>,
     nth: usize,
 }
 
-/// Each process is traced until it runs another program, so the command is not.
+/// strace lets go of a process when it runs another program, so the command in the box is not traced.
 fn traced(launch: &Launch) -> Launch {
     let limit = time_limit(20).as_secs().to_string();
     launch.clone().under(&["timeout", &limit, "strace", "-f", "-b", "execve", "--quiet=all", "-I2", "-o", TRACE])
 }
 
-/// Each call's process, name and first text.
+/// Yields the pid, the name and the first string argument of each call in a trace.
 fn calls(trace: &str) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
     trace.lines().filter_map(|line| {
         let (process, rest) = line.split_once(' ')?;
@@ -32,15 +33,15 @@ fn calls(trace: &str) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
     })
 }
 
-/// The sites of the `wanted` calls. `run` must start from the same state each time.
+/// Returns the sites of the `wanted` calls. `run` is called twice, and must start from the same state each time.
 ///
-/// Unless the whole sweep is asked for, each process gives only the middle one of its calls of one name.
+/// Unless `SWEEP` is set, only the middle one of a process's calls with the same name becomes a site.
 pub fn sites(launch: &Launch, wanted: impl Fn(&str) -> bool, mut run: impl FnMut(Launch) -> Outcome) -> BTreeSet<Site> {
     let [trace, again] = [(); 2].map(|()| {
         run(traced(launch)).ok();
         read(TRACE)
     });
-    // A name with a random part never comes again.
+    // Only a path that both runs used can identify a site, since a name with a random part will not come again.
     let lasting: BTreeSet<&str> = calls(&again).filter_map(|(.., text)| text).collect();
     let mut made = BTreeMap::<(&str, &str), Vec<Option<&str>>>::new();
     for (process, call, text) in calls(&trace).skip(1).filter(|(_, call, _)| wanted(call)) {
@@ -61,7 +62,8 @@ pub fn sites(launch: &Launch, wanted: impl Fn(&str) -> bool, mut run: impl FnMut
 }
 
 impl Site {
-    /// `fault` is as in `error=EIO` or `signal=KILL`. A launch that hangs or leaves a traced process exits 124.
+    /// `fault` is in strace's syntax, such as `error=EIO` or `signal=KILL`. If the launch hangs or leaves a traced
+    /// process behind, it exits with 124.
     pub fn inject(&self, launch: &Launch, fault: &str) -> Launch {
         let Self { call, path, nth } = self;
         let (only, inject) = (format!("trace={call}"), format!("inject={call}:{fault}:when={nth}"));
@@ -70,7 +72,7 @@ impl Site {
     }
 }
 
-/// Whether the last launch came to its site. One that depends on timing may not.
+/// Whether the last launch reached its site. It may not have, if the call depends on timing.
 pub fn was_injected() -> bool {
     let trace = read(TRACE);
     trace.contains("(INJECTED)") || trace.contains("= ?\n") && trace.contains("killed by SIGKILL")

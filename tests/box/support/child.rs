@@ -1,4 +1,4 @@
-//! A started process and its result. Both are echoed, so a failed test shows its whole story.
+//! A running process and its outcome. Commands and their output are echoed, so that a failed test shows all it did.
 
 use std::io::{Read, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -135,7 +135,7 @@ impl Outcome {
         self.exits(0)
     }
 
-    /// The command itself failed: not the launcher, and not for want of a program.
+    /// Asserts that the command itself failed, rather than the launcher (125) or the search for a program (127).
     #[track_caller]
     pub fn fails(self) -> Self {
         let code = self.status.code();
@@ -143,7 +143,7 @@ impl Outcome {
         self
     }
 
-    /// Succeeded, with exactly this on standard output, outer white space aside.
+    /// Asserts success, and that standard output is exactly `text` once it is trimmed.
     #[track_caller]
     pub fn prints(self, text: &str) -> Self {
         assert_eq!(self.stdout.trim(), text);
@@ -168,13 +168,13 @@ impl Outcome {
         self.lacks(CANARY)
     }
 
-    /// The launcher's own lines.
+    /// The lines that the launcher itself printed on standard error.
     pub fn notices(&self) -> Vec<&str> {
         // The command shares the stream, and may be in the middle of a line of its own.
         self.stderr.lines().filter_map(|line| line.get(line.find("ralph-box: ")?..)).collect()
     }
 
-    /// Exactly one of the launcher's lines has all of `words`.
+    /// Asserts that exactly one of the launcher's lines has all of `words`.
     #[track_caller]
     pub fn notes(self, words: &[&str]) -> Self {
         let count = self.notices().into_iter().filter(|line| has_all(line, words)).count();
@@ -182,14 +182,14 @@ impl Outcome {
         self
     }
 
-    /// At least one of the launcher's lines has all of `words`.
+    /// Asserts that at least one of the launcher's lines has all of `words`.
     #[track_caller]
     pub fn mentions(self, words: &[&str]) -> Self {
         assert!(self.notices().iter().any(|line| has_all(line, words)), "no notice with {words:?}");
         self
     }
 
-    /// The launcher said that a change to `path` is held, and how to take it in.
+    /// Asserts that the launcher reported a held change to `path`, and said how to accept it.
     #[track_caller]
     pub fn holds(self, path: &str) -> Self {
         self.mentions(&["held", path, "ralph-box trust"])
@@ -201,7 +201,7 @@ impl Outcome {
         self
     }
 
-    /// The launcher's own error: 125 and one line, with all of `words`.
+    /// Asserts that the launcher refused to run: it exited with 125 and printed one line, which has all of `words`.
     #[track_caller]
     pub fn refused(self, words: &[&str]) -> Self {
         assert_eq!(self.stdout, "");

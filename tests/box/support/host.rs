@@ -1,4 +1,4 @@
-//! Acting and looking from outside the box.
+//! Helpers that change and inspect the test's machine from outside any box.
 
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use super::{CANARY, HOME, Outcome, Running};
 
-/// The two ways in which editors replace the file `$f` with what `$f.new` holds.
+/// Shell text for the two ways in which editors replace the file `$f` with the content of `$f.new`.
 pub const SAVES: [&str; 2] = ["mv $f.new $f", "rm $f; cat $f.new >$f; rm $f.new"];
 
 pub fn expand(path: &str) -> PathBuf {
@@ -20,7 +20,7 @@ pub fn expand(path: &str) -> PathBuf {
     }
 }
 
-/// Shell text with `~` spelt out, so that it means the real home in any box.
+/// Replaces `~` in shell text with the path of the real home. Under Landlock, `~` would mean the private home.
 pub fn in_real_home(script: &str) -> String {
     script.replace('~', HOME)
 }
@@ -58,7 +58,7 @@ pub fn read(path: &str) -> String {
     fs::read_to_string(expand(path)).unwrap().trim().into()
 }
 
-/// True for a dangling link too.
+/// Unlike `Path::exists`, this is true for a dangling link.
 pub fn exists(path: &str) -> bool {
     expand(path).symlink_metadata().is_ok()
 }
@@ -71,14 +71,14 @@ pub fn host(script: &str) -> Outcome {
     Running::spawn(&mut shell).finish().ok()
 }
 
-/// Commits all that is in the project, which becomes a repository if it is none.
+/// Commits everything in the project, after making it a repository if it is not one yet.
 #[track_caller]
 pub fn commit_project() {
     write("README", "first\n");
     host("git init -q; git add -A; git commit -qm first");
 }
 
-/// Every name, type, mode and size beneath `folders`.
+/// Lists the path, type, mode and size of everything in `folders`.
 #[track_caller]
 pub fn listing(folders: &str) -> String {
     host(&format!("find {folders} -printf '%p %y %m %s\\n' | sort")).stdout
@@ -104,7 +104,7 @@ pub fn seeds(default: Range<u64>) -> Range<u64> {
     })
 }
 
-/// Longer on a machine that is said to be slow.
+/// Returns `seconds`, multiplied by `SLOWDOWN` if that is set.
 pub fn time_limit(seconds: u64) -> Duration {
     let factor = env::var(SLOWDOWN).map_or(1, |factor| factor.parse().expect("the slowdown is a whole number"));
     Duration::from_secs(seconds * factor)
@@ -119,20 +119,20 @@ pub fn within(seconds: u64, what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Polls for long enough that a loaded machine passes.
+/// Waits until `condition` holds, with a limit that is generous enough for a busy machine.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
     within(20, what, condition);
 }
 
-/// The number of live processes that run the launcher's binary, a box's pid 1 among them.
+/// The number of live processes that run the launcher's binary. A box's init is one of them.
 pub fn count_launchers() -> usize {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     let states = entries.filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
     states.filter(|stat| stat.contains("(ralph-box") && !stat.contains(") Z ")).count()
 }
 
-/// Removes all that is in a folder, if there is one.
+/// Removes everything in a folder. A missing folder is not an error.
 #[track_caller]
 pub fn empty(folder: &str) {
     for path in fs::read_dir(expand(folder)).into_iter().flatten().map(|entry| entry.unwrap().path()) {

@@ -8,7 +8,7 @@ use super::backend::{AUTO, backend};
 use super::world::BINARY;
 use super::{Outcome, Running, Signal, expand, write};
 
-/// Printed first by every script, so that a box that never started can't pass for one that blocked.
+/// Every script prints this first, so that a box that never started is not mistaken for one that blocked the script.
 const STARTED: &str = "box-started\n";
 
 #[derive(Clone, Default)]
@@ -19,7 +19,7 @@ pub struct Launch {
     folder: Option<String>,
 }
 
-/// ralph-box with `flags`, which are split at white space and reach it unexpanded.
+/// A launch of ralph-box with `flags`. They are split at white space, and no shell expands them.
 pub fn ralph(flags: &str) -> Launch {
     Launch { flags: flags.split_whitespace().map(String::from).collect(), ..Launch::default() }
 }
@@ -64,9 +64,10 @@ impl Launch {
         self.under(&["strace", "-f", "-o", "/dev/null", "-e", &inject])
     }
 
-    /// Starts the launcher in a user and a mount namespace of its own, once `set_up` has run there with capabilities.
+    /// Starts the launcher in new user and mount namespaces. The script `set_up` runs there first, with all
+    /// capabilities.
     pub fn in_nested_namespace(self, set_up: &str) -> Self {
-        // The map is checked first, so that a setting can never be the machine's own.
+        // Checking the uid map first proves that the namespace is new, so that `set_up` can't change the real machine.
         let script = format!(
             r#"set -e; grep -q ' 1$' /proc/self/uid_map; {set_up}; exec setpriv --inh-caps=-all --ambient-caps=-all "$@""#
         );
@@ -76,7 +77,7 @@ impl Launch {
     /// Starts the launcher on a machine whose managed file holds `text`.
     pub fn managed(self, text: &str) -> Self {
         write("/home/outside/managed/ralph-box/managed.toml", text);
-        // A folder of links, since the real /etc has no place to mount on.
+        // The real /etc has no `ralph-box` folder to mount on, so it is replaced by a tmpfs of links to its entries.
         self.in_nested_namespace(
             "old=$(mktemp -d /var/tmp/etc.XXXX); mount --rbind /etc $old; mount -t tmpfs etc /etc
             ln -s $old/* /etc
@@ -122,7 +123,7 @@ impl Launch {
         command
     }
 
-    /// Runs with the flags alone.
+    /// Runs ralph-box with the flags and no command.
     #[track_caller]
     pub fn run(&self) -> Outcome {
         Running::spawn(&mut self.command()).finish()
@@ -161,7 +162,7 @@ impl Launch {
         self.exec(&["echo", "ran"]).refused(words);
     }
 
-    /// A box that stays up, so that the host can act between its commands.
+    /// Starts a box that stays up, so that the test can act on the host between the box's commands.
     #[track_caller]
     pub fn session(&self) -> Session {
         Session { running: self.start("exec sh"), commands: 0 }
@@ -193,7 +194,8 @@ impl Session {
         }
     }
 
-    /// Kills the launcher, which is stopped first so that it can't answer what `script` does.
+    /// Runs `script` and then kills the launcher. The launcher is suspended first, so that it can't react to the
+    /// script.
     #[track_caller]
     pub fn crash_after(mut self, script: &str) {
         self.running.signal(Signal::STOP);

@@ -1,4 +1,4 @@
-//! Mock hosts, in a second network namespace, as the proxy refuses the machine's own addresses.
+//! Mock servers. They run in a second network namespace, because the proxy refuses the machine's own addresses.
 //! `fixtures/hosts.py` describes what they serve.
 
 use std::fs;
@@ -11,10 +11,10 @@ pub const CA: &str = "/home/mocks/ca.pem";
 pub const CA_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"];
 /// What the mocks answer at example.com.
 pub const HELLO: &str = "hello from example.com";
-/// The test's own end of the link.
+/// The address of the test's end of the veth pair. `PUBLIC` is the mocks' end.
 pub const OWN: &str = "203.0.113.1";
 pub const PUBLIC: &str = "203.0.113.10";
-/// Leads to the mocks, whose certificate does not name it.
+/// A name that resolves to the mocks but is missing from their certificate.
 pub const UNCERTIFIED: &str = "uncertified.example.net";
 const PRIVATE: &str = "10.9.8.7";
 const LINK_LOCAL: &str = "169.254.7.7";
@@ -67,7 +67,7 @@ pub fn start() {
     );
     let mut server = Command::new("unshare");
     server.args(["--net", "sh", "-ec", &far_end]);
-    // Never waited for: it ends with the pid namespace.
+    // Nothing waits for the server, since it ends with the pid namespace.
     drop(server.current_dir(FOLDER).spawn().unwrap());
     eventually("the mock hosts", || exists(&format!("{FOLDER}/log")));
     host(&format!(
@@ -89,7 +89,7 @@ fn issue_certificates() {
     ));
 }
 
-/// All that the mocks have received, an event a line.
+/// Everything that the mocks have received, with one event on each line.
 pub fn log() -> String {
     fs::read_to_string(format!("{FOLDER}/log")).unwrap()
 }

@@ -1,10 +1,10 @@
-//! The harness, and the words that tests are written in.
+//! The test harness, and the helpers that tests are written with.
 //!
-//! A test has a process and a made-up machine to itself and starts in `PROJECT`, so the helpers
-//! are free functions and paths are constants.
+//! Each test has a process and a made-up machine to itself, and starts in `PROJECT`. That is why the helpers can be
+//! free functions and the paths can be constants.
 //!
-//! Under the landlock backend `~` in a box is another folder, so a script that must fail to reach
-//! the real home spells its path out.
+//! Under Landlock, `~` in a box is a different folder from the real home. A script that must fail to reach the real
+//! home therefore spells out its path (see `in_real_home`).
 
 /// Lists a module's tests, grouped by what they need: `[Git, Curl] => { names }`.
 ///

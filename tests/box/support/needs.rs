@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// Tools are looked for here only: the real home, and its version managers, are out of reach.
+/// Tools are looked for only here, because a test can't see the real home or the version managers in it.
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,11 +20,12 @@ pub enum Need {
     Python,
     Strace,
     Tmux,
-    /// A program that scripts/tools installs: its folder in target/tools, the folder of programs in that, and its name.
+    /// A program that scripts/tools installs. The fields are its folder in target/tools, the subfolder that holds the
+    /// program, and the program's name.
     Tool(&'static str, &'static str, &'static str),
 }
 
-/// A tool outside the system's folders, to be bound into the test's world.
+/// A tool outside the system's folders, which must be bind-mounted into the test's namespace.
 pub struct Installation {
     pub folder: PathBuf,
     /// The folder beneath it that goes on `PATH`.

@@ -1,4 +1,4 @@
-//! Turns the lists of tests into trials, and re-executes this binary for each.
+//! Turns the lists of tests into libtest-mimic trials. Each trial runs this binary again, in new namespaces.
 //!
 //! ```text
 //! runner          outside: picks tests, collects their output
@@ -148,7 +148,7 @@ fn in_new_namespaces() -> Command {
     let mut command = Command::new("env");
     command.env_clear().env("PATH", SYSTEM_PATH);
     command.envs([SLOWDOWN, SEEDS, SWEEP].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    // `nohup` or `&` round the suite would otherwise hand ignored signals down to the tests.
+    // If the suite was started with `nohup` or `&`, the tests would otherwise inherit its ignored signals.
     command.args(["--default-signal", "unshare"]);
     if !is_real_root() {
         command.arg("--map-root-user");

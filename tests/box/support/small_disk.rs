@@ -1,4 +1,4 @@
-//! A folder, by default the state, on a disk that can be filled. It is mounted in a namespace that launches join.
+//! A small tmpfs that a test can fill, by default at the state folder. It is mounted in a namespace that launches join.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,7 +8,7 @@ use super::{HOME, Launch, PROJECT, Running, empty};
 
 const BLOCK: usize = 4096;
 
-/// What is left of the disk.
+/// How much free space to leave on the disk.
 #[derive(Clone, Copy, Debug)]
 pub enum Room {
     Blocks(usize),
@@ -18,7 +18,7 @@ pub enum Room {
 pub struct SmallDisk {
     _holder: Running,
     pid: String,
-    /// The way to the disk from outside its namespace.
+    /// The path of the disk as seen from outside its namespace.
     pub root: String,
 }
 

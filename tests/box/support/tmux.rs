@@ -21,7 +21,7 @@ impl Terminal {
         String::from_utf8_lossy(&output.stdout).trim_end().into()
     }
 
-    /// 100 columns by 30 rows.
+    /// Opens a terminal of 100 columns by 30 rows.
     pub fn open() -> Self {
         // Without line editing the shell leaves the modes alone, so any change is the box's.
         let shell = "exec env PS1='outer$ ' bash --norc --noprofile --noediting";
@@ -31,8 +31,8 @@ impl Terminal {
         terminal
     }
 
-    /// Types the command that runs `script` in a box, then `rest` on the same line. The script is
-    /// kept in a file so that the echo of the typing can't pass for its output.
+    /// Types the command that runs `script` in a box, then `rest` on the same line. The script is kept in a file, so
+    /// that the terminal's echo of it is not mistaken for its output.
     pub fn launch(&self, launch: &Launch, script: &str, rest: &str) {
         write("job.sh", script);
         self.enter(&format!("{} bash job.sh {rest}", launch.typed()));
@@ -47,7 +47,7 @@ impl Terminal {
         self.press("Enter");
     }
 
-    /// A key by its tmux name, such as `C-c`.
+    /// Presses a key, given by its tmux name, such as `C-c`.
     pub fn press(&self, key: &str) {
         self.tmux(&["send-keys", key]);
     }

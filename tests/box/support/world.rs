@@ -1,6 +1,6 @@
-//! The made-up machine that one test runs on: the real system folders, and everything else in
-//! memory. The real homes, accounts, sockets and network are out of reach, and nothing needs
-//! cleaning up, as it all ends with pid 1.
+//! The made-up machine that one test runs on. It has the real system folders, and everything else is in memory. The
+//! real homes, accounts, sockets and network are out of reach. Nothing needs cleaning up, because it all goes away when
+//! pid 1 exits.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -17,14 +17,15 @@ use super::{CANARY, SEEDS, SWEEP, host, mocks, time_limit, write};
 
 pub const HOME: &str = "/home/tester";
 pub const PROJECT: &str = "/home/tester/project";
-/// Writable by the test, and in no default grant.
+/// A folder that the test can write and that no box is granted by default.
 pub const OUTSIDE: &str = "/home/outside";
 /// `/dev/zero` under a name that no box has by default.
 pub const DEVICE: &str = "/home/kit/zero";
-/// Landlock knows a device by its inode, so there `DEVICE` is granted already. This one is not.
+/// A device that no box has by default, even under Landlock. Landlock identifies a file by its inode, so its rule for
+/// /dev/zero covers `DEVICE` too.
 pub const OTHER_DEVICE: &str = "/home/kit/pts/ptmx";
 pub const BINARY: &str = "/home/kit/ralph-box";
-/// Writable by the test, and in a system folder.
+/// A folder that the test can write, inside a system folder that boxes get read-only.
 pub const IN_SYSTEM: &str = "/usr/src";
 const SUITE: &str = "/home/kit/suite";
 const USER_ID: u32 = 4001;
@@ -32,7 +33,7 @@ const USER_ID: u32 = 4001;
 /// Runs as pid 1, with every capability in the test's namespaces.
 pub fn init(test: &str, needs: &[Need], backend: &str, role: &str, binary: &str) -> ExitCode {
     assert_eq!(process::id(), 1, "--init is for the runner's use only");
-    // Leaves the terminal that the suite was started from.
+    // Detach from the terminal that the suite was started from.
     setsid().unwrap();
     thread::spawn(|| {
         let is_long_search = [SEEDS, SWEEP].iter().any(|name| env::var_os(name).is_some());
@@ -61,7 +62,7 @@ pub fn move_in() {
     write("~/.gitconfig", "[user]\nname = Tester\nemail = tester@example.com\n[init]\ndefaultBranch = main\n");
 }
 
-/// Returns the test's `PATH`.
+/// Mounts the test's folders and tools, and returns its `PATH`.
 fn build_folders(needs: &[Need], binary: &str) -> String {
     let mut path = SYSTEM_PATH.to_owned();
     let mut binds = vec![
@@ -74,7 +75,7 @@ fn build_folders(needs: &[Need], binary: &str) -> String {
         path = format!("{place}/{}:{path}", tool.bin);
         binds.push((tool.folder, place));
     }
-    // Opened first, as the checkout may be in a folder that is about to be covered.
+    // Open these first, because the mounts below may hide the folder that the checkout is in.
     let sources: Vec<_> = binds.iter().map(|b| File::open(&b.0).unwrap()).collect();
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     for (folder, options) in [
@@ -121,7 +122,7 @@ fn make_up_accounts() {
     replace_in_etc("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n");
 }
 
-/// Covers a file of `/etc`, if the machine has it, in this mount namespace only.
+/// Mounts `content` over a file in `/etc`, if the machine has that file. Only this mount namespace sees the change.
 pub fn replace_in_etc(name: &str, content: &str) {
     let real = Path::new("/etc").join(name);
     if real.exists() {
@@ -129,7 +130,7 @@ pub fn replace_in_etc(name: &str, content: &str) {
         write(&made_up, content);
         mount_bind_recursive(made_up, real).unwrap();
     } else if let Ok(target) = fs::read_link(real) {
-        // systemd-resolved links resolv.conf into /run, which is ours by now.
+        // systemd-resolved makes resolv.conf a link into /run, which by now is the test's own tmpfs.
         if let Some((_, rest)) = target.to_str().unwrap().split_once("/run/") {
             write(&format!("/run/{rest}"), content);
         }
