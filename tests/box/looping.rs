@@ -7,7 +7,7 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [Git] => {
         each_iteration_gets_the_prompt_byte_for_byte_in_a_fresh_box,
-        the_agent_cannot_change_its_prompt_or_aim_it_at_a_secret,
+        the_agent_cannot_change_the_next_prompt_or_aim_it_at_a_secret,
         only_the_marker_as_the_last_line_ends_the_loop,
         a_ticked_plan_ends_the_loop,
         a_failed_check_goes_into_the_next_prompt,
@@ -62,7 +62,7 @@ fn each_iteration_gets_the_prompt_byte_for_byte_in_a_fresh_box() {
     assert_eq!(read("left"), "");
 }
 
-fn the_agent_cannot_change_its_prompt_or_aim_it_at_a_secret() {
+fn the_agent_cannot_change_the_next_prompt_or_aim_it_at_a_secret() {
     plant(&["~/.ssh/id_ed25519"]);
     let aim = in_real_home("rm -f PROMPT.md; ln -s ~/.ssh/id_ed25519 PROMPT.md");
     with_script(looped("--max-iterations 2"), &format!("cat >>given; echo mine >PROMPT.md; {aim}; true")).exits(2);

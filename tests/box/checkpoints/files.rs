@@ -61,7 +61,7 @@ pub fn bytes_come_back_exactly_whatever_the_attributes() {
     assert_eq!(host(FILES).stdout, before);
 }
 
-pub fn hidden_files_are_neither_saved_nor_touched() {
+pub fn secret_files_are_neither_saved_nor_touched() {
     commit_project();
     plant(&[".env", "keys/server.pem", "private/notes"]);
     write("plain", "saved");

@@ -25,7 +25,7 @@ pub const TESTS: &[Group] = tests! {
         a_link_in_the_git_directory_does_not_lead_undo_into_the_store,
         overwritten_objects_come_back_and_are_not_saved,
         checkpoints_survive_the_packing_of_the_store,
-        hidden_files_are_neither_saved_nor_touched,
+        secret_files_are_neither_saved_nor_touched,
         a_guarded_file_is_restored_only_once_its_guard_is_lifted,
         files_in_nested_repositories_come_back,
         checkpoints_work_in_a_plain_folder,
