@@ -1,11 +1,11 @@
-//! The command line. Bad input exits with 125 and one line of explanation, and starts and changes nothing.
+//! The command line, and bad input: exit 125, one line, nothing started and nothing changed.
 
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
         a_successful_run_prints_nothing_of_its_own,
-        verbose_output_is_marked_and_stays_off_standard_output,
+        verbose_talk_is_marked_and_stays_off_standard_output,
         help_names_every_flag_and_version_names_the_release,
         options_end_at_the_command,
         dash_c_runs_shell_text,
@@ -26,7 +26,7 @@ fn a_successful_run_prints_nothing_of_its_own() {
     }
 }
 
-fn verbose_output_is_marked_and_stays_off_standard_output() {
+fn verbose_talk_is_marked_and_stays_off_standard_output() {
     let run = ralph("-v").sh("echo mine").prints("mine");
     assert_ne!(run.stderr, "");
     assert_eq!(run.notices().len(), run.stderr.lines().count());
@@ -121,6 +121,6 @@ fn starting_in_the_home_or_above_it_is_refused() {
 }
 
 fn a_folder_as_standard_input_is_refused() {
-    // A descriptor of a folder would let the box reach files outside its own mounts.
+    // An open folder would be a way out of the box's view.
     ralph("").under_shell(r#"exec "$@" </home/outside"#).refuses(&[]);
 }
