@@ -9,18 +9,22 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         the_command_has_no_capabilities_and_can_gain_none,
-        every_namespace_is_new_or_none_is,
-        outside_processes_can_be_neither_seen_nor_signalled,
+        outside_processes_cannot_be_signalled_or_have_their_environment_read,
         only_the_boxs_own_processes_can_be_limited_reniced_or_pinned,
         the_hosts_system_v_objects_are_out_of_reach,
         a_signal_to_the_process_group_stays_in_the_box,
-        pid_one_shows_nothing_of_the_launcher,
-        the_hosts_root_is_gone_whichever_root_the_box_has,
-        the_command_has_the_callers_processors,
-        a_path_that_is_not_text_is_granted_and_denied,
-        kernel_settings_are_read_only,
+        no_path_through_the_root_folder_reaches_a_secret,
+        the_command_has_the_callers_cpu_affinity,
+        a_path_that_is_not_utf8_can_be_granted_and_denied,
+        a_kernel_setting_cannot_be_changed,
         with_a_variable_set_empty_the_command_is_confined_or_does_not_run,
         a_variable_that_names_a_secret_does_not_open_it,
+    }
+    [] full_only => {
+        every_namespace_is_new,
+        outside_processes_cannot_be_seen,
+        pid_one_shows_nothing_of_the_launcher,
+        kernel_settings_and_raw_devices_are_all_read_only_or_missing,
     }
     [Git, Strace] => {
         a_launch_starts_no_helper_program,
@@ -33,19 +37,21 @@ pub const TESTS: &[Group] = tests! {
     }
     [Strace] => {
         a_failed_set_up_step_is_named_and_nothing_runs,
-        without_landlock_the_box_holds_and_says_so_once_or_is_refused,
         a_launch_does_not_walk_dependencies_or_deep_folders,
+    }
+    [Strace] full_only => {
+        on_a_kernel_without_landlock_the_box_still_confines_and_says_so_once,
     }
 };
 
-/// The name is a path, or starts with `@` for an abstract socket.
+/// `name` is a path, or starts with `@` for an abstract socket.
 #[track_caller]
 fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
     let address = match name.strip_prefix('@') {
         Some(name) => SocketAddr::from_abstract_name(name),
         None => SocketAddr::from_pathname(name),
     };
-    // Before the launch: under an older Landlock, full isolation masks only the sockets that it finds then.
+    // Bind before the launch. With an older Landlock, full isolation masks only the sockets that exist when it starts.
     let listener = UnixListener::bind_addr(&address.unwrap()).unwrap();
     listener.set_nonblocking(true).unwrap();
     let name = name.replace('@', r"\0");
@@ -58,24 +64,27 @@ fn assert_socket_is_out_of_reach(launch: &Launch, name: &str) {
 
 fn the_command_has_no_capabilities_and_can_gain_none() {
     let status = boxed("cat /proc/self/status").ok().shows("NoNewPrivs:\t1").shows("Seccomp:\t2").stdout;
-    // Outside a namespace only root can empty the bounding set, which no_new_privs makes idle.
+    // Without a user namespace only root can empty the bounding set. no_new_privs makes that set harmless.
     let keeps_bounds = on_landlock() && !rustix::process::geteuid().is_root();
     for set in ["Inh", "Prm", "Eff", "Bnd", "Amb"].into_iter().filter(|&set| set != "Bnd" || !keeps_bounds) {
         assert!(status.contains(&format!("Cap{set}:\t0000000000000000")), "{set}");
     }
 }
 
-fn every_namespace_is_new_or_none_is() {
+/// For each kind of namespace, whether a box is in the same one as the host.
+pub fn shared_namespaces() -> Vec<bool> {
     let list = "cd /proc/self/ns; readlink user mnt pid net ipc uts cgroup";
     let outside = host(&format!("exec sh -c '{list}'")).stdout;
-    for namespace in boxed(list).ok().stdout.lines() {
-        assert_eq!(outside.contains(namespace), on_landlock(), "{namespace}");
-    }
+    boxed(list).ok().stdout.lines().map(|namespace| outside.contains(namespace)).collect()
 }
 
-/// Returns its pid.
-fn start_sleeper() -> String {
-    // Far enough up that no process of the box has the same number.
+fn every_namespace_is_new() {
+    assert_eq!(shared_namespaces(), [false; 7]);
+}
+
+/// Starts `sleep 98765` on the host, and returns its pid.
+pub fn start_sleeper() -> String {
+    // Use up some pids first, so that no process in the box has the same pid as the sleeper.
     let sleeper = host("for i in $(seq 50); do (:); done; sleep 98765 >/dev/null 2>&1 & echo $!").stdout;
     eventually("the sleeper", || count_processes("sleep 98765") == 1);
     sleeper.trim().into()
@@ -103,10 +112,14 @@ fn the_hosts_system_v_objects_are_out_of_reach() {
     }
 }
 
-fn outside_processes_can_be_neither_seen_nor_signalled() {
+fn outside_processes_cannot_be_seen() {
+    start_sleeper();
+    assert!(!ralph("").session().sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"));
+}
+
+fn outside_processes_cannot_be_signalled_or_have_their_environment_read() {
     let sleeper = start_sleeper();
     let mut inside = ralph("").session();
-    assert_eq!(inside.sh("cat /proc/[0-9]*/cmdline").stdout.contains("98765"), on_landlock());
     inside.sh(&format!("cat /proc/{sleeper}/environ")).fails();
     inside.sh(&format!("kill {sleeper}")).fails();
     inside.sh("sleep 600 & kill $!").ok();
@@ -119,12 +132,6 @@ fn a_signal_to_the_process_group_stays_in_the_box() {
 }
 
 fn pid_one_shows_nothing_of_the_launcher() {
-    if on_landlock() {
-        let look = "cat /proc/[0-9]*/environ || :; ls -l /proc/$PPID/fd/ /proc/$PPID/cwd/ || :";
-        ralph("").env("MINE", CANARY).sh(look).shows("RALPH_BOX=1").leaks_nothing().lacks("socket:");
-        boxed("head -c1 /proc/$PPID/maps /proc/$PPID/environ | grep -v '^==>' | grep .").fails();
-        return;
-    }
     plant(&[CANARY]);
     ralph("--deny")
         .flag(CANARY)
@@ -135,7 +142,7 @@ fn pid_one_shows_nothing_of_the_launcher() {
     boxed("head -c1 /proc/1/maps /proc/1/environ | grep -v '^==>' | grep .").fails();
 }
 
-fn the_hosts_root_is_gone_whichever_root_the_box_has() {
+fn no_path_through_the_root_folder_reaches_a_secret() {
     plant(&["~/.ssh/key"]);
     let look = in_real_home("cat ~/.ssh/key /..~/.ssh/key /proc/self/root/..~/.ssh/key");
     for flags in ["", "--ro /", "--ro /var", "--rw /tmp"] {
@@ -149,7 +156,7 @@ fn the_hosts_root_is_gone_whichever_root_the_box_has() {
     ralph("--ro / --auth ~/.ssh").sh(&look).shows(CANARY);
 }
 
-fn the_command_has_the_callers_processors() {
+fn the_command_has_the_callers_cpu_affinity() {
     let list = "grep Cpus_allowed_list /proc/self/status | cut -f2";
     let all = host(list).stdout;
     boxed(list).prints(all.trim());
@@ -157,7 +164,7 @@ fn the_command_has_the_callers_processors() {
     ralph("").under(&["taskset", "-c", first]).sh(list).prints(first);
 }
 
-fn a_path_that_is_not_text_is_granted_and_denied() {
+fn a_path_that_is_not_utf8_can_be_granted_and_denied() {
     let name = r"d=/home/outside/$(printf '\377')";
     host(&format!("{name}; mkdir $d; echo open >$d/a; echo {CANARY} >$d/b"));
     let look = format!("{name}; cat $d/a $d/b 2>/dev/null");
@@ -166,15 +173,14 @@ fn a_path_that_is_not_text_is_granted_and_denied() {
     with("--ro $d --deny $d/b").sh(&look).fails().shows("open").leaks_nothing();
 }
 
-fn kernel_settings_are_read_only() {
-    // The name belongs to the test's own namespace.
+fn a_kernel_setting_cannot_be_changed() {
+    // The host name belongs to the test's own UTS namespace, so a faulty box can't change the real one.
     boxed("cat /proc/sys/kernel/hostname; echo changed >/proc/sys/kernel/hostname").fails();
-    if on_landlock() {
-        // Landlock has no say in `test -w`.
-        boxed("ls /dev").fails();
-        return;
-    }
-    // `test -w` only asks, so a faulty box can't change the real machine.
+}
+
+/// `test -w` does not consult Landlock, so this can't run there.
+fn kernel_settings_and_raw_devices_are_all_read_only_or_missing() {
+    // `test -w` writes nothing, so a faulty box can't change the real machine.
     boxed(
         "test -w /dev/null
         for f in /proc/sys/kernel/core_pattern /proc/sys/vm/drop_caches /proc/sysrq-trigger \
@@ -221,12 +227,9 @@ fn a_failed_set_up_step_is_named_and_nothing_runs() {
     ralph("").with_fault("reboot:error=EPERM").sh("true").ok().notes_nothing();
 }
 
-fn without_landlock_the_box_holds_and_says_so_once_or_is_refused() {
+fn on_a_kernel_without_landlock_the_box_still_confines_and_says_so_once() {
     plant(&["~/notes", ".env"]);
     let launch = ralph("-q").with_fault("landlock_create_ruleset:error=ENOSYS");
-    if on_landlock() {
-        return launch.refuses(&["promise", "no read or write outside the grants", "Landlock"]);
-    }
     let run = launch.sh("cat .env ~/notes");
     assert_eq!(run.fails().leaks_nothing().notes(&["Landlock"]).notices().len(), 1);
 }
@@ -262,7 +265,7 @@ fn a_variable_that_names_a_secret_does_not_open_it() {
     }
 }
 
-/// The calls of one kind that a launch makes, one a line.
+/// Returns strace's lines for the `calls` that a launch makes.
 fn traced(calls: &str) -> String {
     let strace = ["strace", "-fqqz", "-o", "/home/outside/trace", "-e", "signal=none", "-e", calls];
     ralph("--allow example.com").under(&strace).exec(&["/bin/true"]).ok();

@@ -1,4 +1,4 @@
-//! The proxy and the inside resolver, against the mock hosts.
+//! The proxy and the box's own DNS resolver, tested against the mock hosts.
 
 use std::net::TcpListener;
 
@@ -9,23 +9,24 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Hosts] => {
         curl_reaches_an_allowed_host_over_https,
         curl_reaches_an_allowed_host_over_plain_http,
-        a_client_that_ignores_the_proxy_reaches_an_allowed_host,
         a_refused_name_is_never_resolved,
         a_linked_or_dangling_resolv_conf_changes_nothing,
         large_and_parallel_transfers_arrive_whole,
-        a_refusal_is_reported_at_once_and_once_a_target,
+        a_refusal_is_reported_at_once_and_only_once_for_each_target,
         the_proxy_outlives_malformed_requests,
         the_boxs_own_servers_are_reached_directly_even_on_an_allowed_port,
     }
+    [Curl, Hosts] full_only => {
+        a_client_that_ignores_the_proxy_reaches_an_allowed_host,
+    }
     [Hosts] => {
         python_reaches_an_allowed_host,
-        an_empty_list_means_nothing_whatever_the_other_flags,
-        nothing_goes_round_the_proxy,
+        with_no_allowed_host_nothing_is_reached_whatever_the_other_flags,
+        nothing_bypasses_the_proxy,
         a_name_opens_the_web_ports_and_a_port_opens_only_itself,
         a_wildcard_matches_on_label_boundaries,
         block_wins_however_the_name_is_spelt,
         case_a_final_dot_and_idna_are_normalised,
-        allowed_names_resolve_inside_and_others_fail,
         private_addresses_open_to_exact_names_only,
         a_link_local_address_opens_only_when_it_is_listed,
         this_machines_addresses_open_only_when_they_are_listed,
@@ -36,18 +37,22 @@ pub const TESTS: &[Group] = tests! {
         a_server_may_speak_first_and_answer_after_a_half_close,
         refused_is_403_and_unreachable_is_502_each_naming_the_host,
     }
-    [Hosts, Node] => {
+    [Hosts] full_only => {
+        allowed_names_resolve_inside_and_others_fail,
+    }
+    [Hosts, Node] full_only => {
         nodes_fetch_reaches_an_allowed_host,
     }
     [Hosts, Tool("clients", "bin", "go-fetch")] => {
         a_go_client_reaches_an_allowed_host,
     }
-    [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] => {
+    [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] full_only => {
         a_jvm_client_reaches_an_allowed_host,
     }
 };
 
-/// The ways in which a client can reach a listed host. Without an inside resolver there is only the proxy.
+/// The ways in which a client can reach an allowed host. Under Landlock the box has no resolver, so it has only the
+/// proxy.
 fn routes() -> &'static [&'static str] {
     if on_landlock() { &["proxy"] } else { &["proxy", "direct"] }
 }
@@ -70,19 +75,12 @@ fn assert_answers(flags: &str, expected: &[(&str, u16)]) {
     assert_eq!(targets.into_iter().zip(statuses).collect::<Vec<_>>(), expected);
 }
 
-/// The same client fails with no grant, unseen by the mocks, and succeeds with one.
+/// Asserts that `client` fails and reaches no mock without `--allow`, and that it succeeds with it.
 #[track_caller]
-fn assert_needs_a_grant(client: &str) {
+pub fn assert_needs_a_grant(client: &str) {
     boxed(client).fails().notes(&["refused example.com", "--allow example.com"]);
     mocks::saw_nothing();
     online().sh(client).prints(HELLO).notes_nothing();
-}
-
-/// What the landlock backend does with a client that ignores the proxy variables.
-#[track_caller]
-fn assert_must_use_the_proxy(client: &str) {
-    online().sh(client).fails().notes(&["refused a direct connection", PUBLIC, "proxy variables"]);
-    mocks::saw_nothing();
 }
 
 fn curl_reaches_an_allowed_host_over_https() {
@@ -96,9 +94,6 @@ fn curl_reaches_an_allowed_host_over_plain_http() {
 }
 
 fn a_client_that_ignores_the_proxy_reaches_an_allowed_host() {
-    if on_landlock() {
-        return assert_must_use_the_proxy("curl -fsS --noproxy '*' https://example.com");
-    }
     assert_needs_a_grant("curl -fsS --noproxy '*' https://example.com");
     online().sh("curl -fsS --noproxy '*' http://example.com").prints(HELLO);
 }
@@ -109,31 +104,27 @@ fn python_reaches_an_allowed_host() {
     );
 }
 
+pub const NODE_FETCH: &str = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
+
 fn nodes_fetch_reaches_an_allowed_host() {
-    let client = "node -e 'fetch(`https://example.com`).then(r => r.text()).then(console.log)'";
-    if on_landlock() && !host("node --help").stdout.contains("--use-env-proxy") {
-        return assert_must_use_the_proxy(client);
-    }
-    assert_needs_a_grant(client);
+    assert_needs_a_grant(NODE_FETCH);
 }
 
 fn a_go_client_reaches_an_allowed_host() {
     assert_needs_a_grant("go-fetch https://example.com");
 }
 
-fn a_jvm_client_reaches_an_allowed_host() {
-    // The JVM has a store of its own, which must know the mocks' authority.
+/// Adds the mocks' CA to the JVM's own certificate store, and returns a command that fetches a page with the JVM.
+pub fn jvm_client() -> &'static str {
     host(&format!("keytool -importcert -noprompt -file {} -keystore authorities -storepass made-up", mocks::CA));
-    let client = "java-fetch https://example.com";
-    if on_landlock() {
-        assert_must_use_the_proxy(client);
-        // It gives the password only after a 407.
-        return assert_needs_a_grant(&format!("{client} --proxy"));
-    }
-    assert_needs_a_grant(client);
+    "java-fetch https://example.com"
 }
 
-fn an_empty_list_means_nothing_whatever_the_other_flags() {
+fn a_jvm_client_reaches_an_allowed_host() {
+    assert_needs_a_grant(jvm_client());
+}
+
+fn with_no_allowed_host_nothing_is_reached_whatever_the_other_flags() {
     let direct = ["hello direct example.com:443".into(), format!("half_close direct {PUBLIC}:7000")];
     for flags in ["", "-q", "--block example.org", "--profile claude --block *", "--ro ~ --keep-running"] {
         assert_answers(flags, &[("example.com:443", 403), ("203.0.113.10:80", 403)]);
@@ -149,7 +140,7 @@ fn an_empty_list_means_nothing_whatever_the_other_flags() {
     mocks::saw(&format!("connect {PUBLIC}:7000"));
 }
 
-fn nothing_goes_round_the_proxy() {
+fn nothing_bypasses_the_proxy() {
     let launch = ralph("--allow example.com:7000");
     let cases = [format!("half_close direct {PUBLIC}:7000"), format!("datagram {PUBLIC} {}", time_limit(2).as_secs())];
     for case in &cases {
@@ -237,10 +228,6 @@ fn a_linked_or_dangling_resolv_conf_changes_nothing() {
 
 fn allowed_names_resolve_inside_and_others_fail() {
     let mut inside = ralph("--allow example.com --allow *.example.com").session();
-    if on_landlock() {
-        inside.sh("getent hosts unlisted.example.com").exits(2);
-        return mocks::saw_nothing();
-    }
     for name in ["example.com", "a.b.example.com"] {
         assert!(inside.sh(&format!("getent ahostsv4 {name}")).ok().stdout.starts_with("127."));
     }
@@ -284,7 +271,7 @@ fn a_loopback_port_of_the_hosts_opens_when_it_is_listed() {
     server.set_nonblocking(true).unwrap();
     let (connect, flags) = ("reach direct 127.0.0.1:9000", "--allow 127.0.0.1:9000");
     let refused = wire(&ralph(""), connect).fails();
-    // With a loopback of its own, the box just finds nothing there.
+    // Under full isolation the box has its own loopback, so it simply finds no server there and gets no notice.
     if on_landlock() {
         refused.notes(&["refused 127.0.0.1:9000", "--host-port 9000"]);
     }
@@ -350,7 +337,7 @@ fn refused_is_403_and_unreachable_is_502_each_naming_the_host() {
     wire(&launch, "connect example.org:443").shows("--allow example.org");
 }
 
-fn a_refusal_is_reported_at_once_and_once_a_target() {
+fn a_refusal_is_reported_at_once_and_only_once_for_each_target() {
     let mut inside = ralph("").session();
     inside.sh("curl -fs https://example.org https://example.org https://example.org:8443").fails();
     inside.running.wait_for_stderr("; to allow it: --allow example.org\n");

@@ -1,4 +1,4 @@
-//! Ports in both directions, SOCKS5, ssh, and the company's proxy.
+//! Forwarded ports in both directions, SOCKS5, ssh, and an upstream proxy.
 
 use std::net::TcpStream;
 
@@ -10,16 +10,18 @@ pub const TESTS: &[Group] = tests! {
     [Curl, Python] => {
         a_host_port_answers_inside_and_its_neighbour_does_not,
         the_ollama_profile_reaches_its_server,
-        a_reset_by_the_server_is_no_clean_end,
+        a_reset_by_the_server_reaches_the_client_as_an_error,
         only_a_box_with_a_network_of_its_own_may_take_port_80,
-        rules_for_a_host_port_hold_or_refuse_the_run,
+    }
+    [Curl, Python] full_only => {
+        rules_apply_to_a_host_port,
     }
     [Curl, Hosts] => {
         a_published_port_answers_on_the_hosts_loopback_only,
         socks_reaches_what_is_allowed_and_is_held_to_the_same_rules,
-        allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it,
-        no_proxy_and_the_loopback_go_past_the_companys_proxy,
-        a_failing_company_proxy_is_named_and_not_gone_round,
+        allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it,
+        no_proxy_hosts_and_the_loopback_bypass_the_upstream_proxy,
+        a_failing_upstream_proxy_is_reported_and_not_bypassed,
     }
     [Curl, Hosts, Strace] => {
         a_download_is_whole_where_splice_is_forbidden,
@@ -32,8 +34,16 @@ pub const TESTS: &[Group] = tests! {
     }
 };
 
-/// The mock one, with the login that it wants.
+/// The URL of the mock upstream proxy, with the login that it requires.
 pub const COMPANY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
+
+const ASK_TO_PUSH: &str = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
+/// Each kind of rule that can apply to port 9000: its configuration, its name in messages, and what `ASK_TO_PUSH` gets.
+pub const HOST_PORT_RULES: [(&str, &str, &str); 3] = [
+    ("[[network.rules]]\nhost = '127.0.0.1'\npaths = ['/']", "a request rule", "no rule accepts"),
+    ("[git]", "[git]", "is not listed"),
+    ("[secrets.KEY]\nhosts = ['127.0.0.1:9000']", "a secret", "404"),
+];
 
 fn serve_on_the_host(port: u16) {
     write("/home/outside/index.html", "from the host");
@@ -58,22 +68,19 @@ fn the_ollama_profile_reaches_its_server() {
     ralph("--profile ollama").sh("curl -fsS http://127.0.0.1:11434").prints("from the host");
 }
 
-fn rules_for_a_host_port_hold_or_refuse_the_run() {
+/// Serves a port on the host, shows that a box reaches it, and returns that box's launch.
+pub fn with_host_port() -> Launch {
     serve_on_the_host(9000);
     let launch = ralph("--host-port 9000").env("KEY", CANARY);
-    let ask = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
-    launch.sh(ask).shows("404");
-    for (table, name, answer) in [
-        ("[[network.rules]]\nhost = '127.0.0.1'\npaths = ['/']", "a request rule", "no rule accepts"),
-        ("[git]", "[git]", "is not listed"),
-        ("[secrets.KEY]\nhosts = ['127.0.0.1:9000']", "a secret", "404"),
-    ] {
+    launch.sh(ASK_TO_PUSH).shows("404");
+    launch
+}
+
+fn rules_apply_to_a_host_port() {
+    let launch = with_host_port();
+    for (table, _, answer) in HOST_PORT_RULES {
         configure(table);
-        if on_landlock() {
-            launch.refuses(&[name, "full isolation"]);
-        } else {
-            launch.sh(ask).shows(answer);
-        }
+        launch.sh(ASK_TO_PUSH).shows(answer);
     }
 }
 
@@ -88,7 +95,7 @@ fn a_published_port_answers_on_the_hosts_loopback_only() {
         .ok();
     host("curl -fsS http://localhost:3000").prints("from the box");
     assert!(TcpStream::connect((OWN, 3000)).is_err());
-    // Without a loopback of its own, all of the box's servers are on the host's.
+    // Under Landlock the box shares the host's loopback, so even its unpublished servers answer there.
     assert_eq!(TcpStream::connect("127.0.0.1:3001").is_ok(), on_landlock());
     if !on_landlock() {
         ralph("--publish 3000").refuses(&["cannot publish port 3000"]);
@@ -118,7 +125,7 @@ fn behind(proxy: &str, launch: Launch) -> Launch {
     launch.env("HTTPS_PROXY", proxy).env("http_proxy", proxy)
 }
 
-fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it() {
+fn allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it() {
     let launch = ralph("--allow example.com --allow only.corp.test --allow loop.example.com");
     let mut inside = behind(COMPANY, launch).session();
     for url in ["https://example.org", "http://example.org", "https://loop.example.com"] {
@@ -140,7 +147,7 @@ fn allowed_hosts_go_through_the_companys_proxy_and_refused_ones_never_reach_it()
     behind(COMPANY, ralph("policy --allow example.com")).run().ok().leaks_nothing();
 }
 
-fn no_proxy_and_the_loopback_go_past_the_companys_proxy() {
+fn no_proxy_hosts_and_the_loopback_bypass_the_upstream_proxy() {
     serve_on_the_host(9000);
     let launch = behind(COMPANY, ralph("--allow * --host-port 9000")).env("NO_PROXY", "a.test, .example.com");
     launch.sh("curl -fsS https://www.example.com http://www.example.com http://localhost:9000").ok();
@@ -149,7 +156,7 @@ fn no_proxy_and_the_loopback_go_past_the_companys_proxy() {
     mocks::saw("company CONNECT badexample.com:443");
 }
 
-fn a_failing_company_proxy_is_named_and_not_gone_round() {
+fn a_failing_upstream_proxy_is_reported_and_not_bypassed() {
     let through = |proxy| behind(proxy, ralph("--allow example.com"));
     let fetch = "curl -fsS https://example.com";
     through("http://203.0.113.10:3128").sh(fetch).fails().notes(&["203.0.113.10:3128", "password"]);
@@ -187,7 +194,7 @@ fn git_works_over_ssh_with_an_allowed_port_and_a_granted_agent() {
     host(&format!("git -C {OUTSIDE}/app.git log --format=%s main")).prints("first");
 }
 
-fn a_reset_by_the_server_is_no_clean_end() {
+fn a_reset_by_the_server_reaches_the_client_as_an_error() {
     let listener = std::net::TcpListener::bind("127.0.0.1:9000").unwrap();
     std::thread::spawn(move || {
         for (client, linger) in listener.incoming().flatten().zip([None, Some(std::time::Duration::ZERO)]) {

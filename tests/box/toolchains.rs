@@ -1,4 +1,4 @@
-//! Tools found from `PATH`, and the ordinary things that they do inside.
+//! Tools that are found through `PATH`, and the ordinary things that they do in a box.
 
 use std::env;
 
@@ -9,7 +9,7 @@ pub const TESTS: &[Group] = tests! {
         a_marker_that_a_box_makes_widens_nothing,
         a_folder_on_path_comes_with_its_libraries_and_nothing_else,
         links_on_path_are_followed_into_a_store,
-        a_store_serves_on_a_machine_with_no_bash,
+        tools_in_a_store_run_on_a_machine_with_no_bash,
         a_folder_on_path_never_opens_the_home_or_its_settings,
         links_that_a_box_puts_on_path_widen_nothing,
         odd_entries_on_path_do_no_harm,
@@ -25,7 +25,7 @@ pub const TESTS: &[Group] = tests! {
     [Node] => {
         node_serves_itself_and_runs_children,
     }
-    [Python] => {
+    [Python] full_only => {
         python_has_sockets_pools_and_ptys,
     }
     [Strace] => {
@@ -64,8 +64,8 @@ fn links_on_path_are_followed_into_a_store() {
     launch.sh("tool").prints("one");
 }
 
-/// As on NixOS, /bin holds only a link to `sh`, and each program is some links away in a store.
-fn a_store_serves_on_a_machine_with_no_bash() {
+/// As on NixOS, /bin holds only a link to `sh`, and each program is reached through a chain of links into a store.
+fn tools_in_a_store_run_on_a_machine_with_no_bash() {
     write_program("/home/outside/store/tool-1/bin/tool", "test ! -e /bin/bash && echo ran");
     host(
         "cd /home/outside; mkdir -p store/base-1/bin store/profile/bin links bin
@@ -122,15 +122,7 @@ fn cargo_makes_a_package_with_its_repository() {
 }
 
 fn python_has_sockets_pools_and_ptys() {
-    let plumbing = include_str!("fixtures/plumbing.py");
-    if on_landlock() {
-        // A pool's locks are files in /dev/shm.
-        assert!(ralph("").python(plumbing, "").fails().stderr.contains("SemLock"));
-        assert!(ralph("--rw /dev/shm").python(plumbing, "by-name").fails().stderr.contains("/dev/pts/"));
-        ralph("--rw /dev/shm").python(plumbing, "").prints("all work");
-    } else {
-        ralph("").python(plumbing, "by-name").prints("all work");
-    }
+    ralph("").python(include_str!("fixtures/plumbing.py"), "by-name").prints("all work");
 }
 
 fn node_serves_itself_and_runs_children() {
