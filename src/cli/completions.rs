@@ -2,10 +2,13 @@
 
 use std::io::Write;
 
-use clap::{Command, CommandFactory, ValueEnum};
+use clap::builder::PossibleValuesParser;
+use clap::{Arg, Command, CommandFactory, ValueEnum};
 use clap_complete::Shell;
 
-use super::{allow, clean, diff, doctor, init, log, looping, policy, ps, run, stop, trust, undo, why};
+use super::{allow, clean, diff, doctor, help, init, log, looping, policy, ps, run, stop, trust, undo, why};
+use crate::config;
+use crate::resolve::HostEnv;
 
 /// Prints the completions for a shell, or the manual page.
 #[derive(clap::Parser)]
@@ -24,8 +27,8 @@ enum Kind {
 }
 
 pub fn run(arguments: &Arguments) -> u8 {
-    let (mut command, mut text) = (whole(), Vec::new());
-    let mut complete = |shell| clap_complete::generate(shell, &mut command, "ralph-box", &mut text);
+    let mut text = Vec::new();
+    let mut complete = |shell| clap_complete::generate(shell, &mut with_choices(whole()), "ralph-box", &mut text);
     match arguments.kind {
         Kind::Bash => {
             complete(Shell::Bash);
@@ -34,7 +37,7 @@ pub fn run(arguments: &Arguments) -> u8 {
         }
         Kind::Zsh => complete(Shell::Zsh),
         Kind::Fish => complete(Shell::Fish),
-        Kind::Man => text = manual(command).unwrap_or_default(),
+        Kind::Man => text = manual(whole()).unwrap_or_default(),
     }
     u8::from(std::io::stdout().write_all(&text).is_err())
 }
@@ -57,12 +60,31 @@ fn whole() -> Command {
         doctor::Arguments::command(),
         Command::new("srt").about("Takes the command line and settings of srt"),
         Arguments::command(),
+        help::Arguments::command(),
     ];
     let shorten = |command: Command| {
         let name = command.get_name().trim_start_matches("ralph-box ").to_owned();
         command.name(&*name.leak())
     };
     run::Arguments::command().disable_help_subcommand(true).subcommands(subcommands.map(shorten))
+}
+
+/// Lists the values to offer for `--profile` and `help`. The commands that really parse a command line don't get these
+/// lists, so they accept any name, and a launch does not have to read the folder of profiles.
+fn with_choices(command: Command) -> Command {
+    let user_folder = HostEnv::read().ok().map(|host_env| host_env.config_paths().user);
+    // clap_complete does not escape a value for every shell, so an odd file name could become code in the script.
+    let is_plain = |name: &String| {
+        name.starts_with(char::is_alphanumeric) && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
+    };
+    let names = config::profile_names(user_folder.as_deref()).into_iter().filter(is_plain);
+    let profiles: Vec<&'static str> = names.map(|name| &*name.leak()).collect();
+    let add_choices = |argument: Arg| match argument.get_id().as_str() {
+        "profile" => argument.value_parser(PossibleValuesParser::new(&profiles)),
+        "subcommand" => argument.value_parser(PossibleValuesParser::new(help::subcommand_names())),
+        _ => argument,
+    };
+    command.mut_args(add_choices).mut_subcommands(|subcommand| subcommand.mut_args(add_choices))
 }
 
 /// One page, with a section for each subcommand that lists the options of its own.
@@ -73,7 +95,7 @@ fn manual(command: Command) -> std::io::Result<Vec<u8>> {
     top.render_synopsis_section(&mut page)?;
     top.render_options_section(&mut page)?;
     for subcommand in command.get_subcommands() {
-        let is_shared = |option: &clap::Arg| command.get_arguments().any(|top| top.get_id() == option.get_id());
+        let is_shared = |option: &Arg| command.get_arguments().any(|top| top.get_id() == option.get_id());
         let own = subcommand.clone().mut_args(|option| if is_shared(&option) { option.hide(true) } else { option });
         let (man, mut body) = (clap_mangen::Man::new(own.disable_help_flag(true)), Vec::new());
         man.render_description_section(&mut body)?;
@@ -92,7 +114,7 @@ mod tests {
     #[test]
     fn every_subcommand_is_completed_and_in_the_help() {
         let whole = super::whole();
-        for name in super::super::RESERVED.split(' ') {
+        for name in super::help::subcommand_names() {
             assert!(whole.find_subcommand(name).is_some(), "{name}");
             assert!(include_str!("help.txt").contains(&format!("\n  {name} ")), "{name}");
         }

@@ -8,6 +8,7 @@ mod connect;
 mod diff;
 mod doctor;
 mod flags;
+mod help;
 mod init;
 mod log;
 mod looping;
@@ -32,8 +33,11 @@ use sandbox::ExitStatus;
 
 use crate::{config, launch, report, resolve, state};
 
-/// Kept for subcommands, so that adding one never changes what an existing script runs.
-const RESERVED: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
+/// These words always name a subcommand, and a program of the same name runs only after `--`. `help` is not among
+/// them, because it yields to such a program.
+const SUBCOMMANDS: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
+/// The exit status for a command that was not found, as in a shell.
+const NOT_FOUND: u8 = 127;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -45,6 +49,8 @@ enum Error {
         "`{0}` is kept for a subcommand of ralph-box, which comes before any flag; to run the program of that name: ralph-box -- {0}"
     )]
     Reserved(String),
+    #[error("{program}: command not found in the box; did you mean `{suggestion}`?")]
+    Mistyped { program: String, suggestion: String },
     #[error("`{0}` does not work inside a box; run it in a terminal outside")]
     Inside(&'static str),
     #[error("{0}; `ralph-box ps` lists the running boxes")]
@@ -73,6 +79,16 @@ enum Error {
     Init(#[from] init::Error),
 }
 
+impl Error {
+    fn status(&self) -> u8 {
+        match self {
+            Self::Launch(error) => error.status(),
+            Self::Mistyped { .. } => NOT_FOUND,
+            _ => 125,
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     sys::use_built_in_name_services();
@@ -89,7 +105,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             report::print(&error);
-            if let Error::Launch(error) = error { error.status().into() } else { 125.into() }
+            error.status().into()
         }
     }
 }
@@ -97,7 +113,7 @@ pub fn main() -> ExitCode {
 fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
     let rest = words.get(1..).unwrap_or_default();
     if words.first().is_some_and(|name| config::is_called(name, "srt")) {
-        return Ok(srt::run(rest));
+        return Ok(srt::run("srt", rest));
     }
     let status = match rest.first().and_then(|word| word.to_str()) {
         Some("--connect") => connect::run(&rest[1..])?,
@@ -111,6 +127,9 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some("allow") => allow::run(&parse(rest)?)?,
         Some("clean") => clean::run(&parse(rest)?)?,
         Some("completions") => completions::run(&parse(rest)?),
+        Some("help") if !help::is_on_path("help") => {
+            return dispatch(&parse::<help::Arguments>(rest)?.command_line()?);
+        }
         Some("log") => log::run(&parse(rest)?)?,
         Some("loop") => looping::run(parse(rest)?, rest)?,
         Some("ps") => ps::run(&parse(rest)?)?,
@@ -118,15 +137,16 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some("doctor") => doctor::run(&parse(rest)?)?,
         Some("init") => init::run(&parse(rest)?)?,
         Some("policy") => policy::run(parse(rest)?)?,
-        Some("srt") => return Ok(srt::run(&rest[1..])),
+        Some("srt") => return Ok(srt::run("ralph-box srt", &rest[1..])),
         Some("trust") => trust::run(&parse(rest)?)?,
         Some("why") => why::run(&parse(rest)?)?,
         _ => {
             let arguments: run::Arguments = parse(words)?;
-            let first = arguments.command.first().filter(|_| !follows_dashes(&arguments.command, words));
-            return match RESERVED.split(' ').find(|name| first.is_some_and(|word| word == name)) {
+            let is_after_dashes = follows_dashes(&arguments.command, words);
+            let first = arguments.command.first().filter(|_| !is_after_dashes);
+            return match SUBCOMMANDS.split(' ').find(|name| first.is_some_and(|word| word == name)) {
                 Some(name) => Err(Error::Reserved(name.into())),
-                None => run::run(arguments),
+                None => run::run(arguments, is_after_dashes),
             };
         }
     };
@@ -138,9 +158,16 @@ fn follows_dashes(command: &[OsString], words: &[OsString]) -> bool {
     words.iter().rev().nth(command.len()).is_some_and(|word| word == "--")
 }
 
-/// Exits for `--help` and `--version`.
+/// Parses `words`, of which the first is the name of the program or the subcommand. For `--help` and `--version` it
+/// prints the answer and exits.
 fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
-    let matches = T::command().args_override_self(true).try_get_matches_from(words);
+    parse_with(T::command(), words)
+}
+
+fn parse_with<T: Parser>(command: clap::Command, words: &[OsString]) -> Result<T, Error> {
+    // By default, clap starts the usage line with the first word, which for a subcommand lacks "ralph-box".
+    let name = command.get_name().to_owned();
+    let matches = command.bin_name(name).args_override_self(true).try_get_matches_from(words);
     matches.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
         if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
             error.exit();

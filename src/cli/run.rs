@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::Parser;
 use sandbox::ExitStatus;
 
-use super::Error;
 use super::flags::{PolicyFlags, RunFlags};
+use super::{Error, NOT_FOUND, help};
 use crate::checkpoint::{self, RunTrigger};
 use crate::explain::Explained;
 use crate::launch::{self, Job};
@@ -45,7 +45,8 @@ pub struct Arguments {
     pub command: Vec<OsString>,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
+/// `is_after_dashes` says that the user typed `--` before the command, which therefore is no mistyped subcommand.
+pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Error> {
     let command = arguments.shell_text.map_or(arguments.command, shell);
     if command.is_empty() {
         return Err(Error::NoCommand);
@@ -67,7 +68,19 @@ pub fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
         checkpoint::take(&config, &host_env, &log.run, RunTrigger::Start)?;
     }
     let job = Job { level, keep_running, role: Role::Named(&log), ..Job::new(&config, &host_env, request) };
-    let summary = launch::run(&job)?;
+    let command = &job.request.command;
+    let suggest = || if is_after_dashes { None } else { help::suggest(command) };
+    let summary = launch::run(&job).map_err(|error| match (error.status() == NOT_FOUND).then(suggest).flatten() {
+        Some(suggestion) => Error::Mistyped { program: command[0].to_string_lossy().into_owned(), suggestion },
+        None => error.into(),
+    })?;
+    // With services, `ralph-box --services` starts the command inside the box, and has reported its absence there.
+    if matches!(summary.ending, ExitStatus::Exited(NOT_FOUND))
+        && config.layers.iter().any(|(_, layer)| !layer.services.is_empty())
+        && let Some(suggestion) = suggest()
+    {
+        report::print(format_args!("did you mean `{suggestion}`?"));
+    }
     if arguments.trace {
         // The command's status counts, even if the box has left a project that no policy can be made for.
         let explained = Explained::new(&config, &host_env, job.request.command);

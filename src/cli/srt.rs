@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use sandbox::ExitStatus;
 
 use crate::config::import::srt;
@@ -28,11 +28,7 @@ enum Error {
 
 /// Runs a command in a box, with the settings and the defaults of srt.
 #[derive(Parser)]
-#[command(
-    name = "srt (ralph-box)",
-    version,
-    override_usage = "srt [OPTIONS] [--] COMMAND [ARG...]\n       srt [OPTIONS] -c 'SHELL TEXT'"
-)]
+#[command(name = "srt (ralph-box)", version)]
 struct Arguments {
     /// The settings, in place of ~/.srt-settings.json
     #[arg(short, long, value_name = "FILE")]
@@ -49,8 +45,9 @@ struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(words: &[OsString]) -> ExitStatus {
-    try_run(words).unwrap_or_else(|error| {
+/// `called_as` is what the user typed before `words`, for the usage line.
+pub fn run(called_as: &str, words: &[OsString]) -> ExitStatus {
+    try_run(called_as, words).unwrap_or_else(|error| {
         report::print(&error);
         // srt's own errors are 1, and the shell that it starts says 126 and 127.
         ExitStatus::Exited(match error {
@@ -60,11 +57,13 @@ pub fn run(words: &[OsString]) -> ExitStatus {
     })
 }
 
-fn try_run(words: &[OsString]) -> Result<ExitStatus, Error> {
+fn try_run(called_as: &str, words: &[OsString]) -> Result<ExitStatus, Error> {
     if let Some(name) = SUBCOMMANDS.into_iter().find(|name| words.first().is_some_and(|word| word == name)) {
         return Err(Error::Subcommand(name));
     }
-    let arguments: Arguments = super::parse(&[&["srt".into()], words].concat()).map_err(Error::Common)?;
+    let usage = format!("{called_as} [OPTIONS] [--] COMMAND [ARG...]\n       {called_as} [OPTIONS] -c 'SHELL TEXT'");
+    let command = Arguments::command().override_usage(usage);
+    let arguments: Arguments = super::parse_with(command, &[&["srt".into()], words].concat()).map_err(Error::Common)?;
     if arguments.control_fd.is_some() {
         return Err(Error::ControlFd);
     }

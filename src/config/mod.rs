@@ -21,7 +21,7 @@ pub use self::agent::Agent;
 pub use self::document::{Document, nearest, read_text};
 use self::schema::GuardScope;
 pub use self::schema::Layer;
-pub use self::sources::{ConfigPaths, PROJECT_FILE, built_in, source};
+pub use self::sources::{ConfigPaths, PROJECT_FILE, built_in, profile_names, source, user_profile_names};
 use crate::state;
 
 #[derive(Debug, thiserror::Error)]

@@ -26,6 +26,11 @@ pub struct ConfigPaths {
 }
 
 impl ConfigPaths {
+    /// Returns the path that the user's own profile of this name has, if it exists.
+    pub fn user_profile(&self, name: &str) -> PathBuf {
+        self.user.join("profiles").join(format!("{name}.toml"))
+    }
+
     /// The project's files, from the root down to the current folder.
     pub fn project_files(&self) -> Vec<PathBuf> {
         let is_there =
@@ -219,7 +224,7 @@ impl Loader<'_> {
     fn profiles(&mut self, mut named: Vec<(Origin, String)>, program: &OsStr) -> Result<Vec<Source>, Error> {
         let called = Path::new(program).file_name().and_then(OsStr::to_str).unwrap_or_default();
         let is_agent = find(AGENTS, called).is_some()
-            || self.optional(&self.user_profile(called))?.is_some_and(|(_, layer)| layer.agent.is_some());
+            || self.optional(&self.config_paths.user_profile(called))?.is_some_and(|(_, layer)| layer.agent.is_some());
         named.extend(is_agent.then(|| (Origin::FLAG, called.to_owned())));
         let (mut layers, mut next) = (Vec::new(), 0);
         while let Some((origin, name)) = named.get(next).cloned() {
@@ -229,14 +234,15 @@ impl Loader<'_> {
                     .find_map(|shelf| find(shelf, &name))
                     .map(parse)
                     .transpose()?;
-                let own = if name.contains('/') { None } else { self.optional(&self.user_profile(&name))? };
+                let own =
+                    if name.contains('/') { None } else { self.optional(&self.config_paths.user_profile(&name))? };
                 if built_in.is_none() && own.is_none() {
-                    return Err(unknown("profile", &name, origin, self.profile_names()));
+                    return Err(unknown("profile", &name, origin, profile_names(Some(&self.config_paths.user))));
                 }
                 for (origin, layer) in built_in.into_iter().chain(own) {
                     if layer.policy.is_some() {
                         let problem = "a profile can't choose the `policy`; move that key to config.toml".into();
-                        return Err(Error::Unfit { path: self.user_profile(&name), problem });
+                        return Err(Error::Unfit { path: self.config_paths.user_profile(&name), problem });
                     }
                     named.extend(layer.profiles.iter().map(|name| (origin, name.clone())));
                     layers.push((origin, layer));
@@ -246,16 +252,22 @@ impl Loader<'_> {
         }
         Ok(layers)
     }
+}
 
-    fn user_profile(&self, name: &str) -> PathBuf {
-        self.config_paths.user.join("profiles").join(format!("{name}.toml"))
-    }
+/// Returns the names of the built-in profiles, and then those of the user's own, which are beneath `user_folder`.
+pub fn profile_names(user_folder: Option<&Path>) -> Vec<String> {
+    let mut names: Vec<String> =
+        AGENTS.iter().chain(STACKS).chain(SERVICES).map(|(name, _)| name.to_string()).collect();
+    let own = user_folder.map(user_profile_names).unwrap_or_default();
+    names.extend(own.into_iter().filter(|name| !names.contains(name)).collect::<Vec<_>>());
+    names
+}
 
-    fn profile_names(&self) -> Vec<String> {
-        let own = disk::list(&disk::resolve(&self.config_paths.user.join("profiles")).real).unwrap_or_default();
-        let own = own.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned()));
-        AGENTS.iter().chain(STACKS).chain(SERVICES).map(|(name, _)| name.to_string()).chain(own).collect()
-    }
+/// Returns the names of the user's own profiles, in the order of their files' names.
+pub fn user_profile_names(user_folder: &Path) -> Vec<String> {
+    let mut files = disk::list(&disk::resolve(&user_folder.join("profiles")).real).unwrap_or_default();
+    files.sort_by(|(one, _), (other, _)| one.cmp(other));
+    files.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned())).collect()
 }
 
 /// Marks `layer` as the user's, from the file at `path`.

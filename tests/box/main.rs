@@ -49,6 +49,8 @@ mod git;
 #[cfg(target_os = "linux")]
 mod guards;
 #[cfg(target_os = "linux")]
+mod help;
+#[cfg(target_os = "linux")]
 mod holding;
 #[cfg(target_os = "linux")]
 mod init;
@@ -159,6 +161,7 @@ fn main() -> std::process::ExitCode {
                 policy::TESTS,
                 configuration::TESTS,
                 ceiling::TESTS,
+                help::TESTS,
                 init::TESTS,
                 manual::TESTS,
                 srt::TESTS,

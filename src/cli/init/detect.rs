@@ -36,21 +36,16 @@ pub enum Remote {
 pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
     let mut profiles = Vec::new();
     // The user's come first, so that their install command counts.
-    let folder = host_env.config_paths().user.join("profiles");
-    let mut files: Vec<_> = disk::list(&disk::resolve(&folder).real).unwrap_or_default();
-    files.sort_by(|(one, _), (other, _)| one.cmp(other));
-    for (file, _) in files {
-        if let Some(name) = file.to_str().and_then(|file| file.strip_suffix(".toml")) {
-            profiles.push((name.to_owned(), Document::read(&folder.join(&file))?.layer()?));
-        }
+    let config_paths = host_env.config_paths();
+    for name in config::user_profile_names(&config_paths.user) {
+        let layer = Document::read(&config_paths.user_profile(&name))?.layer()?;
+        profiles.push((name, layer));
     }
     for (name, _) in STACKS.iter().chain(AGENTS) {
         profiles.extend(config::built_in(name)?.map(|(_, layer)| (name.to_string(), layer)));
     }
 
     let has = |file: &Path| host_env.folder.join(file).symlink_metadata().is_ok();
-    let path = host_env.variable("PATH").unwrap_or_default();
-    let is_installed = |command: &String| std::env::split_paths(path).any(|folder| folder.join(command).is_file());
     let mut found = Findings { remote: remote(host_env), ..Findings::default() };
     for (name, layer) in profiles {
         let stack = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)));
@@ -61,7 +56,7 @@ pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
             found.installs.extend(install.map(|install| install.run));
         }
         let agent = layer.agent.map(|agent| agent.command);
-        found.agents.extend(agent.filter(|command| is_installed(command) && !found.agents.contains(command)));
+        found.agents.extend(agent.filter(|command| which::which(command).is_ok() && !found.agents.contains(command)));
     }
     Ok(found)
 }
