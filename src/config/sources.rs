@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use policy::Origin;
 pub use policy::PROJECT_FILE;
 use sys::disk;
+use tracing::debug;
 
 use super::document::{Document, nearest, read_text};
-use super::embedded::{AGENTS, DEFAULT_JSON, POLICIES, SERVICES, STACKS, Shelf};
+use super::embedded::{self, AGENTS, Embedded, POLICIES, find};
 use super::{Config, Error, Layer};
 use crate::state::State;
+
 const MANAGED_FILE: &str = "/etc/ralph-box/managed.toml";
 
 type Source = (Origin, Layer);
@@ -50,8 +52,14 @@ impl ConfigPaths {
 
     /// A box can make a `.git` in a subfolder, which must not free that folder from the denials above it.
     fn outer_documents(&self) -> Result<Vec<Document>, Error> {
-        let is_own =
-            |file: &Path| disk::stat(file).is_ok_and(|stat| stat.st_uid == rustix::process::geteuid().as_raw());
+        let is_own = |path: &Path| {
+            let Ok(stat) = disk::stat(path) else { return false };
+            let is_own = stat.st_uid == rustix::process::geteuid().as_raw();
+            if !is_own {
+                debug!(?path, "ignoring a file above the project, because another user owns it");
+            }
+            is_own
+        };
         self.root.ancestors().skip(1).filter_map(|folder| self.read_if(&folder.join(PROJECT_FILE), is_own)).collect()
     }
 
@@ -137,6 +145,7 @@ impl Config {
             layer.ceiling.isolation = layer.ceiling.isolation.or(layer.isolation.take());
             self.layers.push((Origin::User(MANAGED_FILE), layer));
         }
+        debug!(layers = ?Vec::from_iter(self.layers.iter().map(|(origin, _)| origin)), "loaded the layers, lowest first");
         self.check_ceilings()?;
         Ok(self)
     }
@@ -161,7 +170,7 @@ fn anchor(layer: &mut Layer) -> Result<(), PathBuf> {
 
 /// The built-in policy or profile of this name.
 pub fn built_in(name: &str) -> Result<Option<Source>, Error> {
-    [POLICIES, AGENTS, STACKS, SERVICES].into_iter().find_map(|shelf| find(shelf, name)).map(parse).transpose()
+    find(POLICIES.iter().chain(embedded::profiles()), name).map(Embedded::parse).transpose()
 }
 
 /// The highest layer that names a policy chooses it. A project's choice is added to that.
@@ -169,15 +178,14 @@ fn bases(upper: &[Source]) -> Result<Vec<Source>, Error> {
     let mut chosen = Vec::new();
     for (origin, layer) in upper {
         let Some(name) = &layer.policy else { continue };
-        let unknown = || unknown("policy", name, *origin, POLICIES.iter().map(|(name, _)| name.to_string()).collect());
+        let unknown = || unknown("policy", name, *origin, POLICIES.iter().map(|policy| policy.name.into()).collect());
         chosen.retain(|&(_, stays)| stays || layer.is_projects);
         chosen.push((find(POLICIES, name).ok_or_else(unknown)?, layer.is_projects));
     }
     POLICIES
         .iter()
-        .filter(|policy| policy.0 == "default" || chosen.iter().any(|(named, _)| named == *policy))
-        .copied()
-        .map(parse)
+        .filter(|policy| policy.name == "default" || chosen.iter().any(|(named, _)| named.name == policy.name))
+        .map(Embedded::parse)
         .collect()
 }
 
@@ -193,7 +201,11 @@ impl Loader<'_> {
     }
 
     fn optional(&mut self, path: &Path) -> Result<Option<Source>, Error> {
-        is_there(path).then(|| Ok(source(path, Some(&self.config_paths.root), self.read(path)?.layer()?))).transpose()
+        if !is_there(path) {
+            debug!(?path, "no such configuration file");
+            return Ok(None);
+        }
+        Ok(Some(source(path, Some(&self.config_paths.root), self.read(path)?.layer()?)))
     }
 
     fn project(&mut self, document: &Document) -> Result<Source, Error> {
@@ -204,6 +216,7 @@ impl Loader<'_> {
         if !keys.is_empty() && !self.config_paths.state.trusts(path, &document.digest())? {
             return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
         }
+        debug!(?path, widening_keys = ?keys, "using a project's file");
         Ok(source(path, path.parent(), Layer { only_tightens: keys.is_empty(), is_projects: true, ..layer }))
     }
 
@@ -217,6 +230,7 @@ impl Loader<'_> {
             layer.filesystem.read_only = whole.read_only_in(&self.config_paths.root);
             layer.project.writable = whole.project.writable.filter(|writable| !writable);
         }
+        debug!(?path, ?base, "using only the restrictions of a file, because they were written for an outer folder");
         Ok(source(path, Some(base), layer))
     }
 
@@ -229,11 +243,7 @@ impl Loader<'_> {
         let (mut layers, mut next) = (Vec::new(), 0);
         while let Some((origin, name)) = named.get(next).cloned() {
             if named[..next].iter().all(|(_, earlier)| *earlier != name) {
-                let built_in = [AGENTS, STACKS, SERVICES]
-                    .into_iter()
-                    .find_map(|shelf| find(shelf, &name))
-                    .map(parse)
-                    .transpose()?;
+                let built_in = find(embedded::profiles(), &name).map(Embedded::parse).transpose()?;
                 let own =
                     if name.contains('/') { None } else { self.optional(&self.config_paths.user_profile(&name))? };
                 if built_in.is_none() && own.is_none() {
@@ -256,8 +266,7 @@ impl Loader<'_> {
 
 /// Returns the names of the built-in profiles, and then those of the user's own, which are beneath `user_folder`.
 pub fn profile_names(user_folder: Option<&Path>) -> Vec<String> {
-    let mut names: Vec<String> =
-        AGENTS.iter().chain(STACKS).chain(SERVICES).map(|(name, _)| name.to_string()).collect();
+    let mut names: Vec<String> = embedded::profiles().map(|profile| profile.name.into()).collect();
     let own = user_folder.map(user_profile_names).unwrap_or_default();
     names.extend(own.into_iter().filter(|name| !names.contains(name)).collect::<Vec<_>>());
     names
@@ -282,33 +291,7 @@ fn is_there(path: &Path) -> bool {
     !path.symlink_metadata().is_err_and(|cause| matches!(cause.kind(), NotFound | NotADirectory | InvalidFilename))
 }
 
-fn find(shelf: Shelf, name: &str) -> Option<(&'static str, &'static str)> {
-    shelf.iter().copied().find(|(known, _)| *known == name)
-}
-
-fn parse((name, text): (&'static str, &str)) -> Result<Source, Error> {
-    let layer = match name {
-        "default" => serde_json::from_str(DEFAULT_JSON)
-            .map_err(|cause| Error::Unfit { path: name.into(), problem: cause.to_string() }),
-        _ => Document::new(name.as_ref(), text.into()).layer(),
-    };
-    Ok((Origin::BuiltIn(name), layer?))
-}
-
 fn unknown(kind: &'static str, name: &str, origin: Origin, known: Vec<String>) -> Error {
     let nearest = nearest(name, known.iter().map(String::as_str)).unwrap_or_default().to_owned();
     Error::Unknown { kind, name: name.into(), origin, nearest, known: known.join(", ") }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_built_in_parses_and_each_agent_is_named_after_its_command() {
-        for (name, _) in POLICIES.iter().chain(AGENTS).chain(STACKS).chain(SERVICES) {
-            let (_, layer) = built_in(name).unwrap().unwrap();
-            assert!(layer.agent.is_none_or(|agent| agent.command == *name), "{name}");
-        }
-    }
 }

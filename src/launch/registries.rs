@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use policy::{Origin, Target, Wildcard};
 use sha2::{Digest, Sha256};
 use sys::disk;
+use tracing::debug;
 
 use super::{Error, Job};
 use crate::config::stack::{Question, Stack};
@@ -118,12 +119,14 @@ impl Inquiry<'_> {
             folders.filter(|folder| folder.is_absolute() && host_env.reach(folder, self.shunned).is_some()).collect();
         let Some(tool) = folders.iter().find_map(|folder| host_env.reach(&folder.join(&question.tool), self.shunned))
         else {
+            debug!(tool = ?question.tool, "not asking for a registry: PATH has no such tool out of every box's reach");
             return Ok(Vec::new());
         };
         let mut variables = host_env.registry_variables(self.stack);
         variables.insert("PATH".into(), std::env::join_paths(folders).unwrap_or_default());
         let key = self.key(question, tool, &variables);
         if let Some(hosts) = state.registries(&key)? {
+            debug!(tool = ?question.tool, ?hosts, "using the stored registries");
             return Ok(hosts);
         }
         let _turn = state.turn_to_ask()?;
@@ -131,6 +134,7 @@ impl Inquiry<'_> {
             return Ok(hosts);
         }
         let hosts = hosts_in(&self.ask(question, variables)?);
+        debug!(tool = ?question.tool, ?hosts, "asked a tool for its registries");
         if !hosts.is_empty() {
             state.save_registries(key, hosts.clone())?;
         }

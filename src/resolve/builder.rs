@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use policy::{Files, Login, Origin, Private, Tier};
 use project::git::Repository;
 use sys::disk::{self, FileType, Resolved};
+use tracing::debug;
 
 use super::{HostEnv, Ignored};
 use crate::config::Config;
@@ -51,6 +52,7 @@ impl<'a> PolicyBuilder<'a> {
             None
         });
         let root = repository.as_ref().map_or(&host_env.folder, |repository| &repository.root).clone();
+        debug!(?root, is_repository = repository.is_some(), "found the project");
         Self {
             config,
             host_env,
@@ -91,8 +93,12 @@ impl<'a> PolicyBuilder<'a> {
     /// Follows `path` for a grant that the user did not write. `None` if it is missing or can't be trusted.
     pub fn follow(&mut self, path: &Path) -> Option<Resolved> {
         let resolved = disk::resolve(path);
-        resolved.kind?;
+        if resolved.kind.is_none() {
+            debug!(?path, "not granting a path, because it does not exist");
+            return None;
+        }
         if let Some(link) = self.planted_link(&resolved) {
+            debug!(?path, ?link, "not granting a path, because a box could have made a link on the way to it");
             self.unfollowed.push((link.to_owned(), resolved.real));
             return None;
         }
@@ -102,13 +108,14 @@ impl<'a> PolicyBuilder<'a> {
 
     /// Makes `path` readable, unless it is missing or some rule already speaks of it.
     pub fn show(&mut self, path: &Path, origin: Origin) {
-        if let Some(resolved) = self.follow(path)
-            && self.files.unlisted(&resolved.real)
-            && self.files.rule_on(&resolved.real).is_none()
-            && !resolved.real.starts_with("/proc")
-            && !self.host_env.real_home.starts_with(&resolved.real)
-        {
-            self.files.add(resolved.real, Tier::ReadOnly, origin);
+        let Some(Resolved { real, .. }) = self.follow(path) else { return };
+        if !self.files.unlisted(&real) || self.files.rule_on(&real).is_some() {
+            debug!(?path, rule = ?self.files.rule_for(&real), "not granting a path, because a rule covers it already");
+        } else if real.starts_with("/proc") || self.host_env.real_home.starts_with(&real) {
+            debug!(?path, ?real, "not granting a path, because it is in /proc or contains the home");
+        } else {
+            debug!(?path, ?origin, "granting a path read-only");
+            self.files.add(real, Tier::ReadOnly, origin);
         }
     }
 

@@ -7,7 +7,7 @@ use policy::Tier;
 use sys::disk;
 
 use super::builder::PolicyBuilder;
-use super::{Error, RunRequest, rules};
+use super::{Error, RunRequest, environment, user_rule};
 
 /// What the user wrote is refused. What was granted for them is left out.
 pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[OsString]) -> Result<(), Error> {
@@ -27,7 +27,7 @@ pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[O
             listed.iter().map(|path| disk::resolve(&host_env.written(layer.base.as_deref(), path)).real).collect();
         let passes = |path: &Path| !permitted.iter().any(|above| path.starts_with(above));
         if let Some((path, rule)) = builder.files.rules().find(|(path, rule)| rule.tier == Tier::Auth && passes(path)) {
-            let rule = rules::as_written(rule.tier, rule.origin, &host_env.typed(path));
+            let rule = user_rule::as_written(rule.tier, rule.origin, &host_env.typed(path));
             return Err(Error::Ceiling { rule, ceiling: *ceiling, says: "does not list it under `auth`".into() });
         }
         leave_out_logins(builder, &format!("{ceiling} does not list it under `auth`"), passes);
@@ -42,7 +42,7 @@ pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[O
             .flat_map(|agent| agent.yolo.first().into_iter().chain(&agent.yolo_aliases))
             .any(|flag| flag == word)
     };
-    let variables = super::variables(builder.config, host_env);
+    let variables = environment::variables(builder.config, host_env);
     let mut settings = builder.config.agents().flat_map(|agent| &agent.yolo_env);
     let set = settings
         .find(|(name, value)| variables.get(OsStr::new(name.as_str())).is_some_and(|set| set.value == value.as_str()));

@@ -8,7 +8,7 @@ use policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target, tok
 
 use super::Error;
 use super::builder::PolicyBuilder;
-use super::outside::HostCommand;
+use super::host_command::HostCommand;
 use crate::config::Config;
 use crate::config::schema::SecretSource;
 

@@ -8,7 +8,7 @@ use policy::{Origin, Tier, split_glob};
 use sys::disk::{self, FileType};
 
 use super::builder::PolicyBuilder;
-use super::rules::{Written, warn_of};
+use super::user_rule::{Written, warn_of};
 use super::{Error, HostEnv};
 use crate::config::Layer;
 use crate::config::import::srt::Locator;

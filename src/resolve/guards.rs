@@ -10,9 +10,9 @@ use project::git::{self, Config, Indexes, Repository};
 use project::guard::{self, Found, Scan, Watcher};
 use sys::disk;
 
-use super::Error;
 use super::builder::PolicyBuilder;
 use super::git::UserGit;
+use super::{Error, crashes, project_secrets};
 use crate::config::PROJECT_FILE;
 use crate::config::schema::GuardScope;
 use crate::state::Crash;
@@ -50,7 +50,7 @@ pub fn add(
     let mut guards = Guards {
         roots: granted.map(|(path, _)| path).chain([&*builder.root, &*host_env.folder]).map(Path::to_owned).collect(),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
-        secrets: super::secrets::names(config),
+        secrets: project_secrets::names(config),
         names: names.into_iter().cloned().collect(),
         reported_names: reported_names.into_iter().cloned().collect(),
         folders: config.list(|layer| &layer.project.guarded_folders).filter(is_enforced).cloned().collect(),
@@ -104,7 +104,7 @@ pub fn add(
     if !hooks.is_empty() {
         trail.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
     }
-    let (crashes, unswept) = super::crashes::look_into(crashes, &mut scan, &builder.files, &guards);
+    let (crashes, unswept) = crashes::examine(crashes, &mut scan, &builder.files, &guards);
     scan.check()?;
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     let worktrees = std::mem::take(&mut scan.worktrees);

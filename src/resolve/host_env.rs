@@ -1,5 +1,6 @@
 //! Where the launcher was started, and with what environment.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -104,7 +105,9 @@ impl HostEnv {
 
     /// The project's running boxes and loops, in the same sense.
     pub fn live(&self) -> Vec<Live> {
-        let (mut all, project, logs) = (self.state().live(), self.project().name(), self.logs());
+        let mut all = self.state().live();
+        // There may be thousands of logs, so they are listed only if a box is running under another project's name.
+        let (project, logs) = (self.project().name(), LazyCell::new(|| self.logs()));
         all.retain(|live| live.project == project || logs.iter().any(|log| log.run == live.run));
         all
     }

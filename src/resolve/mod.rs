@@ -2,44 +2,47 @@
 //! is in the [`Resolution`], for a launch to save.
 
 mod agents;
-mod authorities;
 mod binary;
 mod builder;
+mod ca_bundles;
 mod ceiling;
 mod crashes;
 mod credentials;
-mod entries;
 mod environment;
 mod git;
 mod globs;
 mod guards;
 mod helper;
+mod host_command;
 mod host_env;
 pub mod keeper;
+mod leftovers;
 mod network;
-mod outside;
+mod project_secrets;
 mod registry_settings;
 mod rules;
-mod secrets;
 mod services;
 mod toolchains;
 mod upstream;
+mod user_rule;
+mod writable_guards;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use authorities::Interception;
-pub use crashes::leftovers;
+pub use ca_bundles::Interception;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::HelperJob;
 pub use host_env::{HostEnv, Ignored};
+pub use leftovers::leftovers;
 use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use project::git::{IndexCache, Indexes, Repository};
 use project::guard::{self, Watcher};
-pub use secrets::first_hidden;
+pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
+use self::{host_command as outside, project_secrets as secrets};
 use crate::config::{Config, PROJECT_FILE};
 use crate::state::{self, Crash, PathHistory, Project, State};
 
@@ -189,18 +192,18 @@ pub fn resolve(
     let mut indexes =
         if crashes.is_empty() { Indexes::with(builder.project.index_cache()) } else { Indexes::default() };
     let mut survey = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
-    let hidden = secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
+    let hidden = project_secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
     guards::refuse_hard_links(&builder, &survey)?;
     // Seatbelt can neither give the box a copy of a file nor tell us at once when one changes.
     survey.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
     if !survey.guards.are_read_only {
-        entries::choose(&mut builder, &mut survey);
+        writable_guards::choose(&mut builder, &mut survey);
     }
-    entries::warn_of_idle_grants(&mut builder, &survey);
+    writable_guards::warn_of_ineffective_grants(&mut builder, &survey);
     let mut env = environment::of_box(&mut builder);
     let (network, unfetched) = network::add(&mut builder, &mut env)?;
     let (bundles, interception) =
-        if network.reads_any() { authorities::find(&builder, &env)? } else { Default::default() };
+        if network.reads_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
     let mut git = git::setup(&builder, &user_git, &mut indexes, !survey.guards.are_read_only);
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
     survey.guards.existing.extend(builder.existing_restrictions());

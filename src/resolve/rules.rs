@@ -6,42 +6,14 @@ use policy::{Origin, Private, Rule, Tier};
 use sys::disk::{self, Resolved};
 
 use super::builder::PolicyBuilder;
-use super::{Error, HostEnv, globs};
-use crate::config::{Config, Layer};
+use super::user_rule::{Written, warn_of};
+use super::{Error, globs};
+use crate::config::Config;
 
 /// The host's are never shown, but for single devices.
 const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/dev"];
 /// The host's are shown only when they are named.
 const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-
-/// A rule of the user's, for one path.
-#[derive(Clone)]
-pub struct Written<'a> {
-    pub tier: Tier,
-    pub path: PathBuf,
-    pub origin: Origin,
-    pub layer: &'a Layer,
-}
-
-impl Written<'_> {
-    pub fn describe(&self, host_env: &HostEnv) -> String {
-        let path = if self.path.as_os_str().is_empty() { "''".into() } else { host_env.typed(&self.path) };
-        as_written(self.tier, self.origin, &path)
-    }
-}
-
-/// A rule, for a message: as its flag, or as its file and key.
-pub fn as_written(tier: Tier, origin: Origin, path: &str) -> String {
-    if origin == Origin::FLAG { format!("{} {path}", tier.flag()) } else { format!("{origin}: {} {path}", tier.key()) }
-}
-
-/// One warning for any number of `rules`.
-pub fn warn_of(builder: &mut PolicyBuilder<'_>, rules: &[&Written<'_>], problem: &str) {
-    if let Some((first, others)) = rules.split_first() {
-        let others = if others.is_empty() { String::new() } else { format!(" (and {} more)", others.len()) };
-        builder.warnings.push(format!("{}{others}: {problem}", first.describe(builder.host_env)));
-    }
-}
 
 pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
     let (config, host_env) = (builder.config, builder.host_env);

@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use policy::Origin;
-use rustix::fs::Access;
 use sys::disk::{self, FileType};
 
 use super::builder::PolicyBuilder;
+use super::host_command::find_program;
 use crate::config::Layer;
 
 struct Toolchains<'d, 'a> {
@@ -33,10 +33,9 @@ pub fn add(builder: &mut PolicyBuilder<'_>, command: &[OsString]) {
     folders.iter().for_each(|folder| toolchains.path_folder(folder));
 
     let Some(program) = command.first().map(Path::new) else { return };
-    let is_runnable = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
     if program.as_os_str().as_encoded_bytes().contains(&b'/') {
         toolchains.program(&host_env.folder.join(program));
-    } else if let Some(found) = folders.iter().map(|folder| folder.join(program)).find(is_runnable) {
+    } else if let Some(found) = find_program(&folders, program) {
         toolchains.program(&found);
     }
 }

@@ -1,4 +1,4 @@
-//! `ralph-box help`, usage lines, suggestions for a mistyped subcommand, and the completion of profile names.
+//! `ralph-box help`, usage lines, suggestions for a mistyped subcommand, completions of profiles, and diagnostics.
 
 use crate::support::*;
 
@@ -21,6 +21,7 @@ pub const TESTS: &[Group] = tests! {
         completions_name_the_built_in_and_the_users_profiles,
         bash_completes_profiles_and_subcommands,
         a_profile_with_an_odd_name_works_but_stays_out_of_the_scripts,
+        diagnostics_say_which_files_are_used_and_show_no_secret,
     }
     [Python] => {
         the_suggestion_is_made_in_a_project_with_services,
@@ -179,5 +180,20 @@ fn a_profile_with_an_odd_name_works_but_stays_out_of_the_scripts() {
     ralph("--profile").flag(name).sh("echo $FROM_PROFILE").prints("yes");
     for shell in ["bash", "zsh", "fish"] {
         ralph("completions").flag(shell).run().ok().shows("elixir").lacks("odd");
+    }
+}
+
+fn diagnostics_say_which_files_are_used_and_show_no_secret() {
+    plant(&[".env", "odd\u{1b}[2J.pem"]);
+    write(".ralph-box.toml", "[filesystem]\ndeny = ['.ralph-box.toml.old']");
+    let launch = ralph("--secret TOKEN=example.com").flag("--env").flag(&format!("OTHER={CANARY}"));
+    let run = launch.env("TOKEN", CANARY).env("RALPH_BOX_LOG", "debug").sh("true").ok().leaks_nothing().lacks("\u{1b}");
+    for (event, path) in [
+        ("no such configuration file", "ralph-box/config.toml"),
+        ("using a project's file", "/.ralph-box.toml"),
+        ("granting a path read-only", "/usr"),
+        ("hiding a project secret", "/.env"),
+    ] {
+        assert!(run.stderr.lines().any(|line| line.contains(event) && line.contains(path)), "{event}");
     }
 }

@@ -1,9 +1,9 @@
 //! `ralph-box doctor`: what this machine gives, and whether a real box keeps each core promise on it.
 
 mod apparmor;
+mod checks;
+mod fixture;
 mod probes;
-mod rig;
-mod trials;
 
 use std::io::{self, Write};
 
@@ -11,7 +11,7 @@ use policy::Isolation;
 use sandbox::Kind;
 use serde::Serialize;
 
-use self::rig::Fixture;
+use self::fixture::Fixture;
 
 /// Says what this machine gives, and tries each core promise in a real box.
 #[derive(clap::Parser)]
@@ -85,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
 
 fn examine(rig: &Fixture, wanted: Isolation) -> Report {
     let (layers, backend) = survey(rig, wanted);
-    let judge = |trial: &trials::Trial| {
+    let judge = |trial: &checks::Trial| {
         let outcome = backend.clone().and_then(|(_, isolation)| (trial.run)(rig, isolation));
         let (detail, fix) = match &outcome {
             Ok(()) => (trial.tries, None),
@@ -101,7 +101,7 @@ fn examine(rig: &Fixture, wanted: Isolation) -> Report {
             fix: fix.map(str::to_owned),
         }
     };
-    let promises: Vec<Promise> = trials::ALL.iter().map(judge).collect();
+    let promises: Vec<Promise> = checks::ALL.iter().map(judge).collect();
     Report {
         version: 1,
         backend: backend.ok().map(|(kind, _)| kind),

@@ -41,8 +41,8 @@ pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
         let layer = Document::read(&config_paths.user_profile(&name))?.layer()?;
         profiles.push((name, layer));
     }
-    for (name, _) in STACKS.iter().chain(AGENTS) {
-        profiles.extend(config::built_in(name)?.map(|(_, layer)| (name.to_string(), layer)));
+    for profile in STACKS.iter().chain(AGENTS) {
+        profiles.push((profile.name.into(), profile.parse()?.1));
     }
 
     let has = |file: &Path| host_env.folder.join(file).symlink_metadata().is_ok();

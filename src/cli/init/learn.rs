@@ -59,7 +59,7 @@ fn without_grants(usual: &Config, denials: Layer, root: &std::path::Path) -> Res
     let mut layers = Vec::new();
     for (origin, layer) in usual.layers.iter().filter(|(_, layer)| !layer.ceiling.is_managed) {
         match *origin {
-            Origin::BuiltIn(name) if POLICIES.iter().chain(STACKS).any(|(known, _)| *known == name) => {
+            Origin::BuiltIn(name) if POLICIES.iter().chain(STACKS).any(|known| known.name == name) => {
                 layers.extend(config::built_in(name)?);
             }
             Origin::User(path) if *origin != Origin::FLAG => {

@@ -2,7 +2,7 @@
 
 mod detect;
 mod learn;
-mod sheet;
+mod toml_writer;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,7 +13,7 @@ use clap::Parser;
 use policy::Origin;
 
 use self::detect::{Findings, Remote};
-use self::sheet::{Table, TomlWriter};
+use self::toml_writer::{Table, TomlWriter};
 use super::say;
 use crate::config::import::{self, Imported};
 use crate::config::{Config, Document, Layer, PROJECT_FILE};

@@ -4,16 +4,15 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
-use policy::{Origin, Service, Tier, Upstream};
+use policy::{Service, Tier, Upstream};
 
 use super::entries::{self, PathEntry};
 use super::json::{File, Node};
 use super::keys;
 use super::paths::{Paths, Place};
 use crate::config::schema::{SecretSource, Settings};
-use crate::config::{Config, Document, Error, Layer, built_in, source};
+use crate::config::{Config, Error, Layer, built_in, embedded, source};
 
-const DEFAULTS: &str = include_str!("../../../policies/srt.toml");
 /// How deep the walk for guarded files goes.
 const SEARCH_DEPTH: u64 = 3;
 
@@ -33,7 +32,7 @@ struct Reader<'a> {
 
 /// The configuration that the file at `path` comes to, or that no file does, and what to warn of.
 pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<Error>), Error> {
-    let mut defaults = Document::new("srt".as_ref(), DEFAULTS.into()).layer()?;
+    let (origin, mut defaults) = embedded::SRT.parse()?;
     if let Some((_, default)) = built_in("default")? {
         defaults.project.skip = default.project.skip;
         defaults.authorities = default.authorities;
@@ -49,7 +48,7 @@ pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<E
     defaults.filesystem.read_only.clear();
     defaults.filesystem.read_write.clear();
     paths.add_to(&mut layer);
-    let layers = vec![(Origin::BuiltIn("srt"), defaults), source(path.unwrap_or("srt".as_ref()), None, layer)];
+    let layers = vec![(origin, defaults), source(path.unwrap_or("srt".as_ref()), None, layer)];
     let files = path.map(|path| locator.absolute(&Path::new(".").join(path)).components().collect());
     Ok((Config::from_layers(layers, files.into_iter().collect())?, warnings))
 }

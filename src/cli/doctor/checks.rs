@@ -15,8 +15,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal};
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 
+use super::fixture::{Fixture, Place, verdict};
 use super::probes;
-use super::rig::{Fixture, Place, verdict};
 
 /// For something that has been sent already to arrive.
 const MOMENT: Duration = Duration::from_millis(100);

@@ -35,7 +35,7 @@ impl HostCommand {
         let name = words.first().map_or("", String::as_str);
         let program = match name.contains('/') {
             true => Some(host_env.written(base, name.as_ref())),
-            false => folders.iter().map(|folder| folder.join(name)).find(|path| is_program(path)),
+            false => find_program(&folders, name.as_ref()),
         };
         let program = program.filter(|path| path.is_file()).ok_or_else(|| Error::NoProgram(name.into()))?;
         if let Some(own) = [program.clone()].into_iter().chain(interpreter(&program)).find(|path| is_boxs(path)) {
@@ -94,7 +94,13 @@ impl HostCommand {
     }
 }
 
-/// As a shell judges a file on PATH.
+/// Returns the first program called `name` in `folders`, as `execvp` would find it. The `which` crate would not agree
+/// with `execvp`, because it expands a `~` in PATH.
+pub(super) fn find_program(folders: &[PathBuf], name: &Path) -> Option<PathBuf> {
+    folders.iter().map(|folder| folder.join(name)).find(|path| is_program(path))
+}
+
+/// Whether `path` is a file that we may execute.
 pub(super) fn is_program(path: &Path) -> bool {
     path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
 }

@@ -31,7 +31,7 @@ pub fn choose(builder: &mut PolicyBuilder<'_>, survey: &mut Survey) {
 }
 
 /// A grant of a folder such as `.claude` looks as if it lifted the guards in there.
-pub fn warn_of_idle_grants(builder: &mut PolicyBuilder<'_>, survey: &Survey) {
+pub fn warn_of_ineffective_grants(builder: &mut PolicyBuilder<'_>, survey: &Survey) {
     let granted = builder.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite && rule.origin == Origin::FLAG);
     for (folder, _) in granted.filter(|(path, _)| path.parent().is_some_and(|above| builder.files.writable(above))) {
         let inside =

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use policy::{Files, Guards, LEVELS, Origin, SecretNames, StandIn, Tier, Wildcard};
 use project::git::{Indexes, Repository};
 use sys::disk::{self, FileType};
+use tracing::debug;
 
 use super::builder::PolicyBuilder;
-use super::{Error, HostEnv};
+use super::{Error, HostEnv, user_rule};
 use crate::config::Config;
 use crate::state::PathHistory;
 
@@ -65,6 +66,8 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
             builder.fix_links(file.links);
             let is_usual = namers(path).contains(&Origin::BuiltIn("default"));
             if is_usual { &mut new.hidden } else { &mut new.hidden_while_named }.insert(file.real);
+        } else if is_candidate {
+            debug!(?path, "not hiding a file with a secret's name: it is tracked, a CA bundle, or outside the project");
         }
     }
     // srt's settings know no project secrets.
@@ -76,13 +79,16 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
         match builder.files.rule_on(path) {
             Some(rule) if rule.origin.is_user() && rule.tier < Tier::Auth => {
                 let path = builder.host_env.typed(path);
-                let rule = super::rules::as_written(rule.tier, rule.origin, &path);
+                let rule = user_rule::as_written(rule.tier, rule.origin, &path);
                 return Err(Error::Secret { rule, secret: path.clone(), path });
             }
             // What is gone may be made anew by the box, and a folder of that name is a virtual environment.
             _ if builder.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
             _ if disk::stat(path).is_err_and(disk::means_absent) => {}
-            _ => builder.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret),
+            _ => {
+                debug!(?path, "hiding a project secret");
+                builder.files.add(path.clone(), Tier::Denied, Origin::ProjectSecret);
+            }
         }
     }
 
