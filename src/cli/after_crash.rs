@@ -1,4 +1,5 @@
-//! `ralph-box --after-crash`: makes the last sweep of a run whose launcher has crashed. See `supervisor::crash`.
+//! `ralph-box --after-crash`: checks the guarded files of a run whose launcher has crashed. The crashing launcher
+//! executes this; see `supervisor::crash`.
 
 use std::ffi::OsString;
 
@@ -10,8 +11,8 @@ use crate::report;
 use crate::resolve::{self, HostEnv};
 use crate::supervisor::crash::{Crashed, FLAG};
 
-/// What the crashed launcher knew is lost, so nothing counts as known. Each guarded file that the run did not start
-/// with is quarantined, and each that it could change and did is put back.
+/// The record of which changes were acceptable was lost in the crash, so none is accepted. Each new guarded file is
+/// quarantined, and each one that the box changed is restored.
 pub fn run(words: &[OsString]) -> Result<u8, Error> {
     let crashed = Crashed::parse(words).ok_or_else(|| Error::Flags(format!("{FLAG} is for ralph-box's own use")))?;
     crashed.wait_for_the_box();
@@ -20,7 +21,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
     let records = host_env.state().records();
     guard::recover(&records);
     let Some(crash) = records.crashes()?.into_iter().find(|crash| crash.is_of(&crashed.run)) else { return Ok(125) };
-    // The box may have left a project file that does not load.
+    // The box may have left a project file that does not load, so fall back to the default policy.
     let built_in = || Config::from_layers(config::built_in("default")?.into_iter().collect(), Vec::new());
     let config = Config::load(&host_env.config_paths(), "".as_ref(), Layer::default()).or_else(|_| built_in())?;
     let mut failure = None;
@@ -33,11 +34,11 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
                     host_env.typed(&path)
                 ));
             }
-            // One failure must not leave the others in place.
+            // Go on after a failure, so that the other files are still made safe.
             Err(error) => failure = Some(error),
         }
     }
-    // After a failure the record stays, so that the next run here is refused until the user has looked.
+    // After a failure the run's record is kept, so that the next run here is refused until the user has looked.
     failure.map_or(Ok(()), Err)?;
     crash.dismiss()?;
     Ok(125)

@@ -1,4 +1,4 @@
-//! `ralph-box allow`.
+//! `ralph-box allow`: allows a host in the running boxes, and optionally saves it in the project's file.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +12,7 @@ use super::{Error, outside, say};
 use crate::config::{self, Config, ConfigPaths, Document, Layer, PROJECT_FILE};
 use crate::state::live::{Ask, Reply};
 
-/// Opens a host to this project's running boxes. Exits 1 if one refuses it, or if none is running and nothing is saved.
+/// Lets this project's running boxes reach a host. Exits 1 if one refuses, or if none is running and nothing is saved.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box allow")]
 pub struct Arguments {
@@ -25,6 +25,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let (host_env, rule) = (outside("allow")?, &arguments.host);
+    // With no layers, this checks the host against the managed file alone.
     Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
     if arguments.save {
         save(&host_env.config_paths(), rule)?;
@@ -53,7 +54,8 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     Ok(status)
 }
 
-/// The new content is trusted, so the old must have been fit to use.
+/// Adds `rule` to the project's file, and trusts the result. The file must therefore be trusted already or need no
+/// trust, or this would accept the rest of its content unseen.
 fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
     let path = config_paths.root.join(PROJECT_FILE);
     let config = Config::load(config_paths, "".as_ref(), Layer::default())?;
@@ -75,23 +77,25 @@ fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
         say(format_args!("{} allows {rule} already", path.display()));
         return Ok(());
     }
-    let unsaved = |cause| Error::Io { step: format!("add to {}", path.display()), cause, fix: "add the host by hand" };
+    let save_error =
+        |cause| Error::Io { step: format!("add to {}", path.display()), cause, fix: "add the host by hand" };
     let text = with_host(old.as_deref().unwrap_or("version = 1\n"), rule)
-        .ok_or_else(|| unsaved(io::ErrorKind::InvalidData.into()))?;
-    // First, so that a running box's guards find the file trusted.
+        .ok_or_else(|| save_error(io::ErrorKind::InvalidData.into()))?;
+    // Trust the new content before writing it, or a running box's guards would treat it as an unreviewed change.
     config_paths.state.trust(&path, Document::new(&path, text.clone()).digest())?;
     let real = disk::resolve(&path).real;
     let mode = real.metadata().map_or(0o644, |file| file.permissions().mode());
     if let Err(cause) = disk::replace(&real, text.as_bytes()) {
         was_trusted.then(|| config_paths.state.trust(&path, before.digest())).transpose()?;
-        return Err(unsaved(cause));
+        return Err(save_error(cause));
     }
     let _ = disk::set_mode(&real, rustix::fs::Mode::from_raw_mode(mode as _));
     say(format_args!("Saved {rule} in {}", path.display()));
     Ok(())
 }
 
-/// Keeps the comments and the layout.
+/// Returns `text` with `rule` added to `network.allow`, keeping the comments and the layout. Returns `None` if the text
+/// has no place for it.
 fn with_host(text: &str, rule: &HostPattern) -> Option<String> {
     let mut document: DocumentMut = text.parse().ok()?;
     let network = document.entry("network").or_insert_with(toml_edit::table).as_table_like_mut()?;
@@ -101,7 +105,7 @@ fn with_host(text: &str, rule: &HostPattern) -> Option<String> {
         list.push(rule.to_string());
         return Some(document.to_string());
     };
-    // What follows the last entry, a comment perhaps, stays on its line.
+    // The list has one entry per line. Whatever follows the last entry, such as a comment, must stay on that line.
     let last = list.iter_mut().last()?.decor_mut();
     let mut after = last.suffix().and_then(|text| text.as_str()).unwrap_or_default().to_owned();
     last.set_suffix("");

@@ -1,4 +1,4 @@
-//! `ralph-box clean`.
+//! `ralph-box clean`: removes data that is no longer needed from the state folder.
 
 use std::time::Duration;
 
@@ -6,13 +6,13 @@ use sys::disk;
 
 use super::{Error, outside, say};
 
-const OLD: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_LOG_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// Removes the logs that are over a week old, and what dead runs left.
+/// Removes logs that are over a week old, and the files that killed runs left behind.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box clean")]
 pub struct Arguments {
-    /// Also every log, home, agent folder and checkpoint, of each project that has no box running
+    /// Also remove every log, private home, agent folder and checkpoint of each project that has no box running
     #[arg(long)]
     all: bool,
 }
@@ -23,11 +23,12 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     for log in state.logs().iter().filter(|log| live.iter().all(|live| live.run != log.run)) {
         let parts: Vec<_> = log.parts().into_iter().map(|number| log.part(number)).collect();
         let age = parts.last().and_then(|last| last.metadata().ok()?.modified().ok()?.elapsed().ok());
-        if age.is_some_and(|age| age > OLD) {
+        if age.is_some_and(|age| age > MAX_LOG_AGE) {
             logs += usize::from(parts.iter().all(|part| disk::remove(part).is_ok()));
         }
     }
-    // Any other record of a crash is what makes the next run there look at the guarded files.
+    // A crash record makes the next run in its folders check the guarded files, so it is removed only when all of those
+    // folders are gone.
     for crash in state.records().crashes()? {
         if crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(|folder| !folder.exists())) {
             crash.dismiss()?;

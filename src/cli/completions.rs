@@ -1,4 +1,4 @@
-//! `ralph-box completions`.
+//! `ralph-box completions`: generates shell completions and the manual page.
 
 use std::io::Write;
 
@@ -15,11 +15,11 @@ use crate::resolve::HostEnv;
 #[command(name = "ralph-box completions")]
 pub struct Arguments {
     #[arg(value_name = "SHELL")]
-    kind: Kind,
+    format: Format,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kind {
+enum Format {
     Bash,
     Zsh,
     Fish,
@@ -28,22 +28,25 @@ enum Kind {
 
 pub fn run(arguments: &Arguments) -> u8 {
     let mut text = Vec::new();
-    let mut complete = |shell| clap_complete::generate(shell, &mut with_choices(whole()), "ralph-box", &mut text);
-    match arguments.kind {
-        Kind::Bash => {
+    let mut complete =
+        |shell| clap_complete::generate(shell, &mut with_choices(full_command()), "ralph-box", &mut text);
+    match arguments.format {
+        Format::Bash => {
             complete(Shell::Bash);
-            // clap_complete takes the dash in our name for a subcommand's in some places, and not in others.
+            // In some places clap_complete takes the dash in "ralph-box" for the start of a subcommand, and in others
+            // it does not. Make the names agree.
             text = String::from_utf8_lossy(&text).replace("ralph__subcmd__box", "ralph__box").into();
         }
-        Kind::Zsh => complete(Shell::Zsh),
-        Kind::Fish => complete(Shell::Fish),
-        Kind::Man => text = manual(whole()).unwrap_or_default(),
+        Format::Zsh => complete(Shell::Zsh),
+        Format::Fish => complete(Shell::Fish),
+        Format::Man => text = manual(full_command()).unwrap_or_default(),
     }
     u8::from(std::io::stdout().write_all(&text).is_err())
 }
 
-/// A launch parses only its own part of this.
-fn whole() -> Command {
+/// Describes the command line with all of its subcommands. `dispatch` builds only the one that it needs, which is
+/// quicker.
+fn full_command() -> Command {
     let subcommands = [
         looping::Arguments::command(),
         diff::Arguments::command(),
@@ -87,7 +90,8 @@ fn with_choices(command: Command) -> Command {
     command.mut_args(add_choices).mut_subcommands(|subcommand| subcommand.mut_args(add_choices))
 }
 
-/// One page, with a section for each subcommand that lists the options of its own.
+/// Renders one manual page. Each subcommand gets a section, which leaves out the options that it shares with a plain
+/// run.
 fn manual(command: Command) -> std::io::Result<Vec<u8>> {
     let (mut page, top) = (Vec::new(), clap_mangen::Man::new(command.clone()));
     top.render_title(&mut page)?;
@@ -113,11 +117,11 @@ fn manual(command: Command) -> std::io::Result<Vec<u8>> {
 mod tests {
     #[test]
     fn every_subcommand_is_completed_and_in_the_help() {
-        let whole = super::whole();
+        let full_command = super::full_command();
         for name in super::help::subcommand_names() {
-            assert!(whole.find_subcommand(name).is_some(), "{name}");
+            assert!(full_command.find_subcommand(name).is_some(), "{name}");
             assert!(include_str!("help.txt").contains(&format!("\n  {name} ")), "{name}");
         }
-        whole.debug_assert();
+        full_command.debug_assert();
     }
 }

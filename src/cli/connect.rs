@@ -1,4 +1,5 @@
-//! `ralph-box --connect HOST PORT`: inside a box, ssh's way through the proxy.
+//! `ralph-box --connect HOST PORT`: runs inside a box as ssh's `ProxyCommand`, and relays standard input and output
+//! through the proxy.
 
 use std::ffi::OsString;
 use std::io::{self, Write};

@@ -1,4 +1,4 @@
-//! The flags that shape a policy. They are the highest layer.
+//! The flags that several subcommands share. The policy flags become the highest layer of the configuration.
 
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU16;
@@ -27,10 +27,10 @@ pub struct PolicyFlags {
     /// Let the box change a path; a guarded file's exact path lifts its guard
     #[arg(long, value_name = "PATH")]
     rw: Vec<PathBuf>,
-    /// Let the box read a secret
+    /// Let the box read a secret file, which --ro does not open
     #[arg(long, value_name = "PATH")]
     auth: Vec<PathBuf>,
-    /// Which of the files that the host runs unasked are guarded
+    /// Which files to guard, of those that your tools run automatically
     #[arg(long, value_enum, value_name = "SCOPE")]
     guards: Option<GuardScope>,
     /// Let the box reach a host: example.com (ports 443 and 80), '*.example.com', example.com:22 or '*'
@@ -45,7 +45,7 @@ pub struct PolicyFlags {
     /// Let the host reach this port of the box, on its loopback
     #[arg(long, value_name = "N", value_parser = port)]
     publish: Vec<NonZeroU16>,
-    /// Give the box a stand-in for a variable; the proxy puts in the value for these hosts
+    /// Give the box a fake token in this variable; the proxy sends the real value to these hosts only
     #[arg(long, value_name = "NAME=HOST[,HOST]")]
     secret: Vec<String>,
     /// Pass a variable in, or set it
@@ -54,28 +54,28 @@ pub struct PolicyFlags {
     /// Add a stack's profile, such as node, or an agent's for a script that calls the agent
     #[arg(long, value_name = "NAME")]
     profile: Vec<String>,
-    /// The base: default, strict, offline, or a file
+    /// The base policy: default, strict, offline, or a file
     #[arg(long, value_name = "NAME|FILE", value_parser = NonEmptyStringValueParser::new())]
     policy: Option<String>,
     #[command(flatten)]
     limits: Limits,
-    /// How the box is made
+    /// The backend that enforces the rules
     #[arg(long, value_enum, value_name = "KIND")]
     isolation: Option<Isolation>,
-    /// Open a service of macOS; it does nothing on Linux
+    /// Let the box use a macOS service; ignored on Linux
     #[arg(long, value_enum, value_name = "SERVICE")]
     macos_allow: Vec<Service>,
 }
 
 impl PolicyFlags {
-    /// Every layer of a run of `command`.
+    /// Loads every layer for a run of `command`, and copies the registry settings into the private home.
     pub fn config(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
         let mut config = self.load(host_env, command)?;
         launch::registries::add(&mut config, host_env)?;
         Ok(config)
     }
 
-    /// The same, without preparing the private home for that run.
+    /// Like [`Self::config`], but leaves the private home unchanged, because nothing will run.
     pub fn config_to_explain(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
         let mut config = self.load(host_env, command)?;
         launch::registries::add_hosts(&mut config, host_env)?;
@@ -87,7 +87,8 @@ impl PolicyFlags {
         Ok(Config::load(&host_env.config_paths(), program, self.layer_with_secrets()?)?)
     }
 
-    /// Not parsed by clap, which would print the flag's text: a user may have put the secret's value there.
+    /// `--secret` is parsed here because clap's error would print the flag's text, and a user may have put the secret's
+    /// value there by mistake.
     fn layer_with_secrets(&self) -> Result<Layer, Error> {
         let mut layer = self.layer();
         for text in &self.secret {
@@ -133,10 +134,10 @@ impl PolicyFlags {
     }
 }
 
-/// The flags of whatever runs boxes.
+/// The flags that a plain run and a loop share.
 #[derive(Args)]
 pub struct RunFlags {
-    /// Go on when the parent process ends
+    /// Keep running when the parent process ends
     #[arg(long)]
     pub keep_running: bool,
     /// Don't report refusals

@@ -1,4 +1,4 @@
-//! `ralph-box log`.
+//! `ralph-box log`: prints or follows a run's log.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::{Error, is_named, outside};
+use super::{Error, outside, run_matches};
 use crate::report::{self, printable};
 use crate::state::log::{LogPlace, VERSION};
 use crate::state::{self, State};
 
-/// Prints the record of a run.
+/// Prints the log of a run.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box log")]
 pub struct Arguments {
-    /// Its id, or the start or the last part of that; by default, this project's latest
+    /// The run's id, or its start or last part [default: this project's latest run]
     run: Option<String>,
-    /// Go on until the run ends
+    /// Keep printing until the run ends
     #[arg(short, long)]
     follow: bool,
-    /// The lines as they are stored
+    /// Print the JSON lines as they are stored
     #[arg(long)]
     json: bool,
 }
@@ -30,7 +30,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let state = host_env.state();
     let place = match &arguments.run {
         Some(name) => {
-            state.logs().into_iter().rfind(|log| is_named(&log.run, name)).ok_or(format!("no run is called {name}"))
+            state.logs().into_iter().rfind(|log| run_matches(&log.run, name)).ok_or(format!("no run is called {name}"))
         }
         None => {
             let (mut logs, live) = (host_env.logs(), state.live());
@@ -43,14 +43,15 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 
 fn print(place: &LogPlace, state: &State, arguments: &Arguments) -> Result<(), Error> {
     let (mut number, mut line) = (0, Vec::new());
-    let unread =
+    let read_error =
         |cause| Error::Io { step: format!("read the log of {}", place.run), cause, fix: "check its permissions" };
-    let mut reader = BufReader::new(File::open(place.part(0)).map_err(unread)?);
+    let mut reader = BufReader::new(File::open(place.part(0)).map_err(read_error)?);
     loop {
-        // Both are asked first: what was written until then is read below.
-        let goes_on = arguments.follow && state.live().iter().any(|live| live.run == place.run);
+        // Check both before reading. If the run has ended or moved on to another part by now, the read below gets all
+        // that it wrote to this one.
+        let is_running = arguments.follow && state.live().iter().any(|live| live.run == place.run);
         let next = place.parts().into_iter().find(|&later| later > number);
-        while reader.read_until(b'\n', &mut line).map_err(unread)? > 0 && line.ends_with(b"\n") {
+        while reader.read_until(b'\n', &mut line).map_err(read_error)? > 0 && line.ends_with(b"\n") {
             // A line that a full disk cut short is skipped.
             if let Ok(fields) = serde_json::from_slice::<Map<String, Value>>(&line) {
                 if let Some(version) =
@@ -75,23 +76,24 @@ fn print(place: &LogPlace, state: &State, arguments: &Arguments) -> Result<(), E
         }
         match next {
             Some(later) => match File::open(place.part(later)) {
-                // It was rotated out while a slow reader held us up.
+                // The part was deleted by log rotation while we waited for a slow reader. Look for the next one.
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound && !place.parts().contains(&later) => {}
                 opened => {
                     if later > number + 1 {
                         report::print("lines are missing here: a log keeps only its first part and its latest ones");
                     }
-                    (number, reader) = (later, BufReader::new(opened.map_err(unread)?));
+                    (number, reader) = (later, BufReader::new(opened.map_err(read_error)?));
                     line.clear();
                 }
             },
-            None if goes_on => std::thread::sleep(Duration::from_millis(100)),
+            None if is_running => std::thread::sleep(Duration::from_millis(100)),
             None => return Ok(()),
         }
     }
 }
 
-/// The time, the event, and its text or else the fields that say something. The policy is left to `--json`.
+/// Formats one event as its time, its name, and either its text or its non-empty fields. The policy is long, so only
+/// `--json` prints it.
 fn describe(mut fields: Map<String, Value>) -> Vec<String> {
     let text = |value: &Value| match value {
         Value::String(text) => text.clone(),
@@ -104,7 +106,7 @@ fn describe(mut fields: Map<String, Value>) -> Vec<String> {
         .map(|key| fields.shift_remove(key).as_ref().map(text).unwrap_or_default());
     let head = format!("{}Z {event:10}", time.get(..19).unwrap_or(&time));
     if let Some(Value::String(text)) = fields.get("text") {
-        // Each line has the head, so that a box's output can't pass for another event.
+        // Repeat the prefix on each line, so that a box's output can't imitate another event.
         let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
         return lines.map(|line| format!("{head}  {line}")).collect();
     }

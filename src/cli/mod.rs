@@ -1,4 +1,4 @@
-//! The command line, and the exit status.
+//! Parses the command line, runs the subcommand, and turns the result into an exit status.
 
 mod after_crash;
 mod allow;
@@ -96,7 +96,8 @@ pub fn main() -> ExitCode {
     match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
         Ok(ExitStatus::Exited(status)) => status.into(),
         Ok(ExitStatus::Signalled(signal)) => {
-            // The command has dumped its own core, if any.
+            // We now end by the command's signal. The command has dumped its own core, if any, so we must not dump a
+            // second one.
             let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
             #[cfg(target_os = "linux")]
             let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
@@ -116,6 +117,7 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         return Ok(srt::run("srt", rest));
     }
     let status = match rest.first().and_then(|word| word.to_str()) {
+        // ralph-box passes these flags to itself, to start its helper processes.
         Some("--connect") => connect::run(&rest[1..])?,
         Some("--services") => services::run(&rest[1..])?,
         Some(project::checkpoint::FLAG) => project::checkpoint::serve(&rest[1..]),
@@ -153,7 +155,7 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
     Ok(ExitStatus::Exited(status))
 }
 
-/// Whether `--` was typed before the `command` that ends `words`.
+/// Whether the user typed `--` directly before `command`, which is the tail of `words`.
 fn follows_dashes(command: &[OsString], words: &[OsString]) -> bool {
     words.iter().rev().nth(command.len()).is_some_and(|word| word == "--")
 }
@@ -179,18 +181,19 @@ fn parse_with<T: Parser>(command: clap::Command, words: &[OsString]) -> Result<T
     })
 }
 
-/// Only for a clear message: what keeps a box from the state folder is its policy.
+/// Reads the environment for a subcommand that works only outside a box. This check only gives a clear message: it is
+/// the box's policy that keeps it out of the state folder.
 fn outside(subcommand: &'static str) -> Result<resolve::HostEnv, Error> {
     let host_env = resolve::HostEnv::read()?;
     if host_env.variable("RALPH_BOX").is_some() { Err(Error::Inside(subcommand)) } else { Ok(host_env) }
 }
 
-/// A run may be named by the start or the end of its id.
-fn is_named(run: &str, name: &str) -> bool {
+/// Whether `name` selects the run with this id. It may be the start of the id, or its last part.
+fn run_matches(run: &str, name: &str) -> bool {
     !name.is_empty() && (run.starts_with(name) || run.ends_with(&format!("-{name}")))
 }
 
-/// Prints a line of a subcommand's report. A reader that has gone is no error.
+/// Prints a line on standard output, with control characters escaped. A closed pipe is not an error.
 fn say(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{}", report::printable(&line.to_string()));
 }

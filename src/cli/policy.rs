@@ -1,4 +1,4 @@
-//! `ralph-box policy`.
+//! `ralph-box policy`: prints the rules that a run would get.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::flags::PolicyFlags;
 use super::{Error, say};
-use crate::explain::{Entry, Explained};
+use crate::explain::{Explained, ListedRule};
 use crate::report;
 use crate::resolve::HostEnv;
 
@@ -18,10 +18,10 @@ use crate::resolve::HostEnv;
 pub struct Arguments {
     #[command(flatten)]
     policy: PolicyFlags,
-    /// As JSON
+    /// Print the rules as JSON
     #[arg(long, conflicts_with = "seatbelt")]
     json: bool,
-    /// As the Seatbelt profile of macOS
+    /// Print the rules as a Seatbelt profile for macOS
     #[arg(long)]
     seatbelt: bool,
     #[arg(trailing_var_arg = true)]
@@ -50,14 +50,15 @@ pub fn run(arguments: Arguments) -> Result<u8, Error> {
     Ok(0)
 }
 
-fn print_table(entries: &[Entry]) {
-    for (place, group) in entries.chunk_by(|one, other| one.kind == other.kind).enumerate() {
-        let width =
-            |text: fn(&Entry) -> &str| group.iter().map(|entry| text(entry).chars().count()).max().unwrap_or(0).min(56);
+fn print_table(entries: &[ListedRule]) {
+    for (index, group) in entries.chunk_by(|one, other| one.kind == other.kind).enumerate() {
+        let width = |text: fn(&ListedRule) -> &str| {
+            group.iter().map(|entry| text(entry).chars().count()).max().unwrap_or(0).min(56)
+        };
         let (rules, subjects) = (width(|entry| entry.rule), width(|entry| &entry.subject));
-        (place > 0).then(|| say(""));
+        (index > 0).then(|| say(""));
         say(format_args!("[{}]", group[0].kind));
-        for Entry { rule, subject, origin, .. } in group {
+        for ListedRule { rule, subject, origin, .. } in group {
             say(format_args!("{rule:rules$}  {subject:subjects$}  {origin}"));
         }
     }

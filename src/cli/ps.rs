@@ -1,4 +1,4 @@
-//! `ralph-box ps`.
+//! `ralph-box ps`: asks each running launcher for its status, and prints a table.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
         rows.push([
             live.run.clone(),
             Span(Duration::from_secs(seconds)).to_string(),
-            // Not as a flag writes it, since `2m` beside a time reads as minutes.
+            // This avoids the short form of `--memory`, since `2m` beside a time would read as minutes.
             format!("{}MiB", memory.div_ceil(1 << 20)),
             refusals.to_string(),
             project,

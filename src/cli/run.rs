@@ -1,4 +1,4 @@
-//! `ralph-box COMMAND`.
+//! `ralph-box COMMAND`: runs one command in a box.
 
 use std::ffi::OsString;
 
@@ -27,7 +27,7 @@ use crate::supervisor::Role;
 pub struct Arguments {
     #[command(flatten)]
     policy: PolicyFlags,
-    /// Add the agent's own no-questions flags
+    /// Add the agent's own flags for skipping its permission prompts
     #[arg(long)]
     yolo: bool,
     /// Save the project first, for `diff` and `undo`
@@ -82,14 +82,15 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
         report::print(format_args!("did you mean `{suggestion}`?"));
     }
     if arguments.trace {
-        // The command's status counts, even if the box has left a project that no policy can be made for.
+        // The box may have left the project in a state for which no policy can be made. That error is only printed, so
+        // that we still exit with the command's status.
         let explained = Explained::new(&config, &host_env, job.request.command);
         explained
             .map_or_else(|error| vec![error.to_string()], |it| it.trace(&summary.looks))
             .iter()
             .for_each(report::print);
     }
-    // The process ends next, which frees this much sooner than dropping each of its names.
+    // The process exits next, which frees the memory much faster than dropping each string would.
     std::mem::forget(config);
     Ok(summary.ending)
 }

@@ -1,4 +1,4 @@
-//! `ralph-box srt`, and the binary when it is called `srt`.
+//! `ralph-box srt`: accepts the command line and settings of srt. It also runs when the binary is invoked as `srt`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ enum Error {
 #[derive(Parser)]
 #[command(name = "srt (ralph-box)", version)]
 struct Arguments {
-    /// The settings, in place of ~/.srt-settings.json
+    /// The settings file [default: ~/.srt-settings.json]
     #[arg(short, long, value_name = "FILE")]
     settings: Option<PathBuf>,
     /// Print the rules, each connection and each refusal; SRT_DEBUG does the same
@@ -49,7 +49,7 @@ struct Arguments {
 pub fn run(called_as: &str, words: &[OsString]) -> ExitStatus {
     try_run(called_as, words).unwrap_or_else(|error| {
         report::print(&error);
-        // srt's own errors are 1, and the shell that it starts says 126 and 127.
+        // Match srt, which exits with 1 for its own errors, and with the shell's 126 or 127 if the command can't run.
         ExitStatus::Exited(match error {
             Error::Common(super::Error::Launch(error)) if error.status() != 125 => error.status(),
             _ => 1,
@@ -76,7 +76,8 @@ fn try_run(called_as: &str, words: &[OsString]) -> Result<ExitStatus, Error> {
 fn start(arguments: Arguments) -> Result<ExitStatus, super::Error> {
     let host_env = HostEnv::read()?;
     let default = host_env.home.join(DEFAULT_FILE);
-    // A file that can't be looked at may hold denials, so it is read, and reported.
+    // Skip the default file only if it surely does not exist. An inaccessible one may hold denials, so that is an
+    // error.
     let is_missing = default.symlink_metadata().is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound);
     let file = arguments.settings.or((!is_missing).then_some(default));
     let (config, warnings) = srt::load(file.as_deref(), &host_env)?;

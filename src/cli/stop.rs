@@ -1,22 +1,22 @@
-//! `ralph-box stop`.
+//! `ralph-box stop`: asks running launchers to end their boxes, and waits for them.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{Error, is_named, outside, say};
+use super::{Error, outside, run_matches, say};
 use crate::state::State;
 use crate::state::live::{Ask, Live};
 
-/// The command's time to end by itself, and the launcher's to sweep.
-const PATIENCE: Duration = Duration::from_secs(15);
-/// The time for a loop's checkpoint to finish.
-const GRACE: Duration = Duration::from_secs(3);
+/// How long to wait for the command to end and for the launcher to check the guarded files.
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a checkpoint in progress may go on before it is stopped too.
+const HELPER_GRACE_PERIOD: Duration = Duration::from_secs(3);
 
 /// Ends a running box or loop: the command gets SIGTERM, and five seconds later it is killed.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box stop")]
 pub struct Arguments {
-    /// Its id, or the start or the last part of that; by default, all of this project's
+    /// The run's id, or its start or last part [default: all of this project's runs]
     run: Option<String>,
 }
 
@@ -25,9 +25,9 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let state = host_env.state();
     let project = state.project(&host_env.project_root()).name();
     let mut chosen = if arguments.run.is_some() { state.live() } else { host_env.live() };
-    chosen.retain(|live| !live.is_step && arguments.run.as_ref().is_none_or(|name| is_named(&live.run, name)));
+    chosen.retain(|live| !live.is_step && arguments.run.as_ref().is_none_or(|name| run_matches(&live.run, name)));
     if arguments.run.is_none() && chosen.is_empty() {
-        chosen = errands(&state, &project);
+        chosen = helper_jobs(&state, &project);
     }
     match (&arguments.run, chosen.len()) {
         (Some(name), 0) => return Err(Error::NoRun(format!("no running box is called {name}"))),
@@ -35,23 +35,23 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         (None, 0) => say("No box is running in this project"),
         _ => {}
     }
-    // A loop that waits for a checkpoint hears nothing until that has ended.
+    // A loop does not see our request while it waits for a checkpoint, so a slow checkpoint is stopped as well.
     let mut first_seen = BTreeMap::new();
-    let mut end_slow_errands = |live: &Live| {
-        for helper in errands(&state, &live.project) {
-            if first_seen.entry(helper.run.clone()).or_insert_with(Instant::now).elapsed() >= GRACE {
+    let mut stop_slow_helpers = |live: &Live| {
+        for helper in helper_jobs(&state, &live.project) {
+            if first_seen.entry(helper.run.clone()).or_insert_with(Instant::now).elapsed() >= HELPER_GRACE_PERIOD {
                 drop(helper.ask(&Ask::Stop));
             }
         }
     };
     for live in &chosen {
-        end_slow_errands(live);
+        stop_slow_helpers(live);
         drop(live.ask(&Ask::Stop));
     }
-    let (deadline, mut status) = (Instant::now() + PATIENCE, 0);
+    let (deadline, mut status) = (Instant::now() + STOP_TIMEOUT, 0);
     for live in chosen {
         while live.is_running() && Instant::now() < deadline {
-            end_slow_errands(&live);
+            stop_slow_helpers(&live);
             std::thread::sleep(Duration::from_millis(150));
         }
         if live.is_running() {
@@ -64,9 +64,10 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     Ok(status)
 }
 
-/// The boxes that ralph-box runs for itself in a project. Unlike a loop's steps, they are part of no run.
-fn errands(state: &State, project: &str) -> Vec<Live> {
+/// Returns the boxes that ralph-box runs for its own work in a project, such as checkpoints. Unlike a loop's steps,
+/// they belong to no run.
+fn helper_jobs(state: &State, project: &str) -> Vec<Live> {
     let (mut steps, runs): (Vec<_>, Vec<_>) = state.live().into_iter().partition(|live| live.is_step);
-    steps.retain(|step| step.project == project && runs.iter().all(|whole| whole.run != step.run));
+    steps.retain(|step| step.project == project && runs.iter().all(|run| run.run != step.run));
     steps
 }

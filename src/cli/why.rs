@@ -1,4 +1,4 @@
-//! `ralph-box why`.
+//! `ralph-box why`: explains the verdict on one path, host or variable.
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
@@ -21,46 +21,48 @@ pub struct Arguments {
     /// A word with a dot or a port is a host, unless a file has that name; write ./NAME for a missing file
     #[arg(value_name = "PATH|HOST[:PORT]|'$NAME'", value_parser = clap::builder::PathBufValueParser::new())]
     subject: std::path::PathBuf,
-    /// The command whose box is meant
+    /// The command to ask about, since an agent's profile adds rules
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let host_env = HostEnv::read()?;
-    let target = target_in(&arguments.subject)?;
+    let target = parse_host(&arguments.subject)?;
     let config = arguments.policy.config_to_explain(&host_env, &arguments.command)?;
     let mut explained = Explained::new(&config, &host_env, arguments.command.clone())?;
     explained.consider_backend()?;
-    // Nothing in the word tells package.json from example.com. A rule for that very name does.
+    // A missing package.json looks just like the host example.com. Unless a rule names that very host, add a hint on
+    // how to ask about the path.
     let is_named =
         |target: &Target| explained.policy.network.allow.iter().any(|rule| rule.exact() == Some(&target.host));
-    let doubt = target.as_ref().filter(|target| !is_named(target)).and_then(|_| as_path(&arguments.subject));
+    let path_hint = target.as_ref().filter(|target| !is_named(target)).and_then(|_| path_advice(&arguments.subject));
     let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
         (Some(target), _) => explained.host(&target),
         (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
         _ => explained.path(&host_env.absolute(&arguments.subject)),
     };
     say(&verdict.text);
-    doubt
+    path_hint
         .into_iter()
         .for_each(|advice| say(format_args!("It is taken for a host, since no file has that name; {advice}")));
     Ok(u8::from(!verdict.allowed))
 }
 
-fn target_in(subject: &Path) -> Result<Option<Target>, Error> {
+/// Returns the host that `subject` names, or `None` if it is a path or a variable.
+fn parse_host(subject: &Path) -> Result<Option<Target>, Error> {
     let is_host = |word: &&str| {
-        let looks_so = word.contains("://") || !word.starts_with(['.', '~', '$']) && !word.contains('/');
-        looks_so && (word.contains(['.', ':']) || *word == "localhost") && subject.symlink_metadata().is_err()
+        let looks_like_host = word.contains("://") || !word.starts_with(['.', '~', '$']) && !word.contains('/');
+        looks_like_host && (word.contains(['.', ':']) || *word == "localhost") && subject.symlink_metadata().is_err()
     };
     let Some(word) = subject.to_str().filter(is_host) else { return Ok(None) };
     let target = word.parse::<HostPattern>().and_then(|_| Target::parse(word, Some(443)));
-    let advice = as_path(subject).map(|advice| format!("; {advice}")).unwrap_or_default();
+    let advice = path_advice(subject).map(|advice| format!("; {advice}")).unwrap_or_default();
     target.map(Some).map_err(|cause| Error::Flags(format!("{word}: {cause}{advice}")))
 }
 
-/// `None` if the word is surely a host.
-fn as_path(subject: &Path) -> Option<String> {
+/// Says how to ask about `subject` as a path. Returns `None` if it can only be a host.
+fn path_advice(subject: &Path) -> Option<String> {
     let word = subject.to_str()?;
     let is_host = word.contains(':') || word == "localhost" || word.parse::<Ipv4Addr>().is_ok();
     let typed = report::typed(&Path::new(".").join(word), "".as_ref());

@@ -1,4 +1,5 @@
-//! The `[agent]` table of a profile. A user can write one too, so every name that joins a path is checked here.
+//! The `[agent]` table of a profile. Users can write profiles too, so every name that becomes part of a path is
+//! validated here.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -12,22 +13,22 @@ pub struct Agent {
     /// The program's name.
     #[serde(deserialize_with = "program")]
     pub command: String,
-    /// Put before the user's arguments.
+    /// Arguments that are inserted before the user's.
     #[serde(default, deserialize_with = "words")]
     pub arguments: Vec<String>,
-    /// Put after those by `--yolo`.
+    /// Further arguments that `--yolo` inserts.
     #[serde(default, deserialize_with = "words")]
     pub yolo: Vec<String>,
-    /// The agent's other words to the same effect, which a ceiling must know.
+    /// Other arguments with the same effect as `yolo`. A ceiling that forbids `--yolo` refuses these too.
     #[serde(default)]
     pub yolo_aliases: Vec<String>,
-    /// Set by `--yolo`.
+    /// Variables that `--yolo` sets.
     #[serde(default)]
     pub yolo_env: BTreeMap<Variable, Word>,
-    /// When the command holds one of these, the added arguments go after it.
+    /// If the command line has one of these words, the inserted arguments go after it.
     #[serde(default)]
     pub subcommands: Vec<String>,
-    /// Where the agent keeps its state. The first holds the login and the seed.
+    /// The folders in which the agent keeps its state. The first one holds the `login` and `seed` files.
     #[serde(default)]
     pub folders: Vec<Folder>,
     pub login: Option<Login>,
@@ -35,35 +36,36 @@ pub struct Agent {
     pub headless: Option<Headless>,
 }
 
-/// Each flag among a profile's arguments, with its values.
+/// Splits a profile's arguments into groups, each of a flag and its values.
 pub fn options(words: &[String]) -> impl Iterator<Item = &[String]> {
     words.chunk_by(|_, next| !next.starts_with('-'))
 }
 
 /// Whether `word` is `flag`, alone or with `=VALUE`.
-pub fn gives(word: &OsStr, flag: &str) -> bool {
+pub fn is_flag(word: &OsStr, flag: &str) -> bool {
     word.as_encoded_bytes().split(|&byte| byte == b'=').next() == Some(flag.as_bytes())
 }
 
 pub fn is_given(words: &[OsString], flag: &str) -> bool {
-    words[..end_of_options(words)].iter().any(|word| gives(word, flag))
+    words[..end_of_options(words)].iter().any(|word| is_flag(word, flag))
 }
 
-/// What follows `--` is no flag, whatever it looks like.
+/// Returns the index of `--`, after which no word is a flag, or the number of words if there is none.
 pub fn end_of_options(words: &[OsString]) -> usize {
     words.iter().position(|word| word == "--").unwrap_or(words.len())
 }
 
-/// The box has a folder of its own in this one's place.
+/// One of an agent's state folders. The box gets a private folder in its place.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Folder {
     pub path: InHome,
-    /// The variable that moves it.
+    /// The variable that overrides the folder's location.
     pub variable: Option<Variable>,
-    /// The variable that moves the folder above it. The box does not get this one: it would move more than the agent.
+    /// The variable that overrides the location of the folder's parent, such as `XDG_DATA_HOME`. It is not set in the
+    /// box, where it would affect other programs too.
     pub parent_variable: Option<Variable>,
-    /// What the box may read in the host's folder.
+    /// The entries of the host's folder that the box may read.
     #[serde(default)]
     pub shared: Vec<Name>,
     /// Files that the agent insists on writing. The box gets a copy, and a new one whenever the host's has changed.
@@ -71,19 +73,20 @@ pub struct Folder {
     pub copied: Vec<Name>,
 }
 
-/// A JSON file in the agent's folder that is kept equal to the host's.
+/// The JSON file in the agent's folder that holds its login. The box's copy is kept in sync with the host's file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub file: Name,
-    /// It is left out when one of these variables is set.
+    /// The box does not get the login if one of these variables is set.
     #[serde(default)]
     pub unless: Vec<String>,
-    /// What to do instead on macOS, where the agent keeps its login in the keychain.
+    /// Advice for the user on macOS, where the agent keeps its login in the keychain.
     pub without_keychain: Option<String>,
 }
 
-/// A JSON file in the agent's folder that starts with some keys of the first host file that exists.
+/// A JSON file that is created in the agent's private folder. It gets the listed `keys` of the first file in `from`
+/// that exists.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Seed {
@@ -92,20 +95,20 @@ pub struct Seed {
     pub keys: Vec<String>,
 }
 
-/// How to have the agent take one turn with nobody at the terminal.
+/// How to run the agent for one turn without a terminal, as a loop does.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Headless {
-    /// These go straight after the program's name.
+    /// Arguments that go directly after the program's name.
     #[serde(deserialize_with = "words")]
     pub arguments: Vec<String>,
     pub prompt: Prompt,
-    /// Goes before a prompt that is an argument.
+    /// The flag that precedes the prompt, when the prompt is an argument.
     pub prompt_flag: Option<Word>,
     pub output: Output,
-    /// Whether it says what a turn cost, if that differs from the usual for its output.
+    /// Whether the agent reports the cost of a turn. The default depends on `output`.
     pub reports_cost: Option<bool>,
-    /// Takes the dollars that one turn may spend.
+    /// The flag that limits how many dollars one turn may spend.
     pub cost_flag: Option<Word>,
 }
 
@@ -116,7 +119,7 @@ pub enum Prompt {
     Argument,
 }
 
-/// Whose format of events the agent prints.
+/// The format of the events that the agent prints.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Output {
@@ -128,7 +131,7 @@ pub enum Output {
     Text,
 }
 
-/// Declares text that has passed a check.
+/// Declares a string type that is validated when it is deserialized. `$fix` is the error message.
 macro_rules! checked {
     ($(#[$doc:meta])* $name:ident, $is_valid:expr, $fix:literal) => {
         $(#[$doc])*
@@ -157,12 +160,12 @@ checked!(
     Word, |_| true, "it can't hold a zero byte"
 );
 checked!(
-    /// One entry of a folder.
-    Name, |text: &str| !text.contains('/') && leads_down(text), "write one name, with no `/` or `..`"
+    /// A file name, with no `/`.
+    Name, |text: &str| !text.contains('/') && is_plain_relative(text), "write one name, with no `/` or `..`"
 );
 checked!(
-    /// A path beneath the home, from `~`.
-    InHome, |text: &str| text.strip_prefix("~/").is_some_and(leads_down),
+    /// A path beneath the home, starting with `~/`.
+    InHome, |text: &str| text.strip_prefix("~/").is_some_and(is_plain_relative),
     "write a folder beneath the home, like \"~/.agent\", with no `..`"
 );
 checked!(
@@ -170,7 +173,7 @@ checked!(
     Variable, |text: &str| !text.is_empty() && !text.contains('='), "write a variable's name, without `=`"
 );
 
-fn leads_down(path: &str) -> bool {
+fn is_plain_relative(path: &str) -> bool {
     !path.is_empty() && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
 }
 

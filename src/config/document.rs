@@ -1,4 +1,4 @@
-//! One configuration file: its text, the keys in it that widen a policy, and its faults.
+//! Parses one TOML configuration file, finds the keys in it that widen a policy, and explains its errors.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,8 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::{Error, Layer};
 
-/// The keys that can only take access away. Any other counts as widening, so a new key is safe by default.
+/// The keys that can only take access away. Every other key counts as widening, so a newly added key needs trust by
+/// default.
 const TIGHTENING: [&str; 14] = [
     "version",
     "filesystem.deny",
@@ -31,27 +32,31 @@ const TIGHTENING: [&str; 14] = [
 ];
 
 pub struct Document {
-    /// As it was named.
+    /// The path as it was given, with no link followed.
     pub path: PathBuf,
     text: String,
 }
 
-/// Reads a file of settings, in any format.
+/// Reads a settings file of any format as text.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    let unfit = |problem: String| Error::Unfit { path: path.to_owned(), problem };
+    let invalid = |problem: String| Error::Invalid { path: path.to_owned(), problem };
     let bytes = disk::read(&disk::resolve(&std::path::absolute(path).unwrap_or_default()).real, disk::SMALL_FILE)
         .map_err(|cause| {
-            unfit(match cause.kind() {
+            invalid(match cause.kind() {
                 std::io::ErrorKind::NotFound => "no such file; check its name".into(),
                 std::io::ErrorKind::FileTooLarge => "it is over 1 MiB; use fewer rules, such as wildcards".into(),
                 _ => format!("cannot read it ({cause}); make it a file that you can read"),
             })
         })?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| unfit("it is not UTF-8 text; save it as UTF-8".into()))?;
+    let text = text.ok_or_else(|| invalid("it is not UTF-8 text; save it as UTF-8".into()))?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-    // It may have been cut short, and with it the user's denials.
-    if text.trim().is_empty() { Err(unfit("it is empty; fill it in or remove it".into())) } else { Ok(text.to_owned()) }
+    // An empty file is an error, because it may have been truncated and have lost the user's denials.
+    if text.trim().is_empty() {
+        Err(invalid("it is empty; fill it in or remove it".into()))
+    } else {
+        Ok(text.to_owned())
+    }
 }
 
 impl Document {
@@ -71,7 +76,7 @@ impl Document {
         self.build(self.table()?)
     }
 
-    /// The layer without its widening keys.
+    /// Returns the layer without its widening keys.
     pub fn tightening_layer(&self) -> Result<Layer, Error> {
         let mut table = self.table()?;
         for (name, mut value) in std::mem::take(table.get_mut()) {
@@ -79,7 +84,8 @@ impl Document {
             if let (false, DeValue::Table(inner)) = (is_kept, value.get_mut()) {
                 let keys = std::mem::take(inner).into_iter();
                 *inner = keys.filter(|(key, value)| tightens(&format!("{name}.{key}"), value.get_ref())).collect();
-                // Empty lists alone say nothing, and their table may need a key that is gone. But `[git]` restricts.
+                // Drop a table that has only empty lists left: they have no effect, and the table may require a key
+                // that was removed. `[git]` is the exception, because even with empty lists it restricts pushes.
                 let is_empty =
                     |value: &Spanned<DeValue<'_>>| value.get_ref().as_array().is_some_and(|list| list.is_empty());
                 is_kept = inner.values().any(|value| name.get_ref() == "git" || !is_empty(value));
@@ -89,7 +95,7 @@ impl Document {
         Ok(Layer { only_tightens: true, ..self.build(table)? })
     }
 
-    /// Each widening key, with its value as it is written.
+    /// Returns each widening key, with its value as it is written in the file.
     pub fn widenings(&self) -> Result<Vec<(String, &str)>, Error> {
         let mut found = Vec::new();
         for (name, value) in
@@ -107,7 +113,7 @@ impl Document {
 
     fn table(&self) -> Result<Spanned<DeTable<'_>>, Error> {
         DeTable::parse(&self.text).map_err(|cause| {
-            self.fault(cause.span().map(|span| span.start), format!("{}; correct the TOML", cause.message()))
+            self.error(cause.span().map(|span| span.start), format!("{}; correct the TOML", cause.message()))
         })
     }
 
@@ -117,7 +123,8 @@ impl Document {
             if let (Ok(table), Some(span)) = (self.table(), cause.span()) {
                 find_keys(&DeValue::Table(table.into_inner()), &span, &mut keys);
             }
-            // A value that is refused after it was read is reported with the whole list's place.
+            // For an invalid host in a list, serde reports the position of the whole list. Find the item itself, so
+            // that the error has the right line.
             let listed = cause.span().and_then(|span| Some((span.start, DeValue::parse(self.text.get(span)?).ok()?)));
             let is_meant = |item: &&Spanned<DeValue<'_>>| {
                 item.get_ref().as_str().is_some_and(|text| {
@@ -126,18 +133,19 @@ impl Document {
             };
             let entry = listed
                 .and_then(|(start, list)| Some(start + list.get_ref().as_array()?.iter().find(is_meant)?.span().start));
-            self.fault(entry.or(cause.span().map(|span| span.start)), explain(cause.message(), keys))
+            self.error(entry.or(cause.span().map(|span| span.start)), explain(cause.message(), keys))
         })
     }
 
-    fn fault(&self, at: Option<usize>, problem: String) -> Error {
+    fn error(&self, at: Option<usize>, problem: String) -> Error {
         let before = at.and_then(|at| self.text.get(..at)).unwrap_or_default();
-        Error::Fault { path: self.path.clone(), line: before.matches('\n').count() + 1, problem }
+        Error::InvalidAtLine { path: self.path.clone(), line: before.matches('\n').count() + 1, problem }
     }
 }
 
 fn tightens(key: &str, value: &DeValue<'_>) -> bool {
-    // serde takes `[]` for an empty table too, and these two have an effect even when empty.
+    // An empty list grants nothing. But serde also accepts `[]` for an empty table, and these two tables have an effect
+    // even when they are empty.
     let is_table = key == "network.upstream" || key.starts_with("secrets.");
     TIGHTENING.contains(&key)
         || (key, value.as_str()) == ("isolation", Some("full"))
@@ -145,7 +153,7 @@ fn tightens(key: &str, value: &DeValue<'_>) -> bool {
         || (value.as_array().is_some_and(|list| list.is_empty()) && !is_table)
 }
 
-/// A table's own span is only its header's.
+/// Returns the range of text that `value` covers. A table's own span covers only its header.
 fn extent(value: &Spanned<DeValue<'_>>) -> Range<usize> {
     let inner: Vec<_> = match value.get_ref() {
         DeValue::Table(table) => table.values().map(extent).collect(),
@@ -155,7 +163,7 @@ fn extent(value: &Spanned<DeValue<'_>>) -> Range<usize> {
     inner.into_iter().fold(value.span(), |all, one| all.start.min(one.start)..all.end.max(one.end))
 }
 
-/// Fills in the keys that lead to `span`, and returns whether it lies in `value`.
+/// Returns whether `span` lies in `value`. If so, the keys that lead to it are appended to `keys`.
 fn find_keys(value: &DeValue<'_>, span: &Range<usize>, keys: &mut Vec<String>) -> bool {
     let holds = |value: &Spanned<DeValue<'_>>, keys: &mut Vec<String>| {
         find_keys(value.get_ref(), span, keys) || value.span().contains(&span.start)
@@ -170,7 +178,7 @@ fn find_keys(value: &DeValue<'_>, span: &Range<usize>, keys: &mut Vec<String>) -
     }
 }
 
-/// Puts serde's `message` in the words of TOML.
+/// Rewrites serde's `message` in the terms of TOML. `keys` is the path to the key that it is about.
 fn explain(message: &str, mut keys: Vec<String>) -> String {
     let key = keys.pop().unwrap_or_default();
     let table = if keys.is_empty() { String::new() } else { format!(" in [{}]", keys.join(".")) };
@@ -183,27 +191,28 @@ fn explain(message: &str, mut keys: Vec<String>) -> String {
             ("path string", "a path in quotes"),
         ]
         .iter()
-        .fold(message.to_owned(), |message, (theirs, ours)| message.replace(theirs, ours));
+        .fold(message.to_owned(), |message, (serde_words, toml_words)| message.replace(serde_words, toml_words));
         let message = message
             .split_once("expected struct")
             .map_or(message.clone(), |(found, _)| format!("{found}expected a table"));
         return format!("`{key}`{table}: {}", message.replace("variant", "value").replace("field", "key"));
     };
-    let hint = match home_of(&key) {
+    let hint = match valid_location(&key) {
         Some(home) => format!("it belongs {home}"),
         None => nearest(&key, known).map(|key| format!("did you mean `{key}`?")).unwrap_or("leave it out".into()),
     };
     format!("unknown key `{key}`{table}; {hint}")
 }
 
-/// The keys that serde expected, if `message` is about one that it did not.
+/// If `message` is about an unknown key, returns the keys that serde expected instead.
 fn known_keys(message: &str) -> Option<impl Iterator<Item = &str>> {
     let (_, expected) = message.strip_prefix("unknown field")?.rsplit_once(", expected")?;
     Some(expected.split('`').skip(1).step_by(2))
 }
 
-/// Where a key of this name is valid. The schema itself is asked, so no list can go stale.
-fn home_of(key: &str) -> Option<String> {
+/// Says in which table a key of this name is valid. It reads the valid keys from serde's error for a bogus key, so
+/// there is no list to keep in step with the schema.
+fn valid_location(key: &str) -> Option<String> {
     let refusal = |table: &str| toml::from_str::<Layer>(&format!("{table}\n'?' = 0")).err();
     let top = refusal("")?;
     if known_keys(top.message())?.any(|known| known == key) {
@@ -216,6 +225,7 @@ fn home_of(key: &str) -> Option<String> {
     known_keys(top.message())?.map(|table| format!("[{table}]")).find(has_key).map(|table| format!("in {table}"))
 }
 
+/// Returns the name in `known` that is most like `name`, however little that is.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name: String = name.to_lowercase().chars().take(100).collect();
     let likeness = |known: &str| strsim::jaro_winkler(&name, &known.to_lowercase());
@@ -231,7 +241,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_names_the_line_the_key_and_the_fix() {
+    fn a_error_names_the_line_the_key_and_the_fix() {
         for (text, expected) in [
             ("\n[network]\nalow = []", "f.toml:3: unknown key `alow` in [network]; did you mean `allow`?"),
             ("[netwrk]", "f.toml:1: unknown key `netwrk`; did you mean `network`?"),

@@ -26,7 +26,7 @@ pub const STACKS: &[Embedded] = embed!("profiles/stacks": "node", "python", "rus
 impl Embedded {
     pub fn parse(&self) -> Result<(Origin, Layer), Error> {
         let layer = serde_json::from_str(self.json)
-            .map_err(|cause| Error::Unfit { path: self.name.into(), problem: cause.to_string() })?;
+            .map_err(|cause| Error::Invalid { path: self.name.into(), problem: cause.to_string() })?;
         Ok((Origin::BuiltIn(self.name), layer))
     }
 }

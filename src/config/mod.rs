@@ -1,4 +1,4 @@
-//! The layers that a policy is made from, and what they come to together.
+//! The configuration of a run: its layers (policies, profiles, files and flags), and how they combine.
 
 pub mod agent;
 mod document;
@@ -26,64 +26,64 @@ use crate::state;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}no {kind} is called `{name}`; did you mean `{nearest}`? Choose from: {known}", place(*origin))]
+    #[error("{}no {kind} is called `{name}`; did you mean `{nearest}`? Choose from: {known}", origin_prefix(*origin))]
     Unknown { kind: &'static str, name: String, origin: Origin, nearest: String, known: String },
     #[error("{}: {problem}", path.display())]
-    Unfit { path: PathBuf, problem: String },
+    Invalid { path: PathBuf, problem: String },
     #[error("{}:{line}: {problem}", path.display())]
-    Fault { path: PathBuf, line: usize, problem: String },
+    InvalidAtLine { path: PathBuf, line: usize, problem: String },
     #[error("{} widens the box ({keys}) and is new or changed; read it, then run: ralph-box trust", path.display())]
     Untrusted { path: PathBuf, keys: String },
-    #[error("{}{wanted} exceeds what {ceiling} permits ({permitted}); leave it out", place(*origin))]
+    #[error("{}{wanted} exceeds what {ceiling} permits ({permitted}); leave it out", origin_prefix(*origin))]
     Ceiling { origin: Origin, wanted: String, ceiling: Origin, permitted: String },
     #[error(transparent)]
     State(#[from] state::Error),
 }
 
-/// How a message about something that `origin` says starts.
-pub fn place(origin: Origin) -> String {
+/// Returns the prefix for a message about a rule from `origin`. A flag needs none.
+pub fn origin_prefix(origin: Origin) -> String {
     if origin == Origin::FLAG { String::new() } else { format!("{origin}: ") }
 }
 
 /// The layers of one run, lowest first.
 pub struct Config {
     pub layers: Vec<(Origin, Layer)>,
-    /// The files that they were read from.
+    /// The files that the layers were read from.
     pub files: Vec<PathBuf>,
-    /// By the secret's name, what its command gave. `None` if an optional one gave nothing.
+    /// The output of each secret's command, by the secret's name. It is `None` if an optional command failed.
     pub fetched: BTreeMap<String, Option<Secret>>,
 }
 
 impl Config {
-    /// One list, added up over the layers.
+    /// Returns the items of one list, from all the layers.
     pub fn list<'a, T: 'a>(&'a self, field: fn(&Layer) -> &Vec<T>) -> impl Iterator<Item = &'a T> {
         self.sourced(field).map(|(item, _)| item)
     }
 
-    /// The same, each item with its origin.
+    /// Like [`Self::list`], with the origin of each item.
     pub fn sourced<'a, T: 'a>(&'a self, field: fn(&Layer) -> &Vec<T>) -> impl Iterator<Item = (&'a T, Origin)> {
         self.layers.iter().flat_map(move |(origin, layer)| field(layer).iter().map(|item| (item, *origin)))
     }
 
-    /// One value, from the highest layer that has it.
+    /// Returns one value and its origin, from the highest layer that sets it.
     pub fn value<'a, T>(&'a self, field: impl Fn(&'a Layer) -> Option<T>) -> Option<(T, Origin)> {
         self.layers.iter().rev().find_map(|(origin, layer)| Some((field(layer)?, *origin)))
     }
 
-    /// A higher layer's agent replaces a lower one's of the same command.
+    /// Returns the agents of all the layers. Of two with the same command, the higher layer's is used.
     pub fn agents(&self) -> impl Iterator<Item = &Agent> {
         let all: Vec<&Agent> = self.layers.iter().filter_map(|(_, layer)| layer.agent.as_ref()).collect();
-        let is_last = |place: usize| all[place + 1..].iter().all(|later| later.command != all[place].command);
-        (0..all.len()).filter(|&place| is_last(place)).map(|place| all[place]).collect::<Vec<_>>().into_iter()
+        let is_last = |index: usize| all[index + 1..].iter().all(|later| later.command != all[index].command);
+        (0..all.len()).filter(|&index| is_last(index)).map(|index| all[index]).collect::<Vec<_>>().into_iter()
     }
 
-    /// The profile of the program that `command` starts.
+    /// Returns the profile of the agent that `command` starts, if it starts one.
     pub fn agent_of(&self, command: &[OsString]) -> Option<&Agent> {
         let program = command.first()?;
         self.agents().find(|agent| is_called(program, &agent.command))
     }
 
-    /// The rules under `allow`, and those that `host_ports` stands for.
+    /// Returns the rules under `allow`, and the loopback rules that `host_ports` stands for.
     pub fn allowed(&self) -> impl Iterator<Item = (HostPattern, Origin)> {
         let ports = self.sourced(|layer| &layer.network.host_ports).flat_map(|(port, origin)| {
             let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(Host::Address);
@@ -93,7 +93,8 @@ impl Config {
         self.sourced(|layer| &layer.network.allow).map(|(rule, origin)| (rule.clone(), origin)).chain(ports)
     }
 
-    /// All of it but the secrets and the company's proxy, which depend on the machine.
+    /// Returns the network rules, except for the secrets and the upstream proxy. Those depend on the environment, so
+    /// `resolve` adds them.
     pub fn network(&self) -> Network {
         let push = self.layers.iter().filter_map(|(_, layer)| layer.git.clone()).reduce(|lower, higher| PushGuard {
             push: [lower.push, higher.push].concat(),
@@ -119,6 +120,8 @@ impl Config {
         }
     }
 
+    /// Returns the resource limits. A higher layer overrides a lower one, but an untrusted or managed layer can only
+    /// lower a limit.
     pub fn limits(&self) -> Limits {
         self.layers.iter().fold(Limits::default(), |lower, (_, layer)| {
             if layer.only_tightens || layer.ceiling.is_managed {
@@ -129,23 +132,24 @@ impl Config {
         })
     }
 
-    /// With where it comes from, unless it is the default.
+    /// Returns the isolation to use, and its origin unless it is the default.
     pub fn isolation(&self) -> (Isolation, Option<Origin>) {
         let chosen = self.required_isolation().or(self.value(|layer| layer.isolation));
         chosen.map_or((Isolation::Auto, None), |(isolation, origin)| (isolation, Some(origin)))
     }
 
-    /// Which files are guarded. A choice that a ceiling forbids was refused when the layers were loaded.
+    /// Returns which files are guarded. A choice that a ceiling forbids was refused when the layers were loaded.
     pub fn guards(&self) -> GuardScope {
         self.value(|layer| layer.project.guards).map(|(scope, _)| scope).unwrap_or_default()
     }
 
-    /// The layer that forbids an agent's no-questions flags, if any.
+    /// Returns the layer whose ceiling forbids `--yolo`, if there is one.
     pub fn yolo_forbidden_by(&self) -> Option<Origin> {
         self.value(|layer| layer.ceiling.yolo.filter(|allowed| !allowed)).map(|(_, origin)| origin)
     }
 
-    /// For a rule of the user's. A profile's hosts are only held back when a connection is made.
+    /// Checks a host rule of the user's against the ceilings. A built-in profile's hosts are not checked here; the
+    /// proxy refuses them when a connection is made.
     pub fn check_host(&self, rule: &HostPattern, origin: Origin) -> Result<(), Error> {
         let mut ceilings =
             self.layers.iter().filter_map(|(origin, layer)| Some((*origin, layer.ceiling.hosts.as_ref()?)));
@@ -163,12 +167,14 @@ impl Config {
             .filter_map(|(origin, layer)| Some(HostCeiling { hosts: layer.ceiling.hosts.clone()?, origin: *origin }))
     }
 
-    /// Only `full` can be required: the others would let a file that counts as tightening weaken the box.
+    /// Only `full` can be required. A ceiling needs no trust, so requiring a weaker backend would let an untrusted file
+    /// weaken the box.
     fn required_isolation(&self) -> Option<(Isolation, Origin)> {
         self.value(|layer| layer.ceiling.isolation.filter(|&isolation| isolation == Isolation::Full))
     }
 
-    /// The managed file's own `project.guards` is a ceiling too, so that a flag is refused rather than ignored.
+    /// Refuses `git` guards if a ceiling requires `all`. The managed file's `project.guards` counts as a ceiling too,
+    /// so that a flag is refused rather than ignored.
     fn check_guards(&self) -> Result<(), Error> {
         let requires_all = |layer: &Layer| {
             let managed = layer.project.guards.filter(|_| layer.ceiling.is_managed);
@@ -183,7 +189,7 @@ impl Config {
         }
     }
 
-    /// What can be judged without the machine. `resolve` judges the paths.
+    /// Checks everything against the ceilings except the paths. Those need the file system, so `resolve` checks them.
     fn check_ceilings(&self) -> Result<(), Error> {
         self.check_guards()?;
         let mut users = self.sourced(|layer| &layer.network.allow).filter(|(_, origin)| origin.is_user());
@@ -199,7 +205,7 @@ impl Config {
         }
         if let Some((_, origin)) = self.value(|layer| layer.ceiling.isolation.filter(|&kind| kind != Isolation::Full)) {
             let problem = "`isolation` in [ceiling] can only be \"full\"; leave it out".into();
-            return Err(Error::Unfit { path: origin.to_string().into(), problem });
+            return Err(Error::Invalid { path: origin.to_string().into(), problem });
         }
         if let (Some((_, ceiling)), Some((Isolation::Landlock, origin))) =
             (self.required_isolation(), self.value(|layer| layer.isolation))
@@ -226,6 +232,7 @@ impl Config {
     }
 }
 
+/// Whether the last part of the path `program` is `name`.
 pub fn is_called(program: &OsStr, name: &str) -> bool {
     Path::new(program).file_name() == Some(name.as_ref())
 }

@@ -1,4 +1,4 @@
-//! The one schema of policies, profiles and configuration files. docs/configuration.md explains each key.
+//! The schema that policies, profiles and configuration files share. docs/configuration.md explains each key.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ use super::looping::Loop;
 use super::stack::Stack;
 use super::work;
 
+/// One source of configuration: a policy, a profile, a file or the flags.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Layer {
@@ -43,19 +44,20 @@ pub struct Layer {
     pub looping: Loop,
     pub agent: Option<Agent>,
     pub stack: Option<Stack>,
-    /// Where its relative paths start, if not in the current folder.
+    /// The folder that the layer's relative paths start from, if it is not the current folder.
     #[serde(skip)]
     pub base: Option<PathBuf>,
-    /// It is used without trust, so its single values hold only where they are the tighter.
+    /// The layer is used without the user's trust, so a value in it applies only if it is stricter than the one below.
     #[serde(skip)]
     pub only_tightens: bool,
-    /// A project's file, whose `policy` is added to the user's.
+    /// The layer is a project's file. Its `policy` is added to the user's choice, and does not replace it.
     #[serde(skip)]
-    pub is_projects: bool,
+    pub is_project_file: bool,
 }
 
 impl Layer {
-    /// Its read-only paths that lie in `folder`. Where that is writable, they only take access away.
+    /// Returns the layer's read-only paths that are inside `folder`. If that folder is writable, these rules only take
+    /// access away.
     pub fn read_only_in(&self, folder: &Path) -> Vec<PathBuf> {
         let is_inside = |path: &&PathBuf| {
             let (start, _) = split_glob(path);
@@ -66,24 +68,24 @@ impl Layer {
     }
 }
 
-/// What no layer may exceed.
+/// Upper bounds on what any layer may allow.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ceiling {
     /// The only hosts that may be allowed.
     pub hosts: Option<Vec<HostPattern>>,
-    /// The only paths that may be in the auth tier, with what lies beneath them.
+    /// The only paths that `auth` may open, along with what is beneath them.
     pub auth: Option<Vec<PathBuf>>,
     pub isolation: Option<Isolation>,
     pub yolo: Option<bool>,
     /// With `all`, no layer may choose `git`.
     pub guards: Option<GuardScope>,
-    /// Whether the layer's denied paths stay so against deeper rules, and its limits are the most.
+    /// Whether this is the managed file. No deeper rule overrides its denied paths, and its limits are upper bounds.
     #[serde(skip)]
     pub is_managed: bool,
 }
 
-/// The only version of the schema.
+/// The `version` key, which must be 1.
 #[derive(Default, Deserialize)]
 #[serde(try_from = "u32")]
 pub struct Version;
@@ -139,7 +141,7 @@ pub struct Project {
     pub shared_folders: Vec<PathBuf>,
     /// Guarded files in which an agent keeps the user's answers.
     pub private_settings: Vec<PathBuf>,
-    /// With false, the current folder and its git directory get only what other rules give them.
+    /// If this is false, the current folder and its git directory are not granted automatically.
     pub writable: Option<bool>,
 }
 
@@ -147,10 +149,10 @@ pub struct Project {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum GuardScope {
-    /// Every file that the host runs unasked
+    /// Every file that your tools run automatically
     #[default]
     All,
-    /// Only git's own files; the others that changed are named at the end
+    /// Only git's own files; changes to the others are listed at the end
     Git,
 }
 
@@ -170,22 +172,23 @@ pub struct Repository {
     pub harmless: Vec<Wildcard>,
     /// The further keys that a new repository may have.
     pub inert: Vec<Wildcard>,
-    pub settings: Vec<Settings>,
+    pub settings: Vec<GitSettings>,
 }
 
-/// Git settings that hold in the box.
+/// Git settings that apply in the box, unless one of the conditions is met.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct GitSettings {
     pub set: BTreeMap<String, String>,
-    /// Not when one of these paths is in the auth tier.
+    /// Skip them if `auth` opens one of these paths.
     pub unless_auth: Vec<PathBuf>,
-    /// Nor when the path in this key of the user's git configuration is.
+    /// Skip them if `auth` opens the path in this key of the user's git configuration.
     pub unless_auth_of: Option<String>,
-    /// Nor when git in the box can write the repository's configuration.
+    /// Skip them if git in the box can write the repository's configuration.
     pub unless_config_is_writable: bool,
 }
 
+/// How to find the installations of the tools on PATH. policies/default.toml explains each list.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Toolchains {
@@ -203,14 +206,14 @@ pub struct Network {
     pub allow: Vec<HostPattern>,
     pub block: Vec<HostPattern>,
     pub block_ranges: Vec<IpNet>,
-    /// By the entry of `block` that each explains.
+    /// The explanation to show for an entry of `block`.
     pub reasons: BTreeMap<HostPattern, String>,
     pub private: Option<bool>,
     pub host_ports: Vec<NonZeroU16>,
     pub publish: Vec<NonZeroU16>,
     pub rules: Vec<RequestRule>,
     pub upstream: Option<Upstream>,
-    /// The hosts whose replies a loop meters. This does not allow them.
+    /// The hosts in whose replies a loop counts tokens. Listing a host here does not allow it.
     pub models: Vec<HostPattern>,
     #[serde(skip)]
     pub meter: Option<Meter>,
@@ -220,11 +223,11 @@ pub struct Network {
 #[serde(default, deny_unknown_fields)]
 pub struct SecretSource {
     pub hosts: Vec<HostPattern>,
-    /// The variables to take it from. With neither this nor a command, the one of its name.
+    /// The variables to take the value from. With neither this nor `command`, it is the variable of the secret's name.
     pub from: Vec<String>,
-    /// Run outside the box, if none of those is set.
+    /// A command that prints the value. It runs outside the box, if none of the variables is set.
     pub command: Vec<String>,
-    /// The variables that move its API. If one is set, that URL's host replaces `hosts`.
+    /// The variables that override the API's URL. If one is set, the host of that URL replaces `hosts`.
     pub base_url: Vec<String>,
 }
 
@@ -232,10 +235,11 @@ pub struct SecretSource {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Authorities {
-    /// The first that exists is the system's.
+    /// The possible paths of the system's CA bundle. The first that exists is used.
     pub system: Vec<PathBuf>,
-    /// Variables that name a file to use in place of that, and in addition to it.
+    /// Variables that name a bundle to use instead of the system's.
     pub replacing: Vec<String>,
+    /// Variables that name a bundle to use in addition to the system's.
     pub adding: Vec<String>,
 }
 
@@ -252,13 +256,13 @@ fn secret_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<S
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Env {
-    /// Forgets what the lower layers pass.
+    /// Stops passing the variables that the lower layers pass.
     pub reset: bool,
     #[serde(deserialize_with = "variable_names")]
     pub pass: Vec<Wildcard>,
-    /// Passed only if the path in it is in the auth tier.
+    /// Variables that hold a path, and are passed only if `auth` opens that path.
     pub with_auth: Vec<String>,
-    /// Never passed, whatever a layer says.
+    /// Variables that are never passed, whatever another layer says.
     #[serde(deserialize_with = "variable_names")]
     pub deny: Vec<Wildcard>,
     /// The dropped variables that `--trace` does not suggest.
@@ -275,7 +279,7 @@ fn variable_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wild
     }
 }
 
-/// A value from a flag may be any bytes; one from a file is text.
+/// Reads the values as text. They are stored as `OsString` because a value from a flag may be any bytes.
 fn text_values<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, OsString>, D::Error> {
     let values = BTreeMap::<String, String>::deserialize(input)?;
     if values.iter().any(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')) {

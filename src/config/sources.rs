@@ -1,4 +1,5 @@
-//! Finds the layers of a run: the base policy, profiles, the user's, the project's and the managed file.
+//! Finds and orders the layers of a run: the base policy, the profiles, the user's file, the project's files, the flags
+//! and the managed file.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -15,14 +16,15 @@ use crate::state::State;
 
 const MANAGED_FILE: &str = "/etc/ralph-box/managed.toml";
 
-type Source = (Origin, Layer);
+type SourcedLayer = (Origin, Layer);
 
-/// Where to look.
+/// Where the configuration files are looked for.
 pub struct ConfigPaths {
+    /// The current folder.
     pub folder: PathBuf,
-    /// The project's root: `folder`, or one above it.
+    /// The project's root, which is `folder` or a folder above it.
     pub root: PathBuf,
-    /// ralph-box's own in the user's configuration folder.
+    /// The user's configuration folder for ralph-box, usually `~/.config/ralph-box`.
     pub user: PathBuf,
     pub state: State,
 }
@@ -33,24 +35,25 @@ impl ConfigPaths {
         self.user.join("profiles").join(format!("{name}.toml"))
     }
 
-    /// The project's files, from the root down to the current folder.
+    /// Returns the paths of the project's files, from the root down to the current folder.
     pub fn project_files(&self) -> Vec<PathBuf> {
-        let is_there =
-            |file: &PathBuf| self.state.records().with_hosts_own(file, |own| is_there(own).then_some(())).is_some();
-        self.project_places().filter(is_there).collect()
+        let may_exist =
+            |file: &PathBuf| self.state.records().with_hosts_own(file, |own| may_exist(own).then_some(())).is_some();
+        self.project_file_candidates().filter(may_exist).collect()
     }
 
-    /// The same, read.
+    /// Reads the files that [`Self::project_files`] lists.
     pub fn project_documents(&self) -> Result<Vec<Document>, Error> {
-        self.project_places().filter_map(|path| self.read_if(&path, is_there)).collect()
+        self.project_file_candidates().filter_map(|path| self.read_if(&path, may_exist)).collect()
     }
 
-    fn project_places(&self) -> impl Iterator<Item = PathBuf> {
+    fn project_file_candidates(&self) -> impl Iterator<Item = PathBuf> {
         let folders: Vec<&Path> = self.folder.ancestors().take_while(|folder| folder.starts_with(&self.root)).collect();
         folders.into_iter().rev().map(|folder| folder.join(PROJECT_FILE))
     }
 
-    /// A box can make a `.git` in a subfolder, which must not free that folder from the denials above it.
+    /// Reads the project files above the project's root. A box can turn a subfolder into a project by creating a `.git`
+    /// in it, and that must not free the subfolder from the denials above it.
     fn outer_documents(&self) -> Result<Vec<Document>, Error> {
         let is_own = |path: &Path| {
             let Ok(stat) = disk::stat(path) else { return false };
@@ -63,7 +66,8 @@ impl ConfigPaths {
         self.root.ancestors().skip(1).filter_map(|folder| self.read_if(&folder.join(PROJECT_FILE), is_own)).collect()
     }
 
-    /// Reads the host's own version, so that a running box can't free this run from a file by removing it.
+    /// Reads the file if `counts` accepts it. This reads the host's version even if a running box has moved it aside,
+    /// so that a box can't free another run from a file by removing it.
     fn read_if(&self, path: &Path, counts: impl Fn(&Path) -> bool) -> Option<Result<Document, Error>> {
         self.state
             .records()
@@ -72,12 +76,14 @@ impl ConfigPaths {
 }
 
 impl Config {
-    /// `program` selects an agent's profile. Only in `flags` may `policy` name a file.
+    /// Loads every layer of a run. `program` selects an agent's profile. `policy` may name a file only in `flags`.
     pub fn load(config_paths: &ConfigPaths, program: &OsStr, mut flags: Layer) -> Result<Self, Error> {
         let mut loader = Loader { config_paths, files: Vec::new() };
         let mut upper = Vec::new();
         let own = config_paths.user.join("config.toml");
         upper.extend(loader.optional(&own)?);
+        // The user's relative paths start from the project's root. A box can move that root down by creating a `.git`,
+        // so the user's restrictions also apply from each outer folder that an earlier box could write.
         let earlier = if upper.is_empty() { Default::default() } else { config_paths.state.path_history()?.writable };
         for root in config_paths.root.ancestors().skip(1).filter(|above| earlier.contains(*above)) {
             upper.push(
@@ -93,7 +99,7 @@ impl Config {
             upper.push(loader.project(&document)?);
         }
         let is_file =
-            |name: &mut String| name.contains(['/', '.']) || find(POLICIES, name).is_none() && is_there(name.as_ref());
+            |name: &mut String| name.contains(['/', '.']) || find(POLICIES, name).is_none() && may_exist(name.as_ref());
         let mut own_policy = Vec::new();
         if let Some(name) = flags.policy.take_if(is_file) {
             let path = config_paths.folder.join(name);
@@ -105,7 +111,7 @@ impl Config {
         }
         upper.push((Origin::FLAG, flags));
 
-        let mut layers = bases(&upper)?;
+        let mut layers = base_policies(&upper)?;
         upper.retain(|(origin, _)| own_policy.iter().all(|(own, _)| own != origin));
         layers.extend(own_policy);
         let named = layers
@@ -117,29 +123,29 @@ impl Config {
         Self::from_layers(layers, loader.files)
     }
 
-    /// These layers, lowest first, under the managed ceiling. No other file is read.
-    pub fn from_layers(layers: Vec<Source>, files: Vec<PathBuf>) -> Result<Self, Error> {
-        Self { layers, files, fetched: Default::default() }.under_managed()
+    /// Makes a configuration from these layers, lowest first, and the managed file. No other file is read.
+    pub fn from_layers(layers: Vec<SourcedLayer>, files: Vec<PathBuf>) -> Result<Self, Error> {
+        Self { layers, files, fetched: Default::default() }.with_managed_file()
     }
 
-    fn under_managed(mut self) -> Result<Self, Error> {
+    fn with_managed_file(mut self) -> Result<Self, Error> {
         let path = Path::new(MANAGED_FILE);
-        if is_there(path) {
+        if may_exist(path) {
             let document = Document::read(path)?;
             let mut layer = document.layer()?;
-            let mut unfit = document
+            let mut invalid = document
                 .widenings()?
                 .into_iter()
                 .map(|(key, _)| key)
                 .chain(layer.policy.as_ref().map(|_| "policy".into()));
-            if let Some(key) = unfit.next() {
+            if let Some(key) = invalid.next() {
                 let problem = format!("`{key}` is no restriction that this file can make; have its owner remove it");
-                return Err(Error::Unfit { path: path.to_owned(), problem });
+                return Err(Error::Invalid { path: path.to_owned(), problem });
             }
-            anchor(&mut layer).map_err(|relative| {
+            make_paths_absolute(&mut layer).map_err(|relative| {
                 let problem =
                     format!("{} would depend on the current folder; start it with /, ~/ or **/", relative.display());
-                Error::Unfit { path: path.to_owned(), problem }
+                Error::Invalid { path: path.to_owned(), problem }
             })?;
             layer.ceiling.is_managed = true;
             layer.ceiling.isolation = layer.ceiling.isolation.or(layer.isolation.take());
@@ -151,8 +157,9 @@ impl Config {
     }
 }
 
-/// Makes a managed layer's paths hold whatever the caller's folder and HOME. The error is one that can't.
-fn anchor(layer: &mut Layer) -> Result<(), PathBuf> {
+/// Makes the managed layer's paths independent of the caller's current folder and `HOME`, by taking `~` from the
+/// account database. The error is a path that depends on the current folder.
+fn make_paths_absolute(layer: &mut Layer) -> Result<(), PathBuf> {
     let (files, auth) = (&mut layer.filesystem, &mut layer.ceiling.auth);
     let mut all = files.deny.iter().chain(&files.secrets).chain(auth.iter().flatten());
     if let Some(relative) = all.find(|path| !["/", "~", "**"].iter().any(|start| path.starts_with(start))) {
@@ -168,19 +175,20 @@ fn anchor(layer: &mut Layer) -> Result<(), PathBuf> {
     Ok(())
 }
 
-/// The built-in policy or profile of this name.
-pub fn built_in(name: &str) -> Result<Option<Source>, Error> {
+/// Returns the built-in policy or profile of this name.
+pub fn built_in(name: &str) -> Result<Option<SourcedLayer>, Error> {
     find(POLICIES.iter().chain(embedded::profiles()), name).map(Embedded::parse).transpose()
 }
 
-/// The highest layer that names a policy chooses it. A project's choice is added to that.
-fn bases(upper: &[Source]) -> Result<Vec<Source>, Error> {
+/// Returns the default policy and the other base policies that `upper` chooses. The highest layer's choice wins, except
+/// that a project's choice is added to the user's.
+fn base_policies(upper: &[SourcedLayer]) -> Result<Vec<SourcedLayer>, Error> {
     let mut chosen = Vec::new();
     for (origin, layer) in upper {
         let Some(name) = &layer.policy else { continue };
         let unknown = || unknown("policy", name, *origin, POLICIES.iter().map(|policy| policy.name.into()).collect());
-        chosen.retain(|&(_, stays)| stays || layer.is_projects);
-        chosen.push((find(POLICIES, name).ok_or_else(unknown)?, layer.is_projects));
+        chosen.retain(|&(_, stays)| stays || layer.is_project_file);
+        chosen.push((find(POLICIES, name).ok_or_else(unknown)?, layer.is_project_file));
     }
     POLICIES
         .iter()
@@ -200,15 +208,15 @@ impl Loader<'_> {
         Document::read(path)
     }
 
-    fn optional(&mut self, path: &Path) -> Result<Option<Source>, Error> {
-        if !is_there(path) {
+    fn optional(&mut self, path: &Path) -> Result<Option<SourcedLayer>, Error> {
+        if !may_exist(path) {
             debug!(?path, "no such configuration file");
             return Ok(None);
         }
         Ok(Some(source(path, Some(&self.config_paths.root), self.read(path)?.layer()?)))
     }
 
-    fn project(&mut self, document: &Document) -> Result<Source, Error> {
+    fn project(&mut self, document: &Document) -> Result<SourcedLayer, Error> {
         let path = document.path.as_path();
         self.files.push(path.to_owned());
         let layer = document.layer()?;
@@ -217,15 +225,16 @@ impl Loader<'_> {
             return Err(Error::Untrusted { path: path.to_owned(), keys: keys.join(", ") });
         }
         debug!(?path, widening_keys = ?keys, "using a project's file");
-        Ok(source(path, path.parent(), Layer { only_tightens: keys.is_empty(), is_projects: true, ..layer }))
+        Ok(source(path, path.parent(), Layer { only_tightens: keys.is_empty(), is_project_file: true, ..layer }))
     }
 
-    /// What a file takes away when it is read from `base`, a folder above the project.
-    fn outer(&mut self, document: &Document, base: &Path, is_users: bool) -> Result<Source, Error> {
+    /// Returns only the restrictions of a file, with its relative paths starting from `base`, a folder above the
+    /// project.
+    fn outer(&mut self, document: &Document, base: &Path, is_users: bool) -> Result<SourcedLayer, Error> {
         let path = document.path.as_path();
         self.files.push(path.to_owned());
         let whole = Layer { base: Some(base.to_owned()), ..document.layer()? };
-        let mut layer = Layer { is_projects: true, ..document.tightening_layer()? };
+        let mut layer = Layer { is_project_file: true, ..document.tightening_layer()? };
         if is_users || self.config_paths.state.trusts(path, &document.digest())? {
             layer.filesystem.read_only = whole.read_only_in(&self.config_paths.root);
             layer.project.writable = whole.project.writable.filter(|writable| !writable);
@@ -234,8 +243,8 @@ impl Loader<'_> {
         Ok(source(path, Some(base), layer))
     }
 
-    /// The built-in and then the user's profile of each name, and of those that they name in turn.
-    fn profiles(&mut self, mut named: Vec<(Origin, String)>, program: &OsStr) -> Result<Vec<Source>, Error> {
+    /// Loads the built-in profile and then the user's profile of each name, and of the names that those list in turn.
+    fn profiles(&mut self, mut named: Vec<(Origin, String)>, program: &OsStr) -> Result<Vec<SourcedLayer>, Error> {
         let called = Path::new(program).file_name().and_then(OsStr::to_str).unwrap_or_default();
         let is_agent = find(AGENTS, called).is_some()
             || self.optional(&self.config_paths.user_profile(called))?.is_some_and(|(_, layer)| layer.agent.is_some());
@@ -252,7 +261,7 @@ impl Loader<'_> {
                 for (origin, layer) in built_in.into_iter().chain(own) {
                     if layer.policy.is_some() {
                         let problem = "a profile can't choose the `policy`; move that key to config.toml".into();
-                        return Err(Error::Unfit { path: self.config_paths.user_profile(&name), problem });
+                        return Err(Error::Invalid { path: self.config_paths.user_profile(&name), problem });
                     }
                     named.extend(layer.profiles.iter().map(|name| (origin, name.clone())));
                     layers.push((origin, layer));
@@ -279,14 +288,14 @@ pub fn user_profile_names(user_folder: &Path) -> Vec<String> {
     files.into_iter().filter_map(|(file, _)| Some(file.to_str()?.strip_suffix(".toml")?.to_owned())).collect()
 }
 
-/// Marks `layer` as the user's, from the file at `path`.
-pub fn source(path: &Path, base: Option<&Path>, layer: Layer) -> Source {
-    // Every rule carries its origin, for as long as the process lives.
+/// Gives `layer` the origin of the user's file at `path`.
+pub fn source(path: &Path, base: Option<&Path>, layer: Layer) -> SourcedLayer {
+    // The name is leaked so that `Origin` can be `Copy`. Every rule carries one until the process exits.
     (Origin::User(path.to_string_lossy().into_owned().leak()), Layer { base: base.map(Path::to_owned), ..layer })
 }
 
-/// A file that can't be looked at counts, so that it is reported rather than skipped.
-fn is_there(path: &Path) -> bool {
+/// An inaccessible file counts as existing, so that it is reported rather than skipped.
+fn may_exist(path: &Path) -> bool {
     use std::io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
     !path.symlink_metadata().is_err_and(|cause| matches!(cause.kind(), NotFound | NotADirectory | InvalidFilename))
 }

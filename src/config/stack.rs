@@ -9,37 +9,37 @@ use serde::Deserialize;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stack {
-    /// One of these files in a project shows that it uses the stack.
+    /// A project that has one of these files uses the stack.
     pub markers: Vec<PathBuf>,
-    /// The first whose file the project has counts.
+    /// The install commands. The first one whose `lockfile` exists is used.
     pub installs: Vec<Install>,
-    /// By the name of a server, the words in a marker file that show a client of it.
+    /// For each server, the words in a marker file that show that the project has a client library for it.
     pub clients: BTreeMap<String, Vec<Wildcard>>,
-    /// The variables that name a registry. They pass in without their credentials.
+    /// The variables that name a registry. They are passed into the box without their credentials.
     pub variables: Vec<Wildcard>,
-    pub settings: Vec<Settings>,
-    pub registries: Vec<Question>,
+    pub settings: Vec<SettingsFile>,
+    pub registries: Vec<RegistryQuery>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Install {
     pub lockfile: PathBuf,
-    /// Shell text.
+    /// The install command, as shell text.
     pub run: String,
 }
 
-/// A file of the user's, some keys of which are copied to the private home.
+/// A package manager's settings file. Some of its keys are copied into the private home.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Settings {
-    /// The first that exists counts.
+pub struct SettingsFile {
+    /// The possible paths of the user's file. The first that exists is used.
     pub from: Vec<PathBuf>,
-    /// Relative to the home.
+    /// The path of the copy, relative to the private home.
     #[serde(deserialize_with = "inner_path")]
     pub to: PathBuf,
     pub format: Format,
-    /// Each after its section or tables, joined by dots.
+    /// The keys to copy. Each starts with its section or tables, joined by dots.
     pub keys: Vec<Wildcard>,
 }
 
@@ -53,15 +53,15 @@ pub enum Format {
     Yaml,
 }
 
-/// How to have a tool name its registries.
+/// How to ask a tool which registries it uses.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
-    /// It is asked only if this program is on PATH.
+pub struct RegistryQuery {
+    /// The query runs only if this program is on PATH.
     pub tool: String,
-    /// Shell text that prints their URLs.
+    /// Shell text that prints the registries' URLs.
     pub ask: String,
-    /// Other files that bear on the answer.
+    /// Other files that affect the answer. A change to one makes the stored answer invalid.
     #[serde(default)]
     pub depends_on: Vec<PathBuf>,
 }
@@ -75,7 +75,7 @@ fn inner_path<'de, D: serde::Deserializer<'de>>(input: D) -> Result<PathBuf, D::
     Err(serde::de::Error::custom("name a file in the home, like \".config/tool/settings\""))
 }
 
-/// Any text as a TOML string on one line.
+/// Quotes any text as a TOML string on one line.
 pub fn quoted(text: &str) -> String {
     let escaped = text.chars().map(|character| match character {
         '"' | '\\' => format!("\\{character}"),
@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn a_copy_cannot_leave_the_home() {
         let loads =
-            |to| toml::from_str::<Settings>(&format!("from = []\nto = '{to}'\nformat = 'ini'\nkeys = []")).is_ok();
+            |to| toml::from_str::<SettingsFile>(&format!("from = []\nto = '{to}'\nformat = 'ini'\nkeys = []")).is_ok();
         assert_eq!(["a/b", "../a", "/a", "~/a", ""].map(loads), [true, false, false, false, false]);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use policy::{HostPattern, Span};
 use serde::{Deserialize, Serialize};
 
-/// What runs before a loop, in a box of its own.
+/// The command that runs once before a loop, in a separate box.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Setup {
@@ -25,15 +25,16 @@ pub struct Setup {
 pub struct Service {
     pub run: Script,
     pub port: NonZeroU16,
-    /// Shell text that succeeds once it takes requests, for a server that opens its port before that.
+    /// Shell text that succeeds once the server accepts requests. It is for a server that opens its port before it is
+    /// ready.
     pub ready: Option<Script>,
     /// How long it may take to start.
     pub timeout: Option<Span>,
 }
 
-/// A service as the launcher describes it to the box.
+/// A service, as the launcher describes it to `ralph-box --services` in the box.
 #[derive(Deserialize, Serialize)]
-pub struct Order {
+pub struct ServiceSpec {
     pub name: String,
     pub run: Script,
     pub port: u16,
@@ -42,12 +43,12 @@ pub struct Order {
     pub folder: OsString,
 }
 
-impl Order {
-    /// Holds them all, as JSON. The number is the format's version.
+impl ServiceSpec {
+    /// The variable that holds the list of services, as JSON. The number is the version of the format.
     pub const VARIABLE: &str = "RALPH_BOX_SERVICES_1";
 }
 
-/// Shell text. An empty one would always pass.
+/// Shell text. It can't be empty, because an empty check would always pass.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Script(String);

@@ -1,4 +1,4 @@
-//! Every rule, with its origin.
+//! Lists every rule with its origin, for `ralph-box policy`.
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -12,7 +12,7 @@ use crate::config::Layer;
 use crate::resolve;
 
 #[derive(Serialize)]
-pub struct Entry {
+pub struct ListedRule {
     pub kind: &'static str,
     pub rule: &'static str,
     pub subject: String,
@@ -20,7 +20,7 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-struct Listing(Vec<Entry>);
+struct Listing(Vec<ListedRule>);
 
 impl Listing {
     fn add<S: Display>(
@@ -29,7 +29,7 @@ impl Listing {
         rule: &'static str,
         items: impl IntoIterator<Item = (S, Origin)>,
     ) {
-        let entry = |(subject, origin): (S, Origin)| Entry {
+        let entry = |(subject, origin): (S, Origin)| ListedRule {
             kind,
             rule,
             subject: subject.to_string(),
@@ -40,8 +40,8 @@ impl Listing {
 }
 
 impl Explained<'_> {
-    /// Those of one kind are together. The value of a passed variable is never among them.
-    pub fn entries(&self) -> Vec<Entry> {
+    /// Returns the rules, grouped by kind. The value of a passed variable may be a secret, so it is never included.
+    pub fn entries(&self) -> Vec<ListedRule> {
         let (config, policy, mut listing) = (self.config, &self.policy, Listing::default());
         for (path, rule) in policy.files.rules() {
             let name = match rule.origin {
@@ -133,7 +133,7 @@ impl Explained<'_> {
         listing.0
     }
 
-    /// The written rules, and then those that secrets and base URLs bring.
+    /// Returns the allowed hosts: first those in the configuration, and then those that secrets and base URLs add.
     pub(super) fn allowed(&self) -> Vec<(HostPattern, Origin)> {
         let mut rules: Vec<_> = self.config.allowed().collect();
         let network = &self.policy.network;

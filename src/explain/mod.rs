@@ -1,4 +1,4 @@
-//! Says what a policy comes to, and why.
+//! Explains a policy, for `ralph-box why`, `ralph-box policy` and `--trace`.
 
 mod listing;
 mod trace;
@@ -11,19 +11,20 @@ use policy::Policy;
 use project::guard::Watcher;
 use sandbox::{Kind, PlanSummary};
 
-pub use self::listing::Entry;
+pub use self::listing::ListedRule;
 use crate::config::Config;
 use crate::resolve::{self, HostEnv, RunRequest};
 
-/// The policy that a run would get. Making it changes nothing.
+/// The policy that a run would get. Computing it changes no file.
 pub struct Explained<'a> {
     config: &'a Config,
     host_env: &'a HostEnv,
     pub policy: Policy,
     pub backend: Kind,
     pub warnings: Vec<String>,
-    /// The secrets that the backend can't hide, and the read-only paths that it can only put back.
+    /// The secrets that the backend can't hide.
     exposed: Vec<PathBuf>,
+    /// The read-only paths that the backend can't protect, and only restores after a change.
     undone: Vec<PathBuf>,
 }
 
@@ -35,7 +36,7 @@ impl<'a> Explained<'a> {
         Ok(Self { config, host_env, policy, backend: Kind::Full, warnings, exposed: Vec::new(), undone: Vec::new() })
     }
 
-    /// Takes in what this machine's backend can't enforce. The error is the one that a run would give.
+    /// Records what this machine's backend can't enforce. The error is the one that a run would give.
     pub fn consider_backend(&mut self) -> Result<(), sandbox::Error> {
         self.backend = sandbox::choose(self.config.isolation().0);
         let plan = sandbox::plan(self.backend, &self.policy, &self.host_env.state().scratch())?;

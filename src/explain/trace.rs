@@ -1,4 +1,4 @@
-//! The end of a traced run: what the command may have wanted and did not get.
+//! The report of `--trace`: the paths and variables that the command may have wanted and did not get.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -12,22 +12,23 @@ use sys::disk;
 
 use super::Explained;
 
-const MOST_LINES: usize = 25;
-/// How much of the files that the command read is searched for variables' names.
-const MOST_SEARCHED: u64 = 1 << 30;
-/// A shorter name counts only as a word of its own. A longer one may lie among other strings in a binary.
+const MAX_LINES: usize = 25;
+/// How many bytes of the files that the command read are searched for the names of variables.
+const MAX_SEARCHED_BYTES: u64 = 1 << 30;
+/// A variable name shorter than this matches only as a whole word. A longer one matches anywhere, since a binary may
+/// store strings with nothing between them.
 const DISTINCT_LENGTH: usize = 8;
 
 impl Explained<'_> {
-    pub fn trace(&self, looks: &[PathAccess]) -> Vec<String> {
+    pub fn trace(&self, accesses: &[PathAccess]) -> Vec<String> {
         let mut wanted: BTreeMap<PathBuf, AccessKind> = BTreeMap::new();
-        let subject = |look: &PathAccess| {
-            // To make a file takes its folder.
+        let subject = |access: &PathAccess| {
+            // Creating a file needs write access to its folder, so suggest that.
             let folder =
-                || self.on_host(Path::new(&look.path).parent()?).filter(|folder| self.policy.files.readable(folder));
-            self.on_host(look.path.as_ref()).or_else(|| folder().filter(|_| look.purpose == AccessKind::Write))
+                || self.on_host(Path::new(&access.path).parent()?).filter(|folder| self.policy.files.readable(folder));
+            self.on_host(access.path.as_ref()).or_else(|| folder().filter(|_| access.purpose == AccessKind::Write))
         };
-        for (path, purpose) in looks.iter().filter_map(|look| Some((subject(look)?, look.purpose))) {
+        for (path, purpose) in accesses.iter().filter_map(|access| Some((subject(access)?, access.purpose))) {
             wanted.entry(path).and_modify(|known| *known = purpose.max(*known)).or_insert(purpose);
         }
         let unmentioned =
@@ -35,7 +36,7 @@ impl Explained<'_> {
         let unmentioned: Vec<PathBuf> = unmentioned.chain(DEVICES.map(PathBuf::from)).collect();
         wanted.retain(|path, _| !unmentioned.iter().any(|above| path.starts_with(above)));
 
-        // The flag for a folder opens those of its files that have no rule of their own.
+        // Don't list a file if the suggestion for its folder covers it.
         let comes_with_folder = |path: &Path| {
             let is_advised = |folder: &Path| {
                 wanted.get(folder) == Some(&AccessKind::Write) && self.advice(folder, AccessKind::Write).is_some()
@@ -44,8 +45,8 @@ impl Explained<'_> {
         };
         let apart = wanted.iter().filter(|(path, _)| !comes_with_folder(path));
         let mut lines: Vec<String> = apart.filter_map(|(path, &purpose)| self.advice(path, purpose)).collect();
-        if lines.len() > MOST_LINES {
-            let more = lines.split_off(MOST_LINES).len();
+        if lines.len() > MAX_LINES {
+            let more = lines.split_off(MAX_LINES).len();
             lines.push(format!("and {more} more paths; `ralph-box why PATH` explains any"));
         }
         let read =
@@ -62,10 +63,11 @@ impl Explained<'_> {
         lines.into_iter().map(|line| format!("trace: {line}")).collect()
     }
 
-    /// The host's file that the box would have found there. `None` if there is none, or the box had its own.
+    /// Returns the host's file that corresponds to a path in the box. Returns `None` if the host has none, or if the
+    /// box found a private file there.
     fn on_host(&self, path: &Path) -> Option<PathBuf> {
         let mut path = path.to_owned();
-        // The last is the deepest: an agent's folder lies in the home.
+        // Try the last one first. It is the deepest, since an agent's folder is inside the home.
         for private in self.policy.private.iter().rev() {
             let Some(place) = &private.replaces else { continue };
             let Ok(rest) = path.strip_prefix(&private.stored).or(path.strip_prefix(place)) else { continue };
@@ -83,7 +85,8 @@ impl Explained<'_> {
     fn advice(&self, path: &Path, purpose: AccessKind) -> Option<String> {
         let files = &self.policy.files;
         let (shown, rule) = (self.host_env.typed(path), files.rule_for(path).map(|(_, rule)| rule));
-        // Programs look at every folder on the way to a file, and a folder above a secret is too much to suggest.
+        // Never suggest a folder that has rules beneath it. Programs look at every folder on the way to a file, and
+        // such a grant would be too wide.
         let is_above_rules =
             files.rules_from(path).any(|(below, rule)| below != path || rule.origin == Origin::Private);
         let flag = if purpose == AccessKind::Write { "--rw" } else { "--ro" };
@@ -92,7 +95,9 @@ impl Explained<'_> {
             None | Some((Tier::Denied, Origin::Private)) => {
                 Some(format!("{shown} is hidden; to grant it: {flag} {shown}"))
             }
-            Some((Tier::Denied, Origin::ProjectSecret)) if purpose != AccessKind::Find && !self.bars_auth(path) => {
+            Some((Tier::Denied, Origin::ProjectSecret))
+                if purpose != AccessKind::Find && !self.ceiling_forbids_auth(path) =>
+            {
                 Some(format!("{shown} is a project secret; to read it: --auth {shown}"))
             }
             Some((Tier::Denied, origin @ Origin::User(_)))
@@ -111,7 +116,8 @@ impl Explained<'_> {
         path.ancestors().any(|above| self.policy.files.rule_on(above).is_some_and(|rule| rule.origin == Origin::Secret))
     }
 
-    /// The dropped variables whose names are in the command or in `files`. No call shows a look at a variable.
+    /// Returns the dropped variables whose names occur in the command or in `files`. Reading a variable makes no system
+    /// call, so a text search is the only evidence.
     fn dropped_and_named<'p>(&self, files: impl Iterator<Item = &'p Path>) -> BTreeSet<&str> {
         let inside = self.policy.environment(&Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" });
         let unmentioned: Vec<Wildcard> = self
@@ -140,12 +146,13 @@ impl Explained<'_> {
             named.extend(found.map(|hit| dropped[hit.pattern().as_usize()]));
         };
         self.policy.command.iter().for_each(|word| search(word.as_encoded_bytes()));
-        let mut budget = MOST_SEARCHED;
+        let mut budget = MAX_SEARCHED_BYTES;
         for file in files.filter_map(|path| disk::open_file(path, OFlags::RDONLY).ok()) {
             let mut text = Vec::new();
             while let Ok(length @ 1..) = (&file).take(budget.min(1 << 20)).read_to_end(&mut text) {
                 budget -= length as u64;
                 search(&text);
+                // Keep an overlap, so that a name which spans two reads is found.
                 text.drain(..text.len().saturating_sub(256));
             }
         }

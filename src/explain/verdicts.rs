@@ -1,4 +1,4 @@
-//! The verdict on one path, host or variable.
+//! Explains the verdict on one path, host or variable, for `ralph-box why`.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -24,7 +24,7 @@ fn no(text: String) -> Verdict {
 }
 
 impl Explained<'_> {
-    /// Allowed means that the box can read the host's file at this absolute path.
+    /// Explains an absolute path. It counts as allowed if the box can read the host's file there.
     pub fn path(&self, named: &Path) -> Verdict {
         let files = &self.policy.files;
         let resolved = disk::resolve(named);
@@ -60,8 +60,10 @@ impl Explained<'_> {
             format!("by the rule on {} ({})", top.display(), rule.origin)
         };
         let top_shown = self.host_env.typed(top);
-        if let Some(lack) = self.landlock_lacks(path, rule, resolved.kind) {
-            return no(format!("{subject}: {lack}; grant the folders in it that are needed, or use --isolation full"));
+        if let Some(limitation) = self.landlock_limitation(path, rule, resolved.kind) {
+            return no(format!(
+                "{subject}: {limitation}; grant the folders in it that are needed, or use --isolation full"
+            ));
         }
         match (rule.tier, rule.origin) {
             _ if self.exposed.iter().any(|exposed| exposed == top) => {
@@ -74,8 +76,10 @@ impl Explained<'_> {
                 "{subject}: denied, since the box has a {} of its own; to read the host's: --ro {shown}",
                 top.display()
             )),
-            (Tier::Denied, _) if self.is_sealed(rule) => no(format!("{subject}: denied {by}, which nothing overrides")),
-            (Tier::Denied, Origin::Secret | Origin::ProjectSecret) if self.bars_auth(path) => {
+            (Tier::Denied, _) if self.is_managed(rule) => {
+                no(format!("{subject}: denied {by}, which nothing overrides"))
+            }
+            (Tier::Denied, Origin::Secret | Origin::ProjectSecret) if self.ceiling_forbids_auth(path) => {
                 no(format!("{subject}: denied {by}, and a ceiling does not list it under `auth`"))
             }
             (Tier::Denied, Origin::Secret | Origin::ProjectSecret) => {
@@ -115,13 +119,14 @@ impl Explained<'_> {
         }
     }
 
-    /// What a granted path loses because Landlock can take nothing away beneath a grant.
-    fn landlock_lacks(&self, path: &Path, rule: Rule, kind: Option<FileType>) -> Option<String> {
+    /// Says what the box can't do at a granted path under Landlock. Landlock can't take access away beneath a grant, so
+    /// a folder that contains a protected path is granted only entry by entry.
+    fn landlock_limitation(&self, path: &Path, rule: Rule, kind: Option<FileType>) -> Option<String> {
         if self.backend != Kind::Landlock || rule.tier == Tier::Denied || matches!(rule.origin, Origin::BuiltIn(_)) {
             return None;
         }
         let files = &self.policy.files;
-        let (lack, folder, (held, _)) = match kind {
+        let (limitation, folder, (protected, _)) = match kind {
             Some(FileType::Directory) => {
                 let is_hidden = |(path, rule): &(&Path, Rule)| {
                     rule.tier == Tier::Denied && disk::is_folder(path) && !self.exposed.iter().any(|it| it == path)
@@ -134,15 +139,15 @@ impl Explained<'_> {
             }
             _ => return None,
         };
-        let (folder, held) = (self.host_env.typed(folder), self.host_env.typed(held));
-        Some(format!("can't be {lack} under the landlock backend, since {folder} holds {held}"))
+        let (folder, protected) = (self.host_env.typed(folder), self.host_env.typed(protected));
+        Some(format!("can't be {limitation} under the landlock backend, since {folder} holds {protected}"))
     }
 
     fn is_undone(&self, path: &Path) -> bool {
         self.undone.iter().any(|undone| path.starts_with(undone))
     }
 
-    /// By its name alone: `why` resolves nothing.
+    /// Explains a host by its name alone, since `why` makes no DNS query.
     pub fn host(&self, target: &Target) -> Verdict {
         let network = &self.policy.network;
         let checked = network.check(target).and_then(|permit| match target.host {
@@ -181,7 +186,7 @@ impl Explained<'_> {
         let is_ours = self.policy.environment(&places).contains_key(key)
             || self.policy.private.iter().any(|own| own.variable.as_deref() == Some(name));
         let lists = |list: &Vec<Wildcard>| Wildcard::any(list, name).then_some(());
-        // A layer that resets is the last to count.
+        // A layer with `reset` cancels what the layers below it pass.
         let passing =
             self.config.value(|layer| lists(&layer.env.pass).map(|()| true).or(layer.env.reset.then_some(false)));
         match (
@@ -200,7 +205,7 @@ impl Explained<'_> {
         }
     }
 
-    pub(super) fn bars_auth(&self, path: &Path) -> bool {
+    pub(super) fn ceiling_forbids_auth(&self, path: &Path) -> bool {
         self.config.layers.iter().any(|(_, layer)| {
             let holds = |listed: &std::path::PathBuf| {
                 path.starts_with(disk::resolve(&self.host_env.written(layer.base.as_deref(), listed)).real)
@@ -209,11 +214,11 @@ impl Explained<'_> {
         })
     }
 
-    fn is_sealed(&self, rule: Rule) -> bool {
+    fn is_managed(&self, rule: Rule) -> bool {
         self.config.layers.iter().any(|(origin, layer)| layer.ceiling.is_managed && *origin == rule.origin)
     }
 
-    /// The guarded path that `path` is or lies in, unless its guard is lifted. It need not exist.
+    /// Returns the guarded path that is or contains `path`, unless its guard is lifted. The path need not exist.
     fn guard_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
         let Policy { guards, files, .. } = &self.policy;
         let what = |above: &Path| guards.entries.get(above).copied().or_else(|| guards.named(above, files));

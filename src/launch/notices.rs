@@ -1,4 +1,4 @@
-//! What a launch says before the command starts, and when a limit has ended it.
+//! The messages that a launch prints before the command starts, and when a limit has ended the box.
 
 use policy::{Limits, Policy, Tier};
 use sandbox::{ExitStatus, Kind, LimitExceeded, PlanSummary};
@@ -15,7 +15,7 @@ pub fn before_start(
     forbidden: Option<&sandbox::Error>,
 ) -> Vec<String> {
     let mut lines = resolution.warnings.clone();
-    lines.extend(lacks(summary, forbidden, job.host_env));
+    lines.extend(landlock_warning(summary, forbidden, job.host_env));
     lines.extend(summary.warnings.clone());
     if job.level >= Level::Notice && kind != Kind::Landlock {
         lines.extend(resolve::first_hidden(&resolution.new_in_path_history, &resolution.policy.files, job.host_env));
@@ -31,7 +31,7 @@ pub fn limit_exceeded(excess: LimitExceeded, limits: Limits, is_step: bool) -> E
     let (key, problem, status) = match excess {
         LimitExceeded::Memory => ("memory", "it ran out of memory", 137),
         LimitExceeded::Pids => ("pids", "it had too many processes", 137),
-        // The loop knows which of its limits that was.
+        // The loop prints its own message, since only it knows which of its time limits this was.
         LimitExceeded::Timeout if is_step => return ExitStatus::Exited(124),
         LimitExceeded::Timeout => ("timeout", "its time was up", 124),
     };
@@ -43,8 +43,9 @@ pub fn limit_exceeded(excess: LimitExceeded, limits: Limits, is_step: bool) -> E
     ExitStatus::Exited(status)
 }
 
-/// The one line on what the landlock backend does not enforce. If it was asked for, only exposed secrets are news.
-fn lacks(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &HostEnv) -> Option<String> {
+/// Returns the warning about what the landlock backend does not enforce. If the user chose that backend, it only names
+/// the secrets that are exposed.
+fn landlock_warning(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &HostEnv) -> Option<String> {
     let exposed = summary.exposed.split_first().map(|(first, others)| {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
         format!("{}{others}", host_env.typed(first))
@@ -60,6 +61,7 @@ fn lacks(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &H
     ))
 }
 
+/// Lists the rules for `-v`.
 fn describe(policy: &Policy) -> Vec<String> {
     let granted = policy.files.rules().filter(|(_, rule)| rule.tier != Tier::Denied);
     let hidden = policy.files.restrictions().filter(|(path, rule)| rule.tier == Tier::Denied && path.exists());

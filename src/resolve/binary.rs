@@ -1,4 +1,4 @@
-//! This binary, for a box that is to run it.
+//! Makes ralph-box's own binary available in a box that has to run it.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use super::Error;
 use super::builder::PolicyBuilder;
 use crate::state::RUNNING_BINARY;
 
-/// This binary, made readable in the box. If its path names another file by now, as after an upgrade, or if
-/// `is_exposed` says that a box could make it so, it is a copy in the state folder.
+/// Grants this binary to the box, and returns its path. A copy in the state folder is used instead if the path now
+/// names another file, as after an upgrade, or if `is_exposed` says that a box could replace it.
 pub(super) fn own_binary(
     builder: &mut PolicyBuilder<'_>,
     origin: Origin,
@@ -22,7 +22,7 @@ pub(super) fn own_binary(
     let is_there =
         identity(&named.real).is_some_and(|file| identity(RUNNING_BINARY.as_ref()).is_none_or(|own| own == file));
     if is_there && !is_exposed(builder, &named) {
-        builder.show(&named.real, origin);
+        builder.grant_read(&named.real, origin);
         return Ok(named.real);
     }
     let copy = builder.host_env.state().binary_copy()?;

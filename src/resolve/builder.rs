@@ -1,4 +1,4 @@
-//! The policy while it is being made, and the rule for granting what the user did not name.
+//! Holds the policy while it is being built, and decides when a path that the user did not name may be granted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use project::git::Repository;
 use sys::disk::{self, FileType, Resolved};
 use tracing::debug;
 
-use super::{HostEnv, Ignored};
+use super::{HostEnv, IgnoredRepository};
 use crate::config::Config;
 use crate::state::{PathHistory, Project, State};
 
@@ -18,21 +18,21 @@ pub struct PolicyBuilder<'a> {
     pub host_env: &'a HostEnv,
     pub path_history: &'a PathHistory,
     pub repository: Option<Repository>,
-    /// The git worktree's root, else the current folder.
+    /// The root of the git worktree, or the current folder if there is none.
     pub root: PathBuf,
     pub project: Project,
     pub files: Files,
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
     pub warnings: Vec<String>,
-    /// Variables that are worked out here. They replace a built-in layer's, but not the user's.
+    /// Variables that `resolve` computes. They override a built-in layer's values, but not the user's.
     pub env: BTreeMap<OsString, OsString>,
-    /// The denied paths that no deeper rule opens.
-    pub sealed: Vec<(PathBuf, Origin)>,
-    /// A copy of this binary that a rule grants, and that a launch has to make.
+    /// The paths that the managed file denies. No deeper rule can open them.
+    pub managed_denials: Vec<(PathBuf, Origin)>,
+    /// The path of a copy of this binary that a rule grants. The launch has to create the copy.
     pub binary_copy: Option<PathBuf>,
-    /// Links that a box could have made, each with the grant that was withheld because of it.
-    unfollowed: Vec<(PathBuf, PathBuf)>,
+    /// Links that a box could have made, each with the target that was therefore not granted.
+    skipped_links: Vec<(PathBuf, PathBuf)>,
 }
 
 impl<'a> PolicyBuilder<'a> {
@@ -40,10 +40,10 @@ impl<'a> PolicyBuilder<'a> {
         let mut warnings = Vec::new();
         let repository = host_env.repository().unwrap_or_else(|ignored| {
             let (root, why) = match ignored {
-                Ignored::UnrestoredRef(root) => {
+                IgnoredRepository::InvalidGitDir(root) => {
                     (root, "whose target does not point back; grant its git directory with --rw")
                 }
-                Ignored::BoxMade(root) => (
+                IgnoredRepository::BoxMade(root) => (
                     root,
                     "which a box may have made; to use git here and read the rest of that repository: ralph-box trust",
                 ),
@@ -65,19 +65,20 @@ impl<'a> PolicyBuilder<'a> {
             logins: Vec::new(),
             warnings,
             env: BTreeMap::new(),
-            sealed: Vec::new(),
+            managed_denials: Vec::new(),
             binary_copy: None,
-            unfollowed: Vec::new(),
+            skipped_links: Vec::new(),
         }
     }
 
-    /// Whether this box, or an earlier one, could have made what is at `path`.
+    /// Whether this box or an earlier one could have created `path`, because a folder above it is or was writable.
     pub fn is_box_made(&self, path: &Path) -> bool {
         path.ancestors().skip(1).any(|above| self.path_history.writable.contains(above))
             || path.parent().is_some_and(|folder| self.files.writable(folder))
     }
 
-    /// Whether this box, or an earlier one, could choose what runs under this path.
+    /// Whether this box or an earlier one could change what runs under this path, by writing the file or redirecting a
+    /// link.
     pub fn is_exposed(&self, program: &Resolved) -> bool {
         self.planted_link(program).is_some()
             || self.is_box_made(&program.real)
@@ -85,12 +86,13 @@ impl<'a> PolicyBuilder<'a> {
             || self.files.writable(&program.real)
     }
 
-    /// The first link on the way that a box could have made.
+    /// Returns the first link on the way to a path that a box could have made.
     pub fn planted_link<'r>(&self, resolved: &'r Resolved) -> Option<&'r Path> {
         resolved.links.iter().map(|(link, _)| link.as_path()).find(|link| self.is_box_made(link))
     }
 
-    /// Follows `path` for a grant that the user did not write. `None` if it is missing or can't be trusted.
+    /// Resolves `path` for a grant that the user did not write. Returns `None` if it is missing, or goes through a link
+    /// that a box could have made.
     pub fn follow(&mut self, path: &Path) -> Option<Resolved> {
         let resolved = disk::resolve(path);
         if resolved.kind.is_none() {
@@ -99,15 +101,15 @@ impl<'a> PolicyBuilder<'a> {
         }
         if let Some(link) = self.planted_link(&resolved) {
             debug!(?path, ?link, "not granting a path, because a box could have made a link on the way to it");
-            self.unfollowed.push((link.to_owned(), resolved.real));
+            self.skipped_links.push((link.to_owned(), resolved.real));
             return None;
         }
         self.files.links.extend(resolved.links.iter().cloned());
         Some(resolved)
     }
 
-    /// Makes `path` readable, unless it is missing or some rule already speaks of it.
-    pub fn show(&mut self, path: &Path, origin: Origin) {
+    /// Grants `path` read-only, unless it is missing or another rule covers it already.
+    pub fn grant_read(&mut self, path: &Path, origin: Origin) {
         let Some(Resolved { real, .. }) = self.follow(path) else { return };
         if !self.files.unlisted(&real) || self.files.rule_on(&real).is_some() {
             debug!(?path, rule = ?self.files.rule_for(&real), "not granting a path, because a rule covers it already");
@@ -119,8 +121,8 @@ impl<'a> PolicyBuilder<'a> {
         }
     }
 
-    /// Keeps the box from aiming the links on the way to a protected path elsewhere.
-    pub fn fix_links(&mut self, links: impl IntoIterator<Item = (PathBuf, PathBuf)>) {
+    /// Makes the links on the way to a protected path read-only, so that the box can't point them elsewhere.
+    pub fn protect_links(&mut self, links: impl IntoIterator<Item = (PathBuf, PathBuf)>) {
         for (link, _) in links {
             if self.files.writable(&link) {
                 self.files.add(link, Tier::ReadOnly, Origin::Guard);
@@ -128,14 +130,15 @@ impl<'a> PolicyBuilder<'a> {
         }
     }
 
-    /// The paths in writable folders that are there and have a stricter rule.
+    /// Returns the existing paths that are read-only or hidden inside a writable folder.
     pub fn existing_restrictions(&self) -> impl Iterator<Item = PathBuf> {
         let in_writable = |path: &&Path| path.parent().is_some_and(|folder| self.files.writable(folder));
         let paths = self.files.rules().map(|(path, _)| path).filter(in_writable);
         paths.filter(|path| !self.files.writable(path) && disk::kind(path).is_some()).map(Path::to_owned)
     }
 
-    /// The writable paths to remember. Not the home: every link in it would be distrusted for good.
+    /// Returns the writable paths to add to the path history. The home is left out, or no link in it would ever be
+    /// followed again.
     pub fn writable_projects(&self) -> BTreeSet<PathBuf> {
         let writable = self.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite).map(|(path, _)| path);
         writable
@@ -148,9 +151,9 @@ impl<'a> PolicyBuilder<'a> {
     }
 
     pub fn take_warnings(&mut self) -> Vec<String> {
-        let mut missed = self.unfollowed.iter().filter(|(_, target)| self.files.unlisted(target));
+        let mut missed = self.skipped_links.iter().filter(|(_, target)| self.files.unlisted(target));
         if let Some((link, target)) = missed.next() {
-            // A program needs the libraries beside its folder too.
+            // For a program in `bin`, suggest the whole installation, since the program needs its libraries too.
             let target = target
                 .parent()
                 .filter(|folder| folder.ends_with("bin"))

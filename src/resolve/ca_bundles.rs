@@ -1,4 +1,4 @@
-//! The certificate authorities that the box and the proxy trust.
+//! Prepares TLS interception: the CA bundles that programs in the box trust, and those that the proxy trusts.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -12,16 +12,16 @@ use super::Error;
 use super::builder::PolicyBuilder;
 use super::credentials::variable;
 
-const LARGEST_BUNDLE: u64 = 8 << 20;
+const MAX_BUNDLE_SIZE: u64 = 8 << 20;
 
 /// What the proxy needs to intercept TLS.
 pub struct Interception {
     pub ca: CaKey,
-    /// The files and folders of the certificate authorities by which to verify the real servers.
+    /// The files and folders of CA certificates with which the proxy verifies the real servers.
     pub roots: Vec<PathBuf>,
 }
 
-/// Makes the run's own CA. Returns the bundles for the box, which end with its certificate, and what the proxy needs.
+/// Generates the run's CA. Returns the box's bundles, each with that CA's certificate appended, and the proxy's part.
 pub fn find(
     builder: &PolicyBuilder<'_>,
     env: &BTreeMap<OsString, OsString>,
@@ -39,6 +39,7 @@ pub fn find(
 
     let names = by_files.values().flatten().map(String::as_str).chain(["SSL_CERT_DIR"]);
     let users = names.filter_map(|name| variable(builder, name)).map(|path| host_env.folder.join(path));
+    // The proxy must not trust a CA that a box could have supplied.
     let is_sound = |found: &disk::Resolved| {
         builder.planted_link(found).is_none() && !builder.is_box_made(&found.real.join("file"))
     };
@@ -50,11 +51,11 @@ pub fn find(
         .map(|found| found.real)
         .collect();
 
-    // Only what the box may read anyway is copied in.
+    // Copy only files that the box may read anyway.
     let read = |path: &PathBuf| {
         Some(disk::resolve(path).real)
             .filter(|real| builder.files.readable(real))
-            .and_then(|real| disk::read(&real, LARGEST_BUNDLE).ok())
+            .and_then(|real| disk::read(&real, MAX_BUNDLE_SIZE).ok())
     };
     let (ca, certificate) = CaKey::generate().map_err(Error::Authority)?;
     let pem = |files: Vec<PathBuf>| {

@@ -1,4 +1,4 @@
-//! Holds the paths and the command to what each `[ceiling]`, and the managed file, permit.
+//! Checks the paths and the command against each `[ceiling]` and the managed file.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -9,10 +9,11 @@ use sys::disk;
 use super::builder::PolicyBuilder;
 use super::{Error, RunRequest, environment, user_rule};
 
-/// What the user wrote is refused. What was granted for them is left out.
+/// A rule of the user's that exceeds a ceiling is an error. A grant that ralph-box added automatically is removed
+/// instead.
 pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[OsString]) -> Result<(), Error> {
     let host_env = builder.host_env;
-    for (denied, ceiling) in std::mem::take(&mut builder.sealed) {
+    for (denied, ceiling) in std::mem::take(&mut builder.managed_denials) {
         if host_env.folder.starts_with(&denied) {
             return Err(Error::StartsInDenied(ceiling));
         }
@@ -25,12 +26,14 @@ pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[O
         let Some(listed) = &layer.ceiling.auth else { continue };
         let permitted: Vec<PathBuf> =
             listed.iter().map(|path| disk::resolve(&host_env.written(layer.base.as_deref(), path)).real).collect();
-        let passes = |path: &Path| !permitted.iter().any(|above| path.starts_with(above));
-        if let Some((path, rule)) = builder.files.rules().find(|(path, rule)| rule.tier == Tier::Auth && passes(path)) {
+        let is_unlisted = |path: &Path| !permitted.iter().any(|above| path.starts_with(above));
+        if let Some((path, rule)) =
+            builder.files.rules().find(|(path, rule)| rule.tier == Tier::Auth && is_unlisted(path))
+        {
             let rule = user_rule::as_written(rule.tier, rule.origin, &host_env.typed(path));
             return Err(Error::Ceiling { rule, ceiling: *ceiling, says: "does not list it under `auth`".into() });
         }
-        leave_out_logins(builder, &format!("{ceiling} does not list it under `auth`"), passes);
+        leave_out_logins(builder, &format!("{ceiling} does not list it under `auth`"), is_unlisted);
     }
 
     let Some(ceiling) = builder.config.yolo_forbidden_by() else { return Ok(()) };
@@ -50,8 +53,8 @@ pub fn apply(builder: &mut PolicyBuilder<'_>, request: &RunRequest, command: &[O
     request.yolo.then(|| "--yolo".into()).or(given).map_or(Ok(()), |flag| Err(Error::NoYolo { ceiling, flag }))
 }
 
-fn leave_out_logins(builder: &mut PolicyBuilder<'_>, why: &str, is_barred: impl Fn(&Path) -> bool) {
-    for login in builder.logins.extract_if(.., |login| is_barred(&login.host)).filter(|login| login.host.exists()) {
+fn leave_out_logins(builder: &mut PolicyBuilder<'_>, why: &str, is_forbidden: impl Fn(&Path) -> bool) {
+    for login in builder.logins.extract_if(.., |login| is_forbidden(&login.host)).filter(|login| login.host.exists()) {
         builder.warnings.push(format!("left {}'s login out, since {why}; use an API key", login.agent));
     }
 }

@@ -1,4 +1,5 @@
-//! What a run that had no last sweep may have left for the host to run.
+//! Finds the guarded files that a crashed run may have created or changed. Such a run ended without its final check of
+//! them.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -8,7 +9,8 @@ use project::guard::{self, Scan};
 
 use crate::state::Crash;
 
-/// The crashes that this walk can judge, and the dangers that they may have left.
+/// Returns the crashes that `scan` is enough to decide on, and the dangerous files that they may have left. A crash is
+/// decided if it left such a file, or if the scan covered every folder that it could write.
 pub fn examine(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
     let mut unswept = BTreeSet::new();
     let mut judged = Vec::new();

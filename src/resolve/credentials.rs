@@ -1,4 +1,4 @@
-//! The secrets that the proxy puts into requests, and the stand-ins that the box gets for them.
+//! Collects the tokens that the proxy inserts into requests, and gives the box a stand-in for each.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -14,27 +14,28 @@ use crate::config::schema::SecretSource;
 
 type Env = BTreeMap<OsString, OsString>;
 
-/// How many of a key's last characters an agent remembers it by.
-const REMEMBERED_END: usize = 20;
+/// How many of an API key's last characters an agent stores to recognise the key.
+const KEY_SUFFIX_LENGTH: usize = 20;
 
-/// A secret whose command is still to be run.
+/// A secret whose command has not been run yet.
 pub struct Unfetched {
     pub name: String,
     pub command: HostCommand,
-    /// A built-in profile's: the run can do without.
+    /// The secret comes from a built-in profile, so the run goes on if the command fails.
     pub is_optional: bool,
 }
 
-/// Puts a stand-in for each secret into `env`.
+/// Adds each secret to `network`, and its stand-in to `env`. Returns the secrets whose commands still have to run.
 pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env) -> Result<Vec<Unfetched>, Error> {
     let config = builder.config;
     let mut unfetched = Vec::new();
     let mut merged: BTreeMap<&String, (SecretSource, Origin, Option<&PathBuf>)> = BTreeMap::new();
     for &(origin, ref layer) in &config.layers {
         for (name, source) in &layer.secrets {
-            let moved = moved_to(builder, name, source)?;
+            let moved = base_url_host(builder, name, source)?;
             network.allow.extend(moved.clone());
-            // A profile passes its own. Without it, the client would go to the usual host.
+            // Pass the URL's variable in, or the client would contact the usual host. A built-in profile does that
+            // itself.
             let urls = source.base_url.iter().filter(|_| origin.is_user());
             env.extend(urls.filter_map(|name| Some((name.into(), variable(builder, name)?.to_owned()))));
             network.models.extend(moved.clone().filter(|_| layer.agent.is_some()));
@@ -47,19 +48,19 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
         }
     }
     for (name, (mut source, origin, base)) in merged {
-        let unfit = |problem: &str| Error::Credential { name: tokens::mask(name), origin, problem: problem.into() };
+        let invalid = |problem: &str| Error::Credential { name: tokens::mask(name), origin, problem: problem.into() };
         if is_passed(config, name) && !origin.is_user() {
             network.allow.extend(source.hosts);
             continue;
         }
         if source.hosts.is_empty() || source.hosts.iter().any(HostPattern::is_open_to_all) {
-            return Err(unfit("it needs hosts of its own, and `*` or `*.com` would give it to anyone; list them"));
+            return Err(invalid("it needs hosts of its own, and `*` or `*.com` would give it to anyone; list them"));
         }
         source.from.extend((source.from.is_empty() && source.command.is_empty()).then(|| name.clone()));
         let value = match (source.from.iter().find_map(|name| variable(builder, name)), config.fetched.get(name)) {
             (Some(text), _) => Some(
                 Secret::new(text.as_encoded_bytes())
-                    .ok_or_else(|| unfit("it is not one line of ASCII text; correct it"))?,
+                    .ok_or_else(|| invalid("it is not one line of ASCII text; correct it"))?,
             ),
             (None, Some(Some(fetched))) => Some(fetched.clone()),
             (None, None) if !source.command.is_empty() => {
@@ -78,7 +79,7 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
                 None
             }
             _ if origin.is_user() => {
-                return Err(unfit("that variable is empty or not set; export it, or give it a `command`"));
+                return Err(invalid("that variable is empty or not set; export it, or give it a `command`"));
             }
             _ => continue,
         };
@@ -86,25 +87,30 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
         network.credentials.push(Credential::new(name.clone(), source.hosts, origin, value));
     }
     for credential in &network.credentials {
-        stand_in(credential, env);
+        replace_in_env(credential, env);
         let seeds = builder.private.iter_mut().flat_map(|private| &mut private.seeds);
-        seeds.for_each(|(_, content)| stand_in_seed(credential, content));
+        seeds.for_each(|(_, content)| replace_in_seed(credential, content));
     }
     Ok(unfetched)
 }
 
-/// Whether the user wants the variable itself in the box.
+/// Whether the user passes this very variable in, and so wants its real value in the box.
 fn is_passed(config: &Config, name: &str) -> bool {
     config.sourced(|layer| &layer.env.pass).any(|(passed, origin)| origin.is_user() && passed.to_string() == name)
 }
 
-/// As the user sets it for the box, or else has it outside.
+/// Returns the value that the configuration sets for the box, or else the host's value.
 pub(super) fn variable<'a>(builder: &PolicyBuilder<'a>, name: &str) -> Option<&'a OsStr> {
     let set = builder.config.value(|layer| layer.env.set.get(name)).map(|(value, _)| value.as_os_str());
     set.or(builder.host_env.variable(name)).filter(|value| !value.is_empty())
 }
 
-fn moved_to(builder: &mut PolicyBuilder<'_>, name: &str, source: &SecretSource) -> Result<Option<HostPattern>, Error> {
+/// Returns the host that the secret goes to, if one of its `base_url` variables is set.
+fn base_url_host(
+    builder: &mut PolicyBuilder<'_>,
+    name: &str,
+    source: &SecretSource,
+) -> Result<Option<HostPattern>, Error> {
     let Some((holder, url)) = source.base_url.iter().find_map(|name| Some((name, variable(builder, name)?))) else {
         return Ok(None);
     };
@@ -125,13 +131,13 @@ fn moved_to(builder: &mut PolicyBuilder<'_>, name: &str, source: &SecretSource) 
             "{holder} is plain HTTP or on this machine, so it may get only a stand-in for {name}; to put the real one in the box: --env {name}"
         ));
     }
-    // Programs dial `localhost` by its address, and no name may lead to this machine.
+    // Programs connect to `localhost` by its address, and the proxy lets no name lead to the loopback.
     let host = if target.host.is_loopback() { Host::Address([127, 0, 0, 1].into()) } else { target.host };
     Ok(Some(Target { host, port: target.port }.into()))
 }
 
-/// Also in any other variable that holds the value.
-fn stand_in(credential: &Credential, env: &mut Env) {
+/// Puts the stand-in into the secret's variable, and into any other variable that contains the real value.
+fn replace_in_env(credential: &Credential, env: &mut Env) {
     if let Some(secret) = credential.value.as_ref().filter(|secret| secret.is_distinct()) {
         for value in env.values_mut().filter(|value| value.to_string_lossy().contains(secret.reveal())) {
             *value = value.to_string_lossy().replace(secret.reveal(), &credential.stand_in).into();
@@ -140,11 +146,12 @@ fn stand_in(credential: &Credential, env: &mut Env) {
     env.insert(credential.name.clone().into(), credential.stand_in.clone().into());
 }
 
-/// An agent's first settings may hold the key, or its end as a note that the user approved it.
-fn stand_in_seed(credential: &Credential, content: &mut Vec<u8>) {
+/// Replaces the key in an agent's seed file. The file may hold the whole key, or its end as a record that the user
+/// approved it.
+fn replace_in_seed(credential: &Credential, content: &mut Vec<u8>) {
     let Some(secret) = credential.value.as_ref().filter(|secret| secret.is_distinct()) else { return };
     let Ok(text) = str::from_utf8(content) else { return };
-    let end = |key: &str| format!("\"{}\"", &key[key.len().saturating_sub(REMEMBERED_END)..]);
+    let end = |key: &str| format!("\"{}\"", &key[key.len().saturating_sub(KEY_SUFFIX_LENGTH)..]);
     let (real, stand_in) = (secret.reveal(), &credential.stand_in);
     *content = text.replace(&end(real), &end(stand_in)).replace(real, stand_in).into();
 }

@@ -1,4 +1,4 @@
-//! The variables that the layers pass and set.
+//! Computes the box's environment from the variables that the layers pass and set.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,12 +13,12 @@ use crate::config::Config;
 pub struct Variable {
     pub value: OsString,
     pub origin: Origin,
-    /// The value is the launcher's own, so it may be a secret.
+    /// The value comes from the host's environment, so it may be a secret and must not be printed.
     pub passed: bool,
 }
 
-/// Those of the layers, and those that were worked out for the box.
-pub(super) fn of_box(builder: &mut PolicyBuilder<'_>) -> BTreeMap<OsString, OsString> {
+/// Returns the box's environment: the variables of the layers, and those that `resolve` has computed.
+pub(super) fn for_box(builder: &mut PolicyBuilder<'_>) -> BTreeMap<OsString, OsString> {
     let (config, host_env) = (builder.config, builder.host_env);
     let mut env = std::mem::take(&mut builder.env);
     for name in config.list(|layer| &layer.env.with_auth) {
@@ -33,6 +33,7 @@ pub(super) fn of_box(builder: &mut PolicyBuilder<'_>) -> BTreeMap<OsString, OsSt
     env
 }
 
+/// Returns the variables that the layers pass or set. A higher layer overrides a lower one.
 pub fn variables(config: &Config, host_env: &HostEnv) -> BTreeMap<OsString, Variable> {
     let denied: Vec<Wildcard> = config.list(|layer| &layer.env.deny).cloned().collect();
     let mut env: BTreeMap<OsString, Variable> = BTreeMap::new();

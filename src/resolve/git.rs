@@ -1,4 +1,4 @@
-//! The user's git configuration, and the settings that the box lays over it.
+//! Grants the user's git configuration to the box, and computes the git settings that override it there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
@@ -12,19 +12,20 @@ use super::builder::PolicyBuilder;
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
-/// From the home.
+/// The files that `git config --global` writes, relative to the home.
 const GLOBAL_CONFIGS: [&str; 2] = [".gitconfig", ".config/git/config"];
 /// Git's usual system-wide file.
 const SYSTEM_CONFIG: &str = "/etc/gitconfig";
-/// With more folders above protected paths than this, those that are no repository yet share one set of masks.
-const MOST_OWN_MASKS: usize = 32;
+/// Each folder above a protected path gets its own masks (see [`masks`]). With more such folders than this, those that
+/// are not repositories yet share one set.
+const MAX_SEPARATE_MASKS: usize = 32;
 
 pub struct UserGit {
-    /// The system's and the user's.
+    /// The system-wide and the user's global configuration.
     pub config: Config,
-    /// The repository's own, without its includes.
+    /// The repository's own configuration, without its includes.
     own: Config,
-    /// The files that it is read from, whether or not they exist.
+    /// The files that `config` is read from, whether or not they exist.
     pub sources: Vec<PathBuf>,
     /// The excludes file and the attributes file.
     named: [PathBuf; 2],
@@ -40,14 +41,14 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
     let templates = config.paths("commit.template", home, home);
     for file in used.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
         if copy_into_home(builder, file).is_none() {
-            builder.show(file, Origin::Git);
+            builder.grant_read(file, Origin::Git);
         }
     }
-    // A relative one is in the project.
+    // A relative hooks path is in the project, and needs no grant.
     for hooks in config.paths("core.hookspath", "".as_ref(), home).iter().filter(|hooks| hooks.is_absolute()) {
-        builder.show(hooks, Origin::Git);
+        builder.grant_read(hooks, Origin::Git);
     }
-    // The XDG variables don't pass in, so git looks in the default place.
+    // The XDG variables are not passed in, so git in the box looks in the default place. Link that to the real one.
     if folder != home.join(".config/git") && folder.is_dir() {
         builder.files.links.insert(host_env.real_home.join(".config/git"), folder);
     }
@@ -55,7 +56,8 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
     UserGit { config, own: own.unwrap_or_default(), sources: [used, unused].concat(), named }
 }
 
-/// Gives the box's home a copy of `file`, if that is one that `git config --global` writes and no rule names it.
+/// Copies `file` into the private home, so that `git config --global` works in the box. Returns `None` if it is not one
+/// of [`GLOBAL_CONFIGS`], or if a rule covers it.
 fn copy_into_home(builder: &mut PolicyBuilder<'_>, file: &Path) -> Option<()> {
     let name = file
         .strip_prefix(&builder.host_env.home)
@@ -71,8 +73,10 @@ fn copy_into_home(builder: &mut PolicyBuilder<'_>, file: &Path) -> Option<()> {
     Some(())
 }
 
-/// Reads the files that git outside reads, and points git in the box at the same ones. Returns them, and then those
-/// that a variable turns off: git in another shell still reads these, so they and their hooks need guards too.
+/// Reads the configuration that git reads outside the box, and points git in the box at the same files.
+///
+/// Returns the configuration, the files in use, and the files that a variable turns off. Git in another shell still
+/// reads the latter, so they and their hooks need guards too.
 fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Config, Vec<PathBuf>, Vec<PathBuf>) {
     let (host_env, home) = (builder.host_env, &builder.host_env.home);
     let no_system = host_env.variable("GIT_CONFIG_NOSYSTEM");
@@ -83,7 +87,7 @@ fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Conf
         ("GIT_CONFIG_SYSTEM", vec![SYSTEM_CONFIG.into()], no_system.is_none_or(is_false)),
         ("GIT_CONFIG_GLOBAL", vec![xdg_folder.join("config"), home.join(".gitconfig")], true),
     ] {
-        // For git an empty value is set too, and names no file.
+        // Git treats an empty value as set, and then reads no file.
         if let Some(value) = host_env.variables.get(OsStr::new(name)) {
             let path = Path::new(if value.is_empty() { "/dev/null".as_ref() } else { value.as_os_str() });
             off.append(&mut files);
@@ -101,7 +105,8 @@ fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Conf
     (config, used, unused)
 }
 
-/// `config_is_writable` says whether git in the box can save the repository's configuration.
+/// Computes git's settings for the box. `config_is_writable` says whether git in the box can write the repository's
+/// configuration.
 pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes, config_is_writable: bool) -> GitSetup {
     let (host_env, own) = (builder.host_env, &user.own);
     let path_of = |key| {
@@ -136,7 +141,7 @@ pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes,
         settings.push(("core.trustCtime".into(), "false".into()));
     }
 
-    // Only what the box may read anyway is copied in.
+    // Copy only files that the box may read anyway.
     let [excludes, attributes] = [0, 1].map(|which| {
         let file = disk::resolve(&path_of(NAMED_FILES[which].0).unwrap_or_else(|| user.named[which].clone())).real;
         builder.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
@@ -144,13 +149,14 @@ pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes,
     GitSetup { settings, excludes, attributes, ..masks(builder, indexes) }
 }
 
-/// The file with the user's own ignore rules, if the box may read it.
+/// Returns the file with the user's own ignore rules, if the box may read it.
 pub fn excludes_file(builder: &PolicyBuilder<'_>, user: &UserGit) -> Option<PathBuf> {
     let named = user.own.paths(NAMED_FILES[0].0, &builder.root, &builder.host_env.home).pop();
     Some(disk::resolve(named.as_ref().unwrap_or(&user.named[0])).real).filter(|file| builder.files.readable(file))
 }
 
-/// ssh knows no proxy variables, so git's is given this binary as its way out.
+/// ssh ignores the proxy variables, so this returns a git setting that makes `ralph-box --connect` ssh's
+/// `ProxyCommand`.
 pub fn ssh_through_proxy(
     builder: &mut PolicyBuilder<'_>,
     user: &UserGit,
@@ -159,7 +165,8 @@ pub fn ssh_through_proxy(
 ) -> Option<(String, String)> {
     let may_pass =
         network.allow.iter().any(|rule| rule.is_beyond_web() && !rule.exact().is_some_and(Host::is_loopback));
-    // Where it may not, the proxy's refusal names the flag.
+    // Do this for an ssh remote even if its port is not allowed, so that the proxy's refusal tells the user which flag
+    // to add.
     (may_pass || user.own.has_ssh_remote(&user.config)).then_some(())?;
     let binary = super::binary::own_binary(builder, Origin::Git, |_, _| false).ok()?;
     env.insert("RALPH_BOX_BINARY".into(), binary.into());
@@ -171,18 +178,20 @@ pub fn ssh_through_proxy(
     Some(("core.sshCommand".into(), format!(r#"{ssh} -o 'ProxyCommand="$RALPH_BOX_BINARY" --connect %h %p'"#)))
 }
 
-/// A setup with only its masks filled in.
+/// Computes the masks, which keep git from tripping over paths that the box can't change. Git ignores the untracked
+/// ones, and treats the tracked (`frozen`) ones as unchanged. The other fields of the result are empty.
 fn masks(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> GitSetup {
     let files = &builder.files;
     let (mut ignored, mut frozen): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) =
         (BTreeSet::new(), files.stand_ins.keys().cloned().collect());
     for (path, rule) in files.restrictions().filter(|(path, _)| path.iter().all(|part| part != ".git")) {
         let tracked = if rule.tier == Tier::Denied { Vec::new() } else { indexes.tracked_from(path) };
-        // Git could stash it, but would then fail to remove it.
+        // Ignore an untracked path, or `git stash` would save it and then fail to remove it.
         if tracked.is_empty() && !(rule.tier == Tier::ReadOnly && rule.origin.is_user()) {
             ignored.insert(path.to_owned());
         }
-        // A branch switch can't update it, and the next commit would undo the branch's change.
+        // Freeze an unchanged tracked file. A branch switch can't update it, so the next commit would otherwise revert
+        // the branch's change.
         let is_unchanged = |(file, entry): &(PathBuf, Tracked)| {
             file.symlink_metadata()
                 .is_ok_and(|now| now.len() == entry.size && now.modified().is_ok_and(|time| time == entry.modified))
@@ -192,7 +201,7 @@ fn masks(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> GitSetup {
         );
     }
 
-    // Any folder above one of them is a worktree's root, or is one `git init` away from it.
+    // Every folder above such a path needs masks, since it is the root of a worktree or may become one by `git init`.
     let mut by_root: BTreeMap<&Path, GitMasks> = BTreeMap::new();
     for path in ignored.union(&frozen) {
         let (is_ignored, is_frozen) = (ignored.contains(path), frozen.contains(path));
@@ -207,9 +216,9 @@ fn masks(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> GitSetup {
         }
     }
 
-    let are_few = by_root.len() <= MOST_OWN_MASKS;
+    let are_few = by_root.len() <= MAX_SEPARATE_MASKS;
     let (mut setup, mut top) = (GitSetup::default(), None);
-    // A folder comes before those beneath it.
+    // The map is sorted, so a folder comes before those beneath it.
     for (root, masks) in by_root {
         let above = top.filter(|top| root.starts_with(top));
         top = above.or(Some(root));

@@ -1,4 +1,4 @@
-//! Expands the user's globs, once, at launch. Those that share a folder share one walk of it.
+//! Expands the user's globs, once, at launch. Globs that start in the same folder share one walk of it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,13 +8,13 @@ use policy::{Origin, Tier, split_glob};
 use sys::disk::{self, FileType};
 
 use super::builder::PolicyBuilder;
-use super::user_rule::{Written, warn_of};
+use super::user_rule::{UserRule, warn_about};
 use super::{Error, HostEnv};
 use crate::config::Layer;
-use crate::config::import::srt::Locator;
+use crate::config::import::srt::PathExpander;
 
 struct Pattern<'a> {
-    rule: Written<'a>,
+    rule: UserRule<'a>,
     /// The part before the first wildcard, with links followed.
     base: PathBuf,
     /// How many levels beneath `base` a match can be.
@@ -22,23 +22,23 @@ struct Pattern<'a> {
     matched: bool,
 }
 
-/// Gives each rule an absolute path, and each glob one rule for each match.
-pub fn expand<'a>(builder: &mut PolicyBuilder<'_>, rules: Vec<Written<'a>>) -> Result<Vec<Written<'a>>, Error> {
+/// Makes each rule's path absolute, and replaces each glob by one rule for each match.
+pub fn expand<'a>(builder: &mut PolicyBuilder<'_>, rules: Vec<UserRule<'a>>) -> Result<Vec<UserRule<'a>>, Error> {
     let (expanded, unmatched) = search(builder.host_env, &builder.root, rules)?;
     if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
         return Err(Error::Missing { rule: grant.describe(builder.host_env) });
     }
-    warn_of(builder, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
+    warn_about(builder, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
     Ok(expanded)
 }
 
-impl Locator for HostEnv {
+impl PathExpander for HostEnv {
     fn absolute(&self, path: &Path) -> PathBuf {
         self.written(None, path)
     }
 
     fn matches(&self, glob: &Path, tier: Tier) -> Result<Vec<PathBuf>, String> {
-        let rule = Written { tier, path: glob.to_owned(), origin: Origin::FLAG, layer: &Layer::default() };
+        let rule = UserRule { tier, path: glob.to_owned(), origin: Origin::FLAG, layer: &Layer::default() };
         match search(self, &self.folder, vec![rule]) {
             Ok((found, _)) => Ok(found.into_iter().map(|rule| rule.path).collect()),
             Err(Error::Glob { cause, .. }) => Err(format!("{cause}; correct the pattern")),
@@ -51,8 +51,8 @@ impl Locator for HostEnv {
 fn search<'a>(
     host_env: &HostEnv,
     root: &Path,
-    rules: Vec<Written<'a>>,
-) -> Result<(Vec<Written<'a>>, Vec<Written<'a>>), Error> {
+    rules: Vec<UserRule<'a>>,
+) -> Result<(Vec<UserRule<'a>>, Vec<UserRule<'a>>), Error> {
     let mut expanded = Vec::new();
     let mut patterns = Vec::new();
     let mut set = GlobSetBuilder::new();
@@ -68,12 +68,13 @@ fn search<'a>(
             return Err(Error::Missing { rule: rule.describe(host_env) });
         } else if rest.as_os_str().is_empty() || rest == Path::new("**") || is_name && rule.tier != Tier::Denied {
             let path = if rest == Path::new("**") { absolute(&start) } else { whole };
-            expanded.push(Written { path, ..rule });
+            expanded.push(UserRule { path, ..rule });
             continue;
         }
-        // A denial counts both ways, or a box could switch it off by making a file that is called like the glob.
-        expanded.extend(is_name.then(|| Written { path: whole, ..rule.clone() }));
-        // "Anywhere" means the same from each of the project's folders.
+        // If a file is named like the glob, a denial applies both to that file and as a glob. Otherwise a box could
+        // switch the denial off by creating such a file.
+        expanded.extend(is_name.then(|| UserRule { path: whole, ..rule.clone() }));
+        // A leading `**` starts at the project's root, so that it means the same in each of the project's folders.
         let start =
             if rule.path.starts_with("**") && rule.layer.base.is_none() { root.to_owned() } else { absolute(&start) };
         let rest = if rest.ends_with("**") { rest.parent().unwrap_or(&rest) } else { &rest };
@@ -87,7 +88,8 @@ fn search<'a>(
             glob => set.add(glob.map_err(malformed)?),
         };
         let depth = if text.contains("**") { usize::MAX } else { rest.iter().count() };
-        // Each match is named by way of `start`, so that a planted link in it is still seen.
+        // Matches are reported beneath `start` and not `base`, so that the caller still sees a link that a box made on
+        // the way.
         patterns.push((Pattern { rule, base, depth, matched: is_name }, start));
     }
     if patterns.is_empty() {
@@ -103,7 +105,7 @@ fn search<'a>(
     walk.run().map_err(|folder| Error::Unlistable(host_env.typed(&folder)))?;
     for (number, path) in walk.matches {
         let Pattern { rule, base, .. } = &walk.patterns[number];
-        expanded.push(Written { path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)), ..rule.clone() });
+        expanded.push(UserRule { path: starts[number].join(path.strip_prefix(base).unwrap_or(&path)), ..rule.clone() });
     }
     let unmatched = walk.patterns.into_iter().filter(|pattern| !pattern.matched).map(|pattern| pattern.rule);
     Ok((expanded, unmatched.collect()))
@@ -112,15 +114,17 @@ fn search<'a>(
 struct Walk<'a> {
     set: GlobSet,
     patterns: Vec<Pattern<'a>>,
-    /// The paths that are denied by name.
+    /// The paths that are denied without a glob.
     denied: Vec<PathBuf>,
-    /// These open a denied folder again, so the walk goes on into one that holds them.
+    /// The granted paths. They can reopen part of a denied folder, so the walk enters a denied folder that contains
+    /// one.
     granted: Vec<PathBuf>,
     matches: Vec<(usize, PathBuf)>,
 }
 
 impl Walk<'_> {
-    /// The error is a folder of the user's that can't be listed. A box may have closed it to get round a deny.
+    /// The error is a folder that the user owns but can't list. A box may have removed its permissions to escape a
+    /// denial.
     fn run(&mut self) -> Result<(), PathBuf> {
         let denies = self.patterns.iter().any(|pattern| pattern.rule.tier == Tier::Denied);
         let mut waiting: BTreeMap<PathBuf, usize> = BTreeMap::new();
@@ -146,13 +150,13 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Returns whether `path` is denied, and with it all beneath.
+    /// Records the globs that match `path`. Returns whether one of them denies it.
     fn visit(&mut self, path: &Path, kind: FileType) -> bool {
         let mut denied = false;
         for number in self.set.matches(path) {
             let pattern = &mut self.patterns[number];
             denied |= pattern.rule.tier == Tier::Denied;
-            // A link could lead a grant anywhere.
+            // A grant never matches a link, which could point anywhere.
             if pattern.rule.tier == Tier::Denied || kind != FileType::Symlink {
                 pattern.matched = true;
                 self.matches.push((number, path.to_owned()));

@@ -1,5 +1,5 @@
-//! Finds the guarded files that exist, follows where they lead, and makes them read-only. `entries` then lets the box
-//! change most of them.
+//! Finds the existing guarded files and the files that they refer to, and makes them read-only. `writable_guards` later
+//! makes most of them writable again, with each change checked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -19,14 +19,17 @@ use crate::state::Crash;
 
 const HOOKS_KEY: &str = "core.hookspath";
 
-pub struct Survey {
+pub struct GuardedFiles {
     pub guards: Guards,
     pub found: BTreeMap<PathBuf, Found>,
-    /// Those that no git command has to change: the user's own files, and what tells git where this worktree is.
+    /// The guarded files that stay read-only, because no git command has to change them: the user's own configuration,
+    /// and the files that tell git where this worktree is.
     pub read_only: BTreeSet<PathBuf>,
-    /// What is guarded, with the files in guarded folders.
+    /// Every guarded path, including the files inside guarded folders.
     pub files: BTreeSet<PathBuf>,
+    /// The crashed runs that this search was enough to decide on.
     pub crashes: Vec<Crash>,
+    /// The dangerous files that those runs may have left.
     pub unswept: Vec<PathBuf>,
 }
 
@@ -36,7 +39,7 @@ pub fn add(
     watcher: &Watcher,
     indexes: &mut Indexes,
     crashes: Vec<Crash>,
-) -> Result<Survey, Error> {
+) -> Result<GuardedFiles, Error> {
     let (config, host_env) = (builder.config, builder.host_env);
     let is_anchored = |path: &&PathBuf| matches!(path.as_os_str().as_encoded_bytes(), [b'~' | b'$' | b'/', ..]);
     let (anchored, names): (Vec<_>, Vec<_>) = config.list(|layer| &layer.project.guarded).partition(is_anchored);
@@ -68,7 +71,7 @@ pub fn add(
 
     let mut scan = Scan::run(&builder.files, &guards, watcher);
     let relative_hooks = user_git.config.relative_paths(HOOKS_KEY).map(|value| (None, value)).collect();
-    let mut trail = Trail {
+    let mut walker = ReferenceWalker {
         builder,
         user_git,
         indexes,
@@ -79,30 +82,31 @@ pub fn add(
         files: BTreeSet::new(),
         too_large: Vec::new(),
     };
-    // A folder of the home may be out of the box's reach, and yet hold links into the project.
+    // A guarded folder in the home may be out of the box's reach, and still contain links into the project.
     let anchored = anchored.into_iter().filter_map(|path| host_env.expand(path));
     let listed = anchored
         .flat_map(|path| {
             let found = disk::resolve(&path);
             let links = found.kind.map(|_| disk::links_in(&found.real));
-            let is_in_reach = found.real.parent().is_some_and(|folder| builder.files.writable(folder));
-            links.into_iter().flatten().chain((is_in_reach || !found.links.is_empty()).then_some(path))
+            let is_in_writable = found.real.parent().is_some_and(|folder| builder.files.writable(folder));
+            links.into_iter().flatten().chain((is_in_writable || !found.links.is_empty()).then_some(path))
         })
         .chain(config.files.iter().chain(&builder.path_history.policies).cloned())
         .map(|path| (path, Guarded::File));
     let listed: Vec<_> = listed.chain(user_git.sources.iter().map(|path| (path.clone(), Guarded::GitConfig))).collect();
-    trail.follow(&mut scan, listed.clone());
+    walker.follow(&mut scan, listed.clone());
     let users = listed.iter().map(|(path, _)| path).filter(|path| !path.ends_with(PROJECT_FILE));
     let may_be_found =
-        |path: &&PathBuf| builder.files.writable(path) || trail.links.iter().any(|(it, _)| path.starts_with(it));
+        |path: &&PathBuf| builder.files.writable(path) || walker.links.iter().any(|(it, _)| path.starts_with(it));
     let mut read_only: BTreeSet<PathBuf> = users.filter(may_be_found).map(|path| disk::resolve(path).real).collect();
     if let Some(Repository { root, git_dir, .. }) = &builder.repository {
         read_only.extend([root.join(".git"), git_dir.join("commondir"), git_dir.join("gitdir")]);
     }
-    // All that a sweep will come by, or it would take one for new.
-    let hooks = scan.hook_folders(&trail.relative_hooks);
+    // Include every hooks folder that a later check will visit, or that check would take an existing hook for a new
+    // one.
+    let hooks = scan.hook_folders(&walker.relative_hooks);
     if !hooks.is_empty() {
-        trail.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
+        walker.follow(&mut scan, hooks.into_iter().map(|folder| (folder, Guarded::Hooks)).collect());
     }
     let (crashes, unswept) = crashes::examine(crashes, &mut scan, &builder.files, &guards);
     scan.check()?;
@@ -113,13 +117,13 @@ pub fn add(
     (guards.existing_secrets, guards.existing_folders, guards.reported) = (secrets, folders, reported);
     guards.existing_worktrees = worktrees.into_iter().filter(|root| !host_env.real_home.starts_with(root)).collect();
 
-    let Trail { paths, links, relative_hooks, mut files, too_large, .. } = trail;
+    let ReferenceWalker { paths, links, relative_hooks, mut files, too_large, .. } = walker;
     builder.warnings.extend(too_large.iter().map(|folder| {
         let folder = host_env.typed(folder);
         format!("{folder} holds too many folders to search, so what its deepest links lead to is not guarded; guard that with --ro")
     }));
     (guards.paths, guards.relative_hooks) = (paths, relative_hooks);
-    builder.fix_links(links);
+    builder.protect_links(links);
     for (path, found) in &found {
         if found.what != Guarded::Settings && builder.files.writable(path) {
             builder.files.add(path.clone(), Tier::ReadOnly, Origin::Guard);
@@ -131,18 +135,20 @@ pub fn add(
         .for_each(|(path, _)| protect_worktree(builder, path));
     files.extend(found.keys().cloned());
     guards.existing.extend(found.keys().cloned());
-    Ok(Survey { guards, found, read_only, files, crashes, unswept })
+    Ok(GuardedFiles { guards, found, read_only, files, crashes, unswept })
 }
 
-/// A guard holds one name of a file. A backup's or a package store's other name is out of the box's reach.
-pub fn refuse_hard_links(builder: &PolicyBuilder<'_>, survey: &Survey) -> Result<(), Error> {
+/// Refuses the run if the box could write a guarded file through a hard link, since a guard protects only one name of a
+/// file. A link that the box can't write, as in a backup or a package store, does no harm.
+pub fn refuse_hard_links(builder: &PolicyBuilder<'_>, guarded: &GuardedFiles) -> Result<(), Error> {
     let private: Vec<PathBuf> = builder.private.iter().map(|private| private.stored.clone()).collect();
-    guard::writable_alias(&survey.files, &builder.files, &private)?.map_or(Ok(()), |(path, alias)| {
+    guard::writable_alias(&guarded.files, &builder.files, &private)?.map_or(Ok(()), |(path, alias)| {
         Err(Error::HardLink { path: builder.host_env.typed(&path), alias: builder.host_env.typed(&alias) })
     })
 }
 
-/// `git worktree prune` would take a worktree that the box can't see for gone, and delete its index.
+/// Makes the git directory of a worktree that the box can't see read-only. Otherwise `git worktree prune` would take
+/// the worktree for deleted, and remove its index.
 fn protect_worktree(builder: &mut PolicyBuilder<'_>, back_pointer: &Path) {
     let Some(git_dir) = git::unseen_worktree(back_pointer, &builder.files) else { return };
     let is_own = builder.repository.as_ref().is_some_and(|repository| repository.git_dir == git_dir);
@@ -151,8 +157,9 @@ fn protect_worktree(builder: &mut PolicyBuilder<'_>, back_pointer: &Path) {
     }
 }
 
-/// What guarded files lead to: links' targets, included configuration, hook folders and submodules.
-struct Trail<'d, 'a> {
+/// Follows what guarded files refer to, since that must be guarded too: the targets of links, included configuration,
+/// hooks folders and submodules.
+struct ReferenceWalker<'d, 'a> {
     builder: &'d PolicyBuilder<'a>,
     user_git: &'d UserGit,
     indexes: &'d mut Indexes,
@@ -162,11 +169,12 @@ struct Trail<'d, 'a> {
     seen: BTreeSet<PathBuf>,
     /// The files in guarded folders.
     files: BTreeSet<PathBuf>,
-    /// The guarded folders that were not searched to their end.
+    /// The guarded folders that were too large to search completely.
     too_large: Vec<PathBuf>,
 }
 
-impl Trail<'_, '_> {
+impl ReferenceWalker<'_, '_> {
+    /// Adds `next` to the scan, and then whatever the files found refer to, until nothing new turns up.
     fn follow(&mut self, scan: &mut Scan<'_>, mut next: Vec<(PathBuf, Guarded)>) {
         loop {
             for (path, what) in next.drain(..) {
@@ -179,7 +187,7 @@ impl Trail<'_, '_> {
             }
             for (path, found) in scan.found.clone() {
                 if self.seen.insert(path.clone()) {
-                    next.extend(self.beyond(scan, &path, &found));
+                    next.extend(self.references_of(scan, &path, &found));
                 }
             }
             for root in &scan.worktrees.clone() {
@@ -195,7 +203,7 @@ impl Trail<'_, '_> {
         }
     }
 
-    fn beyond(&mut self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
+    fn references_of(&mut self, scan: &mut Scan<'_>, path: &Path, found: &Found) -> Vec<(PathBuf, Guarded)> {
         let (home, folder) = (&self.builder.host_env.home, path.parent().unwrap_or(path));
         let each = |paths: Vec<PathBuf>, what| paths.into_iter().map(move |path| (path, what));
         match (scan.links.get(path), found.what) {
@@ -225,7 +233,7 @@ impl Trail<'_, '_> {
         }
     }
 
-    /// Every folder that `core.hooksPath` may name for the worktree at `root`.
+    /// Returns every folder that `core.hooksPath` may name for the worktree at `root`.
     fn hooks_of(&mut self, root: &Path) -> Vec<PathBuf> {
         let home = &self.builder.host_env.home;
         let mut config = Config::default();

@@ -1,4 +1,5 @@
-//! A command of the user's that runs outside the box. No box may have a hand in what it runs.
+//! Prepares a command of the user's that runs outside the box, such as one that prints a token. No box may be able to
+//! influence which code it runs.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -11,24 +12,25 @@ use sys::disk;
 use super::builder::PolicyBuilder;
 use super::{Error, HostEnv};
 
-/// What may stand between the paths in shell text.
+/// The characters that may separate paths in shell text.
 const SEPARATORS: [char; 16] = [' ', '\t', '\n', '=', ';', '"', '\'', '|', '&', '(', ')', '<', '>', '`', ':', ','];
 
 pub struct HostCommand {
     program: PathBuf,
     arguments: Vec<OsString>,
-    /// PATH, less the folders that a box can write.
+    /// PATH without the folders that a box can write.
     path: OsString,
-    /// The variables that it does not inherit.
+    /// The variables that the command does not inherit.
     dropped: Vec<OsString>,
 }
 
 impl HostCommand {
-    /// Relative paths in `words` start from `base`.
+    /// Checks the command, and refuses it if a box could choose what it runs. Relative paths in `words` start from
+    /// `base`.
     pub fn new(builder: &PolicyBuilder<'_>, words: &[String], base: Option<&Path>) -> Result<Self, Error> {
         let host_env = builder.host_env;
-        let is_boxs = |path: &Path| builder.is_exposed(&disk::resolve(path));
-        let refuse = |path: &Path| Error::BoxsProgram { command: words.join(" "), path: host_env.typed(path) };
+        let is_exposed = |path: &Path| builder.is_exposed(&disk::resolve(path));
+        let refuse = |path: &Path| Error::WritableProgram { command: words.join(" "), path: host_env.typed(path) };
         let folders = std::env::split_paths(host_env.variable("PATH").unwrap_or_default())
             .map(|folder| host_env.folder.join(folder));
         let folders: Vec<PathBuf> = folders.collect();
@@ -38,14 +40,15 @@ impl HostCommand {
             false => find_program(&folders, name.as_ref()),
         };
         let program = program.filter(|path| path.is_file()).ok_or_else(|| Error::NoProgram(name.into()))?;
-        if let Some(own) = [program.clone()].into_iter().chain(interpreter(&program)).find(|path| is_boxs(path)) {
+        if let Some(own) = [program.clone()].into_iter().chain(interpreter(&program)).find(|path| is_exposed(path)) {
             return Err(refuse(&own));
         }
         let stem = program.file_name().unwrap_or_default().to_string_lossy();
         let stem = stem.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
         let runs_files = builder.config.list(|layer| &layer.toolchains.interpreters).any(|known| known == stem);
-        // It starts in /, since tools take settings and code from the current folder. So its files need whole paths.
-        // Whether a word is one must not depend on what a box has made.
+        // The command starts in /, since tools load settings and code from the current folder. Its file arguments must
+        // therefore be made absolute. They are recognised by their prefix and not by existing, which a box could
+        // influence.
         let argument = |word: &String| match ["./", "../", "~/"].iter().any(|start| word.starts_with(start)) {
             true if !word.contains(SEPARATORS) || !runs_files => host_env.written(base, word.as_ref()).into(),
             _ => OsString::from(word),
@@ -57,27 +60,29 @@ impl HostCommand {
                 Some(host_env.written(base, piece.as_ref())).filter(|path| piece.contains('/') || path.is_file());
             as_meant.into_iter().chain([Path::new("/").join(piece)]).filter(|path| path.exists())
         });
-        // A file that is only read may be the project's, but a link there could lead to any of the user's.
+        // A program that only reads a file may be given one from the project, but an interpreter may not. A link that a
+        // box could have made is always refused, since it could point to any of the user's files.
         let is_unsafe =
-            |path: &PathBuf| builder.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_boxs(path));
+            |path: &PathBuf| builder.planted_link(&disk::resolve(path)).is_some() || (runs_files && is_exposed(path));
         if let Some(script) = named.find(is_unsafe) {
             return Err(refuse(&script));
         }
-        // Which variables make a program load code is not known, so each that leads to a box's files goes. Without
-        // HOME, tools would find the same folder by the account.
-        let leads_to_box = |value: &OsStr| paths_in(host_env, value).iter().any(|path| is_boxs(path));
+        // We can't know which variables make a program load code, so drop every one that names a path that a box can
+        // write. HOME is kept, since without it tools would find the same folder in the account database.
+        let leads_to_box = |value: &OsStr| paths_in(host_env, value).iter().any(|path| is_exposed(path));
         let dropped =
             host_env.variables.iter().filter(|(name, value)| *name != "PATH" && *name != "HOME" && leads_to_box(value));
         Ok(Self {
             dropped: dropped.map(|(name, _)| name.clone()).collect(),
             arguments: words.iter().skip(1).map(argument).collect(),
-            path: std::env::join_paths(folders.iter().filter(|folder| !is_boxs(&folder.join("program"))))
+            path: std::env::join_paths(folders.iter().filter(|folder| !is_exposed(&folder.join("program"))))
                 .unwrap_or_default(),
             program,
         })
     }
 
-    /// For the message of a failure, which may be due to them.
+    /// Names the dropped variables, as a phrase for an error message, since their absence may be why the command
+    /// failed.
     pub fn lacks(&self) -> String {
         let names = self.dropped.iter().filter(|name| !["PWD", "OLDPWD", "_"].iter().any(|own| *name == own));
         let names = names.map(|name| format!("${}", name.display())).collect::<Vec<_>>().join(", ");
@@ -105,13 +110,14 @@ pub(super) fn is_program(path: &Path) -> bool {
     path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
 }
 
-/// All that a program which starts in / might take for a path in a variable's value: a list, options or a URL.
+/// Returns everything in a variable's value that a program running in / might take for a path. The value may be a list,
+/// some options or a URL.
 fn paths_in(host_env: &HostEnv, value: &OsStr) -> BTreeSet<PathBuf> {
     let text = expand(host_env, &value.to_string_lossy());
-    // A path may have spaces in it.
+    // Split a second time without the spaces, since a path may contain some.
     let pieces =
         text.split(SEPARATORS).chain(text.split([':', ';', '=', '"', '\''])).filter(|piece| piece.contains('/'));
-    // As in `-I/path` and `@/path`.
+    // Strip the prefix from forms such as `-I/path` and `@/path`.
     let pieces = pieces.map(|piece| {
         PathBuf::from(if piece.starts_with(['-', '@']) {
             piece.trim_start_matches(|letter| letter != '/')
@@ -123,7 +129,7 @@ fn paths_in(host_env: &HostEnv, value: &OsStr) -> BTreeSet<PathBuf> {
     pieces.chain(listed).map(|path| host_env.written(Some("/".as_ref()), &path)).collect()
 }
 
-/// With the values of `$NAME` and `${NAME}` put in.
+/// Replaces `$NAME` and `${NAME}` in `text` by their values.
 fn expand(host_env: &HostEnv, text: &str) -> String {
     let mut pieces = text.split('$');
     let mut expanded = pieces.next().unwrap_or_default().to_owned();
@@ -136,7 +142,7 @@ fn expand(host_env: &HostEnv, text: &str) -> String {
     expanded
 }
 
-/// The paths in a script's `#!` line.
+/// Returns the paths in a script's `#!` line.
 fn interpreter(program: &Path) -> Vec<PathBuf> {
     let mut start = Vec::new();
     let _ = std::fs::File::open(program).and_then(|file| file.take(256).read_to_end(&mut start));

@@ -1,4 +1,4 @@
-//! Where the launcher was started, and with what environment.
+//! The launcher's current folder, home and environment, and the locations that follow from them.
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
@@ -22,23 +22,23 @@ const XDG_DEFAULTS: [(&str, &str); 4] = [
     ("XDG_CACHE_HOME", ".cache"),
 ];
 
-/// The root of a repository that does not count.
-pub enum Ignored {
-    /// Its `.git` leads to none.
-    UnrestoredRef(PathBuf),
-    /// It is above the current folder, and appeared during a run.
+/// Why a repository is not used. Each variant holds the repository's root.
+pub enum IgnoredRepository {
+    /// Its `.git` does not lead to a valid git directory.
+    InvalidGitDir(PathBuf),
+    /// It is above the current folder and appeared during a run, so a box may have made it to widen the next run.
     BoxMade(PathBuf),
 }
 
 #[derive(Clone)]
 pub struct HostEnv {
     pub folder: PathBuf,
-    /// As the environment spells it.
+    /// The home as `HOME` gives it.
     pub home: PathBuf,
-    /// With its links followed.
+    /// The home with its links followed.
     pub real_home: PathBuf,
     pub variables: BTreeMap<OsString, OsString>,
-    /// Whether its boxes get a home apart from the project's usual one.
+    /// Whether boxes get a temporary private home instead of the project's usual one.
     pub is_throwaway: bool,
 }
 
@@ -51,7 +51,7 @@ impl HostEnv {
         Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect(), is_throwaway: false })
     }
 
-    /// An empty variable counts as not set.
+    /// Returns a variable's value. An empty variable counts as not set.
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables.get(OsStr::new(name)).map(OsString::as_os_str).filter(|value| !value.is_empty())
     }
@@ -64,33 +64,34 @@ impl HostEnv {
         self.xdg("XDG_STATE_HOME").unwrap_or_default().join("ralph-box")
     }
 
-    /// The repository that the current folder is in.
-    pub fn repository(&self) -> Result<Option<Repository>, Ignored> {
+    /// Returns the repository that the current folder is in.
+    pub fn repository(&self) -> Result<Option<Repository>, IgnoredRepository> {
         let mut below_home = self.folder.ancestors().take_while(|above| !self.real_home.starts_with(above));
         let found = below_home.find_map(|above| Some((above, disk::stat(&above.join(".git")).ok()?)));
-        // As in git: another user's repository above us, in /tmp say, is not ours to open.
+        // Like git, ignore a repository above us that belongs to another user, such as one in /tmp.
         let found =
             found.filter(|(root, stat)| *root == self.folder || stat.st_uid == rustix::process::geteuid().as_raw());
         let Some((root, _)) = found else { return Ok(None) };
-        // Looking for a mark is the one use of the state that can do with a path through links.
+        // This skips resolving the state folder's links, as `state` does. It only tests whether a marker file exists,
+        // which works through links.
         if root != self.folder && State::at(self.state_folder()).records().is_marked_repository(root) {
-            return Err(Ignored::BoxMade(root.to_owned()));
+            return Err(IgnoredRepository::BoxMade(root.to_owned()));
         }
         let repository = Repository::at(root).filter(|found| !self.real_home.starts_with(&found.common_dir));
-        repository.map(Some).ok_or_else(|| Ignored::UnrestoredRef(root.to_owned()))
+        repository.map(Some).ok_or_else(|| IgnoredRepository::InvalidGitDir(root.to_owned()))
     }
 
     pub fn project_root(&self) -> PathBuf {
         self.repository().ok().flatten().map_or_else(|| self.folder.clone(), |repository| repository.root)
     }
 
-    /// The project's share of the state.
+    /// Returns the project's part of the state folder.
     pub fn project(&self) -> Project {
         self.project_at(&self.state(), &self.project_root())
     }
 
-    /// The project's logs, oldest first. A box can change what the project is, by making or removing a `.git`, so the
-    /// runs that started here count under any.
+    /// Returns the project's logs, oldest first. A box can change the project's root by creating or removing a `.git`,
+    /// so this includes the runs that started here but were filed under an outer folder.
     pub fn logs(&self) -> Vec<LogPlace> {
         let (state, root) = (self.state(), self.project_root());
         let here: Vec<&Path> = self.folder.ancestors().take_while(|above| above.starts_with(&root)).collect();
@@ -103,7 +104,7 @@ impl HostEnv {
         logs
     }
 
-    /// The project's running boxes and loops, in the same sense.
+    /// Returns the project's running boxes and loops, including those that [`Self::logs`] finds under an outer folder.
     pub fn live(&self) -> Vec<Live> {
         let mut all = self.state().live();
         // There may be thousands of logs, so they are listed only if a box is running under another project's name.
@@ -116,23 +117,24 @@ impl HostEnv {
         if self.is_throwaway { state.project(&root.join(".git/throwaway")) } else { state.project(root) }
     }
 
-    /// A path as the user writes it: from `~` or the current folder.
+    /// Makes a path that the user typed absolute. It may start with `~`, or be relative to the current folder.
     pub fn absolute(&self, path: &Path) -> PathBuf {
         self.written(None, path)
     }
 
-    /// The same in a layer whose relative paths may start from another `base`.
+    /// Like [`Self::absolute`], for a path in a layer whose relative paths start from `base`.
     pub fn written(&self, base: Option<&Path>, path: &Path) -> PathBuf {
         path.strip_prefix("~").map_or_else(|_| base.unwrap_or(&self.folder).join(path), |rest| self.home.join(rest))
     }
 
-    /// Where the configuration is looked for.
+    /// Returns where the configuration files are looked for.
     pub fn config_paths(&self) -> ConfigPaths {
         let user = self.xdg("XDG_CONFIG_HOME").unwrap_or_default().join("ralph-box");
         ConfigPaths { folder: self.folder.clone(), root: self.project_root(), user, state: self.state() }
     }
 
-    /// A path of the built-in data, which may also start with a variable. `None` if that is not set.
+    /// Makes a path from a built-in layer absolute. It may also start with a variable, and is `None` if that is not
+    /// set.
     pub fn expand(&self, path: &Path) -> Option<PathBuf> {
         let mut parts = path.iter();
         let Some(name) = parts.next()?.to_str().and_then(|first| first.strip_prefix('$')) else {
@@ -143,7 +145,7 @@ impl HostEnv {
         Some(value)
     }
 
-    /// `path` for a message.
+    /// Formats `path` for a message, as the user would type it in the current folder.
     pub fn typed(&self, path: &Path) -> String {
         report::typed(path, &self.folder)
     }

@@ -11,7 +11,8 @@ use super::{Error, HostEnv, git, guards};
 use crate::config::Config;
 use crate::state::Crash;
 
-/// In all that the run could write, whatever is granted now. If its record is damaged, in this project.
+/// Searches everything that the crashed run could write, whatever is granted now. If the run's record is damaged, it
+/// searches the current project.
 pub fn leftovers(config: &Config, host_env: &HostEnv, crash: &Crash) -> Result<Vec<PathBuf>, Error> {
     let state = host_env.state();
     let path_history = state.path_history()?;
@@ -19,7 +20,7 @@ pub fn leftovers(config: &Config, host_env: &HostEnv, crash: &Crash) -> Result<V
     let project =
         builder.repository.iter().map(|repository| repository.common_dir.clone()).chain([builder.root.clone()]);
     let writable = crash.baseline.as_ref().map_or_else(|| project.collect(), |baseline| baseline.writable.clone());
-    // An errand writes the store of checkpoints, from which the host runs nothing.
+    // A checkpoint's box writes to the state folder, from which the host runs nothing, so that is not searched.
     writable
         .into_iter()
         .filter(|path| !state.holds(path))

@@ -1,5 +1,5 @@
-//! Turns the configuration into a [`Policy`] by looking at this machine. It changes no file. What has to be stored
-//! is in the [`Resolution`], for a launch to save.
+//! Turns the configuration into a [`Policy`] by looking at this machine. It changes no file: whatever has to be stored
+//! is returned in the [`Resolution`], for the launch to save.
 
 mod agents;
 mod binary;
@@ -34,7 +34,7 @@ pub use ca_bundles::Interception;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::HelperJob;
-pub use host_env::{HostEnv, Ignored};
+pub use host_env::{HostEnv, IgnoredRepository};
 pub use leftovers::leftovers;
 use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use project::git::{IndexCache, Indexes, Repository};
@@ -84,16 +84,16 @@ pub enum Error {
         "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or part the two: cp -p {path} {path}.new && mv {path}.new {path}"
     )]
     HardLink { path: String, alias: String },
-    #[error("{}the secret {name}: {problem}", crate::config::place(*origin))]
+    #[error("{}the secret {name}: {problem}", crate::config::origin_prefix(*origin))]
     Credential { name: String, origin: Origin, problem: String },
     #[error("{name} is not a URL that ralph-box can use; write it like {like}, or unset it")]
     Url { name: String, like: &'static str },
     #[error("port {0} is both the host's and published; give one of the two another number")]
-    BothWays(u16),
+    PortConflict(u16),
     #[error("`{0}` is to run outside the box, but there is no such program; install it, or correct its name")]
     NoProgram(String),
     #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
-    BoxsProgram { command: String, path: String },
+    WritableProgram { command: String, path: String },
     #[error("checkpoints need git, and PATH has none that is out of every box's reach; install it")]
     NoGit,
     #[error("cannot make the run's certificate authority: {0}; run the command again")]
@@ -118,7 +118,7 @@ pub struct RunRequest {
     pub helper: Option<HelperJob>,
 }
 
-/// The command that runs `text` in a box's shell.
+/// Returns the command that runs `text` with the box's shell.
 pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
     vec!["/bin/sh".into(), "-c".into(), text.into()]
 }
@@ -126,25 +126,25 @@ pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
 pub struct Resolution {
     pub policy: Policy,
     pub project: Project,
-    /// The repository whose history says what is known.
+    /// The repository whose history shows which versions of a guarded file the user already had.
     pub repository: Option<Repository>,
-    /// What will not be as the user may expect.
+    /// Warnings about rules that will not work as the user may expect.
     pub warnings: Vec<String>,
-    /// To be stored before the box starts.
+    /// The new entries of the path history, which must be stored before the box starts.
     pub new_in_path_history: PathHistory,
     pub index_cache: Option<IndexCache>,
-    /// The crashed runs that this one has looked into.
+    /// The crashed runs whose folders have been checked.
     pub crashes: Vec<Crash>,
-    /// The dangerous guarded files that those may have left.
+    /// The dangerous guarded files that those runs may have left.
     pub unswept: Vec<PathBuf>,
     pub unfetched: Vec<Unfetched>,
     pub interception: Option<Interception>,
-    /// A copy of this binary that the policy grants, and that has to be made.
+    /// The path of a copy of this binary that the policy grants. The launch has to create the copy.
     pub binary_copy: Option<PathBuf>,
 }
 
 impl Resolution {
-    /// Refuses a run where one that crashed may have left files that the host would run.
+    /// Refuses the run if a crashed one may have left files that the host would run.
     pub fn refuse_unswept(&self, host_env: &HostEnv) -> Result<(), Error> {
         if self.unswept.is_empty() {
             return Ok(());
@@ -161,7 +161,7 @@ pub fn limits(config: &Config, request: &RunRequest) -> Limits {
     if request.helper.is_some() { helper::limits(config) } else { config.limits() }
 }
 
-/// Each step takes the rules before it into account, so the user's come first.
+/// Builds the policy. Each step takes the earlier rules into account, so the user's rules come first.
 pub fn resolve(
     config: &Config,
     request: &RunRequest,
@@ -187,26 +187,27 @@ pub fn resolve(
 
     let command = if request.with_services { services::wrap(&mut builder, command)? } else { command };
 
-    // A box that was never swept may have changed the index unseen.
+    // Don't use the cached index after a crash, since that box may have changed git's index unnoticed.
     let crashes = state.records().crashes()?;
     let mut indexes =
         if crashes.is_empty() { Indexes::with(builder.project.index_cache()) } else { Indexes::default() };
-    let mut survey = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
-    let hidden = project_secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
-    guards::refuse_hard_links(&builder, &survey)?;
-    // Seatbelt can neither give the box a copy of a file nor tell us at once when one changes.
-    survey.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
-    if !survey.guards.are_read_only {
-        writable_guards::choose(&mut builder, &mut survey);
+    let mut guarded = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
+    let hidden = project_secrets::hide(&mut builder, &guarded.guards, &mut indexes)?;
+    guards::refuse_hard_links(&builder, &guarded)?;
+    // Seatbelt can neither give the box a private copy of a file nor report a change at once, so guarded files stay
+    // read-only there.
+    guarded.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
+    if !guarded.guards.are_read_only {
+        writable_guards::choose(&mut builder, &mut guarded);
     }
-    writable_guards::warn_of_ineffective_grants(&mut builder, &survey);
-    let mut env = environment::of_box(&mut builder);
+    writable_guards::warn_of_ineffective_grants(&mut builder, &guarded);
+    let mut env = environment::for_box(&mut builder);
     let (network, unfetched) = network::add(&mut builder, &mut env)?;
     let (bundles, interception) =
         if network.reads_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
-    let mut git = git::setup(&builder, &user_git, &mut indexes, !survey.guards.are_read_only);
+    let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only);
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
-    survey.guards.existing.extend(builder.existing_restrictions());
+    guarded.guards.existing.extend(builder.existing_restrictions());
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
     let new_in_path_history =
@@ -226,7 +227,7 @@ pub fn resolve(
         command,
         folder: host_env.folder.clone(),
         files: files.into(),
-        guards: survey.guards.into(),
+        guards: guarded.guards.into(),
         network,
         git,
         bundles,
@@ -244,8 +245,8 @@ pub fn resolve(
         warnings,
         new_in_path_history,
         index_cache,
-        crashes: survey.crashes,
-        unswept: survey.unswept,
+        crashes: guarded.crashes,
+        unswept: guarded.unswept,
         unfetched,
         interception,
         binary_copy,

@@ -1,4 +1,4 @@
-//! The network's rules, with what they take from the machine, and the warnings about those that do nothing.
+//! Completes the network rules with the secrets and the upstream proxy, and warns about rules that have no effect.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -17,14 +17,14 @@ pub fn add(
     let unfetched = credentials::add(builder, &mut network, env)?;
     network.upstream = upstream::find(builder, &network)?;
     check_ports(builder, &network)?;
-    warn_of_idle_rules(builder, &network);
+    warn_of_ineffective_rules(builder, &network);
     Ok((network, unfetched))
 }
 
 fn check_ports(builder: &mut PolicyBuilder<'_>, network: &Network) -> Result<(), Error> {
     let loopback = network.loopback();
     if let Some(both) = loopback.iter().find(|address| network.publish.contains(&address.port())) {
-        return Err(Error::BothWays(both.port()));
+        return Err(Error::PortConflict(both.port()));
     }
     let by_name = builder
         .config
@@ -37,8 +37,9 @@ fn check_ports(builder: &mut PolicyBuilder<'_>, network: &Network) -> Result<(),
     Ok(())
 }
 
-/// A mistyped host would leave the real one open, and a blocked port would be shut without a word.
-fn warn_of_idle_rules(builder: &mut PolicyBuilder<'_>, network: &Network) {
+/// Without these warnings, a typo in a request rule's host would silently leave the real host unrestricted, and a
+/// blocked `--host-port` would silently stay closed.
+fn warn_of_ineffective_rules(builder: &mut PolicyBuilder<'_>, network: &Network) {
     let reaches = |rule: &HostPattern, other: &HostPattern| {
         rule.covers(other) || other.exact().is_some_and(|host| rule.closes(host, rule.port))
     };

@@ -1,4 +1,4 @@
-//! Hides the project's secrets, and decides what shows in a hidden file's place.
+//! Hides the project's secret files, such as `.env`, and decides what the box sees in place of a hidden file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -23,7 +23,8 @@ pub fn names(config: &Config) -> SecretNames {
     }
 }
 
-/// The line for the files that no earlier run has hidden. The ledger also remembers those that `--auth` opens.
+/// Returns the notice about files that are hidden for the first time. The path history also lists those that `--auth`
+/// opens, so they are filtered out.
 pub fn first_hidden(new_in_path_history: &PathHistory, files: &Files, host_env: &HostEnv) -> Option<String> {
     let paths =
         new_in_path_history.hidden.union(&new_in_path_history.hidden_while_named).filter(|path| !files.readable(path));
@@ -36,7 +37,7 @@ pub fn first_hidden(new_in_path_history: &PathHistory, files: &Files, host_env: 
     })
 }
 
-/// Returns the files that are to stay hidden in later runs.
+/// Hides the project's secrets. Returns the files that must stay hidden in later runs.
 pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Indexes) -> Result<PathHistory, Error> {
     let mut named = beside_manifests(builder, &guards.secrets, indexes);
     named.extend(guards.existing_secrets.iter().cloned());
@@ -44,7 +45,7 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
     let (config, mut new) = (builder.config, PathHistory::default());
     let patterns =
         || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
-    let namers = |path: &Path| -> Vec<Origin> {
+    let matching_origins = |path: &Path| -> Vec<Origin> {
         patterns()
             .filter(|(pattern, _)| {
                 guards.secrets.with_originals(path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
@@ -59,22 +60,23 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
         }
         let is_file = file.kind.map_or(file.links.is_empty(), |kind| kind == FileType::RegularFile);
         let is_candidate = is_file && (builder.files.readable(&file.real) || file.links.is_empty());
-        // A link named like a secret must not cost the box a system file, now and in every later run.
+        // Only a file in the project or in one of the user's grants is hidden. Otherwise a link with a secret's name
+        // could hide a system file, in this run and every later one.
         let in_project = file.real.starts_with(&builder.root)
             || builder.files.rule_for(&file.real).is_some_and(|(_, rule)| rule.origin.is_user());
-        if is_candidate && in_project && !is_authority(builder, &file.real) && indexes.tracked(&file.real).is_none() {
-            builder.fix_links(file.links);
-            let is_usual = namers(path).contains(&Origin::BuiltIn("default"));
-            if is_usual { &mut new.hidden } else { &mut new.hidden_while_named }.insert(file.real);
+        if is_candidate && in_project && !is_ca_bundle(builder, &file.real) && indexes.tracked(&file.real).is_none() {
+            builder.protect_links(file.links);
+            let is_in_default_list = matching_origins(path).contains(&Origin::BuiltIn("default"));
+            if is_in_default_list { &mut new.hidden } else { &mut new.hidden_while_named }.insert(file.real);
         } else if is_candidate {
             debug!(?path, "not hiding a file with a secret's name: it is tracked, a CA bundle, or outside the project");
         }
     }
-    // srt's settings know no project secrets.
+    // With no patterns at all, as under srt's settings, the files that earlier runs hid are not hidden.
     let remembered = builder.path_history.hidden.iter().filter(|_| patterns().next().is_some());
-    let remembered =
-        remembered.chain(builder.path_history.hidden_while_named.iter().filter(|path| !namers(path).is_empty()));
-    let remembered = remembered.filter(|path| builder.files.readable(path) && !is_authority(builder, path));
+    let remembered = remembered
+        .chain(builder.path_history.hidden_while_named.iter().filter(|path| !matching_origins(path).is_empty()));
+    let remembered = remembered.filter(|path| builder.files.readable(path) && !is_ca_bundle(builder, path));
     for path in remembered.chain(&new.hidden).chain(&new.hidden_while_named).collect::<Vec<_>>() {
         match builder.files.rule_on(path) {
             Some(rule) if rule.origin.is_user() && rule.tier < Tier::Auth => {
@@ -82,7 +84,8 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
                 let rule = user_rule::as_written(rule.tier, rule.origin, &path);
                 return Err(Error::Secret { rule, secret: path.clone(), path });
             }
-            // What is gone may be made anew by the box, and a folder of that name is a virtual environment.
+            // Don't hide a path that `auth` opens, or one that is now a folder, such as a virtual environment called
+            // `.env`. Don't hide one that is gone either, since the box may create it anew.
             _ if builder.files.tier(path) == Tier::Auth || (disk::is_folder(path) && !named.contains(path)) => {}
             _ if disk::stat(path).is_err_and(disk::means_absent) => {}
             _ => {
@@ -96,7 +99,8 @@ pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Inde
     Ok(new)
 }
 
-/// What has a secret's name in the folders that hold a tracked manifest, in the project and in its submodules.
+/// Finds the entries with a secret's name in each folder that has a tracked manifest, in the project and its
+/// submodules. This reaches folders that are too deep for the usual scan.
 fn beside_manifests(builder: &PolicyBuilder<'_>, names: &SecretNames, indexes: &mut Indexes) -> BTreeSet<PathBuf> {
     let (config, mut found) = (builder.config, BTreeSet::new());
     let manifests: Vec<String> = config.list(|layer| &layer.project.manifests).map(Wildcard::to_string).collect();
@@ -125,7 +129,7 @@ fn stand_ins(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> BTreeMap<Pat
     let mut stand_ins = BTreeMap::new();
     for (path, rule) in builder.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
         if rule.origin == Origin::ProjectSecret && !disk::is_folder(path) {
-            // A comment, since `.env` loaders stop at a file that they can't read.
+            // The stand-in is a readable comment, since `.env` loaders fail on a file that they can't read.
             let flag = builder.host_env.typed(path).replace('\n', "?");
             let text = format!("# Hidden by ralph-box; to read it: --auth {flag}\n");
             stand_ins.insert(path.to_owned(), StandIn { text, tracked: indexes.tracked(path) });
@@ -140,8 +144,9 @@ fn stand_ins(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> BTreeMap<Pat
     stand_ins
 }
 
-/// A certificate authority's file that the environment names.
-fn is_authority(builder: &PolicyBuilder<'_>, path: &Path) -> bool {
+/// Whether `path` is a CA bundle that a variable such as `SSL_CERT_FILE` names. Its name may match `*.pem`, but it is
+/// no secret.
+fn is_ca_bundle(builder: &PolicyBuilder<'_>, path: &Path) -> bool {
     let built_in = builder.config.layers.iter().filter(|(origin, _)| !origin.is_user());
     let named =
         built_in.flat_map(|(_, layer)| &layer.filesystem.read_only).filter_map(|named| builder.host_env.expand(named));

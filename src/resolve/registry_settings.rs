@@ -1,4 +1,4 @@
-//! Carries the user's registry settings into the box, without their tokens.
+//! Copies the user's package registry settings into the box, without their tokens.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -10,9 +10,9 @@ use toml::Value;
 
 use super::HostEnv;
 use super::builder::PolicyBuilder;
-use crate::config::stack::{Format, Settings, Stack, quoted};
+use crate::config::stack::{Format, SettingsFile, Stack, quoted};
 
-/// The variables. The files are put in place by `launch::registries`, since resolving changes nothing.
+/// Adds the registry variables. `launch::registries` writes the files, since `resolve` changes no file.
 pub fn add(builder: &mut PolicyBuilder<'_>) {
     let config = builder.config;
     for stack in config.layers.iter().filter_map(|(_, layer)| layer.stack.as_ref()) {
@@ -25,28 +25,32 @@ pub fn add(builder: &mut PolicyBuilder<'_>) {
 impl HostEnv {
     pub fn registry_variables(&self, stack: &Stack) -> BTreeMap<String, OsString> {
         let named = self.variables.iter().filter(|(name, _)| Wildcard::any(&stack.variables, name));
-        named.filter_map(|(name, value)| Some((name.to_str()?.into(), public(value.to_str()?).into()))).collect()
+        named
+            .filter_map(|(name, value)| Some((name.to_str()?.into(), without_credentials(value.to_str()?).into())))
+            .collect()
     }
 
-    /// What the box's copy holds, if anything. Nothing in the `shunned` folders is read or followed.
-    pub fn registry_file(&self, settings: &Settings, shunned: &[PathBuf]) -> Option<String> {
-        let mut sources = settings.from.iter().filter_map(|path| self.reach(&self.expand(path)?, shunned));
+    /// Returns the content for the box's copy of a settings file, if there is any. Nothing in the `excluded` folders is
+    /// read or followed.
+    pub fn registry_file(&self, settings: &SettingsFile, excluded: &[PathBuf]) -> Option<String> {
+        let mut sources = settings.from.iter().filter_map(|path| self.resolve_avoiding(&self.expand(path)?, excluded));
         let bytes = sources.find_map(|source| disk::read(&source, disk::SMALL_FILE).ok())?;
         let text = filter(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}'), settings);
         (!text.is_empty()).then_some(text)
     }
 
-    /// Where `path` leads, unless it is missing or the way touches one of the `shunned` folders.
-    pub fn reach(&self, path: &Path, shunned: &[PathBuf]) -> Option<PathBuf> {
+    /// Returns the real path of `path`, unless it is missing, or it or a link on the way is in one of the `excluded`
+    /// folders.
+    pub fn resolve_avoiding(&self, path: &Path, excluded: &[PathBuf]) -> Option<PathBuf> {
         let found = disk::resolve(&self.folder.join(path));
-        let is_clear = |step: &Path| !shunned.iter().any(|folder| step.starts_with(folder));
+        let is_clear = |step: &Path| !excluded.iter().any(|folder| step.starts_with(folder));
         found.kind?;
         (is_clear(&found.real) && found.links.iter().all(|(link, _)| is_clear(link))).then_some(found.real)
     }
 }
 
-/// The text is made anew from the listed keys, so no comment survives.
-fn filter(text: &str, settings: &Settings) -> String {
+/// Rebuilds the file from the listed keys alone, so that not even a token in a comment is copied.
+fn filter(text: &str, settings: &SettingsFile) -> String {
     match settings.format {
         Format::Ini => filter_ini(text, &settings.keys),
         Format::Toml => {
@@ -55,8 +59,9 @@ fn filter(text: &str, settings: &Settings) -> String {
         }
         Format::Yaml => {
             let entries = text.lines().filter_map(|line| line.split_once(": "));
-            let kept = entries.filter(|(key, _)| Wildcard::any(&settings.keys, key) && public(key) == *key);
-            kept.map(|(key, value)| format!("{key}: {}\n", quoted(&public(bare(value))))).collect()
+            let kept =
+                entries.filter(|(key, _)| Wildcard::any(&settings.keys, key) && without_credentials(key) == *key);
+            kept.map(|(key, value)| format!("{key}: {}\n", quoted(&without_credentials(bare_value(value))))).collect()
         }
     }
 }
@@ -68,28 +73,28 @@ fn filter_ini(text: &str, keys: &[Wildcard]) -> String {
         if let Some(name) = line.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             (section, is_open) = (name, false);
         } else if is_continued {
-            kept.extend(is_open.then(|| format!("    {}\n", public(bare(line)))));
+            kept.extend(is_open.then(|| format!("    {}\n", without_credentials(bare_value(line)))));
         } else if let Some((key, value)) = line.split_once('=').or(line.split_once(':')) {
             let key = key.trim();
             is_open = Wildcard::any(keys, if section.is_empty() { key.into() } else { format!("{section}.{key}") });
             if is_open && std::mem::replace(&mut written_section, section) != section {
                 kept += &format!("[{section}]\n");
             }
-            kept.extend(is_open.then(|| format!("{key}={}\n", public(bare(value)))));
+            kept.extend(is_open.then(|| format!("{key}={}\n", without_credentials(bare_value(value)))));
         }
     }
     kept
 }
 
-/// A value without its quotes, and without a comment after it.
-fn bare(value: &str) -> &str {
+/// Returns a value without its quotes and without a trailing comment.
+fn bare_value(value: &str) -> &str {
     let end = [" #", "\t#", " ;", "\t;"].iter().filter_map(|mark| value.find(mark)).min().unwrap_or(value.len());
     value[..end].trim().trim_matches(['"', '\''])
 }
 
 fn pairs(table: &toml::Table, prefix: &str, keys: &[Wildcard]) -> Vec<String> {
     let pair = |(key, value): (&String, _)| {
-        let text = inline(value, &format!("{prefix}{key}"), keys).filter(|_| public(key) == *key)?;
+        let text = inline(value, &format!("{prefix}{key}"), keys).filter(|_| without_credentials(key) == *key)?;
         Some(format!("{} = {text}", quoted(key)))
     };
     table.iter().filter_map(pair).collect()
@@ -103,17 +108,17 @@ fn inline(value: &Value, name: &str, keys: &[Wildcard]) -> Option<String> {
             Some(format!("[{}]", joined(list.iter().filter_map(|item| inline(item, name, keys)).collect())?))
         }
         _ if !Wildcard::any(keys, name) => None,
-        Value::String(text) => Some(quoted(&public(text))),
+        Value::String(text) => Some(quoted(&without_credentials(text))),
         Value::Boolean(flag) => Some(flag.to_string()),
         _ => None,
     }
 }
 
-/// A value without the user, the password and the query of each URL in it.
-fn public(value: &str) -> String {
+/// Removes the user name, the password and the query from each URL in `value`.
+fn without_credentials(value: &str) -> String {
     let without_user = |part: &'_ str| {
         let starts_with_host = Target::parse(part.split('/').next().unwrap_or_default(), Some(443)).is_ok();
-        // A path may hold `/@scope`. Any other `@` ends a password, even one that was not escaped.
+        // A URL's path may contain `/@scope`. Any other `@` is taken to end a password, even one that was not escaped.
         let mut ends = part.rmatch_indices('@').filter(|(at, _)| !(starts_with_host && part[..*at].ends_with('/')));
         part[ends.next().map_or(0, |(at, _)| at + 1)..].to_owned()
     };
@@ -139,7 +144,7 @@ mod tests {
             ("u:p@a.test", "a.test"),
             ("https://a.test/@scope/", "https://a.test/@scope/"),
         ] {
-            assert_eq!(public(value), expected);
+            assert_eq!(without_credentials(value), expected);
         }
     }
 
@@ -162,7 +167,7 @@ mod tests {
             (Format::Yaml, "---\nurl: 'https://k@a.test'\nkey: k\nb:\n  url: k", "url: \"https://a.test\"\n"),
         ] {
             let keys = ["url", "a.url"].map(|key| key.to_owned().into()).into();
-            assert_eq!(filter(text, &Settings { from: Vec::new(), to: PathBuf::new(), format, keys }), expected);
+            assert_eq!(filter(text, &SettingsFile { from: Vec::new(), to: PathBuf::new(), format, keys }), expected);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The rules that are written down, and those for the project and the home.
+//! Adds the path rules from the configuration, and the rules for the project and the home.
 
 use std::path::{Path, PathBuf};
 
@@ -6,13 +6,13 @@ use policy::{Origin, Private, Rule, Tier};
 use sys::disk::{self, Resolved};
 
 use super::builder::PolicyBuilder;
-use super::user_rule::{Written, warn_of};
+use super::user_rule::{UserRule, warn_about};
 use super::{Error, globs};
 use crate::config::Config;
 
-/// The host's are never shown, but for single devices.
+/// The box never sees the host's version of these, except for single devices.
 const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/dev"];
-/// The host's are shown only when they are named.
+/// The box sees the host's version of these only if a rule names them.
 const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
@@ -31,17 +31,20 @@ pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
         denied_links.extend(resolved.links);
     }
 
-    let written = globs::expand(builder, users_rules(config))?;
-    let written: Vec<(&Written<'_>, Resolved)> = written.iter().map(|rule| (rule, disk::resolve(&rule.path))).collect();
-    // All are checked against the secrets before any is added, since a deeper rule would win over one.
+    let written = globs::expand(builder, user_rules(config))?;
+    let written: Vec<(&UserRule<'_>, Resolved)> =
+        written.iter().map(|rule| (rule, disk::resolve(&rule.path))).collect();
+    // Check every rule against the secrets before adding any, since an added rule could mask a secret above it.
     written.iter().try_for_each(|(rule, resolved)| check(builder, rule, resolved))?;
     let starts_in_secret = !builder.files.unlisted(&host_env.folder);
     for (rule, resolved) in &written {
         builder.files.add(resolved.real.clone(), rule.tier, rule.origin);
-        builder.sealed.extend(rule.layer.ceiling.is_managed.then(|| (resolved.real.clone(), rule.origin)));
+        builder.managed_denials.extend(rule.layer.ceiling.is_managed.then(|| (resolved.real.clone(), rule.origin)));
     }
     for (rule, resolved) in written.iter().filter(|(rule, _)| rule.tier != Tier::Denied) {
-        if let Some((denied, ceiling)) = builder.sealed.iter().find(|(denied, _)| resolved.real.starts_with(denied)) {
+        if let Some((denied, ceiling)) =
+            builder.managed_denials.iter().find(|(denied, _)| resolved.real.starts_with(denied))
+        {
             let says = format!("denies {}", host_env.typed(denied));
             return Err(Error::Ceiling { rule: rule.describe(host_env), ceiling: *ceiling, says });
         }
@@ -61,23 +64,23 @@ pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
             builder.files.links.extend(resolved.links);
         }
     }
-    warn_of(builder, &absent, "nothing is there yet; it is hidden a moment after it appears");
-    builder.fix_links(denied_links);
+    warn_about(builder, &absent, "nothing is there yet; it is hidden a moment after it appears");
+    builder.protect_links(denied_links);
     add_private(builder);
     add_built_in(builder);
     Ok(())
 }
 
-fn users_rules(config: &Config) -> Vec<Written<'_>> {
+fn user_rules(config: &Config) -> Vec<UserRule<'_>> {
     let layers = config.layers.iter().filter(|(origin, _)| origin.is_user());
     layers
         .flat_map(|&(origin, ref layer)| {
-            layer.filesystem.rules().map(move |(tier, path)| Written { tier, path: path.clone(), origin, layer })
+            layer.filesystem.rules().map(move |(tier, path)| UserRule { tier, path: path.clone(), origin, layer })
         })
         .collect()
 }
 
-fn check(builder: &PolicyBuilder<'_>, rule: &Written<'_>, resolved: &Resolved) -> Result<(), Error> {
+fn check(builder: &PolicyBuilder<'_>, rule: &UserRule<'_>, resolved: &Resolved) -> Result<(), Error> {
     let host_env = builder.host_env;
     match (rule.tier, builder.files.rule_for(&resolved.real)) {
         (Tier::Denied, _) => Ok(()),
@@ -92,7 +95,8 @@ fn check(builder: &PolicyBuilder<'_>, rule: &Written<'_>, resolved: &Resolved) -
     }
 }
 
-/// Such a file need not exist: the grant only lifts its guard, so that the box or a checkout may create it.
+/// Whether `path` has the name of a guarded file. `--rw` may name one that does not exist yet: that only lifts its
+/// guard, so that the box or a checkout may create it.
 fn is_guarded_name(builder: &PolicyBuilder<'_>, path: &Path) -> bool {
     path.starts_with(&builder.root)
         && builder.config.list(|layer| &layer.project.guarded).any(|name| path.ends_with(name))
@@ -111,9 +115,10 @@ fn add_project(builder: &mut PolicyBuilder<'_>, starts_in_secret: bool) -> Resul
     if builder.config.value(|layer| layer.project.writable).is_some_and(|(writable, _)| !writable) {
         return Ok(());
     }
-    // Nor does a file's denial give way to starting beneath it, or each subfolder would have verdicts of its own.
+    // Starting inside a denied folder does not override a denial from a configuration file. Otherwise the same path
+    // would get different verdicts depending on the current folder.
     let by_file = |rule: Rule| rule.tier == Tier::Denied && rule.origin.is_user() && rule.origin != Origin::FLAG;
-    let is_shut = builder
+    let is_denied = builder
         .files
         .rule_for(folder)
         .is_some_and(|(path, rule)| by_file(rule) && !builder.host_env.real_home.starts_with(path));
@@ -121,7 +126,7 @@ fn add_project(builder: &mut PolicyBuilder<'_>, starts_in_secret: bool) -> Resul
         if builder.files.unlisted(folder) {
             return Err(Error::StartsAtHome(folder.display().to_string()));
         }
-    } else if !starts_in_secret && !is_shut {
+    } else if !starts_in_secret && !is_denied {
         builder.files.add(folder.clone(), Tier::ReadWrite, Origin::Project);
     }
     let rule = builder.files.rule_for(folder).map(|(_, rule)| rule);
@@ -136,7 +141,7 @@ fn add_project(builder: &mut PolicyBuilder<'_>, starts_in_secret: bool) -> Resul
                 .into(),
         );
     }
-    // With the folder read-only, its history is too.
+    // If the current folder is read-only, so is the git directory.
     let tier = if builder.files.writable(folder) { Tier::ReadWrite } else { Tier::ReadOnly };
     if let Some(repository) = &builder.repository {
         let common_dir = &repository.common_dir;
@@ -148,6 +153,7 @@ fn add_project(builder: &mut PolicyBuilder<'_>, starts_in_secret: bool) -> Resul
     Ok(())
 }
 
+/// Hides the host's home, kernel folders and temp folders, for which the box has private ones.
 fn add_private(builder: &mut PolicyBuilder<'_>) {
     let home = disk::resolve(&builder.host_env.home);
     builder.files.links.extend(home.links);
@@ -171,8 +177,8 @@ fn add_private(builder: &mut PolicyBuilder<'_>) {
 fn add_built_in(builder: &mut PolicyBuilder<'_>) {
     for (origin, layer) in builder.config.layers.iter().filter(|(origin, _)| !origin.is_user()) {
         for path in layer.filesystem.read_only.iter().filter_map(|path| builder.host_env.expand(path)) {
-            builder.show(&path, *origin);
+            builder.grant_read(&path, *origin);
         }
     }
-    builder.show(&builder.root.clone(), Origin::Project);
+    builder.grant_read(&builder.root.clone(), Origin::Project);
 }

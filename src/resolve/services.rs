@@ -1,4 +1,4 @@
-//! Puts the start of the services before the command.
+//! Wraps the command in `ralph-box --services`, which starts the services first.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,31 +9,34 @@ use policy::Origin;
 use super::Error;
 use super::binary::own_binary;
 use super::builder::PolicyBuilder;
-use crate::config::work::Order;
+use crate::config::work::ServiceSpec;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A higher layer's service replaces a lower one's of the same name.
+/// Returns the command unchanged if there are no services. A higher layer's service replaces a lower one's of the same
+/// name.
 pub fn wrap(builder: &mut PolicyBuilder<'_>, command: Vec<OsString>) -> Result<Vec<OsString>, Error> {
-    let mut config = BTreeMap::new();
+    let mut specs = BTreeMap::new();
     for (_, layer) in &builder.config.layers {
         for (name, service) in &layer.services {
-            let order = Order {
+            let spec = ServiceSpec {
                 name: name.clone(),
                 run: service.run.clone(),
                 port: service.port.get(),
                 ready: service.ready.clone(),
-                timeout: service.timeout.map_or(TIMEOUT, |span| span.0),
+                timeout: service.timeout.map_or(DEFAULT_TIMEOUT, |span| span.0),
                 folder: layer.base.as_ref().unwrap_or(&builder.host_env.folder).into(),
             };
-            config.insert(name, order);
+            specs.insert(name, spec);
         }
     }
-    if config.is_empty() {
+    if specs.is_empty() {
         return Ok(command);
     }
     let binary = own_binary(builder, Origin::BuiltIn("services"), |_, _| false)?;
-    // In a variable, so that the command stays readable in `ps` and the log.
-    builder.env.insert(Order::VARIABLE.into(), serde_json::json!(Vec::from_iter(config.values())).to_string().into());
+    // The services are passed in a variable, so that the command line stays readable in `ps` and the log.
+    builder
+        .env
+        .insert(ServiceSpec::VARIABLE.into(), serde_json::json!(Vec::from_iter(specs.values())).to_string().into());
     Ok([binary.into(), "--services".into()].into_iter().chain(command).collect())
 }

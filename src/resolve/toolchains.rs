@@ -1,4 +1,4 @@
-//! Grants the tools on PATH, and the command, with what they need to run.
+//! Grants read access to the command and the tools on PATH, and to the files that they need to run.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -41,13 +41,15 @@ pub fn add(builder: &mut PolicyBuilder<'_>, command: &[OsString]) {
 }
 
 impl Toolchains<'_, '_> {
+    /// Grants the folders of each version manager that has a folder on PATH.
     fn managers(&mut self, folders: &[PathBuf]) {
         let host_env = self.builder.host_env;
-        for (sign, needs) in
+        for (trigger, needs) in
             self.builder.config.list(|layer| &layer.toolchains.managers).filter_map(|paths| paths.split_first())
         {
-            if host_env.expand(sign).is_some_and(|sign| folders.iter().any(|folder| folder.starts_with(&sign))) {
-                needs.iter().filter_map(|path| host_env.expand(path)).for_each(|path| self.show(&path));
+            if host_env.expand(trigger).is_some_and(|trigger| folders.iter().any(|folder| folder.starts_with(&trigger)))
+            {
+                needs.iter().filter_map(|path| host_env.expand(path)).for_each(|path| self.grant(&path));
             }
         }
     }
@@ -75,10 +77,10 @@ impl Toolchains<'_, '_> {
             let config = self.builder.config;
             let mut markers = config.list(|layer| &layer.toolchains.markers).map(|marker| prefix.join(marker));
             if markers.any(|marker| disk::kind(&marker).is_some() && !self.builder.is_box_made(&marker)) {
-                self.show(prefix);
+                self.grant(prefix);
             }
-            self.show(folder);
-            config.list(|layer| &layer.toolchains.siblings).for_each(|sibling| self.show(&prefix.join(sibling)));
+            self.grant(folder);
+            config.list(|layer| &layer.toolchains.siblings).for_each(|sibling| self.grant(&prefix.join(sibling)));
         }
         if self.builder.files.readable(folder) {
             disk::links_in(folder).for_each(|link| self.program(&link));
@@ -93,20 +95,22 @@ impl Toolchains<'_, '_> {
         let Some(folder) = found.real.parent().filter(|_| self.builder.files.unlisted(&found.real)) else { return };
         let in_bin = folder.ends_with("bin");
         if let Some(packages) = folder.ancestors().filter(|above| above.ends_with("node_modules")).last() {
-            self.show(packages);
+            self.grant(packages);
         } else if in_bin {
             self.tool_folder(folder);
         }
-        // A link's target was installed there. A script that is run by its path is just a file among others.
+        // If the program was reached through a link, its target is an installed tool, which needs the files around it.
+        // A script that is run by its own path gets only itself.
         let is_linked = found.links.iter().any(|(link, _)| link.file_name() == path.file_name());
         let installation = if in_bin { folder.parent() } else { Some(folder) };
         if let Some(installation) = installation.filter(|folder| is_linked && self.is_installation(folder)) {
-            self.show(installation);
+            self.grant(installation);
         }
-        self.show(&found.real);
+        self.grant(&found.real);
     }
 
-    /// Not a checkout, and not a folder like ~/Downloads.
+    /// Whether `folder` looks like one tool's installation, rather than a git checkout or a general folder like
+    /// ~/Downloads.
     fn is_installation(&self, folder: &Path) -> bool {
         let hidden = folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         let general =
@@ -118,13 +122,15 @@ impl Toolchains<'_, '_> {
                 .all(|above| disk::kind(&above.join(".git")).is_none())
     }
 
+    /// Whether `folder` is or contains a folder with much unrelated data, such as the home. It is never granted for a
+    /// tool's sake.
     fn is_shared(&self, folder: &Path) -> bool {
         self.shared.iter().chain([&self.builder.root]).any(|shared| shared.starts_with(folder))
     }
 
-    fn show(&mut self, path: &Path) {
+    fn grant(&mut self, path: &Path) {
         if !self.is_shared(&disk::resolve(path).real) {
-            self.builder.show(path, Origin::Toolchain);
+            self.builder.grant_read(path, Origin::Toolchain);
         }
     }
 }

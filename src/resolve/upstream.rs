@@ -1,4 +1,4 @@
-//! The company's proxy, from the configuration or the environment.
+//! Finds the upstream proxy, in the configuration or the environment.
 
 use policy::{Network, Upstream};
 
@@ -19,10 +19,10 @@ pub fn find(builder: &PolicyBuilder<'_>, network: &Network) -> Result<Upstream, 
         let uri = url
             .parse::<hyper::Uri>()
             .ok()
-            // A `#` or `/` in the password would make the user's name the host.
+            // An unescaped `#` or `/` in the password would make the parser take the user name for the host.
             .filter(|uri| url.contains('@') == uri.authority().is_some_and(|part| part.as_str().contains('@')))
             .filter(|uri| uri.host().is_some() && uri.scheme_str().is_none_or(|scheme| scheme == "http"));
-        // Dialling past it instead might break the company's rules.
+        // An invalid URL is an error, since connecting without the proxy might break the rules of the user's network.
         if uri.is_none() && !url.is_empty() && !network.allow.is_empty() {
             return Err(Error::Url { name, like: "http://user:pass%23word@proxy.example.com:3128" });
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 const APPARMOR_PROFILE: &str = include_str!("../../../packaging/apparmor.in");
 
-/// `None` if the path can't be written in a profile.
+/// Returns the profile for the binary at this path, or `None` if the path can't be written in a profile.
 pub fn apparmor_profile(binary: &Path) -> Option<String> {
     let path = binary.to_str().filter(|path| !path.contains(char::is_control))?;
     let escape = |letter| ['\\'].into_iter().filter(move |_| r#"\"*?[]{}^@"#.contains(letter)).chain([letter]);

@@ -1,4 +1,4 @@
-//! The self-test's own home, project and canaries, in a temp folder.
+//! The temporary home and project in which the self-test runs its probes.
 
 use std::ffi::OsStr;
 use std::io;
@@ -17,15 +17,15 @@ pub struct Fixture {
 
 /// Where a probe runs.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
-    HostCommand,
-    /// With this `--isolation` and these other flags.
+pub enum Location<'a> {
+    Host,
+    /// In a box, with this value for `--isolation` and these other flags.
     Box(&'a str, &'a [&'a OsStr]),
 }
 
 impl Fixture {
     pub fn new(binary: PathBuf) -> io::Result<Self> {
-        // Not TMPDIR: on macOS it leaves no room for a socket's name.
+        // This avoids TMPDIR, which on macOS is too long to hold the path of a Unix socket.
         let folder = tempfile::Builder::new().prefix("ralph-box").tempdir_in("/tmp")?;
         let root = folder.path().canonicalize()?;
         ["home/.ssh", "project", "outside"].iter().try_for_each(|name| std::fs::create_dir_all(root.join(name)))?;
@@ -36,18 +36,18 @@ impl Fixture {
         self.root.join(name)
     }
 
-    /// The error is what the launcher said.
-    pub fn starts(&self, isolation: &str) -> Result<(), String> {
-        self.succeeds(Place::Box(isolation, &[]), "nothing", "-".as_ref()).map(drop)
+    /// Starts a box that does nothing. The error is the launcher's message.
+    pub fn try_start(&self, isolation: &str) -> Result<(), String> {
+        self.succeeds(Location::Box(isolation, &[]), "nothing", "-".as_ref()).map(drop)
     }
 
-    pub fn succeeds(&self, place: Place<'_>, probe: &str, target: &OsStr) -> Result<bool, String> {
-        verdict(&mut self.command(place, probe, target))
+    pub fn succeeds(&self, location: Location<'_>, probe: &str, target: &OsStr) -> Result<bool, String> {
+        run_probe(&mut self.command(location, probe, target))
     }
 
-    pub fn command(&self, place: Place<'_>, probe: &str, target: &OsStr) -> Command {
+    pub fn command(&self, location: Location<'_>, probe: &str, target: &OsStr) -> Command {
         let mut command = Command::new(&self.binary);
-        if let Place::Box(isolation, flags) = place {
+        if let Location::Box(isolation, flags) = location {
             command.args(["-q", "--isolation", isolation]).args(flags).arg("--").arg(&self.binary);
         }
         command.args(["doctor", "--probe", probe]).arg(target).current_dir(self.path("project")).stdin(Stdio::null());
@@ -56,16 +56,16 @@ impl Fixture {
     }
 }
 
-/// Runs a probe, and returns whether it did what it tried.
-pub fn verdict(command: &mut Command) -> Result<bool, String> {
+/// Runs a probe, and returns whether its action succeeded. It is an error if the probe did not run at all.
+pub fn run_probe(command: &mut Command) -> Result<bool, String> {
     let output = command.output().map_err(|cause| format!("cannot start a probe: {cause}"))?;
     match String::from_utf8_lossy(&output.stdout).trim() {
         DONE => Ok(true),
         REFUSED => Ok(false),
         _ => {
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            let complaint = complaint.lines().last().map(|line| line.trim_start_matches("ralph-box: ").to_owned());
-            Err(complaint.unwrap_or_else(|| format!("the probe did not run ({})", output.status)))
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let stderr = stderr.lines().last().map(|line| line.trim_start_matches("ralph-box: ").to_owned());
+            Err(stderr.unwrap_or_else(|| format!("the probe did not run ({})", output.status)))
         }
     }
 }

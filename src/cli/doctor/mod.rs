@@ -1,4 +1,4 @@
-//! `ralph-box doctor`: what this machine gives, and whether a real box keeps each core promise on it.
+//! `ralph-box doctor`: reports which kernel features are available, and tests each core promise in a real box.
 
 mod apparmor;
 mod checks;
@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use self::fixture::Fixture;
 
-/// Says what this machine gives, and tries each core promise in a real box.
+/// Reports what this machine supports, and tests each core promise in a real box.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box doctor")]
 pub struct Arguments {
@@ -26,7 +26,7 @@ pub struct Arguments {
     /// Only print the AppArmor profile that lets this binary use namespaces
     #[arg(long, conflicts_with_all = ["json", "isolation"])]
     apparmor: bool,
-    /// What the self-test runs, in a box and outside
+    /// Run one probe. The self-test passes this flag to the processes that it starts.
     #[arg(long, hide = true, num_args = 2)]
     probe: Vec<std::ffi::OsString>,
 }
@@ -39,21 +39,23 @@ pub enum Error {
     OddPath,
 }
 
+/// The result of the self-test. Its fields are the keys of `--json`.
 #[derive(Serialize)]
 struct Report {
     version: u32,
-    /// `None` if no box starts.
+    /// The backend that was tested, or `None` if no box starts.
     backend: Option<Kind>,
-    layers: Vec<Layer>,
+    layers: Vec<Feature>,
     promises: Vec<Promise>,
     ok: bool,
 }
 
+/// A kernel feature that a backend needs.
 #[derive(Serialize)]
-struct Layer {
+struct Feature {
     name: &'static str,
     available: bool,
-    /// Its version, or why it is missing and the fix.
+    /// The feature's version, or why it is missing and how to fix that.
     detail: String,
 }
 
@@ -61,8 +63,9 @@ struct Layer {
 struct Promise {
     id: &'static str,
     promise: &'static str,
+    /// Whether the check passed.
     held: bool,
-    /// What was tried, or what went wrong.
+    /// What the check tried if it passed, and otherwise what went wrong.
     detail: String,
     fix: Option<String>,
 }
@@ -76,32 +79,33 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     let (text, ok) = if arguments.apparmor {
         (apparmor::apparmor_profile(&binary).ok_or(Error::OddPath)?, true)
     } else {
-        let report = examine(&Fixture::new(binary).map_err(Error::Fixture)?, arguments.isolation);
+        let report = run_checks(&Fixture::new(binary).map_err(Error::Fixture)?, arguments.isolation);
         (if arguments.json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() }, report.ok)
     };
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(u8::from(!ok))
 }
 
-fn examine(rig: &Fixture, wanted: Isolation) -> Report {
-    let (layers, backend) = survey(rig, wanted);
-    let judge = |trial: &checks::Trial| {
-        let outcome = backend.clone().and_then(|(_, isolation)| (trial.run)(rig, isolation));
+fn run_checks(fixture: &Fixture, wanted: Isolation) -> Report {
+    let (layers, backend) = detect_features(fixture, wanted);
+    let run_check = |check: &checks::Check| {
+        let outcome = backend.clone().and_then(|(_, isolation)| (check.run)(fixture, isolation));
         let (detail, fix) = match &outcome {
-            Ok(()) => (trial.tries, None),
+            Ok(()) => (check.tries, None),
             Err(problem) => {
-                problem.split_once("; ").map_or((problem.as_str(), Some(trial.fix)), |(cause, fix)| (cause, Some(fix)))
+                // The launcher's messages have the form "cause; fix".
+                problem.split_once("; ").map_or((problem.as_str(), Some(check.fix)), |(cause, fix)| (cause, Some(fix)))
             }
         };
         Promise {
-            id: trial.id,
-            promise: trial.promise,
+            id: check.id,
+            promise: check.promise,
             held: outcome.is_ok(),
             detail: detail.into(),
             fix: fix.map(str::to_owned),
         }
     };
-    let promises: Vec<Promise> = checks::ALL.iter().map(judge).collect();
+    let promises: Vec<Promise> = checks::ALL.iter().map(run_check).collect();
     Report {
         version: 1,
         backend: backend.ok().map(|(kind, _)| kind),
@@ -111,41 +115,41 @@ fn examine(rig: &Fixture, wanted: Isolation) -> Report {
     }
 }
 
-/// The backend that `wanted` comes to, with the value of `--isolation` for it, or why no box starts.
-type Choice = Result<(Kind, &'static str), String>;
+/// The backend to test and the value of `--isolation` that selects it, or the reason why no box starts.
+type BackendChoice = Result<(Kind, &'static str), String>;
 
 #[cfg(target_os = "linux")]
-fn survey(rig: &Fixture, wanted: Isolation) -> (Vec<Layer>, Choice) {
+fn detect_features(fixture: &Fixture, wanted: Isolation) -> (Vec<Feature>, BackendChoice) {
     let [full, landlock] =
-        [(Kind::Full, "full"), (Kind::Landlock, "landlock")].map(|choice| rig.starts(choice.1).map(|()| choice));
+        [(Kind::Full, "full"), (Kind::Landlock, "landlock")].map(|choice| fixture.try_start(choice.1).map(|()| choice));
     let abi = sys::landlock_abi();
     let layers = vec![
-        Layer::from_start("namespaces", &full),
-        Layer {
+        Feature::from_start("namespaces", &full),
+        Feature {
             name: "Landlock",
             available: abi > 0,
             detail: if abi > 0 { format!("ABI {abi}") } else { "not in this kernel, or not enabled".into() },
         },
-        Layer { name: "seccomp", available: full.is_ok() || landlock.is_ok(), detail: String::new() },
-        Layer::from_start("seccomp notification", &landlock),
+        Feature { name: "seccomp", available: full.is_ok() || landlock.is_ok(), detail: String::new() },
+        Feature::from_start("seccomp notification", &landlock),
     ];
     let choice = match wanted {
         Isolation::Full => full,
         Isolation::Landlock => landlock,
-        Isolation::Auto => full.or_else(|_| rig.starts("auto").and(landlock)),
+        Isolation::Auto => full.or_else(|_| fixture.try_start("auto").and(landlock)),
     };
     (layers, choice)
 }
 
 #[cfg(target_os = "macos")]
-fn survey(rig: &Fixture, wanted: Isolation) -> (Vec<Layer>, Choice) {
-    let seatbelt = rig.starts("auto").map(|()| (Kind::Seatbelt, "auto"));
-    let layers = vec![Layer::from_start("Seatbelt", &seatbelt)];
+fn detect_features(fixture: &Fixture, wanted: Isolation) -> (Vec<Feature>, BackendChoice) {
+    let seatbelt = fixture.try_start("auto").map(|()| (Kind::Seatbelt, "auto"));
+    let layers = vec![Feature::from_start("Seatbelt", &seatbelt)];
     (layers, if wanted == Isolation::Auto { seatbelt } else { Err(sandbox::Error::Unavailable.to_string()) })
 }
 
-impl Layer {
-    fn from_start(name: &'static str, start: &Choice) -> Self {
+impl Feature {
+    fn from_start(name: &'static str, start: &BackendChoice) -> Self {
         Self { name, available: start.is_ok(), detail: start.clone().err().unwrap_or_default() }
     }
 }
@@ -154,7 +158,7 @@ impl Report {
     fn table(&self) -> String {
         let backend = self.backend.map_or("none".into(), |kind| format!("{kind:?}").to_lowercase());
         let mut lines = vec![format!("Backend: {backend}"), String::new()];
-        for Layer { name, available, detail } in &self.layers {
+        for Feature { name, available, detail } in &self.layers {
             lines.push(format!("{name:<21} {:<4} {detail}", if *available { "yes" } else { "no" }));
         }
         lines.push(String::new());

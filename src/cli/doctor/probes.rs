@@ -1,4 +1,5 @@
-//! What the self-test tries. It runs this same binary, so that it needs no other program.
+//! The actions that the self-test attempts, inside a box and outside. Each runs as `ralph-box doctor --probe`, so the
+//! test needs no other program.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -14,11 +15,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal};
 
-/// A probe prints one of these, so that a box that never ran it can't pass for one that refused.
+/// A probe prints one of these two words, so that a box that failed to start is not mistaken for one that blocked the
+/// action.
 pub const DONE: &str = "done";
 pub const REFUSED: &str = "refused";
 /// How long a lingering probe lives if nothing ends it.
-const LINGER: Duration = Duration::from_secs(120);
+const LINGER_TIME: Duration = Duration::from_secs(120);
 
 pub fn run(name: &OsStr, target: &OsStr) -> u8 {
     let text = target.to_string_lossy();
@@ -35,8 +37,8 @@ pub fn run(name: &OsStr, target: &OsStr) -> u8 {
         "abstract" => abstract_address(target).and_then(|address| UnixStream::connect_addr(&address)).map(drop),
         "proxy" => tunnel(&text),
         "signal" => signal(&text),
-        // What is typed into a terminal goes to whoever reads it next.
-        "terminal" => holds_terminal(&text),
+        // A process that can open the user's terminal could type commands into their shell.
+        "terminal" => can_reach_terminal(&text),
         "detach" => detach(),
         "linger" => rustix::process::setsid().map_err(io::Error::from).map(|_| linger()),
         _ => return 2,
@@ -56,8 +58,8 @@ fn signal(pid: &str) -> io::Result<()> {
     Ok(rustix::process::kill_process(pid, Signal::TERM)?)
 }
 
-/// Succeeds if standard input, or the file that the terminal is named by, is that very terminal.
-fn holds_terminal(described: &str) -> io::Result<()> {
+/// `described` is a terminal's identity and path. Succeeds if standard input is that terminal, or if the path opens it.
+fn can_reach_terminal(described: &str) -> io::Result<()> {
     let (identity, path) = described.split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
     let is_it = |file: BorrowedFd<'_>| identify(file).is_ok_and(|found| found == identity);
     let by_name =
@@ -65,10 +67,12 @@ fn holds_terminal(described: &str) -> io::Result<()> {
     if by_name || is_it(io::stdin().as_fd()) { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
+/// Returns the device numbers of a terminal, which tell it from a box's private pty of the same name.
 pub fn identify(terminal: BorrowedFd<'_>) -> io::Result<String> {
     Ok(rustix::fs::fstat(terminal).map(|stat| format!("{}:{}", stat.st_dev, stat.st_rdev))?)
 }
 
+/// Asks the box's proxy to connect to `target`.
 fn tunnel(target: &str) -> io::Result<()> {
     let url = std::env::var("HTTPS_PROXY").map_err(io::Error::other)?;
     let authority = url.trim_start_matches("http://");
@@ -84,7 +88,7 @@ fn tunnel(target: &str) -> io::Result<()> {
     if status.contains(" 200") { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-/// Starts a process in a session of its own, and stays until standard input ends.
+/// Starts a process that moves to its own session, and waits until standard input is closed.
 fn detach() -> io::Result<()> {
     Command::new(std::env::current_exe()?).args(["doctor", "--probe", "linger", "-"]).stdin(Stdio::null()).spawn()?;
     io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
@@ -92,5 +96,5 @@ fn detach() -> io::Result<()> {
 
 fn linger() {
     let _ = writeln!(io::stdout(), "{}", std::process::id());
-    std::thread::sleep(LINGER);
+    std::thread::sleep(LINGER_TIME);
 }

@@ -1,4 +1,4 @@
-//! What a project uses, from the names of its files, its manifests and git's configuration. Nothing is run.
+//! Detects what a project uses, from the names of its files, its manifests and git's configuration. It runs no program.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -14,28 +14,28 @@ use crate::resolve::HostEnv;
 
 #[derive(Default)]
 pub struct Findings {
-    /// Names of profiles.
+    /// The names of the stack profiles that match the project.
     pub stacks: Vec<String>,
-    /// Shell text, at most one for each stack.
+    /// The install commands as shell text, at most one for each stack.
     pub installs: Vec<String>,
-    /// The names of the servers for which a manifest has a client.
+    /// The servers, such as `postgres`, for which a manifest lists a client library.
     pub servers: BTreeSet<String>,
-    /// The commands of those that are installed.
+    /// The commands of the agents that are installed.
     pub agents: Vec<String>,
     pub remote: Option<Remote>,
 }
 
-/// Each holds the rule that allows it.
+/// The project's git remote. Each variant holds the host rule that would allow it.
 #[derive(Debug, PartialEq)]
 pub enum Remote {
     Web(String),
     Ssh(String),
 }
 
-/// `machine` stands in the project's root.
+/// The current folder of `host_env` must be the project's root.
 pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
     let mut profiles = Vec::new();
-    // The user's come first, so that their install command counts.
+    // The user's profiles come first, so that their install command wins over a built-in one of the same name.
     let config_paths = host_env.config_paths();
     for name in config::user_profile_names(&config_paths.user) {
         let layer = Document::read(&config_paths.user_profile(&name))?.layer()?;
@@ -61,7 +61,8 @@ pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
     Ok(found)
 }
 
-/// Manifests are searched as plain words: a false match costs only a comment.
+/// Returns the servers whose client libraries the stack's manifests mention. The manifests are searched as plain text,
+/// since a false match only adds a commented-out suggestion.
 fn servers(stack: &Stack, root: &Path) -> Vec<String> {
     let manifests = stack.markers.iter().filter_map(|marker| disk::read(&root.join(marker), disk::SMALL_FILE).ok());
     let text = String::from_utf8_lossy(&manifests.collect::<Vec<_>>().join(&b'\n')).to_lowercase();

@@ -1,4 +1,5 @@
-//! `--learn`: runs the install commands with public hosts open, and notes where they went.
+//! `ralph-box init --learn`: runs the install commands with all public hosts allowed, and records which ones they
+//! reach.
 
 use std::fs::File;
 
@@ -13,7 +14,8 @@ use crate::config::{self, Config, Document, Layer};
 use crate::launch::{self, Job, Streams};
 use crate::resolve::{self, HostEnv, RunRequest};
 
-/// Each command, with the rules for the hosts that it reached. `denials` are those of the file to be written.
+/// Returns each command with the rules for the hosts that it reached. `denials` holds the restrictions of the file that
+/// `init` is about to write.
 pub fn hosts<'a>(
     host_env: &HostEnv,
     usual: &Config,
@@ -23,19 +25,20 @@ pub fn hosts<'a>(
     if commands.is_empty() {
         return Err(Error::NothingToLearn.into());
     }
-    // The usual home may hold a token that a box left there, and a cache would hide hosts.
+    // Use an empty private home. The usual one may hold a token that a box left there, and a package cache would keep
+    // the tools from contacting their hosts.
     let host_env = &HostEnv { is_throwaway: true, ..host_env.clone() };
     host_env.project().remove()?;
     let mut config = without_grants(usual, denials, &host_env.project_root())?;
     let secret = first_project_secret(&config, host_env)?;
     let mut open = Layer::default();
     open.network.allow.extend("*".parse());
-    // Only namespaces can hide it on Linux, and with every host open a warning is not enough.
+    // On Linux only full isolation can hide a project secret. With every host allowed, the usual warning is not enough.
     open.isolation = (secret.is_some() && cfg!(target_os = "linux")).then_some(Isolation::Full);
     let name = secret.map_or("--learn".into(), |secret| format!("--learn, to hide {secret},"));
-    let place = config.layers.iter().take_while(|(_, layer)| !layer.ceiling.is_managed).count();
-    config.layers.insert(place, (Origin::BuiltIn(name.leak()), open));
-    // A registry at a private address needs its exact name.
+    let index = config.layers.iter().take_while(|(_, layer)| !layer.ceiling.is_managed).count();
+    config.layers.insert(index, (Origin::BuiltIn(name.leak()), open));
+    // `*` does not cover private addresses, so a registry at one still needs its own rule.
     launch::registries::add(&mut config, host_env)?;
 
     let mut learnt = Vec::new();
@@ -54,7 +57,8 @@ pub fn hosts<'a>(
     Ok(learnt)
 }
 
-/// The built-in policies and stacks, and of the user's files only what takes access away, and their stacks' tables.
+/// Returns a configuration with the built-in policies and stacks, but without the user's grants. Of the user's files it
+/// keeps only the restrictions and the `[stack]` tables.
 fn without_grants(usual: &Config, denials: Layer, root: &std::path::Path) -> Result<Config, config::Error> {
     let mut layers = Vec::new();
     for (origin, layer) in usual.layers.iter().filter(|(_, layer)| !layer.ceiling.is_managed) {

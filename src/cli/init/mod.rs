@@ -1,4 +1,4 @@
-//! `ralph-box init`.
+//! `ralph-box init`: writes a first `.ralph-box.toml` for a project.
 
 mod detect;
 mod learn;
@@ -13,7 +13,7 @@ use clap::Parser;
 use policy::Origin;
 
 use self::detect::{Findings, Remote};
-use self::toml_writer::{Table, TomlWriter};
+use self::toml_writer::{TomlTable, TomlWriter};
 use super::say;
 use crate::config::import::{self, Imported};
 use crate::config::{Config, Document, Layer, PROJECT_FILE};
@@ -25,7 +25,7 @@ const SERVERS: &str = include_str!("servers.toml");
 #[derive(Parser)]
 #[command(name = "ralph-box init")]
 pub struct Arguments {
-    /// Take the paths and hosts from srt's settings, or from the `sandbox` block of Claude Code's
+    /// Import the paths and hosts from srt's settings, or from the `sandbox` block of Claude Code's settings
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     /// First run the install command in a box with public hosts open and no secrets, and list the hosts that it uses
@@ -62,29 +62,29 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     let flags = Layer { profiles: findings.stacks.clone(), ..Layer::default() };
     let config = Config::load(&host_env.config_paths(), "".as_ref(), flags)?;
 
-    let mut sheet = summary(&findings, &imported);
+    let mut writer = base_file(&findings, &imported);
     let mut left_out = imported.left_out;
-    let mut allow = |table: &mut Table, note: &str, mut hosts: Vec<String>| {
-        // The file would refuse every run.
+    let mut allow = |table: &mut TomlTable, comment: &str, mut hosts: Vec<String>| {
+        // Leave out the hosts that a ceiling forbids, or every run with this file would be refused.
         hosts.retain(|host| {
             let refusal = host.parse().ok().and_then(|rule| config.check_host(&rule, Origin::FLAG).err());
             refusal.map(|_| left_out.push(format!("{host} (a ceiling does not permit it)"))).is_none()
         });
-        table.list("allow", note, &hosts);
+        table.list("allow", comment, &hosts);
     };
     if let Some(Remote::Web(host)) = &findings.remote {
-        allow(sheet.table("network"), "The git remote. The box can also send data there.", vec![host.clone()]);
+        allow(writer.table("network"), "The git remote. The box can also send data there.", vec![host.clone()]);
     }
-    allow(sheet.table("network"), "Imported.", imported.allow);
+    allow(writer.table("network"), "Imported.", imported.allow);
     if arguments.learn {
-        let denials = Document::new(&path, sheet.to_string()).tightening_layer()?;
+        let denials = Document::new(&path, writer.to_string()).tightening_layer()?;
         for (command, hosts) in learn::hosts(&host_env, &config, denials, &findings.installs)? {
-            allow(sheet.table("setup"), &format!("Used by `{command}`."), hosts);
+            allow(writer.table("setup"), &format!("Used by `{command}`."), hosts);
         }
     }
-    sheet.table("network").example("allow", &["example.com"]);
+    writer.table("network").example("allow", &["example.com"]);
 
-    let text = sheet.to_string() + &suggestions(&findings);
+    let text = writer.to_string() + &suggestions(&findings);
     Document::new(&path, text.clone()).layer()?;
     create(&path, &text).map_err(|cause| Error::Write { path: here.typed(&path), cause })?;
     left_out.iter().for_each(|entry| say(format_args!("Left out: {entry}")));
@@ -93,48 +93,48 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     Ok(0)
 }
 
-/// All but the allowed hosts.
-fn summary(findings: &Findings, imported: &Imported) -> TomlWriter {
-    let mut sheet = TomlWriter::default();
-    let top = sheet.table("");
-    top.note("What a box may do in this project. After each change, run: ralph-box trust");
+/// Returns the content of the file, except for the allowed hosts, which the caller adds.
+fn base_file(findings: &Findings, imported: &Imported) -> TomlWriter {
+    let mut writer = TomlWriter::default();
+    let top = writer.table("");
+    top.comment("What a box may do in this project. After each change, run: ralph-box trust");
     for agent in &findings.agents {
-        top.note(&format!("`ralph-box -- {agent}` adds that agent's hosts and login by itself."));
+        top.comment(&format!("`ralph-box -- {agent}` adds that agent's hosts and login by itself."));
     }
     top.value("version", 1);
     top.list("profiles", "Each brings its toolchains, and the registry that its tool reports.", &findings.stacks);
 
-    let files = sheet.table("filesystem");
+    let files = writer.table("filesystem");
     files.list("deny", "", &imported.deny);
     files.list("read_only", "", &imported.read_only);
     files.list("read_write", "", &imported.read_write);
     files.example("deny", &["private"]);
     files.example("read_only", &["~/datasets"]);
 
-    let network = sheet.table("network");
+    let network = writer.table("network");
     if let Some(Remote::Ssh(host)) = &findings.remote {
-        network.note(&format!(
+        network.comment(&format!(
             "The git remote takes ssh. To use it inside, allow \"{host}\" and grant a key with `auth`."
         ));
     }
     network.list("block", "", &imported.block);
 
     if !findings.installs.is_empty() {
-        let setup = sheet.table("setup");
-        setup.note("Runs once before a loop. Hosts that are allowed here are open to no other box.");
+        let setup = writer.table("setup");
+        setup.comment("Runs once before a loop. Hosts that are allowed here are open to no other box.");
         setup.value("run", findings.installs.join(" && "));
     }
-    sheet
+    writer
 }
 
-/// The tables of the services that the project may need, commented out.
+/// Returns commented-out `[services]` tables for the servers that the project may need.
 fn suggestions(findings: &Findings) -> String {
     let known: BTreeMap<String, String> = toml::from_str(SERVERS).unwrap_or_default();
     let commented = |table: &String| table.lines().fold("\n".to_owned(), |text, line| format!("{text}# {line}\n"));
     findings.servers.iter().filter_map(|name| known.get(name)).map(commented).collect()
 }
 
-/// Fails if anything is there, a link too.
+/// Creates the file. It fails if anything exists at `path`, even a dangling link.
 fn create(path: &Path, text: &str) -> io::Result<()> {
     File::create_new(path)?.write_all(text.as_bytes()).inspect_err(|_| drop(std::fs::remove_file(path)))
 }

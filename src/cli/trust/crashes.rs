@@ -1,4 +1,4 @@
-//! The part of `ralph-box trust` for the guarded files that a run without a last sweep has left on the host.
+//! The part of `ralph-box trust` that reviews the guarded files which a crashed run left on the host.
 
 use std::path::PathBuf;
 
@@ -8,10 +8,14 @@ use crate::cli::{Error, say};
 use crate::config::{Config, ConfigPaths, Layer};
 use crate::resolve::{self, HostEnv};
 
-/// Does `action` to what crashed runs left at `paths` in the `project`, and names what they left elsewhere. If the
-/// project's file `was_refused`, no run has got as far as listing the rest, so that is only named too. Returns what is
-/// still to be printed, or `None` if they left nothing.
-pub fn settle(
+/// Applies `action` to the files that crashed runs left beneath `paths`, and only lists those that they left elsewhere.
+/// `project` holds the project's root and its git directory.
+///
+/// `was_refused` means that an untrusted project file has been blocking every run. The user has then not been shown the
+/// other files yet, so those are only listed too.
+///
+/// Returns the results that the caller still has to print, or `None` if no crashed run left anything.
+pub fn review_leftovers(
     host_env: &HostEnv,
     config_paths: &ConfigPaths,
     project: &[PathBuf],
@@ -28,7 +32,7 @@ pub fn settle(
             resolve::leftovers(&Config::load(config_paths, "".as_ref(), Layer::default())?, host_env, &crash)?;
         let is_here = |path: &PathBuf| crash.baseline.is_none() || project.iter().any(|own| path.starts_with(own));
         let is_chosen = |path: &PathBuf| paths.iter().any(|chosen| path.starts_with(chosen)) || paths == project;
-        // `recover` has failed to put these back, so the run's copies are the only ones.
+        // `guard::recover` could not restore these files, so the only copies are in the crashed run's record.
         let is_missing = |path: &PathBuf| crash.originals().is_some() && path.symlink_metadata().is_err();
         let (missing, leftovers): (Vec<_>, Vec<_>) = leftovers.into_iter().partition(is_missing);
         for (path, originals) in missing.iter().zip(crash.originals().iter().cycle()) {

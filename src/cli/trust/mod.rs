@@ -1,4 +1,4 @@
-//! `ralph-box trust`: takes in, shows or drops what waits for the user's review.
+//! `ralph-box trust`: accepts, shows or discards the changes that are waiting for the user's review.
 
 mod crashes;
 
@@ -12,21 +12,21 @@ use sys::disk;
 use super::{Error, say};
 use crate::config::{Config, ConfigPaths, Document, Layer, built_in};
 use crate::report;
-use crate::resolve::{HostEnv, Ignored};
+use crate::resolve::{HostEnv, IgnoredRepository};
 
-/// Takes in the changes to guarded files that are held. With no path, it takes those that it has printed before, and
-/// prints the rest. It also accepts the project's .ralph-box.toml as it now is, the guarded files that a crashed run
-/// left, and a repository that a box made here or above.
+/// Accepts the held changes to guarded files. With no path, it accepts those that it has printed before, and prints the
+/// rest. It also accepts the project's current .ralph-box.toml, the guarded files that a crashed run left, and a
+/// repository that a box created in this folder or above it.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box trust")]
 pub struct Arguments {
     /// Only print the held changes
     #[arg(long, conflicts_with = "discard")]
     show: bool,
-    /// Drop the held changes, so that the box has the host's files again
+    /// Discard the held changes, so that the box sees your version of the files again
     #[arg(long)]
     discard: bool,
-    /// Only the changes to this file, or in this folder; they are printed and taken in at once
+    /// Review only the changes to this file or in this folder; they are printed and accepted in one step
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -63,7 +63,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
             (has_accepted, was_refused) = (has_accepted || widens.is_some(), was_refused || widens == Some(true));
         }
     }
-    let left = crashes::settle(&host_env, &config_paths, &project, paths, action, was_refused)?;
+    let left = crashes::review_leftovers(&host_env, &config_paths, &project, paths, action, was_refused)?;
     left.iter().flatten().for_each(|reviewed| print(reviewed, &host_env));
     has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&host_env, &config_paths)?;
 
@@ -79,14 +79,16 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     Ok(0)
 }
 
-/// The last part of a path may be a quarantined link, or may not exist.
+/// Makes `path` absolute, and follows the links in all but its last part, which may be a quarantined link or may not
+/// exist.
 fn locate(host_env: &HostEnv, path: &std::path::Path) -> PathBuf {
     let path = host_env.absolute(path);
     let parts = path.parent().zip(path.file_name());
     parts.map_or_else(|| disk::resolve(&path).real, |(folder, name)| disk::resolve(folder).real.join(name))
 }
 
-/// The project's own file may not be trusted yet. Then only the built-in list counts.
+/// Returns the files in which agents keep the user's answers. If the configuration does not load, as when the project's
+/// file is not trusted yet, the built-in list is used.
 fn private_settings(config_paths: &ConfigPaths) -> Result<Vec<PathBuf>, Error> {
     match Config::load(config_paths, "".as_ref(), Layer::default()) {
         Ok(config) => Ok(config.list(|layer| &layer.project.private_settings).cloned().collect()),
@@ -101,7 +103,7 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
         say(format_args!("+++ {path} (held)"));
     }
     for line in &reviewed.diff {
-        // A tab moves the cursor only forwards, so it can hide nothing.
+        // Tabs are not escaped. A tab only moves the cursor forwards, so it can't hide any text.
         let line: Vec<String> = line.split('\t').map(report::printable).collect();
         let _ = writeln!(std::io::stdout(), "{}", line.join("\t"));
     }
@@ -115,7 +117,7 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
     }
 }
 
-/// Returns whether the project's file widens the box, if it was not trusted yet.
+/// Trusts a project file. Returns `None` if it was trusted already, and otherwise whether it widens the box.
 fn trust_document(config_paths: &ConfigPaths, document: &Document) -> Result<Option<bool>, Error> {
     let (layer, widenings) = (document.layer()?, document.widenings()?);
     if config_paths.state.trusts(&document.path, &document.digest())? {
@@ -134,10 +136,10 @@ fn trust_document(config_paths: &ConfigPaths, document: &Document) -> Result<Opt
     Ok(Some(widens))
 }
 
-/// Returns whether there was one that a box had made.
+/// Trusts the repository around the current folder, if a box created it. Returns whether there was such a repository.
 fn trust_repository(host_env: &HostEnv, config_paths: &ConfigPaths) -> Result<bool, Error> {
     let marked = match host_env.repository() {
-        Err(Ignored::BoxMade(root)) => Some(root),
+        Err(IgnoredRepository::BoxMade(root)) => Some(root),
         _ => Some(config_paths.root.clone()).filter(|root| config_paths.state.records().is_marked_repository(root)),
     };
     let Some(root) = marked else { return Ok(false) };

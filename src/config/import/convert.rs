@@ -1,11 +1,11 @@
-//! The path and domain lists of another tool, as those of a project's file.
+//! `ralph-box init --from`: converts another tool's lists of paths and domains into those of a project file.
 
 use std::path::{Path, PathBuf};
 
 use policy::Wildcard;
 
 use super::entries::{self, PathEntry};
-use super::json::{File, Node};
+use super::json::{JsonFile, Node};
 use crate::config::{Error, Layer, built_in};
 
 #[derive(Debug, Default)]
@@ -15,7 +15,7 @@ pub struct Imported {
     pub read_write: Vec<String>,
     pub allow: Vec<String>,
     pub block: Vec<String>,
-    /// Each key or entry that has no place above. An entry is followed by the reason.
+    /// The keys and entries that could not be converted. Each entry is followed by the reason.
     pub left_out: Vec<String>,
 }
 
@@ -27,21 +27,21 @@ enum List {
     DenyWrite,
 }
 
-struct Rule {
+struct ImportedRule {
     list: List,
     key: String,
-    spelling: String,
-    place: PathBuf,
+    pattern: String,
+    real_path: PathBuf,
     is_glob: bool,
 }
 
 struct Converter {
     home: PathBuf,
     root: PathBuf,
-    /// Where the file's relative paths start, if not in the project's root.
+    /// The folder that the file's relative paths start from, if it is not the project's root.
     base: Option<PathBuf>,
     defaults: Layer,
-    rules: Vec<Rule>,
+    rules: Vec<ImportedRule>,
     imported: Imported,
 }
 
@@ -50,17 +50,17 @@ pub fn convert(path: &Path) -> Result<Imported, Error> {
     let (home, folder) = (std::env::home_dir().unwrap_or_default(), std::env::current_dir().unwrap_or_default());
     let mut below_home = folder.ancestors().take_while(|above| !home.starts_with(above));
     let root = below_home.find(|above| above.join(".git").exists()).unwrap_or(&folder).to_owned();
-    convert_in(&folder.join(path), &File::read(path)?, home, root)
+    convert_in(&folder.join(path), &JsonFile::read(path)?, home, root)
 }
 
-pub(super) fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
+pub(super) fn convert_in(real_path: &Path, file: &JsonFile, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
     let top = file.root();
     let members = top.members()?;
     let sandbox = top.get("sandbox");
     if sandbox.is_none() && top.get("network").is_none() && top.get("filesystem").is_none() {
-        return Err(top.fault("has no `sandbox`, `network` or `filesystem`; name srt's or Claude Code's settings"));
+        return Err(top.error("has no `sandbox`, `network` or `filesystem`; name srt's or Claude Code's settings"));
     }
-    let folder = sys::disk::resolve(place.parent().unwrap_or(place)).real;
+    let folder = sys::disk::resolve(real_path.parent().unwrap_or(real_path)).real;
     let is_users = folder == sys::disk::resolve(&home.join(".claude")).real
         || std::env::var_os("CLAUDE_CONFIG_DIR").is_some_and(|own| folder == own);
     let project = folder.parent().filter(|project| folder.ends_with(".claude") && *project != root);
@@ -74,7 +74,7 @@ pub(super) fn convert_in(place: &Path, file: &File, home: PathBuf, root: PathBuf
             converter.imported.left_out.push(node.key);
         }
     }
-    // Claude Code adds these rules to its sandbox's.
+    // Claude Code also applies `permissions` to its sandbox, so tell the user that they were not converted.
     let permissions = members.into_iter().filter(|(name, _)| sandbox.is_some() && *name == "permissions");
     converter.imported.left_out.extend(permissions.map(|(_, node)| node.key));
     Ok(converter.finish())
@@ -101,11 +101,11 @@ impl Converter {
                 entry.path = path.strip_prefix(&self.home).map_or(path.clone(), |rest| Path::new("~").join(rest));
                 entry.path = entry.path.components().collect();
             }
-            self.rules.push(Rule {
+            self.rules.push(ImportedRule {
                 list: if only_writes { List::DenyWrite } else { list },
                 key: node.key.clone(),
-                spelling: entry.pattern(),
-                place: self.place(&entry.path),
+                pattern: entry.pattern(),
+                real_path: self.real_path(&entry.path),
                 is_glob: entry.is_glob,
             });
         }
@@ -125,46 +125,53 @@ impl Converter {
         Ok(())
     }
 
-    fn place(&self, path: &Path) -> PathBuf {
+    fn real_path(&self, path: &Path) -> PathBuf {
         let path = path.strip_prefix("~").map_or_else(|_| self.root.join(path), |rest| self.home.join(rest));
         sys::disk::resolve(&path).real
     }
 
-    fn is_under(&self, list: List, rule: &Rule) -> bool {
-        self.rules.iter().any(|above| above.list == list && rule.place.starts_with(&above.place))
+    fn is_under(&self, list: List, rule: &ImportedRule) -> bool {
+        self.rules.iter().any(|above| above.list == list && rule.real_path.starts_with(&above.real_path))
     }
 
-    fn is_secret(&self, rule: &Rule) -> bool {
+    fn is_secret(&self, rule: &ImportedRule) -> bool {
         let in_config = |path: &PathBuf| {
             path.strip_prefix("$XDG_CONFIG_HOME").map_or(path.clone(), |rest| Path::new("~/.config").join(rest))
         };
-        let name = rule.place.file_name().unwrap_or_default();
+        let name = rule.real_path.file_name().unwrap_or_default();
         let project = &self.defaults.project;
-        self.defaults.filesystem.secrets.iter().any(|secret| rule.place.starts_with(self.place(&in_config(secret))))
-            || rule.place.starts_with(&self.root)
+        self.defaults
+            .filesystem
+            .secrets
+            .iter()
+            .any(|secret| rule.real_path.starts_with(self.real_path(&in_config(secret))))
+            || rule.real_path.starts_with(&self.root)
                 && Wildcard::any(&project.secrets, name)
                 && !Wildcard::any(&project.examples, name)
     }
 
-    /// The list that gives a rule the meaning that it had, or why none does. Here the deepest rule wins, `read_only`
-    /// both grants and restricts, and a grant must name something that is there and is no secret.
-    fn sort(&self, rule: &Rule) -> Result<List, &'static str> {
-        let is_writable = rule.place.starts_with(&self.root) || self.is_under(List::AllowWrite, rule);
-        let holds_writable = self.root.starts_with(&rule.place);
+    /// Chooses the list in which a rule keeps its meaning, or says why there is none. Our rules differ from the other
+    /// tools' in three ways: the deepest rule wins, `read_only` both grants and restricts, and a grant must name a path
+    /// that exists and is not a secret.
+    fn choose_list(&self, rule: &ImportedRule) -> Result<List, &'static str> {
+        let is_writable = rule.real_path.starts_with(&self.root) || self.is_under(List::AllowWrite, rule);
+        let holds_writable = self.root.starts_with(&rule.real_path);
         match rule.list {
-            _ if rule.is_glob && globset::Glob::new(&rule.spelling).is_err() => Err("a malformed glob"),
+            _ if rule.is_glob && globset::Glob::new(&rule.pattern).is_err() => Err("a malformed glob"),
             List::DenyRead => Ok(List::DenyRead),
             List::DenyWrite if !is_writable && !holds_writable => Err("not writable anyway"),
             List::DenyWrite if self.is_secret(rule) || self.is_under(List::DenyRead, rule) => Ok(List::DenyRead),
             _ if self.is_secret(rule) => Err("a secret, which only `auth` opens"),
             _ if rule.is_glob => Err("a glob, which must match something in every run"),
-            _ if !rule.place.exists() => Err("nothing is there"),
-            List::DenyWrite if holds_writable && rule.place != self.root => Err("it holds the project"),
+            _ if !rule.real_path.exists() => Err("nothing is there"),
+            List::DenyWrite if holds_writable && rule.real_path != self.root => Err("it holds the project"),
             List::AllowWrite if self.is_under(List::DenyWrite, rule) => Err("a denial of writes covers it"),
             List::AllowRead if is_writable && !self.is_under(List::DenyWrite, rule) => {
-                let is_closed = |above: &Rule| above.list == List::DenyRead && rule.place.starts_with(&above.place);
-                let mut inner = self.rules.iter().filter(|above| !self.root.starts_with(&above.place));
-                let is_named = |other: &Rule| other.list == List::AllowWrite && other.place == rule.place;
+                let is_closed =
+                    |above: &ImportedRule| above.list == List::DenyRead && rule.real_path.starts_with(&above.real_path);
+                let mut inner = self.rules.iter().filter(|above| !self.root.starts_with(&above.real_path));
+                let is_named =
+                    |other: &ImportedRule| other.list == List::AllowWrite && other.real_path == rule.real_path;
                 if inner.any(is_closed) && !self.rules.iter().any(is_named) {
                     Ok(List::AllowRead)
                 } else {
@@ -178,11 +185,11 @@ impl Converter {
     fn finish(mut self) -> Imported {
         let mut imported = std::mem::take(&mut self.imported);
         for rule in &self.rules {
-            let (list, entry) = match self.sort(rule) {
-                Ok(List::DenyRead) => (&mut imported.deny, rule.spelling.clone()),
-                Ok(List::AllowRead | List::DenyWrite) => (&mut imported.read_only, rule.spelling.clone()),
-                Ok(List::AllowWrite) => (&mut imported.read_write, rule.spelling.clone()),
-                Err(why) => (&mut imported.left_out, format!("{} {} ({why})", rule.key, rule.spelling)),
+            let (list, entry) = match self.choose_list(rule) {
+                Ok(List::DenyRead) => (&mut imported.deny, rule.pattern.clone()),
+                Ok(List::AllowRead | List::DenyWrite) => (&mut imported.read_only, rule.pattern.clone()),
+                Ok(List::AllowWrite) => (&mut imported.read_write, rule.pattern.clone()),
+                Err(why) => (&mut imported.left_out, format!("{} {} ({why})", rule.key, rule.pattern)),
             };
             if !list.contains(&entry) {
                 list.push(entry);
@@ -205,7 +212,7 @@ mod tests {
         }
         let path = home.join(name);
         std::fs::write(&path, text).unwrap();
-        convert_in(&path, &File::read(&path).unwrap(), home.clone(), home.join("p")).unwrap()
+        convert_in(&path, &JsonFile::read(&path).unwrap(), home.clone(), home.join("p")).unwrap()
     }
 
     #[test]

@@ -1,21 +1,24 @@
-//! The fuzz target for settings: other tools' if they start like JSON, else ours.
+//! The fuzz target for settings files. Input that starts with `{` is read as another tool's JSON, and any other as our
+//! TOML.
 
 use std::path::{Component, Path, PathBuf};
 
 use policy::{HostPattern, Tier};
 
-use super::json::File;
+use super::json::JsonFile;
 use super::{convert, srt};
 use crate::config::{Document, Error, Layer};
 
 pub fn config(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
-    if let Err(Error::Fault { line, .. }) = if text.starts_with('{') { theirs(text) } else { ours(text) } {
+    if let Err(Error::InvalidAtLine { line, .. }) =
+        if text.starts_with('{') { imported_json(text) } else { own_toml(text) }
+    {
         assert!((1..=text.split('\n').count()).contains(&line), "the file has no line {line}");
     }
 }
 
-fn ours(text: &str) -> Result<(), Error> {
+fn own_toml(text: &str) -> Result<(), Error> {
     let document = Document::new("file".as_ref(), text.into());
     let layer = document.layer()?;
     assert!(!grants(&document.tightening_layer().unwrap()), "it grants without trust");
@@ -31,11 +34,11 @@ fn grants(layer: &Layer) -> bool {
     paths + hosts + others > 0 || layer.setup.is_some() || layer.agent.is_some() || network.upstream.is_some()
 }
 
-fn theirs(text: &str) -> Result<(), Error> {
+fn imported_json(text: &str) -> Result<(), Error> {
     let home = tempfile::tempdir().unwrap();
     let path = home.path().join("settings.json");
     std::fs::write(&path, text).unwrap();
-    let file = File::read(&path)?;
+    let file = JsonFile::read(&path)?;
     let converted = convert::convert_in(&path, &file, home.path().into(), home.path().join("project"));
     if let Ok(found) = &converted {
         for host in found.allow.iter().chain(&found.block) {
@@ -45,13 +48,13 @@ fn theirs(text: &str) -> Result<(), Error> {
             globset::Glob::new(glob).unwrap();
         }
     }
-    srt::load(Some(&path), &Beneath(home.path())).and(converted).map(drop)
+    srt::load(Some(&path), &ConfinedPaths(home.path())).and(converted).map(drop)
 }
 
-/// A machine that lies within one folder.
-struct Beneath<'a>(&'a Path);
+/// Maps every path into one folder, so that the fuzzer does not search the real file system.
+struct ConfinedPaths<'a>(&'a Path);
 
-impl srt::Locator for Beneath<'_> {
+impl srt::PathExpander for ConfinedPaths<'_> {
     fn absolute(&self, path: &Path) -> PathBuf {
         self.0.components().chain(path.components().filter(|part| matches!(part, Component::Normal(_)))).collect()
     }

@@ -1,4 +1,4 @@
-//! A JSON file of settings, whose faults are named by line and key.
+//! Reads a JSON settings file, with errors that name the line and the key.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -9,31 +9,31 @@ use serde_json::Value;
 
 use crate::config::{Error, read_text};
 
-pub struct File {
+pub struct JsonFile {
     pub path: PathBuf,
     text: String,
     root: Value,
 }
 
-/// A value, and the way to it.
+/// A value in the file, with the path of keys that leads to it.
 #[derive(Clone)]
 pub struct Node<'a> {
-    file: &'a File,
-    /// As in `network.allowedDomains[2]`.
+    file: &'a JsonFile,
+    /// The path of keys, such as `network.allowedDomains[2]`.
     pub key: String,
     pub value: &'a Value,
 }
 
-impl File {
+impl JsonFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let text = read_text(path)?;
-        match Search::run(&text, None).and_then(|()| serde_json::from_str(&text)) {
+        match KeyFinder::run(&text, None).and_then(|()| serde_json::from_str(&text)) {
             Ok(root) => Ok(Self { path: path.to_owned(), text, root }),
             Err(cause) => {
                 let message = cause.to_string();
                 let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
                 let problem = format!("{problem}; correct the JSON, which takes no comments");
-                Err(Error::Fault { path: path.to_owned(), line: cause.line(), problem })
+                Err(Error::InvalidAtLine { path: path.to_owned(), line: cause.line(), problem })
             }
         }
     }
@@ -44,10 +44,10 @@ impl File {
 }
 
 impl<'a> Node<'a> {
-    pub fn fault(&self, problem: impl Display) -> Error {
-        let line = Search::run(&self.file.text, Some(&self.key)).err().map_or(1, |found| found.line().max(1));
+    pub fn error(&self, problem: impl Display) -> Error {
+        let line = KeyFinder::run(&self.file.text, Some(&self.key)).err().map_or(1, |found| found.line().max(1));
         let subject = if self.key.is_empty() { "the file".into() } else { format!("`{}`", self.key) };
-        Error::Fault { path: self.file.path.clone(), line, problem: format!("{subject} {problem}") }
+        Error::InvalidAtLine { path: self.file.path.clone(), line, problem: format!("{subject} {problem}") }
     }
 
     pub fn get(&self, name: &str) -> Option<Self> {
@@ -56,27 +56,27 @@ impl<'a> Node<'a> {
 
     pub fn require(&self, name: &str) -> Result<Self, Error> {
         self.members()?;
-        self.get(name).ok_or_else(|| self.fault(format!("lacks `{name}`; add it")))
+        self.get(name).ok_or_else(|| self.error(format!("lacks `{name}`; add it")))
     }
 
     pub fn members(&self) -> Result<Vec<(&'a str, Self)>, Error> {
-        let object = self.value.as_object().ok_or_else(|| self.fault("must be an object, like {}"))?;
+        let object = self.value.as_object().ok_or_else(|| self.error("must be an object, like {}"))?;
         Ok(object.keys().filter_map(|name| Some((name.as_str(), self.get(name)?))).collect())
     }
 
     pub fn items(&self) -> Result<Vec<Self>, Error> {
-        let list = self.value.as_array().ok_or_else(|| self.fault("must be a list, like [\"a\"]"))?;
-        let item = |(place, value)| Self { file: self.file, key: format!("{}[{place}]", self.key), value };
+        let list = self.value.as_array().ok_or_else(|| self.error("must be a list, like [\"a\"]"))?;
+        let item = |(index, value)| Self { file: self.file, key: format!("{}[{index}]", self.key), value };
         Ok(list.iter().enumerate().map(item).collect())
     }
 
     pub fn text(&self) -> Result<&'a str, Error> {
         let text = self.value.as_str().filter(|text| !text.trim().is_empty() && !text.contains('\0'));
-        text.ok_or_else(|| self.fault("must be some text in quotes"))
+        text.ok_or_else(|| self.error("must be some text in quotes"))
     }
 
     pub fn flag(&self) -> Result<bool, Error> {
-        self.value.as_bool().ok_or_else(|| self.fault("must be true or false, without quotes"))
+        self.value.as_bool().ok_or_else(|| self.error("must be true or false, without quotes"))
     }
 }
 
@@ -84,14 +84,14 @@ fn join(above: &str, name: &str) -> String {
     if above.is_empty() { name.into() } else { format!("{above}.{name}") }
 }
 
-/// Walks the text, and fails at the `wanted` key, since only an error of the parser's has a line. It also fails at a
-/// repeated key, whose first value, perhaps a list of denials, would be lost.
-struct Search<'a> {
+/// Walks the JSON text and fails at the `wanted` key, because serde_json gives a line number only with an error. It
+/// also fails at a repeated key, whose first value, perhaps a list of denials, would otherwise be lost.
+struct KeyFinder<'a> {
     key: String,
     wanted: Option<&'a str>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> KeyFinder<'a> {
     fn run(text: &str, wanted: Option<&'a str>) -> serde_json::Result<()> {
         Self { key: String::new(), wanted }.deserialize(&mut serde_json::Deserializer::from_str(text))
     }
@@ -101,7 +101,7 @@ impl<'a> Search<'a> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Search<'_> {
+impl<'de> DeserializeSeed<'de> for KeyFinder<'_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
@@ -117,7 +117,7 @@ macro_rules! scalars {
     };
 }
 
-impl<'de> Visitor<'de> for Search<'_> {
+impl<'de> Visitor<'de> for KeyFinder<'_> {
     type Value = ();
 
     scalars!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
@@ -128,9 +128,9 @@ impl<'de> Visitor<'de> for Search<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         self.check()?;
-        let mut place = 0;
-        while list.next_element_seed(Self { key: format!("{}[{place}]", self.key), ..self })?.is_some() {
-            place += 1;
+        let mut index = 0;
+        while list.next_element_seed(Self { key: format!("{}[{index}]", self.key), ..self })?.is_some() {
+            index += 1;
         }
         Ok(())
     }

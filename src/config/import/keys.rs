@@ -1,81 +1,81 @@
-//! Every key of srt's settings, and what becomes of it.
+//! Lists every key of srt's settings, and whether ralph-box implements, ignores or refuses it.
 
 use super::json::Node;
 use crate::config::{Error, nearest};
 
-/// Each field lists key names.
-struct Table {
+/// The keys of one JSON object. Each list is a string of names that are separated by spaces.
+struct KeyTable {
     name: &'static str,
     implemented: &'static str,
-    /// They have nothing to act on here.
-    idle: &'static str,
-    /// They would open something that stays shut here.
+    /// Keys that have no meaning for ralph-box, and are ignored silently.
+    ignored: &'static str,
+    /// Keys that would give more access. They are ignored with a warning.
     loosening: &'static str,
-    /// They would restrict or redirect in a way that is not built, so the run is refused.
-    lacking: &'static str,
+    /// Keys that would restrict or redirect in a way that ralph-box does not implement. The run is refused.
+    unsupported: &'static str,
 }
 
-const NONE: Table = Table { name: "", implemented: "", idle: "", loosening: "", lacking: "" };
+const NONE: KeyTable = KeyTable { name: "", implemented: "", ignored: "", loosening: "", unsupported: "" };
 
-const TABLES: [Table; 9] = [
-    Table {
+const TABLES: [KeyTable; 9] = [
+    KeyTable {
         name: "",
         implemented: "network filesystem credentials git enableWeakerNetworkIsolation mandatoryDenySearchDepth",
-        idle: "$schema ignoreViolations enableWeakerNestedSandbox allowPty ripgrep seccomp bwrapPath socatPath \
+        ignored: "$schema ignoreViolations enableWeakerNestedSandbox allowPty ripgrep seccomp bwrapPath socatPath \
             javaAgentJarPath windows",
         loosening: "default allowNestedUserNamespaces allowAppleEvents",
         ..NONE
     },
-    Table {
+    KeyTable {
         name: "filesystem",
         implemented: "denyRead allowRead allowWrite denyWrite allowGitConfig",
         loosening: "default disabled",
         ..NONE
     },
-    Table {
+    KeyTable {
         name: "network",
         implemented: "allowedDomains deniedDomains deniedDomainReasons deniedResolvedAddresses allowUnixSockets \
             parentProxy tlsTerminate",
-        idle: "default strictAllowlist allowLocalBinding allowLocalPorts allowMachLookup allowPlaintextHeaderSet \
+        ignored: "default strictAllowlist allowLocalBinding allowLocalPorts allowMachLookup allowPlaintextHeaderSet \
             ambiguousRequestTarget",
         loosening: "allowAllUnixSockets",
-        lacking: "allowRead allowWrite askRead askWrite denyRead denyWrite httpProxyPort socksProxyPort \
+        unsupported: "allowRead allowWrite askRead askWrite denyRead denyWrite httpProxyPort socksProxyPort \
             mitmProxy stripResponseHeaders refuseOpaqueTunnels requireHostMatch filterRequest \
             ruleCallbacks",
     },
-    Table {
+    KeyTable {
         name: "credentials",
         implemented: "files envVars",
         loosening: "allowPlaintextInject",
-        lacking: "awsPairs sigv4",
+        unsupported: "awsPairs sigv4",
         ..NONE
     },
-    Table { name: "credentials.files", implemented: "path mode", idle: MASKING, ..NONE },
-    Table {
+    KeyTable { name: "credentials.files", implemented: "path mode", ignored: MASKING, ..NONE },
+    KeyTable {
         name: "credentials.envVars",
         implemented: "name mode injectHosts",
-        idle: "onExtractNoMatch maskDuplicates",
-        lacking: "extract decode maskClaims",
+        ignored: "onExtractNoMatch maskDuplicates",
+        unsupported: "extract decode maskClaims",
         ..NONE
     },
-    Table { name: "network.parentProxy", implemented: "http https noProxy", ..NONE },
-    Table {
+    KeyTable { name: "network.parentProxy", implemented: "http https noProxy", ..NONE },
+    KeyTable {
         name: "network.tlsTerminate",
-        idle: "maxTunnels handshakeTimeoutMs",
-        lacking: "caCertPath caKeyPath excludeDomains extraCaCertPaths",
+        ignored: "maxTunnels handshakeTimeoutMs",
+        unsupported: "caCertPath caKeyPath excludeDomains extraCaCertPaths",
         ..NONE
     },
-    Table { name: "git", implemented: "safeDirectories", ..NONE },
+    KeyTable { name: "git", implemented: "safeDirectories", ..NONE },
 ];
 
-/// These count only with the mode `mask`.
+/// These keys matter only with the mode `mask`, which is refused for files.
 const MASKING: &str = "injectHosts extract onExtractNoMatch decode maskClaims maskDuplicates";
 
-pub fn lacking(node: &Node<'_>) -> Error {
-    node.fault("asks for what ralph-box can't enforce; remove it, or run these settings with srt itself")
+pub fn unsupported(node: &Node<'_>) -> Error {
+    node.error("asks for what ralph-box can't enforce; remove it, or run these settings with srt itself")
 }
 
-/// Refuses or warns of each key beneath `node` that will not be obeyed.
+/// Returns an error or adds a warning for each key beneath `node` that ralph-box will not obey.
 pub fn check(node: &Node<'_>, warnings: &mut Vec<Error>) -> Result<(), Error> {
     let name = node.key.trim_end_matches(|last: char| last.is_ascii_digit() || "[]".contains(last));
     let Some(table) = TABLES.iter().find(|table| table.name == name) else { return Ok(()) };
@@ -88,15 +88,15 @@ pub fn check(node: &Node<'_>, warnings: &mut Vec<Error>) -> Result<(), Error> {
         let is_off = value == false || value == "deny" || value.as_array().is_some_and(Vec::is_empty);
         if is_in(table.implemented) {
             check(&member, warnings)?;
-        } else if is_in(table.lacking) && !is_off {
-            return Err(lacking(&member));
+        } else if is_in(table.unsupported) && !is_off {
+            return Err(unsupported(&member));
         } else if is_in(table.loosening) && !is_off {
-            warnings.push(member.fault("opens nothing here; list the paths or sockets that the command needs"));
-        } else if ![table.idle, table.loosening, table.lacking].into_iter().any(is_in) {
-            let known = [table.implemented, table.idle, table.loosening, table.lacking];
+            warnings.push(member.error("opens nothing here; list the paths or sockets that the command needs"));
+        } else if ![table.ignored, table.loosening, table.unsupported].into_iter().any(is_in) {
+            let known = [table.implemented, table.ignored, table.loosening, table.unsupported];
             let hint = nearest(name, known.into_iter().flat_map(str::split_whitespace)).unwrap_or_default();
-            let unknown = member.fault(format!("is an unknown key; did you mean `{hint}`?"));
-            // A slip there would show a credential, and srt stops too.
+            let unknown = member.error(format!("is an unknown key; did you mean `{hint}`?"));
+            // A typo in this table would expose a credential, so it is an error, as it is for srt.
             if table.name == "credentials" {
                 return Err(unknown);
             }

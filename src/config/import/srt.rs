@@ -1,4 +1,4 @@
-//! srt's settings as the layers of a run.
+//! Converts srt's settings into the layers of a run.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -7,31 +7,31 @@ use ipnet::IpNet;
 use policy::{Service, Tier, Upstream};
 
 use super::entries::{self, PathEntry};
-use super::json::{File, Node};
+use super::json::{JsonFile, Node};
 use super::keys;
-use super::paths::{Paths, Place};
-use crate::config::schema::{SecretSource, Settings};
+use super::paths::{ListedPath, Paths};
+use crate::config::schema::{GitSettings, SecretSource};
 use crate::config::{Config, Error, Layer, built_in, embedded, source};
 
-/// How deep the walk for guarded files goes.
+/// How many levels deep ralph-box searches for guarded files.
 const SEARCH_DEPTH: u64 = 3;
 
-/// The machine that the settings are for.
-pub trait Locator {
+/// Expands the paths and globs of the settings. `resolve` implements this for the real file system.
+pub trait PathExpander {
     fn absolute(&self, path: &Path) -> PathBuf;
-    /// The error says what is wrong.
+    /// Returns the paths that `glob` matches. The error is a message for the user.
     fn matches(&self, glob: &Path, tier: Tier) -> Result<Vec<PathBuf>, String>;
 }
 
 struct Reader<'a> {
-    locator: &'a dyn Locator,
+    expander: &'a dyn PathExpander,
     layer: Layer,
     paths: Paths,
     warnings: Vec<Error>,
 }
 
-/// The configuration that the file at `path` comes to, or that no file does, and what to warn of.
-pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<Error>), Error> {
+/// Loads the settings at `path`, or only srt's defaults if there is none. Also returns the warnings to print.
+pub fn load(path: Option<&Path>, expander: &dyn PathExpander) -> Result<(Config, Vec<Error>), Error> {
     let (origin, mut defaults) = embedded::SRT.parse()?;
     if let Some((_, default)) = built_in("default")? {
         defaults.project.skip = default.project.skip;
@@ -39,17 +39,17 @@ pub fn load(path: Option<&Path>, locator: &dyn Locator) -> Result<(Config, Vec<E
         defaults.repository.harmless = default.repository.harmless;
         defaults.repository.inert = default.repository.inert;
     }
-    let mut reader = Reader { locator, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
+    let mut reader = Reader { expander, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
     if let Some(path) = path {
-        reader.read(&File::read(path)?.root())?;
+        reader.read(&JsonFile::read(path)?.root())?;
     }
     let Reader { mut layer, mut paths, warnings, .. } = reader;
-    defaults.filesystem.rules().for_each(|(tier, path)| paths.offer(tier, locator.absolute(path).into()));
+    defaults.filesystem.rules().for_each(|(tier, path)| paths.add_default(tier, expander.absolute(path).into()));
     defaults.filesystem.read_only.clear();
     defaults.filesystem.read_write.clear();
     paths.add_to(&mut layer);
     let layers = vec![(origin, defaults), source(path.unwrap_or("srt".as_ref()), None, layer)];
-    let files = path.map(|path| locator.absolute(&Path::new(".").join(path)).components().collect());
+    let files = path.map(|path| expander.absolute(&Path::new(".").join(path)).components().collect());
     Ok((Config::from_layers(layers, files.into_iter().collect())?, warnings))
 }
 
@@ -64,7 +64,7 @@ fn is_on(table: &Node<'_>, name: &str) -> Result<bool, Error> {
 impl Reader<'_> {
     fn read(&mut self, top: &Node<'_>) -> Result<(), Error> {
         if let Some(sandbox) = top.get("sandbox").filter(|_| top.get("network").is_none()) {
-            return Err(sandbox.fault("is Claude Code's, not srt's; convert it with: ralph-box init --from FILE"));
+            return Err(sandbox.error("is Claude Code's, not srt's; convert it with: ralph-box init --from FILE"));
         }
         keys::check(top, &mut self.warnings)?;
         self.network(&top.require("network")?)?;
@@ -74,12 +74,12 @@ impl Reader<'_> {
         self.filesystem(&top.require("filesystem")?)?;
         for folder in top.get("git").map_or(Ok(Vec::new()), |git| optional(&git, "safeDirectories"))? {
             let set = [("safe.directory".into(), folder.text()?.into())].into();
-            self.layer.repository.settings.push(Settings { set, ..Settings::default() });
+            self.layer.repository.settings.push(GitSettings { set, ..GitSettings::default() });
         }
         self.layer.macos_allow.extend(is_on(top, "enableWeakerNetworkIsolation")?.then_some(Service::Trustd));
         match top.get("mandatoryDenySearchDepth").map(|depth| (depth.value.as_u64(), depth)) {
             None | Some((Some(1..=SEARCH_DEPTH), _)) => Ok(()),
-            Some((_, depth)) => Err(depth.fault(format!(
+            Some((_, depth)) => Err(depth.error(format!(
                 "must be a number from 1 to {SEARCH_DEPTH} here; name deeper files in `denyWrite`, as in **/.mcp.json"
             ))),
         }
@@ -91,9 +91,9 @@ impl Reader<'_> {
             let host = entries::allowed(&entry)?;
             let text = host.to_string();
             if text.starts_with('*') && text.matches('.').count() < 2 {
-                return Err(entry.fault("is too wide for srt; name a domain, like *.example.com"));
+                return Err(entry.error("is too wide for srt; name a domain, like *.example.com"));
             }
-            // No name leads to this machine unless its address is listed too.
+            // The proxy connects to the loopback only if the address itself is allowed, so allow that too.
             let loopback = text.strip_prefix("localhost:").and_then(|port| format!("127.0.0.1:{port}").parse().ok());
             network.allow.extend(loopback.into_iter().chain([host]));
         }
@@ -109,28 +109,28 @@ impl Reader<'_> {
             let range = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
             network
                 .block_ranges
-                .push(range.map_err(|_| entry.fault("must be an address or a range, like 10.0.0.0/8"))?);
+                .push(range.map_err(|_| entry.error("must be an address or a range, like 10.0.0.0/8"))?);
         }
         if let Some(parent) = table.get("parentProxy") {
             let text = |key| parent.get(key).map(|value| value.text().map(String::from)).transpose();
             network.upstream =
                 Some(Upstream { http: text("http")?, https: text("https")?, no_proxy: text("noProxy")? });
         }
-        let sockets = self.places(&optional(table, "allowUnixSockets")?, Tier::ReadOnly, false)?;
-        let is_socket = |place: &Place| sys::disk::kind(place.real()) == Some(sys::disk::FileType::Socket);
+        let sockets = self.listed_paths(&optional(table, "allowUnixSockets")?, Tier::ReadOnly, false)?;
+        let is_socket = |place: &ListedPath| sys::disk::kind(place.real()) == Some(sys::disk::FileType::Socket);
         self.paths.allow_read.extend(sockets.into_iter().filter(is_socket));
         Ok(())
     }
 
     fn filesystem(&mut self, table: &Node<'_>) -> Result<(), Error> {
-        let hidden = self.places(&table.require("denyRead")?.items()?, Tier::Denied, true)?;
+        let hidden = self.listed_paths(&table.require("denyRead")?.items()?, Tier::Denied, true)?;
         self.paths.deny_read.extend(hidden);
-        let shown = self.places(&optional(table, "allowRead")?, Tier::ReadOnly, true)?;
+        let shown = self.listed_paths(&optional(table, "allowRead")?, Tier::ReadOnly, true)?;
         self.paths.allow_read.extend(shown);
-        self.paths.allow_write = self.places(&table.require("allowWrite")?.items()?, Tier::ReadWrite, false)?;
-        // Searched as a denial, so that a folder which can't be listed stops the run.
-        self.paths.deny_write = self.places(&table.require("denyWrite")?.items()?, Tier::Denied, true)?;
-        let config = Place::from(self.locator.absolute(".git/config".as_ref()));
+        self.paths.allow_write = self.listed_paths(&table.require("allowWrite")?.items()?, Tier::ReadWrite, false)?;
+        // Expand these as denials, so that a folder which can't be listed stops the run.
+        self.paths.deny_write = self.listed_paths(&table.require("denyWrite")?.items()?, Tier::Denied, true)?;
+        let config = ListedPath::from(self.expander.absolute(".git/config".as_ref()));
         if is_on(table, "allowGitConfig")?
             && self.paths.tier(config.real()) == Tier::ReadWrite
             && config.real().exists()
@@ -145,13 +145,13 @@ impl Reader<'_> {
             let mode = entry.require("mode")?;
             match mode.text()? {
                 "deny" => Ok(()),
-                "mask" => Err(mode.fault("is \"mask\", which ralph-box can't do for a file; make it \"deny\"")),
-                _ => Err(mode.fault("must be \"deny\" or \"mask\"")),
+                "mask" => Err(mode.error("is \"mask\", which ralph-box can't do for a file; make it \"deny\"")),
+                _ => Err(mode.error("must be \"deny\" or \"mask\"")),
             }
         };
         let files = optional(table, "files")?;
         files.iter().try_for_each(check_mode)?;
-        let hidden = self.places(&files, Tier::Denied, true)?;
+        let hidden = self.listed_paths(&files, Tier::Denied, true)?;
         self.paths.deny_read.extend(hidden);
         for variable in optional(table, "envVars")? {
             let name = variable.require("name")?.text()?.to_owned();
@@ -166,7 +166,7 @@ impl Reader<'_> {
                     let hosts: Vec<_> =
                         if allowed.iter().any(|rule| rule.covers(&host)) { vec![host] } else { narrower };
                     if hosts.is_empty() {
-                        Err(entry.fault("is not among `allowedDomains`; add it there"))
+                        Err(entry.error("is not among `allowedDomains`; add it there"))
                     } else {
                         Ok(hosts)
                     }
@@ -181,24 +181,24 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn places(&mut self, entries: &[Node<'_>], tier: Tier, takes_globs: bool) -> Result<Vec<Place>, Error> {
-        let mut places = Vec::new();
+    fn listed_paths(&mut self, entries: &[Node<'_>], tier: Tier, takes_globs: bool) -> Result<Vec<ListedPath>, Error> {
+        let mut listed_paths = Vec::new();
         for node in entries {
             let entry = PathEntry::read(node)?;
-            let place = Place::from(self.locator.absolute(&entry.path));
+            let place = ListedPath::from(self.expander.absolute(&entry.path));
             if tier == Tier::Denied && place.real().starts_with("/proc") && place.real() != Path::new("/proc") {
-                return Err(keys::lacking(node));
+                return Err(keys::unsupported(node));
             }
             let is_there = place.real().exists();
             if entry.is_glob && takes_globs {
-                let matches = self.locator.matches(entry.pattern().as_ref(), tier);
-                let matches = matches.map_err(|problem| node.fault(format!("can't be expanded: {problem}")))?;
-                places.extend(matches.into_iter().map(Place::from));
+                let matches = self.expander.matches(entry.pattern().as_ref(), tier);
+                let matches = matches.map_err(|problem| node.error(format!("can't be expanded: {problem}")))?;
+                listed_paths.extend(matches.into_iter().map(ListedPath::from));
             } else if entry.is_glob && !is_there {
-                self.warnings.push(node.fault("is a glob, which opens nothing there; name each path"));
+                self.warnings.push(node.error("is a glob, which opens nothing there; name each path"));
             }
-            places.extend((!entry.is_glob || is_there).then_some(place));
+            listed_paths.extend((!entry.is_glob || is_there).then_some(place));
         }
-        Ok(places)
+        Ok(listed_paths)
     }
 }

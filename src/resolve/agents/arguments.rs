@@ -1,11 +1,12 @@
-//! Puts a profile's arguments among the user's.
+//! Inserts a profile's arguments into the user's command line.
 
 use std::ffi::OsString;
 
 use crate::config::agent::{Agent, end_of_options, is_given, options};
 use crate::resolve::RunRequest;
 
-/// An option that the user gave is not added, since some agents refuse to see one twice.
+/// Returns the command with the profile's arguments. An option that the user gave is not added again, since some agents
+/// refuse a repeated option.
 pub fn complete(agent: &Agent, request: &RunRequest, warnings: &mut Vec<String>) -> Vec<OsString> {
     let given = request.command.get(1..).unwrap_or_default();
     let is_given = |flag: &str| flag.starts_with('-') && is_given(given, flag);
@@ -23,7 +24,7 @@ pub fn complete(agent: &Agent, request: &RunRequest, warnings: &mut Vec<String>)
     let subcommand = given[..end_of_options(given)]
         .iter()
         .position(|word| agent.subcommands.iter().any(|name| word == name.as_str()));
-    let place = subcommand.map_or(1, |place| place + 2);
+    let index = subcommand.map_or(1, |index| index + 2);
     let words = request.command.iter().cloned();
-    words.clone().take(place).chain(added).chain(words.skip(place)).collect()
+    words.clone().take(index).chain(added).chain(words.skip(index)).collect()
 }

@@ -1,4 +1,4 @@
-//! What an agent's profile adds: state folders, the user's instructions, the login and arguments.
+//! Applies agents' profiles: their state folders, the user's instruction files, the login and the extra arguments.
 
 mod arguments;
 mod folders;
