@@ -39,7 +39,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         let problem = match live.ask(&Ask::Allow(rule.to_string())) {
             Ok(Reply::Refused(why)) => why,
             Err(_) if live.is_running() => {
-                "it does not answer; if it is suspended, it takes the host after `fg`".into()
+                "it does not answer; if it is suspended, the host is allowed once you resume it with `fg`".into()
             }
             _ if live.is_step => continue,
             Err(_) => "it has just ended".into(),
@@ -64,7 +64,9 @@ fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
         rule.exact().is_some_and(|host| block.closes(host, rule.port)) || block.covers(rule) && block.port.is_none()
     };
     if let Some((block, origin)) = config.sourced(|layer| &layer.network.block).find(|(block, _)| is_closed(block)) {
-        return Err(Error::Flags(format!("{origin} blocks {block}, and a block wins")));
+        return Err(Error::Flags(format!(
+            "{origin} blocks {block}, and a block overrides an allow, so remove it first"
+        )));
     }
     let read = |own: &Path| own.symlink_metadata().is_ok().then(|| config::read_text(own));
     let old = config_paths.state.records().with_hosts_own(&path, read).transpose()?;

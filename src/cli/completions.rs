@@ -38,7 +38,12 @@ pub fn run(arguments: &Arguments) -> u8 {
             text = String::from_utf8_lossy(&text).replace("ralph__subcmd__box", "ralph__box").into();
         }
         Format::Zsh => complete(Shell::Zsh),
-        Format::Fish => complete(Shell::Fish),
+        Format::Fish => {
+            complete(Shell::Fish);
+            // The script looks for a subcommand with `argparse`, which fails while an option still lacks its value.
+            // That must count as "no subcommand yet", or nothing would be offered after `ralph-box --profile`.
+            text = String::from_utf8_lossy(&text).replacen("    or return\n", "    or return 0\n", 1).into();
+        }
         Format::Man => text = manual(full_command()).unwrap_or_default(),
     }
     u8::from(std::io::stdout().write_all(&text).is_err())
@@ -61,7 +66,7 @@ fn full_command() -> Command {
         stop::Arguments::command(),
         clean::Arguments::command(),
         doctor::Arguments::command(),
-        Command::new("srt").about("Takes the command line and settings of srt"),
+        Command::new("srt").about("Runs a command with the flags and settings of srt"),
         Arguments::command(),
         help::Arguments::command(),
     ];

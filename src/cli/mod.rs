@@ -46,7 +46,7 @@ enum Error {
     #[error("no command was given; write it like: ralph-box -- claude -p 'fix the build'")]
     NoCommand,
     #[error(
-        "`{0}` is kept for a subcommand of ralph-box, which comes before any flag; to run the program of that name: ralph-box -- {0}"
+        "`{0}` is a subcommand of ralph-box, so put it before any flag; to run the program of that name: ralph-box -- {0}"
     )]
     Reserved(String),
     #[error("{program}: command not found in the box; did you mean `{suggestion}`?")]

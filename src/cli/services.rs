@@ -53,7 +53,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
     let specs =
         std::env::var(ServiceSpec::VARIABLE).ok().and_then(|text| serde_json::from_str::<Vec<ServiceSpec>>(&text).ok());
     let (Some(specs), Some((program, arguments))) = (specs, words.split_first()) else {
-        return Err(Error::Flags("--services is the launcher's own; list services in .ralph-box.toml".into()));
+        return Err(Error::Flags("--services is for ralph-box's own use; list services in .ralph-box.toml".into()));
     };
     if let Err((spec, error)) = start_all(&specs) {
         report_failure(spec, &error);

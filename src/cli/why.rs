@@ -45,7 +45,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     say(&verdict.text);
     path_hint
         .into_iter()
-        .for_each(|advice| say(format_args!("It is taken for a host, since no file has that name; {advice}")));
+        .for_each(|advice| say(format_args!("It was treated as a host, since no file has that name; {advice}")));
     Ok(u8::from(!verdict.allowed))
 }
 

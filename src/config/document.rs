@@ -241,7 +241,7 @@ mod tests {
     }
 
     #[test]
-    fn a_error_names_the_line_the_key_and_the_fix() {
+    fn an_error_names_the_line_the_key_and_the_fix() {
         for (text, expected) in [
             ("\n[network]\nalow = []", "f.toml:3: unknown key `alow` in [network]; did you mean `allow`?"),
             ("[netwrk]", "f.toml:1: unknown key `netwrk`; did you mean `network`?"),

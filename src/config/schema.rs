@@ -249,7 +249,7 @@ fn secret_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<S
     if secrets.keys().all(is_name) {
         Ok(secrets)
     } else {
-        Err(serde::de::Error::custom("name a secret as its variable"))
+        Err(serde::de::Error::custom("a secret's name must be the name of a variable, without `=`"))
     }
 }
 
@@ -274,7 +274,9 @@ pub struct Env {
 fn variable_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildcard>, D::Error> {
     let names = Vec::<String>::deserialize(input)?;
     match names.iter().find(|name| name.is_empty() || name.contains(['$', '='])) {
-        Some(name) => Err(serde::de::Error::custom(format!("`{name}` is no name; write it with no `$` or value"))),
+        Some(name) => {
+            Err(serde::de::Error::custom(format!("`{name}` is not a variable's name; write it with no `$` or value")))
+        }
         None => Ok(names.into_iter().map(Wildcard::from).collect()),
     }
 }

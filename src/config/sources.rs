@@ -139,7 +139,8 @@ impl Config {
                 .map(|(key, _)| key)
                 .chain(layer.policy.as_ref().map(|_| "policy".into()));
             if let Some(key) = invalid.next() {
-                let problem = format!("`{key}` is no restriction that this file can make; have its owner remove it");
+                let problem =
+                    format!("`{key}` can't be set in this file, which may only restrict; have its owner remove it");
                 return Err(Error::Invalid { path: path.to_owned(), problem });
             }
             make_paths_absolute(&mut layer).map_err(|relative| {

@@ -36,7 +36,7 @@ impl Explained<'_> {
         };
         if let Some(login) = self.policy.logins.iter().find(|login| login.host == *path) {
             return yes(format!(
-                "{subject}: auth, as a copy that is kept equal ({})",
+                "{subject}: auth, as a copy that is kept in sync ({})",
                 self.origin_of_agent(&login.agent)
             ));
         }
@@ -73,7 +73,7 @@ impl Explained<'_> {
                 ))
             }
             (Tier::Denied, Origin::Private) => no(format!(
-                "{subject}: denied, since the box has a {} of its own; to read the host's: --ro {shown}",
+                "{subject}: denied, since the box sees a private {} instead of yours; to read yours: --ro {shown}",
                 top.display()
             )),
             (Tier::Denied, _) if self.is_managed(rule) => {
@@ -111,7 +111,7 @@ impl Explained<'_> {
                     };
                     let guarded = self.host_env.typed(guarded);
                     format!(
-                        "{subject}: read-write {by}, but guarded, so {how} for `ralph-box trust`; to write straight through: --rw {guarded}"
+                        "{subject}: read-write {by}, but guarded, so {how} for `ralph-box trust`; to lift the guard: --rw {guarded}"
                     )
                 }
                 None => format!("{subject}: read-write {by}"),
@@ -159,7 +159,7 @@ impl Explained<'_> {
         });
         if matches!(checked, Err(Refusal::Unlisted(_) | Refusal::Local(_))) && target.host.is_loopback() {
             return no(format!(
-                "{target}: the box reaches only its own server there; for the host's: --host-port {}",
+                "{target}: the box reaches only its own server there; to reach your machine's: --host-port {}",
                 target.port
             ));
         }

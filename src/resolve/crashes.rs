@@ -13,7 +13,7 @@ use crate::state::Crash;
 /// decided if it left such a file, or if the scan covered every folder that it could write.
 pub fn examine(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: &Guards) -> (Vec<Crash>, Vec<PathBuf>) {
     let mut unswept = BTreeSet::new();
-    let mut judged = Vec::new();
+    let mut decided = Vec::new();
     for crash in crashes {
         let may_have_made =
             |path: &PathBuf| crash.baseline.as_ref().is_none_or(|baseline| baseline.may_have_made(path));
@@ -36,9 +36,9 @@ pub fn examine(crashes: Vec<Crash>, scan: &mut Scan<'_>, files: &Files, guards: 
         if !dangers.is_empty()
             || crash.baseline.as_ref().is_some_and(|baseline| baseline.writable.iter().all(was_walked))
         {
-            judged.push(crash);
+            decided.push(crash);
         }
         unswept.extend(dangers);
     }
-    (judged, unswept.into_iter().collect())
+    (decided, unswept.into_iter().collect())
 }

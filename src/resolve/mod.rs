@@ -42,6 +42,7 @@ use project::guard::{self, Watcher};
 pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
+// The names by which `helper` and `keeper` import these two modules.
 use self::{host_command as outside, project_secrets as secrets};
 use crate::config::{Config, PROJECT_FILE};
 use crate::state::{self, Crash, PathHistory, Project, State};
@@ -52,21 +53,23 @@ pub enum Error {
     NoFolder(std::io::Error),
     #[error("HOME must be the absolute path of a folder other than /; set it")]
     NoHome,
-    #[error("{0} is your home or holds it, so the box would get all of it; start in a project, or add --rw {0}")]
+    #[error(
+        "{0} is your home folder or contains it, so the box could change all your files; start in a project, or add --rw {0}"
+    )]
     StartsAtHome(String),
     #[error("the current folder is denied ({0}); start in another")]
     StartsInDenied(policy::Origin),
     #[error("{rule}: no such file or folder; create it, or leave the rule out")]
     Missing { rule: String },
-    #[error("{rule}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
+    #[error("{rule}: {secret} is a secret, so --ro and --rw do not open it; to read it: --auth {path}")]
     Secret { rule: String, path: String, secret: String },
     #[error("{rule}: a box could have made the link {link}; if you mean its target, name that: {instead}")]
     Link { rule: String, link: String, instead: String },
-    #[error("{rule}: a path takes no variable; start it with ~/ or /")]
+    #[error("{rule}: a path can't start with a variable; start it with ~/ or /")]
     Variable { rule: String },
     #[error("{rule}: {ceiling} {says}; leave the rule out")]
     Ceiling { rule: String, ceiling: Origin, says: String },
-    #[error("{ceiling} forbids running an agent without its questions; leave out {flag}")]
+    #[error("{ceiling} forbids skipping an agent's permission prompts; leave out {flag}")]
     NoYolo { ceiling: Origin, flag: String },
     #[error("{0} can't be granted, since the box has its own; name a single device, or leave it out")]
     KernelFolder(String),
@@ -77,24 +80,24 @@ pub enum Error {
     #[error("--yolo adds an agent's own flags, and {0} is not an agent with a profile; leave it out")]
     NoAgent(String),
     #[error(
-        "an earlier run ended before its last sweep, and the host would run these: {0}; review or remove them, then run: ralph-box trust"
+        "an earlier run ended before it could check the guarded files, and your tools would run these: {0}; review or remove them, then run: ralph-box trust"
     )]
     Unswept(String),
     #[error(
-        "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or part the two: cp -p {path} {path}.new && mv {path}.new {path}"
+        "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or separate the two: cp -p {path} {path}.new && mv {path}.new {path}"
     )]
     HardLink { path: String, alias: String },
     #[error("{}the secret {name}: {problem}", crate::config::origin_prefix(*origin))]
     Credential { name: String, origin: Origin, problem: String },
     #[error("{name} is not a URL that ralph-box can use; write it like {like}, or unset it")]
     Url { name: String, like: &'static str },
-    #[error("port {0} is both the host's and published; give one of the two another number")]
+    #[error("port {0} is given to both --host-port and --publish; give one of the two another number")]
     PortConflict(u16),
     #[error("`{0}` is to run outside the box, but there is no such program; install it, or correct its name")]
     NoProgram(String),
     #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
     WritableProgram { command: String, path: String },
-    #[error("checkpoints need git, and PATH has none that is out of every box's reach; install it")]
+    #[error("checkpoints need git, and PATH has none in a place that no box can write; install it")]
     NoGit,
     #[error("cannot make the run's certificate authority: {0}; run the command again")]
     Authority(std::io::Error),

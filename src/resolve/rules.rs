@@ -137,7 +137,7 @@ fn add_project(builder: &mut PolicyBuilder<'_>, starts_in_secret: bool) -> Resul
     if rustix::process::geteuid().is_root() && builder.files.writable(folder) && disk::stat(folder).is_ok_and(is_others)
     {
         builder.warnings.push(
-            "the box has none of root's powers, so it can't write this folder of another user's; run as its owner"
+            "the box has none of root's privileges, so it can't write this folder, which another user owns; run as its owner"
                 .into(),
         );
     }

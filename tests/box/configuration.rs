@@ -162,7 +162,7 @@ fn a_faulty_file_is_refused_with_its_line_and_key() {
     write(USER, "filesystem.read_only = ['~/missing']");
     ralph("").refuses(&["config.toml: read_only", "no such file"]);
     write(USER, "filesystem.deny = ['$HOME/data']");
-    ralph("").refuses(&["takes no variable"]);
+    ralph("").refuses(&["can't start with a variable"]);
 }
 
 fn a_file_as_people_save_it_gives_the_clean_files_policy() {

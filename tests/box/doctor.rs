@@ -35,7 +35,7 @@ fn count_held(doctor: Launch, backend: Option<&str>) -> usize {
     json.exits(status);
     let table = doctor.run().exits(status).shows(&format!("Backend: {}\n", backend.unwrap_or("none"))).stdout;
     assert_eq!(
-        [" held ", " NOT HELD ", " fix: "].map(|word| table.matches(word).count()),
+        [" passed ", " FAILED ", " fix: "].map(|word| table.matches(word).count()),
         [5 - broken, broken, broken]
     );
     5 - broken

@@ -24,12 +24,12 @@ fn why_agrees_with_the_box_on_paths_and_gives_the_flag() {
         ("", "/home/outside/file", "no rule lists it; to read it: --ro /home/outside/file"),
         ("", "link", "link -> /home/outside/file: denied"),
         ("--ro /home/outside", "link", "(a flag)"),
-        ("", "/tmp/file", "a /tmp of its own"),
+        ("", "/tmp/file", "a private /tmp instead of yours"),
         ("", "~/data/file", "--ro /home/tester/data/file"),
         ("--ro ~", "~/.ssh/key", "(a built-in secret); to read it: --auth /home/tester/.ssh/key"),
         ("--auth ~/.ssh/key", "~/.ssh/key", "auth, read-only"),
         ("", ".env", if on_landlock() { "can't hide it" } else { "(a project secret); to read it: --auth .env" }),
-        ("", ".envrc", "held for `ralph-box trust`; to write straight through: --rw .envrc"),
+        ("", ".envrc", "held for `ralph-box trust`; to lift the guard: --rw .envrc"),
     ] {
         let verdict = ralph(&format!("why {flags} {path}")).run().shows(words);
         let inside = ralph(flags).sh(&in_real_home(&format!("grep -q -e {CANARY} -e root {path}")));
@@ -50,7 +50,7 @@ fn why_names_the_rule_for_a_host() {
 }
 
 fn why_says_how_to_ask_about_a_missing_file_that_it_takes_for_a_host() {
-    ralph("why package.json").run().exits(1).shows("taken for a host").shows("ralph-box why ./package.json");
+    ralph("why package.json").run().exits(1).shows("treated as a host").shows("ralph-box why ./package.json");
     ralph("why ./package.json").run().ok().shows("read-write");
     ralph("why").flag("my notes.txt").run().refused(&["ralph-box why './my notes.txt'"]);
     write("package.json", "{}");

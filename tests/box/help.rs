@@ -1,4 +1,4 @@
-//! `ralph-box help`, usage lines, suggestions for a mistyped subcommand, completions of profiles, and diagnostics.
+//! `ralph-box help`, usage lines, suggestions for a mistyped subcommand, completions of profiles, and other guidance.
 
 use crate::support::*;
 
@@ -22,6 +22,7 @@ pub const TESTS: &[Group] = tests! {
         bash_completes_profiles_and_subcommands,
         a_profile_with_an_odd_name_works_but_stays_out_of_the_scripts,
         diagnostics_say_which_files_are_used_and_show_no_secret,
+        discard_names_the_quarantined_copy_that_stays,
     }
     [Python] => {
         the_suggestion_is_made_in_a_project_with_services,
@@ -147,6 +148,8 @@ fn completions_name_the_built_in_and_the_users_profiles() {
     for shell in ["bash", "zsh", "fish"] {
         script(shell).shows("elixir").shows("my-own");
     }
+    // Without this correction of the generated script, fish offers no value for an option of a plain run.
+    script("fish").shows("-- $cmd 2>/dev/null\n    or return 0\n");
     // The manual page is the same for every user.
     script("man").lacks("my-own");
     ralph("completions bash").env("HOME", "/").run().ok().shows("elixir");
@@ -196,4 +199,14 @@ fn diagnostics_say_which_files_are_used_and_show_no_secret() {
     ] {
         assert!(run.stderr.lines().any(|line| line.contains(event) && line.contains(path)), "{event}");
     }
+}
+
+fn discard_names_the_quarantined_copy_that_stays() {
+    write(".mcp.json", "{}");
+    boxed("echo changed >.mcp.json").ok().holds(".mcp.json");
+    ralph("trust --discard").run().ok().shows("Discarded .mcp.json").lacks("quarantined");
+    boxed("echo new >.envrc").ok().mentions(&[".envrc.quarantined"]);
+    ralph("trust --show").run().ok().lacks("stays");
+    ralph("trust --discard").run().ok().shows("Discarded .envrc").shows("copy .envrc.quarantined stays");
+    assert!(exists(".envrc.quarantined") && !exists(".envrc"));
 }

@@ -32,7 +32,7 @@ fn install_with(script: &str) {
 }
 
 fn an_empty_project_gets_a_file_that_needs_no_trust() {
-    ralph("init").run().ok().shows("no known stack");
+    ralph("init").run().ok().shows("no supported language");
     assert!(read(FILE).contains("version = 1"));
     boxed("true").ok().notes_nothing();
 }

@@ -35,7 +35,7 @@ pub struct Arguments {
 pub enum Error {
     #[error("cannot set up the self-test: {0}; check that you can write the temp folder and listen on the loopback")]
     Fixture(#[from] io::Error),
-    #[error("this binary's path can't be written in an AppArmor profile; move it to a plainer one")]
+    #[error("this binary's path can't be written in an AppArmor profile; move it to a path without control characters")]
     OddPath,
 }
 
@@ -163,7 +163,7 @@ impl Report {
         }
         lines.push(String::new());
         for Promise { promise, held, detail, fix, .. } in &self.promises {
-            lines.push(format!("{promise:<47} {:<9} {detail}", if *held { "held" } else { "NOT HELD" }));
+            lines.push(format!("{promise:<47} {:<7} {detail}", if *held { "passed" } else { "FAILED" }));
             lines.extend(fix.as_ref().map(|fix| format!("    fix: {fix}")));
         }
         lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()

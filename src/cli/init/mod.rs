@@ -37,13 +37,13 @@ pub struct Arguments {
 pub enum Error {
     #[error("{0} is there already; edit it, or remove it and run this again")]
     Exists(String),
-    #[error("{0} is your home or holds it; run this in a project")]
+    #[error("{0} is your home folder or contains it; run this in a project's folder")]
     AtHome(String),
     #[error("cannot write {path}: {cause}; check that you can write its folder")]
     Write { path: String, cause: io::Error },
     #[error("found no lockfile or manifest, so there is no install command to learn from; leave out --learn")]
     NothingToLearn,
-    #[error("`{0}` failed in the box, so nothing was written; mend it, or leave out --learn")]
+    #[error("`{0}` failed in the box, so nothing was written; fix it, or leave out --learn")]
     Install(String),
 }
 
@@ -88,8 +88,11 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     Document::new(&path, text.clone()).layer()?;
     create(&path, &text).map_err(|cause| Error::Write { path: here.typed(&path), cause })?;
     left_out.iter().for_each(|entry| say(format_args!("Left out: {entry}")));
-    let stacks = if findings.stacks.is_empty() { "no known stack".into() } else { findings.stacks.join(", ") };
-    say(format_args!("Wrote {} for {stacks}. Read it, then run: ralph-box trust", here.typed(&path)));
+    let stacks = match findings.stacks.as_slice() {
+        [] => "with no profile, since no supported language was found".into(),
+        stacks => format!("for {}", stacks.join(", ")),
+    };
+    say(format_args!("Wrote {} {stacks}. Read it, then run: ralph-box trust", here.typed(&path)));
     Ok(0)
 }
 
@@ -102,7 +105,11 @@ fn base_file(findings: &Findings, imported: &Imported) -> TomlWriter {
         top.comment(&format!("`ralph-box -- {agent}` adds that agent's hosts and login by itself."));
     }
     top.value("version", 1);
-    top.list("profiles", "Each brings its toolchains, and the registry that its tool reports.", &findings.stacks);
+    top.list(
+        "profiles",
+        "Each profile grants a language's toolchains, and allows the package registry that you use.",
+        &findings.stacks,
+    );
 
     let files = writer.table("filesystem");
     files.list("deny", "", &imported.deny);
@@ -114,7 +121,7 @@ fn base_file(findings: &Findings, imported: &Imported) -> TomlWriter {
     let network = writer.table("network");
     if let Some(Remote::Ssh(host)) = &findings.remote {
         network.comment(&format!(
-            "The git remote takes ssh. To use it inside, allow \"{host}\" and grant a key with `auth`."
+            "The git remote uses ssh. To use it inside, allow \"{host}\" and grant a key with `auth`."
         ));
     }
     network.list("block", "", &imported.block);

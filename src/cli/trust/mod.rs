@@ -2,8 +2,9 @@
 
 mod crashes;
 
+use std::collections::BTreeSet;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use project::guard;
 use project::guard::review::{self, Action, Reviewed};
@@ -65,10 +66,13 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     }
     let left = crashes::review_leftovers(&host_env, &config_paths, &project, paths, action, was_refused)?;
     left.iter().flatten().for_each(|reviewed| print(reviewed, &host_env));
+    for copy in quarantined_copies(reviewed.iter().chain(left.iter().flatten()), &project) {
+        say(format_args!("The quarantined copy {} stays; delete it if you don't need it", host_env.typed(&copy)));
+    }
     has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&host_env, &config_paths)?;
 
     if reviewed.iter().any(|it| it.action == Action::Show && !it.is_private) {
-        say("To take in what is printed above: ralph-box trust; to drop it: ralph-box trust --discard");
+        say("To accept the changes above: ralph-box trust; to discard them: ralph-box trust --discard");
     }
     if reviewed.is_empty() && left.is_none() && !has_accepted {
         let place: Vec<String> = named.iter().map(|path| host_env.typed(path)).collect();
@@ -81,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 
 /// Makes `path` absolute, and follows the links in all but its last part, which may be a quarantined link or may not
 /// exist.
-fn locate(host_env: &HostEnv, path: &std::path::Path) -> PathBuf {
+fn locate(host_env: &HostEnv, path: &Path) -> PathBuf {
     let path = host_env.absolute(path);
     let parts = path.parent().zip(path.file_name());
     parts.map_or_else(|| disk::resolve(&path).real, |(folder, name)| disk::resolve(folder).real.join(name))
@@ -109,12 +113,27 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
     }
     match reviewed.action {
         Action::Show if reviewed.is_private => {
-            say(format_args!("These are the agent's own settings. To take them in: ralph-box trust {path}"));
+            say(format_args!("These are the agent's own settings. To accept them: ralph-box trust {path}"));
         }
         Action::Show => {}
         Action::Take | Action::TakeShown => say(format_args!("Trusted {path}")),
         Action::Discard => say(format_args!("Discarded {path}")),
     }
+}
+
+/// Returns the `NAME.quarantined` copies of the discarded changes. They are never deleted, since one may be the user's
+/// own work. A guarded folder is quarantined whole, so the folders between a change and the `project` count too.
+fn quarantined_copies<'a>(reviewed: impl Iterator<Item = &'a Reviewed>, project: &[PathBuf]) -> BTreeSet<PathBuf> {
+    let is_inside = |path: &&Path| project.iter().any(|root| path.starts_with(root) && path != root);
+    let mut copies = BTreeSet::new();
+    for discarded in reviewed.filter(|it| it.action == Action::Discard) {
+        for path in discarded.path.ancestors().skip(1).take_while(is_inside).chain([&*discarded.path]) {
+            let suffixes = std::iter::once(String::new()).chain((1..).map(|number| format!(".{number}")));
+            let names = suffixes.map(|suffix| disk::with_suffix(path.as_os_str(), &format!(".quarantined{suffix}")));
+            copies.extend(names.map(PathBuf::from).take_while(|copy| disk::kind(copy).is_some()));
+        }
+    }
+    copies
 }
 
 /// Trusts a project file. Returns `None` if it was trusted already, and otherwise whether it widens the box.

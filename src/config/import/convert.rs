@@ -53,14 +53,14 @@ pub fn convert(path: &Path) -> Result<Imported, Error> {
     convert_in(&folder.join(path), &JsonFile::read(path)?, home, root)
 }
 
-pub(super) fn convert_in(real_path: &Path, file: &JsonFile, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
+pub(super) fn convert_in(file_path: &Path, file: &JsonFile, home: PathBuf, root: PathBuf) -> Result<Imported, Error> {
     let top = file.root();
     let members = top.members()?;
     let sandbox = top.get("sandbox");
     if sandbox.is_none() && top.get("network").is_none() && top.get("filesystem").is_none() {
         return Err(top.error("has no `sandbox`, `network` or `filesystem`; name srt's or Claude Code's settings"));
     }
-    let folder = sys::disk::resolve(real_path.parent().unwrap_or(real_path)).real;
+    let folder = sys::disk::resolve(file_path.parent().unwrap_or(file_path)).real;
     let is_users = folder == sys::disk::resolve(&home.join(".claude")).real
         || std::env::var_os("CLAUDE_CONFIG_DIR").is_some_and(|own| folder == own);
     let project = folder.parent().filter(|project| folder.ends_with(".claude") && *project != root);
