@@ -1,22 +1,25 @@
-//! `ralph-box completions`.
+//! `ralph-box completions`: generates shell completions and the manual page.
 
 use std::io::Write;
 
-use clap::{Command, CommandFactory, ValueEnum};
+use clap::builder::PossibleValuesParser;
+use clap::{Arg, Command, CommandFactory, ValueEnum};
 use clap_complete::Shell;
 
-use super::{allow, clean, diff, doctor, init, log, looping, policy, ps, run, stop, trust, undo, why};
+use super::{allow, clean, diff, doctor, help, init, log, looping, policy, ps, run, stop, trust, undo, why};
+use crate::config;
+use crate::resolve::HostEnv;
 
 /// Prints the completions for a shell, or the manual page.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box completions")]
 pub struct Arguments {
     #[arg(value_name = "SHELL")]
-    kind: Kind,
+    format: Format,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kind {
+enum Format {
     Bash,
     Zsh,
     Fish,
@@ -24,23 +27,31 @@ enum Kind {
 }
 
 pub fn run(arguments: &Arguments) -> u8 {
-    let (mut command, mut text) = (whole(), Vec::new());
-    let mut complete = |shell| clap_complete::generate(shell, &mut command, "ralph-box", &mut text);
-    match arguments.kind {
-        Kind::Bash => {
+    let mut text = Vec::new();
+    let mut complete =
+        |shell| clap_complete::generate(shell, &mut with_choices(full_command()), "ralph-box", &mut text);
+    match arguments.format {
+        Format::Bash => {
             complete(Shell::Bash);
-            // clap_complete takes the dash in our name for a subcommand's in some places, and not in others.
+            // In some places clap_complete takes the dash in "ralph-box" for the start of a subcommand, and in others
+            // it does not. Make the names agree.
             text = String::from_utf8_lossy(&text).replace("ralph__subcmd__box", "ralph__box").into();
         }
-        Kind::Zsh => complete(Shell::Zsh),
-        Kind::Fish => complete(Shell::Fish),
-        Kind::Man => text = manual(command).unwrap_or_default(),
+        Format::Zsh => complete(Shell::Zsh),
+        Format::Fish => {
+            complete(Shell::Fish);
+            // The script looks for a subcommand with `argparse`, which fails while an option still lacks its value.
+            // That must count as "no subcommand yet", or nothing would be offered after `ralph-box --profile`.
+            text = String::from_utf8_lossy(&text).replacen("    or return\n", "    or return 0\n", 1).into();
+        }
+        Format::Man => text = manual(full_command()).unwrap_or_default(),
     }
     u8::from(std::io::stdout().write_all(&text).is_err())
 }
 
-/// A launch parses only its own part of this.
-fn whole() -> Command {
+/// Describes the command line with all of its subcommands. `dispatch` builds only the one that it needs, which is
+/// quicker.
+fn full_command() -> Command {
     let subcommands = [
         looping::Arguments::command(),
         diff::Arguments::command(),
@@ -55,8 +66,9 @@ fn whole() -> Command {
         stop::Arguments::command(),
         clean::Arguments::command(),
         doctor::Arguments::command(),
-        Command::new("srt").about("Takes the command line and settings of srt"),
+        Command::new("srt").about("Runs a command with the flags and settings of srt"),
         Arguments::command(),
+        help::Arguments::command(),
     ];
     let shorten = |command: Command| {
         let name = command.get_name().trim_start_matches("ralph-box ").to_owned();
@@ -65,7 +77,26 @@ fn whole() -> Command {
     run::Arguments::command().disable_help_subcommand(true).subcommands(subcommands.map(shorten))
 }
 
-/// One page, with a section for each subcommand that lists the options of its own.
+/// Lists the values to offer for `--profile` and `help`. The commands that really parse a command line don't get these
+/// lists, so they accept any name, and a launch does not have to read the folder of profiles.
+fn with_choices(command: Command) -> Command {
+    let user_folder = HostEnv::read().ok().map(|host_env| host_env.config_paths().user);
+    // clap_complete does not escape a value for every shell, so an odd file name could become code in the script.
+    let is_plain = |name: &String| {
+        name.starts_with(char::is_alphanumeric) && name.chars().all(|it| it.is_alphanumeric() || "._-".contains(it))
+    };
+    let names = config::profile_names(user_folder.as_deref()).into_iter().filter(is_plain);
+    let profiles: Vec<&'static str> = names.map(|name| &*name.leak()).collect();
+    let add_choices = |argument: Arg| match argument.get_id().as_str() {
+        "profile" => argument.value_parser(PossibleValuesParser::new(&profiles)),
+        "subcommand" => argument.value_parser(PossibleValuesParser::new(help::subcommand_names())),
+        _ => argument,
+    };
+    command.mut_args(add_choices).mut_subcommands(|subcommand| subcommand.mut_args(add_choices))
+}
+
+/// Renders one manual page. Each subcommand gets a section, which leaves out the options that it shares with a plain
+/// run.
 fn manual(command: Command) -> std::io::Result<Vec<u8>> {
     let (mut page, top) = (Vec::new(), clap_mangen::Man::new(command.clone()));
     top.render_title(&mut page)?;
@@ -73,7 +104,7 @@ fn manual(command: Command) -> std::io::Result<Vec<u8>> {
     top.render_synopsis_section(&mut page)?;
     top.render_options_section(&mut page)?;
     for subcommand in command.get_subcommands() {
-        let is_shared = |option: &clap::Arg| command.get_arguments().any(|top| top.get_id() == option.get_id());
+        let is_shared = |option: &Arg| command.get_arguments().any(|top| top.get_id() == option.get_id());
         let own = subcommand.clone().mut_args(|option| if is_shared(&option) { option.hide(true) } else { option });
         let (man, mut body) = (clap_mangen::Man::new(own.disable_help_flag(true)), Vec::new());
         man.render_description_section(&mut body)?;
@@ -91,11 +122,11 @@ fn manual(command: Command) -> std::io::Result<Vec<u8>> {
 mod tests {
     #[test]
     fn every_subcommand_is_completed_and_in_the_help() {
-        let whole = super::whole();
-        for name in super::super::RESERVED.split(' ') {
-            assert!(whole.find_subcommand(name).is_some(), "{name}");
+        let full_command = super::full_command();
+        for name in super::help::subcommand_names() {
+            assert!(full_command.find_subcommand(name).is_some(), "{name}");
             assert!(include_str!("help.txt").contains(&format!("\n  {name} ")), "{name}");
         }
-        whole.debug_assert();
+        full_command.debug_assert();
     }
 }

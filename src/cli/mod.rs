@@ -1,4 +1,4 @@
-//! The command line, and the exit status.
+//! Parses the command line, runs the subcommand, and turns the result into an exit status.
 
 mod after_crash;
 mod allow;
@@ -8,6 +8,7 @@ mod connect;
 mod diff;
 mod doctor;
 mod flags;
+mod help;
 mod init;
 mod log;
 mod looping;
@@ -32,8 +33,11 @@ use sandbox::ExitStatus;
 
 use crate::{config, launch, report, resolve, state};
 
-/// Kept for subcommands, so that adding one never changes what an existing script runs.
-const RESERVED: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
+/// These words always name a subcommand, and a program of the same name runs only after `--`. `help` is not among
+/// them, because it yields to such a program.
+const SUBCOMMANDS: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
+/// The exit status for a command that was not found, as in a shell.
+const NOT_FOUND: u8 = 127;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -42,9 +46,11 @@ enum Error {
     #[error("no command was given; write it like: ralph-box -- claude -p 'fix the build'")]
     NoCommand,
     #[error(
-        "`{0}` is kept for a subcommand of ralph-box, which comes before any flag; to run the program of that name: ralph-box -- {0}"
+        "`{0}` is a subcommand of ralph-box, so put it before any flag; to run the program of that name: ralph-box -- {0}"
     )]
     Reserved(String),
+    #[error("{program}: command not found in the box; did you mean `{suggestion}`?")]
+    Mistyped { program: String, suggestion: String },
     #[error("`{0}` does not work inside a box; run it in a terminal outside")]
     Inside(&'static str),
     #[error("{0}; `ralph-box ps` lists the running boxes")]
@@ -73,6 +79,16 @@ enum Error {
     Init(#[from] init::Error),
 }
 
+impl Error {
+    fn status(&self) -> u8 {
+        match self {
+            Self::Launch(error) => error.status(),
+            Self::Mistyped { .. } => NOT_FOUND,
+            _ => 125,
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     sys::use_built_in_name_services();
@@ -80,7 +96,8 @@ pub fn main() -> ExitCode {
     match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
         Ok(ExitStatus::Exited(status)) => status.into(),
         Ok(ExitStatus::Signalled(signal)) => {
-            // The command has dumped its own core, if any.
+            // We now end by the command's signal. The command has dumped its own core, if any, so we must not dump a
+            // second one.
             let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
             #[cfg(target_os = "linux")]
             let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
@@ -89,7 +106,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             report::print(&error);
-            if let Error::Launch(error) = error { error.status().into() } else { 125.into() }
+            error.status().into()
         }
     }
 }
@@ -97,9 +114,10 @@ pub fn main() -> ExitCode {
 fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
     let rest = words.get(1..).unwrap_or_default();
     if words.first().is_some_and(|name| config::is_called(name, "srt")) {
-        return Ok(srt::run(rest));
+        return Ok(srt::run("srt", rest));
     }
     let status = match rest.first().and_then(|word| word.to_str()) {
+        // ralph-box passes these flags to itself, to start its helper processes.
         Some("--connect") => connect::run(&rest[1..])?,
         Some("--services") => services::run(&rest[1..])?,
         Some(project::checkpoint::FLAG) => project::checkpoint::serve(&rest[1..]),
@@ -111,6 +129,9 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some("allow") => allow::run(&parse(rest)?)?,
         Some("clean") => clean::run(&parse(rest)?)?,
         Some("completions") => completions::run(&parse(rest)?),
+        Some("help") if !help::is_on_path("help") => {
+            return dispatch(&parse::<help::Arguments>(rest)?.command_line()?);
+        }
         Some("log") => log::run(&parse(rest)?)?,
         Some("loop") => looping::run(parse(rest)?, rest)?,
         Some("ps") => ps::run(&parse(rest)?)?,
@@ -118,29 +139,37 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some("doctor") => doctor::run(&parse(rest)?)?,
         Some("init") => init::run(&parse(rest)?)?,
         Some("policy") => policy::run(parse(rest)?)?,
-        Some("srt") => return Ok(srt::run(&rest[1..])),
+        Some("srt") => return Ok(srt::run("ralph-box srt", &rest[1..])),
         Some("trust") => trust::run(&parse(rest)?)?,
         Some("why") => why::run(&parse(rest)?)?,
         _ => {
             let arguments: run::Arguments = parse(words)?;
-            let first = arguments.command.first().filter(|_| !follows_dashes(&arguments.command, words));
-            return match RESERVED.split(' ').find(|name| first.is_some_and(|word| word == name)) {
+            let is_after_dashes = follows_dashes(&arguments.command, words);
+            let first = arguments.command.first().filter(|_| !is_after_dashes);
+            return match SUBCOMMANDS.split(' ').find(|name| first.is_some_and(|word| word == name)) {
                 Some(name) => Err(Error::Reserved(name.into())),
-                None => run::run(arguments),
+                None => run::run(arguments, is_after_dashes),
             };
         }
     };
     Ok(ExitStatus::Exited(status))
 }
 
-/// Whether `--` was typed before the `command` that ends `words`.
+/// Whether the user typed `--` directly before `command`, which is the tail of `words`.
 fn follows_dashes(command: &[OsString], words: &[OsString]) -> bool {
     words.iter().rev().nth(command.len()).is_some_and(|word| word == "--")
 }
 
-/// Exits for `--help` and `--version`.
+/// Parses `words`, of which the first is the name of the program or the subcommand. For `--help` and `--version` it
+/// prints the answer and exits.
 fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
-    let matches = T::command().args_override_self(true).try_get_matches_from(words);
+    parse_with(T::command(), words)
+}
+
+fn parse_with<T: Parser>(command: clap::Command, words: &[OsString]) -> Result<T, Error> {
+    // By default, clap starts the usage line with the first word, which for a subcommand lacks "ralph-box".
+    let name = command.get_name().to_owned();
+    let matches = command.bin_name(name).args_override_self(true).try_get_matches_from(words);
     matches.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
         if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) {
             error.exit();
@@ -152,18 +181,19 @@ fn parse<T: Parser>(words: &[OsString]) -> Result<T, Error> {
     })
 }
 
-/// Only for a clear message: what keeps a box from the state folder is its policy.
+/// Reads the environment for a subcommand that works only outside a box. This check only gives a clear message: it is
+/// the box's policy that keeps it out of the state folder.
 fn outside(subcommand: &'static str) -> Result<resolve::HostEnv, Error> {
     let host_env = resolve::HostEnv::read()?;
     if host_env.variable("RALPH_BOX").is_some() { Err(Error::Inside(subcommand)) } else { Ok(host_env) }
 }
 
-/// A run may be named by the start or the end of its id.
-fn is_named(run: &str, name: &str) -> bool {
+/// Whether `name` selects the run with this id. It may be the start of the id, or its last part.
+fn run_matches(run: &str, name: &str) -> bool {
     !name.is_empty() && (run.starts_with(name) || run.ends_with(&format!("-{name}")))
 }
 
-/// Prints a line of a subcommand's report. A reader that has gone is no error.
+/// Prints a line on standard output, with control characters escaped. A closed pipe is not an error.
 fn say(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{}", report::printable(&line.to_string()));
 }

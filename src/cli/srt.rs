@@ -1,9 +1,9 @@
-//! `ralph-box srt`, and the binary when it is called `srt`.
+//! `ralph-box srt`: accepts the command line and settings of srt. It also runs when the binary is invoked as `srt`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use sandbox::ExitStatus;
 
 use crate::config::import::srt;
@@ -28,13 +28,9 @@ enum Error {
 
 /// Runs a command in a box, with the settings and the defaults of srt.
 #[derive(Parser)]
-#[command(
-    name = "srt (ralph-box)",
-    version,
-    override_usage = "srt [OPTIONS] [--] COMMAND [ARG...]\n       srt [OPTIONS] -c 'SHELL TEXT'"
-)]
+#[command(name = "srt (ralph-box)", version)]
 struct Arguments {
-    /// The settings, in place of ~/.srt-settings.json
+    /// The settings file [default: ~/.srt-settings.json]
     #[arg(short, long, value_name = "FILE")]
     settings: Option<PathBuf>,
     /// Print the rules, each connection and each refusal; SRT_DEBUG does the same
@@ -49,10 +45,11 @@ struct Arguments {
     command: Vec<OsString>,
 }
 
-pub fn run(words: &[OsString]) -> ExitStatus {
-    try_run(words).unwrap_or_else(|error| {
+/// `called_as` is what the user typed before `words`, for the usage line.
+pub fn run(called_as: &str, words: &[OsString]) -> ExitStatus {
+    try_run(called_as, words).unwrap_or_else(|error| {
         report::print(&error);
-        // srt's own errors are 1, and the shell that it starts says 126 and 127.
+        // Match srt, which exits with 1 for its own errors, and with the shell's 126 or 127 if the command can't run.
         ExitStatus::Exited(match error {
             Error::Common(super::Error::Launch(error)) if error.status() != 125 => error.status(),
             _ => 1,
@@ -60,11 +57,13 @@ pub fn run(words: &[OsString]) -> ExitStatus {
     })
 }
 
-fn try_run(words: &[OsString]) -> Result<ExitStatus, Error> {
+fn try_run(called_as: &str, words: &[OsString]) -> Result<ExitStatus, Error> {
     if let Some(name) = SUBCOMMANDS.into_iter().find(|name| words.first().is_some_and(|word| word == name)) {
         return Err(Error::Subcommand(name));
     }
-    let arguments: Arguments = super::parse(&[&["srt".into()], words].concat()).map_err(Error::Common)?;
+    let usage = format!("{called_as} [OPTIONS] [--] COMMAND [ARG...]\n       {called_as} [OPTIONS] -c 'SHELL TEXT'");
+    let command = Arguments::command().override_usage(usage);
+    let arguments: Arguments = super::parse_with(command, &[&["srt".into()], words].concat()).map_err(Error::Common)?;
     if arguments.control_fd.is_some() {
         return Err(Error::ControlFd);
     }
@@ -77,7 +76,8 @@ fn try_run(words: &[OsString]) -> Result<ExitStatus, Error> {
 fn start(arguments: Arguments) -> Result<ExitStatus, super::Error> {
     let host_env = HostEnv::read()?;
     let default = host_env.home.join(DEFAULT_FILE);
-    // A file that can't be looked at may hold denials, so it is read, and reported.
+    // Skip the default file only if it surely does not exist. An inaccessible one may hold denials, so that is an
+    // error.
     let is_missing = default.symlink_metadata().is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound);
     let file = arguments.settings.or((!is_missing).then_some(default));
     let (config, warnings) = srt::load(file.as_deref(), &host_env)?;

@@ -1,45 +1,49 @@
-//! Turns the configuration into a [`Policy`] by looking at this machine. It changes no file. What has to be stored
-//! is in the [`Resolution`], for a launch to save.
+//! Turns the configuration into a [`Policy`] by looking at this machine. It changes no file: whatever has to be stored
+//! is returned in the [`Resolution`], for the launch to save.
 
 mod agents;
-mod authorities;
 mod binary;
 mod builder;
+mod ca_bundles;
 mod ceiling;
 mod crashes;
 mod credentials;
-mod entries;
 mod environment;
 mod git;
 mod globs;
 mod guards;
 mod helper;
+mod host_command;
 mod host_env;
 pub mod keeper;
+mod leftovers;
 mod network;
-mod outside;
+mod project_secrets;
 mod registry_settings;
 mod rules;
-mod secrets;
 mod services;
 mod toolchains;
 mod upstream;
+mod user_rule;
+mod writable_guards;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-pub use authorities::Interception;
-pub use crashes::leftovers;
+pub use ca_bundles::Interception;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::HelperJob;
-pub use host_env::{HostEnv, Ignored};
+pub use host_env::{HostEnv, IgnoredRepository};
+pub use leftovers::leftovers;
 use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use project::git::{IndexCache, Indexes, Repository};
 use project::guard::{self, Watcher};
-pub use secrets::first_hidden;
+pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
+// The names by which `helper` and `keeper` import these two modules.
+use self::{host_command as outside, project_secrets as secrets};
 use crate::config::{Config, PROJECT_FILE};
 use crate::state::{self, Crash, PathHistory, Project, State};
 
@@ -49,21 +53,23 @@ pub enum Error {
     NoFolder(std::io::Error),
     #[error("HOME must be the absolute path of a folder other than /; set it")]
     NoHome,
-    #[error("{0} is your home or holds it, so the box would get all of it; start in a project, or add --rw {0}")]
+    #[error(
+        "{0} is your home folder or contains it, so the box could change all your files; start in a project, or add --rw {0}"
+    )]
     StartsAtHome(String),
     #[error("the current folder is denied ({0}); start in another")]
     StartsInDenied(policy::Origin),
     #[error("{rule}: no such file or folder; create it, or leave the rule out")]
     Missing { rule: String },
-    #[error("{rule}: {secret} is a secret, which only the auth tier opens; to read it: --auth {path}")]
+    #[error("{rule}: {secret} is a secret, so --ro and --rw do not open it; to read it: --auth {path}")]
     Secret { rule: String, path: String, secret: String },
     #[error("{rule}: a box could have made the link {link}; if you mean its target, name that: {instead}")]
     Link { rule: String, link: String, instead: String },
-    #[error("{rule}: a path takes no variable; start it with ~/ or /")]
+    #[error("{rule}: a path can't start with a variable; start it with ~/ or /")]
     Variable { rule: String },
     #[error("{rule}: {ceiling} {says}; leave the rule out")]
     Ceiling { rule: String, ceiling: Origin, says: String },
-    #[error("{ceiling} forbids running an agent without its questions; leave out {flag}")]
+    #[error("{ceiling} forbids skipping an agent's permission prompts; leave out {flag}")]
     NoYolo { ceiling: Origin, flag: String },
     #[error("{0} can't be granted, since the box has its own; name a single device, or leave it out")]
     KernelFolder(String),
@@ -74,24 +80,24 @@ pub enum Error {
     #[error("--yolo adds an agent's own flags, and {0} is not an agent with a profile; leave it out")]
     NoAgent(String),
     #[error(
-        "an earlier run ended before its last sweep, and the host would run these: {0}; review or remove them, then run: ralph-box trust"
+        "an earlier run ended before it could check the guarded files, and your tools would run these: {0}; review or remove them, then run: ralph-box trust"
     )]
     Unswept(String),
     #[error(
-        "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or part the two: cp -p {path} {path}.new && mv {path}.new {path}"
+        "{path} is guarded, but a box can change it through the hard link {alias}; review it, then remove that link or separate the two: cp -p {path} {path}.new && mv {path}.new {path}"
     )]
     HardLink { path: String, alias: String },
-    #[error("{}the secret {name}: {problem}", crate::config::place(*origin))]
+    #[error("{}the secret {name}: {problem}", crate::config::origin_prefix(*origin))]
     Credential { name: String, origin: Origin, problem: String },
     #[error("{name} is not a URL that ralph-box can use; write it like {like}, or unset it")]
     Url { name: String, like: &'static str },
-    #[error("port {0} is both the host's and published; give one of the two another number")]
-    BothWays(u16),
+    #[error("port {0} is given to both --host-port and --publish; give one of the two another number")]
+    PortConflict(u16),
     #[error("`{0}` is to run outside the box, but there is no such program; install it, or correct its name")]
     NoProgram(String),
     #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
-    BoxsProgram { command: String, path: String },
-    #[error("checkpoints need git, and PATH has none that is out of every box's reach; install it")]
+    WritableProgram { command: String, path: String },
+    #[error("checkpoints need git, and PATH has none in a place that no box can write; install it")]
     NoGit,
     #[error("cannot make the run's certificate authority: {0}; run the command again")]
     Authority(std::io::Error),
@@ -115,7 +121,7 @@ pub struct RunRequest {
     pub helper: Option<HelperJob>,
 }
 
-/// The command that runs `text` in a box's shell.
+/// Returns the command that runs `text` with the box's shell.
 pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
     vec!["/bin/sh".into(), "-c".into(), text.into()]
 }
@@ -123,25 +129,25 @@ pub fn shell(text: impl Into<OsString>) -> Vec<OsString> {
 pub struct Resolution {
     pub policy: Policy,
     pub project: Project,
-    /// The repository whose history says what is known.
+    /// The repository whose history shows which versions of a guarded file the user already had.
     pub repository: Option<Repository>,
-    /// What will not be as the user may expect.
+    /// Warnings about rules that will not work as the user may expect.
     pub warnings: Vec<String>,
-    /// To be stored before the box starts.
+    /// The new entries of the path history, which must be stored before the box starts.
     pub new_in_path_history: PathHistory,
     pub index_cache: Option<IndexCache>,
-    /// The crashed runs that this one has looked into.
+    /// The crashed runs whose folders have been checked.
     pub crashes: Vec<Crash>,
-    /// The dangerous guarded files that those may have left.
+    /// The dangerous guarded files that those runs may have left.
     pub unswept: Vec<PathBuf>,
     pub unfetched: Vec<Unfetched>,
     pub interception: Option<Interception>,
-    /// A copy of this binary that the policy grants, and that has to be made.
+    /// The path of a copy of this binary that the policy grants. The launch has to create the copy.
     pub binary_copy: Option<PathBuf>,
 }
 
 impl Resolution {
-    /// Refuses a run where one that crashed may have left files that the host would run.
+    /// Refuses the run if a crashed one may have left files that the host would run.
     pub fn refuse_unswept(&self, host_env: &HostEnv) -> Result<(), Error> {
         if self.unswept.is_empty() {
             return Ok(());
@@ -158,7 +164,7 @@ pub fn limits(config: &Config, request: &RunRequest) -> Limits {
     if request.helper.is_some() { helper::limits(config) } else { config.limits() }
 }
 
-/// Each step takes the rules before it into account, so the user's come first.
+/// Builds the policy. Each step takes the earlier rules into account, so the user's rules come first.
 pub fn resolve(
     config: &Config,
     request: &RunRequest,
@@ -184,26 +190,27 @@ pub fn resolve(
 
     let command = if request.with_services { services::wrap(&mut builder, command)? } else { command };
 
-    // A box that was never swept may have changed the index unseen.
+    // Don't use the cached index after a crash, since that box may have changed git's index unnoticed.
     let crashes = state.records().crashes()?;
     let mut indexes =
         if crashes.is_empty() { Indexes::with(builder.project.index_cache()) } else { Indexes::default() };
-    let mut survey = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
-    let hidden = secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
-    guards::refuse_hard_links(&builder, &survey)?;
-    // Seatbelt can neither give the box a copy of a file nor tell us at once when one changes.
-    survey.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
-    if !survey.guards.are_read_only {
-        entries::choose(&mut builder, &mut survey);
+    let mut guarded = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
+    let hidden = project_secrets::hide(&mut builder, &guarded.guards, &mut indexes)?;
+    guards::refuse_hard_links(&builder, &guarded)?;
+    // Seatbelt can neither give the box a private copy of a file nor report a change at once, so guarded files stay
+    // read-only there.
+    guarded.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
+    if !guarded.guards.are_read_only {
+        writable_guards::choose(&mut builder, &mut guarded);
     }
-    entries::warn_of_idle_grants(&mut builder, &survey);
-    let mut env = environment::of_box(&mut builder);
+    writable_guards::warn_of_ineffective_grants(&mut builder, &guarded);
+    let mut env = environment::for_box(&mut builder);
     let (network, unfetched) = network::add(&mut builder, &mut env)?;
     let (bundles, interception) =
-        if network.reads_any() { authorities::find(&builder, &env)? } else { Default::default() };
-    let mut git = git::setup(&builder, &user_git, &mut indexes, !survey.guards.are_read_only);
+        if network.reads_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
+    let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only);
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
-    survey.guards.existing.extend(builder.existing_restrictions());
+    guarded.guards.existing.extend(builder.existing_restrictions());
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
     let new_in_path_history =
@@ -223,7 +230,7 @@ pub fn resolve(
         command,
         folder: host_env.folder.clone(),
         files: files.into(),
-        guards: survey.guards.into(),
+        guards: guarded.guards.into(),
         network,
         git,
         bundles,
@@ -241,8 +248,8 @@ pub fn resolve(
         warnings,
         new_in_path_history,
         index_cache,
-        crashes: survey.crashes,
-        unswept: survey.unswept,
+        crashes: guarded.crashes,
+        unswept: guarded.unswept,
         unfetched,
         interception,
         binary_copy,

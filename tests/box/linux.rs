@@ -19,6 +19,7 @@ pub mod faults;
 pub mod files;
 pub mod git;
 pub mod guards;
+pub mod help;
 pub mod holding;
 pub mod init;
 pub mod isolation;

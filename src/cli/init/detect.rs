@@ -1,4 +1,4 @@
-//! What a project uses, from the names of its files, its manifests and git's configuration. Nothing is run.
+//! Detects what a project uses, from the names of its files, its manifests and git's configuration. It runs no program.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -14,43 +14,38 @@ use crate::resolve::HostEnv;
 
 #[derive(Default)]
 pub struct Findings {
-    /// Names of profiles.
+    /// The names of the stack profiles that match the project.
     pub stacks: Vec<String>,
-    /// Shell text, at most one for each stack.
+    /// The install commands as shell text, at most one for each stack.
     pub installs: Vec<String>,
-    /// The names of the servers for which a manifest has a client.
+    /// The servers, such as `postgres`, for which a manifest lists a client library.
     pub servers: BTreeSet<String>,
-    /// The commands of those that are installed.
+    /// The commands of the agents that are installed.
     pub agents: Vec<String>,
     pub remote: Option<Remote>,
 }
 
-/// Each holds the rule that allows it.
+/// The project's git remote. Each variant holds the host rule that would allow it.
 #[derive(Debug, PartialEq)]
 pub enum Remote {
     Web(String),
     Ssh(String),
 }
 
-/// `machine` stands in the project's root.
+/// The current folder of `host_env` must be the project's root.
 pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
     let mut profiles = Vec::new();
-    // The user's come first, so that their install command counts.
-    let folder = host_env.config_paths().user.join("profiles");
-    let mut files: Vec<_> = disk::list(&disk::resolve(&folder).real).unwrap_or_default();
-    files.sort_by(|(one, _), (other, _)| one.cmp(other));
-    for (file, _) in files {
-        if let Some(name) = file.to_str().and_then(|file| file.strip_suffix(".toml")) {
-            profiles.push((name.to_owned(), Document::read(&folder.join(&file))?.layer()?));
-        }
+    // The user's profiles come first, so that their install command wins over a built-in one of the same name.
+    let config_paths = host_env.config_paths();
+    for name in config::user_profile_names(&config_paths.user) {
+        let layer = Document::read(&config_paths.user_profile(&name))?.layer()?;
+        profiles.push((name, layer));
     }
-    for (name, _) in STACKS.iter().chain(AGENTS) {
-        profiles.extend(config::built_in(name)?.map(|(_, layer)| (name.to_string(), layer)));
+    for profile in STACKS.iter().chain(AGENTS) {
+        profiles.push((profile.name.into(), profile.parse()?.1));
     }
 
     let has = |file: &Path| host_env.folder.join(file).symlink_metadata().is_ok();
-    let path = host_env.variable("PATH").unwrap_or_default();
-    let is_installed = |command: &String| std::env::split_paths(path).any(|folder| folder.join(command).is_file());
     let mut found = Findings { remote: remote(host_env), ..Findings::default() };
     for (name, layer) in profiles {
         let stack = layer.stack.filter(|stack| stack.markers.iter().any(|marker| has(marker)));
@@ -61,12 +56,13 @@ pub fn findings(host_env: &HostEnv) -> Result<Findings, config::Error> {
             found.installs.extend(install.map(|install| install.run));
         }
         let agent = layer.agent.map(|agent| agent.command);
-        found.agents.extend(agent.filter(|command| is_installed(command) && !found.agents.contains(command)));
+        found.agents.extend(agent.filter(|command| which::which(command).is_ok() && !found.agents.contains(command)));
     }
     Ok(found)
 }
 
-/// Manifests are searched as plain words: a false match costs only a comment.
+/// Returns the servers whose client libraries the stack's manifests mention. The manifests are searched as plain text,
+/// since a false match only adds a commented-out suggestion.
 fn servers(stack: &Stack, root: &Path) -> Vec<String> {
     let manifests = stack.markers.iter().filter_map(|marker| disk::read(&root.join(marker), disk::SMALL_FILE).ok());
     let text = String::from_utf8_lossy(&manifests.collect::<Vec<_>>().join(&b'\n')).to_lowercase();
