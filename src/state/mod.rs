@@ -7,7 +7,6 @@ pub mod log;
 mod login;
 mod looping;
 mod path_history;
-mod places;
 mod project;
 pub mod registries;
 mod trust;

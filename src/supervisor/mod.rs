@@ -2,7 +2,7 @@
 //! `launch::sequence` says in which order they start and end.
 
 pub mod crash;
-mod events;
+mod event_loop;
 mod logins;
 mod monitor;
 mod parent;
@@ -18,7 +18,7 @@ use std::io;
 
 use project::guard;
 
-pub use self::events::{Seen, Supervisor};
+pub use self::event_loop::{Seen, Supervisor};
 pub use self::monitor::{Covered, IdleMonitor};
 pub use self::parent::Parent;
 pub use self::proxy_process::ProxyProcess;

@@ -11,13 +11,13 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 
-use super::access::Access;
 use super::entry::{Context, Entry};
 use super::mirror::{self, Mirror};
 use super::tree::{self, Tree};
+use super::unlock::Access;
 use super::{Sweeper, originals};
 use crate::git::Repository;
-use crate::records::held::Place;
+use crate::records::copies::Place;
 
 /// `None` leaves the call to the kernel.
 type Outcome = Option<io::Result<()>>;

@@ -18,11 +18,10 @@ use super::judge::Judge;
 use super::mirror::Mirror;
 use super::notices::{Deed, Notices};
 use super::parking::Unparked;
-use super::passing::held_versions;
 use super::tree::{self, Node, Reader, Tree};
 use super::{Watcher, quarantine};
 use crate::git::Repository;
-use crate::records::held::{Place, Slot};
+use crate::records::copies::{Place, Slot};
 
 /// How long a guarded file may be gone or empty and still count as being saved.
 pub const SAVE_TIME: Duration = Duration::from_millis(250);
@@ -188,7 +187,7 @@ impl Entry {
             self.keep_claim();
         }
         self.note_pull(&pulled, context);
-        self.held = held_versions(&mirror, &pulled.changes);
+        self.held = mirror.held_versions(&pulled.changes);
         mirror.save(!self.held.is_empty())?;
         stamp.iter().filter(|_| !pulled.has_host_changed).for_each(|stamp| self.slot.set_agreed(stamp));
         Ok(())
@@ -331,7 +330,7 @@ impl Entry {
         mirror.record.notes.is_placeholder = false;
         let pulled = mirror.pull()?;
         self.note_pull(&pulled, context);
-        if held_versions(mirror, &pulled.changes).is_empty() { mirror.forget() } else { mirror.save(true) }
+        if mirror.held_versions(&pulled.changes).is_empty() { mirror.forget() } else { mirror.save(true) }
     }
 }
 

@@ -17,7 +17,7 @@ use super::mirror::{Mirror, config_changes};
 use super::notices::Deed;
 use super::quarantine;
 use super::tree::{self, Change, Node, Tree};
-use crate::records::held::Notes;
+use crate::records::copies::Notes;
 
 /// More than this is a box that fights back, or two launchers that know different things.
 const MOST_PUT_BACKS: u32 = 100;

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use policy::{Files, Guarded};
 use sys::disk::{self, FileType};
 
-use super::quarantine::is_quarantined;
+use super::quarantined_name::is_quarantined;
 use super::{Found, Scan};
 use crate::git::{self, Config, Repository};
 

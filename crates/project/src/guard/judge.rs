@@ -15,7 +15,7 @@ use super::mirror::{config_changes, digest, digest_of};
 use super::tree::{self, Change, Node};
 use crate::git::{Blob, Config, History, Indexes, Repository};
 use crate::records::Records;
-use crate::records::held::{Notes, Place};
+use crate::records::copies::{Notes, Place};
 
 /// How long one sweep searches the history, while unknown files may be on the host, and how long the last one does.
 const SHORT_SEARCH: Duration = Duration::from_millis(100);

@@ -1,6 +1,7 @@
 //! Keeps the private copy of a guarded place in step with the host's. It compares three versions of each file: the
 //! host's, the copy's, and the base, on which the two last agreed. That tells who changed it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use super::quarantine;
 use super::tree::{self, Change, Node, Reader, Tree};
 use crate::git::Config;
 use crate::records::Records;
-use crate::records::held::{Place, Slot, SlotRecord};
+use crate::records::copies::{Place, Slot, SlotRecord};
 
 /// A place and its slot, which no other launcher changes until this is dropped.
 pub struct Mirror {
@@ -171,6 +172,15 @@ impl Mirror {
     /// For a git config that can be read on both sides: the keys that `change` sets or removes.
     pub fn changed_keys(&self, change: &Change) -> Option<Keys> {
         (self.place.what == Guarded::GitConfig).then(|| config_changes(change)).flatten()
+    }
+
+    /// A config's version is that of its held keys, since the rest of it changes with the host's.
+    pub fn held_versions(&self, changes: &[Change]) -> BTreeMap<PathBuf, Option<String>> {
+        let version = |change: &Change| {
+            self.changed_keys(change).map(|keys| digest_of(&keys)).or(change.new.as_ref().map(Node::version))
+        };
+        let files = changes.iter().filter(|change| !change.is_only_a_folder() && change.new != Some(Node::Other));
+        files.map(|change| (change.inner.clone(), version(change))).collect()
     }
 
     /// Gives the host a change of the box's, unless the host has changed that file since it was read.

@@ -5,40 +5,47 @@
 //! mount is in the way. `judge` decides which changes the host may have. The others are held, until `review` takes
 //! them in or drops them. Where the box can write the host's own files, `exposed` quarantines what it may not have.
 
-mod access;
 mod calls;
-mod ending;
+mod changes;
+mod contents;
 mod entry;
-mod events;
+mod event;
 mod exposed;
+mod finish;
+mod hard_links;
 mod harmless;
 mod hooks;
 mod judge;
-mod links;
+mod link_sweep;
 mod mirror;
 mod notices;
 pub mod originals;
 mod parking;
-mod passing;
 mod quarantine;
+mod quarantined_name;
+mod recovery;
 mod renames;
 pub mod review;
 mod scan;
 mod setup;
+mod summary;
 mod sweeper;
-mod symlinks;
+mod symlink;
+mod sync;
 mod tree;
-#[cfg_attr(not(target_os = "linux"), path = "unwatched.rs")]
+mod unlock;
+#[cfg_attr(not(target_os = "linux"), path = "watch_fallback.rs")]
 mod watch;
 
 use std::io;
 use std::path::PathBuf;
 
-pub use ending::recover;
-pub use events::{Changes, Event, WatchedNames};
+pub use changes::{Changes, WatchedNames};
+pub use event::Event;
+pub use hard_links::writable_alias;
 pub use judge::TrustCheck;
-pub use links::writable_alias;
 pub use notices::Output;
+pub use recovery::recover;
 pub use scan::{Found, Scan};
 pub use setup::Setup;
 pub use sweeper::Sweeper;

@@ -11,7 +11,7 @@ use sys::disk;
 
 use super::tree::{self, Node, Reader, Tree};
 use super::{Error, Sweeper};
-use crate::records::held::Place;
+use crate::records::copies::Place;
 use crate::records::{Baseline, Crash};
 
 impl Sweeper {

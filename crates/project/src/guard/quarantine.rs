@@ -1,6 +1,5 @@
 //! Gives a file a name under which nothing runs it. Nothing is deleted.
 
-use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,26 +8,15 @@ use rustix::fs::{Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use sys::disk;
 
+use super::quarantined_name::candidates;
 use super::tree::{self, Node};
 use crate::git::{Repository, is_git_dir};
 
-const SUFFIX: &str = ".quarantined";
 const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantined.[0-9]*\n";
-
-pub fn is_quarantined(name: &OsStr) -> bool {
-    let name = name.to_string_lossy();
-    name.rsplit_once(SUFFIX).is_some_and(|(_, rest)| rest.bytes().all(|byte| b".-0123456789".contains(&byte)))
-}
-
-/// The names that `path` may get, in order.
-pub fn names(path: &Path) -> impl Iterator<Item = PathBuf> {
-    let suffix = |number: u64| if number == 0 { SUFFIX.to_owned() } else { format!("{SUFFIX}.{number}") };
-    (0..).map(move |number| disk::with_suffix(path.as_os_str(), &suffix(number)).into())
-}
 
 /// Renames `path` to `destination` with the first free suffix.
 pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
-    for new in names(destination).filter(|new| disk::kind(new).is_none()) {
+    for new in candidates(destination).filter(|new| disk::kind(new).is_none()) {
         match disk::rename(path, &new, RenameFlags::NOREPLACE) {
             Err(Errno::EXIST) => {}
             // Network file systems lack the flag.
@@ -47,7 +35,7 @@ pub fn obstacle(path: &Path) -> Option<&Path> {
 
 /// Writes `file` under the first free name beside `path`.
 pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
-    for new in names(path) {
+    for new in candidates(path) {
         match tree::create(&new, file) {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
             created => return created.map(|()| new),
@@ -59,7 +47,7 @@ pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
 /// Drops the new `copy` of `path` for the one before it, if the two are the same.
 pub fn without_duplicate(path: &Path, copy: PathBuf) -> PathBuf {
     let read = |path: &Path| tree::read_node(path).ok().flatten().filter(|node| node.content().is_some());
-    let before = names(path).take(1000).take_while(|name| *name != copy).last();
+    let before = candidates(path).take(1000).take_while(|name| *name != copy).last();
     let twin = before.filter(|before| read(before).is_some_and(|node| Some(node) == read(&copy)));
     twin.filter(|_| disk::remove(&copy).is_ok()).unwrap_or(copy)
 }

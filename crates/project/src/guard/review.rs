@@ -9,11 +9,10 @@ use rustix::fs::RenameFlags;
 use sys::disk;
 
 use super::mirror::{Mirror, digest, digest_of};
-use super::passing::held_versions;
 use super::tree::{self, Change, Node};
-use super::{Error, originals, quarantine};
+use super::{Error, originals, quarantine, quarantined_name};
 use crate::records::Records;
-use crate::records::held::{Notes, Place};
+use crate::records::copies::{Notes, Place};
 
 /// The oldest are forgotten beyond this many, in one place.
 const MOST_REMEMBERED: usize = 1000;
@@ -107,7 +106,7 @@ fn review_place(
         let new_folders = pulled.changes.iter().rev().filter(|it| it.old.is_none() && is_chosen(&mirror.path_of(it)));
         new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.inner, None))?;
     }
-    let holds = !held_versions(mirror, &left).is_empty();
+    let holds = !mirror.held_versions(&left).is_empty();
     if !holds {
         mirror.record.notes.shown.clear();
     }
@@ -125,7 +124,7 @@ fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()
     }
     mirror.push(change)?;
     let path = mirror.path_of(change);
-    for copy in quarantine::names(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
+    for copy in quarantined_name::candidates(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
         if tree::read_node(&copy).is_ok_and(|node| node == change.new) {
             let _ = disk::remove(&copy);
         }
@@ -156,7 +155,7 @@ fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
 /// Gives a quarantined file its name back, where no change is held for it: a link, one of git's pointers, or a file
 /// for which the store had no room.
 pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewed>, Error> {
-    let copies = quarantine::names(path).take_while(|copy| disk::kind(copy).is_some());
+    let copies = quarantined_name::candidates(path).take_while(|copy| disk::kind(copy).is_some());
     let Some(copy) = copies.last().filter(|_| disk::kind(path).is_none_or(|kind| kind == disk::FileType::Symlink))
     else {
         return Ok(None);

@@ -8,7 +8,7 @@ use policy::{Files, Guarded, Guards, LEVELS, Tier, Wildcard};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 
-use super::access::Access;
+use super::unlock::Access;
 use super::{Error, Watcher};
 use crate::git::{self, Indexes, Repository};
 

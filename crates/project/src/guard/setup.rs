@@ -15,11 +15,11 @@ use super::entry::{Context, Entry};
 use super::judge::{Judge, TrustCheck};
 use super::notices::Notices;
 use super::scan::Gitlinks;
-use super::symlinks::{self, Symlink};
+use super::symlink::{self, Symlink};
 use super::{Changes, Error, Sweeper, WatchedNames, Watcher, originals};
 use crate::git::{History, Indexes, Repository};
 use crate::records::Records;
-use crate::records::held::Place;
+use crate::records::copies::Place;
 
 /// With more mounts than this, the launcher waits for them where Ctrl-C still ends it.
 const MANY_MOUNTS: usize = 200;
@@ -185,7 +185,7 @@ impl Sweeper {
             mounts.push(entry.overmount(&path));
             self.entries.insert(path, entry);
         }
-        mounts.extend(self.links.keys().map(|link| symlinks::overmount(link)));
+        mounts.extend(self.links.keys().map(|link| symlink::overmount(link)));
         let waits = mounts.len() + covered > MANY_MOUNTS;
         self.context
             .overmounts

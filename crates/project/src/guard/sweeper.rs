@@ -11,16 +11,16 @@ use rustix::io::Errno;
 use sys::disk::{self, FileType};
 use sys::report::Level;
 
-use super::access::Access;
 use super::entry::{Context, Entry, SAVE_TIME};
 use super::judge::Judge;
 use super::notices::{Deed, Output};
 use super::scan::Gitlinks;
-use super::symlinks::Symlink;
+use super::symlink::Symlink;
 use super::tree::Tree;
+use super::unlock::Access;
 use super::{Changes, Error, Found, Scan, WatchedNames, quarantine};
 use crate::git::{self, Repository};
-use crate::records::held::Place;
+use crate::records::copies::Place;
 
 pub struct Sweeper {
     pub(super) context: Context,

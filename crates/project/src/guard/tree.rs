@@ -17,8 +17,8 @@ use sha2::{Digest, Sha256};
 use sys::disk::{self, FileType, make_folder};
 
 use super::Watcher;
-use super::quarantine::is_quarantined;
-use crate::records::held::Place;
+use super::quarantined_name::is_quarantined;
+use crate::records::copies::Place;
 
 /// The most that one place may hold.
 const MOST_FILES: usize = 50_000;

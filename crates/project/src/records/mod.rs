@@ -1,7 +1,7 @@
 //! What the guards keep between runs, in the state folder that no box can see. docs/state.md describes the formats.
 
 mod commits;
-pub mod held;
+pub mod copies;
 mod repositories;
 mod runs;
 pub mod stored;

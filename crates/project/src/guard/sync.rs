@@ -1,6 +1,5 @@
 //! Passes changes between the host and an entry's private copy, and notes those that are held.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +7,7 @@ use sys::disk;
 
 use super::entry::{Context, Entry};
 use super::judge::{Side, Verdict, is_guarded};
-use super::mirror::{Mirror, Pulled, digest_of};
+use super::mirror::{Mirror, Pulled};
 use super::notices::Deed;
 use super::quarantine;
 use super::tree::{self, Change, Node};
@@ -114,7 +113,7 @@ impl Entry {
     }
 
     fn report(&mut self, held: &[Change], mirror: &mut Mirror, context: &mut Context) {
-        let before = std::mem::replace(&mut self.held, held_versions(mirror, held));
+        let before = std::mem::replace(&mut self.held, mirror.held_versions(held));
         for inner in before.keys().filter(|inner| !self.held.contains_key(*inner)) {
             context.notices.settled(&tree::join(self.path(), inner));
         }
@@ -130,13 +129,4 @@ impl Entry {
             }
         }
     }
-}
-
-/// A config's version is that of its held keys, since the rest of it changes with the host's.
-pub fn held_versions(mirror: &Mirror, changes: &[Change]) -> BTreeMap<PathBuf, Option<String>> {
-    let version = |change: &Change| {
-        mirror.changed_keys(change).map(|keys| digest_of(&keys)).or(change.new.as_ref().map(Node::version))
-    };
-    let files = changes.iter().filter(|change| !change.is_only_a_folder() && change.new != Some(Node::Other));
-    files.map(|change| (change.inner.clone(), version(change))).collect()
 }

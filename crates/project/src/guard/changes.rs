@@ -7,23 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use policy::Guards;
 
-use super::Scan;
+use super::{Event, Scan};
 
 /// With more changed paths than this, it is as quick to look at everything.
 const MOST_PATHS: usize = 10_000;
-
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-pub enum Event<'a> {
-    Entry {
-        folder: &'a Path,
-        name: &'a OsStr,
-        is_folder: bool,
-    },
-    /// In the guarded place at this path, or in its copy.
-    In(&'a Path),
-    /// The queue overflowed, or the project has moved.
-    Anything,
-}
 
 /// The names whose coming or going can change what a scan finds.
 #[derive(Clone)]

@@ -1,51 +1,15 @@
 //! The links by which a guarded file can be changed under another name.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use policy::{Files, Guarded, Tier, Wildcard};
+use policy::{Files, Tier};
 use rustix::io::Errno;
-use sys::disk::{self, FileType};
+use sys::disk;
 
-use super::harmless::is_idle_hook;
-use super::{Error, Scan};
-
-/// The most folders that are listed in one guarded folder.
-const MOST_FOLDERS: usize = 2000;
-
-/// What a guarded folder holds, at any depth.
-#[derive(Default)]
-pub struct Contents {
-    pub links: Vec<PathBuf>,
-    pub files: Vec<PathBuf>,
-    pub is_whole: bool,
-}
-
-impl Scan<'_> {
-    /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
-    pub fn contents(&mut self, top: &Path, what: Guarded) -> Contents {
-        let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
-        for _ in 0..MOST_FOLDERS {
-            let Some(folder) = waiting.pop_front() else { break };
-            for (name, kind) in self.list(&folder) {
-                let path = folder.join(&name);
-                match kind {
-                    FileType::Symlink => contents.links.push(path),
-                    FileType::RegularFile if what != Guarded::Hooks || !is_idle_hook(&path) => {
-                        contents.files.push(path)
-                    }
-                    FileType::Directory if self.files.readable(&path) && !Wildcard::any(&self.guards.skip, &name) => {
-                        waiting.push_back(path);
-                    }
-                    _ => {}
-                }
-            }
-        }
-        Contents { is_whole: waiting.is_empty(), ..contents }
-    }
-}
+use super::Error;
 
 /// The first of the `guarded` files that has another name where a box can write, and that name. `private` are the
 /// box's own folders. Only a file with a name that is not accounted for starts a search.

@@ -1,0 +1,45 @@
+//! x
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+
+use policy::{Guarded, Wildcard};
+use sys::disk::FileType;
+
+use super::Scan;
+use super::harmless::is_idle_hook;
+
+/// The most folders that are listed in one guarded folder.
+const MOST_FOLDERS: usize = 2000;
+
+/// What a guarded folder holds, at any depth.
+#[derive(Default)]
+pub struct Contents {
+    pub links: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
+    pub is_whole: bool,
+}
+
+impl Scan<'_> {
+    /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
+    pub fn contents(&mut self, top: &Path, what: Guarded) -> Contents {
+        let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
+        for _ in 0..MOST_FOLDERS {
+            let Some(folder) = waiting.pop_front() else { break };
+            for (name, kind) in self.list(&folder) {
+                let path = folder.join(&name);
+                match kind {
+                    FileType::Symlink => contents.links.push(path),
+                    FileType::RegularFile if what != Guarded::Hooks || !is_idle_hook(&path) => {
+                        contents.files.push(path)
+                    }
+                    FileType::Directory if self.files.readable(&path) && !Wildcard::any(&self.guards.skip, &name) => {
+                        waiting.push_back(path);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Contents { is_whole: waiting.is_empty(), ..contents }
+    }
+}

@@ -1,0 +1,46 @@
+//! x
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use sys::{disk, report};
+
+use super::mirror::Mirror;
+use super::originals;
+use crate::records::Records;
+use crate::records::copies::Place;
+
+/// After a launcher was killed: gives the host back what its box had removed, and takes away its placeholders.
+pub fn recover(records: &Records) {
+    let crashes = records.crashes().unwrap_or_default();
+    if crashes.is_empty() {
+        return;
+    }
+    // Each failure is for its own project's next run to report, which finds the file still missing.
+    crashes.iter().for_each(|crash| drop(originals::restore_missing(crash)));
+    let granted = crashes.iter().flat_map(|crash| &crash.baseline).flat_map(|baseline| &baseline.writable);
+    let granted: Vec<&PathBuf> = granted.filter(|folder| disk::is_folder(folder)).collect();
+    let is_there =
+        |path: &Path| path.parent().is_some_and(disk::is_folder) || granted.iter().any(|it| path.starts_with(it));
+    for place in records.marked_places(is_there) {
+        let _ = recover_place(records, place);
+    }
+}
+
+fn recover_place(records: &Records, place: Place) -> io::Result<()> {
+    let mut mirror = Mirror::open_alone(records, place)?;
+    let is_parked = mirror.slot.is_parked();
+    if mirror.slot.is_claimed() || !is_parked && !mirror.record.notes.is_placeholder {
+        return Ok(());
+    }
+    if let Some(copy) = is_parked.then(|| mirror.unpark()).transpose()?.and_then(|it| it.quarantined) {
+        let path = mirror.place.path.display();
+        report::print(format_args!(
+            "put back {path}, which a killed run's box had removed; what was in its place is now {}",
+            copy.display()
+        ));
+    }
+    let changes = mirror.pull()?.changes;
+    mirror.remove_placeholder();
+    mirror.save(!mirror.held_versions(&changes).is_empty())
+}

@@ -1,0 +1,80 @@
+//! x
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use policy::{Guarded, Guards, Overmount};
+use sys::disk;
+
+use super::entry::{Context, SAVE_TIME, nested_repository};
+use super::judge::{Side, Verdict};
+use super::notices::Deed;
+use super::quarantine;
+use super::tree::{self, Change, Node};
+use crate::records::copies::Place;
+
+/// A link that the host had at the launch.
+pub struct Symlink {
+    pub node: Node,
+    pub what: Guarded,
+    /// Whether the box has removed it, or could have. Until then, every change to it is the host's.
+    pub is_exposed: bool,
+    changed_since: Option<Instant>,
+    /// The `.git` of the nested repository that it goes with.
+    pub repository: Option<PathBuf>,
+}
+
+impl Symlink {
+    pub fn read(path: &Path, what: Guarded, is_exposed: bool, guards: &Guards) -> Option<Self> {
+        let node = tree::read_node(path).ok()?.filter(|node| matches!(node, Node::Link(_)))?;
+        Some(Self { node, what, is_exposed, changed_since: None, repository: nested_repository(path, guards) })
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.changed_since.is_some_and(|since| since.elapsed() < SAVE_TIME)
+    }
+
+    /// Returns whether it is still one of the host's links. Whatever else is at `path` is then new.
+    pub fn check(&mut self, path: &Path, context: &mut Context) -> io::Result<bool> {
+        let (now, judge) = (tree::read_node(path).unwrap_or(Some(Node::Other)), &mut context.judge);
+        let is_link = matches!(now, Some(Node::Link(_)));
+        if is_link && !self.is_exposed {
+            context.overmounts.iter().try_for_each(|mounts| mounts.mount(overmount(path)).map(drop))?;
+            if now.as_ref() != Some(&self.node) {
+                context.notices.saved.insert(path.to_owned());
+            }
+        }
+        if let Some(now) = now.clone().filter(|now| *now == self.node || is_link && !self.is_exposed) {
+            (self.node, self.changed_since) = (now, None);
+            return Ok(true);
+        }
+        let may_wait = self.changed_since.get_or_insert_with(Instant::now).elapsed() < SAVE_TIME && !judge.is_last;
+        let is_gone = |git_dir: &PathBuf| disk::kind(git_dir).is_none();
+        if !self.is_exposed || self.repository.as_ref().is_some_and(is_gone) {
+            return Ok(now.is_none() && may_wait);
+        }
+        let place = Place { path: path.to_owned(), what: self.what, is_folder: false };
+        let change = Change { inner: PathBuf::new(), old: Some(self.node.clone()), new: now.clone() };
+        let notes = judge.records.slot(path, false).load().unwrap_or_default().notes;
+        match judge.verdict(&place, &change, if now.is_some() { Side::Host } else { Side::Copy }, &notes) {
+            // After a removal, the link still returns if unknown content follows.
+            Verdict::Pass => return Ok(now.is_none()),
+            Verdict::Wait if may_wait => return Ok(true),
+            Verdict::WaitForGit if !judge.is_last => return Ok(true),
+            // With mounts, a removal lasts until the end, as that of a file does.
+            _ if now.is_none() && !judge.puts_back && !judge.is_last => return Ok(true),
+            _ => {}
+        }
+        quarantine::exclude(&judge.files, path);
+        let copy = quarantine::obstacle(path).map(|obstacle| quarantine::rename(obstacle, obstacle)).transpose()?;
+        tree::write(path, Some(&self.node))?;
+        context.notices.add(path.to_owned(), copy.map_or(Deed::Restored, |copy| Deed::PutBack(Some(copy))));
+        Ok(true)
+    }
+}
+
+/// The mount of the link at `path` over itself, which keeps the box from replacing it unseen.
+pub fn overmount(path: &Path) -> Overmount {
+    Overmount { at: path.into(), copy: None, shared: Vec::new() }
+}
