@@ -13,14 +13,15 @@ use super::{Error, State, failed};
 /// Leads to the file that this process runs, whatever has become of its name. Only Linux has it.
 pub const RUNNING_BINARY: &str = "/proc/self/exe";
 /// A copy that no box has started with for this long is removed.
-const STALE: Duration = Duration::from_secs(24 * 3600);
+const MAX_UNUSED_TIME: Duration = Duration::from_secs(24 * 3600);
 
 impl State {
     /// The path for [`Self::copy_binary`].
     pub fn binary_copy(&self) -> Result<PathBuf, Error> {
         let folder = self.root.join("bin");
-        let no_way = |_| io::Error::other("ralph-box can't copy itself there, so install it where no box can write");
-        let own = std::fs::metadata(RUNNING_BINARY).map_err(no_way).map_err(failed(&folder))?;
+        let unsupported =
+            |_| io::Error::other("ralph-box can't copy itself there, so install it where no box can write");
+        let own = std::fs::metadata(RUNNING_BINARY).map_err(unsupported).map_err(failed(&folder))?;
         Ok(folder.join(format!("{:x}-{:x}-{:x}-{:x}", own.dev(), own.ino(), own.ctime(), own.ctime_nsec())))
     }
 
@@ -35,7 +36,7 @@ impl State {
                 if other
                     .metadata()
                     .and_then(|it| it.modified())
-                    .is_ok_and(|used| used.elapsed().is_ok_and(|age| age > STALE))
+                    .is_ok_and(|used| used.elapsed().is_ok_and(|age| age > MAX_UNUSED_TIME))
                 {
                     let _ = disk::remove(&other.path());
                 }

@@ -16,7 +16,7 @@ use sys::disk;
 use super::{Error, State, failed, open_folder};
 
 /// A launcher that is suspended does not answer.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK: &str = ".lock";
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +85,7 @@ pub struct Live {
 
 impl Live {
     pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
-        let mut stream = by_short_path(&self.path, |path| UnixStream::connect(path))?;
+        let mut stream = with_short_path(&self.path, |path| UnixStream::connect(path))?;
         send(&mut stream, ask)?;
         read(&stream)
     }
@@ -101,7 +101,7 @@ impl State {
         open_folder(&folder)?;
         let path = folder.join(format!("{run}.{project}{}", if is_step { ".step" } else { "" }));
         remove(&path);
-        let listener = by_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
+        let listener = with_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
         listener.set_nonblocking(true).map_err(failed(&folder))?;
         let lock = disk::open_file(&lock_of(&path), OFlags::WRONLY | OFlags::CREATE).map_err(failed(&folder))?;
         lock.lock().map_err(failed(&folder))?;
@@ -114,13 +114,13 @@ impl State {
         let mut all = Vec::new();
         let names = disk::list(&folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok());
         for name in names.filter(|name| !name.ends_with(LOCK)) {
-            let [run, project, step] = [0, 1, 2].map(|place| name.split('.').nth(place).unwrap_or_default().to_owned());
+            let [run, project, step] = [0, 1, 2].map(|index| name.split('.').nth(index).unwrap_or_default().to_owned());
             let live = Live { run, project, is_step: !step.is_empty(), path: folder.join(name) };
             // A new one is there a moment before its lock.
             let age = || live.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
             if live.is_running() {
                 all.push(live);
-            } else if age().is_some_and(|age| age > PATIENCE) {
+            } else if age().is_some_and(|age| age > TIMEOUT) {
                 remove(&live.path);
             }
         }
@@ -138,7 +138,7 @@ fn remove(socket: &Path) {
 }
 
 /// A socket's path has room for about 100 bytes.
-fn by_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     if cfg!(target_os = "linux") {
         let folder = File::open(folder)?;
@@ -158,7 +158,7 @@ fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
 
 fn read<T: serde::de::DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
     // It fails on macOS once the other end has closed, when there is no wait to bound.
-    let _ = stream.set_read_timeout(Some(PATIENCE));
+    let _ = stream.set_read_timeout(Some(TIMEOUT));
     let mut bytes = Vec::new();
     stream.take(1 << 16).read_to_end(&mut bytes)?;
     Ok(serde_json::from_slice(&bytes)?)

@@ -16,11 +16,11 @@ use crate::report;
 
 pub const VERSION: u32 = 1;
 /// The line that reaches it is a part's last, whichever writer comes next and however short its line.
-const FULL_PART: u64 = 10_000_000;
+const PART_SIZE: u64 = 10_000_000;
 /// Besides the first, which has the policy.
 const PARTS_KEPT: u32 = 9;
 /// Of any one text, so that no box can fill a part with a line.
-const LONGEST_TEXT: usize = 4096;
+const MAX_TEXT: usize = 4096;
 
 /// Where one run's log is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,7 +129,7 @@ impl Log {
 
     fn append(&self, (file, number): &mut (File, u32), line: &[u8]) -> io::Result<()> {
         // Another writer may have gone on by several parts.
-        while file.metadata()?.len() >= FULL_PART {
+        while file.metadata()?.len() >= PART_SIZE {
             *number = self.place.parts().last().copied().unwrap_or(0).max(*number + 1);
             *file = self.place.open(*number)?;
             let _ =
@@ -144,7 +144,7 @@ impl Log {
                 for secret in self.secrets.iter().filter(|secret| secret.is_distinct()) {
                     *text = text.replace(secret.reveal(), "***");
                 }
-                text.truncate(text.floor_char_boundary(LONGEST_TEXT));
+                text.truncate(text.floor_char_boundary(MAX_TEXT));
                 *text = tokens::mask(text);
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.mask(item)),
@@ -183,7 +183,7 @@ mod tests {
         let log = Log::open(LogPlace::new(temp.path().canonicalize().unwrap()), Vec::new()).unwrap();
         for number in 0..12 {
             log.record("filler", json!({}));
-            log.place.open(number).unwrap().set_len(FULL_PART).unwrap();
+            log.place.open(number).unwrap().set_len(PART_SIZE).unwrap();
         }
         assert_eq!(log.place.parts(), [0, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
     }
@@ -194,7 +194,7 @@ mod tests {
         let place = LogPlace::new(temp.path().canonicalize().unwrap());
         let open = || Log::open(place.clone(), Vec::new()).unwrap();
         let (whole, step) = (open(), open());
-        place.open(0).unwrap().set_len(FULL_PART - 200).unwrap();
+        place.open(0).unwrap().set_len(PART_SIZE - 200).unwrap();
         step.record("long", json!({"text": "x".repeat(1000)}));
         step.record("first", json!({}));
         whole.record("second", json!({}));

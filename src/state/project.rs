@@ -63,8 +63,8 @@ impl Project {
 
     /// Removes its home, agents' folders, logs and checkpoints. `None` if a box is using them.
     pub fn remove(&self) -> Result<Option<PathBuf>, Error> {
-        let claim = open_folder(&self.folder)?;
-        if claim.try_lock().is_err() {
+        let lock = open_folder(&self.folder)?;
+        if lock.try_lock().is_err() {
             return Ok(None);
         }
         // The folder itself stays, since a launcher may be waiting for its lock.
@@ -90,7 +90,7 @@ impl Project {
     pub fn enter(&self, private: &[Private], mount_points: &[PathBuf]) -> Result<ProjectLock, Error> {
         let project_lock = ProjectLock(open_folder(&self.folder)?);
         let needed = mount_points.iter().flat_map(|path| path.strip_prefix(&self.folder)).map(Path::to_owned).collect();
-        self.track(needed, project_lock.try_alone(), private)?;
+        self.update_mount_points(needed, project_lock.try_alone(), private)?;
         project_lock.0.lock_shared().map_err(failed(&self.folder))?;
         for folder in private {
             make_folder(&folder.stored)?;
@@ -104,7 +104,7 @@ impl Project {
 
     /// Removes the fixtures of grants that are not given any more, which would pass for empty files. It must wait
     /// until no box is running, since removing a mount point ends the mount.
-    fn track(&self, needed: BTreeSet<PathBuf>, alone: bool, private: &[Private]) -> Result<(), Error> {
+    fn update_mount_points(&self, needed: BTreeSet<PathBuf>, alone: bool, private: &[Private]) -> Result<(), Error> {
         let record = self.folder.join("fixtures.json");
         if stored::load::<MountPoints>(&record)?.paths == needed {
             return Ok(());

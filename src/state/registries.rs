@@ -10,7 +10,7 @@ use sys::disk;
 
 use super::{Error, Project, State, failed, make_folder, open_folder, stored};
 
-const MOST_ANSWERS: usize = 100;
+const MAX_ANSWERS: usize = 100;
 /// Tells a copy from a file that a box wrote for itself.
 const HEADER: &str = "# ralph-box copies this from the host's settings at each launch.\n";
 
@@ -46,33 +46,33 @@ impl State {
         let record = self.root.join("registries/answers.json");
         let Answers { mut answers } = stored::load(&record)?;
         answers.insert(0, Answer { key, hosts });
-        answers.truncate(MOST_ANSWERS);
+        answers.truncate(MAX_ANSWERS);
         stored::save(&record, &Answers { answers })
     }
 }
 
 impl Project {
     /// Puts `text` at `place` in the private home, or with `None` removes an earlier copy.
-    pub fn copy_settings(&self, place: &Path, text: Option<&str>) -> Result<(), Error> {
+    pub fn copy_settings(&self, relative: &Path, text: Option<&str>) -> Result<(), Error> {
         let (home, wanted) = (self.home(), text.map(|text| format!("{HEADER}{text}").into_bytes()));
-        let path = home.join(place);
+        let path = home.join(relative);
         let present = disk::read(&path, disk::SMALL_FILE).ok().filter(|bytes| bytes.starts_with(HEADER.as_bytes()));
         match wanted {
             _ if wanted == present => Ok(()),
             None => disk::remove(&path).map_err(failed(&path)),
             Some(bytes) => {
                 make_folder(&home)?;
-                make_parents(&home, place).and_then(|()| disk::replace(&path, &bytes)).map_err(failed(&path))
+                make_parents(&home, relative).and_then(|()| disk::replace(&path, &bytes)).map_err(failed(&path))
             }
         }
     }
 }
 
 /// Follows no link, since boxes write the home.
-fn make_parents(home: &Path, place: &Path) -> io::Result<()> {
+fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
     let flags = disk::HANDLE | OFlags::DIRECTORY;
     let mut folder = disk::open(home, flags)?;
-    for name in place.parent().into_iter().flatten() {
+    for name in relative.parent().into_iter().flatten() {
         rustix::fs::mkdirat(&folder, name, Mode::RWXU).or_else(disk::unless_there)?;
         folder = disk::open_at(&folder, name.as_ref(), flags)?;
     }

@@ -20,8 +20,8 @@ use crate::state::live::{Ask, Reply};
 /// How long a command that is out of time has to end by itself.
 const GRACE: Duration = Duration::from_secs(5);
 /// How often a budget of tokens is looked at, and how long an agent then has for its last words.
-const METER_TICK: Duration = Duration::from_millis(200);
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
+const BUDGET_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Supervisor<'a> {
     pub running: &'a Running,
@@ -54,7 +54,7 @@ impl Supervisor<'_> {
     /// Returns how the command ended, or `None` if the box must end because the parent has.
     pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<ExitStatus>, Error> {
         loop {
-            let left = self.keep_budget().into_iter().chain(self.keep_time());
+            let left = self.check_token_budget().into_iter().chain(self.check_deadline());
             let timeout =
                 monitor.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
             let watched = [
@@ -77,20 +77,22 @@ impl Supervisor<'_> {
                 self.proxy.start().map_err(failed("start the proxy"))?;
             }
 
-            monitor.look().map_err(failed("start the guards"))?;
+            monitor.read_events().map_err(failed("start the guards"))?;
             while let Some(caught) = self.signals.next() {
-                self.pass_on(&caught);
+                self.forward_signal(&caught);
             }
             if asked {
                 self.record.control_socket.serve(|ask| self.answer(ask));
             }
             if has_event {
                 match self.running.next_event()? {
-                    Event::Ended(ending) => return Ok(Some(ending)),
+                    Event::Ended(status) => return Ok(Some(status)),
                     Event::Stopped(signal) => self.stop(signal),
                     Event::Refused(what) => self.traffic.note_refusal(&what),
                     Event::Looked(look) => self.seen.looks.push(look),
-                    Event::Call(number, call) => monitor.pass_on(number, call).map_err(failed("start the guards"))?,
+                    Event::Call(number, call) => {
+                        monitor.forward_call(number, call).map_err(failed("start the guards"))?
+                    }
                     Event::NoListener(cause) => self.reporter.say(Level::Warning, no_listener(&cause)),
                     Event::Exceeded(excess) => self.seen.excess = Some(excess),
                     Event::Descriptor | Event::Ready | Event::Failed { .. } | Event::Forbidden { .. } => {}
@@ -108,17 +110,17 @@ impl Supervisor<'_> {
     }
 
     /// Returns the time to the next look. The proxy has already stopped serving the models.
-    fn keep_budget(&mut self) -> Option<Duration> {
+    fn check_token_budget(&mut self) -> Option<Duration> {
         let usage = self.traffic.traffic().usage;
         if self.proxy.network().meter?.is_spent(usage)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
             self.seen.reason = Some("tokens");
-            self.deadline = self.deadline.into_iter().chain([Instant::now() + LAST_WORDS]).min();
+            self.deadline = self.deadline.into_iter().chain([Instant::now() + BUDGET_GRACE]).min();
         }
-        Some(METER_TICK)
+        Some(BUDGET_INTERVAL)
     }
 
     /// Asks the command to end at the deadline, and ends the box a little later. Returns the time to the next step.
-    fn keep_time(&mut self) -> Option<Duration> {
+    fn check_deadline(&mut self) -> Option<Duration> {
         let now = Instant::now();
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             self.seen.excess = self
@@ -152,7 +154,7 @@ impl Supervisor<'_> {
         }
     }
 
-    fn pass_on(&mut self, caught: &Caught) {
+    fn forward_signal(&mut self, caught: &Caught) {
         match (caught.signal, self.relay) {
             (SIGWINCH, Some(relay)) => relay.resize(),
             (SIGCONT, Some(relay)) => relay.resume(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use policy::Policy;
 use project::guard::Watcher;
 
-use super::worker::Work;
+use super::worker::BackgroundJob;
 use crate::report;
 use crate::state::{self, LoginSync, ProjectLock, State};
 
@@ -19,7 +19,7 @@ impl Logins {
             for folder in [login.host.parent(), login.copy.parent()].into_iter().flatten() {
                 let _ = watcher.add(folder);
             }
-            settle(login).unwrap_or_else(report::print);
+            sync_or_reset(login).unwrap_or_else(report::print);
         }
         logins
     }
@@ -27,13 +27,14 @@ impl Logins {
     /// Leaves no copy behind, unless another box is using it.
     pub fn end(self, project_lock: &ProjectLock) {
         for login in &self.0 {
-            let ended = settle(login).and_then(|()| if project_lock.try_alone() { login.forget() } else { Ok(()) });
+            let ended =
+                sync_or_reset(login).and_then(|()| if project_lock.try_alone() { login.forget() } else { Ok(()) });
             ended.unwrap_or_else(report::print);
         }
     }
 }
 
-impl Work for Logins {
+impl BackgroundJob for Logins {
     fn run(&mut self) -> Option<Duration> {
         // What still fails at the end is reported then.
         self.0.iter().for_each(|login| drop(login.sync()));
@@ -41,7 +42,7 @@ impl Work for Logins {
     }
 }
 
-fn settle(login: &LoginSync) -> Result<(), state::Error> {
+fn sync_or_reset(login: &LoginSync) -> Result<(), state::Error> {
     if !login.sync()? {
         report::print(format_args!(
             "kept {} as it was, since the box's change was no refresh; log in or out outside the box",

@@ -16,7 +16,7 @@ use sandbox::{InitRequest, Running};
 
 use super::Error;
 use super::logins::Logins;
-use super::worker::{Work, Worker};
+use super::worker::{BackgroundJob, Worker};
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 use crate::state::{ProjectLock, State};
@@ -39,12 +39,12 @@ impl Covered {
         let above = paths.iter().flat_map(|path| path.ancestors().skip(1).take_while(|it| policy.files.readable(it)));
         let names = paths.iter().flatten().map(OsStr::to_owned).collect();
         let covered = Self { names, folders: above.map(Path::to_owned).collect() };
-        covered.renew(watcher);
+        covered.add_watches(watcher);
         covered
     }
 
     /// Each folder before those in it, so that one which appears meanwhile is reported.
-    fn renew(&self, watcher: &Watcher) {
+    fn add_watches(&self, watcher: &Watcher) {
         self.folders.iter().for_each(|folder| _ = watcher.add(folder));
     }
 }
@@ -69,14 +69,14 @@ impl Shared {
     }
 }
 
-struct Sweeping {
+struct SweepJob {
     shared: Arc<Shared>,
     sweeper: Sweeper,
 }
 
-impl Work for Sweeping {
+impl BackgroundJob for SweepJob {
     // The box waits for its calls, and the sweeper rests by itself between scans.
-    const RESTS: bool = false;
+    const IS_THROTTLED: bool = false;
 
     fn run(&mut self) -> Option<Duration> {
         let Inbox { changes, calls } = std::mem::take(&mut *self.shared.inbox());
@@ -84,7 +84,7 @@ impl Work for Sweeping {
         calls.iter().for_each(|(number, call)| self.sweeper.answer(*number, call));
         let (again, has_scanned) = self.sweeper.sweep();
         if has_scanned {
-            self.shared.covered.renew(&self.shared.watcher);
+            self.shared.covered.add_watches(&self.shared.watcher);
             self.shared.running.request(InitRequest::Protect);
         }
         if self.sweeper.must_end() {
@@ -98,7 +98,7 @@ pub struct FileMonitor {
     shared: Arc<Shared>,
     guarded_names: WatchedNames,
     login_names: HashSet<OsString>,
-    sweeping: Worker<Sweeping>,
+    sweeping: Worker<SweepJob>,
     logins: Worker<Logins>,
     run: Run,
 }
@@ -166,7 +166,7 @@ impl IdleMonitor {
         FileMonitor {
             guarded_names: sweeper.watched_names(),
             login_names,
-            sweeping: Worker::new(Sweeping { shared: shared.clone(), sweeper }),
+            sweeping: Worker::new(SweepJob { shared: shared.clone(), sweeper }),
             logins: Worker::new(logins),
             run,
             shared,
@@ -199,17 +199,17 @@ impl FileMonitor {
         self.shared.watcher.is_incomplete().then_some(INTERVAL)
     }
 
-    pub fn look(&mut self) -> io::Result<()> {
+    pub fn read_events(&mut self) -> io::Result<()> {
         let (mut cover, mut sweep, mut sync) = (false, false, false);
         let mut note = |event: Event<'_>| {
             sweep |= self.shared.inbox().changes.note(&event, &self.guarded_names);
             match event {
-                Event::Entry { name, .. } => {
+                Event::InFolder { name, .. } => {
                     cover |= self.shared.covered.names.contains(name);
                     sync |= self.login_names.contains(name);
                 }
                 Event::Anything => (cover, sync) = (true, true),
-                Event::In(_) => {}
+                Event::InGuarded(_) => {}
             }
         };
         self.shared.watcher.is_incomplete().then(|| note(Event::Anything));
@@ -224,14 +224,14 @@ impl FileMonitor {
     }
 
     /// Has the sweeper answer a call of the box's.
-    pub fn pass_on(&mut self, number: u64, call: FileCall) -> io::Result<()> {
+    pub fn forward_call(&mut self, number: u64, call: FileCall) -> io::Result<()> {
         self.shared.inbox().calls.push((number, call));
         self.sweeping.wake()
     }
 
     /// Call it once the box is gone. Returns whether the host is left with nothing unknown that it would run.
     pub fn finish(self, project_lock: &ProjectLock) -> bool {
-        let swept = self.sweeping.stop().is_some_and(|Sweeping { shared, mut sweeper }| {
+        let swept = self.sweeping.stop().is_some_and(|SweepJob { shared, mut sweeper }| {
             let mut changes = std::mem::take(&mut shared.inbox().changes);
             let mut read = || shared.watcher.read(|event| _ = changes.note(&event, &self.guarded_names));
             if (0..LAST_BATCHES).all(|_| read()) || shared.watcher.is_incomplete() {

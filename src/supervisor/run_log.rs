@@ -45,8 +45,8 @@ impl RunLog {
         };
         let secrets: Vec<_> =
             policy.network.credentials.iter().filter_map(|credential| credential.value.clone()).collect();
-        let own = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
-        let words: Vec<_> = policy.command.iter().skip(own).map(|word| word.to_string_lossy()).collect();
+        let wrapper_words = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
+        let words: Vec<_> = policy.command.iter().skip(wrapper_words).map(|word| word.to_string_lossy()).collect();
         let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
         Ok(Self {
             control_socket: state.open_control_socket(

@@ -48,14 +48,14 @@ impl Terminal {
     }
 
     pub fn relay(self, pty: OwnedFd) -> io::Result<Relay> {
-        let in_front = is_foreground(&self.input);
+        let in_foreground = is_foreground(&self.input);
         let is_raw =
             !self.spec.modes.local_modes.contains(LocalModes::ICANON) && self.spec.streams[..2] == [true, true];
         let state = State {
-            given: self.spec.modes.clone(),
+            pty_modes: self.spec.modes.clone(),
             saved: None,
-            wants_raw: in_front && is_raw,
-            in_front,
+            wants_raw: in_foreground && is_raw,
+            in_foreground,
             paused: false,
             suspend_key: false,
             screen: Screen::default(),
@@ -73,11 +73,11 @@ impl Terminal {
 
 struct State {
     /// The modes that we gave the pty.
-    given: Termios,
+    pty_modes: Termios,
     /// The user's modes, while we have replaced them.
     saved: Option<Termios>,
     wants_raw: bool,
-    in_front: bool,
+    in_foreground: bool,
     /// Suspended or finished: the terminal is not ours.
     paused: bool,
     /// The last input passed raw held Ctrl-Z.
@@ -123,10 +123,10 @@ impl Relay {
     pub fn screen_busy(&self) -> ScreenBusy {
         let shared = self.shared.clone();
         Arc::new(move || {
-            let by_key =
+            let reads_keys =
                 termios::tcgetattr(&shared.pty).is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ICANON));
             let state = shared.update();
-            shared.terminal.spec.streams[2] && (state.screen.is_alternate || (by_key && state.wants_raw))
+            shared.terminal.spec.streams[2] && (state.screen.is_alternate || (reads_keys && state.wants_raw))
         })
     }
 }
@@ -150,9 +150,9 @@ impl Shared {
     /// Brings the user's terminal in line with the pty, if it is ours to set.
     fn update(&self) -> MutexGuard<'_, State> {
         let mut state = self.state();
-        let was_in_front = state.in_front;
-        state.in_front = !state.paused && is_foreground(&self.terminal.input);
-        if !state.in_front {
+        let was_in_foreground = state.in_foreground;
+        state.in_foreground = !state.paused && is_foreground(&self.terminal.input);
+        if !state.in_foreground {
             // The shell has set its own modes.
             state.saved = None;
             return state;
@@ -162,12 +162,12 @@ impl Shared {
             return state;
         };
         state.wants_raw |=
-            programs.local_modes != state.given.local_modes || programs.input_modes != state.given.input_modes;
-        if !was_in_front {
+            programs.local_modes != state.pty_modes.local_modes || programs.input_modes != state.pty_modes.input_modes;
+        if !was_in_foreground {
             self.resize();
             // Started in the background, we may have copied the modes of the shell's line editor.
             if !state.wants_raw && termios::tcsetattr(&self.pty, OptionalActions::Now, &users).is_ok() {
-                state.given = users.clone();
+                state.pty_modes = users.clone();
             }
         }
         if state.wants_raw && state.saved.is_none() {
@@ -184,7 +184,7 @@ impl Shared {
 
     fn release(&self) -> bool {
         let mut state = self.state();
-        (state.paused, state.in_front) = (true, false);
+        (state.paused, state.in_foreground) = (true, false);
         if let Some(saved) = state.saved.take().filter(|_| is_foreground(&self.terminal.input)) {
             let _ = termios::tcsetattr(&self.terminal.input, OptionalActions::Now, &saved);
         }
@@ -194,10 +194,10 @@ impl Shared {
     fn may_read(&self) -> bool {
         let state = self.update();
         // If the terminal is neither in our modes nor in line mode, a pager has it.
-        let by_line = || {
+        let is_line_mode = || {
             termios::tcgetattr(&self.terminal.input).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
         };
-        state.in_front && (state.saved.is_some() || (self.terminal.takes_lines && by_line()))
+        state.in_foreground && (state.saved.is_some() || (self.terminal.takes_lines && is_line_mode()))
     }
 
     fn copy_input(&self) {
@@ -223,14 +223,14 @@ impl Shared {
     fn typed(&self, keys: &[u8]) -> Vec<u8> {
         let mut state = self.state();
         if state.saved.is_some() {
-            state.suspend_key = keys.contains(&state.given.special_codes[SpecialCodeIndex::VSUSP]);
+            state.suspend_key = keys.contains(&state.pty_modes.special_codes[SpecialCodeIndex::VSUSP]);
             return keys.to_vec();
         }
-        if state.given.local_modes.contains(LocalModes::ECHO) {
+        if state.pty_modes.local_modes.contains(LocalModes::ECHO) {
             state.screen.expect_echo(keys);
         }
         // Only Ctrl-D ends a read short of a line's end.
-        let end = (!keys.ends_with(b"\n")).then(|| state.given.special_codes[SpecialCodeIndex::VEOF]);
+        let end = (!keys.ends_with(b"\n")).then(|| state.pty_modes.special_codes[SpecialCodeIndex::VEOF]);
         keys.iter().copied().chain(end).collect()
     }
 

@@ -12,9 +12,9 @@ use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 
 /// The most different problems that one run prints.
-const MOST_NOTICES: usize = 100;
-const MOST_REACHED: usize = 1000;
-const MOST_REFUSED: usize = 10;
+const MAX_NOTICES: usize = 100;
+const MAX_REACHED: usize = 1000;
+const MAX_REFUSED: usize = 10;
 
 /// Where the box went, as the rules that would allow it.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ impl Traffic {
         self.refusals += count;
         self.refused.retain(|earlier| !notices.contains(earlier));
         self.refused.extend_from_slice(notices);
-        self.refused.drain(..self.refused.len().saturating_sub(MOST_REFUSED));
+        self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
     }
 }
 
@@ -59,7 +59,7 @@ impl TrafficLog {
                 self.log_connection(Some(target.host.to_string()), Some(target.port), "allowed", rule.as_deref());
                 self.reporter.say(Level::Detail, format_args!("connected to {target}"));
                 let mut traffic = self.traffic();
-                if traffic.reached.len() < MOST_REACHED {
+                if traffic.reached.len() < MAX_REACHED {
                     traffic.reached.insert(target.rule());
                 }
             }
@@ -102,21 +102,21 @@ impl TrafficLog {
     }
 
     fn count_refusal(&self, notice: &str) {
-        self.traffic().add_refusals(1, &[fit_to_show(notice)]);
+        self.traffic().add_refusals(1, &[shorten_and_mask(notice)]);
         self.print_once(notice);
     }
 
     fn print_once(&self, problem: &str) {
-        let problem = fit_to_show(problem);
+        let problem = shorten_and_mask(problem);
         let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
-        if printed.len() <= MOST_NOTICES && printed.insert(problem.clone()) {
-            let is_last = printed.len() > MOST_NOTICES;
+        if printed.len() <= MAX_NOTICES && printed.insert(problem.clone()) {
+            let is_last = printed.len() > MAX_NOTICES;
             let more = "more connections were refused or failed; to list them: ralph-box log";
             self.reporter.say(Level::Notice, if is_last { more } else { &problem });
         }
     }
 }
 
-fn fit_to_show(problem: &str) -> String {
+fn shorten_and_mask(problem: &str) -> String {
     tokens::mask(&problem.chars().take(1000).collect::<String>())
 }

@@ -5,9 +5,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-pub trait Work: Send + 'static {
+pub trait BackgroundJob: Send + 'static {
     /// A busy box may wake it all the time. Resting keeps the job to a third of one core.
-    const RESTS: bool = true;
+    const IS_THROTTLED: bool = true;
 
     /// Returns how soon to run again without being woken, if at all.
     fn run(&mut self) -> Option<Duration>;
@@ -19,44 +19,44 @@ pub struct Worker<J> {
     busy: Option<(mpsc::SyncSender<()>, JoinHandle<Option<J>>)>,
 }
 
-impl<J: Work> Worker<J> {
+impl<J: BackgroundJob> Worker<J> {
     pub fn new(job: J) -> Self {
         Self { idle: Some(job), busy: None }
     }
 
     pub fn wake(&mut self) -> io::Result<()> {
-        if let Some((bell, _)) = &self.busy {
-            let _ = bell.try_send(());
+        if let Some((waker, _)) = &self.busy {
+            let _ = waker.try_send(());
             return Ok(());
         }
-        let (bell, rings) = mpsc::sync_channel(1);
+        let (waker, wakeups) = mpsc::sync_channel(1);
         // The job is handed over only once the thread exists, so that it is not lost with a failed start.
         let (hand_over, handed) = mpsc::channel();
-        let thread = std::thread::Builder::new().spawn(move || handed.recv().ok().map(|job| work(job, &rings)))?;
+        let thread = std::thread::Builder::new().spawn(move || handed.recv().ok().map(|job| work(job, &wakeups)))?;
         let _ = self.idle.take().map(|job| hand_over.send(job));
-        self.busy = Some((bell, thread));
+        self.busy = Some((waker, thread));
         Ok(())
     }
 
     /// Gives the job back, once it has finished its turn.
     pub fn stop(self) -> Option<J> {
-        let Some((bell, thread)) = self.busy else { return self.idle };
-        drop(bell);
+        let Some((waker, thread)) = self.busy else { return self.idle };
+        drop(waker);
         thread.join().ok()?
     }
 }
 
-fn work<J: Work>(mut job: J, rings: &mpsc::Receiver<()>) -> J {
+fn work<J: BackgroundJob>(mut job: J, wakeups: &mpsc::Receiver<()>) -> J {
     loop {
         let start = Instant::now();
         let mut wait = job.run().unwrap_or(Duration::MAX);
-        let rested = Instant::now() + if J::RESTS { 2 * start.elapsed() } else { Duration::ZERO };
+        let earliest = Instant::now() + if J::IS_THROTTLED { 2 * start.elapsed() } else { Duration::ZERO };
         loop {
-            match rings.recv_timeout(wait) {
+            match wakeups.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return job,
                 Err(RecvTimeoutError::Timeout) => break,
-                Ok(()) if Instant::now() >= rested => break,
-                Ok(()) => wait = rested.saturating_duration_since(Instant::now()),
+                Ok(()) if Instant::now() >= earliest => break,
+                Ok(()) => wait = earliest.saturating_duration_since(Instant::now()),
             }
         }
     }

@@ -14,13 +14,13 @@ use sys::disk::{self, FileType};
 use super::entry::{Context, Entry};
 use super::mirror::{self, Mirror};
 use super::tree::{self, Tree};
-use super::unlock::Access;
+use super::unlock::Unlocker;
 use super::{Sweeper, originals};
 use crate::git::Repository;
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 /// `None` leaves the call to the kernel.
-type Outcome = Option<io::Result<()>>;
+type CallOutcome = Option<io::Result<()>>;
 
 /// A path of the box's, and where that is to us: in the same place, or in a copy.
 struct Located {
@@ -59,19 +59,19 @@ impl Sweeper {
             Some(tree::join(&self.entries.get(owner)?.slot.copy(), folder.strip_prefix(owner).ok()?))
         });
         #[allow(clippy::unnecessary_cast, reason = "macOS has another type for a device")]
-        let is_it =
+        let is_same_folder =
             |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| (it.st_dev as u64, it.st_ino) == operand.folder);
         // As root, we could change folders that the box can't.
         let may_change = |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| it.st_mode & 0o300 == 0o300);
-        let real = in_copy.into_iter().chain([folder.to_owned()]).find(is_it);
+        let real = in_copy.into_iter().chain([folder.to_owned()]).find(is_same_folder);
         let real =
             real.filter(|real| !rustix::process::geteuid().is_root() || disk::is_own_folder(real) && may_change(real))?;
-        self.check(&path, &mut Access::new(&files));
+        self.check(&path, &mut Unlocker::new(&files));
         let name = path.file_name()?;
         if let Ok(file) = disk::stat(&real.join(name)) {
             // Where the file system ignores case, another spelling would get past a rule.
-            let is_spelt_so = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
-            (is_spelt_so && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
+            let has_exact_name = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
+            (has_exact_name && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
         }
         Some(Located { real: real.join(name), path })
     }
@@ -92,49 +92,53 @@ impl Sweeper {
         self.context.judge.guards.git_dirs.iter().any(|git_dir| git_dir.join("config").starts_with(path))
     }
 
-    fn unlink(&mut self, file: &Located) -> Outcome {
+    fn unlink(&mut self, file: &Located) -> CallOutcome {
         if disk::kind(&file.path) == Some(FileType::Symlink) && self.expose_links(&file.path) {
             return Some(disk::remove(&file.path).map_err(Into::into));
         }
-        let entry = self.entries.get(&file.path).filter(|entry| !entry.place().is_folder && !entry.is_read_only)?;
+        let entry = self.entries.get(&file.path).filter(|entry| !entry.guarded().is_folder && !entry.is_read_only)?;
         if self.holds_own_config(&file.path) || entry.slot.is_parked() {
             return None;
         }
-        Some(if entry.is_mirrored { self.take_away(&file.path) } else { disk::remove(&file.path).map_err(Into::into) })
+        Some(if entry.is_mirrored {
+            self.remove_from_box(&file.path)
+        } else {
+            disk::remove(&file.path).map_err(Into::into)
+        })
     }
 
     /// Takes the entry at `path` out of the box's sight. If the host has its own there, that is parked.
-    fn take_away(&mut self, path: &Path) -> io::Result<()> {
+    fn remove_from_box(&mut self, path: &Path) -> io::Result<()> {
         let Some((entry, _)) = self.mounted(path) else { return Ok(()) };
         let mut mirror = entry.open()?;
         if mirror.slot.is_parked() {
             return Ok(());
         }
         if !mirror.record.notes.is_placeholder {
-            entry.keep_claim();
+            entry.keep_in_use();
             (entry.is_absent, entry.is_due) = (true, true);
             return mirror.park();
         }
         mirror.forget()?;
-        self.context.notices.settled_from(path);
+        self.context.notices.forget_under(path);
         self.drop_entry(path);
         tree::write(path, None)
     }
 
-    fn rmdir(&mut self, folder: &Located) -> Outcome {
+    fn rmdir(&mut self, folder: &Located) -> CallOutcome {
         if self.owner(&folder.path).is_some_and(|owner| owner != folder.path) {
             let is_shared = self.is_shared(&folder.path);
             let remove = || disk::remove(&folder.path).and_then(|()| disk::remove(&folder.real));
             return (is_shared && folder.is_in_copy() && disk::is_folder(&folder.path)).then(|| Ok(remove()?));
         }
-        if self.mounted(&folder.path).is_some_and(|(entry, _)| entry.place().is_folder && !entry.slot.is_parked()) {
+        if self.mounted(&folder.path).is_some_and(|(entry, _)| entry.guarded().is_folder && !entry.slot.is_parked()) {
             return Some(self.remove_folder(&folder.path));
         }
         // It may be pinned. What the box has removed from it must not keep it from being removed in turn: a folder
         // that the host keeps, or a file that was quarantined after the box had listed what to remove.
         let inside = disk::list(&folder.path).ok()?.into_iter().map(|(name, kind)| (folder.path.join(name), kind));
         let is_quarantined = |(path, kind): &(PathBuf, FileType)| {
-            *kind == FileType::RegularFile && self.context.notices.is_new_copy(path)
+            *kind == FileType::RegularFile && self.context.notices.is_just_quarantined(path)
         };
         let (copies, inside): (Vec<_>, Vec<_>) = inside.partition(is_quarantined);
         let is_removed = |entry: &Entry| entry.is_removed && disk::is_empty_folder(&entry.slot.copy());
@@ -142,7 +146,7 @@ impl Sweeper {
             return Some(Err(Errno::NOTEMPTY.into()));
         }
         let mut remove = || {
-            inside.iter().try_for_each(|(path, _)| self.take_away(path))?;
+            inside.iter().try_for_each(|(path, _)| self.remove_from_box(path))?;
             Ok(copies.iter().map(|(path, _)| path).chain([&folder.path]).try_for_each(|path| disk::remove(path))?)
         };
         let removed = remove();
@@ -156,7 +160,7 @@ impl Sweeper {
             return Err(Errno::NOTEMPTY.into());
         }
         entry.is_removed = true;
-        if disk::list(path)?.is_empty() { self.take_away(path) } else { Ok(()) }
+        if disk::list(path)?.is_empty() { self.remove_from_box(path) } else { Ok(()) }
     }
 
     /// If `folder` was a nested repository, what belonged to it is not kept for the host.
@@ -169,33 +173,33 @@ impl Sweeper {
                 .filter(is_gone)
                 .is_some_and(|it| it.open().and_then(|mut it| it.forget()).is_ok())
             {
-                self.context.notices.settled_from(&path);
+                self.context.notices.forget_under(&path);
                 self.drop_entry(&path);
             }
         }
     }
 
     /// Whatever the host has removed at `path` or beneath it, what comes there now is the box's.
-    fn expect_the_boxs(&mut self, path: &Path) {
+    fn expect_box_writes(&mut self, path: &Path) {
         self.expose_links(path);
-        self.lost.retain(|lost| !lost.starts_with(path));
+        self.removed_by_host.retain(|removed_by_host| !removed_by_host.starts_with(path));
         for path in self.entries_from(path).into_iter().filter(|path| disk::kind(path).is_none()) {
-            let is_open = |entry: &&mut Entry| entry.accepted.is_none() && !entry.slot.is_parked();
-            if let Some(entry) = self.entries.get_mut(&path).filter(is_open) {
+            let is_unexposed = |entry: &&mut Entry| entry.accepted.is_none() && !entry.slot.is_parked();
+            if let Some(entry) = self.entries.get_mut(&path).filter(is_unexposed) {
                 entry.expose(Tree::new(), &mut self.context);
             }
         }
     }
 
-    fn mkdir(&mut self, folder: &Located) -> Outcome {
+    fn mkdir(&mut self, folder: &Located) -> CallOutcome {
         let path = &folder.path;
-        self.expect_the_boxs(path);
+        self.expect_box_writes(path);
         if let Some(owner) = self.owner(path).filter(|owner| owner != path) {
             let is_new = self.is_shared(path) && folder.is_in_copy() && disk::kind(&folder.real).is_none();
             let (entry, context) = self.mounted(owner).filter(|_| is_new)?;
             return Some(disk::make_folder(path).map_err(Into::into).and_then(|()| entry.mount(context).map(drop)));
         }
-        if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.place().is_folder) {
+        if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.guarded().is_folder) {
             if entry.slot.is_parked() {
                 return Some(entry.open().and_then(|mut mirror| bring_back(entry, &mut mirror, context)));
             }
@@ -210,19 +214,19 @@ impl Sweeper {
         {
             return None;
         }
-        self.adopt(Place { path: path.clone(), what, is_folder: true });
+        self.add_exposed_entry(GuardedPath { path: path.clone(), what, is_folder: true });
         let entry = self.entries.get_mut(path)?;
         // If this fails, the box makes the folder itself, and what it puts there is quarantined.
         let mut mirror = entry.open().ok()?;
         mirror.pull().ok()?;
         tree::empty(&mirror.slot.copy());
-        entry.keep_claim();
+        entry.keep_in_use();
         mirror.add_placeholder().ok()?;
         entry.is_mirrored = true;
         Some(entry.mount(&self.context).map(drop))
     }
 
-    fn rename(&mut self, from: &Located, to: &Located, may_replace: bool) -> Outcome {
+    fn rename(&mut self, from: &Located, to: &Located, may_replace: bool) -> CallOutcome {
         let is_mounted =
             |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.is_mirrored && !it.slot.is_parked());
         let moving: Vec<PathBuf> = self.entries_from(&from.path).into_iter().filter(is_mounted).collect();
@@ -241,7 +245,7 @@ impl Sweeper {
         {
             return None;
         }
-        self.expect_the_boxs(&to.path);
+        self.expect_box_writes(&to.path);
         self.expose_links(&from.path);
         let is_folder = disk::kind(&from.real)? == FileType::Directory;
         let is_removed = self.entries.get(&to.path).is_some_and(|entry| entry.is_removed);
@@ -258,7 +262,7 @@ impl Sweeper {
             _ => self.rename_with_entries(from, to, &moving, may_replace),
         };
         self.changes.needs_scan = true;
-        self.check(&to.path, &mut Access::new(&files));
+        self.check(&to.path, &mut Unlocker::new(&files));
         Some(renamed)
     }
 
@@ -284,16 +288,16 @@ impl Sweeper {
                 move_across(&source.join(&name), &target.join(&name), RenameFlags::empty())?;
             }
             // `git mv` would take a folder that is still there for one to move into.
-            let is_gits = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
+            let is_git_running = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
             return match is_from_mount {
-                true if is_gits => self.take_away(&from.path),
+                true if is_git_running => self.remove_from_box(&from.path),
                 true => self.remove_folder(&from.path),
                 false => Ok(disk::remove(&source)?),
             };
         }
         let file = tree::read_node(&source)?.filter(|node| node.content().is_some()).ok_or(Errno::BUSY)?;
         if is_onto_mount { tree::overwrite(&target, &file) } else { tree::write(&target, Some(&file)) }?;
-        if is_from_mount { self.take_away(&from.path) } else { Ok(disk::remove(&source)?) }
+        if is_from_mount { self.remove_from_box(&from.path) } else { Ok(disk::remove(&source)?) }
     }
 
     /// The host's own files in the `moving` entries stay at their paths. The box's versions are new at theirs.
@@ -308,12 +312,12 @@ impl Sweeper {
         for path in moving {
             let Some((entry, _)) = self.mounted(path) else { continue };
             let copy = entry.reader.read(&entry.slot.copy())?;
-            let inner = path.strip_prefix(&from.path).unwrap_or(path).to_owned();
-            copies.push((inner, copy, entry.place().is_folder && !entry.is_removed, entry.slot.copy()));
+            let relative = path.strip_prefix(&from.path).unwrap_or(path).to_owned();
+            copies.push((relative, copy, entry.guarded().is_folder && !entry.is_removed, entry.slot.copy()));
         }
         let taken = copies.iter().zip(moving).try_for_each(|((.., copy), path)| {
             tree::empty(copy);
-            self.take_away(path)
+            self.remove_from_box(path)
         });
         let flags = if may_replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
         let renamed = taken.and_then(|()| match from.is_in_copy() || to.is_in_copy() {
@@ -322,9 +326,9 @@ impl Sweeper {
         });
         // After a failure they are the box's new files at their old paths, which brings the host's own back.
         let root = if renamed.is_ok() { &to.real } else { &from.real };
-        let written = copies.iter().try_for_each(|(inner, copy, is_folder, _)| {
-            is_folder.then(|| disk::make_folder(&root.join(inner))).transpose()?;
-            tree::write_all(&root.join(inner), copy)
+        let written = copies.iter().try_for_each(|(relative, copy, is_folder, _)| {
+            is_folder.then(|| disk::make_folder(&root.join(relative))).transpose()?;
+            tree::write_all(&root.join(relative), copy)
         });
         // The parked files are then the only ones, so they must come back even if their repository has moved.
         for path in moving.iter().filter(|_| written.is_err()) {

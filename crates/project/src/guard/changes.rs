@@ -10,7 +10,7 @@ use policy::Guards;
 use super::{Event, Scan};
 
 /// With more changed paths than this, it is as quick to look at everything.
-const MOST_PATHS: usize = 10_000;
+const MAX_PATHS: usize = 10_000;
 
 /// The names whose coming or going can change what a scan finds.
 #[derive(Clone)]
@@ -18,25 +18,25 @@ pub struct WatchedNames {
     guards: Arc<Guards>,
     paths: Arc<Vec<PathBuf>>,
     /// Worked out from the other two at the first change, which a short run may never have.
-    guarded: Arc<OnceLock<Mutex<HashSet<OsString>>>>,
+    names: Arc<OnceLock<Mutex<HashSet<OsString>>>>,
 }
 
 impl WatchedNames {
     pub(super) fn new(guards: Arc<Guards>, paths: Vec<PathBuf>) -> Self {
-        Self { guards, paths: paths.into(), guarded: Arc::default() }
+        Self { guards, paths: paths.into(), names: Arc::default() }
     }
 
     pub(super) fn add(&self, path: &Path) {
-        self.guarded().extend(path.iter().map(OsStr::to_owned));
+        self.names().extend(path.iter().map(OsStr::to_owned));
     }
 
-    fn guarded(&self) -> MutexGuard<'_, HashSet<OsString>> {
+    fn names(&self) -> MutexGuard<'_, HashSet<OsString>> {
         let work_out = || {
-            let mut guarded = Scan::watched_names(&self.guards);
-            guarded.extend(self.paths.iter().flatten().map(OsStr::to_owned));
-            guarded.into()
+            let mut names = Scan::watched_names(&self.guards);
+            names.extend(self.paths.iter().flatten().map(OsStr::to_owned));
+            names.into()
         };
-        self.guarded.get_or_init(work_out).lock().unwrap_or_else(PoisonError::into_inner)
+        self.names.get_or_init(work_out).lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -44,30 +44,30 @@ impl WatchedNames {
 pub struct Changes {
     /// The entries at, above and beneath these have to be checked.
     pub(super) paths: BTreeSet<PathBuf>,
-    pub(super) is_everywhere: bool,
+    pub(super) affects_all: bool,
     pub(super) needs_scan: bool,
     /// A `HEAD` or an index has changed, and with it what counts as known.
-    pub(super) has_git_moved: bool,
+    pub(super) has_git_changed: bool,
     /// Anything at all has been written where we watch.
-    pub(super) has_any: bool,
+    pub(super) has_events: bool,
 }
 
 impl Changes {
     /// Returns whether the sweeper has work to do for it.
-    pub fn note(&mut self, event: &Event<'_>, names: &WatchedNames) -> bool {
-        self.has_any = true;
+    pub fn note(&mut self, event: &Event<'_>, watched: &WatchedNames) -> bool {
+        self.has_events = true;
         match *event {
-            Event::Anything => (self.is_everywhere, self.needs_scan, self.has_git_moved) = (true, true, true),
-            Event::In(place) => self.add(place.to_owned()),
-            Event::Entry { folder, name, is_folder } => {
+            Event::Anything => (self.affects_all, self.needs_scan, self.has_git_changed) = (true, true, true),
+            Event::InGuarded(guarded) => self.add(guarded.to_owned()),
+            Event::InFolder { folder, name, is_folder } => {
                 let locked = name.to_str().and_then(|name| name.strip_suffix(".lock")).map(OsStr::new);
                 let subject = locked.filter(|_| !is_folder).unwrap_or(name);
-                let is_watched = is_folder || names.guarded().contains(subject);
-                if !is_watched && !names.guards.secrets.matches(name, is_folder) {
+                let is_watched = is_folder || watched.names().contains(subject);
+                if !is_watched && !watched.guards.secrets.matches(name, is_folder) {
                     return false;
                 }
                 self.needs_scan |= subject == name || !is_watched;
-                self.has_git_moved |= subject == "HEAD" || subject == "index";
+                self.has_git_changed |= subject == "HEAD" || subject == "index";
                 self.add(folder.join(subject));
             }
         }
@@ -75,7 +75,7 @@ impl Changes {
     }
 
     fn add(&mut self, path: PathBuf) {
-        self.is_everywhere |= self.paths.len() >= MOST_PATHS;
-        self.paths.extend((!self.is_everywhere).then_some(path));
+        self.affects_all |= self.paths.len() >= MAX_PATHS;
+        self.paths.extend((!self.affects_all).then_some(path));
     }
 }

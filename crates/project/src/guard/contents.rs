@@ -7,10 +7,10 @@ use policy::{Guarded, Wildcard};
 use sys::disk::FileType;
 
 use super::Scan;
-use super::harmless::is_idle_hook;
+use super::harmless::is_inactive_hook;
 
 /// The most folders that are listed in one guarded folder.
-const MOST_FOLDERS: usize = 2000;
+const MAX_FOLDERS: usize = 2000;
 
 /// What a guarded folder holds, at any depth.
 #[derive(Default)]
@@ -24,13 +24,13 @@ impl Scan<'_> {
     /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
     pub fn contents(&mut self, top: &Path, what: Guarded) -> Contents {
         let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
-        for _ in 0..MOST_FOLDERS {
+        for _ in 0..MAX_FOLDERS {
             let Some(folder) = waiting.pop_front() else { break };
             for (name, kind) in self.list(&folder) {
                 let path = folder.join(&name);
                 match kind {
                     FileType::Symlink => contents.links.push(path),
-                    FileType::RegularFile if what != Guarded::Hooks || !is_idle_hook(&path) => {
+                    FileType::RegularFile if what != Guarded::Hooks || !is_inactive_hook(&path) => {
                         contents.files.push(path)
                     }
                     FileType::Directory if self.files.readable(&path) && !Wildcard::any(&self.guards.skip, &name) => {

@@ -8,18 +8,18 @@ use sys::disk;
 use super::entry::{Context, Entry};
 use super::judge::{Side, Verdict};
 use super::mirror::digest;
-use super::notices::Deed;
+use super::notices::Outcome;
 use super::tree::{self, Change, Node};
 use super::{Error, Sweeper};
 
 impl Sweeper {
     /// Call it once the box is gone, or has failed to start. Returns whether the host is left with nothing unknown.
     pub fn finish(mut self) -> bool {
-        self.context.judge.is_last = true;
+        self.context.judge.is_last_sweep = true;
         self.context.overmounts = None;
         self.has_failed = false;
         self.follow_renames();
-        self.changes.needs_scan |= self.changes.has_any || !self.context.judge.guards.reported_names.is_empty();
+        self.changes.needs_scan |= self.changes.has_events || !self.context.judge.guards.reported_names.is_empty();
         // A link that passes adds guarded paths, among which there may be another link.
         for _ in 0..=disk::MOST_LINKS {
             let count = self.context.judge.guards.paths.len();
@@ -29,18 +29,18 @@ impl Sweeper {
             }
         }
         let Context { judge, notices, .. } = &mut self.context;
-        notices.do_not_recall(|path| judge.guards.owner(&self.entries, path).is_none());
+        notices.omit_from_reminder(|path| judge.guards.owner(&self.entries, path).is_none());
         for (path, mut entry) in std::mem::take(&mut self.entries) {
             entry.finish(&mut self.context).unwrap_or_else(|cause| self.fail(Error::PutBack { path, cause }));
-            if self.changes.has_any && entry.may_have_been_written(&self.context) {
-                self.context.notices.saved.insert(entry.path().to_owned());
+            if self.changes.has_events && entry.may_have_been_written(&self.context) {
+                self.context.notices.changed_in_window.insert(entry.path().to_owned());
             }
         }
         self.context.notices.finish();
-        self.name_what_stays();
-        self.name_lost_worktrees();
-        self.name_unfinished_checkout();
-        self.name_new_commits();
+        self.warn_of_passed_changes();
+        self.warn_of_lost_worktrees();
+        self.warn_of_unfinished_checkout();
+        self.warn_of_new_commits();
         !self.has_failed
     }
 }
@@ -49,17 +49,17 @@ impl Entry {
     /// Gives the host back what the box has only borrowed, and takes away what was only there for the box.
     fn finish(&mut self, context: &mut Context) -> io::Result<()> {
         // Each of these takes a claim, but for a folder that has been removed.
-        if self.claim.take().is_none() && !self.is_removed || !self.is_mirrored {
+        if self.in_use_lock.take().is_none() && !self.is_removed || !self.is_mirrored {
             return Ok(());
         }
         let mut mirror = self.open()?;
         let is_parked = mirror.slot.is_parked();
-        if is_parked && self.place().is_folder {
+        if is_parked && self.guarded().is_folder {
             self.sync(&mut mirror, false, context)?;
         }
-        let own = mirror.read(&mirror.host())?;
-        let removal = Change { inner: PathBuf::new(), old: own.get(Path::new("")).cloned(), new: None };
-        let goes = match self.place().is_folder {
+        let host_files = mirror.read(&mirror.host())?;
+        let removal = Change { relative: PathBuf::new(), old: host_files.get(Path::new("")).cloned(), new: None };
+        let removal_passes = match self.guarded().is_folder {
             _ if is_parked && self.has_gone_with_its_repository() => true,
             true => {
                 (is_parked || self.is_removed)
@@ -68,29 +68,29 @@ impl Entry {
             false => {
                 is_parked
                     && matches!(
-                        context.judge.verdict(self.place(), &removal, Side::Copy, &mirror.record.notes),
+                        context.judge.verdict(self.guarded(), &removal, Side::Copy, &mirror.record.notes),
                         Verdict::Pass
                     )
             }
         };
-        if goes {
-            context.notices.settled_from(self.path());
+        if removal_passes {
+            context.notices.forget_under(self.path());
             (self.is_removed && !is_parked).then(|| tree::write(self.path(), None)).transpose()?;
             return mirror.forget();
         }
         if is_parked {
             self.unpark(&mut mirror, context)?;
-            self.claim = None;
-            if let Some(own) = &removal.old {
-                mirror.write_copy(&removal.inner, Some(own))?;
-                context.notices.add(self.path().to_owned(), Deed::Restored);
+            self.in_use_lock = None;
+            if let Some(host_files) = &removal.old {
+                mirror.write_copy(&removal.relative, Some(host_files))?;
+                context.notices.add(self.path().to_owned(), Outcome::Restored);
                 self.held.clear();
             }
         }
         // A folder that the box has made, and that holds nothing back, is an ordinary one.
-        if self.place().is_folder && self.held.is_empty() {
+        if self.guarded().is_folder && self.held.is_empty() {
             mirror.record.notes.is_placeholder = false;
-        } else if !mirror.slot.is_claimed() {
+        } else if !mirror.slot.is_in_use() {
             mirror.remove_placeholder();
         }
         mirror.save(!self.held.is_empty())?;
@@ -107,8 +107,8 @@ impl Entry {
         tree::changes(before, &now).iter().any(|change| {
             let is_trusted =
                 || self.slot.load().is_ok_and(|record| judge.is_newly_trusted(&record.notes, &digest(change)));
-            let is_unseen = |new: &Node| *new != Node::Folder && !judge.is_trusted_policy(self.path(), new);
-            change.new.as_ref().is_some_and(is_unseen) && !is_trusted()
+            let needs_review = |new: &Node| *new != Node::Folder && !judge.is_trusted_policy(self.path(), new);
+            change.new.as_ref().is_some_and(needs_review) && !is_trusted()
         })
     }
 }

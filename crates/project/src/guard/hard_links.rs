@@ -35,11 +35,11 @@ pub fn writable_alias(
     let mut waiting: Vec<PathBuf> = granted.chain(private.iter().cloned()).collect();
     while let Some(path) = waiting.pop() {
         // A box can open a folder of the user's that it has closed, but not another user's.
-        let is_others = |folder: &Path| disk::is_folder(folder) && !disk::is_own_folder(folder);
+        let is_other_users = |folder: &Path| disk::is_folder(folder) && !disk::is_own_folder(folder);
         let file = match path.symlink_metadata() {
             Ok(file) => file,
             Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => continue,
-            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && path.parent().is_some_and(is_others) => {
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied && path.parent().is_some_and(is_other_users) => {
                 continue;
             }
             Err(cause) => return Err(Error::Search { path, cause }),
@@ -50,7 +50,9 @@ pub fn writable_alias(
         if file.is_dir() {
             let entries = match disk::list(&path) {
                 Ok(entries) => entries,
-                Err(cause) if disk::means_absent(cause) || (cause == Errno::ACCESS && is_others(&path)) => continue,
+                Err(cause) if disk::means_absent(cause) || (cause == Errno::ACCESS && is_other_users(&path)) => {
+                    continue;
+                }
                 Err(cause) => return Err(Error::Search { path, cause: cause.into() }),
             };
             let below = entries.into_iter().map(|(name, _)| path.join(name));

@@ -17,7 +17,7 @@ impl Scan<'_> {
         match found {
             Found { what: Guarded::Hooks, is_link: false } => {
                 let hooks = self.list(path).into_iter().map(|(name, _)| path.join(name));
-                hooks.filter(|hook| !is_idle_hook(hook)).collect()
+                hooks.filter(|hook| !is_inactive_hook(hook)).collect()
             }
             Found { what: Guarded::Settings, .. } => Vec::new(),
             Found { what, is_link: false } if self.is_harmless(path, *what) == Some(true) => Vec::new(),
@@ -53,7 +53,7 @@ impl Scan<'_> {
                 kept_by_git
                     .filter_map(Path::parent)
                     .chain(pointing_back.as_deref())
-                    .any(|owner| self.may_own(owner, folder))
+                    .any(|owner| self.is_plausible_git_dir(owner, folder))
             }
             Guarded::CommonDir => {
                 let worktrees = folder.parent().filter(|parent| parent.ends_with("worktrees"))?;
@@ -65,7 +65,7 @@ impl Scan<'_> {
 
     /// Pointing back proves little when a box wrote both ends. The git directory must have been inspected, and must
     /// not lie in another grant, which a later run in `worktree` would then get unasked.
-    fn may_own(&self, git_dir: &Path, worktree: &Path) -> bool {
+    fn is_plausible_git_dir(&self, git_dir: &Path, worktree: &Path) -> bool {
         let is_projects = self.guards.git_dirs.iter().any(|own| git_dir.starts_with(own));
         let root = worktree.ancestors().find(|above| self.guards.roots.contains(*above));
         self.git_dirs.contains(git_dir) && (is_projects || root.is_some_and(|root| git_dir.starts_with(root)))
@@ -85,15 +85,15 @@ pub(super) fn names_own_worktree(files: &Files, git_dir: &Path, key: &str, value
 pub(super) fn destination(files: &Files, folder: &Path, path: &Path) -> Option<PathBuf> {
     let resolved = disk::resolve(&folder.join(path));
     let movable = resolved.links.iter().any(|(link, _)| files.writable(link));
-    (!movable && !goes_up_late(path)).then_some(resolved.real)
+    (!movable && !has_dotdot_after_name(path)).then_some(resolved.real)
 }
 
 /// Whether `path` has a `..` after a name. If that name is a link, it leads somewhere else than it seems to.
-pub(super) fn goes_up_late(path: &Path) -> bool {
+pub(super) fn has_dotdot_after_name(path: &Path) -> bool {
     let mut descent = path.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
     descent.any(|part| part == Component::ParentDir)
 }
 
-pub(super) fn is_idle_hook(hook: &Path) -> bool {
+pub(super) fn is_inactive_hook(hook: &Path) -> bool {
     hook.extension() == Some("sample".as_ref()) || hook.file_name().is_some_and(is_quarantined)
 }

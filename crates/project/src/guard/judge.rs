@@ -10,12 +10,12 @@ use std::time::{Duration, Instant, SystemTime};
 use policy::{Files, Guarded, Guards, KeyRules, Keys, PROJECT_FILE, Tier};
 use sys::disk;
 
-use super::harmless::{destination, goes_up_late, is_idle_hook, names_own_worktree};
+use super::harmless::{destination, has_dotdot_after_name, is_inactive_hook, names_own_worktree};
 use super::mirror::{config_changes, digest, digest_of};
 use super::tree::{self, Change, Node};
 use crate::git::{Blob, Config, History, Indexes, Repository};
 use crate::records::Records;
-use crate::records::copies::{Notes, Place};
+use crate::records::copies::{GuardedPath, Notes};
 
 /// How long one sweep searches the history, while unknown files may be on the host, and how long the last one does.
 const SHORT_SEARCH: Duration = Duration::from_millis(100);
@@ -27,7 +27,7 @@ pub type TrustCheck = Box<dyn Fn(SystemTime, &Path, &str) -> bool + Send>;
 pub enum Verdict {
     Pass,
     /// Of a git config, the host may have only this much.
-    Part(Node),
+    PassOnly(Node),
     Hold,
     /// A save may be under way. It is held if it still looks like this in a moment.
     Wait,
@@ -52,34 +52,34 @@ pub struct Judge {
     pub repository: Option<Repository>,
     pub history: Option<History>,
     /// Each path with each version that the host has had there during this run.
-    pub seen: HashSet<(PathBuf, String)>,
+    pub host_versions: HashSet<(PathBuf, String)>,
     /// The places whose files only the host can change.
-    pub out_of_reach: BTreeSet<PathBuf>,
+    pub host_only: BTreeSet<PathBuf>,
     /// The places that would be read-only if there were mounts.
     pub never_known: BTreeSet<PathBuf>,
     /// The git directories that have been removed during this run.
-    pub removed: BTreeSet<PathBuf>,
+    pub removed_git_dirs: BTreeSet<PathBuf>,
     /// Whether the box can change the host's own guarded files, for want of mounts.
-    pub puts_back: bool,
+    pub box_writes_host: bool,
     /// Read anew for each sweep.
     pub indexes: Indexes,
-    pub is_last: bool,
+    pub is_last_sweep: bool,
     /// A search of the history has run out of time, so what was held should be looked at again.
-    pub is_unsure: bool,
+    pub history_timed_out: bool,
     pub search_until: Instant,
     /// The guarded files that stay because another repository tracks them, and the remotes that have appeared.
-    pub foreign: BTreeSet<PathBuf>,
+    pub foreign_files: BTreeSet<PathBuf>,
     pub new_urls: BTreeSet<(PathBuf, String)>,
     /// The links that have passed, each with its target, which has to be guarded now.
     pub new_links: Vec<(PathBuf, PathBuf)>,
 }
 
 /// Whether a file at `inner` in `place` could make the host run something.
-pub fn is_guarded(guards: &Guards, place: &Place, inner: &Path) -> bool {
-    let path = tree::join(&place.path, inner);
-    match place.what {
-        Guarded::Settings => guards.guards_in(&place.path, &path),
-        Guarded::Hooks => !is_idle_hook(&path) || guards.paths.contains_key(&path),
+pub fn is_guarded(guards: &Guards, guarded: &GuardedPath, relative: &Path) -> bool {
+    let path = tree::join(&guarded.path, relative);
+    match guarded.what {
+        Guarded::Settings => guards.guards_in(&guarded.path, &path),
+        Guarded::Hooks => !is_inactive_hook(&path) || guards.paths.contains_key(&path),
         _ => true,
     }
 }
@@ -88,19 +88,19 @@ impl Judge {
     /// Before each sweep, and each call of the box's.
     pub fn begin_round(&mut self) {
         self.indexes = Indexes::default();
-        self.search_until = Instant::now() + if self.is_last { LAST_SEARCH } else { SHORT_SEARCH };
+        self.search_until = Instant::now() + if self.is_last_sweep { LAST_SEARCH } else { SHORT_SEARCH };
     }
 
-    pub fn verdict(&mut self, place: &Place, change: &Change, side: Side, notes: &Notes) -> Verdict {
-        let path = tree::join(&place.path, &change.inner);
-        if !is_guarded(&self.guards, place, &change.inner) {
+    pub fn verdict(&mut self, guarded: &GuardedPath, change: &Change, side: Side, notes: &Notes) -> Verdict {
+        let path = tree::join(&guarded.path, &change.relative);
+        if !is_guarded(&self.guards, guarded, &change.relative) {
             return if change.new == Some(Node::Other) { Verdict::Hold } else { Verdict::Pass };
         }
         if change.is_only_a_folder() {
             return if side == Side::Host || change.new.is_none() { Verdict::Pass } else { Verdict::Hold };
         }
         let Some(new) = change.new.as_ref().filter(|new| **new != Node::Folder) else {
-            return self.removal(place, &path, change, side, notes);
+            return self.removal(guarded, &path, change, side, notes);
         };
         // Through a second name, a box could change it where nothing is watched.
         if side == Side::Host && disk::stat(&path).is_ok_and(|stat| stat.st_nlink > 1) {
@@ -109,30 +109,32 @@ impl Judge {
         if self.is_newly_trusted(notes, &digest(change)) || self.is_trusted_policy(&path, new) {
             return Verdict::Pass;
         }
-        if side == Side::Host && new.is_empty_file() && !self.seen.contains(&(path.clone(), new.version())) {
-            let is_known = self.is_last && matches!(self.content(place, &path, change, notes), Verdict::Pass);
-            return if is_known || place.what == Guarded::GitConfig && change.old.is_none() {
+        if side == Side::Host && new.is_empty_file() && !self.host_versions.contains(&(path.clone(), new.version())) {
+            let is_known = self.is_last_sweep && matches!(self.content(guarded, &path, change, notes), Verdict::Pass);
+            return if is_known || guarded.what == Guarded::GitConfig && change.old.is_none() {
                 Verdict::Pass
             } else {
                 Verdict::Wait
             };
         }
-        match place.what {
+        match guarded.what {
             Guarded::GitConfig => self.config(&path, change, side, notes),
             Guarded::BackPointer => Verdict::Pass,
             Guarded::Pointer | Guarded::CommonDir => self.pointer(&path, change),
-            Guarded::File | Guarded::Settings | Guarded::Hooks => self.content(place, &path, change, notes),
+            Guarded::File | Guarded::Settings | Guarded::Hooks => self.content(guarded, &path, change, notes),
         }
     }
 
     /// Whether the link or pointer at `place` is known, or has been trusted.
-    pub fn is_known_link(&mut self, place: &Place) -> bool {
-        let new = tree::read_node(&place.path).ok().flatten().filter(|node| *node != Node::Folder);
-        let change = Change { inner: PathBuf::new(), old: None, new };
-        let notes = self.records.slot(&place.path, false).load().unwrap_or_default().notes;
-        let place =
-            Place { what: if place.what == Guarded::Settings { Guarded::File } else { place.what }, ..place.clone() };
-        change.new.is_some() && matches!(self.verdict(&place, &change, Side::Host, &notes), Verdict::Pass)
+    pub fn is_known_link(&mut self, guarded: &GuardedPath) -> bool {
+        let new = tree::read_node(&guarded.path).ok().flatten().filter(|node| *node != Node::Folder);
+        let change = Change { relative: PathBuf::new(), old: None, new };
+        let notes = self.records.slot(&guarded.path, false).load().unwrap_or_default().notes;
+        let guarded = GuardedPath {
+            what: if guarded.what == Guarded::Settings { Guarded::File } else { guarded.what },
+            ..guarded.clone()
+        };
+        change.new.is_some() && matches!(self.verdict(&guarded, &change, Side::Host, &notes), Verdict::Pass)
     }
 
     /// `trust` takes a change in at once, so an older record of that does not speak for the file as it is now.
@@ -146,18 +148,18 @@ impl Judge {
         text.zip(self.guards.searched).is_some_and(|(text, start)| (self.is_trusted_since)(start, path, text))
     }
 
-    fn removal(&mut self, place: &Place, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
-        let is_the_hosts = side == Side::Host && !self.puts_back;
-        if is_the_hosts || self.is_newly_trusted(notes, &digest(change)) {
+    fn removal(&mut self, guarded: &GuardedPath, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
+        let is_users_removal = side == Side::Host && !self.box_writes_host;
+        if is_users_removal || self.is_newly_trusted(notes, &digest(change)) {
             return Verdict::Pass;
         }
-        let worktree = Repository::around(path).filter(|_| self.can_be_known(place, path));
+        let worktree = Repository::around(path).filter(|_| self.can_be_known(guarded, path));
         let is_known = worktree.as_ref().is_some_and(|worktree| {
-            let inner = path.strip_prefix(&worktree.root).unwrap_or(path);
-            match self.is_foreign(place, worktree) {
+            let relative = path.strip_prefix(&worktree.root).unwrap_or(path);
+            match self.is_foreign(guarded, worktree) {
                 true => !worktree.is_busy() && self.indexes.blob_id(path).is_none(),
                 false => {
-                    self.is_own(worktree) && self.history.as_mut().is_some_and(|it| it.head_lacks(worktree, inner))
+                    self.is_own(worktree) && self.history.as_mut().is_some_and(|it| it.head_lacks(worktree, relative))
                 }
             }
         });
@@ -168,7 +170,7 @@ impl Judge {
         }
     }
 
-    fn content(&mut self, place: &Place, path: &Path, change: &Change, notes: &Notes) -> Verdict {
+    fn content(&mut self, guarded: &GuardedPath, path: &Path, change: &Change, notes: &Notes) -> Verdict {
         let Some(new) = &change.new else { return Verdict::Hold };
         let (content, is_link) = match new {
             Node::File { content, .. } => (content.as_slice(), false),
@@ -176,29 +178,29 @@ impl Judge {
             Node::Folder | Node::Other => return Verdict::Hold,
         };
         let worktree = Repository::around(path);
-        if let Some(worktree) = worktree.as_ref().filter(|worktree| self.is_foreign(place, worktree)) {
+        if let Some(worktree) = worktree.as_ref().filter(|worktree| self.is_foreign(guarded, worktree)) {
             if self.indexes.holds(path, content) {
-                self.foreign.insert(path.to_owned());
+                self.foreign_files.insert(path.to_owned());
                 return Verdict::Pass;
             }
             // Git may have finished since the index was read.
             let is_finished = !worktree.is_busy() && Indexes::default().holds(path, content);
             return if is_finished || worktree.is_busy() { Verdict::WaitForGit } else { Verdict::Hold };
         }
-        if matches!(new, Node::Link(target) if goes_up_late(target)) {
+        if matches!(new, Node::Link(target) if has_dotdot_after_name(target)) {
             return Verdict::Hold;
         }
         let own = worktree.filter(|worktree| self.is_own(worktree));
-        let inner = own.as_ref().and_then(|worktree| path.strip_prefix(&worktree.root).ok());
-        let is_known = self.can_be_known(place, path)
-            && (self.seen.contains(&(path.to_owned(), new.version()))
+        let relative = own.as_ref().and_then(|worktree| path.strip_prefix(&worktree.root).ok());
+        let is_known = self.can_be_known(guarded, path)
+            && (self.host_versions.contains(&(path.to_owned(), new.version()))
                 // The user has read this once, and git has checked it out again.
                 || notes.trusted.contains_key(&digest(change)) && self.indexes.holds(path, content));
         let blob = Blob { content, is_link, is_executable: new.is_executable() };
         let passes = is_known
-            || inner.is_some_and(|inner| {
-                self.is_as_in_project(path, inner, new)
-                    || self.can_be_known(place, path) && self.is_committed(inner, blob)
+            || relative.is_some_and(|relative| {
+                self.matches_project_file(path, relative, new)
+                    || self.can_be_known(guarded, path) && self.is_committed(relative, blob)
             });
         if let (true, Node::Link(target)) = (passes, new) {
             self.new_links.push((path.to_owned(), target.clone()));
@@ -206,30 +208,30 @@ impl Judge {
         if passes { Verdict::Pass } else { Verdict::Hold }
     }
 
-    fn is_committed(&mut self, inner: &Path, blob: Blob<'_>) -> bool {
+    fn is_committed(&mut self, relative: &Path, blob: Blob<'_>) -> bool {
         let budget = self.search_until.checked_duration_since(Instant::now());
-        let answer = self.history.as_mut().map_or(Some(false), |history| history.knows(inner, blob, budget?));
-        self.is_unsure |= answer.is_none();
+        let answer = self.history.as_mut().map_or(Some(false), |history| history.knows(relative, blob, budget?));
+        self.history_timed_out |= answer.is_none();
         answer.unwrap_or(false)
     }
 
     /// Whether `new`, in another worktree of the project, is what the project itself has at `inner`.
-    fn is_as_in_project(&self, path: &Path, inner: &Path, new: &Node) -> bool {
-        let Some(original) = self.repository.as_ref().map(|it| it.root.join(inner)).filter(|it| it != path) else {
+    fn matches_project_file(&self, path: &Path, relative: &Path, new: &Node) -> bool {
+        let Some(original) = self.repository.as_ref().map(|it| it.root.join(relative)).filter(|it| it != path) else {
             return false;
         };
         let is_fixed = self.files.tier(&original) == Tier::ReadOnly
-            || original.ancestors().any(|above| self.out_of_reach.contains(above));
+            || original.ancestors().any(|above| self.host_only.contains(above));
         let read = |own: &Path| tree::read_node(own).ok().flatten();
-        self.seen.contains(&(original.clone(), new.version()))
-            || is_fixed && self.records.try_with_hosts_own(&original, read).as_ref() == Some(new)
+        self.host_versions.contains(&(original.clone(), new.version()))
+            || is_fixed && self.records.try_with_host_file(&original, read).as_ref() == Some(new)
     }
 
     /// Git's own files and ralph-box's run or grant too much for an old version to come back unasked.
-    fn can_be_known(&self, place: &Place, path: &Path) -> bool {
-        matches!(place.what, Guarded::File | Guarded::Settings)
+    fn can_be_known(&self, guarded: &GuardedPath, path: &Path) -> bool {
+        matches!(guarded.what, Guarded::File | Guarded::Settings)
             && !path.ends_with(PROJECT_FILE)
-            && !self.never_known.contains(&place.path)
+            && !self.never_known.contains(&guarded.path)
     }
 
     fn is_own(&self, worktree: &Repository) -> bool {
@@ -238,19 +240,19 @@ impl Judge {
 
     /// Whether `worktree` is a checkout of another repository, whose tracked files are its own business. A box can
     /// make one, so that must not change what the host finds in any folder that it had before.
-    fn is_foreign(&self, place: &Place, worktree: &Repository) -> bool {
+    fn is_foreign(&self, guarded: &GuardedPath, worktree: &Repository) -> bool {
         let (guards, root) = (&self.guards, &worktree.root);
         let starts_a_name = |folder: &Path| {
             let mut firsts = guards.names.iter().chain(&guards.folders).filter_map(|name| name.iter().next());
             folder.file_name().is_some_and(|name| firsts.any(|first| first.eq_ignore_ascii_case(name)))
         };
-        matches!(place.what, Guarded::File | Guarded::Settings)
+        matches!(guarded.what, Guarded::File | Guarded::Settings)
             && !self.is_own(worktree)
             && !guards.roots.contains(root)
-            && place.path.parent().is_some_and(|folder| folder.starts_with(root))
+            && guarded.path.parent().is_some_and(|folder| folder.starts_with(root))
             && (guards.existing_worktrees.contains(root) || !guards.existing_folders.contains(root))
             && !root.ancestors().take_while(|above| !guards.roots.contains(*above)).any(starts_a_name)
-            && !place.path.ancestors().any(|above| guards.paths.contains_key(above))
+            && !guarded.path.ancestors().any(|above| guards.paths.contains_key(above))
     }
 
     /// Git writes a submodule's `.git` anew at each update.
@@ -270,7 +272,7 @@ impl Judge {
         let (Some(before), Some(new)) = (Config::keys(old), &change.new) else { return Verdict::Hold };
         let whole = config_changes(change);
         let is_readable = whole.is_some();
-        let Some(changed) = whole.or_else(|| keys_set_at_start(&before, new)) else { return Verdict::Hold };
+        let Some(changed) = whole.or_else(|| keys_in_readable_prefix(&before, new)) else { return Verdict::Hold };
         let (rules, git_dir) = (&self.guards.keys, path.parent().unwrap_or(path));
         let is_new = self.is_new_repository(path);
         // Whose it is can't be told, and the user must be able to add a remote while a box runs.
@@ -284,7 +286,7 @@ impl Judge {
             rules.is_harmless(key, values, &host)
                 || is_new_url(key, values)
                 || is_new && (values.is_empty() || rules.is_inert(key, values))
-                || side == Side::Host && !self.puts_back && values.is_empty()
+                || side == Side::Host && !self.box_writes_host && values.is_empty()
                 || git_dir.iter().any(|part| part == "modules") && names_own_worktree(&self.files, git_dir, key, values)
                 || is_new && names_own_worktree(&self.files, git_dir, key, values)
                 || self.is_newly_trusted(notes, &digest_of(&(key, values)))
@@ -298,23 +300,25 @@ impl Judge {
         match passing.len() {
             count if count == changed.len() && is_readable => Verdict::Pass,
             0 if change.old.is_some() => Verdict::Hold,
-            _ => Config::with_keys(old, &passing).map_or(Verdict::Hold, |text| Verdict::Part(new.with_content(text))),
+            _ => {
+                Config::with_keys(old, &passing).map_or(Verdict::Hold, |text| Verdict::PassOnly(new.with_content(text)))
+            }
         }
     }
 
     /// Whether `config` belongs to a repository that was not there at the launch.
     fn is_new_repository(&self, config: &Path) -> bool {
         let (git_dir, guards) = (config.parent().unwrap_or(config), &self.guards);
-        let is_a_worktrees = git_dir.parent().is_some_and(|above| above.ends_with("worktrees"));
-        !is_a_worktrees
+        let is_linked_worktree = git_dir.parent().is_some_and(|above| above.ends_with("worktrees"));
+        !is_linked_worktree
             && !guards.git_dirs.contains(git_dir)
             && !guards.paths.contains_key(config)
-            && (self.removed.contains(git_dir) || !guards.existing.contains(&git_dir.join("config")))
+            && (self.removed_git_dirs.contains(git_dir) || !guards.existing.contains(&git_dir.join("config")))
     }
 }
 
 /// What a box appends to a config can make it unreadable. That must not cost the user a key that they have just set.
-fn keys_set_at_start(before: &Keys, config: &Node) -> Option<Keys> {
+fn keys_in_readable_prefix(before: &Keys, config: &Node) -> Option<Keys> {
     let start = config.content()?.chunks(64 << 10).next()?;
     let mut keys = Config::keys(&start[..start.iter().rposition(|&byte| byte == b'\n')?])?;
     keys.retain(|key, values| before.get(key) != Some(values));

@@ -9,7 +9,7 @@ use policy::Guarded;
 
 use super::entry::Entry;
 use super::symlink::Symlink;
-use super::unlock::Access;
+use super::unlock::Unlocker;
 use super::{Error, Scan, Sweeper, hooks, tree};
 
 impl Sweeper {
@@ -20,9 +20,9 @@ impl Sweeper {
     }
 
     /// Returns whether one of them has to be looked at again in a moment.
-    pub(super) fn check_links(&mut self, access: &mut Access<'_>) -> bool {
+    pub(super) fn check_links(&mut self, unlocker: &mut Unlocker<'_>) -> bool {
         for (path, mut link) in std::mem::take(&mut self.links) {
-            access.open_up(path.parent().unwrap_or(&path));
+            unlocker.ensure_access(path.parent().unwrap_or(&path));
             // A folder that the box has made in its place is an entry.
             match self.owner(&path).map_or_else(|| link.check(&path, &mut self.context), |_| Ok(false)) {
                 Ok(false) => {}
@@ -41,7 +41,7 @@ impl Sweeper {
             for (path, what) in ways.into_iter().map(|(rest, what)| (tree::join(&target, &rest), what)) {
                 let judge = &self.context.judge;
                 if judge.files.writable(&path) && !judge.guards.paths.contains_key(&path) {
-                    self.guard_path(path, what, &mut scan.access);
+                    self.guard_path(path, what, &mut scan.unlocker);
                 }
             }
         }
@@ -49,10 +49,10 @@ impl Sweeper {
 
     /// The next scan finds `path`, unless an entry holds it. In a folder of settings it has not mattered so far, so
     /// what the box has written there has reached the host, and is judged now.
-    fn guard_path(&mut self, path: PathBuf, what: Guarded, access: &mut Access<'_>) {
+    fn guard_path(&mut self, path: PathBuf, what: Guarded, unlocker: &mut Unlocker<'_>) {
         let owner = self.owner(&path).map(Path::to_owned);
         let entry = owner.as_ref().and_then(|owner| self.entries.get_mut(owner));
-        let private = entry.filter(|entry| entry.accepted.is_none() && entry.place().what == Guarded::Settings);
+        let private = entry.filter(|entry| entry.accepted.is_none() && entry.guarded().what == Guarded::Settings);
         let was_private = private.is_some();
         if let Some(entry) = private {
             // If they can't be read, all of them are judged.
@@ -60,17 +60,17 @@ impl Sweeper {
         }
         let judge = &mut self.context.judge;
         let is_judged = |file: &Path| owner.as_ref().is_some_and(|owner| judge.guards.guards_in(owner, file));
-        judge.seen.retain(|(file, _)| !file.starts_with(&path) || is_judged(file));
+        judge.host_versions.retain(|(file, _)| !file.starts_with(&path) || is_judged(file));
         self.names.add(&path);
         Arc::make_mut(&mut judge.guards).paths.insert(path, what);
         (self.changes.needs_scan, self.next_scan) = (true, Instant::now());
         let Some(owner) = owner else { return };
-        self.check(&owner, access);
+        self.check(&owner, unlocker);
         // One that still waits for a verdict stays exposed.
         let is_settled = |entry: &&mut Entry| was_private && !entry.is_due && !entry.waits_for_git;
         if let Some(entry) = self.entries.get_mut(&owner).filter(is_settled) {
-            (entry.accepted, entry.claim) = (None, None);
-            self.context.judge.out_of_reach.insert(owner);
+            (entry.accepted, entry.in_use_lock) = (None, None);
+            self.context.judge.host_only.insert(owner);
         }
     }
 }

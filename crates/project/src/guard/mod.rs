@@ -7,6 +7,7 @@
 
 mod calls;
 mod changes;
+mod check;
 mod contents;
 mod entry;
 mod event;

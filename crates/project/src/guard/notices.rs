@@ -11,9 +11,9 @@ use sys::report::{self, Level};
 
 /// A change may be held only until git has finished, which is not worth a line.
 const DELAY: Duration = Duration::from_millis(250);
-const MOST_NAMED: usize = 5;
+const MAX_NAMED: usize = 5;
 /// Of the files that are quarantined or put back at one time, this many get a line each.
-const MOST_LINES: usize = 20;
+const MAX_LINES: usize = 20;
 
 /// Where the notices go once the box has started.
 pub trait Output: Send {
@@ -22,7 +22,7 @@ pub trait Output: Send {
     fn log(&self, fields: serde_json::Value);
 }
 
-pub enum Deed {
+pub enum Outcome {
     Held,
     /// Each with where the change is now.
     Quarantined(PathBuf),
@@ -39,15 +39,15 @@ pub struct Notices {
     has_copies: bool,
     output: Option<Box<dyn Output>>,
     /// The lines from before the box started.
-    pub early: Vec<String>,
-    unsaid: BTreeMap<PathBuf, Deed>,
+    pub early_lines: Vec<String>,
+    pending: BTreeMap<PathBuf, Outcome>,
     /// The keys that are held, of each git config among those.
     keys: BTreeMap<PathBuf, Vec<String>>,
     since: Option<Instant>,
-    said: BTreeSet<PathBuf>,
+    announced: BTreeSet<PathBuf>,
     failed: BTreeSet<PathBuf>,
     /// What changed on the host while it was without its mount.
-    pub saved: BTreeSet<PathBuf>,
+    pub changed_in_window: BTreeSet<PathBuf>,
 }
 
 impl Notices {
@@ -62,7 +62,7 @@ impl Notices {
     pub fn say(&mut self, level: Level, line: impl Display) {
         match &self.output {
             Some(output) => output.say(level, &line.to_string()),
-            None => self.early.push(line.to_string()),
+            None => self.early_lines.push(line.to_string()),
         }
     }
 
@@ -71,49 +71,48 @@ impl Notices {
     }
 
     pub fn list<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> String {
-        report::some_of(&paths.into_iter().map(|path| self.typed(path)).collect::<Vec<_>>(), MOST_NAMED)
+        report::some_of(&paths.into_iter().map(|path| self.typed(path)).collect::<Vec<_>>(), MAX_NAMED)
     }
 
     /// For the next line about the git config at `path`.
-    pub fn name_keys(&mut self, path: &Path, keys: Vec<String>) {
+    pub fn set_keys(&mut self, path: &Path, keys: Vec<String>) {
         self.keys.extend((!keys.is_empty()).then(|| (path.to_owned(), keys)));
     }
 
-    pub fn add(&mut self, path: PathBuf, deed: Deed) {
-        let is_held = |deed: &Deed| matches!(deed, Deed::Held);
-        let is_told = self.unsaid.get(&path).is_some_and(|earlier| !is_held(earlier));
-        let is_repeated = is_held(&deed) && !self.keys.contains_key(&path) && self.said.contains(&path);
-        if is_repeated || is_held(&deed) && (is_told || !self.has_copies) {
+    pub fn add(&mut self, path: PathBuf, outcome: Outcome) {
+        let is_held = |outcome: &Outcome| matches!(outcome, Outcome::Held);
+        let has_pending_line = self.pending.get(&path).is_some_and(|earlier| !is_held(earlier));
+        let is_repeated = is_held(&outcome) && !self.keys.contains_key(&path) && self.announced.contains(&path);
+        if is_repeated || is_held(&outcome) && (has_pending_line || !self.has_copies) {
             return;
         }
-        if is_told {
+        if has_pending_line {
             let keys = self.keys.get(&path).cloned().unwrap_or_default();
             self.flush();
-            self.name_keys(&path, keys);
+            self.set_keys(&path, keys);
         }
         self.since.get_or_insert_with(Instant::now);
-        self.unsaid.insert(path, deed);
+        self.pending.insert(path, outcome);
     }
 
     /// The host has the change by now, or the box has taken it back.
-    pub fn settled(&mut self, path: &Path) {
-        self.said.remove(path);
-        let has_copy =
-            |deed: &Deed| matches!(deed, Deed::Quarantined(copy) | Deed::PutBack(Some(copy)) if copy.exists());
-        if !self.unsaid.get(path).is_some_and(has_copy) {
-            self.unsaid.remove(path);
+    pub fn forget(&mut self, path: &Path) {
+        self.announced.remove(path);
+        let has_copy = |outcome: &Outcome| matches!(outcome, Outcome::Quarantined(copy) | Outcome::PutBack(Some(copy)) if copy.exists());
+        if !self.pending.get(path).is_some_and(has_copy) {
+            self.pending.remove(path);
         }
     }
 
     /// Whether `path` is a quarantined file that has been made just now.
-    pub fn is_new_copy(&self, path: &Path) -> bool {
-        self.unsaid.values().any(|deed| matches!(deed, Deed::Quarantined(copy) if copy == path))
+    pub fn is_just_quarantined(&self, path: &Path) -> bool {
+        self.pending.values().any(|outcome| matches!(outcome, Outcome::Quarantined(copy) if copy == path))
     }
 
     /// The same for all at `path` and beneath it.
-    pub fn settled_from(&mut self, path: &Path) {
-        let paths = self.said.iter().chain(self.unsaid.keys()).filter(|it| it.starts_with(path));
-        paths.cloned().collect::<Vec<_>>().iter().for_each(|path| self.settled(path));
+    pub fn forget_under(&mut self, path: &Path) {
+        let paths = self.announced.iter().chain(self.pending.keys()).filter(|it| it.starts_with(path));
+        paths.cloned().collect::<Vec<_>>().iter().for_each(|path| self.forget(path));
     }
 
     pub fn set_aside(&mut self, path: &Path, copy: &Path) {
@@ -125,7 +124,7 @@ impl Notices {
         );
     }
 
-    pub fn cannot_copy(&mut self, path: &Path, cause: &io::Error) {
+    pub fn sync_failed(&mut self, path: &Path, cause: &io::Error) {
         if self.failed.insert(path.to_owned()) {
             let path = self.typed(path);
             self.say(Level::Warning, format_args!(
@@ -146,62 +145,63 @@ impl Notices {
     fn flush(&mut self) {
         self.since = None;
         let (mut held, mut lines) = (Vec::new(), Vec::new());
-        for (path, deed) in std::mem::take(&mut self.unsaid) {
+        for (path, outcome) in std::mem::take(&mut self.pending) {
             let name = self.typed(&path);
             let advice = (!self.has_copies).then(|| format!("; to lift guards: --rw {name}, or --guards git"));
-            let take_in = format!("to take it in: ralph-box trust {name}{}", advice.unwrap_or_default());
-            let keys = self.keys.remove(&path).map(|keys| format!(" ({})", report::some_of(&keys, MOST_NAMED)));
+            let how_to_trust = format!("to take it in: ralph-box trust {name}{}", advice.unwrap_or_default());
+            let keys = self.keys.remove(&path).map(|keys| format!(" ({})", report::some_of(&keys, MAX_NAMED)));
             let name = name + &keys.unwrap_or_default();
-            match deed {
-                Deed::Held => {
+            match outcome {
+                Outcome::Held => {
                     self.record("held", &path, None);
                     held.push(name);
                 }
-                Deed::Restored => {
+                Outcome::Restored => {
                     self.record("put_back", &path, None);
                     lines.push(format!("put back {name}, since the box's removal of a guarded file is held only during the run; to remove it: rm {name}"));
                     continue;
                 }
-                Deed::Quarantined(copy) => {
+                Outcome::Quarantined(copy) => {
                     self.record("quarantined", &path, Some(&copy));
                     let copy = self.typed(&copy);
-                    lines.push(format!("quarantined {name}, which the host would run; the change is held, with a copy in {copy}; {take_in}"));
+                    lines.push(format!("quarantined {name}, which the host would run; the change is held, with a copy in {copy}; {how_to_trust}"));
                 }
-                Deed::PutBack(copy) => {
+                Outcome::PutBack(copy) => {
                     self.record("put_back", &path, copy.as_deref());
                     let copy = copy.map(|copy| format!(", with a copy in {}", self.typed(&copy))).unwrap_or_default();
-                    lines.push(format!("put back {name}, which is guarded; the change is held{copy}; {take_in}"));
+                    lines.push(format!("put back {name}, which is guarded; the change is held{copy}; {how_to_trust}"));
                 }
             }
-            self.said.insert(path);
+            self.announced.insert(path);
         }
-        lines.iter().take(MOST_LINES).for_each(|line| self.say(Level::Warning, line));
-        if let more @ 1.. = lines.len().saturating_sub(MOST_LINES) {
+        lines.iter().take(MAX_LINES).for_each(|line| self.say(Level::Warning, line));
+        if let more @ 1.. = lines.len().saturating_sub(MAX_LINES) {
             self.say(Level::Warning, format_args!("set aside {more} more guarded files; to list them: ralph-box log"));
         }
         if !held.is_empty() {
-            let held = report::some_of(&held, MOST_NAMED);
+            let held = report::some_of(&held, MAX_NAMED);
             self.say(Level::Warning, format_args!("held the box's changes to {held}, which the host does not get unasked; to see them: ralph-box trust --show"));
         }
     }
 
     /// For the paths of which `trust --show` will not know, since there is only a quarantined file for them.
-    pub fn do_not_recall(&mut self, is_unlisted: impl Fn(&Path) -> bool) {
-        self.said.retain(|path| !is_unlisted(path));
+    pub fn omit_from_reminder(&mut self, is_unlisted: impl Fn(&Path) -> bool) {
+        self.announced.retain(|path| !is_unlisted(path));
     }
 
     /// Prints the rest, and recalls what has been held earlier in the run and still is.
     pub fn finish(&mut self) {
-        let earlier: Vec<PathBuf> = self.said.iter().filter(|path| !self.unsaid.contains_key(*path)).cloned().collect();
+        let earlier: Vec<PathBuf> =
+            self.announced.iter().filter(|path| !self.pending.contains_key(*path)).cloned().collect();
         self.flush();
         if !earlier.is_empty() {
             let earlier = self.list(&earlier);
             self.say(Level::Warning, format_args!("still held: {earlier}; to see the changes: ralph-box trust --show"));
         }
-        if !self.saved.is_empty() {
-            let saved = self.list(&self.saved);
+        if !self.changed_in_window.is_empty() {
+            let changed_in_window = self.list(&self.changed_in_window);
             self.say(Level::Warning, format_args!(
-                "{saved} changed on the host during the run, and a box can write a guarded file just after it is saved; check that the changes are yours"
+                "{changed_in_window} changed on the host during the run, and a box can write a guarded file just after it is saved; check that the changes are yours"
             ));
         }
     }

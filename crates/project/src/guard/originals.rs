@@ -11,7 +11,7 @@ use sys::disk;
 
 use super::tree::{self, Node, Reader, Tree};
 use super::{Error, Sweeper};
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 use crate::records::{Baseline, Crash};
 
 impl Sweeper {
@@ -24,9 +24,9 @@ impl Sweeper {
         let mut existing = &judge.guards.existing | &writable;
         // Without a mount over it, a folder may get new files. Those that it had are among the originals.
         let is_exposed =
-            |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.place().is_folder && it.accepted.is_some());
+            |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.guarded().is_folder && it.accepted.is_some());
         existing.retain(|path| !is_exposed(path));
-        existing.extend(originals.keys().chain(&judge.out_of_reach).cloned());
+        existing.extend(originals.keys().chain(&judge.host_only).cloned());
         Baseline { writable, existing, kept: originals.into_keys().collect(), digests }
     }
 
@@ -44,9 +44,9 @@ impl Sweeper {
     }
 
     fn originals(&self) -> Tree {
-        let entries = self.entries.values().filter(|_| self.context.judge.puts_back);
+        let entries = self.entries.values().filter(|_| self.context.judge.box_writes_host);
         let nodes = entries.flat_map(|entry| {
-            entry.accepted.iter().flatten().map(|(inner, node)| (tree::join(entry.path(), inner), node))
+            entry.accepted.iter().flatten().map(|(relative, node)| (tree::join(entry.path(), relative), node))
         });
         nodes
             .filter(|(_, node)| matches!(node, Node::File { .. } | Node::Link(_)))
@@ -78,18 +78,18 @@ pub fn digest(path: &Path) -> Option<String> {
     let Ok(whole) = read_whole(path) else { return Some(String::new()) };
     // From the deepest up, so that each folder finds the digests of its entries on top.
     let mut done: Vec<(PathBuf, String)> = Vec::new();
-    for (inner, node) in whole.into_iter().rev() {
-        let count = done.iter().rev().take_while(|(below, _)| below.starts_with(&inner)).count();
+    for (relative, node) in whole.into_iter().rev() {
+        let count = done.iter().rev().take_while(|(below, _)| below.starts_with(&relative)).count();
         let entries: Vec<_> = done.drain(done.len() - count..).rev().collect();
-        done.push((inner, digest_of(&node, &entries)));
+        done.push((relative, digest_of(&node, &entries)));
     }
     done.pop().map(|(_, digest)| digest)
 }
 
 /// Whatever is at `path`, with all that it holds.
 pub(super) fn read_whole(path: &Path) -> io::Result<Tree> {
-    let place = Place { path: path.to_owned(), what: Guarded::File, is_folder: true };
-    let mut whole = Reader { place, shared: Vec::new(), watcher: None }.read(path)?;
+    let guarded = GuardedPath { path: path.to_owned(), what: Guarded::File, is_folder: true };
+    let mut whole = Reader { guarded, shared: Vec::new(), watcher: None }.read(path)?;
     whole.extend(tree::read_node(path)?.map(|node| (PathBuf::new(), node)));
     Ok(whole)
 }
@@ -101,8 +101,8 @@ fn digest_of(node: &Node, entries: &[(PathBuf, String)]) -> String {
         Node::Link(target) => hash.update([b"link ", target.as_os_str().as_encoded_bytes()].concat()),
         Node::Folder | Node::Other => {}
     }
-    for (inner, digest) in entries {
-        let name = inner.file_name().unwrap_or_default().as_encoded_bytes();
+    for (relative, digest) in entries {
+        let name = relative.file_name().unwrap_or_default().as_encoded_bytes();
         hash.update([b"/", name, b"/", digest.as_bytes()].concat());
     }
     hex::encode(&hash.finalize())

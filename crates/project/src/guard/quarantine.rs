@@ -55,7 +55,8 @@ pub fn without_duplicate(path: &Path, copy: PathBuf) -> PathBuf {
 /// Where `path` goes, but for the suffix. Among git's `modules` and `worktrees` any name would be taken up.
 pub fn destination(path: &Path, is_git_dir: impl Fn(&Path) -> bool) -> PathBuf {
     let git_dir = path.ancestors().skip(1).find(|above| is_git_dir(above));
-    let in_place = |git_dir: &&Path| ["modules", "worktrees"].iter().any(|place| path.starts_with(git_dir.join(place)));
+    let in_place =
+        |git_dir: &&Path| ["modules", "worktrees"].iter().any(|subfolder| path.starts_with(git_dir.join(subfolder)));
     git_dir.filter(in_place).zip(path.file_name()).map_or_else(|| path.to_owned(), |(git_dir, name)| git_dir.join(name))
 }
 

@@ -8,7 +8,7 @@ use sys::{disk, report};
 use super::mirror::Mirror;
 use super::originals;
 use crate::records::Records;
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 /// After a launcher was killed: gives the host back what its box had removed, and takes away its placeholders.
 pub fn recover(records: &Records) {
@@ -22,19 +22,19 @@ pub fn recover(records: &Records) {
     let granted: Vec<&PathBuf> = granted.filter(|folder| disk::is_folder(folder)).collect();
     let is_there =
         |path: &Path| path.parent().is_some_and(disk::is_folder) || granted.iter().any(|it| path.starts_with(it));
-    for place in records.marked_places(is_there) {
-        let _ = recover_place(records, place);
+    for guarded in records.marked_paths(is_there) {
+        let _ = recover_path(records, guarded);
     }
 }
 
-fn recover_place(records: &Records, place: Place) -> io::Result<()> {
-    let mut mirror = Mirror::open_alone(records, place)?;
+fn recover_path(records: &Records, guarded: GuardedPath) -> io::Result<()> {
+    let mut mirror = Mirror::open_alone(records, guarded)?;
     let is_parked = mirror.slot.is_parked();
-    if mirror.slot.is_claimed() || !is_parked && !mirror.record.notes.is_placeholder {
+    if mirror.slot.is_in_use() || !is_parked && !mirror.record.notes.is_placeholder {
         return Ok(());
     }
     if let Some(copy) = is_parked.then(|| mirror.unpark()).transpose()?.and_then(|it| it.quarantined) {
-        let path = mirror.place.path.display();
+        let path = mirror.guarded.path.display();
         report::print(format_args!(
             "put back {path}, which a killed run's box had removed; what was in its place is now {}",
             copy.display()

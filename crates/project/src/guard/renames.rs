@@ -41,9 +41,12 @@ impl Sweeper {
         let (judge, rename) = (&mut self.context.judge, |path: &Path| renamed(path, from, to));
         Arc::make_mut(&mut judge.files).rename(from, to);
         Arc::make_mut(&mut judge.guards).rename(from, to);
-        judge.seen = judge.seen.drain().map(|(path, version)| (rename(&path), version)).collect();
-        let of_judge = [&mut judge.out_of_reach, &mut judge.never_known, &mut judge.removed, &mut judge.foreign];
-        for paths in of_judge.into_iter().chain([&mut self.lost, &mut self.noted, &mut self.back_pointers]) {
+        judge.host_versions = judge.host_versions.drain().map(|(path, version)| (rename(&path), version)).collect();
+        let of_judge =
+            [&mut judge.host_only, &mut judge.never_known, &mut judge.removed_git_dirs, &mut judge.foreign_files];
+        for paths in
+            of_judge.into_iter().chain([&mut self.removed_by_host, &mut self.already_noted, &mut self.back_pointers])
+        {
             *paths = paths.iter().map(|path| rename(path)).collect();
         }
         if let Some(repository) = &mut judge.repository {
@@ -52,19 +55,19 @@ impl Sweeper {
             judge.history.iter_mut().for_each(|history| history.follow(&judge.records, repository));
         }
         self.grants.iter_mut().for_each(|(path, _)| *path = rename(path));
-        self.fixed = self.fixed.keys().map(|path| (rename(path), None)).collect();
+        self.rule_protected = self.rule_protected.keys().map(|path| (rename(path), None)).collect();
         self.links = std::mem::take(&mut self.links).into_iter().map(|(path, link)| (rename(&path), link)).collect();
         self.links.values_mut().for_each(|link| link.repository = link.repository.as_deref().map(rename));
         self.reported = self.reported.iter().map(|(path, digest)| (rename(path), digest.clone())).collect();
         for (path, mut entry) in std::mem::take(&mut self.entries) {
-            entry.reader.place.path = rename(&path);
+            entry.reader.guarded.path = rename(&path);
             entry.repository = entry.repository.as_deref().map(rename);
-            let slot = judge.records.slot(entry.path(), entry.place().is_folder);
-            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.place()).is_ok()) {
+            let slot = judge.records.slot(entry.path(), entry.guarded().is_folder);
+            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.guarded()).is_ok()) {
                 entry.slot = slot;
             }
             self.entries.insert(entry.path().to_owned(), entry);
         }
-        (self.changes.is_everywhere, self.changes.has_any) = (true, true);
+        (self.changes.affects_all, self.changes.has_events) = (true, true);
     }
 }

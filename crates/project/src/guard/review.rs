@@ -12,10 +12,10 @@ use super::mirror::{Mirror, digest, digest_of};
 use super::tree::{self, Change, Node};
 use super::{Error, originals, quarantine, quarantined_name};
 use crate::records::Records;
-use crate::records::copies::{Notes, Place};
+use crate::records::copies::{GuardedPath, Notes};
 
 /// The oldest are forgotten beyond this many, in one place.
-const MOST_REMEMBERED: usize = 1000;
+const MAX_TRUSTED: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -45,19 +45,19 @@ pub fn review(
     action: Action,
 ) -> Result<Vec<Reviewed>, Error> {
     let mut all = Vec::new();
-    let overlaps = |place: &Path| paths.iter().any(|path| place.starts_with(path) || path.starts_with(place));
-    let mut places = records.marked_places(overlaps);
-    places.sort_by(|one, other| one.path.cmp(&other.path));
-    for place in places {
-        let path = place.path.clone();
-        let mirror = Mirror::open_alone(records, place);
-        let reviewed = mirror.and_then(|mut it| review_place(&mut it, private_settings, paths, action, &mut all));
+    let overlaps = |guarded: &Path| paths.iter().any(|path| guarded.starts_with(path) || path.starts_with(guarded));
+    let mut guarded_paths = records.marked_paths(overlaps);
+    guarded_paths.sort_by(|one, other| one.path.cmp(&other.path));
+    for guarded in guarded_paths {
+        let path = guarded.path.clone();
+        let mirror = Mirror::open_alone(records, guarded);
+        let reviewed = mirror.and_then(|mut it| review_path(&mut it, private_settings, paths, action, &mut all));
         reviewed.map_err(|cause| Error::Review { path, cause })?;
     }
     Ok(all)
 }
 
-fn review_place(
+fn review_path(
     mirror: &mut Mirror,
     private_settings: &[PathBuf],
     paths: &[PathBuf],
@@ -65,17 +65,17 @@ fn review_place(
     all: &mut Vec<Reviewed>,
 ) -> io::Result<()> {
     let is_chosen = |path: &Path| paths.iter().any(|chosen| path.starts_with(chosen));
-    let is_whole = is_chosen(&mirror.place.path);
+    let is_whole = is_chosen(&mirror.guarded.path);
     // A copy that is too large to read can still be dropped.
     if action == Action::Discard && is_whole && mirror.read(&mirror.slot.copy()).is_err() {
         tree::empty(&mirror.slot.copy());
-        (!mirror.place.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
+        (!mirror.guarded.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
         mirror.record.base.clear();
-        all.push(Reviewed { path: mirror.place.path.clone(), action, diff: Vec::new(), is_private: false });
+        all.push(Reviewed { path: mirror.guarded.path.clone(), action, diff: Vec::new(), is_private: false });
     }
     let pulled = mirror.pull()?;
     let is_removed = mirror.is_parked_file();
-    let mut left = Vec::new();
+    let mut still_held = Vec::new();
     for change in pulled.changes.clone() {
         let path = mirror.path_of(&change);
         let is_private = private_settings.iter().any(|name| path.ends_with(name));
@@ -89,13 +89,13 @@ fn review_place(
             action => Some(action),
         };
         match action {
-            Some(Action::Take | Action::TakeShown) => take(mirror, &change, is_removed)?,
+            Some(Action::Take | Action::TakeShown) => accept(mirror, &change, is_removed)?,
             Some(Action::Discard) => discard(mirror, &change, is_removed)?,
             Some(Action::Show) => {
                 mirror.record.notes.shown.insert(shown);
-                left.push(change.clone());
+                still_held.push(change.clone());
             }
-            None => left.push(change.clone()),
+            None => still_held.push(change.clone()),
         }
         if let Some(action) = action.filter(|_| !change.is_only_a_folder()) {
             let diff = if matches!(action, Action::Show | Action::Take) { diff(&change) } else { Vec::new() };
@@ -104,16 +104,16 @@ fn review_place(
     }
     if action == Action::Discard {
         let new_folders = pulled.changes.iter().rev().filter(|it| it.old.is_none() && is_chosen(&mirror.path_of(it)));
-        new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.inner, None))?;
+        new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.relative, None))?;
     }
-    let holds = !mirror.held_versions(&left).is_empty();
-    if !holds {
+    let has_held_change = !mirror.held_versions(&still_held).is_empty();
+    if !has_held_change {
         mirror.record.notes.shown.clear();
     }
-    mirror.save(holds)
+    mirror.save(has_held_change)
 }
 
-fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
+fn accept(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
     // First, so that a running box's guards leave it be.
     let keys = mirror.changed_keys(change).unwrap_or_default();
     let digests = keys.iter().map(|key| digest_of(&key)).chain([digest(change)]);
@@ -138,8 +138,8 @@ fn discard(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result
         mirror.unpark()?;
     }
     match &change.old {
-        None if !mirror.place.is_folder => mirror.forget(),
-        old => mirror.write_copy(&change.inner, old.as_ref()),
+        None if !mirror.guarded.is_folder => mirror.forget(),
+        old => mirror.write_copy(&change.relative, old.as_ref()),
     }
 }
 
@@ -147,7 +147,7 @@ fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
     notes.trusted.extend(digests.map(|digest| (digest, SystemTime::now())));
     let mut times: Vec<SystemTime> = notes.trusted.values().copied().collect();
     times.sort_unstable();
-    if let Some(&oldest) = times.iter().rev().nth(MOST_REMEMBERED) {
+    if let Some(&oldest) = times.iter().rev().nth(MAX_TRUSTED) {
         notes.trusted.retain(|_, time| *time > oldest);
     }
 }
@@ -160,20 +160,20 @@ pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewe
     else {
         return Ok(None);
     };
-    let take = || -> io::Result<Option<Reviewed>> {
+    let restore = || -> io::Result<Option<Reviewed>> {
         let Some(node) = tree::read_node(&copy)?.filter(|node| matches!(node, Node::File { .. } | Node::Link(_)))
         else {
             return Ok(None);
         };
-        let change = Change { inner: PathBuf::new(), old: None, new: Some(node) };
-        let place = Place { path: path.to_owned(), what: Guarded::File, is_folder: false };
-        let mut mirror = Mirror::open_alone(records, place)?;
+        let change = Change { relative: PathBuf::new(), old: None, new: Some(node) };
+        let guarded = GuardedPath { path: path.to_owned(), what: Guarded::File, is_folder: false };
+        let mut mirror = Mirror::open_alone(records, guarded)?;
         remember(&mut mirror.record.notes, [digest(&change)].into_iter());
         mirror.save(false)?;
         disk::rename(&copy, path, RenameFlags::empty())?;
         Ok(Some(Reviewed { path: path.to_owned(), action: Action::Take, diff: diff(&change), is_private: false }))
     };
-    take().map_err(|cause| Error::Review { path: path.to_owned(), cause })
+    restore().map_err(|cause| Error::Review { path: path.to_owned(), cause })
 }
 
 /// Shows, or with [`Action::Discard`] quarantines, what a crashed run left at `path`. The run's `originals` may have
@@ -183,7 +183,7 @@ pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Resu
         let changes = tree::changes(&original_of(originals.as_deref(), path)?, &originals::read_whole(path)?);
         let reviewed = changes.iter().filter(|change| !change.is_only_a_folder()).map(|change| {
             let diff = if action == Action::Show { diff(change) } else { Vec::new() };
-            Reviewed { path: tree::join(path, &change.inner), action, diff, is_private: false }
+            Reviewed { path: tree::join(path, &change.relative), action, diff, is_private: false }
         });
         Ok(reviewed.collect())
     };

@@ -8,7 +8,7 @@ use policy::{Files, Guarded, Guards, LEVELS, Tier, Wildcard};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 
-use super::unlock::Access;
+use super::unlock::Unlocker;
 use super::{Error, Watcher};
 use crate::git::{self, Indexes, Repository};
 
@@ -16,8 +16,8 @@ use crate::git::{self, Indexes, Repository};
 const MODULE_LEVELS: usize = 8;
 
 /// What shows a folder to be a worktree or a git directory.
-const OF_REPOSITORY: [&str; 5] = [".git", "HEAD", "commondir", "objects", "refs"];
-const IN_GIT_DIR: [(&str, Guarded); 5] = [
+const REPOSITORY_MARKERS: [&str; 5] = [".git", "HEAD", "commondir", "objects", "refs"];
+const GUARDED_IN_GIT_DIR: [(&str, Guarded); 5] = [
     ("config", Guarded::GitConfig),
     ("config.worktree", Guarded::GitConfig),
     ("hooks", Guarded::Hooks),
@@ -34,7 +34,7 @@ pub struct Found {
 pub struct Scan<'a> {
     pub(super) files: &'a Files,
     pub(super) guards: &'a Guards,
-    pub(super) access: Access<'a>,
+    pub(super) unlocker: Unlocker<'a>,
     watcher: &'a Watcher,
     watched: HashSet<PathBuf>,
     /// While one git directory is looked into: the others that it has led to. A box can chain any number of them.
@@ -60,7 +60,7 @@ pub struct Scan<'a> {
 }
 
 /// The repositories that each index links to, with what any ordinary change to that index alters.
-pub type Gitlinks = HashMap<PathBuf, (String, Vec<PathBuf>)>;
+pub type GitlinkCache = HashMap<PathBuf, (String, Vec<PathBuf>)>;
 
 impl<'a> Scan<'a> {
     /// Each folder is watched before it is read, so that no later change is missed.
@@ -77,12 +77,12 @@ impl<'a> Scan<'a> {
             .into_iter()
             .flat_map(|(names, what)| names.iter().map(move |it| (first_part(it), it.as_path(), what)));
         let (names, mut initials): (Vec<_>, _) = (names.collect(), [false; 256]);
-        let all = names.iter().map(|(_, name, _)| initial(name)).chain(OF_REPOSITORY.iter().map(initial));
+        let all = names.iter().map(|(_, name, _)| initial(name)).chain(REPOSITORY_MARKERS.iter().map(initial));
         all.for_each(|letter| initials[usize::from(letter)] = true);
         let mut scan = Self {
             files,
             guards,
-            access: Access::new(files),
+            unlocker: Unlocker::new(files),
             watcher,
             watched: HashSet::new(),
             waiting: None,
@@ -106,8 +106,11 @@ impl<'a> Scan<'a> {
 
     /// The names whose coming or going can change what a scan finds.
     pub fn watched_names(guards: &Guards) -> HashSet<OsString> {
-        let of_git =
-            IN_GIT_DIR.iter().map(|(name, _)| *name).chain(OF_REPOSITORY).chain(["modules", "worktrees", "index"]);
+        let of_git = GUARDED_IN_GIT_DIR.iter().map(|(name, _)| *name).chain(REPOSITORY_MARKERS).chain([
+            "modules",
+            "worktrees",
+            "index",
+        ]);
         let hooks = guards.relative_hooks.iter().map(|(_, value)| value);
         let listed = guards
             .names
@@ -154,7 +157,7 @@ impl<'a> Scan<'a> {
     }
 
     /// An index that seems unchanged since it was noted in `known` is not read again.
-    pub fn look_into_all_submodules(&mut self, known: &mut Gitlinks) {
+    pub fn look_into_all_submodules(&mut self, known: &mut GitlinkCache) {
         let (mut done, mut indexes) = (BTreeSet::new(), Indexes::default());
         while done.len() < self.worktrees.len() {
             for root in self.worktrees.difference(&done).cloned().collect::<Vec<_>>() {
@@ -178,7 +181,7 @@ impl<'a> Scan<'a> {
     fn repositories_beneath(&mut self, root: &Path) -> Vec<PathBuf> {
         let (mut found, mut waiting) = (Vec::new(), vec![root.to_owned()]);
         while let Some(folder) = waiting.pop() {
-            let entries = self.access.within(&folder, || disk::list(&folder));
+            let entries = self.unlocker.within(&folder, || disk::list(&folder));
             for (name, kind) in self.unless_absent(&folder, entries).unwrap_or_default() {
                 if name == ".git" {
                     found.push(folder.clone());
@@ -235,7 +238,7 @@ impl<'a> Scan<'a> {
         }
         self.waiting = Some(vec![folder.to_owned()]);
         while let Some(folder) = self.waiting.as_mut().and_then(Vec::pop) {
-            for (name, what) in IN_GIT_DIR {
+            for (name, what) in GUARDED_IN_GIT_DIR {
                 self.probe(&folder, name.as_ref(), what);
             }
             self.inner_git_dirs(&folder.join("worktrees"), 1);
@@ -277,14 +280,14 @@ impl<'a> Scan<'a> {
                 // The names that are guarded in it come by the same link.
                 Some(FileType::Symlink) if what == Guarded::Settings => return,
                 Some(FileType::Symlink) => return self.record(&at, what, Some(beyond.to_owned())),
-                Some(kind) if beyond.as_os_str().is_empty() => return self.arrive(&at, kind, what),
+                Some(kind) if beyond.as_os_str().is_empty() => return self.inspect(&at, kind, what),
                 Some(FileType::Directory) => {}
                 _ => return,
             }
         }
     }
 
-    fn arrive(&mut self, path: &Path, kind: FileType, what: Guarded) {
+    fn inspect(&mut self, path: &Path, kind: FileType, what: Guarded) {
         let leads_to = match (what, kind == FileType::Directory) {
             (Guarded::Pointer, true) => return self.git_dir(path),
             (Guarded::Pointer, false) => git::pointer_target(path),
@@ -317,19 +320,19 @@ impl<'a> Scan<'a> {
 
     pub fn list(&mut self, folder: &Path) -> Vec<(OsString, FileType)> {
         self.watch(folder);
-        let entries = self.access.within(folder, || disk::list(folder));
+        let entries = self.unlocker.within(folder, || disk::list(folder));
         self.unless_absent(folder, entries).unwrap_or_default()
     }
 
     fn kind(&mut self, path: &Path) -> Option<FileType> {
-        let stat = self.access.within(path.parent()?, || disk::stat(path));
+        let stat = self.unlocker.within(path.parent()?, || disk::stat(path));
         self.unless_absent(path, stat).map(|stat| disk::type_of(&stat))
     }
 
     fn watch(&mut self, folder: &Path) {
         if !self.watched.contains(folder) && self.files.writable(folder) {
             self.watched.insert(folder.to_owned());
-            let _ = self.access.within(folder, || self.watcher.add(folder));
+            let _ = self.unlocker.within(folder, || self.watcher.add(folder));
         }
     }
 

@@ -14,12 +14,12 @@ use sys::report::Level;
 use super::entry::{Context, Entry};
 use super::judge::{Judge, TrustCheck};
 use super::notices::Notices;
-use super::scan::Gitlinks;
+use super::scan::GitlinkCache;
 use super::symlink::{self, Symlink};
 use super::{Changes, Error, Sweeper, WatchedNames, Watcher, originals};
 use crate::git::{History, Indexes, Repository};
 use crate::records::Records;
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 /// With more mounts than this, the launcher waits for them where Ctrl-C still ends it.
 const MANY_MOUNTS: usize = 200;
@@ -44,7 +44,7 @@ impl Sweeper {
         let Setup { policy, undone, covered, repository, records, is_trusted_since, watcher, overmounts } = setup;
         // The guards get copies of their own as soon as they change these, so the policy stays as it is.
         let (mut files, guards) = (policy.files.clone(), policy.guards.clone());
-        let mut places = guards.entries.clone();
+        let mut guarded_paths = guards.entries.clone();
         let read_link =
             |path: &PathBuf, what| Some((path.clone(), Symlink::read(path, what, overmounts.is_none(), &guards)?));
         let mut links: BTreeMap<_, _> = guards.links.iter().filter_map(|(path, what)| read_link(path, *what)).collect();
@@ -55,37 +55,38 @@ impl Sweeper {
                 continue;
             }
             let is_hooks = guards.paths.get(path) == Some(&Guarded::Hooks) || path.ends_with(".git/hooks");
-            places.entry(path.clone()).or_insert(if is_hooks { Guarded::Hooks } else { Guarded::File });
+            guarded_paths.entry(path.clone()).or_insert(if is_hooks { Guarded::Hooks } else { Guarded::File });
         }
-        let is_placed = |path: &Path| guards.owner(&places, path).is_some() || links.contains_key(path);
-        let fixed = guards.existing.iter().filter(|path| !is_placed(path)).map(|path| (path.clone(), None)).collect();
+        let has_entry_or_link = |path: &Path| guards.owner(&guarded_paths, path).is_some() || links.contains_key(path);
+        let rule_protected =
+            guards.existing.iter().filter(|path| !has_entry_or_link(path)).map(|path| (path.clone(), None)).collect();
         let reported = guards.reported.iter().map(|path| (path.clone(), originals::digest(path))).collect();
         let granted = guards.roots.iter().chain(&guards.git_dirs).filter(|root| files.writable(root));
         // Only the host must be able to rename it. With mounts, the folders above an entry are pinned.
-        let is_pinned = |root: &Path| overmounts.is_some() && places.keys().any(|path| path.starts_with(root));
+        let is_pinned = |root: &Path| overmounts.is_some() && guarded_paths.keys().any(|path| path.starts_with(root));
         let granted =
             granted.filter(|root| root.parent().is_none_or(|above| !files.writable(above)) || is_pinned(root));
         let grants: Vec<_> = granted.filter_map(|it| Some((it.clone(), disk::open(it, disk::HANDLE).ok()?))).collect();
         let above: BTreeSet<&Path> = grants.iter().flat_map(|(path, _)| path.ancestors()).collect();
-        above.into_iter().filter(|it| it.parent().is_some()).for_each(|folder| watcher.add_rename_of(folder));
-        let names = WatchedNames::new(guards.clone(), places.keys().chain(links.keys()).cloned().collect());
+        above.into_iter().filter(|it| it.parent().is_some()).for_each(|folder| watcher.add_for_rename(folder));
+        let names = WatchedNames::new(guards.clone(), guarded_paths.keys().chain(links.keys()).cloned().collect());
         let judge = Judge {
             history: None,
             repository,
-            puts_back: overmounts.is_none() && (!guards.are_read_only || !undone.is_empty()),
+            box_writes_host: overmounts.is_none() && (!guards.are_read_only || !undone.is_empty()),
             files,
             is_trusted_since,
             guards,
             records: records.clone(),
-            seen: HashSet::new(),
-            out_of_reach: BTreeSet::new(),
-            removed: BTreeSet::new(),
+            host_versions: HashSet::new(),
+            host_only: BTreeSet::new(),
+            removed_git_dirs: BTreeSet::new(),
             never_known: undone.iter().cloned().collect(),
             indexes: Indexes::default(),
-            is_last: false,
-            is_unsure: false,
+            is_last_sweep: false,
+            history_timed_out: false,
             search_until: Instant::now(),
-            foreign: BTreeSet::new(),
+            foreign_files: BTreeSet::new(),
             new_urls: BTreeSet::new(),
             new_links: Vec::new(),
         };
@@ -93,24 +94,25 @@ impl Sweeper {
         let mut sweeper = Self {
             context: Context { judge, notices, watcher, overmounts },
             entries: BTreeMap::new(),
-            fixed,
+            rule_protected,
             links,
             names,
-            lost: BTreeSet::new(),
+            removed_by_host: BTreeSet::new(),
             grants,
             reported,
             changes: Changes::default(),
             next_scan: Instant::now(),
-            gitlinks: Gitlinks::new(),
-            noted: BTreeSet::new(),
+            gitlinks: GitlinkCache::new(),
+            already_noted: BTreeSet::new(),
             back_pointers: BTreeSet::new(),
             has_failed: false,
             has_moved: false,
         };
-        let places = places.into_iter().map(|(path, what)| Place { is_folder: disk::is_folder(&path), path, what });
+        let guarded_paths =
+            guarded_paths.into_iter().map(|(path, what)| GuardedPath { is_folder: disk::is_folder(&path), path, what });
         match sweeper.context.overmounts {
-            Some(_) => sweeper.mount_copies(places.collect(), covered)?,
-            None => places.into_iter().try_for_each(|place| sweeper.keep_original(place))?,
+            Some(_) => sweeper.mount_copies(guarded_paths.collect(), covered)?,
+            None => guarded_paths.into_iter().try_for_each(|guarded| sweeper.add_unmounted_entry(guarded))?,
         }
         let above = sweeper.links.keys().filter_map(|link| link.parent());
         above.for_each(|folder| _ = sweeper.context.watcher.add(folder));
@@ -120,34 +122,34 @@ impl Sweeper {
         Ok(sweeper)
     }
 
-    fn keep_original(&mut self, place: Place) -> Result<(), Error> {
-        if self.owner(&place.path).is_some() {
+    fn add_unmounted_entry(&mut self, guarded: GuardedPath) -> Result<(), Error> {
+        if self.owner(&guarded.path).is_some() {
             return Ok(());
         }
-        let mut entry = Entry::new(place, &self.context);
+        let mut entry = Entry::new(guarded, &self.context);
         let above = entry.path().ancestors().skip(1).take_while(|above| self.context.judge.files.readable(above));
         above.for_each(|folder| _ = self.context.watcher.add(folder));
-        let own =
+        let host_files =
             entry.read_guarded(&self.context).map_err(|cause| Error::Copy { path: entry.path().into(), cause })?;
-        entry.expose(own, &mut self.context);
+        entry.expose(host_files, &mut self.context);
         self.entries.insert(entry.path().to_owned(), entry);
         Ok(())
     }
 
-    fn mount_copies(&mut self, mut places: Vec<Place>, covered: usize) -> Result<(), Error> {
+    fn mount_copies(&mut self, mut guarded_paths: Vec<GuardedPath>, covered: usize) -> Result<(), Error> {
         let Judge { files, guards, records, .. } = &self.context.judge;
         let store = Some(records.store()).filter(|store| disk::private_folders().create(store).is_ok());
         // The host lacks these, and an earlier box has made them.
-        let marked = records.marked_places(|path| files.writable(path) && disk::kind(path).is_none());
-        let is_guarded = |Place { path, what, .. }: &Place| {
-            let is_gits = !matches!(what, Guarded::File | Guarded::Settings);
-            let overlaps = |other: &Place| other.path.starts_with(path) || path.starts_with(&other.path);
-            (is_gits || guards.named(path, files) == Some(*what))
+        let marked = records.marked_paths(|path| files.writable(path) && disk::kind(path).is_none());
+        let is_guarded = |GuardedPath { path, what, .. }: &GuardedPath| {
+            let is_git_file = !matches!(what, Guarded::File | Guarded::Settings);
+            let overlaps = |other: &GuardedPath| other.path.starts_with(path) || path.starts_with(&other.path);
+            (is_git_file || guards.named(path, files) == Some(*what))
                 && files.is_plainly_writable(path, *what)
                 && path.parent().is_some_and(disk::is_folder)
-                && !places.iter().any(overlaps)
+                && !guarded_paths.iter().any(overlaps)
         };
-        places.extend(marked.into_iter().filter(is_guarded).collect::<Vec<_>>());
+        guarded_paths.extend(marked.into_iter().filter(is_guarded).collect::<Vec<_>>());
         let paths = guards.names.iter().chain(&guards.folders).chain(&guards.shared_folders).chain(guards.paths.keys());
         let mut names = b"config/config.worktree".to_vec();
         for name in
@@ -158,18 +160,18 @@ impl Sweeper {
         let names = OsString::from_vec(names);
 
         let mut mounts = Vec::new();
-        for place in places {
-            if self.owner(&place.path).is_some() {
+        for guarded in guarded_paths {
+            if self.owner(&guarded.path).is_some() {
                 continue;
             }
-            let (mut entry, path) = (Entry::new(place.clone(), &self.context), place.path);
-            self.context.judge.out_of_reach.insert(path.clone());
+            let (mut entry, path) = (Entry::new(guarded.clone(), &self.context), guarded.path);
+            self.context.judge.host_only.insert(path.clone());
             match entry.prepare(&mut self.context) {
                 // A box can still write git's `config.lock`, which git renames to the config, so that is always judged.
-                Ok(()) if place.what == Guarded::GitConfig && entry.accepted.is_none() => {
-                    let own =
+                Ok(()) if guarded.what == Guarded::GitConfig && entry.accepted.is_none() => {
+                    let host_files =
                         entry.read_guarded(&self.context).map_err(|cause| Error::Copy { path: path.clone(), cause });
-                    entry.expose(own?, &mut self.context);
+                    entry.expose(host_files?, &mut self.context);
                 }
                 Ok(()) => {}
                 Err(_) if disk::kind(&path).is_none() => continue,

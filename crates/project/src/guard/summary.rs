@@ -13,7 +13,7 @@ use crate::git::{self, Indexes, NewCommit};
 
 impl Sweeper {
     /// With `--guards git`.
-    pub(super) fn name_reported(&mut self, now: &BTreeSet<PathBuf>) {
+    pub(super) fn warn_of_unguarded_changes(&mut self, now: &BTreeSet<PathBuf>) {
         let all: BTreeSet<&PathBuf> = now.iter().chain(self.reported.keys()).collect();
         let changed =
             all.into_iter().filter(|path| self.reported.get(*path).cloned().flatten() != originals::digest(path));
@@ -26,9 +26,9 @@ impl Sweeper {
         }
     }
 
-    pub(super) fn name_what_stays(&mut self) {
+    pub(super) fn warn_of_passed_changes(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
-        let foreign = notices.list(judge.foreign.iter().filter(|path| disk::kind(path).is_some()));
+        let foreign = notices.list(judge.foreign_files.iter().filter(|path| disk::kind(path).is_some()));
         if !foreign.is_empty() {
             let line = format!(
                 "left {foreign} in place, since another repository tracks them; the host may run such files, so review them before you open that folder"
@@ -46,7 +46,7 @@ impl Sweeper {
     }
 
     /// A folder beside the project is in the box's own home or temp folder, so the host has no such worktree.
-    pub(super) fn name_lost_worktrees(&mut self) {
+    pub(super) fn warn_of_lost_worktrees(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let pointers =
             self.back_pointers.iter().filter_map(|it| Some(disk::resolve(&it.parent()?.join(git::named_in(it)?))));
@@ -62,7 +62,7 @@ impl Sweeper {
     }
 
     /// Git moves `HEAD` even when it can't write some of the files.
-    pub(super) fn name_unfinished_checkout(&mut self) {
+    pub(super) fn warn_of_unfinished_checkout(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let Some((repository, history)) = judge.repository.as_ref().zip(judge.history.as_mut()) else { return };
         if judge.files.writable(&repository.root) && !judge.guards.are_read_only {
@@ -74,7 +74,7 @@ impl Sweeper {
             Ok(None) => indexes.blob_id(path).is_some(),
             Err(_) => false,
         };
-        let changed = history.changed_since_launch().into_iter().map(|inner| repository.root.join(inner));
+        let changed = history.changed_since_launch().into_iter().map(|relative| repository.root.join(relative));
         let behind: Vec<PathBuf> =
             changed.filter(|it| judge.files.readable(it) && !judge.files.writable(it) && is_behind(it)).collect();
         let Some((_, rule)) = behind.first().and_then(|first| judge.files.rule_for(first)) else { return };
@@ -89,10 +89,10 @@ impl Sweeper {
         notices.say(Level::Warning, format_args!("git could not update {behind}, {advice}"));
     }
 
-    pub(super) fn name_new_commits(&mut self) {
+    pub(super) fn warn_of_new_commits(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let names = || judge.guards.names.iter().chain(&judge.guards.reported_names);
-        let is_guarded = |inner: &Path| inner.ancestors().any(|above| names().any(|name| above.ends_with(name)));
+        let is_guarded = |relative: &Path| relative.ancestors().any(|above| names().any(|name| above.ends_with(name)));
         let commits = judge.history.take().map(|history| history.finish(&is_guarded)).unwrap_or_default();
         let describe = |NewCommit { id, paths }: &NewCommit| {
             let paths: Vec<String> = paths.iter().map(|path| report::typed(path, "".as_ref())).collect();

@@ -13,33 +13,33 @@ use sys::report::Level;
 
 use super::entry::{Context, Entry, SAVE_TIME};
 use super::judge::Judge;
-use super::notices::{Deed, Output};
-use super::scan::Gitlinks;
+use super::notices::{Outcome, Output};
+use super::scan::GitlinkCache;
 use super::symlink::Symlink;
 use super::tree::Tree;
-use super::unlock::Access;
+use super::unlock::Unlocker;
 use super::{Changes, Error, Found, Scan, WatchedNames, quarantine};
 use crate::git::{self, Repository};
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 pub struct Sweeper {
     pub(super) context: Context,
     pub(super) entries: BTreeMap<PathBuf, Entry>,
     /// The paths that a rule protects, each with since when it has been gone, if it is.
-    pub(super) fixed: BTreeMap<PathBuf, Option<Instant>>,
+    pub(super) rule_protected: BTreeMap<PathBuf, Option<Instant>>,
     pub(super) links: BTreeMap<PathBuf, Symlink>,
     pub(super) names: WatchedNames,
     /// The folders that the host has removed from under their mounts, and that the box has not made again.
-    pub(super) lost: BTreeSet<PathBuf>,
+    pub(super) removed_by_host: BTreeSet<PathBuf>,
     /// The granted folders, by which to find them again after a rename.
     pub(super) grants: Vec<(PathBuf, OwnedFd)>,
     /// A digest of each file that is only reported, from before the box started.
     pub(super) reported: BTreeMap<PathBuf, Option<String>>,
     pub(super) changes: Changes,
     pub(super) next_scan: Instant,
-    pub(super) gitlinks: Gitlinks,
+    pub(super) gitlinks: GitlinkCache,
     /// The new repositories and secrets that have been dealt with.
-    pub(super) noted: BTreeSet<PathBuf>,
+    pub(super) already_noted: BTreeSet<PathBuf>,
     /// The `gitdir` files of the worktrees that have been made.
     pub(super) back_pointers: BTreeSet<PathBuf>,
     pub(super) has_failed: bool,
@@ -49,7 +49,7 @@ pub struct Sweeper {
 impl Sweeper {
     /// What could not be set up as usual.
     pub fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.context.notices.early)
+        std::mem::take(&mut self.context.notices.early_lines)
     }
 
     /// What the box can really read and write.
@@ -72,12 +72,12 @@ impl Sweeper {
 
     /// Takes in what has changed, for [`Self::sweep`].
     pub fn note(&mut self, changes: Changes) {
-        let own = &mut self.changes;
-        own.paths.extend(changes.paths);
-        own.is_everywhere |= changes.is_everywhere;
-        own.needs_scan |= changes.needs_scan;
-        own.has_git_moved |= changes.has_git_moved;
-        own.has_any |= changes.has_any;
+        let pending = &mut self.changes;
+        pending.paths.extend(changes.paths);
+        pending.affects_all |= changes.affects_all;
+        pending.needs_scan |= changes.needs_scan;
+        pending.has_git_changed |= changes.has_git_changed;
+        pending.has_events |= changes.has_events;
     }
 
     /// Returns how soon to call it again even if nothing changes, and whether it has scanned.
@@ -88,35 +88,37 @@ impl Sweeper {
         if self.follow_renames() {
             return (None, false);
         }
-        let mut access = Access::new(&files);
-        self.due().iter().for_each(|path| self.check(path, &mut access));
+        let mut unlocker = Unlocker::new(&files);
+        self.due_entries().iter().for_each(|path| self.check(path, &mut unlocker));
         self.changes.needs_scan |= !self.context.judge.new_links.is_empty();
-        let scans = self.changes.needs_scan && (self.context.judge.is_last || self.next_scan <= Instant::now());
+        let scans = self.changes.needs_scan && (self.context.judge.is_last_sweep || self.next_scan <= Instant::now());
         if scans {
             self.changes.needs_scan = false;
             self.scan(&files, &guards);
         }
-        self.changes.has_git_moved |= self.context.judge.is_unsure;
-        let is_waiting = std::mem::take(&mut self.context.judge.is_unsure) || self.entries.values().any(|it| it.is_due);
+        self.changes.has_git_changed |= self.context.judge.history_timed_out;
+        let is_waiting =
+            std::mem::take(&mut self.context.judge.history_timed_out) || self.entries.values().any(|it| it.is_due);
         let rest = self.changes.needs_scan.then(|| self.next_scan.saturating_duration_since(Instant::now()));
         let again = [is_waiting.then_some(SAVE_TIME / 4), rest, self.context.notices.tick()];
         (again.into_iter().flatten().min(), scans)
     }
 
     /// The entries that have to be checked.
-    fn due(&mut self) -> BTreeSet<PathBuf> {
-        let (paths, is_last) = (std::mem::take(&mut self.changes.paths), self.context.judge.is_last);
-        let is_everywhere = std::mem::take(&mut self.changes.is_everywhere);
-        let has_git_moved = std::mem::take(&mut self.changes.has_git_moved);
+    fn due_entries(&mut self) -> BTreeSet<PathBuf> {
+        let (paths, is_last_sweep) = (std::mem::take(&mut self.changes.paths), self.context.judge.is_last_sweep);
+        let affects_all = std::mem::take(&mut self.changes.affects_all);
+        let has_git_changed = std::mem::take(&mut self.changes.has_git_changed);
         let is_due = |entry: &Entry| {
             // A write through a mapping makes no event until the file is closed.
-            let may_hide_a_change = is_last && entry.accepted.is_some() && (self.changes.has_any || !entry.is_mirrored);
-            is_everywhere
+            let may_hide_a_change =
+                is_last_sweep && entry.accepted.is_some() && (self.changes.has_events || !entry.is_mirrored);
+            affects_all
                 || entry.is_due
-                || is_last && entry.is_absent
+                || is_last_sweep && entry.is_absent
                 || may_hide_a_change
-                || (has_git_moved || is_last) && entry.waits_for_git
-                || has_git_moved && !entry.held.is_empty()
+                || (has_git_changed || is_last_sweep) && entry.waits_for_git
+                || has_git_changed && !entry.held.is_empty()
         };
         let mut due: BTreeSet<PathBuf> =
             self.entries.values().filter(|it| is_due(it)).map(|it| it.path().into()).collect();
@@ -136,15 +138,15 @@ impl Sweeper {
         self.entries.range(path.to_owned()..).map(|(at, _)| at).take_while(|at| at.starts_with(path)).cloned().collect()
     }
 
-    pub(super) fn check(&mut self, path: &Path, access: &mut Access<'_>) {
+    pub(super) fn check(&mut self, path: &Path, unlocker: &mut Unlocker<'_>) {
         let Some(entry) = self.entries.get_mut(path) else { return };
-        access.open_up(path.parent().unwrap_or(path));
-        let was_covered = entry.place().is_folder && entry.accepted.is_none();
+        unlocker.ensure_access(path.parent().unwrap_or(path));
+        let was_mounted_folder = entry.guarded().is_folder && entry.accepted.is_none();
         match entry.check(&mut self.context) {
             Ok(true) => {}
             Ok(false) => {
                 self.drop_entry(path);
-                self.lost.extend(was_covered.then(|| path.to_owned()));
+                self.removed_by_host.extend(was_mounted_folder.then(|| path.to_owned()));
             }
             Err(cause) => self.fail(Error::PutBack { path: path.to_owned(), cause }),
         }
@@ -154,8 +156,8 @@ impl Sweeper {
     pub(super) fn drop_entry(&mut self, path: &Path) {
         let judge = &mut self.context.judge;
         let git_dir = self.entries.remove(path).filter(|entry| entry.has_gone_with_its_repository());
-        judge.removed.extend(git_dir.and_then(|entry| entry.repository));
-        judge.out_of_reach.remove(path);
+        judge.removed_git_dirs.extend(git_dir.and_then(|entry| entry.repository));
+        judge.host_only.remove(path);
         self.changes.needs_scan = true;
     }
 
@@ -168,43 +170,47 @@ impl Sweeper {
         let (watcher, start) = (self.context.watcher.clone(), Instant::now());
         let mut scan = Scan::run(files, guards, &watcher);
         // A box can change an index through a mapping and leave its times.
-        if self.context.judge.is_last {
+        if self.context.judge.is_last_sweep {
             self.gitlinks.clear();
         }
         scan.look_into_all_submodules(&mut self.gitlinks);
-        let waits_for_a_link = self.check_links(&mut scan.access);
+        let waits_for_a_link = self.check_links(&mut scan.unlocker);
         self.forget_deleted();
         for (path, found) in scan.found.clone() {
             // A new name would take a hidden file out from under its rule.
-            let holds_a_rule = self.fixed.range(path.clone()..).next().is_some_and(|(it, _)| it.starts_with(&path));
+            let holds_a_rule =
+                self.rule_protected.range(path.clone()..).next().is_some_and(|(it, _)| it.starts_with(&path));
             match self.owner(&path) {
                 // Its folder may be new too, and may not have been watched yet when it came back.
                 Some(owner) if self.entries.get(owner).is_some_and(|it| it.is_absent) => {
-                    self.check(owner, &mut scan.access)
+                    self.check(owner, &mut scan.unlocker)
                 }
-                None if !holds_a_rule && !self.links.contains_key(&path) => self.meet(path, &found, &mut scan),
+                None if !holds_a_rule && !self.links.contains_key(&path) => {
+                    self.handle_new_path(path, &found, &mut scan)
+                }
                 _ => {}
             }
         }
         // A busy box asks for scans all the time. Resting keeps them to a third of one core.
         self.next_scan = Instant::now() + 2 * start.elapsed();
-        if waits_for_a_link || self.fixed.values().any(Option::is_some) {
+        if waits_for_a_link || self.rule_protected.values().any(Option::is_some) {
             (self.changes.needs_scan, self.next_scan) = (true, self.next_scan.max(Instant::now() + SAVE_TIME / 16));
         }
         self.guard_targets(&mut scan);
         self.note_repositories(&scan);
         self.note_secrets(&scan);
-        if self.context.judge.is_last {
-            self.name_reported(&scan.reported);
+        if self.context.judge.is_last_sweep {
+            self.warn_of_unguarded_changes(&scan.reported);
         }
         scan.check().unwrap_or_else(|error| self.fail(error));
     }
 
     /// Deals with a guarded path that was not there at the launch.
-    fn meet(&mut self, path: PathBuf, found: &Found, scan: &mut Scan<'_>) {
-        scan.access.open_up(path.parent().unwrap_or(&path));
+    fn handle_new_path(&mut self, path: PathBuf, found: &Found, scan: &mut Scan<'_>) {
+        scan.unlocker.ensure_access(path.parent().unwrap_or(&path));
         let kind = disk::kind(&path);
-        let place = Place { path: path.clone(), what: found.what, is_folder: kind == Some(FileType::Directory) };
+        let guarded =
+            GuardedPath { path: path.clone(), what: found.what, is_folder: kind == Some(FileType::Directory) };
         let in_git_dir = || path.ancestors().skip(1).any(|above| scan.git_dirs.contains(above));
         let can_be_held = matches!(kind, Some(FileType::Directory | FileType::RegularFile))
             && !found.what.is_pointer()
@@ -216,22 +222,22 @@ impl Sweeper {
         }
         if can_be_held {
             // What the entries beneath have accepted is remembered as seen.
-            self.entries_from(&path).iter().for_each(|inner| drop(self.entries.remove(inner)));
-            self.adopt(place);
-            self.check(&path, &mut scan.access);
-            return self.cover_again(&path);
+            self.entries_from(&path).iter().for_each(|relative| drop(self.entries.remove(relative)));
+            self.add_exposed_entry(guarded);
+            self.check(&path, &mut scan.unlocker);
+            return self.remount_returned_folder(&path);
         }
         if found.what == Guarded::BackPointer {
             self.back_pointers.insert(path.clone());
             self.protect_worktree(&path);
         }
-        if scan.dangers(&path, found).is_empty() || self.context.judge.is_known_link(&place) {
+        if scan.dangers(&path, found).is_empty() || self.context.judge.is_known_link(&guarded) {
             return;
         }
         quarantine::exclude(scan.files, &path);
         let destination = quarantine::destination(&path, |folder| scan.git_dirs.contains(folder));
         match quarantine::rename(&path, &destination) {
-            Ok(copy) => self.context.notices.add(path, Deed::Quarantined(copy)),
+            Ok(copy) => self.context.notices.add(path, Outcome::Quarantined(copy)),
             // The box moved it, or another box's launcher came first.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
             Err(cause) => self.fail(Error::Quarantine { path, cause: cause.into() }),
@@ -250,8 +256,8 @@ impl Sweeper {
         }
     }
 
-    pub(super) fn adopt(&mut self, place: Place) -> &mut Entry {
-        let mut entry = Entry::new(place, &self.context);
+    pub(super) fn add_exposed_entry(&mut self, guarded: GuardedPath) -> &mut Entry {
+        let mut entry = Entry::new(guarded, &self.context);
         entry.expose(Tree::new(), &mut self.context);
         entry.is_mirrored = self.context.overmounts.is_some() && entry.slot.is_marked();
         self.entries.entry(entry.path().to_owned()).insert_entry(entry).into_mut()
@@ -259,28 +265,28 @@ impl Sweeper {
 
     /// A branch switch on the host removes a folder and brings it back. The box's own `mkdir` comes to us, so if the
     /// folder holds only what is known, it is the host's again.
-    fn cover_again(&mut self, path: &Path) {
-        let was_lost = self.lost.remove(path);
-        let is_clean = |entry: &&mut Entry| was_lost && entry.place().is_folder && !entry.has_refused;
+    fn remount_returned_folder(&mut self, path: &Path) {
+        let was_lost = self.removed_by_host.remove(path);
+        let is_clean = |entry: &&mut Entry| was_lost && entry.guarded().is_folder && !entry.has_refused;
         let Some(entry) = self.entries.get_mut(path).filter(is_clean) else { return };
-        let mut cover = || -> io::Result<()> {
+        let mut remount = || -> io::Result<()> {
             let mut mirror = entry.open()?;
             mirror.pull()?;
             mirror.save(!entry.held.is_empty())?;
             entry.mount(&self.context)?;
             entry.inode = disk::stat(path).ok().map(|stat| stat.st_ino);
             entry.before_window = entry.accepted.take();
-            (entry.claim, entry.is_mirrored, entry.is_due) = (None, true, true);
+            (entry.in_use_lock, entry.is_mirrored, entry.is_due) = (None, true, true);
             Ok(())
         };
-        if cover().is_ok() {
-            self.context.judge.out_of_reach.insert(path.to_owned());
+        if remount().is_ok() {
+            self.context.judge.host_only.insert(path.to_owned());
         }
     }
 
     /// A path that the host has deleted is like one that never was: the box may not bring it back.
     fn forget_deleted(&mut self) {
-        self.fixed.retain(|path, gone_since| {
+        self.rule_protected.retain(|path, gone_since| {
             // One that can't be examined keeps its place, or a passing error would have the user's own quarantined.
             let is_gone = disk::stat(path).is_err_and(disk::means_absent);
             *gone_since = is_gone.then(|| gone_since.unwrap_or_else(Instant::now));
@@ -291,10 +297,10 @@ impl Sweeper {
     /// A later box in a subfolder would get all of a new repository. Within an older one, it had that anyway.
     fn note_repositories(&mut self, scan: &Scan<'_>) {
         let (records, old) = (&self.context.judge.records, &scan.guards.existing_worktrees);
-        let counts =
+        let is_users_repository =
             |root: &Path| old.contains(root) && Repository::at(root).is_some() && !records.is_marked_repository(root);
         for root in scan.worktrees.difference(old) {
-            if !root.ancestors().any(counts) && self.noted.insert(root.clone()) {
+            if !root.ancestors().any(is_users_repository) && self.already_noted.insert(root.clone()) {
                 records
                     .mark_repository(root)
                     .unwrap_or_else(|failure| self.context.notices.say(Level::Warning, failure));
@@ -309,10 +315,10 @@ impl Sweeper {
                 && matches!(scan.files.tier(path), Tier::ReadWrite | Tier::ReadOnly)
                 && judge.indexes.tracked(path).is_none()
                 && !Repository::around(path).is_some_and(|worktree| worktree.is_busy())
-                && self.noted.insert((*path).clone())
+                && self.already_noted.insert((*path).clone())
         };
         let new: Vec<&PathBuf> = scan.secrets.difference(&scan.guards.existing_secrets).filter(is_visible).collect();
-        if !new.is_empty() && !judge.puts_back {
+        if !new.is_empty() && !judge.box_writes_host {
             let new = notices.list(new);
             notices.say(
                 Level::Notice,

@@ -9,10 +9,10 @@ use sys::disk;
 
 use super::entry::{Context, SAVE_TIME, nested_repository};
 use super::judge::{Side, Verdict};
-use super::notices::Deed;
+use super::notices::Outcome;
 use super::quarantine;
 use super::tree::{self, Change, Node};
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 /// A link that the host had at the launch.
 pub struct Symlink {
@@ -42,34 +42,35 @@ impl Symlink {
         if is_link && !self.is_exposed {
             context.overmounts.iter().try_for_each(|mounts| mounts.mount(overmount(path)).map(drop))?;
             if now.as_ref() != Some(&self.node) {
-                context.notices.saved.insert(path.to_owned());
+                context.notices.changed_in_window.insert(path.to_owned());
             }
         }
         if let Some(now) = now.clone().filter(|now| *now == self.node || is_link && !self.is_exposed) {
             (self.node, self.changed_since) = (now, None);
             return Ok(true);
         }
-        let may_wait = self.changed_since.get_or_insert_with(Instant::now).elapsed() < SAVE_TIME && !judge.is_last;
+        let may_wait =
+            self.changed_since.get_or_insert_with(Instant::now).elapsed() < SAVE_TIME && !judge.is_last_sweep;
         let is_gone = |git_dir: &PathBuf| disk::kind(git_dir).is_none();
         if !self.is_exposed || self.repository.as_ref().is_some_and(is_gone) {
             return Ok(now.is_none() && may_wait);
         }
-        let place = Place { path: path.to_owned(), what: self.what, is_folder: false };
-        let change = Change { inner: PathBuf::new(), old: Some(self.node.clone()), new: now.clone() };
+        let guarded = GuardedPath { path: path.to_owned(), what: self.what, is_folder: false };
+        let change = Change { relative: PathBuf::new(), old: Some(self.node.clone()), new: now.clone() };
         let notes = judge.records.slot(path, false).load().unwrap_or_default().notes;
-        match judge.verdict(&place, &change, if now.is_some() { Side::Host } else { Side::Copy }, &notes) {
+        match judge.verdict(&guarded, &change, if now.is_some() { Side::Host } else { Side::Copy }, &notes) {
             // After a removal, the link still returns if unknown content follows.
             Verdict::Pass => return Ok(now.is_none()),
             Verdict::Wait if may_wait => return Ok(true),
-            Verdict::WaitForGit if !judge.is_last => return Ok(true),
+            Verdict::WaitForGit if !judge.is_last_sweep => return Ok(true),
             // With mounts, a removal lasts until the end, as that of a file does.
-            _ if now.is_none() && !judge.puts_back && !judge.is_last => return Ok(true),
+            _ if now.is_none() && !judge.box_writes_host && !judge.is_last_sweep => return Ok(true),
             _ => {}
         }
         quarantine::exclude(&judge.files, path);
         let copy = quarantine::obstacle(path).map(|obstacle| quarantine::rename(obstacle, obstacle)).transpose()?;
         tree::write(path, Some(&self.node))?;
-        context.notices.add(path.to_owned(), copy.map_or(Deed::Restored, |copy| Deed::PutBack(Some(copy))));
+        context.notices.add(path.to_owned(), copy.map_or(Outcome::Restored, |copy| Outcome::PutBack(Some(copy))));
         Ok(true)
     }
 }

@@ -8,7 +8,7 @@ use sys::disk;
 use super::entry::{Context, Entry};
 use super::judge::{Side, Verdict, is_guarded};
 use super::mirror::{Mirror, Pulled};
-use super::notices::Deed;
+use super::notices::Outcome;
 use super::quarantine;
 use super::tree::{self, Change, Node};
 
@@ -21,29 +21,30 @@ impl Entry {
         let is_parked_file = mirror.is_parked_file();
         let (mut held, mut waiting, mut is_waiting) = (Vec::new(), Vec::new(), false);
         for mut change in pulled.changes {
-            let verdict = context.judge.verdict(self.place(), &change, Side::Copy, &mirror.record.notes);
+            let verdict = context.judge.verdict(self.guarded(), &change, Side::Copy, &mirror.record.notes);
             let passing = match verdict {
                 // It may yet be written anew, so it stays parked until the end.
                 Verdict::Pass if is_parked_file => continue,
                 Verdict::Pass => Some(change.clone()),
-                Verdict::Part(part) => Some(Change { new: Some(part), ..change.clone() }),
+                Verdict::PassOnly(part) => Some(Change { new: Some(part), ..change.clone() }),
                 Verdict::Wait | Verdict::WaitForGit
-                    if may_wait || !context.judge.is_last && matches!(verdict, Verdict::WaitForGit) =>
+                    if may_wait || !context.judge.is_last_sweep && matches!(verdict, Verdict::WaitForGit) =>
                 {
                     is_waiting |= matches!(verdict, Verdict::Wait);
                     self.waits_for_git = true;
-                    let was_held = self.held.get(&change.inner) == Some(&change.new.as_ref().map(Node::version));
+                    let was_held = self.held.get(&change.relative) == Some(&change.new.as_ref().map(Node::version));
                     if was_held { &mut held } else { &mut waiting }.push(change);
                     continue;
                 }
-                _ if change.old.is_none() && !change.is_only_a_folder() => {
-                    self.withdrawn.remove(&change.inner).map(|own| Change { new: Some(own), ..change.clone() })
-                }
+                _ if change.old.is_none() && !change.is_only_a_folder() => self
+                    .passed_removals
+                    .remove(&change.relative)
+                    .map(|host_version| Change { new: Some(host_version), ..change.clone() }),
                 _ => None,
             };
             if let Some(passing) = passing {
                 let passed = self.pass(mirror, &passing, context);
-                change.old = self.unless_failed(passed, context).map_or(change.old, |()| passing.new);
+                change.old = self.ok_or_retry_later(passed, context).map_or(change.old, |()| passing.new);
             }
             if change.old != change.new {
                 held.push(change);
@@ -55,12 +56,12 @@ impl Entry {
     }
 
     /// If it is exposed, what the host has and may not is brought in only with `takes_unjudged`.
-    pub fn pull(&mut self, mirror: &mut Mirror, takes_unjudged: bool, context: &mut Context) -> io::Result<Pulled> {
-        let is_unjudged = |inner: &Path, node: Option<&Node>| {
-            let differs = self.accepted.as_ref().is_some_and(|accepted| accepted.get(inner) != node);
-            differs && is_guarded(&context.judge.guards, self.place(), inner)
+    pub fn pull(&mut self, mirror: &mut Mirror, includes_unjudged: bool, context: &mut Context) -> io::Result<Pulled> {
+        let is_unjudged = |relative: &Path, node: Option<&Node>| {
+            let differs = self.accepted.as_ref().is_some_and(|accepted| accepted.get(relative) != node);
+            differs && is_guarded(&context.judge.guards, self.guarded(), relative)
         };
-        let pulled = mirror.pull_with(is_unjudged, takes_unjudged)?;
+        let pulled = mirror.pull_with(is_unjudged, includes_unjudged)?;
         self.note_pull(&pulled, context);
         Ok(pulled)
     }
@@ -69,33 +70,33 @@ impl Entry {
         mirror.push(change)?;
         self.accept(change, context);
         // It was quarantined before it could be told that it is known.
-        for displaced in self.displaced.iter_mut().filter(|it| it.inner == change.inner) {
+        for followed in self.followed.iter_mut().filter(|it| it.relative == change.relative) {
             let is_same = |copy: &mut PathBuf| tree::read_node(copy).is_ok_and(|it| it.is_some() && it == change.new);
-            let _ = displaced.copy.take_if(is_same).map(|copy| disk::remove(&copy));
+            let _ = followed.copy.take_if(is_same).map(|copy| disk::remove(&copy));
         }
         Ok(())
     }
 
     /// Notes that the host has `change` now, and may.
     pub fn accept(&mut self, change: &Change, context: &mut Context) {
-        if !is_guarded(&context.judge.guards, self.place(), &change.inner) {
+        if !is_guarded(&context.judge.guards, self.guarded(), &change.relative) {
             return;
         }
-        let path = tree::join(self.path(), &change.inner);
+        let path = tree::join(self.path(), &change.relative);
         for tree in self.accepted.iter_mut().chain(&mut self.before_window) {
             match &change.new {
-                Some(new) => tree.insert(change.inner.clone(), new.clone()),
-                None => tree.remove(&change.inner),
+                Some(new) => tree.insert(change.relative.clone(), new.clone()),
+                None => tree.remove(&change.relative),
             };
         }
         match (&change.new, &change.old) {
             (Some(new), _) => {
-                context.judge.seen.insert((path, new.version()));
-                self.withdrawn.remove(&change.inner);
+                context.judge.host_versions.insert((path, new.version()));
+                self.passed_removals.remove(&change.relative);
             }
             (None, old) => {
-                self.withdrawn
-                    .extend(old.clone().filter(|old| *old != Node::Folder).map(|old| (change.inner.clone(), old)));
+                self.passed_removals
+                    .extend(old.clone().filter(|old| *old != Node::Folder).map(|old| (change.relative.clone(), old)));
             }
         }
     }
@@ -106,26 +107,28 @@ impl Entry {
             context.notices.set_aside(path, kept);
         }
         // With another run's claim, that run's box may be the one that wrote the host's files.
-        if self.accepted.is_none() && !self.slot.is_claimed() {
-            let versions = pulled.host.iter().map(|(inner, node)| (tree::join(self.path(), inner), node.version()));
-            context.judge.seen.extend(versions);
+        if self.accepted.is_none() && !self.slot.is_in_use() {
+            let versions =
+                pulled.host.iter().map(|(relative, node)| (tree::join(self.path(), relative), node.version()));
+            context.judge.host_versions.extend(versions);
         }
     }
 
     fn report(&mut self, held: &[Change], mirror: &mut Mirror, context: &mut Context) {
         let before = std::mem::replace(&mut self.held, mirror.held_versions(held));
-        for inner in before.keys().filter(|inner| !self.held.contains_key(*inner)) {
-            context.notices.settled(&tree::join(self.path(), inner));
+        for relative in before.keys().filter(|relative| !self.held.contains_key(*relative)) {
+            context.notices.forget(&tree::join(self.path(), relative));
         }
-        for change in
-            held.iter().filter(|it| self.held.get(&it.inner).is_some_and(|now| before.get(&it.inner) != Some(now)))
+        for change in held
+            .iter()
+            .filter(|it| self.held.get(&it.relative).is_some_and(|now| before.get(&it.relative) != Some(now)))
         {
             let path = mirror.path_of(change);
             let is_private = context.judge.guards.private_settings.iter().any(|name| path.ends_with(name));
             if !(is_private && std::mem::replace(&mut mirror.record.notes.is_announced, true)) {
                 let keys = mirror.changed_keys(change).unwrap_or_default().into_keys().collect();
-                context.notices.name_keys(&path, keys);
-                context.notices.add(path, Deed::Held);
+                context.notices.set_keys(&path, keys);
+                context.notices.add(path, Outcome::Held);
             }
         }
     }

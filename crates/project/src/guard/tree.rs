@@ -18,11 +18,11 @@ use sys::disk::{self, FileType, make_folder};
 
 use super::Watcher;
 use super::quarantined_name::is_quarantined;
-use crate::records::copies::Place;
+use crate::records::copies::GuardedPath;
 
 /// The most that one place may hold.
-const MOST_FILES: usize = 50_000;
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_FILES: usize = 50_000;
+const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug)]
 pub enum Node {
@@ -43,7 +43,7 @@ pub type Tree = BTreeMap<PathBuf, Node>;
 
 #[derive(Clone, Debug)]
 pub struct Change {
-    pub inner: PathBuf,
+    pub relative: PathBuf,
     pub old: Option<Node>,
     pub new: Option<Node>,
 }
@@ -104,23 +104,26 @@ impl Change {
 }
 
 /// `Path::join` would add a slash for an empty `inner`.
-pub fn join(root: &Path, inner: &Path) -> PathBuf {
-    if inner.as_os_str().is_empty() { root.to_owned() } else { root.join(inner) }
+pub fn join(root: &Path, relative: &Path) -> PathBuf {
+    if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(relative) }
 }
 
 /// In an order in which they can be made: removals from the deepest up, and then the rest from the top down.
 pub fn changes(old: &Tree, new: &Tree) -> Vec<Change> {
-    let change =
-        |inner: &PathBuf| Change { inner: inner.clone(), old: old.get(inner).cloned(), new: new.get(inner).cloned() };
-    let removed = old.keys().rev().filter(|inner| !new.contains_key(*inner));
-    let written = new.iter().filter(|(inner, node)| old.get(*inner) != Some(node)).map(|(inner, _)| inner);
+    let change = |relative: &PathBuf| Change {
+        relative: relative.clone(),
+        old: old.get(relative).cloned(),
+        new: new.get(relative).cloned(),
+    };
+    let removed = old.keys().rev().filter(|relative| !new.contains_key(*relative));
+    let written = new.iter().filter(|(relative, node)| old.get(*relative) != Some(node)).map(|(relative, _)| relative);
     removed.chain(written).map(change).collect()
 }
 
 /// Reads the host's files at one place, or their copy. It leaves out quarantined files.
 #[derive(Clone)]
 pub struct Reader {
-    pub place: Place,
+    pub guarded: GuardedPath,
     /// The folders in the place that are left out too.
     pub shared: Vec<PathBuf>,
     /// Each folder is watched before it is read, so that no later change is missed.
@@ -134,10 +137,10 @@ impl Reader {
     }
 
     pub fn read_where(&self, root: &Path, is_wanted: impl Fn(&Path) -> bool) -> io::Result<Tree> {
-        let (mut tree, mut budget) = (Tree::new(), MOST_BYTES);
-        self.walk(root, |inner, _| {
-            let node = is_wanted(inner).then(|| read_within(&join(root, inner), &mut budget)).transpose()?;
-            tree.extend(node.flatten().map(|node| (inner.to_owned(), node)));
+        let (mut tree, mut budget) = (Tree::new(), MAX_BYTES);
+        self.walk(root, |relative, _| {
+            let node = is_wanted(relative).then(|| read_within(&join(root, relative), &mut budget)).transpose()?;
+            tree.extend(node.flatten().map(|node| (relative.to_owned(), node)));
             Ok(())
         })?;
         Ok(tree)
@@ -148,11 +151,11 @@ impl Reader {
     pub fn stamp(&self, roots: [&Path; 2]) -> Option<String> {
         let (mut hasher, now) = (DefaultHasher::new(), UNIX_EPOCH.elapsed().ok()?);
         for root in roots {
-            let add = |inner: &Path, stat: &Stat| {
+            let add = |relative: &Path, stat: &Stat| {
                 let changed =
                     Duration::new(stat.st_ctime.unsigned_abs(), u32::try_from(stat.st_ctime_nsec).unwrap_or(0));
                 let tick = if stat.st_ctime_nsec == 0 { Duration::from_secs(2) } else { Duration::from_millis(20) };
-                (inner.as_os_str(), stat.st_ino, stat.st_size, changed).hash(&mut hasher);
+                (relative.as_os_str(), stat.st_ino, stat.st_size, changed).hash(&mut hasher);
                 if changed + tick < now { Ok(()) } else { Err(io::ErrorKind::Other.into()) }
             };
             self.walk(root, add).ok()?;
@@ -162,19 +165,19 @@ impl Reader {
     }
 
     pub fn watch(&self, path: &Path) {
-        self.watcher.iter().for_each(|watcher| watcher.add_part_of(&self.place.path, path));
+        self.watcher.iter().for_each(|watcher| watcher.add_guarded(&self.guarded.path, path));
     }
 
     fn walk(&self, root: &Path, mut visit: impl FnMut(&Path, &Stat) -> io::Result<()>) -> io::Result<()> {
-        if !self.place.is_folder {
+        if !self.guarded.is_folder {
             self.watch(root);
             let file = unless_absent(disk::stat(root))?.filter(|stat| disk::type_of(stat) == FileType::RegularFile);
             return file.map_or(Ok(()), |stat| visit("".as_ref(), &stat));
         }
         let (mut waiting, mut count) = (vec![PathBuf::new()], 0);
-        while let Some(inner) = waiting.pop() {
-            let path = join(root, &inner);
-            let opened = open_up(&path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::RWXU);
+        while let Some(relative) = waiting.pop() {
+            let path = join(root, &relative);
+            let opened = open_unlocking(&path, OFlags::RDONLY | OFlags::DIRECTORY, Mode::RWXU);
             let Some(folder) = unless_absent(opened)? else { continue };
             self.watch(&path);
             let mut entries = Dir::new(folder)?;
@@ -184,7 +187,7 @@ impl Reader {
                     continue;
                 }
                 count += 1;
-                if count > MOST_FILES {
+                if count > MAX_FILES {
                     return Err(too_large());
                 }
                 let look = || rustix::fs::statat(entries.fd()?, name, AtFlags::SYMLINK_NOFOLLOW);
@@ -193,7 +196,7 @@ impl Reader {
                     stat => stat,
                 };
                 let Some(stat) = unless_absent(stat)? else { continue };
-                let below = inner.join(name);
+                let below = relative.join(name);
                 match disk::type_of(&stat) {
                     FileType::RegularFile if is_quarantined(name) => continue,
                     FileType::Directory if self.shared.contains(&below) => continue,
@@ -208,7 +211,7 @@ impl Reader {
 }
 
 pub fn read_node(path: &Path) -> io::Result<Option<Node>> {
-    read_within(path, &mut { MOST_BYTES })
+    read_within(path, &mut { MAX_BYTES })
 }
 
 fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
@@ -220,7 +223,7 @@ fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
             Some(target.map_or(Node::Other, |target| Node::Link(OsStr::from_bytes(target.as_bytes()).into())))
         }
         FileType::RegularFile => {
-            let file = unless_absent(open_up(path, OFlags::RDONLY, Mode::RUSR))?;
+            let file = unless_absent(open_unlocking(path, OFlags::RDONLY, Mode::RUSR))?;
             file.map(|file| read_file(&file.into(), budget)).transpose()?
         }
         _ => Some(Node::Other),
@@ -230,18 +233,18 @@ fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
 /// From its start, wherever an earlier read has left off.
 pub fn read_open(file: &File) -> io::Result<Node> {
     io::Seek::rewind(&mut &*file)?;
-    read_file(file, &mut { MOST_BYTES })
+    read_file(file, &mut { MAX_BYTES })
 }
 
 fn read_file(file: &File, budget: &mut u64) -> io::Result<Node> {
-    let facts = file.metadata()?;
-    if !facts.is_file() {
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
         return Ok(Node::Other);
     }
-    let mut content = Vec::with_capacity(usize::try_from(facts.len().min(*budget)).unwrap_or(0) + 1);
+    let mut content = Vec::with_capacity(usize::try_from(metadata.len().min(*budget)).unwrap_or(0) + 1);
     file.take(*budget + 1).read_to_end(&mut content)?;
     *budget = budget.checked_sub(content.len() as u64).ok_or_else(too_large)?;
-    Ok(Node::File { content, mode: facts.mode() & 0o777, modified: facts.modified()? })
+    Ok(Node::File { content, mode: metadata.mode() & 0o777, modified: metadata.modified()? })
 }
 
 /// Puts `node` at `path` in one step, or with `None` removes what is there. A folder that is not empty stays.
@@ -283,12 +286,12 @@ pub fn create(path: &Path, node: &Node) -> io::Result<()> {
 /// Changes a file in place, so that the mounts over it or of it stay. A full disk leaves it as it was.
 pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
     let Node::File { content, mode, modified } = node else { return Err(io::ErrorKind::Unsupported.into()) };
-    let file = match open_up(path, OFlags::WRONLY, Mode::WUSR) {
+    let file = match open_unlocking(path, OFlags::WRONLY, Mode::WUSR) {
         Err(Errno::NOENT) => return write(path, Some(node)),
         opened => File::from(opened?),
     };
     let length = file.metadata()?.len();
-    let length = usize::try_from(length.min(MOST_BYTES)).unwrap_or(0);
+    let length = usize::try_from(length.min(MAX_BYTES)).unwrap_or(0);
     // Where the two lengths differ there are blank lines for a moment, in case the file is read just then.
     let blanks = vec![b'\n'; length.abs_diff(content.len())];
     if content.len() > length {
@@ -307,7 +310,7 @@ pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
 
 /// Writes all of `tree` beneath `root`, or at it.
 pub fn write_all(root: &Path, tree: &Tree) -> io::Result<()> {
-    tree.iter().try_for_each(|(inner, node)| write(&join(root, inner), Some(node)))
+    tree.iter().try_for_each(|(relative, node)| write(&join(root, relative), Some(node)))
 }
 
 /// Removes all that the folder `root` holds.
@@ -322,7 +325,7 @@ pub fn empty(root: &Path) {
 }
 
 /// Opens `path`, and gives its owner the `needed` access if a box has taken that away.
-fn open_up(path: &Path, flags: OFlags, needed: Mode) -> Result<std::os::fd::OwnedFd, Errno> {
+fn open_unlocking(path: &Path, flags: OFlags, needed: Mode) -> Result<std::os::fd::OwnedFd, Errno> {
     let open = || disk::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY);
     match open() {
         Err(Errno::ACCESS) => {
@@ -338,5 +341,5 @@ fn unless_absent<T>(result: Result<T, Errno>) -> Result<Option<T>, Errno> {
 }
 
 fn too_large() -> io::Error {
-    io::Error::other(format!("it holds over {MOST_FILES} files or {} MiB", MOST_BYTES >> 20))
+    io::Error::other(format!("it holds over {MAX_FILES} files or {} MiB", MAX_BYTES >> 20))
 }

@@ -9,12 +9,12 @@ use rustix::io::Errno;
 use sys::disk;
 
 /// Gives the owner full access to folders as needed, and puts their modes back when dropped.
-pub struct Access<'a> {
+pub struct Unlocker<'a> {
     files: &'a Files,
     unlocked: BTreeMap<PathBuf, Mode>,
 }
 
-impl<'a> Access<'a> {
+impl<'a> Unlocker<'a> {
     pub fn new(files: &'a Files) -> Self {
         Self { files, unlocked: BTreeMap::new() }
     }
@@ -37,7 +37,7 @@ impl<'a> Access<'a> {
     }
 
     /// Unlocks what is needed to list and change `folder`.
-    pub fn open_up(&mut self, folder: &Path) {
+    pub fn ensure_access(&mut self, folder: &Path) {
         let all = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK;
         let _ = self.within(folder, || rustix::fs::access(folder, all));
     }
@@ -53,7 +53,7 @@ impl<'a> Access<'a> {
     }
 }
 
-impl Drop for Access<'_> {
+impl Drop for Unlocker<'_> {
     fn drop(&mut self) {
         for (folder, mode) in self.unlocked.iter().rev() {
             let _ = disk::set_mode(folder, *mode);

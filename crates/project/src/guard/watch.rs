@@ -35,7 +35,7 @@ pub struct Watcher {
 #[derive(Default)]
 struct Watch {
     folder: Option<PathBuf>,
-    part_of: Option<PathBuf>,
+    guarded_path: Option<PathBuf>,
 }
 
 impl Watcher {
@@ -59,18 +59,18 @@ impl Watcher {
     }
 
     /// Reports each change in the folder at `path`, or to the file there under any of its names, as one in `place`.
-    pub fn add_part_of(&self, place: &Path, path: &Path) {
-        let _ = self.add_with(path, EVENTS | WatchFlags::ATTRIB, |watch| watch.part_of = Some(place.to_owned()));
+    pub fn add_guarded(&self, guarded: &Path, path: &Path) {
+        let _ = self.add_with(path, EVENTS | WatchFlags::ATTRIB, |watch| watch.guarded_path = Some(guarded.to_owned()));
     }
 
     /// The same for a file that may have no name any more.
-    pub fn add_open_part_of(&self, place: &Path, file: &File) {
+    pub fn add_guarded_file(&self, guarded: &Path, file: &File) {
         let events = EVENTS.difference(WatchFlags::DONT_FOLLOW) | WatchFlags::ATTRIB;
-        let _ = self.add_with(&disk::path_of(file), events, |watch| watch.part_of = Some(place.to_owned()));
+        let _ = self.add_with(&disk::path_of(file), events, |watch| watch.guarded_path = Some(guarded.to_owned()));
     }
 
     /// Reports when `folder` itself is renamed.
-    pub fn add_rename_of(&self, folder: &Path) {
+    pub fn add_for_rename(&self, folder: &Path) {
         let _ = self.add_with(folder, WatchFlags::MOVE_SELF | WatchFlags::MASK_ADD, |_| ());
     }
 
@@ -99,9 +99,12 @@ impl Watcher {
             }
             if let Some((folder, name)) = watch.and_then(|watch| watch.folder.as_ref()).zip(event.file_name()) {
                 let name = OsStr::from_bytes(name.to_bytes());
-                report(Event::Entry { folder, name, is_folder: flags.contains(ReadFlags::ISDIR) });
+                report(Event::InFolder { folder, name, is_folder: flags.contains(ReadFlags::ISDIR) });
             }
-            watch.and_then(|watch| watch.part_of.as_ref()).into_iter().for_each(|place| report(Event::In(place)));
+            watch
+                .and_then(|watch| watch.guarded_path.as_ref())
+                .into_iter()
+                .for_each(|guarded| report(Event::InGuarded(guarded)));
             if flags.contains(ReadFlags::IGNORED) {
                 watches.remove(&event.wd());
             }

@@ -27,11 +27,11 @@ impl Watcher {
         Ok(())
     }
 
-    pub fn add_part_of(&self, _place: &Path, _path: &Path) {}
+    pub fn add_guarded(&self, _place: &Path, _path: &Path) {}
 
-    pub fn add_open_part_of(&self, _place: &Path, _file: &File) {}
+    pub fn add_guarded_file(&self, _place: &Path, _file: &File) {}
 
-    pub fn add_rename_of(&self, _folder: &Path) {}
+    pub fn add_for_rename(&self, _folder: &Path) {}
 
     pub fn read(&self, _report: impl FnMut(Event<'_>)) -> bool {
         false

@@ -15,7 +15,7 @@ const REFS: &str = "refs.json";
 const COMMITS: &str = "commits.json";
 const MARKER: &str = "run";
 /// The most ids that each list of [`Appeared`] keeps.
-const MOST_IDS: usize = 20_000;
+const MAX_IDS: usize = 20_000;
 
 /// The commits that are not the user's. Ids are in hex.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -37,13 +37,13 @@ impl Appeared {
 
     /// A commit's id fixes its date, so the horizon covers every dropped commit: flooding the record clears nothing.
     fn shrink(&mut self) {
-        if self.unread.len() > MOST_IDS {
+        if self.unread.len() > MAX_IDS {
             self.unread.clear();
             self.horizon = Some(i64::MAX);
         }
         let mut dates: Vec<i64> = self.commits.values().copied().collect();
         dates.sort_unstable();
-        self.horizon = self.horizon.max(dates.into_iter().rev().nth(MOST_IDS));
+        self.horizon = self.horizon.max(dates.into_iter().rev().nth(MAX_IDS));
         self.commits.retain(|_, date| Some(*date) > self.horizon);
     }
 }
@@ -82,7 +82,7 @@ impl Records {
         // Under the lock, or a run that ended just after this read would not be among `others`.
         let launch = read_refs();
         let settled = match &launch {
-            Some(refs) if others.is_empty() => record.keep_refs(refs).map(|()| refs.clone())?,
+            Some(refs) if others.is_empty() => record.save_refs(refs).map(|()| refs.clone())?,
             _ => match stored::load(&record.folder.join(REFS)) {
                 Err(Error::Damaged { .. }) => R::default(),
                 loaded => loaded?,
@@ -116,7 +116,7 @@ impl CommitRecord {
             appeared.shrink();
             stored::save(&self.folder.join(COMMITS), &appeared)?;
         }
-        self.keep_refs(refs)
+        self.save_refs(refs)
     }
 
     /// The same record, for the repository's new path. It takes over what has appeared under the old one.
@@ -139,7 +139,7 @@ impl CommitRecord {
     }
 
     /// Not synced, since a launch waits for it. A torn file reads as no refs, which makes no commit the user's.
-    fn keep_refs(&self, refs: &impl Serialize) -> Result<(), Error> {
+    fn save_refs(&self, refs: &impl Serialize) -> Result<(), Error> {
         let path = self.folder.join(REFS);
         let bytes = stored::encode(refs).map_err(failed(&path))?;
         if std::fs::read(&path).is_ok_and(|kept| kept == bytes) {
@@ -162,12 +162,12 @@ mod tests {
 
     #[test]
     fn a_full_record_still_covers_the_commits_that_it_drops() {
-        let commits = (0..MOST_IDS as i64 + 5).map(|date| (format!("{date:040x}"), date)).collect();
+        let commits = (0..MAX_IDS as i64 + 5).map(|date| (format!("{date:040x}"), date)).collect();
         let mut appeared = Appeared { commits, ..Appeared::default() };
         appeared.shrink();
-        assert_eq!((appeared.commits.len(), appeared.horizon), (MOST_IDS, Some(4)));
+        assert_eq!((appeared.commits.len(), appeared.horizon), (MAX_IDS, Some(4)));
 
-        appeared.unread = (0..=MOST_IDS).map(|number| format!("{number:040x}")).collect();
+        appeared.unread = (0..=MAX_IDS).map(|number| format!("{number:040x}")).collect();
         appeared.shrink();
         assert_eq!((appeared.commits.len(), appeared.unread.len(), appeared.horizon), (0, 0, Some(i64::MAX)));
     }

@@ -19,7 +19,7 @@ const MARKS: &str = "marked";
 
 /// A guarded file or folder of the host's.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct GuardedPath {
     pub path: PathBuf,
     pub what: Guarded,
     pub is_folder: bool,
@@ -79,11 +79,11 @@ impl Records {
     }
 
     /// The places that hold a change, or that a run has not put in order yet, whose path `is_wanted`.
-    pub fn marked_places(&self, is_wanted: impl Fn(&Path) -> bool) -> Vec<Place> {
+    pub fn marked_paths(&self, is_wanted: impl Fn(&Path) -> bool) -> Vec<GuardedPath> {
         let marks = self.store().join(MARKS);
         let names = disk::list(&marks).unwrap_or_default().into_iter().map(|(name, _)| name);
         let wanted = names.filter(|name| std::fs::read_link(marks.join(name)).is_ok_and(|path| is_wanted(&path)));
-        wanted.filter_map(|name| Slot { folder: self.store().join(name) }.place()).collect()
+        wanted.filter_map(|name| Slot { folder: self.store().join(name) }.guarded()).collect()
     }
 
     /// Calls `read` with where the host's own version of the file `path` is, unless the host has only a placeholder.
@@ -91,25 +91,25 @@ impl Records {
     pub fn with_hosts_own<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);
         let Some(_lock) = slot.folder.exists().then(|| slot.lock()) else { return read(path) };
-        read(&slot.hosts_own(path)?)
+        read(&slot.host_file(path)?)
     }
 
     /// The same for a caller that holds another slot's lock, and so must not wait. `None` if it would have to.
-    pub fn try_with_hosts_own<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
+    pub fn try_with_host_file<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);
         let Ok(lock) = File::open(&slot.folder) else { return read(path) };
-        lock.try_lock().ok().and_then(|()| read(&slot.hosts_own(path)?))
+        lock.try_lock().ok().and_then(|()| read(&slot.host_file(path)?))
     }
 
     /// Removes the copies of the places that are gone, but not a held change whose folder is still there.
     pub fn remove_unused_slots(&self) {
         let names = disk::list(&self.store()).unwrap_or_default().into_iter().filter(|(name, _)| name != MARKS);
         for slot in names.map(|(name, _)| Slot { folder: self.store().join(name) }) {
-            let is_needed = |Place { path, .. }| {
+            let is_needed = |GuardedPath { path, .. }| {
                 let needed = if slot.is_marked() { path.parent().unwrap_or(&path) } else { &path };
                 needed.try_exists().unwrap_or(true)
             };
-            if !slot.is_parked() && !slot.place().is_some_and(is_needed) {
+            if !slot.is_parked() && !slot.guarded().is_some_and(is_needed) {
                 let _ = slot.mark(None);
                 disk::remove_tree(&slot.folder);
             }
@@ -146,13 +146,13 @@ impl Slot {
 
     /// A run keeps this while its box depends on a placeholder here, has the host's own parked, or can write the
     /// host's own files here.
-    pub fn claim(&self) -> io::Result<File> {
-        let claims = File::options().append(true).create(true).open(self.folder.join("claims"))?;
-        claims.lock_shared().map(|()| claims)
+    pub fn lock_in_use(&self) -> io::Result<File> {
+        let lock_file = File::options().append(true).create(true).open(self.folder.join("claims"))?;
+        lock_file.lock_shared().map(|()| lock_file)
     }
 
-    pub fn is_claimed(&self) -> bool {
-        File::open(self.folder.join("claims")).is_ok_and(|claims| claims.try_lock().is_err())
+    pub fn is_in_use(&self) -> bool {
+        File::open(self.folder.join("claims")).is_ok_and(|lock_file| lock_file.try_lock().is_err())
     }
 
     /// The default if it is missing or, as after a power cut, damaged. Where the two sides differ, the host's
@@ -167,11 +167,11 @@ impl Slot {
     }
 
     /// It does not wait for the disk, since every launch may come here.
-    pub fn save(&self, place: &Place, record: &SlotRecord) -> io::Result<()> {
+    pub fn save(&self, guarded: &GuardedPath, record: &SlotRecord) -> io::Result<()> {
         let stored = Stored {
-            path: place.path.as_path().into(),
-            what: place.what,
-            is_folder: place.is_folder,
+            path: guarded.path.as_path().into(),
+            what: guarded.what,
+            is_folder: guarded.is_folder,
             base: record.base.iter().map(|(path, version)| (path.as_path().into(), version.clone())).collect(),
             base_text: record.base_text.clone(),
             notes: record.notes.clone(),
@@ -186,9 +186,9 @@ impl Slot {
     }
 
     /// A mark is a link to the place, so that a launch can pass over those of other projects quickly.
-    pub fn mark(&self, place: Option<&Path>) -> io::Result<()> {
+    pub fn mark(&self, guarded: Option<&Path>) -> io::Result<()> {
         let mark = self.mark_path();
-        match (place, mark.is_symlink()) {
+        match (guarded, mark.is_symlink()) {
             (Some(path), false) => {
                 disk::private_folders().create(mark.parent().unwrap_or(&self.folder))?;
                 std::os::unix::fs::symlink(path, mark)
@@ -199,27 +199,27 @@ impl Slot {
     }
 
     /// A digest of the sizes and times on both sides when they were last found to agree.
-    pub fn agreed(&self) -> Option<String> {
+    pub fn agreed_stamp(&self) -> Option<String> {
         std::fs::read_link(self.folder.join("agreed")).ok()?.into_os_string().into_string().ok()
     }
 
     /// It only saves time, so no failure counts. It is a link, which takes one call to read.
-    pub fn set_agreed(&self, digest: &str) {
+    pub fn set_agreed_stamp(&self, digest: &str) {
         let _ = std::fs::remove_file(self.folder.join("agreed"));
         let _ = std::os::unix::fs::symlink(digest, self.folder.join("agreed"));
     }
 
     /// Hands all that it holds to `other`, after its place has been renamed to `place`.
-    pub fn move_to(&self, other: &Self, place: &Place) -> io::Result<()> {
+    pub fn move_to(&self, other: &Self, guarded: &GuardedPath) -> io::Result<()> {
         let (_lock, record) = (self.lock()?, self.load()?);
         disk::remove_tree(&other.folder);
-        other.mark(self.is_marked().then_some(&place.path))?;
+        other.mark(self.is_marked().then_some(&guarded.path))?;
         std::fs::rename(&self.folder, &other.folder)?;
-        other.save(place, &record)?;
+        other.save(guarded, &record)?;
         self.mark(None)
     }
 
-    fn hosts_own(&self, path: &Path) -> Option<PathBuf> {
+    fn host_file(&self, path: &Path) -> Option<PathBuf> {
         if self.is_parked() {
             return Some(self.parked());
         }
@@ -227,8 +227,8 @@ impl Slot {
         (!is_empty || !self.load().is_ok_and(|record| record.notes.is_placeholder)).then(|| path.to_owned())
     }
 
-    fn place(&self) -> Option<Place> {
-        self.read().ok()?.map(|Stored { path, what, is_folder, .. }| Place { path: path.into(), what, is_folder })
+    fn guarded(&self) -> Option<GuardedPath> {
+        self.read().ok()?.map(|Stored { path, what, is_folder, .. }| GuardedPath { path: path.into(), what, is_folder })
     }
 
     fn read(&self) -> io::Result<Option<Stored>> {
