@@ -45,7 +45,7 @@ impl BackgroundJob for Logins {
 fn sync_or_reset(login: &LoginSync) -> Result<(), state::Error> {
     if !login.sync()? {
         report::print(format_args!(
-            "kept {} as it was, since the box's change was no refresh; log in or out outside the box",
+            "kept {} as it was, since the box's change to that login was not a token refresh; log in or out outside the box",
             login.host.display()
         ));
         login.reset()?;

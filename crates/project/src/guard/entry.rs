@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use policy::{Guarded, Guards, Mounter, Overmount};
 use sys::disk;
 
+use super::hints::LiftHint;
 use super::judge::Judge;
 use super::mirror::Mirror;
 use super::notices::{Notices, Outcome};
@@ -33,6 +34,17 @@ pub struct Context {
     pub notices: Notices,
     pub watcher: Arc<Watcher>,
     pub overmounts: Option<Box<dyn Mounter>>,
+}
+
+impl Context {
+    /// Tells the user that a change to the host's file at `path` has been undone.
+    pub fn notify(&mut self, path: PathBuf, outcome: Outcome) {
+        // Without private copies the box loses its change, so the line also says how to lift the guard.
+        if !self.notices.has_copies {
+            self.notices.lift_hints.insert(path.clone(), LiftHint::new(&self.judge, &path));
+        }
+        self.notices.add(path, outcome);
+    }
 }
 
 pub struct Entry {
@@ -220,7 +232,7 @@ impl Entry {
         }
         if let Some(copy) = quarantined {
             quarantine::exclude(&context.judge.files, self.path());
-            context.notices.add(self.path().to_owned(), Outcome::Quarantined(copy));
+            context.notify(self.path().to_owned(), Outcome::Quarantined(copy));
         }
         if was_copied && self.accepted.is_none() {
             self.expose(host_files, context);

@@ -107,7 +107,7 @@ impl Entry {
 
     fn quarantine_whole(&self, path: &Path, context: &mut Context) -> io::Result<()> {
         quarantine::exclude(&context.judge.files, path);
-        context.notices.add(path.to_owned(), Outcome::Quarantined(quarantine::rename(path, path)?));
+        context.notify(path.to_owned(), Outcome::Quarantined(quarantine::rename(path, path)?));
         Ok(())
     }
 
@@ -201,7 +201,7 @@ impl Entry {
             matches!(outcome, Outcome::PutBack(_)) && self.count_put_back(&change.relative) > MAX_PUT_BACKS;
         let keys = config_changes(change).filter(|_| self.guarded().what == Guarded::GitConfig).unwrap_or_default();
         context.notices.set_keys(&path, keys.into_keys().collect());
-        context.notices.add(path, outcome);
+        context.notify(path, outcome);
         if keeps_changing { Err(io::Error::other("it keeps changing")) } else { restored }
     }
 

@@ -15,6 +15,7 @@ mod exposed;
 mod finish;
 mod hard_links;
 mod harmless;
+mod hints;
 mod hooks;
 mod judge;
 mod link_sweep;

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use sys::report::{self, Level};
 
+use super::hints::LiftHint;
+
 /// A change may be held only until git has finished, which is not worth a line.
 const DELAY: Duration = Duration::from_millis(250);
 const MAX_NAMED: usize = 5;
@@ -36,13 +38,15 @@ pub struct Notices {
     /// Where the user's shell stands.
     folder: PathBuf,
     /// Whether the box has private copies. Without them, a guard gets in its way.
-    has_copies: bool,
+    pub has_copies: bool,
     output: Option<Box<dyn Output>>,
     /// The lines from before the box started.
     pub early_lines: Vec<String>,
     pending: BTreeMap<PathBuf, Outcome>,
     /// The keys that are held, of each git config among those.
     keys: BTreeMap<PathBuf, Vec<String>>,
+    /// How to lift the guard on each path. It is filled only if the box has no private copies.
+    pub lift_hints: BTreeMap<PathBuf, LiftHint>,
     since: Option<Instant>,
     announced: BTreeSet<PathBuf>,
     failed: BTreeSet<PathBuf>,
@@ -120,7 +124,7 @@ impl Notices {
         let (path, copy) = (self.typed(path), self.typed(copy));
         self.say(
             Level::Warning,
-            format_args!("{path} has changed on the host, so the box has that version now; its own is in {copy}"),
+            format_args!("{path} has changed on the host, so the box has that version now; the box's earlier version is in {copy}"),
         );
     }
 
@@ -128,7 +132,7 @@ impl Notices {
         if self.failed.insert(path.to_owned()) {
             let path = self.typed(path);
             self.say(Level::Warning, format_args!(
-                "cannot keep the box's copy of {path} in step ({cause}), so the host does not get the box's changes there; to drop them: ralph-box trust --discard {path}"
+                "cannot sync the box's copy of {path} ({cause}), so the host does not get the box's changes there; to drop them: ralph-box trust --discard {path}"
             ));
         }
     }
@@ -147,8 +151,8 @@ impl Notices {
         let (mut held, mut lines) = (Vec::new(), Vec::new());
         for (path, outcome) in std::mem::take(&mut self.pending) {
             let name = self.typed(&path);
-            let advice = (!self.has_copies).then(|| format!("; to lift guards: --rw {name}, or --guards git"));
-            let how_to_trust = format!("to take it in: ralph-box trust {name}{}", advice.unwrap_or_default());
+            let advice = self.lift_advice(&path).unwrap_or_default();
+            let how_to_trust = format!("the host gets it once you trust it: ralph-box trust {name}{advice}");
             let keys = self.keys.remove(&path).map(|keys| format!(" ({})", report::some_of(&keys, MAX_NAMED)));
             let name = name + &keys.unwrap_or_default();
             match outcome {
@@ -180,8 +184,15 @@ impl Notices {
         }
         if !held.is_empty() {
             let held = report::some_of(&held, MAX_NAMED);
-            self.say(Level::Warning, format_args!("held the box's changes to {held}, which the host does not get unasked; to see them: ralph-box trust --show"));
+            self.say(Level::Warning, format_args!("held the box's changes to {held}; the host gets them once you trust them; to see them: ralph-box trust --show"));
         }
+    }
+
+    /// Returns the end of a line about `path`, which says how to lift its guard.
+    fn lift_advice(&self, path: &Path) -> Option<String> {
+        let hint = self.lift_hints.get(path)?;
+        let alternative = if hint.guards_git_helps { ", or --guards git" } else { "" };
+        Some(format!("; to lift the guard: --rw {}{alternative}", self.typed(&hint.guarded_path)))
     }
 
     /// For the paths of which `trust --show` will not know, since there is only a quarantined file for them.

@@ -8,7 +8,7 @@ use sys::disk;
 use sys::report::{self, Level};
 
 use super::entry::Context;
-use super::{Sweeper, originals, tree};
+use super::{Sweeper, hints, originals, tree};
 use crate::git::{self, Indexes, NewCommit};
 
 impl Sweeper {
@@ -54,9 +54,13 @@ impl Sweeper {
             let Some((worktree, above)) = pointer.real.parent().and_then(|it| Some((it, it.parent()?))) else {
                 continue;
             };
-            let (worktree, above) = (notices.typed(worktree), notices.typed(above));
+            let advice = match hints::contains_home(above) {
+                true => "or in a folder of its own that you grant".to_owned(),
+                false => format!("or grant its folder: --rw {}", notices.typed(above)),
+            };
+            let worktree = notices.typed(worktree);
             notices.say(Level::Warning, format_args!(
-                "the worktree {worktree} is outside the grants, so it was made in the box's own folders and the host lacks it; make it inside the project, or grant its folder: --rw {above}"
+                "the worktree {worktree} is outside the grants, so it was made in the box's own folders and the host lacks it; make it inside the project, {advice}"
             ));
         }
     }

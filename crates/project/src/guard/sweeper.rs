@@ -237,7 +237,7 @@ impl Sweeper {
         quarantine::exclude(scan.files, &path);
         let destination = quarantine::destination(&path, |folder| scan.git_dirs.contains(folder));
         match quarantine::rename(&path, &destination) {
-            Ok(copy) => self.context.notices.add(path, Outcome::Quarantined(copy)),
+            Ok(copy) => self.context.notify(path, Outcome::Quarantined(copy)),
             // The box moved it, or another box's launcher came first.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
             Err(cause) => self.fail(Error::Quarantine { path, cause: cause.into() }),

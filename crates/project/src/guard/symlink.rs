@@ -70,7 +70,7 @@ impl Symlink {
         quarantine::exclude(&judge.files, path);
         let copy = quarantine::obstacle(path).map(|obstacle| quarantine::rename(obstacle, obstacle)).transpose()?;
         tree::write(path, Some(&self.node))?;
-        context.notices.add(path.to_owned(), copy.map_or(Outcome::Restored, |copy| Outcome::PutBack(Some(copy))));
+        context.notify(path.to_owned(), copy.map_or(Outcome::Restored, |copy| Outcome::PutBack(Some(copy))));
         Ok(true)
     }
 }
