@@ -10,6 +10,7 @@ use policy::{Guarded, Mounter};
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
+use tracing::debug;
 
 use super::entry::{Context, Entry, FollowedFile};
 use super::judge::{Side, Verdict, is_guarded};
@@ -68,7 +69,8 @@ impl Entry {
                 return Err(cause);
             }
             // What a box has made too large or too deep can't be judged, so all of it goes.
-            Err(_) => {
+            Err(cause) => {
+                debug!(path = ?self.path(), %cause, "cannot read the host's files, so all of them are quarantined");
                 self.quarantine_whole(self.path(), context)?;
                 self.is_due = true;
                 return tree::write_all(self.path(), accepted).map(|()| (Vec::new(), false));
@@ -191,6 +193,7 @@ impl Entry {
             let (relative, last_read) = (change.relative.clone(), change.new.clone());
             self.follow(FollowedFile { relative, file, last_read, copy: copy.clone() });
         }
+        debug!(?path, quarantined = ?copy, is_held, "reverted a change to the host's file");
         let outcome = match copy {
             Some(copy) if change.old.is_none() || !context.judge.box_writes_host => Outcome::Quarantined(copy),
             None if change.old.is_none() || restored.is_err() => return restored,

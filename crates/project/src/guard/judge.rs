@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use policy::{Files, Guarded, Guards, KeyRules, Keys, PROJECT_FILE, Tier};
 use sys::disk;
+use tracing::debug;
 
 use super::harmless::{destination, has_dotdot_after_name, is_inactive_hook, names_own_worktree};
 use super::mirror::{config_changes, digest, digest_of};
@@ -35,8 +36,21 @@ pub enum Verdict {
     WaitForGit,
 }
 
+impl Verdict {
+    /// Returns a name for the debug log. `Debug` is not derived, because it would print a config's content.
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::PassOnly(_) => "pass some keys",
+            Self::Hold => "hold",
+            Self::Wait => "wait for a save",
+            Self::WaitForGit => "wait for git",
+        }
+    }
+}
+
 /// Where a change was found.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     /// In the private copy, so it is a box's.
     Copy,
@@ -93,6 +107,12 @@ impl Judge {
 
     pub fn verdict(&mut self, guarded: &GuardedPath, change: &Change, side: Side, notes: &Notes) -> Verdict {
         let path = tree::join(&guarded.path, &change.relative);
+        let verdict = self.decide(guarded, &path, change, side, notes);
+        debug!(?path, kind = ?guarded.what, ?side, is_removal = change.new.is_none(), verdict = verdict.name(), "judged a change");
+        verdict
+    }
+
+    fn decide(&mut self, guarded: &GuardedPath, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
         if !is_guarded(&self.guards, guarded, &change.relative) {
             return if change.new == Some(Node::Other) { Verdict::Hold } else { Verdict::Pass };
         }
@@ -100,17 +120,20 @@ impl Judge {
             return if side == Side::Host || change.new.is_none() { Verdict::Pass } else { Verdict::Hold };
         }
         let Some(new) = change.new.as_ref().filter(|new| **new != Node::Folder) else {
-            return self.removal(guarded, &path, change, side, notes);
+            return self.removal(guarded, path, change, side, notes);
         };
         // Through a second name, a box could change it where nothing is watched.
-        if side == Side::Host && disk::stat(&path).is_ok_and(|stat| stat.st_nlink > 1) {
+        if side == Side::Host && disk::stat(path).is_ok_and(|stat| stat.st_nlink > 1) {
+            debug!(?path, "the file has another hard link");
             return Verdict::Hold;
         }
-        if self.is_newly_trusted(notes, &digest(change)) || self.is_trusted_policy(&path, new) {
+        if self.is_newly_trusted(notes, &digest(change)) || self.is_trusted_policy(path, new) {
+            debug!(?path, "the user has trusted this version during the run");
             return Verdict::Pass;
         }
-        if side == Side::Host && new.is_empty_file() && !self.host_versions.contains(&(path.clone(), new.version())) {
-            let is_known = self.is_last_sweep && matches!(self.content(guarded, &path, change, notes), Verdict::Pass);
+        if side == Side::Host && new.is_empty_file() && !self.host_versions.contains(&(path.to_owned(), new.version()))
+        {
+            let is_known = self.is_last_sweep && matches!(self.content(guarded, path, change, notes), Verdict::Pass);
             return if is_known || guarded.what == Guarded::GitConfig && change.old.is_none() {
                 Verdict::Pass
             } else {
@@ -118,10 +141,10 @@ impl Judge {
             };
         }
         match guarded.what {
-            Guarded::GitConfig => self.config(&path, change, side, notes),
+            Guarded::GitConfig => self.config(path, change, side, notes),
             Guarded::BackPointer => Verdict::Pass,
-            Guarded::Pointer | Guarded::CommonDir => self.pointer(&path, change),
-            Guarded::File | Guarded::Settings | Guarded::Hooks => self.content(guarded, &path, change, notes),
+            Guarded::Pointer | Guarded::CommonDir => self.pointer(path, change),
+            Guarded::File | Guarded::Settings | Guarded::Hooks => self.content(guarded, path, change, notes),
         }
     }
 
@@ -180,6 +203,7 @@ impl Judge {
         let worktree = Repository::around(path);
         if let Some(worktree) = worktree.as_ref().filter(|worktree| self.is_foreign(guarded, worktree)) {
             if self.indexes.holds(path, content) {
+                debug!(?path, "another repository tracks this version");
                 self.foreign_files.insert(path.to_owned());
                 return Verdict::Pass;
             }
@@ -202,6 +226,7 @@ impl Judge {
                 self.matches_project_file(path, relative, new)
                     || self.can_be_known(guarded, path) && self.is_committed(relative, blob)
             });
+        debug!(?path, can_be_known = self.can_be_known(guarded, path), is_known = passes, "looked for known content");
         if let (true, Node::Link(target)) = (passes, new) {
             self.new_links.push((path.to_owned(), target.clone()));
         }
@@ -211,6 +236,7 @@ impl Judge {
     fn is_committed(&mut self, relative: &Path, blob: Blob<'_>) -> bool {
         let budget = self.search_until.checked_duration_since(Instant::now());
         let answer = self.history.as_mut().map_or(Some(false), |history| history.knows(relative, blob, budget?));
+        debug!(?relative, found = ?answer, "searched the user's commits");
         self.history_timed_out |= answer.is_none();
         answer.unwrap_or(false)
     }
@@ -297,6 +323,8 @@ impl Judge {
         let held_removals = changed.iter().filter(|(key, values)| values.is_empty() && !passing.contains_key(*key));
         let held_removals: BTreeSet<&String> = held_removals.map(|(key, _)| key).collect();
         passing.retain(|key, _| KeyRules::remote_url_of(key, &before).is_none_or(|url| !held_removals.contains(&url)));
+        // The keys are not logged, since one may contain a URL with a token.
+        debug!(?path, changed = changed.len(), passing = passing.len(), is_readable, "judged a git config key by key");
         match passing.len() {
             count if count == changed.len() && is_readable => Verdict::Pass,
             0 if change.old.is_some() => Verdict::Hold,

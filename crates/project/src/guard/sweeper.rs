@@ -10,6 +10,7 @@ use policy::{Files, Guarded, Guards, Overmount, Tier};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 use sys::report::Level;
+use tracing::debug;
 
 use super::entry::{Context, Entry, SAVE_TIME};
 use super::judge::Judge;
@@ -220,6 +221,7 @@ impl Sweeper {
         {
             return;
         }
+        debug!(?path, kind = ?found.what, can_be_held, "found a guarded path that has no entry");
         if can_be_held {
             // What the entries beneath have accepted is remembered as seen.
             self.entries_from(&path).iter().for_each(|relative| drop(self.entries.remove(relative)));
@@ -234,6 +236,7 @@ impl Sweeper {
         if scan.dangers(&path, found).is_empty() || self.context.judge.is_known_link(&guarded) {
             return;
         }
+        debug!(?path, "quarantining a new link or git pointer that is neither known nor harmless");
         quarantine::exclude(scan.files, &path);
         let destination = quarantine::destination(&path, |folder| scan.git_dirs.contains(folder));
         match quarantine::rename(&path, &destination) {
