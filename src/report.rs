@@ -1,4 +1,4 @@
-//! Prints the launcher's own lines during a run, at the level that the flags ask for.
+//! Prints the launcher's own messages, at the level of detail that the flags ask for.
 
 use std::fmt::Display;
 use std::io;
@@ -9,10 +9,10 @@ use std::time::Duration;
 
 pub use sys::report::{Level, is_control, print, printable, some_of, typed};
 
-/// The most lines that wait for the screen, or for a reader that has stalled.
+/// The limit on the lines that can wait while the screen is busy or the reader has stalled.
 const BACKLOG: usize = 1000;
 
-/// What the flags ask for, for the lines that come before a run has its [`Reporter`].
+/// The level that the flags ask for. It applies to the lines that come before a run has its [`Reporter`].
 pub static LEVEL: OnceLock<Level> = OnceLock::new();
 
 /// Prints `tracing`'s events on standard error, if `RALPH_BOX_LOG` names a level such as `debug`.
@@ -34,16 +34,18 @@ pub fn notice(message: impl Display) {
     }
 }
 
-/// Says whether a line would land across a full-screen program.
+/// Answers whether a line printed now would land in the middle of a full-screen program.
 pub type ScreenBusy = Arc<dyn Fn() -> bool + Send + Sync>;
 
-/// Prints during a run. It never blocks its caller, so a box that fills the pipe can't stall the guards.
+/// Prints messages during a run, from a thread of its own. It never blocks its caller, so a box that fills the output
+/// pipe can't stall the guards.
 pub struct Reporter {
     level: Level,
     busy: ScreenBusy,
     ended: Arc<AtomicBool>,
-    /// The lines for which the backlog had no room.
+    /// How many lines were dropped because the backlog was full.
     dropped: AtomicU64,
+    /// The queue and the thread that prints from it. They are made when the first line comes.
     writer: Mutex<Option<(mpsc::SyncSender<String>, JoinHandle<()>)>>,
 }
 
@@ -68,7 +70,7 @@ impl Reporter {
         }
     }
 
-    /// Prints what was held back. Later lines are printed at once.
+    /// Prints the lines that are still waiting. Later lines are printed at once.
     pub fn finish(&self) {
         self.ended.store(true, Ordering::Relaxed);
         if let Some((lines, thread)) = self.writer.lock().unwrap_or_else(PoisonError::into_inner).take() {

@@ -1,4 +1,4 @@
-//! Copies of this binary, for a box that has to run it and can't be given the installed one.
+//! Keeps copies of this binary, for a box that has to run it but can't be given the installed one.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -10,13 +10,13 @@ use sys::disk;
 
 use super::{Error, State, failed};
 
-/// Leads to the file that this process runs, whatever has become of its name. Only Linux has it.
+/// Leads to the file that this process is running, even if it has been renamed or replaced. Only Linux has this path.
 pub const RUNNING_BINARY: &str = "/proc/self/exe";
-/// A copy that no box has started with for this long is removed.
+/// A copy is removed when no launch has used it for this long.
 const MAX_UNUSED_TIME: Duration = Duration::from_secs(24 * 3600);
 
 impl State {
-    /// The path for [`Self::copy_binary`].
+    /// Returns the path that the copy of this binary should have, to give to [`Self::copy_binary`].
     pub fn binary_copy(&self) -> Result<PathBuf, Error> {
         let folder = self.root.join("bin");
         let unsupported =
@@ -25,6 +25,7 @@ impl State {
         Ok(folder.join(format!("{:x}-{:x}-{:x}-{:x}", own.dev(), own.ino(), own.ctime(), own.ctime_nsec())))
     }
 
+    /// Makes the copy, and removes unused ones. If the copy exists already, this only marks it as used.
     pub fn copy_binary(&self, copy: &Path) -> Result<(), Error> {
         let folder = self.root.join("bin");
         if File::open(copy).and_then(|copy| copy.set_modified(SystemTime::now())).is_ok() {
@@ -44,7 +45,7 @@ impl State {
             let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempfile_in(&folder)?;
             io::copy(&mut File::open(RUNNING_BINARY)?, draft.as_file_mut())?;
             draft.as_file().sync_data()?;
-            // Closed first, since a file that is open for writing can't be run.
+            // Close the file before giving it its name, because a file that is open for writing can't be run.
             Ok(draft.into_temp_path().persist(copy)?)
         };
         write().map_err(failed(&folder))

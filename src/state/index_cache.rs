@@ -1,4 +1,4 @@
-//! What the last launch learnt from a large git index. It only saves time, so no failure here counts.
+//! Caches what the last launch read from a large git index. It only saves time, so all failures are ignored.
 
 use project::git::IndexCache;
 

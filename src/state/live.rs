@@ -1,5 +1,7 @@
-//! How `ps`, `allow` and `stop` reach the running launchers: each listens on a socket in the state folder.
-//! A lock beside the socket shows that it lives. Connecting to find out would fill the queue of a suspended one.
+//! The control sockets through which `ps`, `allow` and `stop` reach running launchers.
+//!
+//! Each launcher listens on a socket in the state folder, and keeps a file beside it locked to show that it is alive.
+//! Testing that by connecting would fill the queue of a suspended launcher.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -15,10 +17,11 @@ use sys::disk;
 
 use super::{Error, State, failed, open_folder};
 
-/// A launcher that is suspended does not answer.
+/// How long to wait for a message. A suspended launcher never answers.
 const TIMEOUT: Duration = Duration::from_secs(3);
 const LOCK: &str = ".lock";
 
+/// A request to a launcher.
 #[derive(Serialize, Deserialize)]
 pub enum Ask {
     Status,
@@ -42,7 +45,7 @@ pub struct Status {
     pub refusals: u64,
 }
 
-/// A launcher's end. The socket goes when it is dropped.
+/// The launcher's end of a control socket. The socket is removed when this is dropped.
 pub struct ControlSocket {
     listener: UnixListener,
     path: PathBuf,
@@ -50,7 +53,7 @@ pub struct ControlSocket {
 }
 
 impl ControlSocket {
-    /// Answers those who wait.
+    /// Answers each client that is waiting, and returns when there are no more.
     pub fn serve(&self, mut answer: impl FnMut(Ask) -> Reply) {
         while let Ok((mut stream, _)) = self.listener.accept() {
             let _ = stream
@@ -73,12 +76,12 @@ impl Drop for ControlSocket {
     }
 }
 
-/// The other end.
+/// A running launcher, as a client sees it.
 pub struct Live {
     pub run: String,
-    /// The name of its project's folder in the state.
+    /// The name of its project's folder within the state folder.
     pub project: String,
-    /// It is one box of a loop, which has a socket of its own.
+    /// Whether this is a loop's current box or a helper job. The run that it is part of has a socket of its own.
     pub is_step: bool,
     path: PathBuf,
 }
@@ -108,7 +111,7 @@ impl State {
         Ok(ControlSocket { listener, path, _lock: lock })
     }
 
-    /// Oldest first. It removes the sockets of launchers that were killed.
+    /// Returns the running launchers, oldest first. It also removes the sockets of launchers that were killed.
     pub fn live(&self) -> Vec<Live> {
         let folder = self.root.join("live");
         let mut all = Vec::new();
@@ -116,7 +119,7 @@ impl State {
         for name in names.filter(|name| !name.ends_with(LOCK)) {
             let [run, project, step] = [0, 1, 2].map(|index| name.split('.').nth(index).unwrap_or_default().to_owned());
             let live = Live { run, project, is_step: !step.is_empty(), path: folder.join(name) };
-            // A new one is there a moment before its lock.
+            // A new socket exists for a moment before its lock does, so only an old one is removed.
             let age = || live.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
             if live.is_running() {
                 all.push(live);
@@ -137,14 +140,14 @@ fn remove(socket: &Path) {
     let _ = (disk::remove(&lock_of(socket)), disk::remove(socket));
 }
 
-/// A socket's path has room for about 100 bytes.
+/// Calls `act` with a shorter path to the same socket, because a socket address has room for only about 100 bytes.
 fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     if cfg!(target_os = "linux") {
         let folder = File::open(folder)?;
         return act(&Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).join(name));
     }
-    // No caller has a second thread yet.
+    // Changing the current folder is safe here, because no caller has started a second thread yet.
     let before = std::env::current_dir()?;
     std::env::set_current_dir(folder)?;
     let done = act(name.as_ref());
@@ -157,7 +160,7 @@ fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
 }
 
 fn read<T: serde::de::DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
-    // It fails on macOS once the other end has closed, when there is no wait to bound.
+    // This fails on macOS if the other end has closed already, but then the read does not block anyway.
     let _ = stream.set_read_timeout(Some(TIMEOUT));
     let mut bytes = Vec::new();
     stream.take(1 << 16).read_to_end(&mut bytes)?;

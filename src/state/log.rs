@@ -1,4 +1,5 @@
-//! The record of a run: JSON lines, in parts of 10 MB. A loop and its boxes append to one.
+//! A run's log, which is written as JSON lines and split into parts of 10 MB. A loop and all its boxes append to one
+//! log.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -15,22 +16,24 @@ use super::{Error, State, failed, make_folder};
 use crate::report;
 
 pub const VERSION: u32 = 1;
-/// The line that reaches it is a part's last, whichever writer comes next and however short its line.
+/// The size at which a part is full. The line that reaches this size is the part's last, so all writers agree on when
+/// to move to the next part.
 const PART_SIZE: u64 = 10_000_000;
-/// Besides the first, which has the policy.
+/// How many of the latest parts are kept. The first part is always kept too, because it has the policy.
 const PARTS_KEPT: u32 = 9;
-/// Of any one text, so that no box can fill a part with a line.
+/// The limit on the bytes in one string, so that a box can't fill a part with a single line.
 const MAX_TEXT: usize = 4096;
 
-/// Where one run's log is.
+/// The location of one run's log.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogPlace {
-    /// They sort by the time of their start.
+    /// The run's id. Ids sort by the time at which their runs started.
     pub run: String,
     folder: PathBuf,
 }
 
 impl LogPlace {
+    /// Chooses the id for a new run, whose log will be in `folder`.
     pub fn new(folder: PathBuf) -> Self {
         let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let digits: String = now.chars().filter(char::is_ascii_digit).collect();
@@ -38,7 +41,7 @@ impl LogPlace {
         Self { run: format!("{day}-{time}-{}", std::process::id()), folder }
     }
 
-    /// Oldest first.
+    /// Returns the logs in `folder`, oldest first.
     pub fn all_in(folder: &Path) -> Vec<Self> {
         let names = disk::list(folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok());
         let runs =
@@ -56,7 +59,7 @@ impl LogPlace {
         })
     }
 
-    /// The numbers of the parts that are there, in order.
+    /// Returns the numbers of the parts that exist, in order.
     pub fn parts(&self) -> Vec<u32> {
         let number = |name: &str| match name.strip_prefix(&self.run)?.strip_suffix(".jsonl")? {
             "" => Some(0),
@@ -71,7 +74,8 @@ impl LogPlace {
         parts
     }
 
-    /// Whether its first box started in one of `folders`. A loop writes a few lines before that.
+    /// Returns whether the run's first box started in one of `folders`. The `start` event has to be searched for, since
+    /// a loop writes a few lines before it.
     pub fn started_in(&self, folders: &[&Path]) -> bool {
         let lines = File::open(self.part(0)).into_iter().flat_map(|file| BufReader::new(file).lines());
         let mut events = lines.map_while(Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok());
@@ -89,7 +93,7 @@ impl LogPlace {
 pub struct Log {
     pub place: LogPlace,
     secrets: Vec<Secret>,
-    /// The current part and its number. `None` if nothing is to be written, as after a failure.
+    /// The current part and its number. It is `None` if nothing is to be written, as after a failure.
     part: Mutex<Option<(File, u32)>>,
 }
 
@@ -100,11 +104,13 @@ impl Log {
         Ok(Self { place, secrets, part: Mutex::new(Some((file, 0))) })
     }
 
+    /// Returns a log that discards all its events.
     pub fn unwritten(place: LogPlace) -> Self {
         Self { place, secrets: Vec::new(), part: Mutex::new(None) }
     }
 
-    /// `fields` is an object. A log that can't be written is reported once, and does not stop the run.
+    /// Appends an event, with any secrets masked. `fields` must be a JSON object. A failure to write is reported once,
+    /// and does not stop the run.
     pub fn record(&self, event: &str, mut fields: Value) {
         self.mask(&mut fields);
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
@@ -112,7 +118,8 @@ impl Log {
         line.as_object_mut().into_iter().zip(fields.as_object_mut()).for_each(|(line, fields)| line.append(fields));
         let mut text = String::new();
         for letter in line.to_string().chars() {
-            // JSON leaves DEL and the controls above it as they are, and a terminal would act on them.
+            // JSON does not escape DEL or the control characters above it. Escape them here, or a terminal that showed
+            // the log would act on them.
             if report::is_control(letter) {
                 text.push_str(&format!("\\u{:04x}", u32::from(letter)))
             } else {
@@ -128,7 +135,7 @@ impl Log {
     }
 
     fn append(&self, (file, number): &mut (File, u32), line: &[u8]) -> io::Result<()> {
-        // Another writer may have gone on by several parts.
+        // Move on to the newest part. Another writer may have advanced by several parts since our last line.
         while file.metadata()?.len() >= PART_SIZE {
             *number = self.place.parts().last().copied().unwrap_or(0).max(*number + 1);
             *file = self.place.open(*number)?;
@@ -155,7 +162,7 @@ impl Log {
 }
 
 impl Drop for Log {
-    /// A box that never started leaves no log.
+    /// Removes the log if it is empty, so that a box that never started leaves none.
     fn drop(&mut self) {
         if disk::stat(&self.place.part(0)).is_ok_and(|stat| stat.st_size == 0) {
             let _ = disk::remove(&self.place.part(0));
@@ -164,7 +171,7 @@ impl Drop for Log {
 }
 
 impl State {
-    /// Every project's, oldest first.
+    /// Returns the logs of all projects, oldest first.
     pub fn logs(&self) -> Vec<LogPlace> {
         let mut places: Vec<LogPlace> =
             self.projects().iter().flat_map(|project| LogPlace::all_in(&project.logs())).collect();

@@ -1,5 +1,7 @@
-//! Keeps the box's copy of an agent's login equal to the host's file. A server that rotates tokens logs out
-//! whichever side misses a refresh.
+//! Syncs the box's copy of an agent's login with the host's file.
+//!
+//! A server that rotates tokens logs out whichever side misses a refresh, so a refresh on either side has to reach the
+//! other.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,9 +16,9 @@ pub struct LoginSync {
     state: State,
     pub host: PathBuf,
     pub copy: PathBuf,
-    /// The content that both sides last had, out of the box's reach.
+    /// The file with the content that both sides last shared. The box can't reach it.
     agreed: PathBuf,
-    /// The host's file before a box last replaced it.
+    /// A backup of the host's file from before a box last replaced it.
     previous: PathBuf,
 }
 
@@ -34,15 +36,17 @@ impl State {
 }
 
 impl LoginSync {
-    /// Carries a change from either side to the other. Returns false if the box's copy is no refresh of the
-    /// host's: it stays as it is, since it may be half written.
+    /// Copies a change from either side to the other. Returns false if the box's copy has changed in a way that is not
+    /// a token refresh. The copy is then left alone, since it may be half written.
     pub fn sync(&self) -> Result<bool, Error> {
         let _lock = self.state.lock()?;
         let agreed = read(&self.agreed)?;
         let Some(host) = read(&self.host)? else {
-            // The host logged out. A login that was made inside, and never agreed on, stays.
+            // The host has logged out, so remove the copy. A login that was made inside the box, and never synced,
+            // stays.
             return agreed.map_or(Ok(true), |_| self.remove_copy().map(|()| true));
         };
+        // The host's file may be half written, so wait until it parses.
         let Ok(old) = serde_json::from_slice::<Value>(&host) else { return Ok(true) };
         if agreed.as_ref() != Some(&host) {
             return self.agree(&host, None).map(|()| true);
@@ -62,7 +66,7 @@ impl LoginSync {
         Ok(true)
     }
 
-    /// Replaces the box's copy by the host's file.
+    /// Replaces the box's copy with the host's file.
     pub fn reset(&self) -> Result<(), Error> {
         self.forget()?;
         self.sync().map(drop)
@@ -79,6 +83,7 @@ impl LoginSync {
         disk::remove(&self.agreed).map_err(failed(&self.agreed))
     }
 
+    /// Writes `content` to the copy, unless `copy_holds` shows that it is there already, and records it as synced.
     fn agree(&self, content: &[u8], copy_holds: Option<&[u8]>) -> Result<(), Error> {
         if copy_holds != Some(content) {
             disk::replace(&self.copy, content).map_err(failed(&self.copy))?;
@@ -94,7 +99,8 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>, Error> {
     }
 }
 
-/// What the host's file should become, if `copy` is a refresh of it.
+/// Returns the new content for the host's file, or `None` if `copy` is not a token refresh of it. A refresh has the
+/// same top-level keys, and only changes values.
 fn refreshed(old: &Value, copy: &[u8]) -> Option<Vec<u8>> {
     let new: Value = serde_json::from_slice(copy).ok()?;
     let kept = with_keys_of(old, &new)
@@ -102,8 +108,8 @@ fn refreshed(old: &Value, copy: &[u8]) -> Option<Vec<u8>> {
     if kept == new { Some(copy.to_vec()) } else { serde_json::to_vec(&kept).ok() }
 }
 
-/// `new` less the keys that `old` lacks, or `None` if it drops or empties a value. A newer agent may add a field
-/// beside its token, which is no reason to lose the token.
+/// Returns `new` without the keys that `old` lacks, or `None` if `new` drops a value, empties it or changes its type.
+/// Extra keys are left out instead of refused, because a newer agent may add a field beside its token.
 fn with_keys_of(old: &Value, new: &Value) -> Option<Value> {
     match (old, new) {
         (Value::Object(old), Value::Object(new)) => old

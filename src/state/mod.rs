@@ -1,4 +1,4 @@
-//! What lasts between runs, in a folder that no box can see. docs/state.md describes the formats.
+//! The state folder, which keeps what has to last between runs. No box can see it. docs/state.md describes the formats.
 
 mod binary;
 mod index_cache;
@@ -29,26 +29,27 @@ pub struct State {
 }
 
 impl State {
-    /// Creates nothing yet. `root` leads through no link.
+    /// `root` is the state folder, and its path must contain no link. Nothing is created until it is needed.
     pub fn at(root: PathBuf) -> Self {
         Self { root }
     }
 
-    /// The part that the guards keep.
+    /// Returns the part of the state that the guards keep.
     pub fn records(&self) -> Records {
         Records::at(self.root.clone())
     }
 
-    /// Where backends without mounts make each run's temp folder.
+    /// Returns the folder in which backends without mounts make each run's temp folder.
     pub fn scratch(&self) -> PathBuf {
         self.root.join("tmp")
     }
 
+    /// Returns whether `path` lies in the state folder.
     pub fn holds(&self, path: &Path) -> bool {
         path.starts_with(&self.root)
     }
 
-    /// Keeps other launchers from changing the state until it is dropped.
+    /// Keeps other launchers from changing the state until the result is dropped.
     fn lock(&self) -> Result<File, Error> {
         let folder = open_folder(&self.root)?;
         folder.lock().map_err(failed(&self.root))?;

@@ -1,5 +1,7 @@
-//! What earlier boxes were kept from and could write. It is not per project, because a box can change what a
-//! later run takes for the project by making a `.git`.
+//! Remembers which paths were hidden from earlier boxes, and which they could write.
+//!
+//! One history is shared by all projects, because a box can make a `.git` and so change which folder a later run takes
+//! for the project.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,22 +12,23 @@ use super::{Error, State, stored};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct PathHistory {
-    /// Project secrets, which stay hidden whatever git's index comes to say.
+    /// The project secrets that have been hidden. They stay hidden even if git's index lists them later.
     #[serde(with = "stored::paths")]
     pub hidden: BTreeSet<PathBuf>,
-    /// The same for the names that another layer than the default adds. They stay hidden for as long as one does.
+    /// The secrets whose names come from the user's configuration or a profile. They stay hidden as long as one names
+    /// them.
     #[serde(default, with = "stored::paths")]
     pub hidden_while_named: BTreeSet<PathBuf>,
-    /// Files that a box may have changed, and folders in which a box may have planted links.
+    /// The files that a box may have changed, and the folders in which a box may have planted links.
     #[serde(with = "stored::paths")]
     pub writable: BTreeSet<PathBuf>,
-    /// Policy files in writable folders, which stay guarded in runs that don't use them.
+    /// The policy files in writable folders. They stay guarded even in runs that don't use them.
     #[serde(default, with = "stored::paths")]
     pub policies: BTreeSet<PathBuf>,
 }
 
 impl PathHistory {
-    /// The entries that `known` lacks.
+    /// Returns only the paths that `known` lacks.
     pub fn without(mut self, known: &Self) -> Self {
         self.hidden.retain(|path| !known.hidden.contains(path));
         self.hidden_while_named.retain(|path| !known.hidden_while_named.contains(path));
@@ -46,7 +49,7 @@ impl State {
         }
         let _lock = self.lock()?;
         let mut path_history = self.path_history()?;
-        // Forgets the projects that are gone. A box can't bring that about: it can't remove a folder that it was given.
+        // Forget the projects that no longer exist. A box can't abuse this, because it can't remove a granted folder.
         let (kept, gone): (BTreeSet<_>, BTreeSet<_>) =
             path_history.writable.into_iter().partition(|folder| folder.try_exists().unwrap_or(true));
         for hidden in [&mut path_history.hidden, &mut path_history.hidden_while_named] {

@@ -1,4 +1,4 @@
-//! One project's share of the state: its home and its agents' folders.
+//! One project's folder within the state folder, which has its private home, its agents' folders and its logs.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -16,10 +16,10 @@ pub struct Project {
     pub(super) folder: PathBuf,
 }
 
-/// What runs have put in the private folders to show granted paths there.
+/// The mount points and links that runs have made in the private folders, to show granted paths there.
 #[derive(Default, Serialize, Deserialize)]
 struct MountPoints {
-    /// Relative to the project's state folder.
+    /// The paths are relative to the project's state folder.
     #[serde(with = "stored::paths")]
     paths: BTreeSet<PathBuf>,
 }
@@ -28,18 +28,20 @@ struct MountPoints {
 pub struct ProjectLock(File);
 
 impl ProjectLock {
-    /// Keeps other boxes from starting, if none is running. Otherwise it gives up this one's claim.
+    /// Tries to make the lock exclusive, and returns whether no other box is running. On success, no other box can
+    /// start. On failure, this process no longer holds the lock at all.
     pub fn try_alone(&self) -> bool {
         self.0.try_lock().is_ok()
     }
 }
 
 impl State {
-    /// Creates nothing yet.
+    /// Returns the state of the project at `root`. Nothing is created until it is needed.
     pub fn project(&self, root: &Path) -> Project {
         Project { state: self.clone(), folder: self.root.join("projects").join(project::records::name_of(root)) }
     }
 
+    /// Returns every project that has a state folder.
     pub fn projects(&self) -> Vec<Project> {
         let folder = self.root.join("projects");
         let names = disk::list(&folder).unwrap_or_default();
@@ -48,7 +50,7 @@ impl State {
 }
 
 impl Project {
-    /// Its folder's name, which has no dot.
+    /// Returns the name of the project's state folder. It contains no dot.
     pub fn name(&self) -> String {
         self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
@@ -61,7 +63,8 @@ impl Project {
         disk::is_empty_folder(&self.folder)
     }
 
-    /// Removes its home, agents' folders, logs and checkpoints. `None` if a box is using them.
+    /// Removes the project's home, agents' folders, logs and checkpoints, and returns the folder that held them.
+    /// Returns `None` if a box is using them.
     pub fn remove(&self) -> Result<Option<PathBuf>, Error> {
         let lock = open_folder(&self.folder)?;
         if lock.try_lock().is_err() {
@@ -79,14 +82,15 @@ impl Project {
         self.folder.join("home")
     }
 
-    /// Runs with an API key have a folder apart, so that they never see the login of a run beside them.
-    /// `number` counts the agent's folders from 0.
+    /// Returns the path of one of an agent's folders, which `number` counts from 0. Runs with an API key get separate
+    /// folders, so that they never see the login of another run.
     pub fn agent(&self, name: &str, with_key: bool, number: usize) -> PathBuf {
         let kind = if with_key { "key" } else { "login" };
         self.folder.join("agents").join(name).join(if number == 0 { kind.into() } else { format!("{kind}-{number}") })
     }
 
-    /// Makes the private folders. `fixtures` are the mount points and links that this run will put in them.
+    /// Makes the private folders, copies their seeds in, and marks them as in use. `mount_points` are the mount points
+    /// and links that this run will make in them.
     pub fn enter(&self, private: &[Private], mount_points: &[PathBuf]) -> Result<ProjectLock, Error> {
         let project_lock = ProjectLock(open_folder(&self.folder)?);
         let needed = mount_points.iter().flat_map(|path| path.strip_prefix(&self.folder)).map(Path::to_owned).collect();
@@ -102,8 +106,8 @@ impl Project {
         Ok(project_lock)
     }
 
-    /// Removes the fixtures of grants that are not given any more, which would pass for empty files. It must wait
-    /// until no box is running, since removing a mount point ends the mount.
+    /// Records the `needed` mount points, and removes those of earlier grants, which would look like empty files in the
+    /// box. They are removed only if this run is `alone`, because removing a mount point ends another box's mount.
     fn update_mount_points(&self, needed: BTreeSet<PathBuf>, alone: bool, private: &[Private]) -> Result<(), Error> {
         let record = self.folder.join("fixtures.json");
         if stored::load::<MountPoints>(&record)?.paths == needed {
@@ -120,6 +124,7 @@ impl Project {
         stored::save(&record, &mount_points)
     }
 
+    /// Removes an old mount point unless it has content, and then the empty folders above it within the private folder.
     fn remove_if_empty(&self, path: &Path, private: &[Private]) {
         let has_content = |stat| disk::type_of(&stat) == FileType::RegularFile && stat.st_size > 0;
         if !disk::stat(path).is_ok_and(has_content) {
@@ -129,12 +134,13 @@ impl Project {
     }
 }
 
-/// Puts a seed in `folder`, unless the same one was put there before: then what is there is the box's own work.
+/// Copies a seed, which is a file from the host that the box starts with, into `folder`. If the same content was copied
+/// before, the file is left alone, so that the box's own edits survive.
 fn copy_seed(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
     let (file, record, digest) = (folder.join(name), seed_records(folder).join(name), Sha256::digest(content));
     let is_copied = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
     let copy = || disk::make_folder(file.parent().unwrap_or(folder)).is_ok() && disk::replace(&file, content).is_ok();
-    // A box may have put a folder in the file's place, which harms only its own work.
+    // Ignore a failure to copy. A box may have put a folder in the file's place, which harms only its own work.
     if (is_copied && disk::kind(&file).is_some()) || !copy() {
         return Ok(());
     }
@@ -142,7 +148,7 @@ fn copy_seed(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
     disk::replace(&record, &digest).map_err(failed(&record))
 }
 
-/// Removes the copies of files that the user has removed or denied since an earlier run.
+/// Removes the seeds that an earlier run copied in, if the user has since removed or denied the host's file.
 fn remove_old_seeds(folder: &Private) {
     let (records, mut waiting) = (seed_records(&folder.stored), vec![PathBuf::new()]);
     while let Some(inner) = waiting.pop() {
@@ -157,12 +163,13 @@ fn remove_old_seeds(folder: &Private) {
     }
 }
 
-/// It holds a digest of each seed. It is beside the folder, out of the box's reach.
+/// Returns the folder that has a digest of each seed. It is beside `folder`, where the box can't reach it.
 fn seed_records(folder: &Path) -> PathBuf {
     folder.with_extension("seeds")
 }
 
-/// For a file that a box of ralph-box's own can reach. `name` is its path in the project's state folder.
+/// These load and save files that a helper job's box can reach, so they follow no link. `name` is the file's path
+/// within the project's state folder.
 impl Project {
     pub fn load<T: serde::de::DeserializeOwned>(&self, name: &Path) -> Result<T, Error> {
         let path = self.folder.join(name);

@@ -1,4 +1,5 @@
-//! The registries that the user's tools have reported, and the copies of their settings in a private home.
+//! Caches the package registries that the user's tools have reported, and copies those tools' settings into the private
+//! home.
 
 use std::fs::File;
 use std::io;
@@ -11,29 +12,32 @@ use sys::disk;
 use super::{Error, Project, State, failed, make_folder, open_folder, stored};
 
 const MAX_ANSWERS: usize = 100;
-/// Tells a copy from a file that a box wrote for itself.
+/// The first line of each copied file. It distinguishes a copy from a file that a box wrote for itself.
 const HEADER: &str = "# ralph-box copies this from the host's settings at each launch.\n";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Answers {
-    /// The newest first.
+    /// The newest answer comes first.
     answers: Vec<Answer>,
 }
 
+/// The registry hosts that one tool reported.
 #[derive(Serialize, Deserialize)]
 struct Answer {
-    /// A digest of all that the answer depends on.
+    /// A digest of everything that the answer depends on.
     key: String,
     hosts: Vec<String>,
 }
 
 impl State {
+    /// Returns the cached hosts for `key`, if there are any.
     pub fn registries(&self, key: &str) -> Result<Option<Vec<String>>, Error> {
         let Answers { answers } = stored::load(&self.root.join("registries/answers.json"))?;
         Ok(answers.into_iter().find(|answer| answer.key == key).map(|answer| answer.hosts))
     }
 
-    /// Keeps other launchers from asking a tool until it is dropped. The state's own lock would stall the box.
+    /// Keeps other launchers from asking a tool until the result is dropped. This is a separate lock because the tool
+    /// runs in a box, whose launch would wait forever for the state folder's own lock.
     pub fn turn_to_ask(&self) -> Result<File, Error> {
         let path = self.root.join("registries");
         let folder = open_folder(&path)?;
@@ -41,7 +45,7 @@ impl State {
         Ok(folder)
     }
 
-    /// The caller has the turn.
+    /// Caches the hosts for `key`. The caller must hold the lock from [`Self::turn_to_ask`].
     pub fn save_registries(&self, key: String, hosts: Vec<String>) -> Result<(), Error> {
         let record = self.root.join("registries/answers.json");
         let Answers { mut answers } = stored::load(&record)?;
@@ -52,7 +56,7 @@ impl State {
 }
 
 impl Project {
-    /// Puts `text` at `place` in the private home, or with `None` removes an earlier copy.
+    /// Writes `text` at the path `relative` in the private home, or removes an earlier copy if `text` is `None`.
     pub fn copy_settings(&self, relative: &Path, text: Option<&str>) -> Result<(), Error> {
         let (home, wanted) = (self.home(), text.map(|text| format!("{HEADER}{text}").into_bytes()));
         let path = home.join(relative);
@@ -68,7 +72,7 @@ impl Project {
     }
 }
 
-/// Follows no link, since boxes write the home.
+/// Creates the folders above `relative`. It follows no link, because a box can plant links in the home.
 fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
     let flags = disk::HANDLE | OFlags::DIRECTORY;
     let mut folder = disk::open(home, flags)?;

@@ -1,4 +1,4 @@
-//! The project files that the user has read and accepted.
+//! Remembers the project configuration files that the user has read and trusted.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,9 +10,9 @@ use super::{Error, State, stored};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Trust {
-    /// By path, the SHA-256 of the text that was last accepted there.
+    /// The SHA-256 of the text that was last trusted at each path.
     files: BTreeMap<String, String>,
-    /// By path, when that was.
+    /// When each path was last trusted.
     #[serde(default)]
     times: BTreeMap<String, SystemTime>,
 }
@@ -23,7 +23,7 @@ impl Trust {
     }
 }
 
-/// Escaped, so that two paths that are not UTF-8 never share a key.
+/// Returns the JSON key for `path`. Its bytes are escaped, so that two paths that are not UTF-8 never share a key.
 fn key(path: &Path) -> String {
     path.as_os_str().as_encoded_bytes().escape_ascii().to_string()
 }
@@ -34,7 +34,7 @@ impl State {
         Ok(trust.has(path, digest))
     }
 
-    /// Whether the user has accepted this text between `start` and now.
+    /// Returns whether the user has trusted the text with this digest between `start` and now.
     pub fn trusts_since(&self, start: SystemTime, path: &Path, digest: &str) -> Result<bool, Error> {
         let trust: Trust = stored::load(&self.root.join("trust.json"))?;
         let is_recent = trust.times.get(&key(path)).is_some_and(|time| (start..=SystemTime::now()).contains(time));

@@ -1,4 +1,4 @@
-//! The supervisor's loop: it waits on the box, signals, the parent, the guards and the clock.
+//! The supervisor's main loop. It waits for the box, signals, the parent process, file changes, requests and timers.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -17,10 +17,11 @@ use super::{Error, RunLog, failed};
 use crate::report::{Level, Reporter};
 use crate::state::live::{Ask, Reply};
 
-/// How long a command that is out of time has to end by itself.
+/// How long a command has to exit after SIGTERM, before the box is killed.
 const GRACE: Duration = Duration::from_secs(5);
-/// How often a budget of tokens is looked at, and how long an agent then has for its last words.
+/// How often the token budget is checked.
 const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
+/// How long an agent has to print its last output once the token budget is spent.
 const BUDGET_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Supervisor<'a> {
@@ -29,8 +30,10 @@ pub struct Supervisor<'a> {
     pub parent: Option<Parent>,
     pub relay: Option<&'a Relay>,
     pub reporter: &'a Reporter,
+    /// When to take the next step in ending the box, if there is a time limit or it has been asked to end.
     pub deadline: Option<Instant>,
-    /// A loop hears the terminal's signals too, and sends SIGTERM when this box is to end.
+    /// Whether this box is a step of a loop. The loop gets the terminal's signals itself, and sends SIGTERM to end the
+    /// box.
     pub is_step: bool,
     pub record: &'a RunLog,
     pub traffic: &'a TrafficLog,
@@ -38,20 +41,25 @@ pub struct Supervisor<'a> {
     pub seen: &'a mut Seen,
 }
 
-/// What the loop has learnt so far.
+/// What the supervisor has learnt about the run so far.
 #[derive(Default)]
 pub struct Seen {
+    /// The limit that the box has exceeded, if any.
     pub excess: Option<LimitExceeded>,
+    /// The paths that the command has tried to use, for `--trace`.
     pub looks: Vec<PathAccess>,
-    /// Why the launcher ended the box, if not for a limit.
+    /// Why the launcher ended the box, if it was not for exceeding a limit.
     pub reason: Option<&'static str>,
+    /// Whether the launcher has forwarded a SIGTSTP, and so expects the command to stop.
     asked_to_stop: bool,
+    /// Whether the command has been sent SIGTERM to end the box.
     asked_to_end: bool,
     is_out_of_tokens: bool,
 }
 
 impl Supervisor<'_> {
-    /// Returns how the command ended, or `None` if the box must end because the parent has.
+    /// Serves the box until it ends. Returns the command's status, or `None` if the box has to end because the
+    /// launcher's parent has.
     pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<ExitStatus>, Error> {
         loop {
             let left = self.check_token_budget().into_iter().chain(self.check_deadline());
@@ -73,6 +81,7 @@ impl Supervisor<'_> {
             }
             let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
             let [has_event, _, orphaned, _, asked] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
+            // The remaining descriptors are the proxy's listeners. The proxy starts with the first connection.
             if ready.any(|is_ready| is_ready) {
                 self.proxy.start().map_err(failed("start the proxy"))?;
             }
@@ -109,7 +118,8 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Returns the time to the next look. The proxy has already stopped serving the models.
+    /// Sets a deadline once the token budget is spent. By then the proxy is already refusing requests to the models.
+    /// Returns the time until the next check, or `None` if there is no budget.
     fn check_token_budget(&mut self) -> Option<Duration> {
         let usage = self.traffic.traffic().usage;
         if self.proxy.network().meter?.is_spent(usage)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
@@ -119,7 +129,7 @@ impl Supervisor<'_> {
         Some(BUDGET_INTERVAL)
     }
 
-    /// Asks the command to end at the deadline, and ends the box a little later. Returns the time to the next step.
+    /// Calls [`Self::end`] if the deadline has passed. Returns the time until the next deadline, if there is one.
     fn check_deadline(&mut self) -> Option<Duration> {
         let now = Instant::now();
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
@@ -132,7 +142,7 @@ impl Supervisor<'_> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(now))
     }
 
-    /// The first time it asks, and the second time it kills.
+    /// Sends the command SIGTERM and gives it time to exit. If it is called a second time, it kills the box.
     fn end(&mut self) {
         if std::mem::replace(&mut self.seen.asked_to_end, true) {
             return self.running.request(InitRequest::End);
@@ -167,14 +177,18 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Stops as the command did, so that the shell sees it. An unattended box can't stop its own guards this way.
+    /// Stops the launcher because the command has stopped, so that the shell sees a stopped job.
+    ///
+    /// Without a terminal, this happens only after a SIGTSTP from outside. Otherwise an unattended box could stop
+    /// itself in order to stop its guards.
     fn stop(&mut self, signal: i32) {
         if !std::mem::take(&mut self.seen.asked_to_stop) && self.relay.is_none() {
             return;
         }
         self.running.request(InitRequest::Pause);
         if self.relay.is_some_and(Relay::suspend) {
-            // The terminal was raw, so the script or pipeline around us has not had the key's signal. Ours is dropped.
+            // The terminal was raw, so Ctrl-Z sent no signal to the script or pipeline around us. Send it now, and
+            // discard our own copy of it.
             let _ = rustix::process::kill_current_process_group(rustix::process::Signal::TSTP);
             while self.signals.next().is_some() {}
         }
@@ -186,7 +200,8 @@ impl Supervisor<'_> {
     }
 }
 
-/// A process can have one seccomp listener, and WSL2's mirrored networking takes it.
+/// Returns the warning for a box without a seccomp listener. A process can have only one listener, and WSL2's mirrored
+/// networking already uses it.
 fn no_listener(cause: &str) -> String {
     format!(
         "cannot get a seccomp listener ({cause}), so the box can't remove or replace a guarded file, and git fails when \

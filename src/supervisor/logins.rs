@@ -1,4 +1,4 @@
-//! The agents' logins, over the course of a run. A login that can't be carried over does not stop the run: the
+//! Syncs the agents' logins over the course of a run. A login that can't be synced does not stop the run, because the
 //! agent itself says when it needs one.
 
 use std::time::Duration;
@@ -13,6 +13,7 @@ use crate::state::{self, LoginSync, ProjectLock, State};
 pub struct Logins(Vec<LoginSync>);
 
 impl Logins {
+    /// Copies each login into the box, and watches both files for changes.
     pub fn begin(policy: &Policy, state: &State, watcher: &Watcher) -> Self {
         let logins = Self(policy.logins.iter().map(|login| state.login(login)).collect());
         for login in &logins.0 {
@@ -24,7 +25,7 @@ impl Logins {
         logins
     }
 
-    /// Leaves no copy behind, unless another box is using it.
+    /// Syncs each login one last time, and removes the box's copy unless another box is running.
     pub fn end(self, project_lock: &ProjectLock) {
         for login in &self.0 {
             let ended =
@@ -36,12 +37,13 @@ impl Logins {
 
 impl BackgroundJob for Logins {
     fn run(&mut self) -> Option<Duration> {
-        // What still fails at the end is reported then.
+        // Failures are ignored here. One that persists is reported at the end of the run.
         self.0.iter().for_each(|login| drop(login.sync()));
         None
     }
 }
 
+/// Syncs a login. If the box has changed its copy in any way other than a token refresh, the copy is reset.
 fn sync_or_reset(login: &LoginSync) -> Result<(), state::Error> {
     if !login.sync()? {
         report::print(format_args!(

@@ -1,5 +1,5 @@
-//! The file monitor. It hears of changes to the host's files during a run, and has hidden files covered again, guarded
-//! files swept and logins carried across.
+//! Watches the host's files during a run. When they change, it has init renew the mounts over protected files, has the
+//! sweeper check the guarded files, and syncs the logins.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -23,14 +23,18 @@ use crate::state::{ProjectLock, State};
 
 const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
     raise fs.inotify.max_user_instances and max_user_watches";
-/// How often to look when the kernel can't tell us.
+/// How often to poll when inotify is unavailable or out of watches.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// At the end, this many batches of changes are read. After that, everything is looked at.
+/// How many batches of events are read at the end of a run. If there are more, the last sweep checks everything
+/// instead.
 const LAST_BATCHES: usize = 64;
 
-/// The host's files that mounts lie over, and the folders above them, which too may be replaced or not exist yet.
+/// The hidden and read-only files of the host's that have mounts over them. A mount is lost when the host replaces the
+/// file or a folder above it, so all of those are watched.
 pub struct Covered {
+    /// Every component of the files' paths.
     names: HashSet<OsString>,
+    /// The folders above the files. Some may not exist yet.
     folders: BTreeSet<PathBuf>,
 }
 
@@ -43,19 +47,20 @@ impl Covered {
         covered
     }
 
-    /// Each folder before those in it, so that one which appears meanwhile is reported.
+    /// Watches the folders. Parents come first, so that a folder which appears in the meantime causes an event.
     fn add_watches(&self, watcher: &Watcher) {
         self.folders.iter().for_each(|folder| _ = watcher.add(folder));
     }
 }
 
-/// What the supervisor's loop leaves for the sweeper's thread.
+/// The work that the supervisor's loop has queued for the sweeper's thread.
 #[derive(Default)]
 struct Inbox {
     changes: Changes,
     calls: Vec<(u64, FileCall)>,
 }
 
+/// What the supervisor's loop and the sweeper's thread both use.
 struct Shared {
     inbox: Mutex<Inbox>,
     covered: Covered,
@@ -75,7 +80,8 @@ struct SweepJob {
 }
 
 impl BackgroundJob for SweepJob {
-    // The box waits for its calls, and the sweeper rests by itself between scans.
+    // This job must not pause, because the box is blocked until its calls are answered. The sweeper limits its own
+    // scans.
     const IS_THROTTLED: bool = false;
 
     fn run(&mut self) -> Option<Duration> {
@@ -94,6 +100,7 @@ impl BackgroundJob for SweepJob {
     }
 }
 
+/// The monitor while the command is running.
 pub struct FileMonitor {
     shared: Arc<Shared>,
     guarded_names: WatchedNames,
@@ -103,10 +110,10 @@ pub struct FileMonitor {
     run: Run,
 }
 
-/// The monitor before the command has started. It must be started or cancelled.
+/// The monitor before the command has started. The owner must call either [`Self::start`] or [`Self::cancel`].
 pub struct IdleMonitor {
     sweeper: Sweeper,
-    /// It marks a crash until it is closed.
+    /// The run's record. If it is never closed, later commands take the run to have crashed.
     run: Run,
     covered: Covered,
     logins: Logins,
@@ -136,23 +143,23 @@ impl IdleMonitor {
         Ok(Self { sweeper, run, covered, logins: Logins::begin(policy, state, &watcher), login_names, watcher })
     }
 
-    /// What could not be set up as usual.
+    /// Returns the warnings from setting up the guards and the watches.
     pub fn take_warnings(&mut self) -> Vec<String> {
         let lacks_watches = self.watcher.is_incomplete() && cfg!(target_os = "linux");
         self.sweeper.take_warnings().into_iter().chain(lacks_watches.then(|| OUT_OF_WATCHES.into())).collect()
     }
 
-    /// What the box can really read and write.
+    /// Returns what the box can really read and write, which on Landlock is more than the policy grants.
     pub fn files(&self) -> &Files {
         self.sweeper.files()
     }
 
-    /// The file with the run's record.
+    /// Returns the path of the run's record.
     pub fn run_path(&self) -> &Path {
         self.run.path()
     }
 
-    /// For a box that has failed to start.
+    /// Cleans up after a box that has failed to start.
     pub fn cancel(self, project_lock: &ProjectLock) {
         self.sweeper.finish();
         self.run.close();
@@ -174,6 +181,7 @@ impl IdleMonitor {
     }
 }
 
+/// Sends the guards' notices to the user and to the run's log.
 struct GuardOutput {
     reporter: Arc<Reporter>,
     log: Arc<Log>,
@@ -194,11 +202,12 @@ impl FileMonitor {
         self.shared.watcher.fd()
     }
 
-    /// How soon [`Self::look`] is due even if the descriptor stays quiet.
+    /// Returns how soon to call [`Self::read_events`] even if the descriptor is not readable.
     pub fn interval(&self) -> Option<Duration> {
         self.shared.watcher.is_incomplete().then_some(INTERVAL)
     }
 
+    /// Reads one batch of file events, and wakes the jobs that they concern.
     pub fn read_events(&mut self) -> io::Result<()> {
         let (mut cover, mut sweep, mut sync) = (false, false, false);
         let mut note = |event: Event<'_>| {
@@ -223,13 +232,14 @@ impl FileMonitor {
         if sync { self.logins.wake() } else { Ok(()) }
     }
 
-    /// Has the sweeper answer a call of the box's.
+    /// Queues one of the box's system calls for the sweeper to answer.
     pub fn forward_call(&mut self, number: u64, call: FileCall) -> io::Result<()> {
         self.shared.inbox().calls.push((number, call));
         self.sweeping.wake()
     }
 
-    /// Call it once the box is gone. Returns whether the host is left with nothing unknown that it would run.
+    /// Makes the last sweep and the last sync of the logins. Call it once the box is gone. Returns whether every guard
+    /// was enforced, so that the host has no unreviewed file that it would run.
     pub fn finish(self, project_lock: &ProjectLock) -> bool {
         let swept = self.sweeping.stop().is_some_and(|SweepJob { shared, mut sweeper }| {
             let mut changes = std::mem::take(&mut shared.inbox().changes);

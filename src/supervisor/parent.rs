@@ -1,4 +1,4 @@
-//! Notices the end of the launcher's parent process.
+//! Detects when the launcher's parent process ends.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -6,16 +6,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::process::{Pid, getppid};
 
-/// Readable once the parent has ended. The parent-death signal would come when only its thread has.
+/// A descriptor that becomes readable when the parent has ended. The parent-death signal is not used, because it is
+/// also sent when only the thread that started us ends.
 pub struct Parent(Box<dyn AsFd>);
 
 impl Parent {
-    /// `None` if the parent is outside our pid namespace.
+    /// Returns `None` if the parent is outside our pid namespace.
     pub fn watch() -> io::Result<Option<Self>> {
         let Some(parent) = getppid() else { return Ok(None) };
         match open(parent) {
             Ok(handle) if getppid() == Some(parent) => Ok(Some(Self(Box::new(handle)))),
-            // It ended between the two calls. A pipe with no writer is readable at once.
+            // The parent ended between the two calls. Return a pipe with no writer, which is readable at once.
             Ok(_) | Err(Errno::SRCH) => Ok(Some(Self(Box::new(OwnedFd::from(io::pipe()?.0))))),
             Err(cause) => Err(cause.into()),
         }

@@ -1,4 +1,4 @@
-//! What a run shows of itself: its log, and its answers to `ps`, `allow` and `stop`.
+//! Writes a run's start and end to its log, and answers `ps` and `allow` for it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,24 +11,22 @@ use crate::state::live::{ControlSocket, Reply, Status};
 use crate::state::log::{Log, LogPlace};
 use crate::state::{self, Project, State};
 
-/// What a box is to the user.
+/// The part that a box plays, which decides where it logs and whether it prints warnings.
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
+    /// The box is a whole run, and gets a new log.
     Whole,
-    /// The same, where the place of its log is chosen already.
+    /// The box is a whole run, and its log has been chosen already.
     Named(&'a LogPlace),
-    /// A step of the loop that has this log. Only the first says what is not enforced.
-    Step {
-        log: &'a LogPlace,
-        is_first: bool,
-    },
-    /// Work of ralph-box's own, with no network. It has no log and no warnings.
+    /// The box is a step of the loop that has this log. Only the first step warns about what is not enforced.
+    Step { log: &'a LogPlace, is_first: bool },
+    /// The box does a job for ralph-box itself. It has no log and prints no warnings.
     HelperJob,
 }
 
 pub struct RunLog {
     pub log: Arc<Log>,
-    /// Last, so that a reader of the log who finds it gone has all of the log.
+    /// This field comes after `log` so that it is dropped later. A reader who finds the socket gone has the whole log.
     pub control_socket: ControlSocket,
     folder: String,
     command: String,
@@ -45,6 +43,7 @@ impl RunLog {
         };
         let secrets: Vec<_> =
             policy.network.credentials.iter().filter_map(|credential| credential.value.clone()).collect();
+        // With services, the command starts with `ralph-box --services`. Show only the user's part.
         let wrapper_words = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
         let words: Vec<_> = policy.command.iter().skip(wrapper_words).map(|word| word.to_string_lossy()).collect();
         let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
@@ -62,7 +61,8 @@ impl RunLog {
         })
     }
 
-    /// The values of variables are left out, and so are the built-in secrets, which are the same in every run.
+    /// Logs the start of the run, with a summary of its policy. The summary leaves out the values of environment
+    /// variables, and the built-in secret paths, which are the same in every run.
     pub fn start(&self, policy: &Policy, files: &Files, backend: Kind, warnings: &[String]) {
         let paths = |tier| -> Value { rules_of(files, tier).collect() };
         let network = &policy.network;
@@ -93,7 +93,7 @@ impl RunLog {
         warnings.iter().for_each(|text| self.log.record("warning", json!({"text": text})));
     }
 
-    /// `reason` is for a box that the launcher ended.
+    /// Logs the end of the run. `reason` says why the launcher ended the box, if it did.
     pub fn exit(&self, ending: Option<ExitStatus>, excess: Option<LimitExceeded>, reason: Option<&str>) {
         let (status, signal) = match ending {
             Some(ExitStatus::Exited(status)) => (Some(status), None),
@@ -112,7 +112,8 @@ impl RunLog {
         Reply::Status(Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals })
     }
 
-    /// Gives `add` the rule in `text`, unless it could open nothing in `network`. An errand stays offline.
+    /// Answers `ralph-box allow`. It parses the rule in `text` and passes it to `add`, unless `network` does not admit
+    /// it. A helper job ignores the request, so that its network stays as it is.
     pub fn allow(&self, text: &str, network: &Network, add: impl FnOnce(HostPattern)) -> Reply {
         if self.is_helper {
             return Reply::Done;

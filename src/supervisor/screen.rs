@@ -1,4 +1,4 @@
-//! What happens to the box's output on its way to the user's terminal.
+//! Filters the box's output on its way to the user's terminal, and tracks whether it is using the alternate screen.
 
 use std::collections::VecDeque;
 
@@ -9,9 +9,10 @@ const PRIVATE_MODE: &[u8] = b"\x1b[?";
 #[derive(Default)]
 pub struct Screen {
     pub is_alternate: bool,
-    /// The start of a sequence that may set a private mode.
+    /// The bytes so far of an escape sequence that may turn out to set a private mode.
     sequence: Vec<u8>,
-    /// What the pty is about to echo of a line that the user's terminal has echoed already.
+    /// The echo that the pty is about to send for a typed line. It is dropped, because the user's terminal has already
+    /// echoed that line.
     echo: VecDeque<u8>,
 }
 
@@ -21,7 +22,10 @@ impl Screen {
             .extend(line.iter().flat_map(|byte| if *byte == b'\n' { b"\r\n" } else { std::slice::from_ref(byte) }));
     }
 
-    /// `adds_returns` says that the user's terminal turns each newline into two bytes, as the pty has done.
+    /// Returns the bytes to write to the user's terminal for `output`.
+    ///
+    /// `adds_returns` says that the terminal puts a carriage return before each newline. The pty has done that already,
+    /// so its carriage returns are removed.
     pub fn pass(&mut self, mut output: &[u8], adds_returns: bool) -> Vec<u8> {
         while let Some(expected) = output.first().and_then(|_| self.echo.pop_front()) {
             match output.strip_prefix(&[expected]) {
@@ -34,6 +38,7 @@ impl Screen {
         output.iter().enumerate().filter(|(at, _)| !is_doubled(*at)).map(|(_, byte)| *byte).collect()
     }
 
+    /// Feeds one byte to the parser that looks for switches to and from the alternate screen.
     fn follow(&mut self, byte: u8) {
         match (self.sequence.strip_prefix(PRIVATE_MODE), byte) {
             (_, 0x1b) => self.sequence = vec![byte],

@@ -1,4 +1,4 @@
-//! What the launcher changes in its own process for the sake of a box.
+//! Catches the launcher's signals and raises its limit on open files, for as long as it supervises a box.
 
 use std::io;
 
@@ -10,17 +10,18 @@ use sys::Signals;
 
 const FORWARDED: [Signal; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP];
 
-/// Unless it is kept, dropping it leaves the process as it was, so that another backend can be tried.
+/// Dropping this restores the signals and the limit, so that another backend can be tried. [`Self::keep`] prevents
+/// that.
 pub struct SignalGuard {
     pub signals: Signals,
-    /// The limit before it was raised.
+    /// The limit on open files before it was raised.
     open_files: Rlimit,
     is_kept: bool,
 }
 
 impl SignalGuard {
     pub fn begin() -> io::Result<Self> {
-        // A signal that was ignored stays so, in the command too.
+        // A signal that was ignored at launch is not caught, so it stays ignored here and in the command.
         let caught = FORWARDED.into_iter().filter(|&signal| !sys::is_ignored(signal)).chain([SIGWINCH, SIGCONT]);
         let signals = Signals::catch(caught)?;
         Ok(Self { signals, open_files: sandbox::raise_open_files(), is_kept: false })

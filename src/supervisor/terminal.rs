@@ -1,7 +1,8 @@
 //! Connects the user's terminal to the box's pty.
 //!
-//! The user's terminal keeps its modes until the program changes the pty's. Until then Ctrl-C reaches the whole job
-//! and a pager in the same pipeline gets its keys, as without a box. From then on it is raw.
+//! The user's terminal keeps its modes until the program in the box changes the pty's. Until then, Ctrl-C reaches the
+//! whole job and a pager in the same pipeline gets its keys, just as without a box. After that, the terminal is put in
+//! raw mode.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,19 +19,20 @@ use sys::disk::{self, FileType};
 use super::screen::Screen;
 use crate::report::ScreenBusy;
 
-/// Nothing signals a change of the pty's modes, or a move to the foreground, so they are also checked this often.
+/// How often to check the pty's modes and whether we are in the foreground, since no signal reports a change to either.
 const TICK: Duration = Duration::from_millis(50);
 
 pub struct Terminal {
     input: OwnedFd,
     output: OwnedFd,
     spec: PtySpec,
-    /// Not with standard input from /dev/null, as in a script's background job: the lines are the script's.
+    /// Whether to read typed lines from the terminal. It is false if standard input is a device such as /dev/null, as
+    /// in a script's background job, because the lines are then meant for the script.
     takes_lines: bool,
 }
 
 impl Terminal {
-    /// `None` if no standard stream is a terminal.
+    /// Returns `None` if no standard stream is a terminal.
     pub fn find() -> Option<Self> {
         let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
         let fds = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
@@ -47,6 +49,7 @@ impl Terminal {
         &self.spec
     }
 
+    /// Starts the threads that copy input to `pty` and output from it.
     pub fn relay(self, pty: OwnedFd) -> io::Result<Relay> {
         let in_foreground = is_foreground(&self.input);
         let is_raw =
@@ -63,7 +66,7 @@ impl Terminal {
         let shared = Arc::new(Shared { terminal: self, pty, state: Mutex::new(state) });
         let (for_input, for_output) = (shared.clone(), shared.clone());
         let mut relay = Relay { shared, output: None };
-        // The size was taken before anything listened for a change.
+        // Set the size again, since the window may have been resized before we began to catch SIGWINCH.
         relay.resize();
         std::thread::Builder::new().spawn(move || for_input.copy_input())?;
         relay.output = Some(std::thread::Builder::new().spawn(move || for_output.copy_output())?);
@@ -74,13 +77,14 @@ impl Terminal {
 struct State {
     /// The modes that we gave the pty.
     pty_modes: Termios,
-    /// The user's modes, while we have replaced them.
+    /// The terminal's original modes. It is `Some` while we have the terminal in raw mode.
     saved: Option<Termios>,
+    /// Whether the terminal should be raw whenever we are in the foreground.
     wants_raw: bool,
     in_foreground: bool,
-    /// Suspended or finished: the terminal is not ours.
+    /// Whether the run is suspended or has finished, so that we must leave the terminal alone.
     paused: bool,
-    /// The last input passed raw held Ctrl-Z.
+    /// Whether the last input that was passed on in raw mode contained Ctrl-Z.
     suspend_key: bool,
     screen: Screen,
 }
@@ -91,7 +95,8 @@ struct Shared {
     state: Mutex<State>,
 }
 
-/// Drop it once the box is gone: it passes on the rest of the output, and puts the terminal's modes back.
+/// The running connection between the terminal and the pty. Drop it once the box is gone. That passes on the rest of
+/// the output, and restores the terminal's modes.
 pub struct Relay {
     shared: Arc<Shared>,
     output: Option<JoinHandle<()>>,
@@ -102,9 +107,9 @@ impl Relay {
         self.shared.resize();
     }
 
-    /// Gives the terminal back. Returns whether the user typed Ctrl-Z while it was raw.
+    /// Restores the terminal for the shell. Returns whether the user typed Ctrl-Z while it was raw.
     pub fn suspend(&self) -> bool {
-        // What the program wrote as it left the screen belongs before the shell's prompt.
+        // Wait briefly for the program's last output to be copied, so that it comes before the shell's prompt.
         for _ in 0..20 {
             std::thread::sleep(Duration::from_millis(5));
             if !is_readable(self.shared.pty.as_fd(), Duration::ZERO) {
@@ -120,6 +125,7 @@ impl Relay {
         self.resize();
     }
 
+    /// Returns a function that says whether a full-screen or interactive program is using the terminal.
     pub fn screen_busy(&self) -> ScreenBusy {
         let shared = self.shared.clone();
         Arc::new(move || {
@@ -147,13 +153,13 @@ impl Shared {
         let _ = termios::tcsetwinsize(&self.pty, size_of(&self.terminal.output));
     }
 
-    /// Brings the user's terminal in line with the pty, if it is ours to set.
+    /// Updates the terminal's modes to suit the pty's, if we are in the foreground. Returns the locked state.
     fn update(&self) -> MutexGuard<'_, State> {
         let mut state = self.state();
         let was_in_foreground = state.in_foreground;
         state.in_foreground = !state.paused && is_foreground(&self.terminal.input);
         if !state.in_foreground {
-            // The shell has set its own modes.
+            // In the background, the shell has set its own modes, so there are none for us to restore.
             state.saved = None;
             return state;
         }
@@ -165,7 +171,8 @@ impl Shared {
             programs.local_modes != state.pty_modes.local_modes || programs.input_modes != state.pty_modes.input_modes;
         if !was_in_foreground {
             self.resize();
-            // Started in the background, we may have copied the modes of the shell's line editor.
+            // If we started in the background, the pty may have got the modes of the shell's line editor. Copy the
+            // terminal's modes again now that they are the usual ones.
             if !state.wants_raw && termios::tcsetattr(&self.pty, OptionalActions::Now, &users).is_ok() {
                 state.pty_modes = users.clone();
             }
@@ -174,7 +181,7 @@ impl Shared {
             let mut raw = users.clone();
             raw.make_raw();
             if !self.terminal.spec.streams[1] {
-                // The rest of the pipeline writes to the terminal by itself.
+                // Keep output processing on, because the rest of the pipeline writes to the terminal directly.
                 raw.output_modes = users.output_modes;
             }
             state.saved = termios::tcsetattr(&self.terminal.input, OptionalActions::Now, &raw).ok().map(|()| users);
@@ -182,6 +189,7 @@ impl Shared {
         state
     }
 
+    /// Restores the terminal's modes, and returns whether the last raw input contained Ctrl-Z.
     fn release(&self) -> bool {
         let mut state = self.state();
         (state.paused, state.in_foreground) = (true, false);
@@ -193,7 +201,7 @@ impl Shared {
 
     fn may_read(&self) -> bool {
         let state = self.update();
-        // If the terminal is neither in our modes nor in line mode, a pager has it.
+        // If the terminal is neither in our raw mode nor in line mode, a pager is using it, so leave its keys alone.
         let is_line_mode = || {
             termios::tcgetattr(&self.terminal.input).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
         };
@@ -219,7 +227,7 @@ impl Shared {
         }
     }
 
-    /// What to give the pty for `keys`.
+    /// Returns the bytes to write to the pty for the typed `keys`.
     fn typed(&self, keys: &[u8]) -> Vec<u8> {
         let mut state = self.state();
         if state.saved.is_some() {
@@ -229,7 +237,7 @@ impl Shared {
         if state.pty_modes.local_modes.contains(LocalModes::ECHO) {
             state.screen.expect_echo(keys);
         }
-        // Only Ctrl-D ends a read short of a line's end.
+        // In line mode, only Ctrl-D ends a read before a newline, so pass one on.
         let end = (!keys.ends_with(b"\n")).then(|| state.pty_modes.special_codes[SpecialCodeIndex::VEOF]);
         keys.iter().copied().chain(end).collect()
     }
@@ -238,18 +246,19 @@ impl Shared {
         let mut buffer = [0; 16 << 10];
         let adds_returns = |modes: Termios| modes.output_modes.contains(OutputModes::OPOST | OutputModes::ONLCR);
         while let Ok(length @ 1..) = rustix::io::retry_on_intr(|| rustix::io::read(&self.pty, &mut buffer)) {
-            // Before the output: a prompt must not show until the terminal is ready for its answer.
+            // Update the modes before writing, so that a prompt never shows until the terminal is ready for its answer.
             let mut state = self.update();
             let output =
                 state.screen.pass(&buffer[..length], termios::tcgetattr(&self.terminal.output).is_ok_and(adds_returns));
             drop(state);
-            // If the terminal is gone, reading on keeps the program from blocking.
+            // Keep reading even if the terminal is gone, or the program would block on its output.
             let _ = write_all(self.terminal.output.as_fd(), &output);
         }
     }
 }
 
-/// A terminal that is not our controlling one has no job control to respect.
+/// Returns whether we are the terminal's foreground job. A terminal that is not our controlling one has no job control
+/// for us, so that counts as the foreground.
 fn is_foreground(terminal: &OwnedFd) -> bool {
     termios::tcgetpgrp(terminal).map_or(true, |group| group.as_raw_nonzero().get() == nix::unistd::getpgrp().as_raw())
 }
@@ -262,7 +271,7 @@ fn is_readable(fd: BorrowedFd<'_>, within: Duration) -> bool {
     poll(&mut [PollFd::from_borrowed_fd(fd, PollFlags::IN)], Timespec::try_from(within).ok().as_ref()) == Ok(1)
 }
 
-/// Another program may have left the terminal non-blocking.
+/// Writes all of `bytes`, and waits if necessary, since another program may have left the terminal non-blocking.
 fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
         match rustix::io::write(fd, bytes) {

@@ -11,23 +11,25 @@ use serde_json::json;
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 
-/// The most different problems that one run prints.
+/// The limit on the distinct problems that one run prints.
 const MAX_NOTICES: usize = 100;
 const MAX_REACHED: usize = 1000;
 const MAX_REFUSED: usize = 10;
 
-/// Where the box went, as the rules that would allow it.
+/// A summary of a box's network use.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Traffic {
+    /// The hosts that the box connected to, each written as the rule that would allow it.
     pub reached: BTreeSet<String>,
+    /// How many refusals there have been.
     pub refusals: u64,
-    /// The notices of the latest different refusals, oldest first.
+    /// The messages of the latest distinct refusals, oldest first.
     pub refused: Vec<String>,
     pub usage: Usage,
 }
 
 impl Traffic {
-    /// `notices` are those of `count` refusals that came after ours.
+    /// Adds `count` later refusals, whose messages are `notices`.
     pub fn add_refusals(&mut self, count: u64, notices: &[String]) {
         self.refusals += count;
         self.refused.retain(|earlier| !notices.contains(earlier));
@@ -52,7 +54,7 @@ impl TrafficLog {
         self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Passes over the reports that are not about a connection.
+    /// Logs and counts one of the proxy's reports. Those that only serve to run the proxy are ignored.
     pub fn note(&self, report: Report) {
         match report {
             Report::Connected { target, rule } => {
@@ -91,7 +93,7 @@ impl TrafficLog {
         }
     }
 
-    /// For a refusal that the backend has made, and not the proxy.
+    /// Logs and counts a refusal that came from the backend and not from the proxy.
     pub fn note_refusal(&self, what: &str) {
         self.log_connection(None, None, "refused", Some(what));
         self.count_refusal(what);

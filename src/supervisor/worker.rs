@@ -1,4 +1,4 @@
-//! A job that runs on its own thread whenever it is woken, so that the supervisor's loop never waits for the disk.
+//! Runs a job on its own thread whenever it is woken, so that the supervisor's loop never waits for the disk.
 
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -6,14 +6,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub trait BackgroundJob: Send + 'static {
-    /// A busy box may wake it all the time. Resting keeps the job to a third of one core.
+    /// Whether to pause after each run for twice as long as it took. A busy box may wake a job all the time, and the
+    /// pause limits the job to a third of one core.
     const IS_THROTTLED: bool = true;
 
-    /// Returns how soon to run again without being woken, if at all.
+    /// Does the work once. Returns how soon to run again even without being woken, if at all.
     fn run(&mut self) -> Option<Duration>;
 }
 
-/// Its thread starts when it is first woken: most short runs need none.
+/// A job and its thread. The thread starts when the job is first woken, because most short runs never need it.
 pub struct Worker<J> {
     idle: Option<J>,
     busy: Option<(mpsc::SyncSender<()>, JoinHandle<Option<J>>)>,
@@ -30,7 +31,7 @@ impl<J: BackgroundJob> Worker<J> {
             return Ok(());
         }
         let (waker, wakeups) = mpsc::sync_channel(1);
-        // The job is handed over only once the thread exists, so that it is not lost with a failed start.
+        // The job is handed over only once the thread exists, so that it is not lost if the thread fails to start.
         let (hand_over, handed) = mpsc::channel();
         let thread = std::thread::Builder::new().spawn(move || handed.recv().ok().map(|job| work(job, &wakeups)))?;
         let _ = self.idle.take().map(|job| hand_over.send(job));
@@ -38,7 +39,7 @@ impl<J: BackgroundJob> Worker<J> {
         Ok(())
     }
 
-    /// Gives the job back, once it has finished its turn.
+    /// Waits for the job's current run to finish, and returns the job. Returns `None` if its thread has panicked.
     pub fn stop(self) -> Option<J> {
         let Some((waker, thread)) = self.busy else { return self.idle };
         drop(waker);
@@ -46,6 +47,7 @@ impl<J: BackgroundJob> Worker<J> {
     }
 }
 
+/// Runs `job` each time it is woken or its timer expires, until the sender of `wakeups` is dropped.
 fn work<J: BackgroundJob>(mut job: J, wakeups: &mpsc::Receiver<()>) -> J {
     loop {
         let start = Instant::now();

@@ -1,7 +1,8 @@
-//! Removes and renames for the box, where the mount of a private copy is in the way.
+//! Removes, creates and renames files for the box where the mount of a private copy is in the way.
 //!
-//! The launcher can do that because the mounts are not in its own namespace. It acts only on paths that the box may
-//! write and that hold no rule, and follows no link.
+//! The kernel refuses to remove or rename a mount point, and git removes a file before it writes it. So init passes
+//! such calls on to the launcher, which can make them because the mounts are not in its namespace. The launcher acts
+//! only on paths that the box may write and that contain no policy rule, and it follows no link.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,12 +20,14 @@ use super::{Sweeper, originals};
 use crate::git::Repository;
 use crate::records::copies::GuardedPath;
 
-/// `None` leaves the call to the kernel.
+/// The result to give the box. `None` lets the kernel make the box's own call as usual.
 type CallOutcome = Option<io::Result<()>>;
 
-/// A path of the box's, and where that is to us: in the same place, or in a copy.
+/// A path from one of the box's calls.
 struct Located {
+    /// The path as the box sees it.
     path: PathBuf,
+    /// Where the launcher finds that file: at the same path, or in a private copy.
     real: PathBuf,
 }
 
@@ -35,6 +38,7 @@ impl Located {
 }
 
 impl Sweeper {
+    /// Handles one of the box's calls, and sends the result to init under the call's `number`.
     pub fn answer(&mut self, number: u64, call: &FileCall) {
         self.context.judge.begin_round();
         let outcome = match call {
@@ -51,7 +55,9 @@ impl Sweeper {
         self.context.overmounts.iter().for_each(|overmounts| overmounts.answer(number, result));
     }
 
-    /// Also settles the entries there, so that what the box asks is done to what it has seen.
+    /// Finds the file that `operand` names. Returns `None` if the launcher must not act on it.
+    ///
+    /// It also checks the entry at that path, so that earlier changes have been dealt with before the call is made.
     fn locate(&mut self, operand: &Operand) -> Option<Located> {
         let (path, files) = (PathBuf::from(&operand.path), self.context.judge.files.clone());
         let folder = path.parent().filter(|_| files.is_plainly_writable(&path, Guarded::Settings))?;
@@ -61,33 +67,35 @@ impl Sweeper {
         #[allow(clippy::unnecessary_cast, reason = "macOS has another type for a device")]
         let is_same_folder =
             |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| (it.st_dev as u64, it.st_ino) == operand.folder);
-        // As root, we could change folders that the box can't.
+        // Root could change folders that the box can't, so as root we require the permissions that the box would need.
         let may_change = |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| it.st_mode & 0o300 == 0o300);
+        // Init has told us the inode of the parent folder, which shows whether the box sees the copy or the host's own.
         let real = in_copy.into_iter().chain([folder.to_owned()]).find(is_same_folder);
         let real =
             real.filter(|real| !rustix::process::geteuid().is_root() || disk::is_own_folder(real) && may_change(real))?;
         self.check(&path, &mut Unlocker::new(&files));
         let name = path.file_name()?;
         if let Ok(file) = disk::stat(&real.join(name)) {
-            // Where the file system ignores case, another spelling would get past a rule.
+            // Require the exact name. Where the file system ignores case, another spelling would get past a rule.
             let has_exact_name = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
             (has_exact_name && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
         }
         Some(Located { real: real.join(name), path })
     }
 
-    /// Whether `path` is a folder that the host shares through an entry's copy.
+    /// Returns whether `path` is a shared folder, where the box sees the host's own files inside an entry's copy.
     fn is_shared(&self, path: &Path) -> bool {
         let owner = path.parent().and_then(|folder| self.entries.get(folder));
         owner.is_some_and(|entry| entry.reader.shared.iter().any(|name| path.ends_with(name)))
     }
 
-    /// The entry at `path`, if the box sees its copy there or has removed it.
+    /// Returns the entry at `path`, if it has a private copy. The box sees that copy, unless it has removed the path.
     fn mounted(&mut self, path: &Path) -> Option<(&mut Entry, &mut Context)> {
         self.entries.get_mut(path).filter(|entry| entry.is_mirrored).map(|entry| (entry, &mut self.context))
     }
 
-    /// Without its config, git on the host would not know the project's repository.
+    /// Returns whether `path` is or contains the project's git config. The box may not remove that, because git on the
+    /// host would no longer recognise the repository.
     fn holds_own_config(&self, path: &Path) -> bool {
         self.context.judge.guards.git_dirs.iter().any(|git_dir| git_dir.join("config").starts_with(path))
     }
@@ -107,7 +115,8 @@ impl Sweeper {
         })
     }
 
-    /// Takes the entry at `path` out of the box's sight. If the host has its own there, that is parked.
+    /// Makes the entry at `path` disappear from the box. The host's version is parked, and a placeholder is just
+    /// removed.
     fn remove_from_box(&mut self, path: &Path) -> io::Result<()> {
         let Some((entry, _)) = self.mounted(path) else { return Ok(()) };
         let mut mirror = entry.open()?;
@@ -126,6 +135,7 @@ impl Sweeper {
     }
 
     fn rmdir(&mut self, folder: &Located) -> CallOutcome {
+        // Inside an entry, only a shared folder needs our help, since it is a mount point.
         if self.owner(&folder.path).is_some_and(|owner| owner != folder.path) {
             let is_shared = self.is_shared(&folder.path);
             let remove = || disk::remove(&folder.path).and_then(|()| disk::remove(&folder.real));
@@ -134,8 +144,9 @@ impl Sweeper {
         if self.mounted(&folder.path).is_some_and(|(entry, _)| entry.guarded().is_folder && !entry.slot.is_parked()) {
             return Some(self.remove_folder(&folder.path));
         }
-        // It may be pinned. What the box has removed from it must not keep it from being removed in turn: a folder
-        // that the host keeps, or a file that was quarantined after the box had listed what to remove.
+        // This is an ordinary folder, but init may have pinned it with a mount because a guarded path lies beneath. It
+        // counts as empty if all that is left is what the box could not remove: guarded folders that it has emptied,
+        // and files that we quarantined after it had listed the folder.
         let inside = disk::list(&folder.path).ok()?.into_iter().map(|(name, kind)| (folder.path.join(name), kind));
         let is_quarantined = |(path, kind): &(PathBuf, FileType)| {
             *kind == FileType::RegularFile && self.context.notices.is_just_quarantined(path)
@@ -154,6 +165,7 @@ impl Sweeper {
         Some(removed)
     }
 
+    /// Removes a guarded folder for the box. If the host still has files there, the box keeps seeing an empty folder.
     fn remove_folder(&mut self, path: &Path) -> io::Result<()> {
         let Some((entry, _)) = self.mounted(path) else { return Ok(()) };
         if !disk::list(&entry.slot.copy())?.is_empty() {
@@ -163,7 +175,8 @@ impl Sweeper {
         if disk::list(path)?.is_empty() { self.remove_from_box(path) } else { Ok(()) }
     }
 
-    /// If `folder` was a nested repository, what belonged to it is not kept for the host.
+    /// Drops the parked files beneath `folder` whose nested repository has been removed. The host does not get them
+    /// back.
     fn forget_repository(&mut self, folder: &Path) {
         for path in self.entries_from(folder) {
             let is_gone = |entry: &&Entry| entry.slot.is_parked() && entry.has_gone_with_its_repository();
@@ -179,7 +192,8 @@ impl Sweeper {
         }
     }
 
-    /// Whatever the host has removed at `path` or beneath it, what comes there now is the box's.
+    /// Called before the box creates something at `path`. It exposes the entries there that the host has removed, so
+    /// that what appears next is judged and is not taken for the user's work.
     fn expect_box_writes(&mut self, path: &Path) {
         self.expose_links(path);
         self.removed_by_host.retain(|removed_by_host| !removed_by_host.starts_with(path));
@@ -194,17 +208,20 @@ impl Sweeper {
     fn mkdir(&mut self, folder: &Located) -> CallOutcome {
         let path = &folder.path;
         self.expect_box_writes(path);
+        // Inside an entry, only a new shared folder needs our help. It is made on the host and then mounted.
         if let Some(owner) = self.owner(path).filter(|owner| owner != path) {
             let is_new = self.is_shared(path) && folder.is_in_copy() && disk::kind(&folder.real).is_none();
             let (entry, context) = self.mounted(owner).filter(|_| is_new)?;
             return Some(disk::make_folder(path).map_err(Into::into).and_then(|()| entry.mount(context).map(drop)));
         }
+        // The box may be making a guarded folder again after removing it.
         if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.guarded().is_folder) {
             if entry.slot.is_parked() {
                 return Some(entry.open().and_then(|mut mirror| bring_back(entry, &mut mirror, context)));
             }
             return std::mem::take(&mut entry.is_removed).then_some(Ok(()));
         }
+        // A new folder with a guarded name gets a private copy at once, so that the box never writes the host's.
         let judge = &self.context.judge;
         let what =
             judge.guards.named(path, &judge.files).filter(|what| !what.is_pointer() && *what != Guarded::GitConfig)?;
@@ -216,7 +233,7 @@ impl Sweeper {
         }
         self.add_exposed_entry(GuardedPath { path: path.clone(), what, is_folder: true });
         let entry = self.entries.get_mut(path)?;
-        // If this fails, the box makes the folder itself, and what it puts there is quarantined.
+        // If one of these steps fails, the box makes the folder itself, and what it puts there is quarantined.
         let mut mirror = entry.open().ok()?;
         mirror.pull().ok()?;
         tree::empty(&mirror.slot.copy());
@@ -237,6 +254,7 @@ impl Sweeper {
             let around = self.owner(&it.path).map(Path::to_owned).into_iter().chain(self.entries_from(&it.path));
             around.filter_map(|path| self.entries.get(&path)).any(|entry| entry.is_read_only)
         };
+        // These cases are left to the kernel, where the box's mounts and rules apply.
         let is_refused = [from, to].into_iter().any(|it| is_read_only(it) || self.is_shared(&it.path));
         if is_refused
             || self.holds_own_config(&from.path)
@@ -256,7 +274,7 @@ impl Sweeper {
             Some(_) if !may_replace => Err(Errno::EXIST.into()),
             Some(FileType::Directory) if !is_folder => Err(Errno::ISDIR.into()),
             Some(kind) if is_folder && kind != FileType::Directory => Err(Errno::NOTDIR.into()),
-            // A shared folder is not in the copy, and can't move with it. With this error, `mv` copies and removes.
+            // A shared folder is not part of the copy, so it can't move with it. `EXDEV` makes `mv` copy and remove.
             _ if moving.iter().any(holds_shared) => Err(Errno::XDEV.into()),
             _ if is_onto_mount || moving.contains(&from.path) => self.rename_by_copy(from, to, is_onto_mount),
             _ => self.rename_with_entries(from, to, &moving, may_replace),
@@ -266,7 +284,7 @@ impl Sweeper {
         Some(renamed)
     }
 
-    /// A mount stays where it is, so a rename from one or onto one moves the content instead.
+    /// Renames from or onto a mount point. The mount itself can't move, so its content is moved instead.
     fn rename_by_copy(&mut self, from: &Located, to: &Located, is_onto_mount: bool) -> io::Result<()> {
         let source = self.mounted(&from.path).map(|(entry, _)| entry.slot.copy());
         let (is_from_mount, source) = (source.is_some(), source.unwrap_or(from.real.clone()));
@@ -280,14 +298,15 @@ impl Sweeper {
             if !disk::list(&target)?.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }
-            // With that error, `mv` copies and removes by itself.
+            // The entries beneath the source can't be moved this way. `EXDEV` makes `mv` copy and remove instead.
             if !is_from_mount && !self.entries_from(&from.path).is_empty() {
                 return Err(Errno::XDEV.into());
             }
             for (name, _) in disk::list(&source)? {
                 move_across(&source.join(&name), &target.join(&name), RenameFlags::empty())?;
             }
-            // `git mv` would take a folder that is still there for one to move into.
+            // If git is at work, the old folder has to disappear completely. `git mv` would otherwise take it for a
+            // folder to move things into.
             let is_git_running = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
             return match is_from_mount {
                 true if is_git_running => self.remove_from_box(&from.path),
@@ -300,7 +319,8 @@ impl Sweeper {
         if is_from_mount { self.remove_from_box(&from.path) } else { Ok(disk::remove(&source)?) }
     }
 
-    /// The host's own files in the `moving` entries stay at their paths. The box's versions are new at theirs.
+    /// Renames a path that may have mounted entries, `moving`, beneath it. The host's versions of those are parked
+    /// under their old paths. The box's versions are written at the new paths, where they are judged as new files.
     fn rename_with_entries(
         &mut self,
         from: &Located,
@@ -324,13 +344,14 @@ impl Sweeper {
             true if moving.is_empty() => move_across(&from.real, &to.real, flags),
             _ => Ok(disk::rename(&from.real, &to.real, flags)?),
         });
-        // After a failure they are the box's new files at their old paths, which brings the host's own back.
+        // If the rename failed, write the box's versions at their old paths. The next check then unparks the host's.
         let root = if renamed.is_ok() { &to.real } else { &from.real };
         let written = copies.iter().try_for_each(|(relative, copy, is_folder, _)| {
             is_folder.then(|| disk::make_folder(&root.join(relative))).transpose()?;
             tree::write_all(&root.join(relative), copy)
         });
-        // The parked files are then the only ones, so they must come back even if their repository has moved.
+        // If the box's versions could not be written, only the parked ones are left. Detach them from their repository,
+        // so that they are restored even though it has moved.
         for path in moving.iter().filter(|_| written.is_err()) {
             self.entries.get_mut(path).into_iter().for_each(|entry| entry.repository = None);
         }
@@ -340,10 +361,10 @@ impl Sweeper {
     }
 }
 
-/// To the box both paths are on one file system, though the store may be on another.
+/// Renames a file into or out of a copy. The store may be on another file system, and then this copies and removes.
 fn move_across(from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
     match disk::rename(from, to, flags) {
-        // As root, we could read files in a folder that the box can't.
+        // Root does not copy a folder, because it could read files in there that the box can't.
         Err(Errno::XDEV) if !disk::is_folder(from) || !rustix::process::geteuid().is_root() => {
             tree::write_all(to, &originals::read_whole(from)?).map(|()| mirror::remove(from))
         }
@@ -351,9 +372,10 @@ fn move_across(from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
     }
 }
 
+/// Unparks a folder that the box is making again, and mounts its copy.
 fn bring_back(entry: &mut Entry, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {
     entry.unpark(mirror, context)?;
     mirror.save(!entry.held.is_empty())?;
-    // The folders above it may be new, and need their pins.
+    // The mount comes back with the folder, but the folders above it may be new, and init has to pin them again.
     entry.mount(context).map(drop)
 }

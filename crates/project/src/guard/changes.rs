@@ -1,4 +1,4 @@
-//! Sorts the kernel's reports of changed files into the work that the sweeper has to do.
+//! Turns the watcher's events into the work that the next sweep has to do.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -9,15 +9,15 @@ use policy::Guards;
 
 use super::{Event, Scan};
 
-/// With more changed paths than this, it is as quick to look at everything.
+/// With more changed paths than this, it is as quick to check every entry.
 const MAX_PATHS: usize = 10_000;
 
-/// The names whose coming or going can change what a scan finds.
+/// The file names whose creation or removal can change what a scan finds. Events for other files are ignored.
 #[derive(Clone)]
 pub struct WatchedNames {
     guards: Arc<Guards>,
     paths: Arc<Vec<PathBuf>>,
-    /// Worked out from the other two at the first change, which a short run may never have.
+    /// The set is built from the other two fields at the first event, so that a launch does not pay for it.
     names: Arc<OnceLock<Mutex<HashSet<OsString>>>>,
 }
 
@@ -40,26 +40,30 @@ impl WatchedNames {
     }
 }
 
+/// A summary of the events since the last sweep.
 #[derive(Default)]
 pub struct Changes {
-    /// The entries at, above and beneath these have to be checked.
+    /// The changed paths. The entries at, above and beneath them have to be checked.
     pub(super) paths: BTreeSet<PathBuf>,
+    /// Whether every entry has to be checked.
     pub(super) affects_all: bool,
+    /// Whether a new guarded path or secret may have appeared.
     pub(super) needs_scan: bool,
-    /// A `HEAD` or an index has changed, and with it what counts as known.
+    /// Whether a `HEAD` or an index has changed, which can change what counts as known.
     pub(super) has_git_changed: bool,
-    /// Anything at all has been written where we watch.
+    /// Whether there has been any event at all during the run, even an ignored one.
     pub(super) has_events: bool,
 }
 
 impl Changes {
-    /// Returns whether the sweeper has work to do for it.
+    /// Adds `event` to the summary, and returns whether it calls for a sweep.
     pub fn note(&mut self, event: &Event<'_>, watched: &WatchedNames) -> bool {
         self.has_events = true;
         match *event {
             Event::Anything => (self.affects_all, self.needs_scan, self.has_git_changed) = (true, true, true),
             Event::InGuarded(guarded) => self.add(guarded.to_owned()),
             Event::InFolder { folder, name, is_folder } => {
+                // Git works on `NAME` through `NAME.lock`, so an event for the lock file counts as one for `NAME`.
                 let locked = name.to_str().and_then(|name| name.strip_suffix(".lock")).map(OsStr::new);
                 let subject = locked.filter(|_| !is_folder).unwrap_or(name);
                 let is_watched = is_folder || watched.names().contains(subject);

@@ -1,4 +1,4 @@
-//! x
+//! Lists the files and links in a guarded folder.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use sys::disk::FileType;
 use super::Scan;
 use super::harmless::is_inactive_hook;
 
-/// The most folders that are listed in one guarded folder.
+/// The limit on the folders that are listed within one guarded folder.
 const MAX_FOLDERS: usize = 2000;
 
 /// What a guarded folder holds, at any depth.
@@ -17,11 +17,12 @@ const MAX_FOLDERS: usize = 2000;
 pub struct Contents {
     pub links: Vec<PathBuf>,
     pub files: Vec<PathBuf>,
+    /// False if the listing stopped at the limit on folders.
     pub is_whole: bool,
 }
 
 impl Scan<'_> {
-    /// The shallowest come first. Like the walk, it leaves out dependency and build folders.
+    /// Lists the folder `top`, shallowest paths first. Like the main walk, it skips dependency and build folders.
     pub fn contents(&mut self, top: &Path, what: Guarded) -> Contents {
         let (mut contents, mut waiting) = (Contents::default(), VecDeque::from([top.to_owned()]));
         for _ in 0..MAX_FOLDERS {

@@ -1,17 +1,14 @@
-//! x
+//! The events that a watcher reports.
 
 use std::ffi::OsStr;
 use std::path::Path;
 
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub enum Event<'a> {
-    InFolder {
-        folder: &'a Path,
-        name: &'a OsStr,
-        is_folder: bool,
-    },
-    /// In the guarded place at this path, or in its copy.
+    /// The file or folder `name` has been created, changed, renamed or removed in a watched folder.
+    InFolder { folder: &'a Path, name: &'a OsStr, is_folder: bool },
+    /// Something has changed in the guarded file or folder at this path, or in its private copy.
     InGuarded(&'a Path),
-    /// The queue overflowed, or the project has moved.
+    /// Anything may have changed, for example because the kernel's queue overflowed or the project was renamed.
     Anything,
 }

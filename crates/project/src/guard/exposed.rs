@@ -1,5 +1,7 @@
-//! Guards the host's own files where the box can write them. What may not stay there is quarantined, what the host
-//! had is put back, and the change is held in the copy.
+//! Guards the host's own files where the box can write them.
+//!
+//! A change that may not stay is reverted: the new file is quarantined, the host's earlier version is put back, and the
+//! change is held in the private copy.
 
 use std::fs::File;
 use std::io;
@@ -20,13 +22,14 @@ use super::quarantine;
 use super::tree::{self, Change, Node, Tree};
 use crate::records::copies::Notes;
 
-/// More than this is a box that fights back, or two launchers that know different things.
+/// The box is ended if one file has to be put back more often than this. Either the box keeps undoing our work, or two
+/// launchers disagree about which version is known.
 const MAX_PUT_BACKS: u32 = 100;
-/// Each takes a descriptor.
+/// The limit on the files that one entry follows, since each needs an open descriptor.
 const MAX_FOLLOWED: usize = 16;
 
 impl Entry {
-    /// From now on the host may have only the `accepted` files here, and what is judged to be as good.
+    /// Makes this entry exposed. From now on, the host may have only the `accepted` files here, and changes that pass.
     pub fn expose(&mut self, accepted: Tree, context: &mut Context) {
         context.judge.host_only.remove(self.path());
         self.accepted = Some(Tree::new());
@@ -35,7 +38,8 @@ impl Entry {
         }
     }
 
-    /// The guarded files that the host has here. Each is watched, since a box can change it under another name.
+    /// Reads the guarded files that the host has here. Each file is also watched by itself, because a box could change
+    /// it through a hard link in a folder that is not watched.
     pub fn read_guarded(&self, context: &Context) -> io::Result<Tree> {
         self.reader.read_where(self.path(), |relative| {
             let is_guarded = is_guarded(&context.judge.guards, self.guarded(), relative);
@@ -43,8 +47,11 @@ impl Entry {
         })
     }
 
-    /// Returns the changes that may not stay, each with what is to be there as its `old`, and whether any other has
-    /// to be looked at again in a moment. It opens the `mirror` if there is anything to judge.
+    /// Judges the changes to the host's files, if the entry is exposed. It opens `mirror` if there is anything to
+    /// judge.
+    ///
+    /// Returns the refused changes, each with the version to restore as its `old`, and whether another change looks
+    /// like an unfinished save.
     pub fn judge_host(
         &mut self,
         mirror: &mut Option<io::Result<Mirror>>,
@@ -55,7 +62,7 @@ impl Entry {
         if mirror.is_none() && self.read_guarded(context).is_ok_and(|now| now == *accepted) {
             return Ok((Vec::new(), false));
         }
-        // Under the lock, so that another launcher's work is never seen half done.
+        // Read the files again with the slot locked, so that another launcher's work is never seen half done.
         let opened = mirror.get_or_insert_with(|| self.open());
         let notes: Notes = opened.as_ref().map(|mirror| mirror.record.notes.clone()).unwrap_or_default();
         let mut now = match self.read_guarded(context) {
@@ -68,7 +75,8 @@ impl Entry {
             {
                 return Err(cause);
             }
-            // What a box has made too large or too deep can't be judged, so all of it goes.
+            // Files that a box has made too large or too deep to read can't be judged. Quarantine the whole path, and
+            // write the accepted files again.
             Err(cause) => {
                 debug!(path = ?self.path(), %cause, "cannot read the host's files, so all of them are quarantined");
                 self.quarantine_whole(self.path(), context)?;
@@ -102,7 +110,7 @@ impl Entry {
         Ok((refused, is_waiting))
     }
 
-    /// Quarantines whatever a box has put where this place, or a folder above it, has to be.
+    /// Quarantines whatever a box has put at this path, or in place of a folder above it.
     pub fn quarantine_obstacle(&self, context: &mut Context) -> io::Result<()> {
         quarantine::obstacle(self.path()).map_or(Ok(()), |obstacle| self.quarantine_whole(obstacle, context))
     }
@@ -113,7 +121,8 @@ impl Entry {
         Ok(())
     }
 
-    /// Takes the `refused` changes from the host. With a `mirror` they are held, and a box with mounts notices nothing.
+    /// Reverts the `refused` changes on the host. With a `mirror`, they are first saved in the copy as held changes, so
+    /// a box with mounts notices nothing. `judged` is the git config that was judged, if it has a mount over it.
     pub fn revert(
         &mut self,
         refused: Vec<Change>,
@@ -138,21 +147,23 @@ impl Entry {
         }
         let mut result = Ok(());
         for change in refused {
-            // One failure must not leave the others in place.
+            // Go on after a failure, so that the other refused files do not stay on the host.
             result = self.revert_one(&change, judged, mirror.is_some(), context).and(result);
         }
         result
     }
 
+    /// Pulls the refused changes into the copy, and mounts the copy if it is a folder.
     fn copy_in(&mut self, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {
         self.pull(mirror, true, context)?;
-        // The box may have written more to the host's folder before the mount took its place.
+        // If the mount is new, pull again, since the box may have written more to the host's folder until then.
         if self.guarded().is_folder && self.mount(context)? {
             self.pull(mirror, true, context)?;
         }
         mirror.save(true)
     }
 
+    /// Quarantines one refused file, and puts the host's earlier version or a placeholder in its place.
     fn revert_one(
         &mut self,
         change: &Change,
@@ -170,13 +181,14 @@ impl Entry {
         let exchanged = replacement.filter(|_| is_file).and_then(|it| self.exchange(&path, it, mounts, judged).ok());
         let (copy, restored) = match exchanged {
             Some(Some(copy)) => (Some(copy), Ok(())),
-            // The user has saved it again. That is judged next.
+            // The user has saved the file again since it was judged. Leave it for the next check.
             Some(None) => {
                 self.is_due = true;
                 return Ok(());
             }
             None => {
-                // Under any name, a link or a folder in a guarded folder could still be run.
+                // A link or a folder could still be run under any name inside a guarded folder, so it is moved out and
+                // put beside that folder.
                 let destination = if is_file { &path } else { self.path() };
                 let copy = match quarantine::rename(&path, destination) {
                     Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => None,
@@ -188,7 +200,8 @@ impl Entry {
         let file = copy.as_ref().and_then(|copy| disk::open_file(copy, OFlags::RDONLY).ok());
         let copy = copy.map(|copy| if is_file { quarantine::without_duplicate(&path, copy) } else { copy });
         self.accept(&Change { relative: change.relative.clone(), old: None, new: change.old.clone() }, context);
-        // A config is merged by its keys, so its displaced text is not the copy's.
+        // Follow the file in case its writer has not finished. A git config is not followed: its copy is merged by key,
+        // so the file's text must not replace it.
         if let Some(file) = file.filter(|_| is_held && self.guarded().what != Guarded::GitConfig) {
             let (relative, last_read) = (change.relative.clone(), change.new.clone());
             self.follow(FollowedFile { relative, file, last_read, copy: copy.clone() });
@@ -214,8 +227,10 @@ impl Entry {
         *count
     }
 
-    /// Puts `replacement` at `path` in one step, with the copy mounted over it already. Returns the old file's name, or
-    /// `None` if the file there is not the `judged` one any more.
+    /// Swaps `replacement` with the file at `path` in one rename. The copy is mounted over the replacement beforehand,
+    /// so the box never reaches it.
+    ///
+    /// Returns the quarantined path of the old file, or `None` if the file at `path` is no longer the `judged` one.
     fn exchange(
         &self,
         path: &Path,
@@ -233,7 +248,8 @@ impl Entry {
             }
             let replacement_file = disk::open_file(&staged, OFlags::RDONLY)?;
             disk::rename(&staged, path, RenameFlags::EXCHANGE)?;
-            // The user has saved it in between. That goes back, unless they have saved yet another by now.
+            // If the file that we swapped out is not the judged one, the user saved it just before the swap. Swap it
+            // back, unless they have saved an even newer one by now.
             let is_still_ours = replacement_file
                 .metadata()
                 .is_ok_and(|replacement_file| disk::stat(path).is_ok_and(|it| it.st_ino == replacement_file.ino()));
@@ -246,22 +262,24 @@ impl Entry {
         Ok(exchanged?.then_some(staged))
     }
 
+    /// Starts to watch a file that has been moved away, for [`Self::follow_writers`].
     pub fn follow(&mut self, followed: FollowedFile) {
         self.reader.watcher.iter().for_each(|watcher| watcher.add_guarded_file(self.path(), &followed.file));
-        // An earlier file at this place has been replaced, so its writer would have written to nowhere anyway.
+        // Stop following an earlier file from the same path. It has been replaced, so without a box its writer's output
+        // would be lost too.
         self.followed.retain(|earlier| earlier.relative != followed.relative);
         self.followed.drain(..self.followed.len().saturating_sub(MAX_FOLLOWED));
         self.followed.push(followed);
     }
 
-    /// Brings what has been written to a displaced file since then into the copy, where its writer expects it.
+    /// Brings later writes to the followed files into the copy, which is where their writers expect to find them.
     pub fn follow_writers(&mut self, mirror: &Mirror) -> io::Result<()> {
         for followed in &mut self.followed {
             let now = tree::read_open(&followed.file).ok();
             if now.is_none() || now == followed.last_read {
                 continue;
             }
-            // Unless the box has written the copy since then.
+            // If the box has changed the copy in the meantime, keep that, unless the followed file only extends it.
             let copy = tree::read_node(&tree::join(&mirror.slot.copy(), &followed.relative))?;
             let is_start_of_it =
                 |now: &[u8]| copy.as_ref().and_then(Node::content).is_some_and(|it| now.starts_with(it));

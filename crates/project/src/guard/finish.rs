@@ -1,4 +1,4 @@
-//! The end of a run: the last sweep, what is tidied up after it, and what the user is told.
+//! The end of a run: the last sweep, and the cleaning up of placeholders and parked files.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,14 +13,15 @@ use super::tree::{self, Change, Node};
 use super::{Error, Sweeper};
 
 impl Sweeper {
-    /// Call it once the box is gone, or has failed to start. Returns whether the host is left with nothing unknown.
+    /// Makes the last sweep and cleans up. Call it once the box is gone, or has failed to start. Returns whether every
+    /// guard was enforced, so that the host has no unreviewed file that it would run.
     pub fn finish(mut self) -> bool {
         self.context.judge.is_last_sweep = true;
         self.context.overmounts = None;
         self.has_failed = false;
         self.follow_renames();
         self.changes.needs_scan |= self.changes.has_events || !self.context.judge.guards.reported_names.is_empty();
-        // A link that passes adds guarded paths, among which there may be another link.
+        // Sweep until no more guarded paths are added. A link that passes adds its target, which may be another link.
         for _ in 0..=disk::MOST_LINKS {
             let count = self.context.judge.guards.paths.len();
             self.sweep();
@@ -46,9 +47,9 @@ impl Sweeper {
 }
 
 impl Entry {
-    /// Gives the host back what the box has only borrowed, and takes away what was only there for the box.
+    /// Restores the host's parked version unless its removal passes, and removes the placeholder.
     fn finish(&mut self, context: &mut Context) -> io::Result<()> {
-        // Each of these takes a claim, but for a folder that has been removed.
+        // There is nothing to clean up unless this run was using the slot, or the box has removed this folder.
         if self.in_use_lock.take().is_none() && !self.is_removed || !self.is_mirrored {
             return Ok(());
         }
@@ -87,7 +88,7 @@ impl Entry {
                 self.held.clear();
             }
         }
-        // A folder that the box has made, and that holds nothing back, is an ordinary one.
+        // A folder that the box has made stays on the host as an ordinary one, if nothing in it is held.
         if self.guarded().is_folder && self.held.is_empty() {
             mirror.record.notes.is_placeholder = false;
         } else if !mirror.slot.is_in_use() {
@@ -95,11 +96,13 @@ impl Entry {
         }
         mirror.save(!self.held.is_empty())?;
         drop(mirror);
-        // The box may have kept it open while it was parked.
+        // Check an exposed entry once more, since the box may have kept the file open and written it while it was
+        // parked.
         (is_parked && self.accepted.is_some()).then(|| self.check(context)).transpose().map(drop)
     }
 
-    /// Whether the host has files here that changed while a box could reach them, and that nobody has judged.
+    /// Returns whether the host has files here that changed while a box could reach them, and that have been neither
+    /// judged nor trusted.
     fn may_have_been_written(&self, context: &Context) -> bool {
         let Some(before) = self.before_window.as_ref().filter(|_| self.accepted.is_none()) else { return false };
         let Ok(now) = self.read_guarded(context) else { return true };

@@ -1,4 +1,4 @@
-//! The links by which a guarded file can be changed under another name.
+//! Finds hard links through which a box could change a guarded file under another name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
@@ -11,8 +11,10 @@ use sys::disk;
 
 use super::Error;
 
-/// The first of the `guarded` files that has another name where a box can write, and that name. `private` are the
-/// box's own folders. Only a file with a name that is not accounted for starts a search.
+/// Looks for a guarded file with a hard link in a place that the box can write, and returns the file and that link.
+/// `private` lists the box's own folders.
+///
+/// The search is slow, so it starts only if some guarded file has more links than `guarded` accounts for.
 pub fn writable_alias(
     guarded: &BTreeSet<PathBuf>,
     files: &Files,
@@ -34,7 +36,8 @@ pub fn writable_alias(
     let granted = files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite).map(|(path, _)| path.to_owned());
     let mut waiting: Vec<PathBuf> = granted.chain(private.iter().cloned()).collect();
     while let Some(path) = waiting.pop() {
-        // A box can open a folder of the user's that it has closed, but not another user's.
+        // Another user's unreadable folder can be skipped, since the box can't enter it either. One of the user's own
+        // can't be skipped, because the box could make it readable.
         let is_other_users = |folder: &Path| disk::is_folder(folder) && !disk::is_own_folder(folder);
         let file = match path.symlink_metadata() {
             Ok(file) => file,

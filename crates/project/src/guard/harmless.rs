@@ -1,5 +1,5 @@
-//! Which new files of git's may stay on their looks alone: those that `git init`, `clone`, `worktree add` and
-//! `submodule` write.
+//! Recognises the new git files that are harmless by their content alone. These are the ones that `git init`, `git
+//! clone`, `git worktree add` and `git submodule` write.
 
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
@@ -12,7 +12,7 @@ use super::{Found, Scan};
 use crate::git::{self, Config, Repository};
 
 impl Scan<'_> {
-    /// What at `path` could make the host run something: the path, some hooks in it, or nothing.
+    /// Returns the paths at `path` that could make the host run something: `path` itself, some hooks in it, or none.
     pub fn dangers(&mut self, path: &Path, found: &Found) -> Vec<PathBuf> {
         match found {
             Found { what: Guarded::Hooks, is_link: false } => {
@@ -25,16 +25,18 @@ impl Scan<'_> {
         }
     }
 
+    /// Returns `Some(true)` for a harmless file. `None` means that the file could not be verified, so it is not
+    /// harmless.
     fn is_harmless(&self, path: &Path, what: Guarded) -> Option<bool> {
         let (folder, stat) = (path.parent()?, disk::stat(path).ok()?);
-        // Through a second name, a later box could change it in spite of the guard.
+        // Refuse a file with a second hard link, through which a later box could change it in spite of the guard.
         if disk::type_of(&stat) != FileType::RegularFile || stat.st_nlink > 1 {
             return None;
         }
         Some(match what {
             Guarded::File | Guarded::Settings | Guarded::Hooks => false,
             Guarded::BackPointer => true,
-            // Git creates these a moment before it fills them.
+            // An empty file is harmless, and git creates these a moment before it fills them.
             _ if stat.st_size == 0 => true,
             Guarded::GitConfig => {
                 let is_inert = |(key, values): (&String, &Vec<OsString>)| {
@@ -44,7 +46,8 @@ impl Scan<'_> {
             }
             Guarded::Pointer => {
                 let target = destination(self.files, folder, &git::pointer_target(path)?)?;
-                // Git writes the way back last for a submodule, and when it moves a worktree.
+                // The target should point back at this worktree. But git writes that last for a submodule, and when it
+                // moves a worktree, so any target in a `modules` or `worktrees` folder is considered too.
                 let kept_by_git = target
                     .ancestors()
                     .skip(1)
@@ -63,8 +66,9 @@ impl Scan<'_> {
         })
     }
 
-    /// Pointing back proves little when a box wrote both ends. The git directory must have been inspected, and must
-    /// not lie in another grant, which a later run in `worktree` would then get unasked.
+    /// Returns whether `worktree` may point at `git_dir`. That the two point at each other proves little, since a box
+    /// can write both. So the git directory must have been scanned. It must also be the project's or lie in the same
+    /// grant, because a later run in `worktree` is given access to it automatically.
     fn is_plausible_git_dir(&self, git_dir: &Path, worktree: &Path) -> bool {
         let is_projects = self.guards.git_dirs.iter().any(|own| git_dir.starts_with(own));
         let root = worktree.ancestors().find(|above| self.guards.roots.contains(*above));
@@ -72,7 +76,8 @@ impl Scan<'_> {
     }
 }
 
-/// Whether this is a `core.worktree` that names a worktree whose `.git` leads back to `git_dir`, as in a submodule.
+/// Returns whether `key` is a `core.worktree` whose worktree has a `.git` that leads back to `git_dir`, as in a
+/// submodule.
 pub(super) fn names_own_worktree(files: &Files, git_dir: &Path, key: &str, values: &[OsString]) -> bool {
     let leads_back = |root: PathBuf| destination(files, &root, &git::pointer_target(&root.join(".git"))?);
     let is_own = |value: &OsString| {
@@ -81,19 +86,21 @@ pub(super) fn names_own_worktree(files: &Files, git_dir: &Path, key: &str, value
     key == "core.worktree" && values.iter().all(is_own)
 }
 
-/// Where `path` leads from `folder`, unless a box could send it elsewhere later.
+/// Resolves `path` from `folder`. Returns `None` if a box could make it lead elsewhere later, by changing a link.
 pub(super) fn destination(files: &Files, folder: &Path, path: &Path) -> Option<PathBuf> {
     let resolved = disk::resolve(&folder.join(path));
     let movable = resolved.links.iter().any(|(link, _)| files.writable(link));
     (!movable && !has_dotdot_after_name(path)).then_some(resolved.real)
 }
 
-/// Whether `path` has a `..` after a name. If that name is a link, it leads somewhere else than it seems to.
+/// Returns whether `path` has a `..` after a name. If that name is or becomes a link, the path does not lead where it
+/// seems to.
 pub(super) fn has_dotdot_after_name(path: &Path) -> bool {
     let mut descent = path.components().skip_while(|part| matches!(part, Component::ParentDir | Component::CurDir));
     descent.any(|part| part == Component::ParentDir)
 }
 
+/// Returns whether git ignores this file in a hooks folder, because it is a sample or has been quarantined.
 pub(super) fn is_inactive_hook(hook: &Path) -> bool {
     hook.extension() == Some("sample".as_ref()) || hook.file_name().is_some_and(is_quarantined)
 }

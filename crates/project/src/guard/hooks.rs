@@ -1,4 +1,5 @@
-//! Where a relative `core.hooksPath` leads: to another folder in each worktree, also in one that a box has made.
+//! Finds the folders that a relative `core.hooksPath` names. It names a different folder in each worktree, including
+//! any worktree that a box has made.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -10,12 +11,12 @@ use super::Scan;
 use crate::git;
 
 impl Scan<'_> {
-    /// The folders that `values` name in the worktrees and bare repositories found so far.
+    /// Returns the folders that `values` name in the worktrees and bare repositories found so far.
     pub fn hook_folders(&self, values: &RelativeHooks) -> Vec<PathBuf> {
         if values.is_empty() {
             return Vec::new();
         }
-        // Git keeps a way to each linked worktree, however deep it lies.
+        // A linked worktree may lie deeper than the walk goes, so find it through its `gitdir` file.
         let back_pointers = self.found.iter().filter(|(_, found)| found.what == Guarded::BackPointer);
         let linked = back_pointers.filter_map(|(path, _)| {
             let pointer = disk::resolve(&path.parent()?.join(git::named_in(path)?));
@@ -40,7 +41,8 @@ impl Scan<'_> {
     }
 }
 
-/// Without `.` and `..`, and without following a link: the search for the result stops at one.
+/// Joins `value` to `start`, and resolves `.` and `..` as text. No link is followed here. The scan stops at any link on
+/// the resulting path, and records it.
 pub(super) fn join(start: &Path, value: &Path) -> PathBuf {
     let mut path = start.to_owned();
     for part in value.components() {

@@ -1,4 +1,4 @@
-//! Decides which changes to guarded files the host may have: those that are known or harmless.
+//! Decides which changes to guarded files the host may have: those that are known, harmless or trusted.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -18,21 +18,27 @@ use crate::git::{Blob, Config, History, Indexes, Repository};
 use crate::records::Records;
 use crate::records::copies::{GuardedPath, Notes};
 
-/// How long one sweep searches the history, while unknown files may be on the host, and how long the last one does.
+/// How long a sweep during the run may search git's history. It is short, because unknown files may be on the host
+/// meanwhile.
 const SHORT_SEARCH: Duration = Duration::from_millis(100);
+/// How long the last sweep may search git's history.
 const LAST_SEARCH: Duration = Duration::from_secs(3);
 
-/// Whether the user has trusted a project's configuration file, at this path and with this text, since that time.
+/// Answers whether the user has trusted a project's configuration file, at this path and with this text, since the
+/// given time.
 pub type TrustCheck = Box<dyn Fn(SystemTime, &Path, &str) -> bool + Send>;
 
 pub enum Verdict {
+    /// The host may have the change.
     Pass,
-    /// Of a git config, the host may have only this much.
+    /// Only some keys of a git config pass. The host may have this version, which has just those keys changed.
     PassOnly(Node),
+    /// The host may not have the change until the user trusts it.
     Hold,
-    /// A save may be under way. It is held if it still looks like this in a moment.
+    /// A save may be under way. The change is held if it still looks like this after a short wait.
     Wait,
-    /// Git is at work, and what is there meanwhile is no more than it could leave behind.
+    /// Git is still running, so judge the change again when it has finished. Until then the path has nothing that git
+    /// could not also leave there for good.
     WaitForGit,
 }
 
@@ -52,9 +58,9 @@ impl Verdict {
 /// Where a change was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// In the private copy, so it is a box's.
+    /// The change is in the private copy, so a box made it.
     Copy,
-    /// In the host's own files, where it may be the user's or a box's.
+    /// The change is in the host's own files, so either the user or a box made it.
     Host,
 }
 
@@ -63,32 +69,35 @@ pub struct Judge {
     pub guards: Arc<Guards>,
     pub records: Records,
     pub is_trusted_since: TrustCheck,
+    /// The project's own repository.
     pub repository: Option<Repository>,
     pub history: Option<History>,
-    /// Each path with each version that the host has had there during this run.
+    /// Every version that the host has been allowed to have at each path during this run. These count as known.
     pub host_versions: HashSet<(PathBuf, String)>,
-    /// The places whose files only the host can change.
+    /// The guarded paths whose host version no box can write, because a copy is mounted over it.
     pub host_only: BTreeSet<PathBuf>,
-    /// The places that would be read-only if there were mounts.
+    /// The guarded paths that would be read-only if the backend had mounts. No change to them counts as known.
     pub never_known: BTreeSet<PathBuf>,
     /// The git directories that have been removed during this run.
     pub removed_git_dirs: BTreeSet<PathBuf>,
-    /// Whether the box can change the host's own guarded files, for want of mounts.
+    /// Whether the box can change the host's existing guarded files, because the backend has no mounts.
     pub box_writes_host: bool,
-    /// Read anew for each sweep.
+    /// A cache of git's indexes, which is emptied for each sweep.
     pub indexes: Indexes,
     pub is_last_sweep: bool,
-    /// A search of the history has run out of time, so what was held should be looked at again.
+    /// Whether a search of the history has run out of time, so that the held changes should be judged again.
     pub history_timed_out: bool,
+    /// When this sweep's time for searching the history runs out.
     pub search_until: Instant,
-    /// The guarded files that stay because another repository tracks them, and the remotes that have appeared.
+    /// The guarded files that have passed because another repository tracks them. They are named at the end of the run.
     pub foreign_files: BTreeSet<PathBuf>,
+    /// The URL keys of new remotes that have passed, each with its config file. They too are named at the end.
     pub new_urls: BTreeSet<(PathBuf, String)>,
-    /// The links that have passed, each with its target, which has to be guarded now.
+    /// The links that have passed, each with its target. The next scan starts to guard those targets.
     pub new_links: Vec<(PathBuf, PathBuf)>,
 }
 
-/// Whether a file at `inner` in `place` could make the host run something.
+/// Returns whether the file at `relative`, within `guarded`, could make the host run something.
 pub fn is_guarded(guards: &Guards, guarded: &GuardedPath, relative: &Path) -> bool {
     let path = tree::join(&guarded.path, relative);
     match guarded.what {
@@ -99,12 +108,13 @@ pub fn is_guarded(guards: &Guards, guarded: &GuardedPath, relative: &Path) -> bo
 }
 
 impl Judge {
-    /// Before each sweep, and each call of the box's.
+    /// Empties the cache and resets the time limit. Call it before each sweep, and before each of the box's calls.
     pub fn begin_round(&mut self) {
         self.indexes = Indexes::default();
         self.search_until = Instant::now() + if self.is_last_sweep { LAST_SEARCH } else { SHORT_SEARCH };
     }
 
+    /// Judges one change to a file within `guarded`. `notes` says what the user has trusted there.
     pub fn verdict(&mut self, guarded: &GuardedPath, change: &Change, side: Side, notes: &Notes) -> Verdict {
         let path = tree::join(&guarded.path, &change.relative);
         let verdict = self.decide(guarded, &path, change, side, notes);
@@ -116,13 +126,14 @@ impl Judge {
         if !is_guarded(&self.guards, guarded, &change.relative) {
             return if change.new == Some(Node::Other) { Verdict::Hold } else { Verdict::Pass };
         }
+        // A new folder in the copy stays there until a file in it passes.
         if change.is_only_a_folder() {
             return if side == Side::Host || change.new.is_none() { Verdict::Pass } else { Verdict::Hold };
         }
         let Some(new) = change.new.as_ref().filter(|new| **new != Node::Folder) else {
             return self.removal(guarded, path, change, side, notes);
         };
-        // Through a second name, a box could change it where nothing is watched.
+        // Hold a file with a second hard link, through which a box could later change it where nothing is watched.
         if side == Side::Host && disk::stat(path).is_ok_and(|stat| stat.st_nlink > 1) {
             debug!(?path, "the file has another hard link");
             return Verdict::Hold;
@@ -131,6 +142,7 @@ impl Judge {
             debug!(?path, "the user has trusted this version during the run");
             return Verdict::Pass;
         }
+        // A file that has just become empty is probably about to be written, so wait for its content.
         if side == Side::Host && new.is_empty_file() && !self.host_versions.contains(&(path.to_owned(), new.version()))
         {
             let is_known = self.is_last_sweep && matches!(self.content(guarded, path, change, notes), Verdict::Pass);
@@ -148,7 +160,7 @@ impl Judge {
         }
     }
 
-    /// Whether the link or pointer at `place` is known, or has been trusted.
+    /// Returns whether the link or pointer that is now at `guarded` is known or has been trusted.
     pub fn is_known_link(&mut self, guarded: &GuardedPath) -> bool {
         let new = tree::read_node(&guarded.path).ok().flatten().filter(|node| *node != Node::Folder);
         let change = Change { relative: PathBuf::new(), old: None, new };
@@ -160,17 +172,21 @@ impl Judge {
         change.new.is_some() && matches!(self.verdict(&guarded, &change, Side::Host, &notes), Verdict::Pass)
     }
 
-    /// `trust` takes a change in at once, so an older record of that does not speak for the file as it is now.
+    /// Returns whether the user has trusted the change with this digest during this run. An older record does not
+    /// count: `trust` applied that change at the time, and the user may have removed it on purpose since.
     pub fn is_newly_trusted(&self, notes: &Notes, digest: &str) -> bool {
         notes.trusted.get(digest).zip(self.guards.searched).is_some_and(|(trusted, start)| *trusted >= start)
     }
 
-    /// Whether this is a project's policy that the user has trusted during this run, as with `allow --save`.
+    /// Returns whether `file` is a project configuration that the user has trusted during this run, as `allow --save`
+    /// does.
     pub fn is_trusted_policy(&self, path: &Path, file: &Node) -> bool {
         let text = file.content().filter(|_| path.ends_with(PROJECT_FILE)).and_then(|bytes| str::from_utf8(bytes).ok());
         text.zip(self.guards.searched).is_some_and(|(text, start)| (self.is_trusted_since)(start, path, text))
     }
 
+    /// Judges the removal of a guarded file. In the project, it is known if `HEAD` is one of the user's commits and
+    /// lacks the file. In another repository, it is known if the index no longer lists the file.
     fn removal(&mut self, guarded: &GuardedPath, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
         let is_users_removal = side == Side::Host && !self.box_writes_host;
         if is_users_removal || self.is_newly_trusted(notes, &digest(change)) {
@@ -193,6 +209,7 @@ impl Judge {
         }
     }
 
+    /// Judges the new content of a guarded file or link, other than a git config or a pointer.
     fn content(&mut self, guarded: &GuardedPath, path: &Path, change: &Change, notes: &Notes) -> Verdict {
         let Some(new) = &change.new else { return Verdict::Hold };
         let (content, is_link) = match new {
@@ -207,7 +224,7 @@ impl Judge {
                 self.foreign_files.insert(path.to_owned());
                 return Verdict::Pass;
             }
-            // Git may have finished since the index was read.
+            // Git may have finished since the cached index was read, so look at a fresh one before holding.
             let is_finished = !worktree.is_busy() && Indexes::default().holds(path, content);
             return if is_finished || worktree.is_busy() { Verdict::WaitForGit } else { Verdict::Hold };
         }
@@ -218,7 +235,7 @@ impl Judge {
         let relative = own.as_ref().and_then(|worktree| path.strip_prefix(&worktree.root).ok());
         let is_known = self.can_be_known(guarded, path)
             && (self.host_versions.contains(&(path.to_owned(), new.version()))
-                // The user has read this once, and git has checked it out again.
+                // The user has trusted this version before, and git has now checked it out again.
                 || notes.trusted.contains_key(&digest(change)) && self.indexes.holds(path, content));
         let blob = Blob { content, is_link, is_executable: new.is_executable() };
         let passes = is_known
@@ -233,6 +250,7 @@ impl Judge {
         if passes { Verdict::Pass } else { Verdict::Hold }
     }
 
+    /// Returns whether one of the user's commits has `blob` at this path. If time runs out, the answer is no for now.
     fn is_committed(&mut self, relative: &Path, blob: Blob<'_>) -> bool {
         let budget = self.search_until.checked_duration_since(Instant::now());
         let answer = self.history.as_mut().map_or(Some(false), |history| history.knows(relative, blob, budget?));
@@ -241,7 +259,8 @@ impl Judge {
         answer.unwrap_or(false)
     }
 
-    /// Whether `new`, in another worktree of the project, is what the project itself has at `inner`.
+    /// Returns whether `new`, in another worktree of the project, matches the project's own file at the same relative
+    /// path. That file counts only if no box can have written it.
     fn matches_project_file(&self, path: &Path, relative: &Path, new: &Node) -> bool {
         let Some(original) = self.repository.as_ref().map(|it| it.root.join(relative)).filter(|it| it != path) else {
             return false;
@@ -253,19 +272,24 @@ impl Judge {
             || is_fixed && self.records.try_with_host_file(&original, read).as_ref() == Some(new)
     }
 
-    /// Git's own files and ralph-box's run or grant too much for an old version to come back unasked.
+    /// Returns whether an earlier version may come back at `path` without review. That is never so for git's own files
+    /// or ralph-box's configuration, because even an old version of those can run or grant too much.
     fn can_be_known(&self, guarded: &GuardedPath, path: &Path) -> bool {
         matches!(guarded.what, Guarded::File | Guarded::Settings)
             && !path.ends_with(PROJECT_FILE)
             && !self.never_known.contains(&guarded.path)
     }
 
+    /// Returns whether `worktree` belongs to the project's repository.
     fn is_own(&self, worktree: &Repository) -> bool {
         self.repository.as_ref().is_some_and(|own| own.common_dir == worktree.common_dir)
     }
 
-    /// Whether `worktree` is a checkout of another repository, whose tracked files are its own business. A box can
-    /// make one, so that must not change what the host finds in any folder that it had before.
+    /// Returns whether `worktree` is a checkout of another repository, whose tracked files may stay even if they are
+    /// guarded.
+    ///
+    /// A box can make such a checkout, and must not use that to slip files into a folder that the host already uses. So
+    /// the folder must be new or have been a checkout at launch, and must not lie under a guarded name.
     fn is_foreign(&self, guarded: &GuardedPath, worktree: &Repository) -> bool {
         let (guards, root) = (&self.guards, &worktree.root);
         let starts_a_name = |folder: &Path| {
@@ -281,7 +305,8 @@ impl Judge {
             && !guarded.path.ancestors().any(|above| guards.paths.contains_key(above))
     }
 
-    /// Git writes a submodule's `.git` anew at each update.
+    /// Judges a change to a pointer. It passes if the pointer still leads to the same place, because git rewrites a
+    /// submodule's `.git` file at each update.
     fn pointer(&self, path: &Path, change: &Change) -> Verdict {
         let leads_to = |node: &Option<Node>| {
             let line = node.as_ref()?.content().filter(|bytes| !bytes.contains(&0))?;
@@ -293,6 +318,7 @@ impl Judge {
         if is_same { Verdict::Pass } else { Verdict::Hold }
     }
 
+    /// Judges a git config key by key.
     fn config(&mut self, path: &Path, change: &Change, side: Side, notes: &Notes) -> Verdict {
         let old = change.old.as_ref().and_then(Node::content).unwrap_or_default();
         let (Some(before), Some(new)) = (Config::keys(old), &change.new) else { return Verdict::Hold };
@@ -301,7 +327,8 @@ impl Judge {
         let Some(changed) = whole.or_else(|| keys_in_readable_prefix(&before, new)) else { return Verdict::Hold };
         let (rules, git_dir) = (&self.guards.keys, path.parent().unwrap_or(path));
         let is_new = self.is_new_repository(path);
-        // Whose it is can't be told, and the user must be able to add a remote while a box runs.
+        // A new remote's URL passes in the host's file. We can't tell who added it, and the user must be able to add a
+        // remote while a box runs. It is named at the end of the run.
         let is_new_url = |key: &str, values: &[OsString]| side == Side::Host && rules.is_new_url(key, values, &before);
         let mut host = before.clone();
         for (key, values) in changed.iter().filter(|(key, values)| is_new_url(key, values)) {
@@ -319,7 +346,8 @@ impl Judge {
         };
         let mut passing: Keys =
             changed.iter().filter(passes).map(|(key, values)| (key.clone(), values.clone())).collect();
-        // Or the host would be left with half a remote.
+        // If the removal of a remote's URL is held, hold that remote's other keys too, or the host would be left with
+        // half a remote.
         let held_removals = changed.iter().filter(|(key, values)| values.is_empty() && !passing.contains_key(*key));
         let held_removals: BTreeSet<&String> = held_removals.map(|(key, _)| key).collect();
         passing.retain(|key, _| KeyRules::remote_url_of(key, &before).is_none_or(|url| !held_removals.contains(&url)));
@@ -334,7 +362,7 @@ impl Judge {
         }
     }
 
-    /// Whether `config` belongs to a repository that was not there at the launch.
+    /// Returns whether `config` belongs to a repository that was not there at launch.
     fn is_new_repository(&self, config: &Path) -> bool {
         let (git_dir, guards) = (config.parent().unwrap_or(config), &self.guards);
         let is_linked_worktree = git_dir.parent().is_some_and(|above| above.ends_with("worktrees"));
@@ -345,7 +373,8 @@ impl Judge {
     }
 }
 
-/// What a box appends to a config can make it unreadable. That must not cost the user a key that they have just set.
+/// Returns the changed keys in the first 64 KiB of a config that can't be parsed as a whole. A box can make a config
+/// unreadable by appending to it, and that must not cost the user a key that they have just set.
 fn keys_in_readable_prefix(before: &Keys, config: &Node) -> Option<Keys> {
     let start = config.content()?.chunks(64 << 10).next()?;
     let mut keys = Config::keys(&start[..start.iter().rposition(|&byte| byte == b'\n')?])?;

@@ -1,5 +1,4 @@
-//! Symbolic links at guarded paths. A link can't be changed in place, so it has no private copy: an unknown one is
-//! quarantined, and the host's is put back. What a link leads to is guarded in its turn.
+//! The sweeper's work on symbolic links: it checks the links at guarded paths, and guards what new links lead to.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,17 +12,18 @@ use super::unlock::Unlocker;
 use super::{Error, Scan, Sweeper, hooks, tree};
 
 impl Sweeper {
-    /// The box is about to remove or rename what is at `path`. Returns whether that is, or holds, one of the links.
+    /// Marks the links at and beneath `path` as exposed, because the box is about to remove or rename it. Returns
+    /// whether there are any.
     pub(super) fn expose_links(&mut self, path: &Path) -> bool {
         let links = self.links.range_mut(path.to_owned()..).take_while(|(at, _)| at.starts_with(path));
         links.map(|(_, link)| link.is_exposed = true).count() > 0
     }
 
-    /// Returns whether one of them has to be looked at again in a moment.
+    /// Checks every link. Returns whether one of them needs another check soon.
     pub(super) fn check_links(&mut self, unlocker: &mut Unlocker<'_>) -> bool {
         for (path, mut link) in std::mem::take(&mut self.links) {
             unlocker.ensure_access(path.parent().unwrap_or(&path));
-            // A folder that the box has made in its place is an entry.
+            // Stop tracking a link if an entry now covers its path, as when the box has made a folder in its place.
             match self.owner(&path).map_or_else(|| link.check(&path, &mut self.context), |_| Ok(false)) {
                 Ok(false) => {}
                 Ok(true) => drop(self.links.insert(path, link)),
@@ -33,7 +33,7 @@ impl Sweeper {
         self.links.values().any(Symlink::is_waiting)
     }
 
-    /// Guards, from now on, what the links that have passed lead to.
+    /// Starts to guard the targets of the links that have just passed.
     pub(super) fn guard_targets(&mut self, scan: &mut Scan<'_>) {
         for (link, target) in std::mem::take(&mut self.context.judge.new_links) {
             let target = hooks::join(link.parent().unwrap_or(&link), &target);
@@ -47,18 +47,21 @@ impl Sweeper {
         }
     }
 
-    /// The next scan finds `path`, unless an entry holds it. In a folder of settings it has not mattered so far, so
-    /// what the box has written there has reached the host, and is judged now.
+    /// Adds `path` to the guarded paths. The next scan finds it, unless it lies in an entry.
+    ///
+    /// In a settings folder, the path has been unguarded so far, so whatever the box wrote there has already reached
+    /// the host. The entry is therefore exposed for one check, which judges those files.
     fn guard_path(&mut self, path: PathBuf, what: Guarded, unlocker: &mut Unlocker<'_>) {
         let owner = self.owner(&path).map(Path::to_owned);
         let entry = owner.as_ref().and_then(|owner| self.entries.get_mut(owner));
         let private = entry.filter(|entry| entry.accepted.is_none() && entry.guarded().what == Guarded::Settings);
         let was_private = private.is_some();
         if let Some(entry) = private {
-            // If they can't be read, all of them are judged.
+            // Accept the files that were guarded already. If they can't be read, accept none, so all are judged.
             entry.expose(entry.read_guarded(&self.context).unwrap_or_default(), &mut self.context);
         }
         let judge = &mut self.context.judge;
+        // A version that reached the host without being judged must not count as known.
         let is_judged = |file: &Path| owner.as_ref().is_some_and(|owner| judge.guards.guards_in(owner, file));
         judge.host_versions.retain(|(file, _)| !file.starts_with(&path) || is_judged(file));
         self.names.add(&path);
@@ -66,7 +69,7 @@ impl Sweeper {
         (self.changes.needs_scan, self.next_scan) = (true, Instant::now());
         let Some(owner) = owner else { return };
         self.check(&owner, unlocker);
-        // One that still waits for a verdict stays exposed.
+        // End the exposure, unless the entry is still waiting for a verdict.
         let is_settled = |entry: &&mut Entry| was_private && !entry.is_due && !entry.waits_for_git;
         if let Some(entry) = self.entries.get_mut(&owner).filter(is_settled) {
             (entry.accepted, entry.in_use_lock) = (None, None);

@@ -1,4 +1,4 @@
-//! Tells the user, and the log, what the guards have done.
+//! Tells the user what the guards have done, and writes it to the run's log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -11,10 +11,12 @@ use sys::report::{self, Level};
 
 use super::hints::LiftHint;
 
-/// A change may be held only until git has finished, which is not worth a line.
+/// How long a notice waits before it is printed. Some changes are held only until git has finished, and those need no
+/// notice.
 const DELAY: Duration = Duration::from_millis(250);
+/// The limit on the paths or keys that one line names.
 const MAX_NAMED: usize = 5;
-/// Of the files that are quarantined or put back at one time, this many get a line each.
+/// The limit on the lines about quarantined and restored files that are printed at one time.
 const MAX_LINES: usize = 20;
 
 /// Where the notices go once the box has started.
@@ -24,33 +26,40 @@ pub trait Output: Send {
     fn log(&self, fields: serde_json::Value);
 }
 
+/// What the guards did about a change.
 pub enum Outcome {
+    /// The change stays in the private copy, and the host's files were not touched.
     Held,
-    /// Each with where the change is now.
+    /// The file was moved to this quarantined path.
     Quarantined(PathBuf),
+    /// The host's version was put back. The path, if any, is where the changed file was quarantined.
     PutBack(Option<PathBuf>),
-    /// The box had removed this file, and the host has it again.
+    /// The box had removed the file, and the host has it again.
     Restored,
 }
 
 #[derive(Default)]
 pub struct Notices {
-    /// Where the user's shell stands.
+    /// The user's current folder. Paths are printed relative to it.
     folder: PathBuf,
-    /// Whether the box has private copies. Without them, a guard gets in its way.
+    /// Whether the box has private copies. Without them, the box loses each change that is held.
     pub has_copies: bool,
     output: Option<Box<dyn Output>>,
-    /// The lines from before the box started.
+    /// The lines that came up before the box started, when there was no output yet.
     pub early_lines: Vec<String>,
+    /// The notices that are waiting out [`DELAY`].
     pending: BTreeMap<PathBuf, Outcome>,
-    /// The keys that are held, of each git config among those.
+    /// The held keys of each git config that has a pending notice.
     keys: BTreeMap<PathBuf, Vec<String>>,
     /// How to lift the guard on each path. It is filled only if the box has no private copies.
     pub lift_hints: BTreeMap<PathBuf, LiftHint>,
+    /// When the oldest pending notice was added.
     since: Option<Instant>,
+    /// The paths that have been announced as held and still are. The user is reminded of them at the end.
     announced: BTreeSet<PathBuf>,
+    /// The paths whose failed sync has been reported.
     failed: BTreeSet<PathBuf>,
-    /// What changed on the host while it was without its mount.
+    /// The paths that changed on the host while a box may have been able to write them.
     pub changed_in_window: BTreeSet<PathBuf>,
 }
 
@@ -70,26 +79,32 @@ impl Notices {
         }
     }
 
+    /// Formats `path` as the user would type it in their shell.
     pub fn typed(&self, path: &Path) -> String {
         report::typed(path, &self.folder)
     }
 
+    /// Formats the first few of `paths`, and counts the rest.
     pub fn list<'a>(&self, paths: impl IntoIterator<Item = &'a PathBuf>) -> String {
         report::some_of(&paths.into_iter().map(|path| self.typed(path)).collect::<Vec<_>>(), MAX_NAMED)
     }
 
-    /// For the next line about the git config at `path`.
+    /// Sets the keys to name in the next line about the git config at `path`.
     pub fn set_keys(&mut self, path: &Path, keys: Vec<String>) {
         self.keys.extend((!keys.is_empty()).then(|| (path.to_owned(), keys)));
     }
 
+    /// Queues a notice about `path`.
     pub fn add(&mut self, path: PathBuf, outcome: Outcome) {
         let is_held = |outcome: &Outcome| matches!(outcome, Outcome::Held);
         let has_pending_line = self.pending.get(&path).is_some_and(|earlier| !is_held(earlier));
         let is_repeated = is_held(&outcome) && !self.keys.contains_key(&path) && self.announced.contains(&path);
+        // Skip a "held" line that would repeat an earlier one, or a pending line about quarantine or putting back.
+        // Without private copies, every held change gets a line of that other kind.
         if is_repeated || is_held(&outcome) && (has_pending_line || !self.has_copies) {
             return;
         }
+        // Print the pending line first, so that the user learns where each quarantined file is.
         if has_pending_line {
             let keys = self.keys.get(&path).cloned().unwrap_or_default();
             self.flush();
@@ -99,7 +114,8 @@ impl Notices {
         self.pending.insert(path, outcome);
     }
 
-    /// The host has the change by now, or the box has taken it back.
+    /// Forgets `path`, because its change has passed or the box has undone it. A pending line about a quarantined file
+    /// is kept as long as that file exists.
     pub fn forget(&mut self, path: &Path) {
         self.announced.remove(path);
         let has_copy = |outcome: &Outcome| matches!(outcome, Outcome::Quarantined(copy) | Outcome::PutBack(Some(copy)) if copy.exists());
@@ -108,17 +124,18 @@ impl Notices {
         }
     }
 
-    /// Whether `path` is a quarantined file that has been made just now.
+    /// Returns whether `path` is a quarantined file so new that its notice is still pending.
     pub fn is_just_quarantined(&self, path: &Path) -> bool {
         self.pending.values().any(|outcome| matches!(outcome, Outcome::Quarantined(copy) if copy == path))
     }
 
-    /// The same for all at `path` and beneath it.
+    /// Calls [`Self::forget`] for `path` and every path beneath it.
     pub fn forget_under(&mut self, path: &Path) {
         let paths = self.announced.iter().chain(self.pending.keys()).filter(|it| it.starts_with(path));
         paths.cloned().collect::<Vec<_>>().iter().for_each(|path| self.forget(path));
     }
 
+    /// Reports that both sides changed `path`, and that the box's version is now in `copy`.
     pub fn set_aside(&mut self, path: &Path, copy: &Path) {
         self.record("set_aside", path, Some(copy));
         let (path, copy) = (self.typed(path), self.typed(copy));
@@ -128,6 +145,7 @@ impl Notices {
         );
     }
 
+    /// Reports a failed sync, once for each path.
     pub fn sync_failed(&mut self, path: &Path, cause: &io::Error) {
         if self.failed.insert(path.to_owned()) {
             let path = self.typed(path);
@@ -137,7 +155,7 @@ impl Notices {
         }
     }
 
-    /// Prints what has waited long enough. Returns when to call it again.
+    /// Prints the pending notices if they have waited long enough. Otherwise returns how much longer they have to wait.
     pub fn tick(&mut self) -> Option<Duration> {
         let left = DELAY.checked_sub(self.since?.elapsed());
         if left.is_none() {
@@ -146,6 +164,7 @@ impl Notices {
         left
     }
 
+    /// Prints and logs all pending notices.
     fn flush(&mut self) {
         self.since = None;
         let (mut held, mut lines) = (Vec::new(), Vec::new());
@@ -195,12 +214,14 @@ impl Notices {
         Some(format!("; to lift the guard: --rw {}{alternative}", self.typed(&hint.guarded_path)))
     }
 
-    /// For the paths of which `trust --show` will not know, since there is only a quarantined file for them.
+    /// Leaves some paths out of the final reminder. Use it for those that have only a quarantined file and no held
+    /// change, because `trust --show` does not list them.
     pub fn omit_from_reminder(&mut self, is_unlisted: impl Fn(&Path) -> bool) {
         self.announced.retain(|path| !is_unlisted(path));
     }
 
-    /// Prints the rest, and recalls what has been held earlier in the run and still is.
+    /// Prints the pending notices, reminds the user of the changes that are still held, and names the files that
+    /// changed during a window.
     pub fn finish(&mut self) {
         let earlier: Vec<PathBuf> =
             self.announced.iter().filter(|path| !self.pending.contains_key(*path)).cloned().collect();

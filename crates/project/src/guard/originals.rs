@@ -1,4 +1,6 @@
-//! What a run records so that a later one can tell what it left, should its launcher be killed.
+//! Records the state of the guarded files at launch, so that a later command can clean up if this launcher is killed.
+//!
+//! The originals are the host's versions of the files that the box can change directly.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -15,6 +17,7 @@ use crate::records::copies::GuardedPath;
 use crate::records::{Baseline, Crash};
 
 impl Sweeper {
+    /// Describes what the box can write, and which guarded paths exist, as the run starts.
     pub fn baseline(&self) -> Baseline {
         let judge = &self.context.judge;
         let writable = judge.files.rules().filter(|(_, rule)| rule.tier == Tier::ReadWrite);
@@ -22,7 +25,8 @@ impl Sweeper {
         let originals = self.originals();
         let digests = originals.values().map(|node| digest_of(node, &[])).collect();
         let mut existing = &judge.guards.existing | &writable;
-        // Without a mount over it, a folder may get new files. Those that it had are among the originals.
+        // Leave out exposed folders, so that files added to them count as new after a crash. The files that they have
+        // now are listed one by one, as originals.
         let is_exposed =
             |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.guarded().is_folder && it.accepted.is_some());
         existing.retain(|path| !is_exposed(path));
@@ -30,7 +34,7 @@ impl Sweeper {
         Baseline { writable, existing, kept: originals.into_keys().collect(), digests }
     }
 
-    /// Copies the files that may have to be put back into the new folder `to`, each under its own whole path.
+    /// Copies the originals into the new folder `to`, each under its full path.
     pub fn save_originals(&self, to: &Path) -> Result<(), Error> {
         self.originals().iter().try_for_each(|(path, node)| {
             let copy = original_in(to, path);
@@ -43,6 +47,7 @@ impl Sweeper {
         })
     }
 
+    /// Returns the files and links that may have to be put back, by their full paths.
     fn originals(&self) -> Tree {
         let entries = self.entries.values().filter(|_| self.context.judge.box_writes_host);
         let nodes = entries.flat_map(|entry| {
@@ -56,11 +61,12 @@ impl Sweeper {
     }
 }
 
+/// Returns where the folder `originals` keeps the original of `path`.
 pub(super) fn original_in(originals: &Path, path: &Path) -> PathBuf {
     originals.join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// Puts back the originals of a crashed run of which the host has nothing left, as after a full disk.
+/// Restores the originals of a crashed run that are missing on the host. A full disk can leave them missing.
 pub(super) fn restore_missing(crash: &Crash) -> Result<(), Error> {
     let Some((originals, baseline)) = crash.originals().zip(crash.baseline.as_ref()) else { return Ok(()) };
     let is_granted = |path: &Path| path.ancestors().any(|it| baseline.writable.contains(it) && disk::is_folder(it));
@@ -73,10 +79,12 @@ pub(super) fn restore_missing(crash: &Crash) -> Result<(), Error> {
     Ok(())
 }
 
-/// What a [`Baseline`] has for `path` as it is now. `None` if nothing is there.
+/// Returns the digest of what is now at `path`, to compare with one in a [`Baseline`]. It is `None` if nothing is
+/// there, and an empty string if the path can't be read.
 pub fn digest(path: &Path) -> Option<String> {
     let Ok(whole) = read_whole(path) else { return Some(String::new()) };
-    // From the deepest up, so that each folder finds the digests of its entries on top.
+    // Work from the deepest path up, so that the digests of a folder's contents are at the top of the stack when the
+    // folder's turn comes.
     let mut done: Vec<(PathBuf, String)> = Vec::new();
     for (relative, node) in whole.into_iter().rev() {
         let count = done.iter().rev().take_while(|(below, _)| below.starts_with(&relative)).count();
@@ -86,7 +94,7 @@ pub fn digest(path: &Path) -> Option<String> {
     done.pop().map(|(_, digest)| digest)
 }
 
-/// Whatever is at `path`, with all that it holds.
+/// Reads whatever is at `path`, including everything in it if it is a folder.
 pub(super) fn read_whole(path: &Path) -> io::Result<Tree> {
     let guarded = GuardedPath { path: path.to_owned(), what: Guarded::File, is_folder: true };
     let mut whole = Reader { guarded, shared: Vec::new(), watcher: None }.read(path)?;

@@ -1,4 +1,4 @@
-//! Lets a box remove a guarded file or folder that it shares with the host, without the host losing it.
+//! Lets a box remove a guarded file or folder without the host losing its version, by parking that in the slot.
 
 use std::fs::File;
 use std::io;
@@ -13,28 +13,32 @@ use super::mirror::{Mirror, remove};
 use super::quarantine;
 use super::tree::{self, Tree};
 
-/// A file that appears this soon after the box removed it is taken for the box's. A later one may be the user's.
+/// A file that appears within this time of the box removing it is taken to be the box's rewrite. A later one may be the
+/// user's, so it is also kept in quarantine.
 const REWRITE_TIME: Duration = Duration::from_secs(2);
 
+/// What [`Mirror::unpark`] found and did.
 #[derive(Default)]
 pub struct Unparked {
-    /// The file that had taken the place, whose writer may not be done.
+    /// The file that had been created at the path. Its writer may not have finished.
     pub replacement: Option<File>,
-    /// Where that is now, if it may be the user's or could not be taken into the copy.
+    /// Where that file has been quarantined, if it may be the user's or could not be read into the copy.
     pub quarantined: Option<PathBuf>,
-    /// The host's own had to be written anew, so a box may have opened it before it was mounted over.
+    /// Whether the host's version had to be copied back instead of renamed. It then had no mount over it for a moment,
+    /// so a box may have opened it.
     pub was_copied: bool,
 }
 
 impl Mirror {
-    /// Moves the host's own file or folder into the store, so that the box sees nothing in its place. The mounts over
-    /// it, of every box, move with it and come back with it, so no box ever reaches it.
+    /// Moves the host's version into the slot, so that the box sees nothing at the path. Every box's mount over it
+    /// moves with it and comes back with it, so no box ever reaches it.
     pub fn park(&mut self) -> io::Result<()> {
         self.record.notes.own_inode = Some(disk::stat(&self.guarded.path)?.st_ino);
         self.save(true)?;
         match rename(&self.guarded.path, &self.slot.parked(), RenameFlags::empty()) {
             Err(Errno::XDEV) => {
-                // A shared folder can't be copied, so it can't be parked this way.
+                // The store is on another file system, so copy the files there and then remove them. That would lose a
+                // shared folder, which is never copied, so refuse if there is one.
                 if self.reader.shared.iter().any(|name| disk::kind(&self.guarded.path.join(name)).is_some()) {
                     return Err(Errno::XDEV.into());
                 }
@@ -53,12 +57,13 @@ impl Mirror {
         }
     }
 
-    /// Puts the host's own back. What is in its place by now becomes the copy.
+    /// Moves the host's version back to its path. Whatever has been created there is read into the copy or quarantined.
     pub fn unpark(&mut self) -> io::Result<Unparked> {
         let (path, parked) = (self.guarded.path.clone(), self.slot.parked());
         let (own, found) = (disk::stat(&parked)?, disk::stat(&path).ok());
         let is_own = |inode| Some(inode) == self.record.notes.own_inode;
-        // A launcher was killed just after the exchange below, so what is parked is the box's.
+        // If the host's version is already in place, a launcher was killed just after the exchange below. What is
+        // parked is then the box's version, which the copy already has.
         if found.as_ref().is_some_and(|found| is_own(found.st_ino)) && !is_own(own.st_ino) {
             remove(&parked);
             return Ok(Unparked::default());
@@ -72,6 +77,8 @@ impl Mirror {
         let is_in_copy = found.is_some() && unparked.quarantined.is_none();
         let parked_for =
             UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_secs(own.st_ctime.unsigned_abs()));
+        // What is at the path is about to be deleted. Quarantine it instead if it may be the user's work, or if it
+        // contains a shared folder, which the copy lacks.
         let must_keep = is_in_copy
             && match disk::type_of(&own) {
                 FileType::Directory => self.reader.shared.iter().any(|name| disk::kind(&path.join(name)).is_some()),
@@ -79,10 +86,10 @@ impl Mirror {
             };
         match rename(&parked, &path, if is_in_copy { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE }) {
             Ok(()) if must_keep => unparked.quarantined = Some(quarantine::rename(&parked, &path)?),
-            // It may have grown since it was read.
+            // Read the folder again, since the box may have added to it just before the exchange.
             Ok(()) if is_in_copy && self.guarded.is_folder => self.read_into_copy(&parked).unwrap_or_default(),
             Ok(()) => {}
-            // Another file system, or one that lacks the flags.
+            // The store is on another file system, or this one lacks the rename flags, so copy the files back.
             Err(Errno::XDEV | Errno::INVAL) => {
                 unparked.quarantined =
                     must_keep.then(|| quarantine::rename(&path, &path)).transpose()?.or(unparked.quarantined);

@@ -1,4 +1,4 @@
-//! Gives a file a name under which nothing runs it. Nothing is deleted.
+//! Moves a file to a name under which nothing runs it. No content is ever lost this way.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -12,14 +12,15 @@ use super::quarantined_name::candidates;
 use super::tree::{self, Node};
 use crate::git::{Repository, is_git_dir};
 
+/// The lines that are added to `.git/info/exclude`.
 const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantined.[0-9]*\n";
 
-/// Renames `path` to `destination` with the first free suffix.
+/// Renames `path` to the first free quarantined name of `destination`, and returns that name.
 pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
     for new in candidates(destination).filter(|new| disk::kind(new).is_none()) {
         match disk::rename(path, &new, RenameFlags::NOREPLACE) {
             Err(Errno::EXIST) => {}
-            // Network file systems lack the flag.
+            // Network file systems lack `NOREPLACE`, so rely on the check above that the name is free.
             Err(Errno::INVAL) => return disk::rename(path, &new, RenameFlags::empty()).map(|()| new),
             renamed => return renamed.map(|()| new),
         }
@@ -27,13 +28,14 @@ pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
     Err(Errno::EXIST)
 }
 
-/// What is at `path`, or is in the place of a folder above it.
+/// Returns what blocks `path` from being created: anything at the path itself, or a file or link in place of a folder
+/// above it.
 pub fn obstacle(path: &Path) -> Option<&Path> {
     let nearest = path.ancestors().find(|above| disk::kind(above).is_some());
     nearest.filter(|nearest| *nearest == path || !disk::is_folder(nearest))
 }
 
-/// Writes `file` under the first free name beside `path`.
+/// Writes `file` under the first free quarantined name of `path`, and returns that name.
 pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
     for new in candidates(path) {
         match tree::create(&new, file) {
@@ -44,7 +46,7 @@ pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
     Err(io::ErrorKind::AlreadyExists.into())
 }
 
-/// Drops the new `copy` of `path` for the one before it, if the two are the same.
+/// Removes the newly quarantined `copy` of `path` if the previous one has the same content. Returns the one that stays.
 pub fn without_duplicate(path: &Path, copy: PathBuf) -> PathBuf {
     let read = |path: &Path| tree::read_node(path).ok().flatten().filter(|node| node.content().is_some());
     let before = candidates(path).take(1000).take_while(|name| *name != copy).last();
@@ -52,7 +54,8 @@ pub fn without_duplicate(path: &Path, copy: PathBuf) -> PathBuf {
     twin.filter(|_| disk::remove(&copy).is_ok()).unwrap_or(copy)
 }
 
-/// Where `path` goes, but for the suffix. Among git's `modules` and `worktrees` any name would be taken up.
+/// Returns the path whose quarantined name `path` should get. That is usually `path` itself. But git uses everything in
+/// its `modules` and `worktrees` folders, whatever the name, so a path in those is moved up into the git directory.
 pub fn destination(path: &Path, is_git_dir: impl Fn(&Path) -> bool) -> PathBuf {
     let git_dir = path.ancestors().skip(1).find(|above| is_git_dir(above));
     let in_place =
@@ -60,10 +63,10 @@ pub fn destination(path: &Path, is_git_dir: impl Fn(&Path) -> bool) -> PathBuf {
     git_dir.filter(in_place).zip(path.file_name()).map_or_else(|| path.to_owned(), |(git_dir, name)| git_dir.join(name))
 }
 
-/// Keeps the quarantined files of the repository around `path` out of `git add -A`. That protects nothing, so a
-/// failure does not count.
+/// Keeps quarantined files out of `git add -A` in the repository around `path`. This is only a convenience, so failures
+/// are ignored.
 pub fn exclude(files: &Files, path: &Path) {
-    // A `git init` that is still at work would fail on finding the file there.
+    // Skip a repository that is not complete yet, because a running `git init` fails if it finds the file there.
     let Some(repository) = Repository::around(path).filter(|it| is_git_dir(&it.common_dir)) else { return };
     let list = repository.common_dir.join("info/exclude");
     let listed =

@@ -1,4 +1,4 @@
-//! x
+//! Cleans up after a launcher that was killed before it could finish its run.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,13 +10,13 @@ use super::originals;
 use crate::records::Records;
 use crate::records::copies::GuardedPath;
 
-/// After a launcher was killed: gives the host back what its box had removed, and takes away its placeholders.
+/// Gives the host back the guarded files that a killed run's box had removed, and removes that run's placeholders.
 pub fn recover(records: &Records) {
     let crashes = records.crashes().unwrap_or_default();
     if crashes.is_empty() {
         return;
     }
-    // Each failure is for its own project's next run to report, which finds the file still missing.
+    // Failures are ignored here. The next run in the affected project finds the file still missing, and reports it.
     crashes.iter().for_each(|crash| drop(originals::restore_missing(crash)));
     let granted = crashes.iter().flat_map(|crash| &crash.baseline).flat_map(|baseline| &baseline.writable);
     let granted: Vec<&PathBuf> = granted.filter(|folder| disk::is_folder(folder)).collect();
@@ -27,6 +27,7 @@ pub fn recover(records: &Records) {
     }
 }
 
+/// Unparks one guarded path and removes its placeholder, unless a running box is using the slot.
 fn recover_path(records: &Records, guarded: GuardedPath) -> io::Result<()> {
     let mut mirror = Mirror::open_alone(records, guarded)?;
     let is_parked = mirror.slot.is_parked();

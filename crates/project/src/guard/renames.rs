@@ -1,4 +1,4 @@
-//! Follows a granted folder that the host renames during a run, so that the last sweep is made where the files are.
+//! Follows a granted folder that the host renames during a run, so that the last sweep is made where the files now are.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use super::Sweeper;
 use crate::git::Repository;
 
 impl Sweeper {
-    /// Returns whether the host has just renamed a granted folder. The box must end then, since its rules name the old
-    /// path. The last sweep is made at the new one.
+    /// Returns whether the host has just renamed a granted folder. The box then has to end, because its rules name the
+    /// old path. All our paths are updated, so that the last sweep is made at the new one.
     pub(super) fn follow_renames(&mut self) -> bool {
         let mut has_moved = false;
         for number in 0..self.grants.len() {
@@ -21,7 +21,7 @@ impl Sweeper {
             if disk::stat(from).map(identity).is_ok_and(|it| Ok(it) == rustix::fs::fstat(folder).map(identity)) {
                 continue;
             }
-            // One that has been deleted has no place.
+            // Skip a folder that has been deleted, since it has no new path to follow.
             let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
             let from = from.clone();
             let line = format!(
@@ -37,6 +37,7 @@ impl Sweeper {
         has_moved
     }
 
+    /// Replaces the prefix `from` with `to` in every path that the sweeper keeps.
     fn rename_all(&mut self, from: &Path, to: &Path) {
         let (judge, rename) = (&mut self.context.judge, |path: &Path| renamed(path, from, to));
         Arc::make_mut(&mut judge.files).rename(from, to);

@@ -1,4 +1,4 @@
-//! Shows, takes in and drops the changes that are held. It works beside a running box.
+//! Shows, accepts and discards held changes, for `ralph-box trust`. It is safe to use while a box is running.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,30 +14,32 @@ use super::{Error, originals, quarantine, quarantined_name};
 use crate::records::Records;
 use crate::records::copies::{GuardedPath, Notes};
 
-/// The oldest are forgotten beyond this many, in one place.
+/// The limit on the trusted changes that one slot remembers. Beyond it, the oldest are forgotten.
 const MAX_TRUSTED: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
+    /// Prints each change.
     Show,
-    /// Takes in what has been printed before, and prints the rest.
+    /// Accepts the changes that have been printed before, and prints the rest.
     TakeShown,
-    /// Prints a change and takes it in.
+    /// Prints each change and accepts it.
     Take,
+    /// Drops each change, so that the box has the host's version again.
     Discard,
 }
 
-/// What became of one held change.
+/// What was done with one held change.
 pub struct Reviewed {
     pub path: PathBuf,
     pub action: Action,
-    /// Its lines, if it is to be printed.
+    /// The lines of its diff. It is empty if the change is not to be printed.
     pub diff: Vec<String>,
-    /// It is an agent's own settings, which are taken in only by their path.
+    /// Whether the file is an agent's private settings, which are accepted only if the user gives their path.
     pub is_private: bool,
 }
 
-/// Does `action` to each held change at or beneath one of `paths`.
+/// Applies `action` to each held change at or beneath one of `paths`.
 pub fn review(
     records: &Records,
     private_settings: &[PathBuf],
@@ -57,6 +59,7 @@ pub fn review(
     Ok(all)
 }
 
+/// Applies `action` to the chosen changes within one guarded path, and adds the results to `all`.
 fn review_path(
     mirror: &mut Mirror,
     private_settings: &[PathBuf],
@@ -66,7 +69,7 @@ fn review_path(
 ) -> io::Result<()> {
     let is_chosen = |path: &Path| paths.iter().any(|chosen| path.starts_with(chosen));
     let is_whole = is_chosen(&mirror.guarded.path);
-    // A copy that is too large to read can still be dropped.
+    // A copy that is too large to read must still be discardable. Empty it, so that the pull below refills it.
     if action == Action::Discard && is_whole && mirror.read(&mirror.slot.copy()).is_err() {
         tree::empty(&mirror.slot.copy());
         (!mirror.guarded.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
@@ -79,10 +82,11 @@ fn review_path(
     for change in pulled.changes.clone() {
         let path = mirror.path_of(&change);
         let is_private = private_settings.iter().any(|name| path.ends_with(name));
+        // The digest covers both versions, so a change is printed again if either side has changed since.
         let shown = digest_of(&(digest(&change), change.old.as_ref().map(Node::version)));
         let action = match action {
             _ if !is_chosen(&path) || change.new == Some(Node::Other) && action != Action::Discard => None,
-            // An empty folder is not worth a line. One that holds a file comes with that file.
+            // Do not list a folder by itself. It is created on the host when a file in it is accepted.
             Action::Show | Action::TakeShown if change.is_only_a_folder() => None,
             Action::TakeShown if is_private || !mirror.record.notes.shown.contains(&shown) => Some(Action::Show),
             Action::Take if is_private && !paths.contains(&path) => Some(Action::Show),
@@ -113,8 +117,9 @@ fn review_path(
     mirror.save(has_held_change)
 }
 
+/// Gives the host one held change, and removes the quarantined files that have the same content.
 fn accept(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
-    // First, so that a running box's guards leave it be.
+    // Record the trust before writing the file, so that the guards of a running box do not revert it.
     let keys = mirror.changed_keys(change).unwrap_or_default();
     let digests = keys.iter().map(|key| digest_of(&key)).chain([digest(change)]);
     remember(&mut mirror.record.notes, digests);
@@ -132,7 +137,7 @@ fn accept(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<
     Ok(())
 }
 
-/// A quarantined copy stays, since it may be the user's own work.
+/// Resets one file of the copy to the host's version. A quarantined file is kept, since it may be the user's own work.
 fn discard(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
     if is_removed {
         mirror.unpark()?;
@@ -143,6 +148,7 @@ fn discard(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result
     }
 }
 
+/// Records `digests` as trusted now.
 fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
     notes.trusted.extend(digests.map(|digest| (digest, SystemTime::now())));
     let mut times: Vec<SystemTime> = notes.trusted.values().copied().collect();
@@ -152,8 +158,8 @@ fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
     }
 }
 
-/// Gives a quarantined file its name back, where no change is held for it: a link, one of git's pointers, or a file
-/// for which the store had no room.
+/// Renames the newest quarantined file of `path` back, and records it as trusted. This is for paths that have no held
+/// change: a link, a pointer, or a file for which the store had no room.
 pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewed>, Error> {
     let copies = quarantined_name::candidates(path).take_while(|copy| disk::kind(copy).is_some());
     let Some(copy) = copies.last().filter(|_| disk::kind(path).is_none_or(|kind| kind == disk::FileType::Symlink))
@@ -176,8 +182,8 @@ pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewe
     restore().map_err(|cause| Error::Review { path: path.to_owned(), cause })
 }
 
-/// Shows, or with [`Action::Discard`] quarantines, what a crashed run left at `path`. The run's `originals` may have
-/// what was there before, which is then put back.
+/// Shows what a crashed run left at `path`. With [`Action::Discard`], it quarantines that instead, and restores the
+/// earlier version if the run's `originals` folder has one.
 pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Result<Vec<Reviewed>, Error> {
     let review = || -> io::Result<Vec<Reviewed>> {
         let changes = tree::changes(&original_of(originals.as_deref(), path)?, &originals::read_whole(path)?);
@@ -192,7 +198,8 @@ pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Resu
     Ok(reviewed)
 }
 
-/// Quarantines what a crashed run left at `path` without reading it, and puts back any original. Returns its new name.
+/// Quarantines what a crashed run left at `path` without reading it, and restores any original. Returns the quarantined
+/// path.
 pub fn set_aside(originals: Option<&Path>, path: &Path) -> Result<Option<PathBuf>, Error> {
     let set_aside = || {
         let original = original_of(originals, path)?;
@@ -207,7 +214,7 @@ fn original_of(originals: Option<&Path>, path: &Path) -> io::Result<tree::Tree> 
     original.transpose().map(Option::unwrap_or_default)
 }
 
-/// A unified diff, without the names at its top.
+/// Returns the lines of a unified diff, without the file names at its top.
 fn diff(change: &Change) -> Vec<String> {
     let text = |node: &Option<Node>| match node {
         Some(Node::File { content, .. }) => String::from_utf8_lossy(content).into_owned(),

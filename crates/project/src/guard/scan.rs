@@ -1,4 +1,4 @@
-//! The one walk that finds guarded files and project secrets. It follows no link.
+//! The walk that finds guarded files and project secrets, at launch and during a run. It follows no link.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -12,10 +12,10 @@ use super::unlock::Unlocker;
 use super::{Error, Watcher};
 use crate::git::{self, Indexes, Repository};
 
-/// Folders in a submodule's name.
+/// How many levels of `.git/modules` are searched. A submodule's name can have slashes, and each makes a level.
 const MODULE_LEVELS: usize = 8;
 
-/// What shows a folder to be a worktree or a git directory.
+/// The names that show a folder to be a worktree or a git directory.
 const REPOSITORY_MARKERS: [&str; 5] = [".git", "HEAD", "commondir", "objects", "refs"];
 const GUARDED_IN_GIT_DIR: [(&str, Guarded); 5] = [
     ("config", Guarded::GitConfig),
@@ -25,6 +25,7 @@ const GUARDED_IN_GIT_DIR: [(&str, Guarded); 5] = [
     ("gitdir", Guarded::BackPointer),
 ];
 
+/// A guarded path that the scan has found.
 #[derive(Clone, Debug)]
 pub struct Found {
     pub what: Guarded,
@@ -37,35 +38,40 @@ pub struct Scan<'a> {
     pub(super) unlocker: Unlocker<'a>,
     watcher: &'a Watcher,
     watched: HashSet<PathBuf>,
-    /// While one git directory is looked into: the others that it has led to. A box can chain any number of them.
+    /// The git directories that remain to be searched, while a search of one is under way. This is a queue and not
+    /// recursion, because a box can chain any number of them.
     waiting: Option<Vec<PathBuf>>,
-    /// The names that the walk looks for, each with its first part and, unless it is only reported, what it is.
+    /// The names that the walk looks for. Each has its first component, its whole relative path, and its kind. The kind
+    /// is `None` for a name that is only reported.
     names: Vec<(&'a [u8], &'a Path, Option<Guarded>)>,
-    /// Their first letters, by which it passes over most other names.
+    /// The first bytes of those names and of the repository markers, so that most files can be skipped quickly.
     initials: [bool; 256],
     failure: Option<Error>,
     /// The guarded paths that the box could change.
     pub found: BTreeMap<PathBuf, Found>,
-    /// Those that are links, each with the rest of the way from it to every guarded path that it leads on to.
+    /// The found paths that are links. A link can be partway along a guarded path, so each comes with the rest of every
+    /// guarded path that goes through it, and that path's kind.
     pub links: BTreeMap<PathBuf, Vec<(PathBuf, Guarded)>>,
     pub git_dirs: BTreeSet<PathBuf>,
-    /// The folders that hold a `.git`.
+    /// The folders that contain a `.git`.
     pub worktrees: BTreeSet<PathBuf>,
-    /// The files with one of the secret names.
+    /// The files whose names mark them as secrets.
     pub secrets: BTreeSet<PathBuf>,
-    /// The paths with a name that is only reported.
+    /// The paths that `--guards git` leaves unguarded, and whose changes are only reported.
     pub reported: BTreeSet<PathBuf>,
-    /// The folders of the walk that hold anything.
+    /// The folders that the walk has visited and that are not empty.
     pub folders: BTreeSet<PathBuf>,
 }
 
-/// The repositories that each index links to, with what any ordinary change to that index alters.
+/// For each worktree, a stamp of its index file and the submodule folders that the index listed at that time.
 pub type GitlinkCache = HashMap<PathBuf, (String, Vec<PathBuf>)>;
 
 impl<'a> Scan<'a> {
-    /// Each folder is watched before it is read, so that no later change is missed.
+    /// Scans all the places that `guards` names. Each folder is watched before it is read, so no later change is
+    /// missed.
     pub fn run(files: &'a Files, guards: &'a Guards, watcher: &'a Watcher) -> Self {
-        // A folder that is in both of the first two lists is guarded as a whole.
+        // The order matters, because the first kind found for a path is kept. A folder that is both a guarded name and
+        // a settings folder is thus guarded as a whole.
         let lists = [
             (&guards.names, Some(Guarded::File)),
             (&guards.folders, Some(Guarded::Settings)),
@@ -104,7 +110,7 @@ impl<'a> Scan<'a> {
         scan
     }
 
-    /// The names whose coming or going can change what a scan finds.
+    /// Returns the file names whose creation or removal can change what a scan finds.
     pub fn watched_names(guards: &Guards) -> HashSet<OsString> {
         let of_git = GUARDED_IN_GIT_DIR.iter().map(|(name, _)| *name).chain(REPOSITORY_MARKERS).chain([
             "modules",
@@ -122,7 +128,7 @@ impl<'a> Scan<'a> {
         listed.chain(of_git.map(OsStr::new)).map(OsStr::to_owned).collect()
     }
 
-    /// Whether every folder could be read.
+    /// Fails if some folder could not be read.
     pub fn check(&mut self) -> Result<(), Error> {
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -135,14 +141,14 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// Looks into the repositories that the index of the worktree at `root` lists, however deep, because
-    /// `git status` on the host enters them. Returns where their `.git` would be.
+    /// Scans the submodules that the index of the worktree at `root` lists. They are scanned at any depth, because `git
+    /// status` on the host enters them. Returns the path of each one's `.git`.
     pub fn look_into_submodules(&mut self, root: &Path, indexes: &mut Indexes) -> Vec<PathBuf> {
         let Some(repository) = Repository::at(root) else { return Vec::new() };
         let listed = indexes.submodules(&repository);
         let folders = match listed {
             Some(paths) => paths.iter().map(|path| root.join(path)).collect(),
-            // Git may read an index that we can't.
+            // Git may be able to read an index that we can't, so search the whole worktree instead.
             None if self.kind(&repository.git_dir.join("index")).is_some() => self.repositories_beneath(root),
             None => Vec::new(),
         };
@@ -156,7 +162,8 @@ impl<'a> Scan<'a> {
         pointers
     }
 
-    /// An index that seems unchanged since it was noted in `known` is not read again.
+    /// Scans the submodules of every worktree found, and theirs in turn. An index is not read again if its stamp in
+    /// `known` still matches.
     pub fn look_into_all_submodules(&mut self, known: &mut GitlinkCache) {
         let (mut done, mut indexes) = (BTreeSet::new(), Indexes::default());
         while done.len() < self.worktrees.len() {
@@ -178,6 +185,7 @@ impl<'a> Scan<'a> {
         self.look_for_relative_hooks();
     }
 
+    /// Returns every folder at or beneath `root` that contains a `.git`.
     fn repositories_beneath(&mut self, root: &Path) -> Vec<PathBuf> {
         let (mut found, mut waiting) = (Vec::new(), vec![root.to_owned()]);
         while let Some(folder) = waiting.pop() {
@@ -193,14 +201,15 @@ impl<'a> Scan<'a> {
         found
     }
 
+    /// Scans `folder`, and the folders beneath it down to a depth of `levels`.
     fn walk(&mut self, folder: &Path, levels: usize) {
         let entries = self.list(folder);
         self.folders.extend((!entries.is_empty()).then(|| folder.to_owned()));
-        // Where the file system ignores case, so does the host that looks for the file.
+        // Names are compared without case, because a tool on a case-insensitive file system would find any spelling.
         let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials[usize::from(initial(name))]);
         let likely: Vec<&OsString> = likely.collect();
         let has = |wanted: &[u8]| likely.iter().any(|name| name.as_encoded_bytes().eq_ignore_ascii_case(wanted));
-        // Git takes any such folder for a repository, whatever its name.
+        // Git treats any folder with these names in it as a git directory, whatever the folder is called.
         if has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs")) {
             self.git_dir(folder);
         }
@@ -229,6 +238,7 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Scans a git directory, and those of its worktrees and submodules.
     fn git_dir(&mut self, folder: &Path) {
         if !self.files.writable(folder) || !self.git_dirs.insert(folder.to_owned()) {
             return;
@@ -247,7 +257,8 @@ impl<'a> Scan<'a> {
         self.waiting = None;
     }
 
-    /// Git takes up what it finds here, so what can't be inspected, a link or a folder too deep, is a find itself.
+    /// Scans the git directories in a `worktrees` or `modules` folder. Git uses whatever it finds there, so anything
+    /// that we can't inspect, such as a link or a folder that is too deep, is itself recorded as a guarded path.
     fn inner_git_dirs(&mut self, folder: &Path, levels: usize) {
         match self.kind(folder) {
             Some(FileType::Symlink) => self.record(folder, Guarded::Pointer, Some(PathBuf::new())),
@@ -268,7 +279,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// Goes from `base` along `rest`, and stops at a link.
+    /// Looks for the guarded path `rest` beneath `base`, one component at a time. If it meets a link, it records that.
     fn probe(&mut self, base: &Path, rest: &Path, what: Guarded) {
         let mut at = base.to_owned();
         let mut parts = rest.iter();
@@ -277,7 +288,7 @@ impl<'a> Scan<'a> {
             at.push(part);
             let beyond = parts.as_path();
             match self.kind(&at) {
-                // The names that are guarded in it come by the same link.
+                // A link in place of a settings folder is recorded when the guarded names inside it are probed.
                 Some(FileType::Symlink) if what == Guarded::Settings => return,
                 Some(FileType::Symlink) => return self.record(&at, what, Some(beyond.to_owned())),
                 Some(kind) if beyond.as_os_str().is_empty() => return self.inspect(&at, kind, what),
@@ -287,6 +298,7 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Records an existing guarded path. If it is a pointer, this also scans the git directory that it leads to.
     fn inspect(&mut self, path: &Path, kind: FileType, what: Guarded) {
         let leads_to = match (what, kind == FileType::Directory) {
             (Guarded::Pointer, true) => return self.git_dir(path),
@@ -294,7 +306,7 @@ impl<'a> Scan<'a> {
             (Guarded::CommonDir, false) => git::named_in(path),
             (Guarded::File, _) | (Guarded::Hooks | Guarded::Settings, true) => None,
             (Guarded::GitConfig | Guarded::BackPointer, false) => None,
-            // Git can't use a folder as a file, nor the reverse.
+            // A folder where a file is expected, or the reverse, can't be used, so it needs no guard.
             (Guarded::GitConfig | Guarded::CommonDir | Guarded::BackPointer, true) => return,
             (Guarded::Hooks | Guarded::Settings, false) => return,
         };
@@ -307,6 +319,7 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Adds `path` to the results, unless the user has lifted its guard or the box can't write its folder.
     fn record(&mut self, path: &Path, what: Guarded, beyond_link: Option<PathBuf>) {
         let lifted = self.files.rule_on(path).is_some_and(|rule| rule.tier == Tier::ReadWrite && rule.origin.is_user());
         if (!lifted || what == Guarded::Settings) && path.parent().is_some_and(|parent| self.files.writable(parent)) {
@@ -318,6 +331,7 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Watches `folder`, and then lists it.
     pub fn list(&mut self, folder: &Path) -> Vec<(OsString, FileType)> {
         self.watch(folder);
         let entries = self.unlocker.within(folder, || disk::list(folder));
@@ -336,6 +350,7 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Treats a missing or unreachable path as absent, and keeps any other error for [`Self::check`].
     fn unless_absent<T>(&mut self, path: &Path, result: Result<T, Errno>) -> Option<T> {
         match result {
             Ok(value) => return Some(value),

@@ -1,4 +1,4 @@
-//! Makes a run's sweeper, before its box starts.
+//! Makes a run's sweeper before its box starts. Every launch waits for this code, so it has to be quick.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -21,28 +21,31 @@ use crate::git::{History, Indexes, Repository};
 use crate::records::Records;
 use crate::records::copies::GuardedPath;
 
-/// With more mounts than this, the launcher waits for them where Ctrl-C still ends it.
+/// With more mounts than this, the launcher waits for init to make them during setup, when Ctrl-C can still end it.
 const MANY_MOUNTS: usize = 200;
 
+/// Everything that [`Sweeper::begin`] needs.
 pub struct Setup<'a> {
     pub policy: &'a Policy,
-    /// The read-only paths that the backend lets the box change all the same.
+    /// The paths that should be read-only, but that the backend can't protect. The guards undo changes to them instead.
     pub undone: &'a [PathBuf],
-    /// How many other files of the host's have a mount over them.
+    /// How many of the host's other files have a mount over them.
     pub covered: usize,
     pub repository: Option<Repository>,
     pub records: &'a Records,
     pub is_trusted_since: TrustCheck,
     pub watcher: Arc<Watcher>,
+    /// Asks init to make mounts in the box. It is `None` if the backend has no mounts.
     pub overmounts: Option<Box<dyn Mounter>>,
 }
 
 impl Sweeper {
-    /// Before the box starts. With mounts it brings the copies up to date and has them mounted, and otherwise it reads
-    /// what it may have to put back.
+    /// Sets up the guards before the box starts. With mounts, it brings the copies up to date and has init mount them.
+    /// Without mounts, it reads the host's files so that it can put them back.
     pub fn begin(setup: Setup<'_>) -> Result<Self, Error> {
         let Setup { policy, undone, covered, repository, records, is_trusted_since, watcher, overmounts } = setup;
-        // The guards get copies of their own as soon as they change these, so the policy stays as it is.
+        // These are shared with the policy. `Arc::make_mut` copies them before any change, so the policy stays as it
+        // is.
         let (mut files, guards) = (policy.files.clone(), policy.guards.clone());
         let mut guarded_paths = guards.entries.clone();
         let read_link =
@@ -62,7 +65,8 @@ impl Sweeper {
             guards.existing.iter().filter(|path| !has_entry_or_link(path)).map(|path| (path.clone(), None)).collect();
         let reported = guards.reported.iter().map(|path| (path.clone(), originals::digest(path))).collect();
         let granted = guards.roots.iter().chain(&guards.git_dirs).filter(|root| files.writable(root));
-        // Only the host must be able to rename it. With mounts, the folders above an entry are pinned.
+        // Follow a granted folder's renames only if the box can't be the one to rename it. That holds if the box can't
+        // write the parent, or if init has pinned the folder with a mount because an entry lies beneath it.
         let is_pinned = |root: &Path| overmounts.is_some() && guarded_paths.keys().any(|path| path.starts_with(root));
         let granted =
             granted.filter(|root| root.parent().is_none_or(|above| !files.writable(above)) || is_pinned(root));
@@ -116,12 +120,13 @@ impl Sweeper {
         }
         let above = sweeper.links.keys().filter_map(|link| link.parent());
         above.for_each(|folder| _ = sweeper.context.watcher.add(folder));
-        // Last, so that init mounts meanwhile.
+        // This comes last, so that init can make the mounts in the meantime.
         let judge = &mut sweeper.context.judge;
         judge.history = judge.repository.as_ref().map(|repository| History::begin(records, repository));
         Ok(sweeper)
     }
 
+    /// Adds an exposed entry that accepts the host's present files, for a backend without mounts.
     fn add_unmounted_entry(&mut self, guarded: GuardedPath) -> Result<(), Error> {
         if self.owner(&guarded.path).is_some() {
             return Ok(());
@@ -136,10 +141,11 @@ impl Sweeper {
         Ok(())
     }
 
+    /// Adds an entry with an up-to-date copy for each guarded path, and asks init to mount the copies.
     fn mount_copies(&mut self, mut guarded_paths: Vec<GuardedPath>, covered: usize) -> Result<(), Error> {
         let Judge { files, guards, records, .. } = &self.context.judge;
         let store = Some(records.store()).filter(|store| disk::private_folders().create(store).is_ok());
-        // The host lacks these, and an earlier box has made them.
+        // Add the held files that an earlier box created and the host lacks, so that this box sees them too.
         let marked = records.marked_paths(|path| files.writable(path) && disk::kind(path).is_none());
         let is_guarded = |GuardedPath { path, what, .. }: &GuardedPath| {
             let is_git_file = !matches!(what, Guarded::File | Guarded::Settings);
@@ -150,6 +156,7 @@ impl Sweeper {
                 && !guarded_paths.iter().any(overlaps)
         };
         guarded_paths.extend(marked.into_iter().filter(is_guarded).collect::<Vec<_>>());
+        // List the file names for which init has to pass the box's calls on to us, separated by slashes.
         let paths = guards.names.iter().chain(&guards.folders).chain(&guards.shared_folders).chain(guards.paths.keys());
         let mut names = b"config/config.worktree".to_vec();
         for name in
@@ -167,7 +174,8 @@ impl Sweeper {
             let (mut entry, path) = (Entry::new(guarded.clone(), &self.context), guarded.path);
             self.context.judge.host_only.insert(path.clone());
             match entry.prepare(&mut self.context) {
-                // A box can still write git's `config.lock`, which git renames to the config, so that is always judged.
+                // A git config is always exposed. Git on the host saves it by renaming `config.lock` onto it, and the
+                // box can write that lock file.
                 Ok(()) if guarded.what == Guarded::GitConfig && entry.accepted.is_none() => {
                     let host_files =
                         entry.read_guarded(&self.context).map_err(|cause| Error::Copy { path: path.clone(), cause });

@@ -1,4 +1,4 @@
-//! x
+//! The warnings at the end of a run, about things that the guards let through or could not prevent.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use super::{Sweeper, hints, originals, tree};
 use crate::git::{self, Indexes, NewCommit};
 
 impl Sweeper {
-    /// With `--guards git`.
+    /// Names the files that changed while `--guards git` left them unguarded. `now` lists those that exist now.
     pub(super) fn warn_of_unguarded_changes(&mut self, now: &BTreeSet<PathBuf>) {
         let all: BTreeSet<&PathBuf> = now.iter().chain(self.reported.keys()).collect();
         let changed =
@@ -26,6 +26,7 @@ impl Sweeper {
         }
     }
 
+    /// Names the changes that passed but deserve a look: another repository's guarded files, and new remotes.
     pub(super) fn warn_of_passed_changes(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let foreign = notices.list(judge.foreign_files.iter().filter(|path| disk::kind(path).is_some()));
@@ -45,7 +46,8 @@ impl Sweeper {
         }
     }
 
-    /// A folder beside the project is in the box's own home or temp folder, so the host has no such worktree.
+    /// Names the worktrees that the box made outside the grants. Such a path lies in the box's private home or temp
+    /// folder, so the worktree does not exist on the host.
     pub(super) fn warn_of_lost_worktrees(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let pointers =
@@ -65,7 +67,8 @@ impl Sweeper {
         }
     }
 
-    /// Git moves `HEAD` even when it can't write some of the files.
+    /// Names the read-only files that a checkout could not update. Git moves `HEAD` even then, so the user could miss
+    /// it.
     pub(super) fn warn_of_unfinished_checkout(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let Some((repository, history)) = judge.repository.as_ref().zip(judge.history.as_mut()) else { return };
@@ -93,6 +96,7 @@ impl Sweeper {
         notices.say(Level::Warning, format_args!("git could not update {behind}, {advice}"));
     }
 
+    /// Names the new commits that change guarded files, since the guards cover files and not commits.
     pub(super) fn warn_of_new_commits(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
         let names = || judge.guards.names.iter().chain(&judge.guards.reported_names);
@@ -111,7 +115,7 @@ impl Sweeper {
     }
 }
 
-/// A URL may hold a token, which must not reach a terminal's history or a log.
+/// Removes the user name and password from `url`. They may be a token, which must not reach the terminal or a log.
 fn without_password(url: &str) -> String {
     let parts = url.split_once("://").and_then(|(scheme, rest)| {
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));

@@ -1,4 +1,7 @@
-//! The guards of one run: it keeps an entry for each guarded place, and finds the new ones.
+//! The guards of one run. The sweeper keeps an entry for each guarded path, checks those that change, and finds new
+//! ones.
+//!
+//! Its other methods are in `setup`, `calls`, `link_sweep`, `renames`, `originals`, `finish` and `summary`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -26,38 +29,45 @@ use crate::records::copies::GuardedPath;
 pub struct Sweeper {
     pub(super) context: Context,
     pub(super) entries: BTreeMap<PathBuf, Entry>,
-    /// The paths that a rule protects, each with since when it has been gone, if it is.
+    /// The existing paths that a policy rule protects instead of an entry. If one is missing, its value says since
+    /// when.
     pub(super) rule_protected: BTreeMap<PathBuf, Option<Instant>>,
+    /// The symbolic links that were at guarded paths at launch.
     pub(super) links: BTreeMap<PathBuf, Symlink>,
     pub(super) names: WatchedNames,
-    /// The folders that the host has removed from under their mounts, and that the box has not made again.
+    /// The guarded folders that the host has removed from under their mounts, and that the box has not made again.
     pub(super) removed_by_host: BTreeSet<PathBuf>,
-    /// The granted folders, by which to find them again after a rename.
+    /// The granted folders, each with an open handle by which to find it after a rename.
     pub(super) grants: Vec<(PathBuf, OwnedFd)>,
-    /// A digest of each file that is only reported, from before the box started.
+    /// The digest at launch of each path that `--guards git` leaves unguarded, to report those that change.
     pub(super) reported: BTreeMap<PathBuf, Option<String>>,
+    /// The changes that no sweep has dealt with yet.
     pub(super) changes: Changes,
+    /// The earliest time for the next scan.
     pub(super) next_scan: Instant,
     pub(super) gitlinks: GitlinkCache,
-    /// The new repositories and secrets that have been dealt with.
+    /// The new repositories and secrets that have already been recorded or reported.
     pub(super) already_noted: BTreeSet<PathBuf>,
-    /// The `gitdir` files of the worktrees that have been made.
+    /// The `gitdir` files of the worktrees that have been added during the run.
     pub(super) back_pointers: BTreeSet<PathBuf>,
+    /// Whether a guard could not be enforced.
     pub(super) has_failed: bool,
+    /// Whether the host has renamed a granted folder.
     pub(super) has_moved: bool,
 }
 
 impl Sweeper {
-    /// What could not be set up as usual.
+    /// Returns the warnings from setting up the guards.
     pub fn take_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.context.notices.early_lines)
     }
 
-    /// What the box can really read and write.
+    /// Returns what the box can really read and write, which on Landlock is more than the policy grants.
     pub fn files(&self) -> &Files {
         &self.context.judge.files
     }
 
+    /// Sends all further notices to `output`.
     pub fn report_to(&mut self, output: Box<dyn Output>) {
         self.context.notices.connect(output);
     }
@@ -66,12 +76,12 @@ impl Sweeper {
         self.names.clone()
     }
 
-    /// Whether the box has to be ended, as its guards can't be kept up.
+    /// Returns whether the box has to be ended, because its guards can no longer be enforced.
     pub fn must_end(&self) -> bool {
         self.has_failed || self.has_moved
     }
 
-    /// Takes in what has changed, for [`Self::sweep`].
+    /// Adds `changes` to the work for the next [`Self::sweep`].
     pub fn note(&mut self, changes: Changes) {
         let pending = &mut self.changes;
         pending.paths.extend(changes.paths);
@@ -81,7 +91,9 @@ impl Sweeper {
         pending.has_events |= changes.has_events;
     }
 
-    /// Returns how soon to call it again even if nothing changes, and whether it has scanned.
+    /// Checks the entries that may have changed, and scans for new guarded paths if necessary.
+    ///
+    /// Returns how soon to sweep again even if nothing changes, and whether it has scanned.
     pub fn sweep(&mut self) -> (Option<Duration>, bool) {
         let Judge { files, guards, .. } = &self.context.judge;
         let (files, guards) = (files.clone(), guards.clone());
@@ -105,13 +117,14 @@ impl Sweeper {
         (again.into_iter().flatten().min(), scans)
     }
 
-    /// The entries that have to be checked.
+    /// Returns the entries that have to be checked, and clears the changes that led to them.
     fn due_entries(&mut self) -> BTreeSet<PathBuf> {
         let (paths, is_last_sweep) = (std::mem::take(&mut self.changes.paths), self.context.judge.is_last_sweep);
         let affects_all = std::mem::take(&mut self.changes.affects_all);
         let has_git_changed = std::mem::take(&mut self.changes.has_git_changed);
         let is_due = |entry: &Entry| {
-            // A write through a mapping makes no event until the file is closed.
+            // A write through a memory mapping causes no event until the file is closed, so the last sweep checks
+            // exposed entries even without an event for them.
             let may_hide_a_change =
                 is_last_sweep && entry.accepted.is_some() && (self.changes.has_events || !entry.is_mirrored);
             affects_all
@@ -129,16 +142,17 @@ impl Sweeper {
         due
     }
 
-    /// The entry that `path` is, or lies in.
+    /// Returns the path of the entry that is at `path` or contains it.
     pub(super) fn owner<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         self.context.judge.guards.owner(&self.entries, path)
     }
 
-    /// The entries at `path` and beneath it.
+    /// Returns the paths of the entries at `path` and beneath it.
     pub(super) fn entries_from(&self, path: &Path) -> Vec<PathBuf> {
         self.entries.range(path.to_owned()..).map(|(at, _)| at).take_while(|at| at.starts_with(path)).cloned().collect()
     }
 
+    /// Checks the entry at `path`, if there is one, and drops it if it is no longer needed.
     pub(super) fn check(&mut self, path: &Path, unlocker: &mut Unlocker<'_>) {
         let Some(entry) = self.entries.get_mut(path) else { return };
         unlocker.ensure_access(path.parent().unwrap_or(path));
@@ -153,7 +167,7 @@ impl Sweeper {
         }
     }
 
-    /// Whatever is at `path` from now on is new.
+    /// Forgets the entry at `path`. Anything that appears there later is treated as new.
     pub(super) fn drop_entry(&mut self, path: &Path) {
         let judge = &mut self.context.judge;
         let git_dir = self.entries.remove(path).filter(|entry| entry.has_gone_with_its_repository());
@@ -162,15 +176,18 @@ impl Sweeper {
         self.changes.needs_scan = true;
     }
 
+    /// Reports a guard that could not be enforced, which ends the box.
     pub(super) fn fail(&mut self, error: Error) {
         self.has_failed = true;
         self.context.notices.say(Level::Warning, error);
     }
 
+    /// Walks the project again, and deals with each guarded path that has no entry yet.
     fn scan(&mut self, files: &Files, guards: &Guards) {
         let (watcher, start) = (self.context.watcher.clone(), Instant::now());
         let mut scan = Scan::run(files, guards, &watcher);
-        // A box can change an index through a mapping and leave its times.
+        // The last sweep does not rely on the cache. A box can change an index through a memory mapping without
+        // changing its times.
         if self.context.judge.is_last_sweep {
             self.gitlinks.clear();
         }
@@ -178,11 +195,13 @@ impl Sweeper {
         let waits_for_a_link = self.check_links(&mut scan.unlocker);
         self.forget_deleted();
         for (path, found) in scan.found.clone() {
-            // A new name would take a hidden file out from under its rule.
+            // Leave a path alone if a rule protects something in it. Quarantine would rename a hidden file out from
+            // under its rule.
             let holds_a_rule =
                 self.rule_protected.range(path.clone()..).next().is_some_and(|(it, _)| it.starts_with(&path));
             match self.owner(&path) {
-                // Its folder may be new too, and may not have been watched yet when it came back.
+                // A missing path has come back. There may have been no event for it, if its folder is new too and was
+                // not watched yet.
                 Some(owner) if self.entries.get(owner).is_some_and(|it| it.is_absent) => {
                     self.check(owner, &mut scan.unlocker)
                 }
@@ -192,7 +211,8 @@ impl Sweeper {
                 _ => {}
             }
         }
-        // A busy box asks for scans all the time. Resting keeps them to a third of one core.
+        // A busy box triggers scans all the time. Pausing for twice the scan's length limits them to a third of one
+        // core.
         self.next_scan = Instant::now() + 2 * start.elapsed();
         if waits_for_a_link || self.rule_protected.values().any(Option::is_some) {
             (self.changes.needs_scan, self.next_scan) = (true, self.next_scan.max(Instant::now() + SAVE_TIME / 16));
@@ -206,7 +226,8 @@ impl Sweeper {
         scan.check().unwrap_or_else(|error| self.fail(error));
     }
 
-    /// Deals with a guarded path that was not there at the launch.
+    /// Deals with a guarded path that was not there at launch. A file or folder gets an exposed entry. A link or a
+    /// pointer can't have a private copy, so it is quarantined unless it is harmless or known.
     fn handle_new_path(&mut self, path: PathBuf, found: &Found, scan: &mut Scan<'_>) {
         scan.unlocker.ensure_access(path.parent().unwrap_or(&path));
         let kind = disk::kind(&path);
@@ -223,7 +244,7 @@ impl Sweeper {
         }
         debug!(?path, kind = ?found.what, can_be_held, "found a guarded path that has no entry");
         if can_be_held {
-            // What the entries beneath have accepted is remembered as seen.
+            // The new entry replaces any beneath it. What those have accepted stays known through `host_versions`.
             self.entries_from(&path).iter().for_each(|relative| drop(self.entries.remove(relative)));
             self.add_exposed_entry(guarded);
             self.check(&path, &mut scan.unlocker);
@@ -241,17 +262,19 @@ impl Sweeper {
         let destination = quarantine::destination(&path, |folder| scan.git_dirs.contains(folder));
         match quarantine::rename(&path, &destination) {
             Ok(copy) => self.context.notify(path, Outcome::Quarantined(copy)),
-            // The box moved it, or another box's launcher came first.
+            // The file is gone already, because the box has moved it or another launcher has quarantined it.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
             Err(cause) => self.fail(Error::Quarantine { path, cause: cause.into() }),
         }
     }
 
-    /// The host has added a worktree. If the box can't see that, `git worktree prune` would take it for gone.
+    /// Makes the git directory of a new worktree read-only, if the box can't see the worktree itself. Otherwise `git
+    /// worktree prune` in the box would take the worktree for deleted, and remove its git directory.
     fn protect_worktree(&mut self, back_pointer: &Path) {
         let Context { judge, overmounts: Some(mounter), .. } = &self.context else { return };
         let Some(git_dir) = git::unseen_worktree(back_pointer, &judge.files) else { return };
-        // A box can write a back pointer too, but not the `.git` file that answers it.
+        // Require that the worktree's `.git` file points back. A box can forge a `gitdir` file, but not a `.git` file
+        // in a folder that it can't see.
         let root = git::named_in(back_pointer).map(|pointer| disk::resolve(&git_dir.join(pointer)).real);
         let worktree = root.as_deref().and_then(Path::parent).and_then(Repository::at);
         if worktree.is_some_and(|it| it.git_dir == git_dir) {
@@ -259,6 +282,7 @@ impl Sweeper {
         }
     }
 
+    /// Adds an entry for a new guarded path, where the host is not yet allowed to have anything.
     pub(super) fn add_exposed_entry(&mut self, guarded: GuardedPath) -> &mut Entry {
         let mut entry = Entry::new(guarded, &self.context);
         entry.expose(Tree::new(), &mut self.context);
@@ -266,8 +290,9 @@ impl Sweeper {
         self.entries.entry(entry.path().to_owned()).insert_entry(entry).into_mut()
     }
 
-    /// A branch switch on the host removes a folder and brings it back. The box's own `mkdir` comes to us, so if the
-    /// folder holds only what is known, it is the host's again.
+    /// Mounts a copy over a guarded folder that the host has removed and made again, as a branch switch does. The box's
+    /// own `mkdir` would have come through `calls`. So if nothing in the folder was refused, it is the user's, and the
+    /// entry stops being exposed.
     fn remount_returned_folder(&mut self, path: &Path) {
         let was_lost = self.removed_by_host.remove(path);
         let is_clean = |entry: &&mut Entry| was_lost && entry.guarded().is_folder && !entry.has_refused;
@@ -287,17 +312,20 @@ impl Sweeper {
         }
     }
 
-    /// A path that the host has deleted is like one that never was: the box may not bring it back.
+    /// Forgets the rule-protected paths that the host has deleted. If one appears again, it is then judged as new.
     fn forget_deleted(&mut self) {
         self.rule_protected.retain(|path, gone_since| {
-            // One that can't be examined keeps its place, or a passing error would have the user's own quarantined.
+            // Keep a path that can't be examined. Otherwise a temporary error would get the user's own file
+            // quarantined.
             let is_gone = disk::stat(path).is_err_and(disk::means_absent);
             *gone_since = is_gone.then(|| gone_since.unwrap_or_else(Instant::now));
             gone_since.is_none_or(|since| since.elapsed() < SAVE_TIME)
         });
     }
 
-    /// A later box in a subfolder would get all of a new repository. Within an older one, it had that anyway.
+    /// Marks each new repository as untrusted. A later box that started in one of its subfolders would otherwise be
+    /// given the whole repository. One inside an older repository needs no mark, since such a box could see all of it
+    /// anyway.
     fn note_repositories(&mut self, scan: &Scan<'_>) {
         let (records, old) = (&self.context.judge.records, &scan.guards.existing_worktrees);
         let is_users_repository =
@@ -311,6 +339,8 @@ impl Sweeper {
         }
     }
 
+    /// Tells the user about secret files that have appeared during the run, because those are not hidden until the
+    /// next.
     fn note_secrets(&mut self, scan: &Scan<'_>) {
         let Context { judge, notices, .. } = &mut self.context;
         let is_visible = |path: &&PathBuf| {

@@ -1,4 +1,4 @@
-//! Passes changes between the host and an entry's private copy, and notes those that are held.
+//! Passes changes between the host and an entry's private copy, and keeps track of those that are held.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,8 +13,8 @@ use super::quarantine;
 use super::tree::{self, Change, Node};
 
 impl Entry {
-    /// Brings the host's changes into the copy, and the box's to the host as far as they may pass. Returns whether
-    /// one of them may yet pass in a moment.
+    /// Pulls the host's changes into the copy, then judges each of the box's changes and pushes those that pass.
+    /// Returns whether one of them looks like an unfinished save, and so needs another check soon.
     pub fn sync(&mut self, mirror: &mut Mirror, may_wait: bool, context: &mut Context) -> io::Result<bool> {
         self.follow_writers(mirror)?;
         let pulled = self.pull(mirror, false, context)?;
@@ -23,7 +23,7 @@ impl Entry {
         for mut change in pulled.changes {
             let verdict = context.judge.verdict(self.guarded(), &change, Side::Copy, &mirror.record.notes);
             let passing = match verdict {
-                // It may yet be written anew, so it stays parked until the end.
+                // The box may be about to write the file again, so the host's version stays parked until the run ends.
                 Verdict::Pass if is_parked_file => continue,
                 Verdict::Pass => Some(change.clone()),
                 Verdict::PassOnly(part) => Some(Change { new: Some(part), ..change.clone() }),
@@ -36,6 +36,7 @@ impl Entry {
                     if was_held { &mut held } else { &mut waiting }.push(change);
                     continue;
                 }
+                // The change is held. If the box had removed this file first, the host gets its version back.
                 _ if change.old.is_none() && !change.is_only_a_folder() => self
                     .passed_removals
                     .remove(&change.relative)
@@ -55,7 +56,8 @@ impl Entry {
         Ok(is_waiting)
     }
 
-    /// If it is exposed, what the host has and may not is brought in only with `takes_unjudged`.
+    /// Pulls the host's changes into the copy. In an exposed entry, the host's files may have changes that have not
+    /// been accepted. Those are pulled only if `includes_unjudged` is set.
     pub fn pull(&mut self, mirror: &mut Mirror, includes_unjudged: bool, context: &mut Context) -> io::Result<Pulled> {
         let is_unjudged = |relative: &Path, node: Option<&Node>| {
             let differs = self.accepted.as_ref().is_some_and(|accepted| accepted.get(relative) != node);
@@ -66,10 +68,11 @@ impl Entry {
         Ok(pulled)
     }
 
+    /// Gives the host a change that has passed.
     fn pass(&mut self, mirror: &mut Mirror, change: &Change, context: &mut Context) -> io::Result<()> {
         mirror.push(change)?;
         self.accept(change, context);
-        // It was quarantined before it could be told that it is known.
+        // The same content may have been quarantined before it turned out to be known. Remove that duplicate.
         for followed in self.followed.iter_mut().filter(|it| it.relative == change.relative) {
             let is_same = |copy: &mut PathBuf| tree::read_node(copy).is_ok_and(|it| it.is_some() && it == change.new);
             let _ = followed.copy.take_if(is_same).map(|copy| disk::remove(&copy));
@@ -77,7 +80,7 @@ impl Entry {
         Ok(())
     }
 
-    /// Notes that the host has `change` now, and may.
+    /// Records that the host now has the result of `change`, and is allowed to have it.
     pub fn accept(&mut self, change: &Change, context: &mut Context) {
         if !is_guarded(&context.judge.guards, self.guarded(), &change.relative) {
             return;
@@ -101,12 +104,13 @@ impl Entry {
         }
     }
 
+    /// Reports the box's versions that a pull has set aside, and records the host's versions as known.
     pub fn note_pull(&mut self, pulled: &Pulled, context: &mut Context) {
         for (path, kept) in &pulled.set_aside {
             quarantine::exclude(&context.judge.files, path);
             context.notices.set_aside(path, kept);
         }
-        // With another run's claim, that run's box may be the one that wrote the host's files.
+        // The host's files count as known only if no box can have written them. While the slot is in use, one may have.
         if self.accepted.is_none() && !self.slot.is_in_use() {
             let versions =
                 pulled.host.iter().map(|(relative, node)| (tree::join(self.path(), relative), node.version()));
@@ -114,6 +118,7 @@ impl Entry {
         }
     }
 
+    /// Replaces the set of held changes, and tells the user about those that are new.
     fn report(&mut self, held: &[Change], mirror: &mut Mirror, context: &mut Context) {
         let before = std::mem::replace(&mut self.held, mirror.held_versions(held));
         for relative in before.keys().filter(|relative| !self.held.contains_key(*relative)) {
@@ -124,6 +129,7 @@ impl Entry {
             .filter(|it| self.held.get(&it.relative).is_some_and(|now| before.get(&it.relative) != Some(now)))
         {
             let path = mirror.path_of(change);
+            // An agent rewrites its private settings all the time, so they are announced only once.
             let is_private = context.judge.guards.private_settings.iter().any(|name| path.ends_with(name));
             if !(is_private && std::mem::replace(&mut mirror.record.notes.is_announced, true)) {
                 let keys = mirror.changed_keys(change).unwrap_or_default().into_keys().collect();

@@ -1,4 +1,4 @@
-//! Reads and writes the files of one guarded place, or of its private copy. It follows no link.
+//! Reads and writes the files of one guarded path, or of its private copy. It follows no link.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -20,13 +20,14 @@ use super::Watcher;
 use super::quarantined_name::is_quarantined;
 use crate::records::copies::GuardedPath;
 
-/// The most that one place may hold.
+/// The limits on the number and total size of the files in one guarded path.
 const MAX_FILES: usize = 50_000;
 const MAX_BYTES: u64 = 256 << 20;
 
+/// A file, link or folder, read into memory.
 #[derive(Clone, Debug)]
 pub enum Node {
-    /// Git takes a file for changed if its time is, so a copy keeps that.
+    /// A regular file. A copy keeps its modification time, because git takes a new time as a sign of a change.
     File {
         content: Vec<u8>,
         mode: u32,
@@ -38,9 +39,10 @@ pub enum Node {
     Other,
 }
 
-/// By their paths from the place. A place that is a file has one node, with an empty path.
+/// The nodes of one guarded path, by relative path. A single guarded file has one node, whose path is empty.
 pub type Tree = BTreeMap<PathBuf, Node>;
 
+/// A difference between two trees at one relative path. `None` means that nothing is there on that side.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub relative: PathBuf,
@@ -65,13 +67,13 @@ impl Node {
         matches!(self, Self::File { mode, .. } if mode & 0o100 != 0)
     }
 
-    /// A file like this one that holds `content`.
+    /// Returns a file that has this one's mode and the given content.
     pub fn with_content(&self, content: Vec<u8>) -> Self {
         let mode = if let Self::File { mode, .. } = self { *mode } else { 0o644 };
         Self::File { content, mode, modified: SystemTime::now() }
     }
 
-    /// Equal for nodes that git would call equal.
+    /// Returns a string that is equal for two nodes exactly when git would call them equal. Slots store these strings.
     pub fn version(&self) -> String {
         let (kind, bytes) = match self {
             Self::File { content, .. } => (if self.is_executable() { "program" } else { "file" }, content.as_slice()),
@@ -97,18 +99,20 @@ impl PartialEq for Node {
 }
 
 impl Change {
-    /// An empty folder means nothing to git, nor to what runs guarded files.
+    /// Returns whether the change only adds or removes a folder. An empty folder means nothing to git or to the tools
+    /// that run guarded files.
     pub fn is_only_a_folder(&self) -> bool {
         self.old.iter().chain(&self.new).all(|node| *node == Node::Folder)
     }
 }
 
-/// `Path::join` would add a slash for an empty `inner`.
+/// Like `Path::join`, but adds no trailing slash if `relative` is empty.
 pub fn join(root: &Path, relative: &Path) -> PathBuf {
     if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(relative) }
 }
 
-/// In an order in which they can be made: removals from the deepest up, and then the rest from the top down.
+/// Returns the changes from `old` to `new` in an order in which they can be applied: first the removals, deepest first,
+/// and then the rest from the top down.
 pub fn changes(old: &Tree, new: &Tree) -> Vec<Change> {
     let change = |relative: &PathBuf| Change {
         relative: relative.clone(),
@@ -120,18 +124,19 @@ pub fn changes(old: &Tree, new: &Tree) -> Vec<Change> {
     removed.chain(written).map(change).collect()
 }
 
-/// Reads the host's files at one place, or their copy. It leaves out quarantined files.
+/// Reads the files of one guarded path, on the host or in the copy. It skips quarantined files.
 #[derive(Clone)]
 pub struct Reader {
     pub guarded: GuardedPath,
-    /// The folders in the place that are left out too.
+    /// The shared folders in the guarded path, which are skipped too.
     pub shared: Vec<PathBuf>,
-    /// Each folder is watched before it is read, so that no later change is missed.
+    /// If there is a watcher, each folder is watched before it is read, so that no later change is missed.
     pub watcher: Option<Arc<Watcher>>,
 }
 
 impl Reader {
-    /// Empty if nothing of the right kind is at `root`.
+    /// Reads the tree at `root`. It is empty if nothing is there, or if a file is where a folder should be or the
+    /// reverse.
     pub fn read(&self, root: &Path) -> io::Result<Tree> {
         self.read_where(root, |_| true)
     }
@@ -146,8 +151,10 @@ impl Reader {
         Ok(tree)
     }
 
-    /// A digest of the names, sizes and times in each of `roots`. `None` if one is so new that it could change again
-    /// within a tick of its disk's clock.
+    /// Returns a digest of the names, inodes, sizes and change times in both `roots`, without reading any content.
+    ///
+    /// Returns `None` if a file is so new that it could change again within the same tick of the file system's clock,
+    /// since the digest would then miss that change.
     pub fn stamp(&self, roots: [&Path; 2]) -> Option<String> {
         let (mut hasher, now) = (DefaultHasher::new(), UNIX_EPOCH.elapsed().ok()?);
         for root in roots {
@@ -210,10 +217,12 @@ impl Reader {
     }
 }
 
+/// Reads the one node at `path`. For a folder, that does not include its contents.
 pub fn read_node(path: &Path) -> io::Result<Option<Node>> {
     read_within(path, &mut { MAX_BYTES })
 }
 
+/// Like [`read_node`], but subtracts the file's size from `budget`, and fails if the file is larger.
 fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
     let Some(stat) = unless_absent(disk::stat(path))? else { return Ok(None) };
     Ok(match disk::type_of(&stat) {
@@ -230,7 +239,7 @@ fn read_within(path: &Path, budget: &mut u64) -> io::Result<Option<Node>> {
     })
 }
 
-/// From its start, wherever an earlier read has left off.
+/// Reads an open file from its start, wherever an earlier read left off.
 pub fn read_open(file: &File) -> io::Result<Node> {
     io::Seek::rewind(&mut &*file)?;
     read_file(file, &mut { MAX_BYTES })
@@ -247,7 +256,8 @@ fn read_file(file: &File, budget: &mut u64) -> io::Result<Node> {
     Ok(Node::File { content, mode: metadata.mode() & 0o777, modified: metadata.modified()? })
 }
 
-/// Puts `node` at `path` in one step, or with `None` removes what is there. A folder that is not empty stays.
+/// Puts `node` at `path` with an atomic rename, or removes what is there if `node` is `None`. A folder that is not
+/// empty is never removed.
 pub fn write(path: &Path, node: Option<&Node>) -> io::Result<()> {
     let Some(node) = node else {
         return match disk::remove(path) {
@@ -260,6 +270,7 @@ pub fn write(path: &Path, node: Option<&Node>) -> io::Result<()> {
         disk::remove(path)?;
     }
     let (folder, name) = disk::open_parent(path)?;
+    // The temporary file has a quarantined name, so that no tool runs it and no `Reader` picks it up.
     let draft = format!(".quarantined{}", disk::unique_suffix());
     let made = match node {
         Node::Folder => return Ok(make_folder(path)?),
@@ -271,7 +282,7 @@ pub fn write(path: &Path, node: Option<&Node>) -> io::Result<()> {
     placed.inspect_err(|_| _ = rustix::fs::unlinkat(&folder, &draft, AtFlags::empty()))
 }
 
-/// Makes a file where nothing is. A part of one is not left behind.
+/// Creates a file at `path`, which must not exist. If writing fails, the partial file is removed.
 pub fn create(path: &Path, node: &Node) -> io::Result<()> {
     let file = disk::open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
     let Node::File { content, mode, modified } = node else { return Ok(()) };
@@ -283,7 +294,8 @@ pub fn create(path: &Path, node: &Node) -> io::Result<()> {
     fill().inspect_err(|_| _ = disk::remove(path))
 }
 
-/// Changes a file in place, so that the mounts over it or of it stay. A full disk leaves it as it was.
+/// Changes a file in place, so that mounts over it and bind mounts of it stay valid. The file is grown first, so a full
+/// disk leaves it as it was.
 pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
     let Node::File { content, mode, modified } = node else { return Err(io::ErrorKind::Unsupported.into()) };
     let file = match open_unlocking(path, OFlags::WRONLY, Mode::WUSR) {
@@ -292,7 +304,8 @@ pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
     };
     let length = file.metadata()?.len();
     let length = usize::try_from(length.min(MAX_BYTES)).unwrap_or(0);
-    // Where the two lengths differ there are blank lines for a moment, in case the file is read just then.
+    // The difference between the two lengths is filled with newlines for a moment. A tool that reads the file just then
+    // sees blank lines at its end, and not the remains of the other version.
     let blanks = vec![b'\n'; length.abs_diff(content.len())];
     if content.len() > length {
         file.write_all_at(&blanks, length as u64).inspect_err(|_| drop(file.set_len(length as u64)))?;
@@ -302,18 +315,18 @@ pub fn overwrite(path: &Path, node: &Node) -> io::Result<()> {
         0,
     )?;
     file.set_len(content.len() as u64)?;
-    // Another user's file may be ours to write and not to date.
+    // Ignore these failures. We may be allowed to write another user's file, but not to set its mode or its time.
     let _ = rustix::fs::fchmod(&file, Mode::from_raw_mode(*mode as _));
     let _ = file.set_modified(*modified);
     Ok(())
 }
 
-/// Writes all of `tree` beneath `root`, or at it.
+/// Writes every node of `tree` at its path relative to `root`.
 pub fn write_all(root: &Path, tree: &Tree) -> io::Result<()> {
     tree.iter().try_for_each(|(relative, node)| write(&join(root, relative), Some(node)))
 }
 
-/// Removes all that the folder `root` holds.
+/// Removes everything in the folder `root`.
 pub fn empty(root: &Path) {
     for (name, kind) in disk::list(root).unwrap_or_default() {
         if kind == FileType::Directory {
@@ -324,7 +337,7 @@ pub fn empty(root: &Path) {
     }
 }
 
-/// Opens `path`, and gives its owner the `needed` access if a box has taken that away.
+/// Opens `path`. If a box has taken away the owner's `needed` permissions, they are given back first.
 fn open_unlocking(path: &Path, flags: OFlags, needed: Mode) -> Result<std::os::fd::OwnedFd, Errno> {
     let open = || disk::open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY);
     match open() {

@@ -1,4 +1,6 @@
-//! Getting into folders that a box has locked. Git on the host runs a hook in a folder that it can't list.
+//! Gets into folders whose permissions a box has taken away.
+//!
+//! Git on the host can run a hook in a folder that it can't list, so a box could otherwise hide a hook from the scan.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,9 +10,10 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use sys::disk;
 
-/// Gives the owner full access to folders as needed, and puts their modes back when dropped.
+/// Gives the owner full access to folders as needed, and restores their modes when it is dropped.
 pub struct Unlocker<'a> {
     files: &'a Files,
+    /// The original mode of each folder that has been unlocked.
     unlocked: BTreeMap<PathBuf, Mode>,
 }
 
@@ -19,13 +22,14 @@ impl<'a> Unlocker<'a> {
         Self { files, unlocked: BTreeMap::new() }
     }
 
-    /// Runs `action`, and if it is refused, again with `folder` and those above it unlocked.
+    /// Runs `action`. If permission is denied, unlocks `folder` and the folders above it, and runs it again.
     pub fn within<T>(&mut self, folder: &Path, action: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
         match action() {
             Err(Errno::ACCESS) => {
                 let writable: Vec<&Path> = folder.ancestors().filter(|above| self.files.writable(above)).collect();
                 for above in writable.into_iter().rev() {
-                    // Any other failure is another user's folder, which the box can't write either.
+                    // Running out of descriptors must be reported. Any other failure means that the folder is another
+                    // user's, so the box can't write it either.
                     if let Err(cause @ (Errno::MFILE | Errno::NFILE)) = self.unlock(above) {
                         return Err(cause);
                     }
@@ -36,7 +40,7 @@ impl<'a> Unlocker<'a> {
         }
     }
 
-    /// Unlocks what is needed to list and change `folder`.
+    /// Unlocks whatever is needed to list and change `folder`.
     pub fn ensure_access(&mut self, folder: &Path) {
         let all = rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK | rustix::fs::Access::EXEC_OK;
         let _ = self.within(folder, || rustix::fs::access(folder, all));

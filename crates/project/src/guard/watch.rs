@@ -1,4 +1,4 @@
-//! Word from the kernel that a folder has changed.
+//! Watches files and folders for changes, with inotify.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -20,7 +20,7 @@ const EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVE)
     .union(WatchFlags::MODIFY)
-    // A write through a mapping makes no other event.
+    // A write through a memory mapping causes no event other than this one.
     .union(WatchFlags::CLOSE_WRITE)
     .union(WatchFlags::DONT_FOLLOW)
     .union(WatchFlags::MASK_ADD);
@@ -31,10 +31,12 @@ pub struct Watcher {
     incomplete: AtomicBool,
 }
 
-/// The kernel has one for each inode, however many reasons we have to watch it.
+/// What one inotify watch is for. The kernel has one watch for each inode, so it can serve both purposes at once.
 #[derive(Default)]
 struct Watch {
+    /// The folder to name in [`Event::InFolder`].
     folder: Option<PathBuf>,
+    /// The guarded path to name in [`Event::InGuarded`].
     guarded_path: Option<PathBuf>,
 }
 
@@ -48,28 +50,29 @@ impl Watcher {
         self.inotify.as_ref().map(AsFd::as_fd)
     }
 
-    /// Whether the system's limits left some folder unwatched, so that the caller has to look at intervals.
+    /// Returns whether the system's limits have left something unwatched. The caller then has to poll.
     pub fn is_incomplete(&self) -> bool {
         self.incomplete.load(Ordering::Relaxed)
     }
 
-    /// Reports the changes to the entries of `folder`.
+    /// Watches `folder` for files that are created, changed, renamed or removed in it.
     pub fn add(&self, folder: &Path) -> Result<(), Errno> {
         self.add_with(folder, EVENTS | WatchFlags::ONLYDIR, |watch| watch.folder = Some(folder.to_owned()))
     }
 
-    /// Reports each change in the folder at `path`, or to the file there under any of its names, as one in `place`.
+    /// Watches the file or folder at `path`, and reports each change to it as a change in `guarded`. For a file, that
+    /// includes changes made through another hard link.
     pub fn add_guarded(&self, guarded: &Path, path: &Path) {
         let _ = self.add_with(path, EVENTS | WatchFlags::ATTRIB, |watch| watch.guarded_path = Some(guarded.to_owned()));
     }
 
-    /// The same for a file that may have no name any more.
+    /// Like [`Self::add_guarded`], for an open file that may no longer have a name.
     pub fn add_guarded_file(&self, guarded: &Path, file: &File) {
         let events = EVENTS.difference(WatchFlags::DONT_FOLLOW) | WatchFlags::ATTRIB;
         let _ = self.add_with(&disk::path_of(file), events, |watch| watch.guarded_path = Some(guarded.to_owned()));
     }
 
-    /// Reports when `folder` itself is renamed.
+    /// Watches for `folder` itself being renamed.
     pub fn add_for_rename(&self, folder: &Path) {
         let _ = self.add_with(folder, WatchFlags::MOVE_SELF | WatchFlags::MASK_ADD, |_| ());
     }
@@ -85,8 +88,8 @@ impl Watcher {
         Ok(())
     }
 
-    /// Reports one batch of changes, so that a flood can't keep the caller from its other work. Returns whether there
-    /// were any.
+    /// Calls `report` for one batch of events, and returns whether there were any. It stops after one batch so that a
+    /// flood of events can't keep the caller from its other work.
     pub fn read(&self, mut report: impl FnMut(Event<'_>)) -> bool {
         let Some(inotify) = &self.inotify else { return false };
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];

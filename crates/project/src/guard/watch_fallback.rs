@@ -1,4 +1,4 @@
-//! The watcher where there is no inotify. It reports nothing, so its caller looks at intervals.
+//! The watcher for systems without inotify. It reports no events and is always incomplete, so its caller polls.
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;

@@ -1,4 +1,7 @@
-//! For each repository, which commits appeared while a box ran, and the refs from which that is worked out.
+//! Records, for each repository, the commits that appeared while a box was running.
+//!
+//! A box may have made those commits, so their content does not count as known. They are found by comparing the refs at
+//! the end of a run with the refs that were saved earlier.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -13,18 +16,20 @@ use super::{Error, Records, failed, open_folder, stored};
 
 const REFS: &str = "refs.json";
 const COMMITS: &str = "commits.json";
+/// The start of the name of the file that each run keeps locked. One that is left unlocked shows a crash.
 const MARKER: &str = "run";
-/// The most ids that each list of [`Appeared`] keeps.
+/// The limit on the ids in each list of [`Appeared`].
 const MAX_IDS: usize = 20_000;
 
-/// The commits that are not the user's. Ids are in hex.
+/// The commits that appeared during runs, and so are not the user's. Ids are in hex.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Appeared {
-    /// Each with its committer date.
+    /// The committer date of each commit, by id.
     pub commits: BTreeMap<String, i64>,
-    /// Objects that could not be read. A box may supply them later, so nothing counts as reachable through them.
+    /// The objects that could not be read. A box may supply them later, so no commit counts as reachable through them.
     pub unread: BTreeSet<String>,
-    /// No commit dated up to this is the user's. It stands in for the entries that were dropped to save room.
+    /// No commit with this date or an earlier one counts as the user's. This replaces the ids that were dropped to save
+    /// room.
     pub horizon: Option<i64>,
 }
 
@@ -35,7 +40,8 @@ impl Appeared {
         self.horizon = self.horizon.max(other.horizon);
     }
 
-    /// A commit's id fixes its date, so the horizon covers every dropped commit: flooding the record clears nothing.
+    /// Drops the oldest ids beyond the limit, and moves the horizon up to cover them. A commit's date is part of what
+    /// its id hashes, so a box can't get a commit counted as the user's by flooding the record.
     fn shrink(&mut self) {
         if self.unread.len() > MAX_IDS {
             self.unread.clear();
@@ -48,7 +54,7 @@ impl Appeared {
     }
 }
 
-/// One run's hold on a repository's record. Dropped without [`Self::close`], it counts as a crash.
+/// One run's handle on a repository's record. If it is dropped without [`Self::close`], the run counts as crashed.
 pub struct CommitRecord {
     folder: PathBuf,
     marker: PathBuf,
@@ -57,14 +63,15 @@ pub struct CommitRecord {
 
 /// The refs at the start of a run.
 pub struct Start<R> {
-    /// `None` if they could not be read.
+    /// The refs at launch, or `None` if they could not be read.
     pub launch: Option<R>,
-    /// The last refs whose commits are all accounted for. Older than `launch` if another run is live or has crashed.
+    /// The latest refs whose commits have all been recorded. They are older than `launch` if another run is still going
+    /// or has crashed.
     pub settled: R,
 }
 
 impl Records {
-    /// Marks a run as begun in the repository at `common_dir`.
+    /// Records that a run has begun in the repository at `common_dir`.
     pub fn open_commit_record<R: Clone + Default + Serialize + DeserializeOwned>(
         &self,
         common_dir: &Path,
@@ -79,7 +86,8 @@ impl Records {
         file.lock().map_err(failed(&marker))?;
         let record = CommitRecord { folder, marker, _lock: file };
 
-        // Under the lock, or a run that ended just after this read would not be among `others`.
+        // Read the refs while holding the lock. Otherwise a run that ended just after the read would be missing from
+        // `others`, and its commits would be taken for the user's.
         let launch = read_refs();
         let settled = match &launch {
             Some(refs) if others.is_empty() => record.save_refs(refs).map(|()| refs.clone())?,
@@ -88,7 +96,7 @@ impl Records {
                 loaded => loaded?,
             },
         };
-        // This run will account for all since `settled`, so its marker replaces those of crashed runs.
+        // This run will record every commit since `settled`, so the markers of crashed runs can be removed.
         for other in others.iter().map(|name| record.folder.join(name)) {
             if File::open(&other).is_ok_and(|file| file.try_lock_shared().is_ok()) {
                 let _ = std::fs::remove_file(other);
@@ -107,7 +115,8 @@ impl CommitRecord {
         stored::load(&self.folder.join(COMMITS))
     }
 
-    /// Adds `new`, which must be all that appeared up to `refs`.
+    /// Records the `new` commits, and saves `refs` as settled. `new` must include everything that appeared up to
+    /// `refs`.
     pub fn settle(&self, new: Appeared, refs: &impl Serialize) -> Result<(), Error> {
         let _lock = lock(&self.folder)?;
         if new != Appeared::default() {
@@ -119,7 +128,7 @@ impl CommitRecord {
         self.save_refs(refs)
     }
 
-    /// The same record, for the repository's new path. It takes over what has appeared under the old one.
+    /// Moves the record to the repository's new path, along with the commits recorded under the old one.
     pub fn move_to<R>(self, records: &Records, common_dir: &Path, settled: &R) -> Result<Self, Error>
     where
         R: Clone + Default + Serialize + DeserializeOwned,
@@ -133,12 +142,13 @@ impl CommitRecord {
         Ok(moved)
     }
 
-    /// Says that every commit of this run is recorded.
+    /// Ends this run's use of the record. Call it only when all the run's commits have been recorded.
     pub fn close(self) {
         let _ = std::fs::remove_file(&self.marker);
     }
 
-    /// Not synced, since a launch waits for it. A torn file reads as no refs, which makes no commit the user's.
+    /// Saves the settled refs without `fsync`, because a launch waits for this. That is safe: a damaged file is read as
+    /// no refs, and then no commit counts as the user's.
     fn save_refs(&self, refs: &impl Serialize) -> Result<(), Error> {
         let path = self.folder.join(REFS);
         let bytes = stored::encode(refs).map_err(failed(&path))?;

@@ -1,5 +1,6 @@
-//! The store of the private copies of guarded files. It is keyed by path and not by project, because boxes that start
-//! in different folders share the files.
+//! The store of private copies, which has one slot for each guarded path. The `guard` module defines these terms.
+//!
+//! Slots are keyed by path and not by project, because boxes that start in different folders can share a guarded file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -15,9 +16,10 @@ use sys::disk;
 use super::Records;
 use super::stored::{self, StoredPath};
 
+/// The folder in the store that has a link for each marked slot.
 const MARKS: &str = "marked";
 
-/// A guarded file or folder of the host's.
+/// A guarded file or folder on the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuardedPath {
     pub path: PathBuf,
@@ -25,12 +27,12 @@ pub struct GuardedPath {
     pub is_folder: bool,
 }
 
-/// What is remembered of one place. Its paths start from that place.
+/// What a slot records about its guarded path. The paths in it are relative to that path.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct SlotRecord {
-    /// The version of each file when the host and the copy last agreed on it.
+    /// The version of each file that the host and the copy last shared.
     pub base: BTreeMap<PathBuf, String>,
-    /// For a git config, the text of that version.
+    /// The text of that version, for a git config. It is needed to merge by key.
     pub base_text: Option<Vec<u8>>,
     pub notes: Notes,
 }
@@ -38,19 +40,21 @@ pub struct SlotRecord {
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Notes {
-    /// The host's empty file or folder is only there to be mounted over.
+    /// Whether the host's file or folder is only a placeholder for the copy to be mounted over.
     pub is_placeholder: bool,
-    /// That of the host's own file or folder, when it was last parked.
+    /// The inode of the host's version when it was last parked. After a crash, it shows which version is where.
     pub own_inode: Option<u64>,
-    /// The folders in it that are not part of the copy.
+    /// The shared folders, which are not part of the copy.
     pub shared: Vec<PathBuf>,
-    /// A notice has said that an agent's private settings here are held.
+    /// Whether the user has been told that an agent's private settings here are held.
     pub is_announced: bool,
-    /// Digests of the changes that `trust` has printed, and of those that it has taken in, with the time.
+    /// The digests of the changes that `trust` has printed.
     pub shown: BTreeSet<String>,
+    /// The digests of the changes that `trust` has accepted, each with the time at which it did.
     pub trusted: BTreeMap<String, SystemTime>,
 }
 
+/// The format of `record.json`.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     path: StoredPath,
@@ -61,7 +65,7 @@ struct Stored {
     notes: Notes,
 }
 
-/// The store's folder for one place.
+/// The store's folder for one guarded path.
 #[derive(Clone)]
 pub struct Slot {
     folder: PathBuf,
@@ -72,13 +76,13 @@ impl Records {
         self.root.join("guards")
     }
 
-    /// Creates nothing yet.
+    /// Returns the slot for `path`. Nothing is created until it is needed.
     pub fn slot(&self, path: &Path, is_folder: bool) -> Slot {
         let digest = hex::encode(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16]);
         Slot { folder: self.store().join(format!("{}-{digest}", if is_folder { "folder" } else { "file" })) }
     }
 
-    /// The places that hold a change, or that a run has not put in order yet, whose path `is_wanted`.
+    /// Returns the guarded paths whose slots are marked, among those that `is_wanted` accepts.
     pub fn marked_paths(&self, is_wanted: impl Fn(&Path) -> bool) -> Vec<GuardedPath> {
         let marks = self.store().join(MARKS);
         let names = disk::list(&marks).unwrap_or_default().into_iter().map(|(name, _)| name);
@@ -86,22 +90,24 @@ impl Records {
         wanted.filter_map(|name| Slot { folder: self.store().join(name) }.guarded()).collect()
     }
 
-    /// Calls `read` with where the host's own version of the file `path` is, unless the host has only a placeholder.
-    /// A running box may have removed it for now.
+    /// Calls `read` with the location of the host's version of the file `path`, which is in the slot if a running box
+    /// has removed it. Returns `None` if the host has only a placeholder.
     pub fn with_hosts_own<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);
         let Some(_lock) = slot.folder.exists().then(|| slot.lock()) else { return read(path) };
         read(&slot.host_file(path)?)
     }
 
-    /// The same for a caller that holds another slot's lock, and so must not wait. `None` if it would have to.
+    /// Like [`Self::with_hosts_own`], but returns `None` instead of waiting for the slot's lock. It is for a caller
+    /// that holds another slot's lock, and so could deadlock.
     pub fn try_with_host_file<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);
         let Ok(lock) = File::open(&slot.folder) else { return read(path) };
         lock.try_lock().ok().and_then(|()| read(&slot.host_file(path)?))
     }
 
-    /// Removes the copies of the places that are gone, but not a held change whose folder is still there.
+    /// Removes the slots of guarded paths that no longer exist. A slot with a held change is kept as long as the path's
+    /// folder exists, and one with a parked version is always kept.
     pub fn remove_unused_slots(&self) {
         let names = disk::list(&self.store()).unwrap_or_default().into_iter().filter(|(name, _)| name != MARKS);
         for slot in names.map(|(name, _)| Slot { folder: self.store().join(name) }) {
@@ -118,17 +124,17 @@ impl Records {
 }
 
 impl Slot {
-    /// The private copy.
+    /// Returns the path of the private copy.
     pub fn copy(&self) -> PathBuf {
         self.folder.join("copy")
     }
 
-    /// The same, from the store.
+    /// Returns the path of the private copy, relative to the store.
     pub fn copy_in_store(&self) -> PathBuf {
         Path::new(self.folder.file_name().unwrap_or_default()).join("copy")
     }
 
-    /// Where the host's own file or folder is kept while a box has removed it.
+    /// Returns where the host's version is kept while a box has removed it.
     pub fn parked(&self) -> PathBuf {
         self.folder.join("parked")
     }
@@ -137,26 +143,27 @@ impl Slot {
         disk::kind(&self.parked()).is_some()
     }
 
-    /// Makes the folder, and keeps other launchers from it until the result is dropped.
+    /// Creates the slot if necessary, and locks it against other launchers until the result is dropped.
     pub fn lock(&self) -> io::Result<File> {
         let make = |_| disk::private_folders().create(&self.folder).and_then(|()| File::open(&self.folder));
         let folder = File::open(&self.folder).or_else(make)?;
         folder.lock().map(|()| folder)
     }
 
-    /// A run keeps this while its box depends on a placeholder here, has the host's own parked, or can write the
-    /// host's own files here.
+    /// Marks the slot as in use until the result is dropped. A run does this while its box depends on the placeholder,
+    /// has the host's version parked, or can write the host's files. Several runs can use a slot at once.
     pub fn lock_in_use(&self) -> io::Result<File> {
         let lock_file = File::options().append(true).create(true).open(self.folder.join("claims"))?;
         lock_file.lock_shared().map(|()| lock_file)
     }
 
+    /// Returns whether any run, including this one, is using the slot.
     pub fn is_in_use(&self) -> bool {
         File::open(self.folder.join("claims")).is_ok_and(|lock_file| lock_file.try_lock().is_err())
     }
 
-    /// The default if it is missing or, as after a power cut, damaged. Where the two sides differ, the host's
-    /// version then wins and the box's is set aside.
+    /// Loads the record. Returns an empty one if it is missing or damaged, as after a power cut. Where the two sides
+    /// differ, the host's version then wins and the box's is saved under a quarantined name.
     pub fn load(&self) -> io::Result<SlotRecord> {
         let record = |Stored { base, base_text, notes, .. }| SlotRecord {
             base: base.into_iter().map(|(path, version)| (path.into(), version)).collect(),
@@ -166,7 +173,7 @@ impl Slot {
         Ok(self.read()?.map(record).unwrap_or_default())
     }
 
-    /// It does not wait for the disk, since every launch may come here.
+    /// Saves the record without `fsync`, because a launch may be waiting for this.
     pub fn save(&self, guarded: &GuardedPath, record: &SlotRecord) -> io::Result<()> {
         let stored = Stored {
             path: guarded.path.as_path().into(),
@@ -185,7 +192,8 @@ impl Slot {
         self.mark_path().is_symlink()
     }
 
-    /// A mark is a link to the place, so that a launch can pass over those of other projects quickly.
+    /// Marks the slot, or unmarks it if `guarded` is `None`. The mark is a link to the guarded path, so that a launch
+    /// can skip the marks of other projects without opening their records.
     pub fn mark(&self, guarded: Option<&Path>) -> io::Result<()> {
         let mark = self.mark_path();
         match (guarded, mark.is_symlink()) {
@@ -198,18 +206,19 @@ impl Slot {
         }
     }
 
-    /// A digest of the sizes and times on both sides when they were last found to agree.
+    /// Returns the digest of the sizes and times on both sides from when they were last found to agree.
     pub fn agreed_stamp(&self) -> Option<String> {
         std::fs::read_link(self.folder.join("agreed")).ok()?.into_os_string().into_string().ok()
     }
 
-    /// It only saves time, so no failure counts. It is a link, which takes one call to read.
+    /// Saves that digest. It is only a cache, so failures are ignored. It is stored as the target of a link, because
+    /// that takes one system call to read.
     pub fn set_agreed_stamp(&self, digest: &str) {
         let _ = std::fs::remove_file(self.folder.join("agreed"));
         let _ = std::os::unix::fs::symlink(digest, self.folder.join("agreed"));
     }
 
-    /// Hands all that it holds to `other`, after its place has been renamed to `place`.
+    /// Moves everything in this slot to `other`, after the host has renamed the guarded path to `guarded`.
     pub fn move_to(&self, other: &Self, guarded: &GuardedPath) -> io::Result<()> {
         let (_lock, record) = (self.lock()?, self.load()?);
         disk::remove_tree(&other.folder);
@@ -219,6 +228,7 @@ impl Slot {
         self.mark(None)
     }
 
+    /// Returns where the host's version of `path` is, or `None` if the host has only a placeholder.
     fn host_file(&self, path: &Path) -> Option<PathBuf> {
         if self.is_parked() {
             return Some(self.parked());

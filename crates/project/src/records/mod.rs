@@ -1,4 +1,5 @@
-//! What the guards keep between runs, in the state folder that no box can see. docs/state.md describes the formats.
+//! What the guards keep between runs. It is in the state folder, which no box can see. docs/state.md describes the
+//! formats.
 
 mod commits;
 pub mod copies;
@@ -24,19 +25,20 @@ pub enum Error {
     Newer { path: PathBuf, version: u32 },
 }
 
+/// Access to the guards' part of the state folder.
 #[derive(Clone)]
 pub struct Records {
     root: PathBuf,
 }
 
 impl Records {
-    /// Creates nothing yet. `root` is the state folder, and leads through no link.
+    /// `root` is the state folder, and its path must contain no link. Nothing is created until it is needed.
     pub fn at(root: PathBuf) -> Self {
         Self { root }
     }
 }
 
-/// The name under which the state folder keeps what belongs to `folder`.
+/// Returns the name under which the state folder keeps data about `folder`: its last component and a hash of its path.
 pub fn name_of(folder: &Path) -> String {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let name: String = name.chars().filter(|letter| letter.is_ascii_alphanumeric()).take(32).collect();
@@ -44,14 +46,17 @@ pub fn name_of(folder: &Path) -> String {
     format!("{name}-{}", hex::encode(&digest[..12]))
 }
 
+/// Creates a folder and any missing parents, with access for the user only.
 pub fn make_folder(path: &Path) -> Result<(), Error> {
     sys::disk::private_folders().create(path).map_err(failed(path))
 }
 
+/// Opens a folder, usually to lock it, and creates it if it is missing.
 pub fn open_folder(path: &Path) -> Result<File, Error> {
     File::open(path).or_else(|_| make_folder(path).and_then(|()| File::open(path).map_err(failed(path))))
 }
 
+/// Returns a function for `map_err` that adds `path` to an I/O error.
 pub fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error::Io { path: path.to_owned(), cause: cause.into() }
 }

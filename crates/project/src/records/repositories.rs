@@ -1,5 +1,6 @@
-//! The repositories that appeared where a box could write, until the user trusts them. A mark is an empty file, so
-//! that a launch can ask with one system call.
+//! Marks the repositories that appeared where a box could write, until the user trusts them.
+//!
+//! Each mark is an empty file, so that a launch can check for it with one system call.
 
 use std::path::{Path, PathBuf};
 

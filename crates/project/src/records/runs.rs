@@ -1,5 +1,5 @@
-//! A record of each run, from before its box starts until after its last sweep. One that outlives its launcher
-//! marks a crash.
+//! Keeps a record of each run, from before its box starts until after its last sweep. A record that outlives its
+//! launcher shows that the run crashed.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -12,57 +12,59 @@ use sys::disk;
 
 use super::{Error, Records, failed, make_folder, stored};
 
+/// The state of the guarded files when a run started.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Baseline {
-    /// What the box could write.
+    /// The paths that the box could write.
     #[serde(with = "stored::paths")]
     pub writable: BTreeSet<PathBuf>,
-    /// The guarded files that were there.
+    /// The guarded files that existed.
     #[serde(with = "stored::paths")]
     pub existing: BTreeSet<PathBuf>,
-    /// Those that the box could change, for the launcher to put back.
+    /// The guarded files that the box could change directly, and whose originals the run has kept.
     #[serde(default, with = "stored::paths")]
     pub kept: BTreeSet<PathBuf>,
-    /// A digest of each of `kept`, in order.
+    /// The digest of each path in `kept`, in the same order.
     #[serde(default)]
     pub digests: Vec<String>,
 }
 
 impl Baseline {
-    /// Whether the box may have made the guarded file at `path`.
+    /// Returns whether the box may have created the guarded file at `path`.
     pub fn may_have_made(&self, path: &Path) -> bool {
         !self.existing.contains(path) && path.ancestors().skip(1).any(|above| self.writable.contains(above))
     }
 }
 
-/// A live run's record, locked for as long as the launcher lives.
+/// The record of a run in progress. It stays locked for as long as the launcher lives.
 pub struct Run {
     path: PathBuf,
     _lock: File,
 }
 
 impl Run {
-    /// What [`Crash::is_of`] takes.
+    /// Returns the path of the record, which identifies this run to [`Crash::is_of`].
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Where to keep copies of the guarded files that are to be put back.
+    /// Returns the folder in which to keep the originals of the guarded files that may have to be put back.
     pub fn originals(&self) -> PathBuf {
         originals(&self.path)
     }
 
-    /// Says that the last sweep is done, or that the command never started.
+    /// Removes the record. Call it when the last sweep is done, or if the command never started.
     pub fn close(self) {
         let _ = std::fs::remove_dir_all(self.originals());
         let _ = std::fs::remove_file(&self.path);
     }
 }
 
+/// The record of a run whose launcher ended without closing it.
 #[derive(Clone)]
 pub struct Crash {
     path: PathBuf,
-    /// `None` if the record is damaged, as after a power cut.
+    /// It is `None` if the record is damaged, as after a power cut.
     pub baseline: Option<Baseline>,
 }
 
@@ -71,12 +73,13 @@ impl Crash {
         self.path == run
     }
 
-    /// Where the run kept copies of guarded files, if it did.
+    /// Returns the folder with the run's originals, if it kept any.
     pub fn originals(&self) -> Option<PathBuf> {
         Some(originals(&self.path)).filter(|folder| folder.exists())
     }
 
-    /// Keeps the record, but has it take `paths` for files that the run started with and could not change.
+    /// Accepts `paths` as they are now. The record stays, but from now on lists them as files that existed at the start
+    /// and that the box could not change.
     pub fn accept(self, paths: &[PathBuf]) -> Result<(), Error> {
         let Some(mut baseline) = self.baseline.filter(|_| !paths.is_empty()) else { return Ok(()) };
         let kept = baseline.kept.into_iter().zip(baseline.digests);
@@ -85,6 +88,7 @@ impl Crash {
         stored::save(&self.path, &baseline)
     }
 
+    /// Removes the record and its originals.
     pub fn dismiss(self) -> Result<(), Error> {
         let _ = self.originals().map(std::fs::remove_dir_all);
         match std::fs::remove_file(&self.path) {
@@ -104,7 +108,7 @@ impl Records {
         make_folder(&folder)?;
         let draft = folder.join(disk::unique_suffix());
         let path = folder.join(format!("run{}.json", disk::unique_suffix()));
-        // Locked before it has its name, so that no other launcher takes it for a crash.
+        // The file is locked before it gets its final name, so that no other launcher mistakes it for a crash.
         let write = || {
             let mut file = disk::open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
             file.lock()?;
@@ -115,6 +119,7 @@ impl Records {
         Ok(Run { path, _lock: lock })
     }
 
+    /// Returns the records that no launcher has locked.
     pub fn crashes(&self) -> Result<Vec<Crash>, Error> {
         let folder = self.root.join("runs");
         let entries = match disk::list(&folder) {

@@ -1,4 +1,4 @@
-//! The envelope of every stored file: JSON with a version.
+//! Reads and writes the state folder's JSON files. Each has a `version` field, and a newer version is refused.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -29,7 +29,7 @@ pub fn save(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     encode(content).and_then(|bytes| disk::replace(path, &bytes)).map_err(failed(path))
 }
 
-/// The default if the file is missing.
+/// Loads a file, or returns the default value if the file is missing.
 pub fn load<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
     match std::fs::read(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(T::default()),
@@ -49,7 +49,7 @@ pub fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error
     }
 }
 
-/// A path, as a string or, if it is not UTF-8, as a list of bytes.
+/// A path in JSON. It is a string or, if it is not UTF-8, a list of bytes.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum StoredPath {
@@ -73,7 +73,7 @@ impl From<StoredPath> for PathBuf {
     }
 }
 
-/// A set of [`StoredPath`]s.
+/// Stores a set of paths as a list of [`StoredPath`]s. Use it with `#[serde(with = "stored::paths")]`.
 pub mod paths {
     use super::*;
 
