@@ -100,9 +100,9 @@ impl Entry {
                 Verdict::WaitForGit if !context.judge.is_last_sweep => self.waits_for_git = true,
                 Verdict::PassOnly(part) => refused.push(Change { old: Some(part), ..change }),
                 _ => {
-                    let passed_removals =
+                    let removed_file =
                         self.passed_removals.get(&change.relative).filter(|_| context.judge.box_writes_host);
-                    change.old = change.old.or(passed_removals.cloned());
+                    change.old = change.old.or(removed_file.cloned());
                     refused.push(change);
                 }
             }

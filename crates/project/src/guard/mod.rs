@@ -31,7 +31,8 @@
 //!   the host's changes into the copy, and to **push** is to write one of the box's changes to the host.
 //! - The **base** is the version of each file that the host and the copy last shared. It shows which side has changed.
 //! - An entry is **exposed** if the box can write the host's own files there, because the path is new or the backend
-//!   has no mounts. The user's changes then can't be told from the box's, so all of them are judged.
+//!   has no mounts. The user's changes then can't be told from the box's, so all of them are judged. A git config is
+//!   always exposed, because the box can write the lock file that git renames onto it.
 //! - The host's version is **parked** while a box has removed the path. It waits in the slot, so that it can come back.
 //! - A **placeholder** is an empty file or folder on the host that exists only so that a copy can be mounted over it.
 //! - A slot is **in use** while a run depends on its placeholder or its parked version, or has an exposed entry for it.
