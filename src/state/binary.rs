@@ -1,4 +1,4 @@
-//! Copies of this binary, for a box that has to run it and can't be given the installed one.
+//! Keeps copies of this binary, for a box that has to run it but can't be given the installed one.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -10,20 +10,22 @@ use sys::disk;
 
 use super::{Error, State, failed};
 
-/// Leads to the file that this process runs, whatever has become of its name. Only Linux has it.
+/// Leads to the file that this process is running, even if it has been renamed or replaced. Only Linux has this path.
 pub const RUNNING_BINARY: &str = "/proc/self/exe";
-/// A copy that no box has started with for this long is removed.
-const STALE: Duration = Duration::from_secs(24 * 3600);
+/// A copy is removed when no launch has used it for this long.
+const MAX_UNUSED_TIME: Duration = Duration::from_secs(24 * 3600);
 
 impl State {
-    /// The path for [`Self::copy_binary`].
+    /// Returns the path that the copy of this binary should have, to give to [`Self::copy_binary`].
     pub fn binary_copy(&self) -> Result<PathBuf, Error> {
         let folder = self.root.join("bin");
-        let no_way = |_| io::Error::other("ralph-box can't copy itself there, so install it where no box can write");
-        let own = std::fs::metadata(RUNNING_BINARY).map_err(no_way).map_err(failed(&folder))?;
+        let unsupported =
+            |_| io::Error::other("ralph-box can't copy itself there, so install it where no box can write");
+        let own = std::fs::metadata(RUNNING_BINARY).map_err(unsupported).map_err(failed(&folder))?;
         Ok(folder.join(format!("{:x}-{:x}-{:x}-{:x}", own.dev(), own.ino(), own.ctime(), own.ctime_nsec())))
     }
 
+    /// Makes the copy, and removes unused ones. If the copy exists already, this only marks it as used.
     pub fn copy_binary(&self, copy: &Path) -> Result<(), Error> {
         let folder = self.root.join("bin");
         if File::open(copy).and_then(|copy| copy.set_modified(SystemTime::now())).is_ok() {
@@ -35,7 +37,7 @@ impl State {
                 if other
                     .metadata()
                     .and_then(|it| it.modified())
-                    .is_ok_and(|used| used.elapsed().is_ok_and(|age| age > STALE))
+                    .is_ok_and(|used| used.elapsed().is_ok_and(|age| age > MAX_UNUSED_TIME))
                 {
                     let _ = disk::remove(&other.path());
                 }
@@ -43,7 +45,7 @@ impl State {
             let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempfile_in(&folder)?;
             io::copy(&mut File::open(RUNNING_BINARY)?, draft.as_file_mut())?;
             draft.as_file().sync_data()?;
-            // Closed first, since a file that is open for writing can't be run.
+            // Close the file before giving it its name, because a file that is open for writing can't be run.
             Ok(draft.into_temp_path().persist(copy)?)
         };
         write().map_err(failed(&folder))

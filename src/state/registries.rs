@@ -1,4 +1,5 @@
-//! The registries that the user's tools have reported, and the copies of their settings in a private home.
+//! Caches the package registries that the user's tools have reported, and copies those tools' settings into the private
+//! home.
 
 use std::fs::File;
 use std::io;
@@ -10,30 +11,33 @@ use sys::disk;
 
 use super::{Error, Project, State, failed, make_folder, open_folder, stored};
 
-const MOST_ANSWERS: usize = 100;
-/// Tells a copy from a file that a box wrote for itself.
+const MAX_ANSWERS: usize = 100;
+/// The first line of each copied file. It distinguishes a copy from a file that a box wrote for itself.
 const HEADER: &str = "# ralph-box copies this from the host's settings at each launch.\n";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Answers {
-    /// The newest first.
+    /// The newest answer comes first.
     answers: Vec<Answer>,
 }
 
+/// The registry hosts that one tool reported.
 #[derive(Serialize, Deserialize)]
 struct Answer {
-    /// A digest of all that the answer depends on.
+    /// A digest of everything that the answer depends on.
     key: String,
     hosts: Vec<String>,
 }
 
 impl State {
+    /// Returns the cached hosts for `key`, if there are any.
     pub fn registries(&self, key: &str) -> Result<Option<Vec<String>>, Error> {
         let Answers { answers } = stored::load(&self.root.join("registries/answers.json"))?;
         Ok(answers.into_iter().find(|answer| answer.key == key).map(|answer| answer.hosts))
     }
 
-    /// Keeps other launchers from asking a tool until it is dropped. The state's own lock would stall the box.
+    /// Keeps other launchers from asking a tool until the result is dropped. This is a separate lock because the tool
+    /// runs in a box, whose launch would wait forever for the state folder's own lock.
     pub fn turn_to_ask(&self) -> Result<File, Error> {
         let path = self.root.join("registries");
         let folder = open_folder(&path)?;
@@ -41,38 +45,38 @@ impl State {
         Ok(folder)
     }
 
-    /// The caller has the turn.
+    /// Caches the hosts for `key`. The caller must hold the lock from [`Self::turn_to_ask`].
     pub fn save_registries(&self, key: String, hosts: Vec<String>) -> Result<(), Error> {
         let record = self.root.join("registries/answers.json");
         let Answers { mut answers } = stored::load(&record)?;
         answers.insert(0, Answer { key, hosts });
-        answers.truncate(MOST_ANSWERS);
+        answers.truncate(MAX_ANSWERS);
         stored::save(&record, &Answers { answers })
     }
 }
 
 impl Project {
-    /// Puts `text` at `place` in the private home, or with `None` removes an earlier copy.
-    pub fn copy_settings(&self, place: &Path, text: Option<&str>) -> Result<(), Error> {
+    /// Writes `text` at the path `relative` in the private home, or removes an earlier copy if `text` is `None`.
+    pub fn copy_settings(&self, relative: &Path, text: Option<&str>) -> Result<(), Error> {
         let (home, wanted) = (self.home(), text.map(|text| format!("{HEADER}{text}").into_bytes()));
-        let path = home.join(place);
+        let path = home.join(relative);
         let present = disk::read(&path, disk::SMALL_FILE).ok().filter(|bytes| bytes.starts_with(HEADER.as_bytes()));
         match wanted {
             _ if wanted == present => Ok(()),
             None => disk::remove(&path).map_err(failed(&path)),
             Some(bytes) => {
                 make_folder(&home)?;
-                make_parents(&home, place).and_then(|()| disk::replace(&path, &bytes)).map_err(failed(&path))
+                make_parents(&home, relative).and_then(|()| disk::replace(&path, &bytes)).map_err(failed(&path))
             }
         }
     }
 }
 
-/// Follows no link, since boxes write the home.
-fn make_parents(home: &Path, place: &Path) -> io::Result<()> {
+/// Creates the folders above `relative`. It follows no link, because a box can plant links in the home.
+fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
     let flags = disk::HANDLE | OFlags::DIRECTORY;
     let mut folder = disk::open(home, flags)?;
-    for name in place.parent().into_iter().flatten() {
+    for name in relative.parent().into_iter().flatten() {
         rustix::fs::mkdirat(&folder, name, Mode::RWXU).or_else(disk::unless_there)?;
         folder = disk::open_at(&folder, name.as_ref(), flags)?;
     }

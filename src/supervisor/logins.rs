@@ -1,4 +1,4 @@
-//! The agents' logins, over the course of a run. A login that can't be carried over does not stop the run: the
+//! Syncs the agents' logins over the course of a run. A login that can't be synced does not stop the run, because the
 //! agent itself says when it needs one.
 
 use std::time::Duration;
@@ -6,45 +6,48 @@ use std::time::Duration;
 use policy::Policy;
 use project::guard::Watcher;
 
-use super::worker::Work;
+use super::worker::BackgroundJob;
 use crate::report;
 use crate::state::{self, LoginSync, ProjectLock, State};
 
 pub struct Logins(Vec<LoginSync>);
 
 impl Logins {
+    /// Copies each login into the box, and watches both files for changes.
     pub fn begin(policy: &Policy, state: &State, watcher: &Watcher) -> Self {
         let logins = Self(policy.logins.iter().map(|login| state.login(login)).collect());
         for login in &logins.0 {
             for folder in [login.host.parent(), login.copy.parent()].into_iter().flatten() {
                 let _ = watcher.add(folder);
             }
-            settle(login).unwrap_or_else(report::print);
+            sync_or_reset(login).unwrap_or_else(report::print);
         }
         logins
     }
 
-    /// Leaves no copy behind, unless another box is using it.
+    /// Syncs each login one last time, and removes the box's copy unless another box is running.
     pub fn end(self, project_lock: &ProjectLock) {
         for login in &self.0 {
-            let ended = settle(login).and_then(|()| if project_lock.try_alone() { login.forget() } else { Ok(()) });
+            let ended =
+                sync_or_reset(login).and_then(|()| if project_lock.try_alone() { login.forget() } else { Ok(()) });
             ended.unwrap_or_else(report::print);
         }
     }
 }
 
-impl Work for Logins {
+impl BackgroundJob for Logins {
     fn run(&mut self) -> Option<Duration> {
-        // What still fails at the end is reported then.
+        // Failures are ignored here. One that persists is reported at the end of the run.
         self.0.iter().for_each(|login| drop(login.sync()));
         None
     }
 }
 
-fn settle(login: &LoginSync) -> Result<(), state::Error> {
+/// Syncs a login. If the box has changed its copy in any way other than a token refresh, the copy is reset.
+fn sync_or_reset(login: &LoginSync) -> Result<(), state::Error> {
     if !login.sync()? {
         report::print(format_args!(
-            "kept {} as it was, since the box's change was no refresh; log in or out outside the box",
+            "kept {} as it was, since the box's change to that login was not a token refresh; log in or out outside the box",
             login.host.display()
         ));
         login.reset()?;

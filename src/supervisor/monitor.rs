@@ -1,5 +1,5 @@
-//! The file monitor. It hears of changes to the host's files during a run, and has hidden files covered again, guarded
-//! files swept and logins carried across.
+//! Watches the host's files during a run. When they change, it has init renew the mounts over protected files, has the
+//! sweeper check the guarded files, and syncs the logins.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -16,21 +16,25 @@ use sandbox::{InitRequest, Running};
 
 use super::Error;
 use super::logins::Logins;
-use super::worker::{Work, Worker};
+use super::worker::{BackgroundJob, Worker};
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 use crate::state::{ProjectLock, State};
 
 const OUT_OF_WATCHES: &str = "out of inotify watches, so guarded files are checked only at intervals; \
     raise fs.inotify.max_user_instances and max_user_watches";
-/// How often to look when the kernel can't tell us.
+/// How often to poll when inotify is unavailable or out of watches.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// At the end, this many batches of changes are read. After that, everything is looked at.
+/// How many batches of events are read at the end of a run. If there are more, the last sweep checks everything
+/// instead.
 const LAST_BATCHES: usize = 64;
 
-/// The host's files that mounts lie over, and the folders above them, which too may be replaced or not exist yet.
+/// The hidden and read-only files of the host's that have mounts over them. A mount is lost when the host replaces the
+/// file or a folder above it, so all of those are watched.
 pub struct Covered {
+    /// Every component of the files' paths.
     names: HashSet<OsString>,
+    /// The folders above the files. Some may not exist yet.
     folders: BTreeSet<PathBuf>,
 }
 
@@ -39,23 +43,24 @@ impl Covered {
         let above = paths.iter().flat_map(|path| path.ancestors().skip(1).take_while(|it| policy.files.readable(it)));
         let names = paths.iter().flatten().map(OsStr::to_owned).collect();
         let covered = Self { names, folders: above.map(Path::to_owned).collect() };
-        covered.renew(watcher);
+        covered.add_watches(watcher);
         covered
     }
 
-    /// Each folder before those in it, so that one which appears meanwhile is reported.
-    fn renew(&self, watcher: &Watcher) {
+    /// Watches the folders. Parents come first, so that a folder which appears in the meantime causes an event.
+    fn add_watches(&self, watcher: &Watcher) {
         self.folders.iter().for_each(|folder| _ = watcher.add(folder));
     }
 }
 
-/// What the supervisor's loop leaves for the sweeper's thread.
+/// The work that the supervisor's loop has queued for the sweeper's thread.
 #[derive(Default)]
 struct Inbox {
     changes: Changes,
     calls: Vec<(u64, FileCall)>,
 }
 
+/// What the supervisor's loop and the sweeper's thread both use.
 struct Shared {
     inbox: Mutex<Inbox>,
     covered: Covered,
@@ -69,14 +74,15 @@ impl Shared {
     }
 }
 
-struct Sweeping {
+struct SweepJob {
     shared: Arc<Shared>,
     sweeper: Sweeper,
 }
 
-impl Work for Sweeping {
-    // The box waits for its calls, and the sweeper rests by itself between scans.
-    const RESTS: bool = false;
+impl BackgroundJob for SweepJob {
+    // This job must not pause, because the box is blocked until its calls are answered. The sweeper limits its own
+    // scans.
+    const IS_THROTTLED: bool = false;
 
     fn run(&mut self) -> Option<Duration> {
         let Inbox { changes, calls } = std::mem::take(&mut *self.shared.inbox());
@@ -84,7 +90,7 @@ impl Work for Sweeping {
         calls.iter().for_each(|(number, call)| self.sweeper.answer(*number, call));
         let (again, has_scanned) = self.sweeper.sweep();
         if has_scanned {
-            self.shared.covered.renew(&self.shared.watcher);
+            self.shared.covered.add_watches(&self.shared.watcher);
             self.shared.running.request(InitRequest::Protect);
         }
         if self.sweeper.must_end() {
@@ -94,19 +100,20 @@ impl Work for Sweeping {
     }
 }
 
+/// The monitor while the command is running.
 pub struct FileMonitor {
     shared: Arc<Shared>,
     guarded_names: WatchedNames,
     login_names: HashSet<OsString>,
-    sweeping: Worker<Sweeping>,
+    sweeping: Worker<SweepJob>,
     logins: Worker<Logins>,
     run: Run,
 }
 
-/// The monitor before the command has started. It must be started or cancelled.
+/// The monitor before the command has started. The owner must call either [`Self::start`] or [`Self::cancel`].
 pub struct IdleMonitor {
     sweeper: Sweeper,
-    /// It marks a crash until it is closed.
+    /// The run's record. If it is never closed, later commands take the run to have crashed.
     run: Run,
     covered: Covered,
     logins: Logins,
@@ -136,23 +143,23 @@ impl IdleMonitor {
         Ok(Self { sweeper, run, covered, logins: Logins::begin(policy, state, &watcher), login_names, watcher })
     }
 
-    /// What could not be set up as usual.
+    /// Returns the warnings from setting up the guards and the watches.
     pub fn take_warnings(&mut self) -> Vec<String> {
         let lacks_watches = self.watcher.is_incomplete() && cfg!(target_os = "linux");
         self.sweeper.take_warnings().into_iter().chain(lacks_watches.then(|| OUT_OF_WATCHES.into())).collect()
     }
 
-    /// What the box can really read and write.
+    /// Returns what the box can really read and write, which on Landlock is more than the policy grants.
     pub fn files(&self) -> &Files {
         self.sweeper.files()
     }
 
-    /// The file with the run's record.
+    /// Returns the path of the run's record.
     pub fn run_path(&self) -> &Path {
         self.run.path()
     }
 
-    /// For a box that has failed to start.
+    /// Cleans up after a box that has failed to start.
     pub fn cancel(self, project_lock: &ProjectLock) {
         self.sweeper.finish();
         self.run.close();
@@ -166,7 +173,7 @@ impl IdleMonitor {
         FileMonitor {
             guarded_names: sweeper.watched_names(),
             login_names,
-            sweeping: Worker::new(Sweeping { shared: shared.clone(), sweeper }),
+            sweeping: Worker::new(SweepJob { shared: shared.clone(), sweeper }),
             logins: Worker::new(logins),
             run,
             shared,
@@ -174,6 +181,7 @@ impl IdleMonitor {
     }
 }
 
+/// Sends the guards' notices to the user and to the run's log.
 struct GuardOutput {
     reporter: Arc<Reporter>,
     log: Arc<Log>,
@@ -194,22 +202,23 @@ impl FileMonitor {
         self.shared.watcher.fd()
     }
 
-    /// How soon [`Self::look`] is due even if the descriptor stays quiet.
+    /// Returns how soon to call [`Self::read_events`] even if the descriptor is not readable.
     pub fn interval(&self) -> Option<Duration> {
         self.shared.watcher.is_incomplete().then_some(INTERVAL)
     }
 
-    pub fn look(&mut self) -> io::Result<()> {
+    /// Reads one batch of file events, and wakes the jobs that they concern.
+    pub fn read_events(&mut self) -> io::Result<()> {
         let (mut cover, mut sweep, mut sync) = (false, false, false);
         let mut note = |event: Event<'_>| {
             sweep |= self.shared.inbox().changes.note(&event, &self.guarded_names);
             match event {
-                Event::Entry { name, .. } => {
+                Event::InFolder { name, .. } => {
                     cover |= self.shared.covered.names.contains(name);
                     sync |= self.login_names.contains(name);
                 }
                 Event::Anything => (cover, sync) = (true, true),
-                Event::In(_) => {}
+                Event::InGuarded(_) => {}
             }
         };
         self.shared.watcher.is_incomplete().then(|| note(Event::Anything));
@@ -223,15 +232,16 @@ impl FileMonitor {
         if sync { self.logins.wake() } else { Ok(()) }
     }
 
-    /// Has the sweeper answer a call of the box's.
-    pub fn pass_on(&mut self, number: u64, call: FileCall) -> io::Result<()> {
+    /// Queues one of the box's system calls for the sweeper to answer.
+    pub fn forward_call(&mut self, number: u64, call: FileCall) -> io::Result<()> {
         self.shared.inbox().calls.push((number, call));
         self.sweeping.wake()
     }
 
-    /// Call it once the box is gone. Returns whether the host is left with nothing unknown that it would run.
+    /// Makes the last sweep and the last sync of the logins. Call it once the box is gone. Returns whether every guard
+    /// was enforced, so that the host has no unreviewed file that it would run.
     pub fn finish(self, project_lock: &ProjectLock) -> bool {
-        let swept = self.sweeping.stop().is_some_and(|Sweeping { shared, mut sweeper }| {
+        let swept = self.sweeping.stop().is_some_and(|SweepJob { shared, mut sweeper }| {
             let mut changes = std::mem::take(&mut shared.inbox().changes);
             let mut read = || shared.watcher.read(|event| _ = changes.note(&event, &self.guarded_names));
             if (0..LAST_BATCHES).all(|_| read()) || shared.watcher.is_incomplete() {

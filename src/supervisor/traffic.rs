@@ -11,28 +11,30 @@ use serde_json::json;
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
 
-/// The most different problems that one run prints.
-const MOST_NOTICES: usize = 100;
-const MOST_REACHED: usize = 1000;
-const MOST_REFUSED: usize = 10;
+/// The limit on the distinct problems that one run prints.
+const MAX_NOTICES: usize = 100;
+const MAX_REACHED: usize = 1000;
+const MAX_REFUSED: usize = 10;
 
-/// Where the box went, as the rules that would allow it.
+/// A summary of a box's network use.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Traffic {
+    /// The hosts that the box connected to, each written as the rule that would allow it.
     pub reached: BTreeSet<String>,
+    /// How many refusals there have been.
     pub refusals: u64,
-    /// The notices of the latest different refusals, oldest first.
+    /// The messages of the latest distinct refusals, oldest first.
     pub refused: Vec<String>,
     pub usage: Usage,
 }
 
 impl Traffic {
-    /// `notices` are those of `count` refusals that came after ours.
+    /// Adds `count` later refusals, whose messages are `notices`.
     pub fn add_refusals(&mut self, count: u64, notices: &[String]) {
         self.refusals += count;
         self.refused.retain(|earlier| !notices.contains(earlier));
         self.refused.extend_from_slice(notices);
-        self.refused.drain(..self.refused.len().saturating_sub(MOST_REFUSED));
+        self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
     }
 }
 
@@ -52,14 +54,14 @@ impl TrafficLog {
         self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Passes over the reports that are not about a connection.
+    /// Logs and counts one of the proxy's reports. Those that only serve to run the proxy are ignored.
     pub fn note(&self, report: Report) {
         match report {
             Report::Connected { target, rule } => {
                 self.log_connection(Some(target.host.to_string()), Some(target.port), "allowed", rule.as_deref());
                 self.reporter.say(Level::Detail, format_args!("connected to {target}"));
                 let mut traffic = self.traffic();
-                if traffic.reached.len() < MOST_REACHED {
+                if traffic.reached.len() < MAX_REACHED {
                     traffic.reached.insert(target.rule());
                 }
             }
@@ -91,7 +93,7 @@ impl TrafficLog {
         }
     }
 
-    /// For a refusal that the backend has made, and not the proxy.
+    /// Logs and counts a refusal that came from the backend and not from the proxy.
     pub fn note_refusal(&self, what: &str) {
         self.log_connection(None, None, "refused", Some(what));
         self.count_refusal(what);
@@ -102,21 +104,21 @@ impl TrafficLog {
     }
 
     fn count_refusal(&self, notice: &str) {
-        self.traffic().add_refusals(1, &[fit_to_show(notice)]);
+        self.traffic().add_refusals(1, &[shorten_and_mask(notice)]);
         self.print_once(notice);
     }
 
     fn print_once(&self, problem: &str) {
-        let problem = fit_to_show(problem);
+        let problem = shorten_and_mask(problem);
         let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
-        if printed.len() <= MOST_NOTICES && printed.insert(problem.clone()) {
-            let is_last = printed.len() > MOST_NOTICES;
+        if printed.len() <= MAX_NOTICES && printed.insert(problem.clone()) {
+            let is_last = printed.len() > MAX_NOTICES;
             let more = "more connections were refused or failed; to list them: ralph-box log";
             self.reporter.say(Level::Notice, if is_last { more } else { &problem });
         }
     }
 }
 
-fn fit_to_show(problem: &str) -> String {
+fn shorten_and_mask(problem: &str) -> String {
     tokens::mask(&problem.chars().take(1000).collect::<String>())
 }

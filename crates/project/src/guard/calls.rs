@@ -1,7 +1,8 @@
-//! Removes and renames for the box, where the mount of a private copy is in the way.
+//! Removes, creates and renames files for the box where the mount of a private copy is in the way.
 //!
-//! The launcher can do that because the mounts are not in its own namespace. It acts only on paths that the box may
-//! write and that hold no rule, and follows no link.
+//! The kernel refuses to remove or rename a mount point, and git removes a file before it writes it. So init passes
+//! such calls on to the launcher, which can make them because the mounts are not in its namespace. The launcher acts
+//! only on paths that the box may write and that contain no policy rule, and it follows no link.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,20 +12,22 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
 
-use super::access::Access;
 use super::entry::{Context, Entry};
 use super::mirror::{self, Mirror};
 use super::tree::{self, Tree};
+use super::unlock::Unlocker;
 use super::{Sweeper, originals};
 use crate::git::Repository;
-use crate::records::held::Place;
+use crate::records::copies::GuardedPath;
 
-/// `None` leaves the call to the kernel.
-type Outcome = Option<io::Result<()>>;
+/// The result to give the box. `None` lets the kernel make the box's own call as usual.
+type CallOutcome = Option<io::Result<()>>;
 
-/// A path of the box's, and where that is to us: in the same place, or in a copy.
+/// A path from one of the box's calls.
 struct Located {
+    /// The path as the box sees it.
     path: PathBuf,
+    /// Where the launcher finds that file: at the same path, or in a private copy.
     real: PathBuf,
 }
 
@@ -35,6 +38,7 @@ impl Located {
 }
 
 impl Sweeper {
+    /// Handles one of the box's calls, and sends the result to init under the call's `number`.
     pub fn answer(&mut self, number: u64, call: &FileCall) {
         self.context.judge.begin_round();
         let outcome = match call {
@@ -51,7 +55,9 @@ impl Sweeper {
         self.context.overmounts.iter().for_each(|overmounts| overmounts.answer(number, result));
     }
 
-    /// Also settles the entries there, so that what the box asks is done to what it has seen.
+    /// Finds the file that `operand` names. Returns `None` if the launcher must not act on it.
+    ///
+    /// It also checks the entry at that path, so that earlier changes have been dealt with before the call is made.
     fn locate(&mut self, operand: &Operand) -> Option<Located> {
         let (path, files) = (PathBuf::from(&operand.path), self.context.judge.files.clone());
         let folder = path.parent().filter(|_| files.is_plainly_writable(&path, Guarded::Settings))?;
@@ -59,82 +65,91 @@ impl Sweeper {
             Some(tree::join(&self.entries.get(owner)?.slot.copy(), folder.strip_prefix(owner).ok()?))
         });
         #[allow(clippy::unnecessary_cast, reason = "macOS has another type for a device")]
-        let is_it =
+        let is_same_folder =
             |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| (it.st_dev as u64, it.st_ino) == operand.folder);
-        // As root, we could change folders that the box can't.
+        // Root could change folders that the box can't, so as root we require the permissions that the box would need.
         let may_change = |folder: &PathBuf| disk::stat(folder).is_ok_and(|it| it.st_mode & 0o300 == 0o300);
-        let real = in_copy.into_iter().chain([folder.to_owned()]).find(is_it);
+        // Init has told us the inode of the parent folder, which shows whether the box sees the copy or the host's own.
+        let real = in_copy.into_iter().chain([folder.to_owned()]).find(is_same_folder);
         let real =
             real.filter(|real| !rustix::process::geteuid().is_root() || disk::is_own_folder(real) && may_change(real))?;
-        self.check(&path, &mut Access::new(&files));
+        self.check(&path, &mut Unlocker::new(&files));
         let name = path.file_name()?;
         if let Ok(file) = disk::stat(&real.join(name)) {
-            // Where the file system ignores case, another spelling would get past a rule.
-            let is_spelt_so = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
-            (is_spelt_so && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
+            // Require the exact name. Where the file system ignores case, another spelling would get past a rule.
+            let has_exact_name = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
+            (has_exact_name && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
         }
         Some(Located { real: real.join(name), path })
     }
 
-    /// Whether `path` is a folder that the host shares through an entry's copy.
+    /// Returns whether `path` is a shared folder, where the box sees the host's own files inside an entry's copy.
     fn is_shared(&self, path: &Path) -> bool {
         let owner = path.parent().and_then(|folder| self.entries.get(folder));
         owner.is_some_and(|entry| entry.reader.shared.iter().any(|name| path.ends_with(name)))
     }
 
-    /// The entry at `path`, if the box sees its copy there or has removed it.
+    /// Returns the entry at `path`, if it has a private copy. The box sees that copy, unless it has removed the path.
     fn mounted(&mut self, path: &Path) -> Option<(&mut Entry, &mut Context)> {
         self.entries.get_mut(path).filter(|entry| entry.is_mirrored).map(|entry| (entry, &mut self.context))
     }
 
-    /// Without its config, git on the host would not know the project's repository.
+    /// Returns whether `path` is or contains the project's git config. The box may not remove that, because git on the
+    /// host would no longer recognise the repository.
     fn holds_own_config(&self, path: &Path) -> bool {
         self.context.judge.guards.git_dirs.iter().any(|git_dir| git_dir.join("config").starts_with(path))
     }
 
-    fn unlink(&mut self, file: &Located) -> Outcome {
+    fn unlink(&mut self, file: &Located) -> CallOutcome {
         if disk::kind(&file.path) == Some(FileType::Symlink) && self.expose_links(&file.path) {
             return Some(disk::remove(&file.path).map_err(Into::into));
         }
-        let entry = self.entries.get(&file.path).filter(|entry| !entry.place().is_folder && !entry.is_read_only)?;
+        let entry = self.entries.get(&file.path).filter(|entry| !entry.guarded().is_folder && !entry.is_read_only)?;
         if self.holds_own_config(&file.path) || entry.slot.is_parked() {
             return None;
         }
-        Some(if entry.is_mirrored { self.take_away(&file.path) } else { disk::remove(&file.path).map_err(Into::into) })
+        Some(if entry.is_mirrored {
+            self.remove_from_box(&file.path)
+        } else {
+            disk::remove(&file.path).map_err(Into::into)
+        })
     }
 
-    /// Takes the entry at `path` out of the box's sight. If the host has its own there, that is parked.
-    fn take_away(&mut self, path: &Path) -> io::Result<()> {
+    /// Makes the entry at `path` disappear from the box. The host's version is parked, and a placeholder is just
+    /// removed.
+    fn remove_from_box(&mut self, path: &Path) -> io::Result<()> {
         let Some((entry, _)) = self.mounted(path) else { return Ok(()) };
         let mut mirror = entry.open()?;
         if mirror.slot.is_parked() {
             return Ok(());
         }
         if !mirror.record.notes.is_placeholder {
-            entry.keep_claim();
+            entry.keep_in_use();
             (entry.is_absent, entry.is_due) = (true, true);
             return mirror.park();
         }
         mirror.forget()?;
-        self.context.notices.settled_from(path);
+        self.context.notices.forget_under(path);
         self.drop_entry(path);
         tree::write(path, None)
     }
 
-    fn rmdir(&mut self, folder: &Located) -> Outcome {
+    fn rmdir(&mut self, folder: &Located) -> CallOutcome {
+        // Inside an entry, only a shared folder needs our help, since it is a mount point.
         if self.owner(&folder.path).is_some_and(|owner| owner != folder.path) {
             let is_shared = self.is_shared(&folder.path);
             let remove = || disk::remove(&folder.path).and_then(|()| disk::remove(&folder.real));
             return (is_shared && folder.is_in_copy() && disk::is_folder(&folder.path)).then(|| Ok(remove()?));
         }
-        if self.mounted(&folder.path).is_some_and(|(entry, _)| entry.place().is_folder && !entry.slot.is_parked()) {
+        if self.mounted(&folder.path).is_some_and(|(entry, _)| entry.guarded().is_folder && !entry.slot.is_parked()) {
             return Some(self.remove_folder(&folder.path));
         }
-        // It may be pinned. What the box has removed from it must not keep it from being removed in turn: a folder
-        // that the host keeps, or a file that was quarantined after the box had listed what to remove.
+        // This is an ordinary folder, but init may have pinned it with a mount because a guarded path lies beneath. It
+        // counts as empty if all that is left is what the box could not remove: guarded folders that it has emptied,
+        // and files that we quarantined after it had listed the folder.
         let inside = disk::list(&folder.path).ok()?.into_iter().map(|(name, kind)| (folder.path.join(name), kind));
         let is_quarantined = |(path, kind): &(PathBuf, FileType)| {
-            *kind == FileType::RegularFile && self.context.notices.is_new_copy(path)
+            *kind == FileType::RegularFile && self.context.notices.is_just_quarantined(path)
         };
         let (copies, inside): (Vec<_>, Vec<_>) = inside.partition(is_quarantined);
         let is_removed = |entry: &Entry| entry.is_removed && disk::is_empty_folder(&entry.slot.copy());
@@ -142,7 +157,7 @@ impl Sweeper {
             return Some(Err(Errno::NOTEMPTY.into()));
         }
         let mut remove = || {
-            inside.iter().try_for_each(|(path, _)| self.take_away(path))?;
+            inside.iter().try_for_each(|(path, _)| self.remove_from_box(path))?;
             Ok(copies.iter().map(|(path, _)| path).chain([&folder.path]).try_for_each(|path| disk::remove(path))?)
         };
         let removed = remove();
@@ -150,16 +165,18 @@ impl Sweeper {
         Some(removed)
     }
 
+    /// Removes a guarded folder for the box. If the host still has files there, the box keeps seeing an empty folder.
     fn remove_folder(&mut self, path: &Path) -> io::Result<()> {
         let Some((entry, _)) = self.mounted(path) else { return Ok(()) };
         if !disk::list(&entry.slot.copy())?.is_empty() {
             return Err(Errno::NOTEMPTY.into());
         }
         entry.is_removed = true;
-        if disk::list(path)?.is_empty() { self.take_away(path) } else { Ok(()) }
+        if disk::list(path)?.is_empty() { self.remove_from_box(path) } else { Ok(()) }
     }
 
-    /// If `folder` was a nested repository, what belonged to it is not kept for the host.
+    /// Drops the parked files beneath `folder` whose nested repository has been removed. The host does not get them
+    /// back.
     fn forget_repository(&mut self, folder: &Path) {
         for path in self.entries_from(folder) {
             let is_gone = |entry: &&Entry| entry.slot.is_parked() && entry.has_gone_with_its_repository();
@@ -169,38 +186,42 @@ impl Sweeper {
                 .filter(is_gone)
                 .is_some_and(|it| it.open().and_then(|mut it| it.forget()).is_ok())
             {
-                self.context.notices.settled_from(&path);
+                self.context.notices.forget_under(&path);
                 self.drop_entry(&path);
             }
         }
     }
 
-    /// Whatever the host has removed at `path` or beneath it, what comes there now is the box's.
-    fn expect_the_boxs(&mut self, path: &Path) {
+    /// Called before the box creates something at `path`. It exposes the entries there that the host has removed, so
+    /// that what appears next is judged and is not taken for the user's work.
+    fn expect_box_writes(&mut self, path: &Path) {
         self.expose_links(path);
-        self.lost.retain(|lost| !lost.starts_with(path));
+        self.removed_by_host.retain(|removed_by_host| !removed_by_host.starts_with(path));
         for path in self.entries_from(path).into_iter().filter(|path| disk::kind(path).is_none()) {
-            let is_open = |entry: &&mut Entry| entry.accepted.is_none() && !entry.slot.is_parked();
-            if let Some(entry) = self.entries.get_mut(&path).filter(is_open) {
+            let is_unexposed = |entry: &&mut Entry| entry.accepted.is_none() && !entry.slot.is_parked();
+            if let Some(entry) = self.entries.get_mut(&path).filter(is_unexposed) {
                 entry.expose(Tree::new(), &mut self.context);
             }
         }
     }
 
-    fn mkdir(&mut self, folder: &Located) -> Outcome {
+    fn mkdir(&mut self, folder: &Located) -> CallOutcome {
         let path = &folder.path;
-        self.expect_the_boxs(path);
+        self.expect_box_writes(path);
+        // Inside an entry, only a new shared folder needs our help. It is made on the host and then mounted.
         if let Some(owner) = self.owner(path).filter(|owner| owner != path) {
             let is_new = self.is_shared(path) && folder.is_in_copy() && disk::kind(&folder.real).is_none();
             let (entry, context) = self.mounted(owner).filter(|_| is_new)?;
             return Some(disk::make_folder(path).map_err(Into::into).and_then(|()| entry.mount(context).map(drop)));
         }
-        if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.place().is_folder) {
+        // The box may be making a guarded folder again after removing it.
+        if let Some((entry, context)) = self.mounted(path).filter(|(entry, _)| entry.guarded().is_folder) {
             if entry.slot.is_parked() {
                 return Some(entry.open().and_then(|mut mirror| bring_back(entry, &mut mirror, context)));
             }
             return std::mem::take(&mut entry.is_removed).then_some(Ok(()));
         }
+        // A new folder with a guarded name gets a private copy at once, so that the box never writes the host's.
         let judge = &self.context.judge;
         let what =
             judge.guards.named(path, &judge.files).filter(|what| !what.is_pointer() && *what != Guarded::GitConfig)?;
@@ -210,19 +231,19 @@ impl Sweeper {
         {
             return None;
         }
-        self.adopt(Place { path: path.clone(), what, is_folder: true });
+        self.add_exposed_entry(GuardedPath { path: path.clone(), what, is_folder: true });
         let entry = self.entries.get_mut(path)?;
-        // If this fails, the box makes the folder itself, and what it puts there is quarantined.
+        // If one of these steps fails, the box makes the folder itself, and what it puts there is quarantined.
         let mut mirror = entry.open().ok()?;
         mirror.pull().ok()?;
         tree::empty(&mirror.slot.copy());
-        entry.keep_claim();
+        entry.keep_in_use();
         mirror.add_placeholder().ok()?;
         entry.is_mirrored = true;
         Some(entry.mount(&self.context).map(drop))
     }
 
-    fn rename(&mut self, from: &Located, to: &Located, may_replace: bool) -> Outcome {
+    fn rename(&mut self, from: &Located, to: &Located, may_replace: bool) -> CallOutcome {
         let is_mounted =
             |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.is_mirrored && !it.slot.is_parked());
         let moving: Vec<PathBuf> = self.entries_from(&from.path).into_iter().filter(is_mounted).collect();
@@ -233,6 +254,7 @@ impl Sweeper {
             let around = self.owner(&it.path).map(Path::to_owned).into_iter().chain(self.entries_from(&it.path));
             around.filter_map(|path| self.entries.get(&path)).any(|entry| entry.is_read_only)
         };
+        // These cases are left to the kernel, where the box's mounts and rules apply.
         let is_refused = [from, to].into_iter().any(|it| is_read_only(it) || self.is_shared(&it.path));
         if is_refused
             || self.holds_own_config(&from.path)
@@ -241,7 +263,7 @@ impl Sweeper {
         {
             return None;
         }
-        self.expect_the_boxs(&to.path);
+        self.expect_box_writes(&to.path);
         self.expose_links(&from.path);
         let is_folder = disk::kind(&from.real)? == FileType::Directory;
         let is_removed = self.entries.get(&to.path).is_some_and(|entry| entry.is_removed);
@@ -252,17 +274,17 @@ impl Sweeper {
             Some(_) if !may_replace => Err(Errno::EXIST.into()),
             Some(FileType::Directory) if !is_folder => Err(Errno::ISDIR.into()),
             Some(kind) if is_folder && kind != FileType::Directory => Err(Errno::NOTDIR.into()),
-            // A shared folder is not in the copy, and can't move with it. With this error, `mv` copies and removes.
+            // A shared folder is not part of the copy, so it can't move with it. `EXDEV` makes `mv` copy and remove.
             _ if moving.iter().any(holds_shared) => Err(Errno::XDEV.into()),
             _ if is_onto_mount || moving.contains(&from.path) => self.rename_by_copy(from, to, is_onto_mount),
             _ => self.rename_with_entries(from, to, &moving, may_replace),
         };
         self.changes.needs_scan = true;
-        self.check(&to.path, &mut Access::new(&files));
+        self.check(&to.path, &mut Unlocker::new(&files));
         Some(renamed)
     }
 
-    /// A mount stays where it is, so a rename from one or onto one moves the content instead.
+    /// Renames from or onto a mount point. The mount itself can't move, so its content is moved instead.
     fn rename_by_copy(&mut self, from: &Located, to: &Located, is_onto_mount: bool) -> io::Result<()> {
         let source = self.mounted(&from.path).map(|(entry, _)| entry.slot.copy());
         let (is_from_mount, source) = (source.is_some(), source.unwrap_or(from.real.clone()));
@@ -276,27 +298,29 @@ impl Sweeper {
             if !disk::list(&target)?.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }
-            // With that error, `mv` copies and removes by itself.
+            // The entries beneath the source can't be moved this way. `EXDEV` makes `mv` copy and remove instead.
             if !is_from_mount && !self.entries_from(&from.path).is_empty() {
                 return Err(Errno::XDEV.into());
             }
             for (name, _) in disk::list(&source)? {
                 move_across(&source.join(&name), &target.join(&name), RenameFlags::empty())?;
             }
-            // `git mv` would take a folder that is still there for one to move into.
-            let is_gits = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
+            // If git is at work, the old folder has to disappear completely. `git mv` would otherwise take it for a
+            // folder to move things into.
+            let is_git_running = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
             return match is_from_mount {
-                true if is_gits => self.take_away(&from.path),
+                true if is_git_running => self.remove_from_box(&from.path),
                 true => self.remove_folder(&from.path),
                 false => Ok(disk::remove(&source)?),
             };
         }
         let file = tree::read_node(&source)?.filter(|node| node.content().is_some()).ok_or(Errno::BUSY)?;
         if is_onto_mount { tree::overwrite(&target, &file) } else { tree::write(&target, Some(&file)) }?;
-        if is_from_mount { self.take_away(&from.path) } else { Ok(disk::remove(&source)?) }
+        if is_from_mount { self.remove_from_box(&from.path) } else { Ok(disk::remove(&source)?) }
     }
 
-    /// The host's own files in the `moving` entries stay at their paths. The box's versions are new at theirs.
+    /// Renames a path that may have mounted entries, `moving`, beneath it. The host's versions of those are parked
+    /// under their old paths. The box's versions are written at the new paths, where they are judged as new files.
     fn rename_with_entries(
         &mut self,
         from: &Located,
@@ -308,25 +332,26 @@ impl Sweeper {
         for path in moving {
             let Some((entry, _)) = self.mounted(path) else { continue };
             let copy = entry.reader.read(&entry.slot.copy())?;
-            let inner = path.strip_prefix(&from.path).unwrap_or(path).to_owned();
-            copies.push((inner, copy, entry.place().is_folder && !entry.is_removed, entry.slot.copy()));
+            let relative = path.strip_prefix(&from.path).unwrap_or(path).to_owned();
+            copies.push((relative, copy, entry.guarded().is_folder && !entry.is_removed, entry.slot.copy()));
         }
         let taken = copies.iter().zip(moving).try_for_each(|((.., copy), path)| {
             tree::empty(copy);
-            self.take_away(path)
+            self.remove_from_box(path)
         });
         let flags = if may_replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
         let renamed = taken.and_then(|()| match from.is_in_copy() || to.is_in_copy() {
             true if moving.is_empty() => move_across(&from.real, &to.real, flags),
             _ => Ok(disk::rename(&from.real, &to.real, flags)?),
         });
-        // After a failure they are the box's new files at their old paths, which brings the host's own back.
+        // If the rename failed, write the box's versions at their old paths. The next check then unparks the host's.
         let root = if renamed.is_ok() { &to.real } else { &from.real };
-        let written = copies.iter().try_for_each(|(inner, copy, is_folder, _)| {
-            is_folder.then(|| disk::make_folder(&root.join(inner))).transpose()?;
-            tree::write_all(&root.join(inner), copy)
+        let written = copies.iter().try_for_each(|(relative, copy, is_folder, _)| {
+            is_folder.then(|| disk::make_folder(&root.join(relative))).transpose()?;
+            tree::write_all(&root.join(relative), copy)
         });
-        // The parked files are then the only ones, so they must come back even if their repository has moved.
+        // If the box's versions could not be written, only the parked ones are left. Detach them from their repository,
+        // so that they are restored even though it has moved.
         for path in moving.iter().filter(|_| written.is_err()) {
             self.entries.get_mut(path).into_iter().for_each(|entry| entry.repository = None);
         }
@@ -336,10 +361,10 @@ impl Sweeper {
     }
 }
 
-/// To the box both paths are on one file system, though the store may be on another.
+/// Renames a file into or out of a copy. The store may be on another file system, and then this copies and removes.
 fn move_across(from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
     match disk::rename(from, to, flags) {
-        // As root, we could read files in a folder that the box can't.
+        // Root does not copy a folder, because it could read files in there that the box can't.
         Err(Errno::XDEV) if !disk::is_folder(from) || !rustix::process::geteuid().is_root() => {
             tree::write_all(to, &originals::read_whole(from)?).map(|()| mirror::remove(from))
         }
@@ -347,9 +372,10 @@ fn move_across(from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
     }
 }
 
+/// Unparks a folder that the box is making again, and mounts its copy.
 fn bring_back(entry: &mut Entry, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {
     entry.unpark(mirror, context)?;
     mirror.save(!entry.held.is_empty())?;
-    // The folders above it may be new, and need their pins.
+    // The mount comes back with the folder, but the folders above it may be new, and init has to pin them again.
     entry.mount(context).map(drop)
 }

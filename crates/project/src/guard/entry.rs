@@ -1,7 +1,6 @@
-//! One guarded file or folder over the course of a run.
+//! The state that a run keeps for one guarded file or folder.
 //!
-//! With mounts, the box has a private copy of it, and the host's own is out of its reach. Where the box can write the
-//! host's own, because it is new or there are no mounts, the entry is exposed: each change there is judged too.
+//! This file sets an entry up. Its other methods are in `check`, `sync`, `exposed` and `finish`.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,93 +10,117 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use policy::{Guarded, Guards, Mounter, Overmount};
-use rustix::fs::OFlags;
-use sys::disk::{self, FileType};
+use sys::disk;
 
+use super::hints::LiftHint;
 use super::judge::Judge;
 use super::mirror::Mirror;
-use super::notices::{Deed, Notices};
+use super::notices::{Notices, Outcome};
 use super::parking::Unparked;
-use super::passing::held_versions;
 use super::tree::{self, Node, Reader, Tree};
 use super::{Watcher, quarantine};
 use crate::git::Repository;
-use crate::records::held::{Place, Slot};
+use crate::records::copies::{GuardedPath, Slot};
 
-/// How long a guarded file may be gone or empty and still count as being saved.
+/// How long a guarded file may be missing or empty before that counts as a change. Editors and git leave a file in
+/// those states for a moment while they save it.
 pub const SAVE_TIME: Duration = Duration::from_millis(250);
 
+/// How long to wait before trying a failed sync again.
 const RETRY_TIME: Duration = Duration::from_millis(500);
 
-/// What every entry of a run works with.
+/// The parts of a run that all entries share.
 pub struct Context {
     pub judge: Judge,
     pub notices: Notices,
     pub watcher: Arc<Watcher>,
+    /// Asks init to make mounts in the box. It is `None` if the backend has no mounts, or the box has ended.
     pub overmounts: Option<Box<dyn Mounter>>,
+}
+
+impl Context {
+    /// Tells the user that a change to the host's file at `path` has been undone.
+    pub fn notify(&mut self, path: PathBuf, outcome: Outcome) {
+        // Without private copies the box loses its change, so the line also says how to lift the guard.
+        if !self.notices.has_copies {
+            self.notices.lift_hints.insert(path.clone(), LiftHint::new(&self.judge, &path));
+        }
+        self.notices.add(path, outcome);
+    }
 }
 
 pub struct Entry {
     pub reader: Reader,
     pub slot: Slot,
-    /// If it is exposed: the guarded files that the host may have.
+    /// The guarded files that the host is allowed to have here. It is `Some` exactly when the entry is exposed.
     pub accepted: Option<Tree>,
-    /// Whether it has a copy that is kept in step.
+    /// Whether the entry has a private copy that is synced with the host.
     pub is_mirrored: bool,
-    /// No copy could be made, so the box has the host's own, read-only.
+    /// Whether making a copy failed, so that the box sees the host's version, read-only.
     pub is_read_only: bool,
-    /// Nothing was at its path when it was last checked.
+    /// Whether nothing was at the path during the last check.
     pub is_absent: bool,
-    /// The box has removed this folder, which stays in its view, empty, since the host keeps its files.
+    /// Whether the box has removed this folder. The host keeps its files, so the mount stays and the box still sees an
+    /// empty folder.
     pub is_removed: bool,
-    /// What the host had here when it was last known to be the user's, if a box may have reached it since. The host's
-    /// save of a file, or its replacing a folder, takes the mount away for a moment.
+    /// The host's files as they were before any window, updated with each change that passes. The end of the run
+    /// compares against this, to name the files that a box may have written. For a folder or a git config, it is `None`
+    /// until there has been a window.
     pub before_window: Option<Tree>,
-    /// The inode of the host's folder, by which to tell that it has been replaced once the box has ended.
+    /// The inode at the path when it was last mounted over. A different one shows that the host has replaced it, even
+    /// when the box has ended and init can no longer report a lost mount.
     pub inode: Option<u64>,
-    /// After a failure, when to try the copy again. Trying at once would make events, and so never end.
+    /// When to try again after a failed sync. Trying at once would cause file events, and so an endless loop.
     pub retry_at: Option<Instant>,
-    /// The `.git` or git directory of the nested repository that it belongs to, and goes with. For one of git's
-    /// pointers, the folder that holds it.
+    /// The `.git` or git directory of the nested repository that this path belongs to. For a pointer, it is the folder
+    /// that contains it. If that is removed, this path may go too.
     pub repository: Option<PathBuf>,
-    /// The version of each change that is held.
+    /// The version of each held change, by relative path. `None` stands for a removal.
     pub held: BTreeMap<PathBuf, Option<String>>,
-    /// The host's files whose removal has passed. They return if unknown content follows.
-    pub withdrawn: Tree,
-    /// Since when it has looked like a save under way, and whether it is to be looked at again unasked.
+    /// The host's files whose removal has passed. They are restored if the box then writes unknown content there.
+    pub passed_removals: Tree,
+    /// When a check first found what looks like an unfinished save.
     pub waiting_since: Option<Instant>,
+    /// Whether the next sweep has to check this entry even if no event comes for it.
     pub is_due: bool,
+    /// Whether to check this entry again when git changes `HEAD` or the index.
     pub waits_for_git: bool,
-    /// Whether anything has been taken from the host here.
+    /// Whether any change to the host's files here has been refused during this run.
     pub has_refused: bool,
-    pub displaced: Vec<Displaced>,
+    /// The files that were moved away from this path, and that their writers may still have open.
+    pub followed: Vec<FollowedFile>,
+    /// How often each file has been put back.
     pub put_backs: BTreeMap<PathBuf, u32>,
-    pub claim: Option<File>,
+    /// The lock that shows other launchers that this run is using the slot.
+    pub in_use_lock: Option<File>,
 }
 
-/// A file that has been taken from the host's folder. Whoever had it open may still be writing.
-pub struct Displaced {
-    pub inner: PathBuf,
+/// A file that has been moved out of the host's folder while a process may still be writing it. What that process
+/// writes later is brought into the private copy.
+pub struct FollowedFile {
+    /// The path that the file had, relative to the entry.
+    pub relative: PathBuf,
     pub file: File,
+    /// Its content when it was last read.
     pub last_read: Option<Node>,
-    /// Its quarantined name.
+    /// Its path in quarantine, if it has been quarantined.
     pub copy: Option<PathBuf>,
 }
 
 impl Entry {
-    pub fn new(place: Place, context: &Context) -> Self {
+    pub fn new(guarded: GuardedPath, context: &Context) -> Self {
         let Judge { guards, records, .. } = &context.judge;
-        let (path, folder) = (&place.path, place.path.parent().unwrap_or(&place.path));
-        let is_gits =
-            matches!(place.what, Guarded::GitConfig | Guarded::Hooks) && disk::kind(&folder.join("HEAD")).is_some();
-        let repository = match is_gits {
-            _ if place.what.is_pointer() => Some(folder.to_owned()),
+        let (path, folder) = (&guarded.path, guarded.path.parent().unwrap_or(&guarded.path));
+        let is_git_file =
+            matches!(guarded.what, Guarded::GitConfig | Guarded::Hooks) && disk::kind(&folder.join("HEAD")).is_some();
+        let repository = match is_git_file {
+            _ if guarded.what.is_pointer() => Some(folder.to_owned()),
             true => Some(folder.to_owned()).filter(|git_dir| !guards.git_dirs.contains(git_dir)),
             false => nested_repository(path, guards),
         };
         Self {
-            slot: records.slot(path, place.is_folder),
-            reader: Reader { shared: guards.shared_in(path), watcher: Some(context.watcher.clone()), place },
+            slot: records.slot(path, guarded.is_folder),
+            reader: Reader { shared: guards.shared_in(path), watcher: Some(context.watcher.clone()), guarded },
             accepted: None,
             is_mirrored: false,
             is_absent: false,
@@ -107,63 +130,69 @@ impl Entry {
             retry_at: None,
             repository,
             held: BTreeMap::new(),
-            withdrawn: Tree::new(),
+            passed_removals: Tree::new(),
             waiting_since: None,
             is_due: false,
             waits_for_git: false,
             has_refused: false,
             is_read_only: false,
-            displaced: Vec::new(),
+            followed: Vec::new(),
             put_backs: BTreeMap::new(),
-            claim: None,
+            in_use_lock: None,
         }
     }
 
-    pub fn place(&self) -> &Place {
-        &self.reader.place
+    pub fn guarded(&self) -> &GuardedPath {
+        &self.reader.guarded
     }
 
     pub fn path(&self) -> &Path {
-        &self.reader.place.path
+        &self.reader.guarded.path
     }
 
+    /// Opens the entry's mirror, which locks the slot against other launchers.
     pub fn open(&self) -> io::Result<Mirror> {
         Mirror::open(&self.reader, &self.slot)
     }
 
-    /// The mount of its copy over `at`.
+    /// Describes the mount of this entry's copy over `at`.
     pub fn overmount(&self, at: &Path) -> Overmount {
         let shared = self.reader.shared.iter().map(Into::into).collect();
         Overmount { at: at.into(), copy: (!self.is_read_only).then(|| self.slot.copy_in_store().into()), shared }
     }
 
-    /// The box's mounts, unless a rule has its own mount here.
+    /// Returns the means to mount over this path. It is `None` without mounts, or if a policy rule has its own mount
+    /// here.
     pub fn mounts<'a>(&self, context: &'a Context) -> Option<&'a dyn Mounter> {
-        let is_free = context.judge.files.is_plainly_writable(self.path(), self.place().what);
+        let is_free = context.judge.files.is_plainly_writable(self.path(), self.guarded().what);
         context.overmounts.as_deref().filter(|_| is_free)
     }
 
+    /// Mounts the copy over the host's version. Returns whether the mount had been missing.
     pub fn mount(&mut self, context: &Context) -> io::Result<bool> {
         self.mounts(context).map_or(Ok(false), |mounts| mounts.mount(self.overmount(self.path())))
     }
 
-    pub fn keep_claim(&mut self) {
-        self.claim = self.claim.take().or_else(|| self.slot.claim().ok());
+    /// Marks the slot as in use by this run, unless it is already.
+    pub fn keep_in_use(&mut self) {
+        self.in_use_lock = self.in_use_lock.take().or_else(|| self.slot.lock_in_use().ok());
     }
 
-    /// Before the box starts: brings the copy up to date. Nothing passes to the host.
+    /// Brings the copy up to date before the box starts. No change passes to the host at this point.
     pub fn prepare(&mut self, context: &mut Context) -> io::Result<()> {
         self.is_mirrored = true;
         self.inode = disk::stat(self.path()).ok().map(|stat| stat.st_ino);
-        let is_single_file = !self.place().is_folder && self.place().what != Guarded::GitConfig;
+        // Any save of a single file may open a window. Git's config is left out, since all its changes are judged.
+        let is_single_file = !self.guarded().is_folder && self.guarded().what != Guarded::GitConfig;
         self.before_window = is_single_file.then(|| self.reader.read(self.path())).transpose()?;
+        // Most launches stop here, because neither side has been touched since the two were last compared.
         let stamp = self.reader.stamp([self.path(), &self.slot.copy()]);
-        if stamp.is_some() && stamp == self.slot.agreed() && !self.slot.is_marked() {
+        if stamp.is_some() && stamp == self.slot.agreed_stamp() && !self.slot.is_marked() {
             return Ok(());
         }
         let mut mirror = self.open()?;
-        if mirror.slot.is_parked() && mirror.slot.is_claimed() {
-            // Another box has removed it, and this one can't mount over it before it is back.
+        if mirror.slot.is_parked() && mirror.slot.is_in_use() {
+            // Another running box has removed this path, so there is nothing to mount over. Treat it as exposed.
             self.expose(mirror.read(&mirror.host())?, context);
             return Ok(());
         }
@@ -174,168 +203,70 @@ impl Entry {
             mirror.add_placeholder()?;
         }
         let mut pulled = mirror.pull()?;
-        // A power cut can leave a copy empty.
+        // A power cut can leave a copy empty. Refill it from the host, instead of taking that for the box's change.
         for change in
             pulled.changes.extract_if(.., |it| it.old.is_some() && it.new.as_ref().is_some_and(Node::is_empty_file))
         {
-            mirror.write_copy(&change.inner, change.old.as_ref())?;
+            mirror.write_copy(&change.relative, change.old.as_ref())?;
         }
         if !mirror.has_copy() {
             mirror.remove_placeholder();
             return mirror.forget().and(Err(io::ErrorKind::NotFound.into()));
         }
         if mirror.record.notes.is_placeholder {
-            self.keep_claim();
+            self.keep_in_use();
         }
         self.note_pull(&pulled, context);
-        self.held = held_versions(&mirror, &pulled.changes);
+        self.held = mirror.held_versions(&pulled.changes);
         mirror.save(!self.held.is_empty())?;
-        stamp.iter().filter(|_| !pulled.has_host_changed).for_each(|stamp| self.slot.set_agreed(stamp));
+        stamp.iter().filter(|_| !pulled.has_host_changed).for_each(|stamp| self.slot.set_agreed_stamp(stamp));
         Ok(())
     }
 
-    /// Settles whatever has changed on either side. Returns whether the entry is still needed. An error means that
-    /// the host may be left with something that it would run.
-    pub fn check(&mut self, context: &mut Context) -> io::Result<bool> {
-        if self.is_read_only {
-            self.mount_again(context)?;
-            return Ok(disk::kind(self.path()).is_some());
-        }
-        let waited = self.waiting_since.take();
-        let may_wait = !context.judge.is_last && waited.is_none_or(|since| since.elapsed() < SAVE_TIME);
-        (self.is_due, self.waits_for_git) = (false, false);
-        let mut mirror = self.is_mirrored.then(|| self.open());
-        let found = match disk::stat(self.path()) {
-            Err(cause) if disk::means_absent(cause) => None,
-            stat => Some(stat?),
-        };
-        self.is_absent = found.is_none();
-        let wanted = if self.place().is_folder { FileType::Directory } else { FileType::RegularFile };
-        let is_there = found.as_ref().is_some_and(|stat| disk::type_of(stat) == wanted);
-        let is_being_saved = found.as_ref().is_none_or(|stat| is_there && !self.place().is_folder && stat.st_size == 0);
-        let must_return =
-            context.judge.puts_back && !(self.accepted.iter().all(Tree::is_empty) && self.withdrawn.is_empty());
-        match &mut mirror {
-            Some(Ok(mirror)) if mirror.slot.is_parked() => match found {
-                None => {
-                    let synced = self.sync(mirror, may_wait, context);
-                    return Ok(self.unless_failed(synced, context) != Some(true) || self.wait(waited));
-                }
-                Some(_) if is_being_saved && may_wait => return Ok(self.wait(waited)),
-                Some(_) if !is_there && context.judge.is_known_link(self.place()) => {
-                    return mirror.forget().map(|()| false);
-                }
-                Some(_) => self.unpark(mirror, context)?,
-            },
-            Some(Err(_)) if self.slot.is_parked() => return mirror.transpose().map(|_| true),
-            _ if is_there => {}
-            _ if is_being_saved && may_wait && (self.is_mirrored || must_return) => return Ok(self.wait(waited)),
-            _ if must_return && !self.has_gone_with_its_repository() => self.clear_way(context)?,
-            _ => {
-                let _ = mirror.map(|mirror| self.lose(&mut mirror?, context));
-                return Ok(false);
-            }
-        }
-        if let Some(Ok(mirror)) = &mut mirror {
-            // The host's file was gone for a moment, and the copy has gone with it.
-            if !mirror.has_copy() {
-                let pulled = mirror.pull().unwrap_or_default();
-                self.note_pull(&pulled, context);
-            }
-            if !mirror.has_copy() && self.accepted.is_none() && disk::kind(self.path()).is_some() {
-                return Err(io::Error::other("the store has no room for its copy"));
-            }
-        }
-        if self.is_mirrored && disk::kind(&self.slot.copy()).is_some() {
-            self.mount_again(context)?;
-        }
-        // Git saves a config by a rename, which a box can't make while the mount is there.
-        let is_mounted_config =
-            self.place().what == Guarded::GitConfig && self.is_mirrored && self.mounts(context).is_some();
-        // It is kept open, since the file system would give its inode's number to the next file but one.
-        let judged = is_mounted_config.then(|| disk::open_file(self.path(), OFlags::RDONLY).ok()).flatten();
-        let (refused, is_waiting) = self.judge_host(&mut mirror, may_wait, context)?;
-        let is_locked = self.place().what == Guarded::GitConfig
-            && disk::kind(disk::with_suffix(self.path().as_os_str(), ".lock").as_ref()).is_some();
-        self.waits_for_git |= is_locked;
-        let is_resting = self.retry_at.take_if(|at| *at <= Instant::now()).is_none() && self.retry_at.is_some();
-        self.is_due |= is_resting;
-        let mut mirror = match mirror {
-            // Git has read the copy and will replace it, which would undo whatever we brought in meanwhile.
-            _ if refused.is_empty() && (!self.is_mirrored || (is_locked || is_resting) && !context.judge.is_last) => {
-                None
-            }
-            mirror => self.unless_failed(mirror.unwrap_or_else(|| self.open()), context),
-        };
-        self.displace(refused, judged.as_ref(), &mut mirror, context)?;
-        let synced = mirror.as_mut().map(|mirror| self.sync(mirror, may_wait, context));
-        let is_copy_waiting = synced.and_then(|synced| self.unless_failed(synced, context)).unwrap_or(false);
-        Ok(if is_waiting || is_copy_waiting { self.wait(waited) } else { true })
-    }
-
-    /// The host may have replaced it.
-    fn mount_again(&mut self, context: &Context) -> io::Result<()> {
-        let inode = disk::stat(self.path()).ok().map(|stat| stat.st_ino);
-        if self.mount(context)? || inode != self.inode {
-            self.before_window.get_or_insert_default();
-        }
-        self.inode = inode;
-        Ok(())
-    }
-
-    fn wait(&mut self, since: Option<Instant>) -> bool {
-        (self.waiting_since, self.is_due) = (Some(since.unwrap_or_else(Instant::now)), true);
-        true
-    }
-
-    /// A copy that fails harms nobody: the host then gets none of the box's changes.
-    pub fn unless_failed<T>(&mut self, result: io::Result<T>, context: &mut Context) -> Option<T> {
+    /// Returns the value of a sync step, or reports its failure and schedules a retry. The box can keep running,
+    /// because a failed sync only means that the host does not get the box's changes.
+    pub fn ok_or_retry_later<T>(&mut self, result: io::Result<T>, context: &mut Context) -> Option<T> {
         let Err(cause) = result else { return result.ok() };
         (self.retry_at, self.is_due) = (Some(Instant::now() + RETRY_TIME), true);
-        // So that `trust --discard` finds it.
+        // Mark the slot, so that `trust --discard` finds it.
         let _ = self.slot.mark(Some(self.path()));
-        // The host has been quicker, which the next look settles.
+        // `Interrupted` means that the host changed the file first. The retry handles that, so it needs no warning.
         if cause.kind() != io::ErrorKind::Interrupted {
-            context.notices.cannot_copy(self.path(), &cause);
+            context.notices.sync_failed(self.path(), &cause);
         }
         None
     }
 
+    /// Returns whether the nested repository that this path belongs to has been removed.
     pub fn has_gone_with_its_repository(&self) -> bool {
-        // `git submodule deinit` leaves an empty folder.
+        // An empty folder counts as removed, because that is what `git submodule deinit` leaves.
         let is_gone = |it: &PathBuf| disk::stat(it).is_err_and(disk::means_absent) || disk::is_empty_folder(it);
         self.repository.as_ref().is_some_and(is_gone)
     }
 
+    /// Moves the host's parked version back to its path, and reports anything that had to be quarantined to make room.
     pub fn unpark(&mut self, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {
-        let own = mirror.read(&mirror.host())?;
-        let Unparked { newcomer, quarantined, was_copied } = mirror.unpark()?;
-        if let Some(file) = newcomer {
+        let host_files = mirror.read(&mirror.host())?;
+        let Unparked { replacement, quarantined, was_copied } = mirror.unpark()?;
+        if let Some(file) = replacement {
             let last_read = tree::read_node(&self.slot.copy())?;
-            self.follow(Displaced { inner: PathBuf::new(), file, last_read, copy: quarantined.clone() });
+            self.follow(FollowedFile { relative: PathBuf::new(), file, last_read, copy: quarantined.clone() });
         }
         if let Some(copy) = quarantined {
             quarantine::exclude(&context.judge.files, self.path());
-            context.notices.add(self.path().to_owned(), Deed::Quarantined(copy));
+            context.notify(self.path().to_owned(), Outcome::Quarantined(copy));
         }
         if was_copied && self.accepted.is_none() {
-            self.expose(own, context);
+            self.expose(host_files, context);
         }
         self.is_removed = false;
-        self.claim = self.claim.take().filter(|_| self.accepted.is_some() || mirror.record.notes.is_placeholder);
+        self.in_use_lock =
+            self.in_use_lock.take().filter(|_| self.accepted.is_some() || mirror.record.notes.is_placeholder);
         Ok(())
-    }
-
-    /// The host has removed it.
-    fn lose(&mut self, mirror: &mut Mirror, context: &mut Context) -> io::Result<()> {
-        mirror.record.notes.is_placeholder = false;
-        let pulled = mirror.pull()?;
-        self.note_pull(&pulled, context);
-        if held_versions(mirror, &pulled.changes).is_empty() { mirror.forget() } else { mirror.save(true) }
     }
 }
 
-/// The `.git` of the repository around `path`, unless that is the project or another grant.
+/// Returns the `.git` of the repository around `path`, unless that repository is the project or another granted folder.
 pub fn nested_repository(path: &Path, guards: &Guards) -> Option<PathBuf> {
     let mut folders = path.ancestors().skip(1).take_while(|above| !guards.roots.contains(*above));
     folders.find_map(Repository::at).map(|repository| repository.root.join(".git"))

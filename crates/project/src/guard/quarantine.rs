@@ -1,6 +1,5 @@
-//! Gives a file a name under which nothing runs it. Nothing is deleted.
+//! Moves a file to a name under which nothing runs it. No content is ever lost this way.
 
-use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,29 +8,19 @@ use rustix::fs::{Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use sys::disk;
 
+use super::quarantined_name::candidates;
 use super::tree::{self, Node};
 use crate::git::{Repository, is_git_dir};
 
-const SUFFIX: &str = ".quarantined";
+/// The lines that are added to `.git/info/exclude`.
 const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantined.[0-9]*\n";
 
-pub fn is_quarantined(name: &OsStr) -> bool {
-    let name = name.to_string_lossy();
-    name.rsplit_once(SUFFIX).is_some_and(|(_, rest)| rest.bytes().all(|byte| b".-0123456789".contains(&byte)))
-}
-
-/// The names that `path` may get, in order.
-pub fn names(path: &Path) -> impl Iterator<Item = PathBuf> {
-    let suffix = |number: u64| if number == 0 { SUFFIX.to_owned() } else { format!("{SUFFIX}.{number}") };
-    (0..).map(move |number| disk::with_suffix(path.as_os_str(), &suffix(number)).into())
-}
-
-/// Renames `path` to `destination` with the first free suffix.
+/// Renames `path` to the first free quarantined name of `destination`, and returns that name.
 pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
-    for new in names(destination).filter(|new| disk::kind(new).is_none()) {
+    for new in candidates(destination).filter(|new| disk::kind(new).is_none()) {
         match disk::rename(path, &new, RenameFlags::NOREPLACE) {
             Err(Errno::EXIST) => {}
-            // Network file systems lack the flag.
+            // Network file systems lack `NOREPLACE`, so rely on the check above that the name is free.
             Err(Errno::INVAL) => return disk::rename(path, &new, RenameFlags::empty()).map(|()| new),
             renamed => return renamed.map(|()| new),
         }
@@ -39,15 +28,16 @@ pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
     Err(Errno::EXIST)
 }
 
-/// What is at `path`, or is in the place of a folder above it.
+/// Returns what blocks `path` from being created: anything at the path itself, or a file or link in place of a folder
+/// above it.
 pub fn obstacle(path: &Path) -> Option<&Path> {
     let nearest = path.ancestors().find(|above| disk::kind(above).is_some());
     nearest.filter(|nearest| *nearest == path || !disk::is_folder(nearest))
 }
 
-/// Writes `file` under the first free name beside `path`.
+/// Writes `file` under the first free quarantined name of `path`, and returns that name.
 pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
-    for new in names(path) {
+    for new in candidates(path) {
         match tree::create(&new, file) {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
             created => return created.map(|()| new),
@@ -56,25 +46,27 @@ pub fn create_beside(path: &Path, file: &Node) -> io::Result<PathBuf> {
     Err(io::ErrorKind::AlreadyExists.into())
 }
 
-/// Drops the new `copy` of `path` for the one before it, if the two are the same.
+/// Removes the newly quarantined `copy` of `path` if the previous one has the same content. Returns the one that stays.
 pub fn without_duplicate(path: &Path, copy: PathBuf) -> PathBuf {
     let read = |path: &Path| tree::read_node(path).ok().flatten().filter(|node| node.content().is_some());
-    let before = names(path).take(1000).take_while(|name| *name != copy).last();
+    let before = candidates(path).take(1000).take_while(|name| *name != copy).last();
     let twin = before.filter(|before| read(before).is_some_and(|node| Some(node) == read(&copy)));
     twin.filter(|_| disk::remove(&copy).is_ok()).unwrap_or(copy)
 }
 
-/// Where `path` goes, but for the suffix. Among git's `modules` and `worktrees` any name would be taken up.
+/// Returns the path whose quarantined name `path` should get. That is usually `path` itself. But git uses everything in
+/// its `modules` and `worktrees` folders, whatever the name, so a path in those is moved up into the git directory.
 pub fn destination(path: &Path, is_git_dir: impl Fn(&Path) -> bool) -> PathBuf {
     let git_dir = path.ancestors().skip(1).find(|above| is_git_dir(above));
-    let in_place = |git_dir: &&Path| ["modules", "worktrees"].iter().any(|place| path.starts_with(git_dir.join(place)));
+    let in_place =
+        |git_dir: &&Path| ["modules", "worktrees"].iter().any(|subfolder| path.starts_with(git_dir.join(subfolder)));
     git_dir.filter(in_place).zip(path.file_name()).map_or_else(|| path.to_owned(), |(git_dir, name)| git_dir.join(name))
 }
 
-/// Keeps the quarantined files of the repository around `path` out of `git add -A`. That protects nothing, so a
-/// failure does not count.
+/// Keeps quarantined files out of `git add -A` in the repository around `path`. This is only a convenience, so failures
+/// are ignored.
 pub fn exclude(files: &Files, path: &Path) {
-    // A `git init` that is still at work would fail on finding the file there.
+    // Skip a repository that is not complete yet, because a running `git init` fails if it finds the file there.
     let Some(repository) = Repository::around(path).filter(|it| is_git_dir(&it.common_dir)) else { return };
     let list = repository.common_dir.join("info/exclude");
     let listed =

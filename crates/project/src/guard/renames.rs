@@ -1,4 +1,4 @@
-//! Follows a granted folder that the host renames during a run, so that the last sweep is made where the files are.
+//! Follows a granted folder that the host renames during a run, so that the last sweep is made where the files now are.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use super::Sweeper;
 use crate::git::Repository;
 
 impl Sweeper {
-    /// Returns whether the host has just renamed a granted folder. The box must end then, since its rules name the old
-    /// path. The last sweep is made at the new one.
+    /// Returns whether the host has just renamed a granted folder. The box then has to end, because its rules name the
+    /// old path. All our paths are updated, so that the last sweep is made at the new one.
     pub(super) fn follow_renames(&mut self) -> bool {
         let mut has_moved = false;
         for number in 0..self.grants.len() {
@@ -21,7 +21,7 @@ impl Sweeper {
             if disk::stat(from).map(identity).is_ok_and(|it| Ok(it) == rustix::fs::fstat(folder).map(identity)) {
                 continue;
             }
-            // One that has been deleted has no place.
+            // Skip a folder that has been deleted, since it has no new path to follow.
             let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
             let from = from.clone();
             let line = format!(
@@ -37,13 +37,17 @@ impl Sweeper {
         has_moved
     }
 
+    /// Replaces the prefix `from` with `to` in every path that the sweeper keeps.
     fn rename_all(&mut self, from: &Path, to: &Path) {
         let (judge, rename) = (&mut self.context.judge, |path: &Path| renamed(path, from, to));
         Arc::make_mut(&mut judge.files).rename(from, to);
         Arc::make_mut(&mut judge.guards).rename(from, to);
-        judge.seen = judge.seen.drain().map(|(path, version)| (rename(&path), version)).collect();
-        let of_judge = [&mut judge.out_of_reach, &mut judge.never_known, &mut judge.removed, &mut judge.foreign];
-        for paths in of_judge.into_iter().chain([&mut self.lost, &mut self.noted, &mut self.back_pointers]) {
+        judge.host_versions = judge.host_versions.drain().map(|(path, version)| (rename(&path), version)).collect();
+        let of_judge =
+            [&mut judge.host_only, &mut judge.never_known, &mut judge.removed_git_dirs, &mut judge.foreign_files];
+        for paths in
+            of_judge.into_iter().chain([&mut self.removed_by_host, &mut self.already_noted, &mut self.back_pointers])
+        {
             *paths = paths.iter().map(|path| rename(path)).collect();
         }
         if let Some(repository) = &mut judge.repository {
@@ -52,19 +56,19 @@ impl Sweeper {
             judge.history.iter_mut().for_each(|history| history.follow(&judge.records, repository));
         }
         self.grants.iter_mut().for_each(|(path, _)| *path = rename(path));
-        self.fixed = self.fixed.keys().map(|path| (rename(path), None)).collect();
+        self.rule_protected = self.rule_protected.keys().map(|path| (rename(path), None)).collect();
         self.links = std::mem::take(&mut self.links).into_iter().map(|(path, link)| (rename(&path), link)).collect();
         self.links.values_mut().for_each(|link| link.repository = link.repository.as_deref().map(rename));
         self.reported = self.reported.iter().map(|(path, digest)| (rename(path), digest.clone())).collect();
         for (path, mut entry) in std::mem::take(&mut self.entries) {
-            entry.reader.place.path = rename(&path);
+            entry.reader.guarded.path = rename(&path);
             entry.repository = entry.repository.as_deref().map(rename);
-            let slot = judge.records.slot(entry.path(), entry.place().is_folder);
-            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.place()).is_ok()) {
+            let slot = judge.records.slot(entry.path(), entry.guarded().is_folder);
+            if entry.path() != path && (!entry.is_mirrored || entry.slot.move_to(&slot, entry.guarded()).is_ok()) {
                 entry.slot = slot;
             }
             self.entries.insert(entry.path().to_owned(), entry);
         }
-        (self.changes.is_everywhere, self.changes.has_any) = (true, true);
+        (self.changes.affects_all, self.changes.has_events) = (true, true);
     }
 }

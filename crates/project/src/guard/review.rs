@@ -1,4 +1,4 @@
-//! Shows, takes in and drops the changes that are held. It works beside a running box.
+//! Shows, accepts and discards held changes, for `ralph-box trust`. It is safe to use while a box is running.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,36 +9,37 @@ use rustix::fs::RenameFlags;
 use sys::disk;
 
 use super::mirror::{Mirror, digest, digest_of};
-use super::passing::held_versions;
 use super::tree::{self, Change, Node};
-use super::{Error, originals, quarantine};
+use super::{Error, originals, quarantine, quarantined_name};
 use crate::records::Records;
-use crate::records::held::{Notes, Place};
+use crate::records::copies::{GuardedPath, Notes};
 
-/// The oldest are forgotten beyond this many, in one place.
-const MOST_REMEMBERED: usize = 1000;
+/// The limit on the trusted changes that one slot remembers. Beyond it, the oldest are forgotten.
+const MAX_TRUSTED: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
+    /// Prints each change.
     Show,
-    /// Takes in what has been printed before, and prints the rest.
+    /// Accepts the changes that have been printed before, and prints the rest.
     TakeShown,
-    /// Prints a change and takes it in.
+    /// Prints each change and accepts it.
     Take,
+    /// Drops each change, so that the box has the host's version again.
     Discard,
 }
 
-/// What became of one held change.
+/// What was done with one held change.
 pub struct Reviewed {
     pub path: PathBuf,
     pub action: Action,
-    /// Its lines, if it is to be printed.
+    /// The lines of its diff. It is empty if the change is not to be printed.
     pub diff: Vec<String>,
-    /// It is an agent's own settings, which are taken in only by their path.
+    /// Whether the file is an agent's private settings, which are accepted only if the user gives their path.
     pub is_private: bool,
 }
 
-/// Does `action` to each held change at or beneath one of `paths`.
+/// Applies `action` to each held change at or beneath one of `paths`.
 pub fn review(
     records: &Records,
     private_settings: &[PathBuf],
@@ -46,19 +47,20 @@ pub fn review(
     action: Action,
 ) -> Result<Vec<Reviewed>, Error> {
     let mut all = Vec::new();
-    let overlaps = |place: &Path| paths.iter().any(|path| place.starts_with(path) || path.starts_with(place));
-    let mut places = records.marked_places(overlaps);
-    places.sort_by(|one, other| one.path.cmp(&other.path));
-    for place in places {
-        let path = place.path.clone();
-        let mirror = Mirror::open_alone(records, place);
-        let reviewed = mirror.and_then(|mut it| review_place(&mut it, private_settings, paths, action, &mut all));
+    let overlaps = |guarded: &Path| paths.iter().any(|path| guarded.starts_with(path) || path.starts_with(guarded));
+    let mut guarded_paths = records.marked_paths(overlaps);
+    guarded_paths.sort_by(|one, other| one.path.cmp(&other.path));
+    for guarded in guarded_paths {
+        let path = guarded.path.clone();
+        let mirror = Mirror::open_alone(records, guarded);
+        let reviewed = mirror.and_then(|mut it| review_path(&mut it, private_settings, paths, action, &mut all));
         reviewed.map_err(|cause| Error::Review { path, cause })?;
     }
     Ok(all)
 }
 
-fn review_place(
+/// Applies `action` to the chosen changes within one guarded path, and adds the results to `all`.
+fn review_path(
     mirror: &mut Mirror,
     private_settings: &[PathBuf],
     paths: &[PathBuf],
@@ -66,37 +68,38 @@ fn review_place(
     all: &mut Vec<Reviewed>,
 ) -> io::Result<()> {
     let is_chosen = |path: &Path| paths.iter().any(|chosen| path.starts_with(chosen));
-    let is_whole = is_chosen(&mirror.place.path);
-    // A copy that is too large to read can still be dropped.
+    let is_whole = is_chosen(&mirror.guarded.path);
+    // A copy that is too large to read must still be discardable. Empty it, so that the pull below refills it.
     if action == Action::Discard && is_whole && mirror.read(&mirror.slot.copy()).is_err() {
         tree::empty(&mirror.slot.copy());
-        (!mirror.place.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
+        (!mirror.guarded.is_folder).then(|| mirror.write_copy("".as_ref(), Some(&Node::empty_file()))).transpose()?;
         mirror.record.base.clear();
-        all.push(Reviewed { path: mirror.place.path.clone(), action, diff: Vec::new(), is_private: false });
+        all.push(Reviewed { path: mirror.guarded.path.clone(), action, diff: Vec::new(), is_private: false });
     }
     let pulled = mirror.pull()?;
     let is_removed = mirror.is_parked_file();
-    let mut left = Vec::new();
+    let mut still_held = Vec::new();
     for change in pulled.changes.clone() {
         let path = mirror.path_of(&change);
         let is_private = private_settings.iter().any(|name| path.ends_with(name));
+        // The digest covers both versions, so a change is printed again if either side has changed since.
         let shown = digest_of(&(digest(&change), change.old.as_ref().map(Node::version)));
         let action = match action {
             _ if !is_chosen(&path) || change.new == Some(Node::Other) && action != Action::Discard => None,
-            // An empty folder is not worth a line. One that holds a file comes with that file.
+            // Do not list a folder by itself. It is created on the host when a file in it is accepted.
             Action::Show | Action::TakeShown if change.is_only_a_folder() => None,
             Action::TakeShown if is_private || !mirror.record.notes.shown.contains(&shown) => Some(Action::Show),
             Action::Take if is_private && !paths.contains(&path) => Some(Action::Show),
             action => Some(action),
         };
         match action {
-            Some(Action::Take | Action::TakeShown) => take(mirror, &change, is_removed)?,
+            Some(Action::Take | Action::TakeShown) => accept(mirror, &change, is_removed)?,
             Some(Action::Discard) => discard(mirror, &change, is_removed)?,
             Some(Action::Show) => {
                 mirror.record.notes.shown.insert(shown);
-                left.push(change.clone());
+                still_held.push(change.clone());
             }
-            None => left.push(change.clone()),
+            None => still_held.push(change.clone()),
         }
         if let Some(action) = action.filter(|_| !change.is_only_a_folder()) {
             let diff = if matches!(action, Action::Show | Action::Take) { diff(&change) } else { Vec::new() };
@@ -105,17 +108,18 @@ fn review_place(
     }
     if action == Action::Discard {
         let new_folders = pulled.changes.iter().rev().filter(|it| it.old.is_none() && is_chosen(&mirror.path_of(it)));
-        new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.inner, None))?;
+        new_folders.into_iter().try_for_each(|change| mirror.write_copy(&change.relative, None))?;
     }
-    let holds = !held_versions(mirror, &left).is_empty();
-    if !holds {
+    let has_held_change = !mirror.held_versions(&still_held).is_empty();
+    if !has_held_change {
         mirror.record.notes.shown.clear();
     }
-    mirror.save(holds)
+    mirror.save(has_held_change)
 }
 
-fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
-    // First, so that a running box's guards leave it be.
+/// Gives the host one held change, and removes the quarantined files that have the same content.
+fn accept(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
+    // Record the trust before writing the file, so that the guards of a running box do not revert it.
     let keys = mirror.changed_keys(change).unwrap_or_default();
     let digests = keys.iter().map(|key| digest_of(&key)).chain([digest(change)]);
     remember(&mut mirror.record.notes, digests);
@@ -125,7 +129,7 @@ fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()
     }
     mirror.push(change)?;
     let path = mirror.path_of(change);
-    for copy in quarantine::names(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
+    for copy in quarantined_name::candidates(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
         if tree::read_node(&copy).is_ok_and(|node| node == change.new) {
             let _ = disk::remove(&copy);
         }
@@ -133,58 +137,59 @@ fn take(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()
     Ok(())
 }
 
-/// A quarantined copy stays, since it may be the user's own work.
+/// Resets one file of the copy to the host's version. A quarantined file is kept, since it may be the user's own work.
 fn discard(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<()> {
     if is_removed {
         mirror.unpark()?;
     }
     match &change.old {
-        None if !mirror.place.is_folder => mirror.forget(),
-        old => mirror.write_copy(&change.inner, old.as_ref()),
+        None if !mirror.guarded.is_folder => mirror.forget(),
+        old => mirror.write_copy(&change.relative, old.as_ref()),
     }
 }
 
+/// Records `digests` as trusted now.
 fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
     notes.trusted.extend(digests.map(|digest| (digest, SystemTime::now())));
     let mut times: Vec<SystemTime> = notes.trusted.values().copied().collect();
     times.sort_unstable();
-    if let Some(&oldest) = times.iter().rev().nth(MOST_REMEMBERED) {
+    if let Some(&oldest) = times.iter().rev().nth(MAX_TRUSTED) {
         notes.trusted.retain(|_, time| *time > oldest);
     }
 }
 
-/// Gives a quarantined file its name back, where no change is held for it: a link, one of git's pointers, or a file
-/// for which the store had no room.
+/// Renames the newest quarantined file of `path` back, and records it as trusted. This is for paths that have no held
+/// change: a link, a pointer, or a file for which the store had no room.
 pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewed>, Error> {
-    let copies = quarantine::names(path).take_while(|copy| disk::kind(copy).is_some());
+    let copies = quarantined_name::candidates(path).take_while(|copy| disk::kind(copy).is_some());
     let Some(copy) = copies.last().filter(|_| disk::kind(path).is_none_or(|kind| kind == disk::FileType::Symlink))
     else {
         return Ok(None);
     };
-    let take = || -> io::Result<Option<Reviewed>> {
+    let restore = || -> io::Result<Option<Reviewed>> {
         let Some(node) = tree::read_node(&copy)?.filter(|node| matches!(node, Node::File { .. } | Node::Link(_)))
         else {
             return Ok(None);
         };
-        let change = Change { inner: PathBuf::new(), old: None, new: Some(node) };
-        let place = Place { path: path.to_owned(), what: Guarded::File, is_folder: false };
-        let mut mirror = Mirror::open_alone(records, place)?;
+        let change = Change { relative: PathBuf::new(), old: None, new: Some(node) };
+        let guarded = GuardedPath { path: path.to_owned(), what: Guarded::File, is_folder: false };
+        let mut mirror = Mirror::open_alone(records, guarded)?;
         remember(&mut mirror.record.notes, [digest(&change)].into_iter());
         mirror.save(false)?;
         disk::rename(&copy, path, RenameFlags::empty())?;
         Ok(Some(Reviewed { path: path.to_owned(), action: Action::Take, diff: diff(&change), is_private: false }))
     };
-    take().map_err(|cause| Error::Review { path: path.to_owned(), cause })
+    restore().map_err(|cause| Error::Review { path: path.to_owned(), cause })
 }
 
-/// Shows, or with [`Action::Discard`] quarantines, what a crashed run left at `path`. The run's `originals` may have
-/// what was there before, which is then put back.
+/// Shows what a crashed run left at `path`. With [`Action::Discard`], it quarantines that instead, and restores the
+/// earlier version if the run's `originals` folder has one.
 pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Result<Vec<Reviewed>, Error> {
     let review = || -> io::Result<Vec<Reviewed>> {
         let changes = tree::changes(&original_of(originals.as_deref(), path)?, &originals::read_whole(path)?);
         let reviewed = changes.iter().filter(|change| !change.is_only_a_folder()).map(|change| {
             let diff = if action == Action::Show { diff(change) } else { Vec::new() };
-            Reviewed { path: tree::join(path, &change.inner), action, diff, is_private: false }
+            Reviewed { path: tree::join(path, &change.relative), action, diff, is_private: false }
         });
         Ok(reviewed.collect())
     };
@@ -193,7 +198,8 @@ pub fn leftover(originals: Option<PathBuf>, path: &Path, action: Action) -> Resu
     Ok(reviewed)
 }
 
-/// Quarantines what a crashed run left at `path` without reading it, and puts back any original. Returns its new name.
+/// Quarantines what a crashed run left at `path` without reading it, and restores any original. Returns the quarantined
+/// path.
 pub fn set_aside(originals: Option<&Path>, path: &Path) -> Result<Option<PathBuf>, Error> {
     let set_aside = || {
         let original = original_of(originals, path)?;
@@ -208,7 +214,7 @@ fn original_of(originals: Option<&Path>, path: &Path) -> io::Result<tree::Tree> 
     original.transpose().map(Option::unwrap_or_default)
 }
 
-/// A unified diff, without the names at its top.
+/// Returns the lines of a unified diff, without the file names at its top.
 fn diff(change: &Change) -> Vec<String> {
     let text = |node: &Option<Node>| match node {
         Some(Node::File { content, .. }) => String::from_utf8_lossy(content).into_owned(),
