@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Files, KeyRules, SecretNames, Tier, Wildcard};
+use super::{Files, KeyRules, SecretNames, Tier, Wildcard, renamed};
 
 /// Folders listed from a root down: `a/b/.env` is found.
 pub const LEVELS: usize = 3;
@@ -151,11 +151,6 @@ impl Guards {
         let hooks = self.relative_hooks.iter().map(|(owner, value)| (owner.as_ref().map(rename), value.clone()));
         self.relative_hooks = hooks.collect();
     }
-}
-
-/// Where `path` is after the folder `from` has been renamed.
-pub fn renamed(path: &Path, from: &Path, to: &Path) -> PathBuf {
-    path.strip_prefix(from).map_or_else(|_| path.to_owned(), |rest| to.iter().chain(rest).collect())
 }
 
 impl Files {

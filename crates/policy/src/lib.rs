@@ -4,22 +4,21 @@
 
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
-mod address;
-mod admission;
-mod files;
+mod address_class;
+mod credential;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod git;
 mod git_keys;
+mod git_setup;
 mod guards;
-mod host;
+mod host_check;
+mod host_pattern;
 mod limits;
 mod meter;
-mod network;
-mod overmount;
-mod push;
-mod request;
-mod secret;
+mod overmount_protocol;
+mod path_rules;
+mod push_check;
+mod request_check;
 mod secret_names;
 mod socket_request;
 pub mod tokens;
@@ -30,18 +29,18 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use files::{Files, Origin, Rule, StandIn, Tier, Tracked};
-pub use git::{GitMasks, GitSetup};
+pub use credential::{Credential, Secret};
 pub use git_keys::{KeyRules, Keys, NO_VALUE};
-pub use guards::{Guarded, Guards, LEVELS, RelativeHooks, renamed};
-pub use host::{Host, HostPattern, Target, WEB_PORTS};
+pub use git_setup::{GitMasks, GitSetup};
+pub use guards::{Guarded, Guards, LEVELS, RelativeHooks};
+pub use host_check::{HostCeiling, Network, Refusal, Upstream};
+pub use host_pattern::{Host, HostPattern, Target, WEB_PORTS};
 pub use limits::{Limits, Size, Span, count};
 pub use meter::{ApiError, Meter, Usage};
-pub use network::{HostCeiling, Network, Refusal, Upstream};
-pub use overmount::{CallResult, FileCall, Mounter, Operand, Overmount};
-pub use push::PushGuard;
-pub use request::{RequestRule, UrlPath};
-pub use secret::{Credential, Secret};
+pub use overmount_protocol::{CallResult, FileCall, Mounter, Operand, Overmount};
+pub use path_rules::{Files, Origin, Rule, StandIn, Tier, Tracked, renamed};
+pub use push_check::PushGuard;
+pub use request_check::{RequestRule, UrlPath};
 pub use secret_names::{CopyName, SecretNames};
 pub use socket_request::SocketRequest;
 pub use wildcard::{Wildcard, split_glob};

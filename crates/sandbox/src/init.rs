@@ -10,17 +10,16 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signal::{SigSet, SigmaskHow};
-use policy::SocketRequest;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 use sys::{Channel, Signals};
 
 use super::pty::Pty;
-use super::{Error, Event, ExitStatus, InitRequest, Launch, failed, listen, raise_open_files};
+use super::sockets::open_door;
+use super::{Error, Event, ExitStatus, InitRequest, Launch, failed, raise_open_files};
 
 /// How often init looks for ended processes unasked, should word of one have been lost.
 const REAP_TIME: Duration = Duration::from_secs(2);
@@ -263,20 +262,6 @@ impl<'a> Init<'a> {
             return exited.or(status.terminating_signal().map(ExitStatus::Signalled));
         }
         None
-    }
-}
-
-fn open_door(doors: &Channel) -> Option<()> {
-    let made = match doors.receive().ok()??.0 {
-        SocketRequest::Listen(address) => listen(address).map(OwnedFd::from),
-        SocketRequest::Socket { is_ipv6 } => {
-            let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
-            rustix::net::socket(family, SocketType::STREAM, None).map_err(Into::into)
-        }
-    };
-    match made {
-        Ok(socket) => doors.send(&0, Some(socket.as_fd())).ok(),
-        Err(cause) => doors.send(&cause.raw_os_error().unwrap_or(libc::EINVAL), None).ok(),
     }
 }
 

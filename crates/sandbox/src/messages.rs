@@ -1,9 +1,12 @@
 //! What the launcher and init say to each other.
 
+use std::io;
+
 use policy::FileCall;
 use serde::{Deserialize, Serialize};
+use sys::Channel;
 
-use super::UsernsError;
+use crate::{Error, UsernsError, failed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InitRequest {
@@ -81,4 +84,14 @@ pub enum LimitExceeded {
     Memory,
     Pids,
     Timeout,
+}
+
+pub fn channel_pair() -> Result<(Channel, Channel), Error> {
+    Channel::pair().map_err(failed("talk to the box"))
+}
+
+/// For what a process of the box waits for. If it has ended, its own word or status is the better error.
+pub fn unless_gone(sent: io::Result<()>) -> Result<(), Error> {
+    let is_gone = |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET));
+    sent.or_else(|cause| if is_gone(&cause) { Ok(()) } else { Err(failed("talk to the box")(cause)) })
 }

@@ -1,16 +1,17 @@
 //! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
 
-mod command;
-mod config;
+mod affinity;
+mod command_setup;
 mod etc;
-mod inside;
-mod intercept;
-mod mount;
-mod network;
+mod forbidden;
+mod init_config;
+mod init_setup;
+mod mount_rootfs;
+mod mount_staging;
+mod mount_syscalls;
+mod netns;
+mod overmount_server;
 mod plan;
-mod processors;
-mod rootfs;
-mod stash;
 
 use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
@@ -20,11 +21,11 @@ use policy::Policy;
 use sys::Channel;
 use sys::disk::{self, FileType};
 
-use self::inside::Ids;
+use self::forbidden::{Stage, forbidden};
+use self::init_setup::Ids;
 use self::plan::{Facts, FullPlan};
 use super::init::Init;
 use super::linux::ruleset;
-use super::userns_error::{Stage, forbidden};
 use super::{Error, Launch, Overmounts, Plan, PlanSummary, Running, Sockets, Starting, unless_gone};
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
@@ -36,7 +37,7 @@ pub fn plan(policy: &Policy) -> impl Plan + use<> {
 /// Tries the steps that a machine may forbid.
 pub fn is_possible() -> bool {
     let ids = Ids::own();
-    let ended = sys::fork_into_namespaces(|| i32::from(inside::rehearse(ids).is_err()))
+    let ended = sys::fork_into_namespaces(|| i32::from(init_setup::rehearse(ids).is_err()))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
 }
@@ -46,10 +47,10 @@ pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, Overm
     let ((channel, init_channel), (doors, init_doors), ids) =
         (crate::channel_pair()?, crate::channel_pair()?, Ids::own());
     let (overmounts, init_overmounts) = crate::channel_pair()?;
-    let run = |init| inside::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
+    let run = |init| init_setup::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
     let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
-    processors::send_away(init)?;
+    affinity::send_away(init)?;
     Ok((Running { init, unmounted: None, channel }, doors, Overmounts(overmounts)))
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use policy::{Origin, Places, Policy, Tier};
 
-use super::config::{InitConfig, Mount, Source};
+use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
 use crate::{DEVICES, PlanSummary};
 

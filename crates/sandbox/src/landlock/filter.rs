@@ -3,7 +3,7 @@
 use libc::{c_int, c_long};
 use seccompiler::SeccompCmpOp::{Eq, Ne};
 
-use super::{files, signals};
+use super::{file_calls, process_calls};
 use crate::linux::ruleset::{GOVERNS_SIGNALS, GOVERNS_SOCKETS, GOVERNS_TRUNCATE};
 use crate::linux::seccomp::{Refusals, Rules, any, has, masked, rule};
 
@@ -68,7 +68,7 @@ pub fn refusals(abi: i32) -> Result<Refusals, seccompiler::Error> {
 }
 
 pub fn handed_to_init(abi: i32) -> Result<Rules, seccompiler::Error> {
-    let changes = files::CALLS
+    let changes = file_calls::CALLS
         .iter()
         .map(|(call, ..)| *call)
         .filter(|&call| call != libc::SYS_truncate || abi < GOVERNS_TRUNCATE);
@@ -81,11 +81,11 @@ pub fn handed_to_init(abi: i32) -> Result<Rules, seccompiler::Error> {
             .map(|call| (call, Vec::new())),
     );
     rules.insert(libc::SYS_prctl, any([rule([(0, Eq, libc::PR_SET_DUMPABLE), (1, Eq, 0)])])?);
-    for call in signals::ADJUSTING {
+    for call in process_calls::ADJUSTING {
         rules.insert(call, any([rule([(0, Ne, 0)])])?);
     }
     if abi < GOVERNS_SIGNALS {
-        rules.extend(signals::SENDING.into_iter().chain([libc::SYS_kill]).map(|call| (call, Vec::new())));
+        rules.extend(process_calls::SENDING.into_iter().chain([libc::SYS_kill]).map(|call| (call, Vec::new())));
         rules.insert(libc::SYS_fcntl, any([rule([(1, Eq, libc::F_SETOWN)])])?);
     }
     Ok(rules)

@@ -1,12 +1,12 @@
 //! Isolation on Linux with no namespace. Landlock confines the files. Seccomp hands init the calls that Landlock
 //! does not govern, and init decides them and makes them on its own copy of their arguments.
 
-mod files;
+mod file_calls;
 mod filter;
 mod plan;
-mod ptys;
-mod signals;
-mod sockets;
+mod process_calls;
+mod pty_calls;
+mod socket_calls;
 mod tables;
 
 use std::path::{Path, PathBuf};
@@ -18,14 +18,14 @@ use rustix::process::Signal;
 use sys::{Answer, Listener};
 
 use self::plan::Grants;
-use self::sockets::Sockets;
+use self::socket_calls::Sockets;
 use super::init::{Init, Isolation};
 use super::linux::caller::Caller;
 use super::linux::listener_passing::ListenerPassing;
 use super::linux::ruleset::{self, Access, Tcp};
 use super::linux::trace::{self, Tracer};
 use super::linux::{drop_capabilities, seccomp};
-use super::unmounted::Layout;
+use super::no_namespaces::Layout;
 use super::{Error, Launch, Plan, PlanSummary, Starting, failed, processes};
 
 /// How soon init lets go of a socket that the box has closed without using it.
@@ -157,11 +157,11 @@ fn dispatch(caller: Caller, grants: &Grants, sockets: &Arc<Sockets>) {
                 Err(_) => Err(rustix::io::Errno::AGAIN),
             }
         }
-        libc::SYS_getxattr | libc::SYS_lgetxattr => files::read_xattr(&caller, grants),
+        libc::SYS_getxattr | libc::SYS_lgetxattr => file_calls::read_xattr(&caller, grants),
         // A process that forbids tracing would hide its calls from init too, so it is told that it has.
         libc::SYS_prctl => Ok(Answer::Done),
-        libc::SYS_ioctl => ptys::open_peer(&caller),
-        _ => files::change(&caller, grants).unwrap_or_else(|| signals::check(&caller)),
+        libc::SYS_ioctl => pty_calls::open_peer(&caller),
+        _ => file_calls::change(&caller, grants).unwrap_or_else(|| process_calls::check(&caller)),
     };
     caller.answer(answer);
 }

@@ -9,13 +9,12 @@ use std::path::{Path, PathBuf};
 use policy::{Policy, Service};
 use rustix::process::Signal;
 
-pub use self::profile::Error as ProfileError;
 #[cfg(any(test, feature = "fuzz"))]
 pub use self::profile::fuzz;
 use self::profile::{Inputs, Profile};
 use super::init::{Command, Init, Isolation};
-use super::unmounted::Layout;
-use super::{Error, Launch, Plan, PlanSummary, Starting, processes};
+use super::no_namespaces::Layout;
+use super::{Error, Launch, Plan, PlanSummary, ProfileError, Starting, processes};
 
 const SANDBOX_EXEC: &str = "/usr/bin/sandbox-exec";
 

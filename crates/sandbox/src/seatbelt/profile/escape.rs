@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use super::layout::DATA_VOLUME;
+use super::path_table::DATA_VOLUME;
 
 #[derive(Clone, Copy)]
 pub enum Extent {

@@ -7,7 +7,7 @@
 mod escape;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
-mod layout;
+mod path_table;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -15,13 +15,14 @@ mod writer;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use policy::{Files, Origin, Policy, Tier};
 
 use self::escape::Extent;
-use self::layout::{LONGEST_PATH, Layout, folders_above, spell};
+use self::path_table::{Layout, folders_above, spell};
 use self::writer::Writer;
+use crate::ProfileError;
 
 const BASE: &str = include_str!("../../../seatbelt/base.sb");
 const KEYCHAIN: &str = include_str!("../../../seatbelt/keychain.sb");
@@ -68,19 +69,7 @@ impl fmt::Display for Profile {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    #[error("cannot write a Seatbelt rule for {0:?}: it is not a plain absolute path; give it with no `..` or NUL")]
-    NotReal(PathBuf),
-    #[error("cannot write a Seatbelt rule for {0:?}: it is over {LONGEST_PATH} bytes long; shorten or move it")]
-    TooLong(PathBuf),
-    #[error("cannot grant {0:?}: it holds every user's files under a second name; grant a folder inside it")]
-    DataVolume(PathBuf),
-    #[error("cannot write a Seatbelt rule for port 0; give a port from 1 to 65535")]
-    PortZero,
-}
-
-pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, Error> {
+pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, ProfileError> {
     let layout = Layout::new(inputs)?;
     let mut out = Writer::default();
     // Before the tiers, so that the user can deny a path of the system's.
@@ -159,13 +148,13 @@ fn pin(out: &mut Writer, files: &Files, pins: &BTreeSet<&Path>) {
     }
 }
 
-fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), Error> {
+fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), ProfileError> {
     let network = &inputs.policy.network;
     // These connections pass no proxy that could apply a block.
     let direct = network.loopback().into_iter().map(|address| address.port());
     for port in direct.chain([inputs.proxy_port]).collect::<BTreeSet<_>>() {
         if port == 0 {
-            return Err(Error::PortZero);
+            return Err(ProfileError::PortZero);
         }
         out.rule("allow network-outbound", &format!(r#"(remote tcp "localhost:{port}")"#));
     }

@@ -2,11 +2,13 @@ mod model;
 mod properties;
 mod scheme;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use policy::{Guarded, Private, StandIn};
 
 use self::model::Model;
+use super::path_table::LONGEST_PATH;
 use super::*;
 
 const PROJECT: &str = "/Users/me/app";
@@ -224,16 +226,16 @@ fn the_exits_stay_shut_and_a_switch_opens_only_its_own() {
 fn what_no_rule_can_say_is_refused_in_one_line() {
     let long = format!("/{}", "x".repeat(LONGEST_PATH));
     for (path, expected) in [
-        ("a\nb", Error::NotReal as fn(PathBuf) -> Error),
-        ("/a/../b", Error::NotReal),
-        ("/a\0b", Error::NotReal),
-        (&long, Error::TooLong),
-        ("/System", Error::DataVolume),
-        ("/System/Volumes/Data", Error::DataVolume),
+        ("a\nb", ProfileError::NotReal as fn(PathBuf) -> ProfileError),
+        ("/a/../b", ProfileError::NotReal),
+        ("/a\0b", ProfileError::NotReal),
+        (&long, |path| ProfileError::TooLong(path, LONGEST_PATH)),
+        ("/System", ProfileError::DataVolume),
+        ("/System/Volumes/Data", ProfileError::DataVolume),
     ] {
         let error = generate(&inputs(&granting(&[(path, Tier::ReadOnly)]))).unwrap_err();
         assert_eq!(error.to_string().lines().count(), 1);
         assert_eq!(error, expected(path.into()));
     }
-    assert_eq!(generate(&Inputs { proxy_port: 0, ..inputs(&project()) }).unwrap_err(), Error::PortZero);
+    assert_eq!(generate(&Inputs { proxy_port: 0, ..inputs(&project()) }).unwrap_err(), ProfileError::PortZero);
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::Chars;
 
 use super::super::Profile;
-use super::super::layout::DATA_VOLUME;
+use super::super::path_table::DATA_VOLUME;
 
 /// What `(deny default)` leaves allowed.
 const OPEN_BY_DEFAULT: [&str; 6] =

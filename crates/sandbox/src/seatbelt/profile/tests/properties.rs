@@ -97,7 +97,7 @@ fn the_deepest_rule_wins_as_it_does_in_the_policy() {
             let holds_tighter = files.rules_from(path).any(|(_, rule)| rule.tier != Tier::ReadWrite);
             let holds_hidden = files.rules_from(path).any(|(_, rule)| rule.tier == Tier::Denied);
             let movable = writable && !holds_tighter && files.writable(path.parent().unwrap());
-            for volume in ["", layout::DATA_VOLUME] {
+            for volume in ["", path_table::DATA_VOLUME] {
                 let subject = format!("{volume}{}", path.display());
                 let allows = |operation| model.allows(operation, &subject);
                 let actual = ["file-read-data", "process-exec", "file-write-data", "file-write-unlink"].map(allows);

@@ -13,15 +13,15 @@ use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use sys::{MountFlags, disk};
 
-use super::config::{Mount, Source};
-use super::mount::{
+use super::forbidden::{Stage, forbidden};
+use super::init_config::{Mount, Source};
+use super::mount_staging::Stash;
+use super::mount_syscalls::{
     NO_DEVICES, NO_SETUID, READ_ONLY, attach, attach_at, clone_tree, filesystem, fill, host_tree, is_folder,
     is_mount_root, tmpfs,
 };
 use super::plan;
-use super::stash::Stash;
-use crate::furnish::{Spot, Spots, beneath};
-use crate::userns_error::{Stage, forbidden};
+use crate::mount_points::{Spot, Spots, beneath};
 use crate::{Error, failed};
 
 const ANYTHING: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW);

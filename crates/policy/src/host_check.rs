@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::address::{Reach, reach};
+use super::address_class::{Reach, reach};
+use super::host_pattern::HostError;
 use super::{Credential, Host, HostPattern, Meter, Origin, PushGuard, RequestRule, Target};
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
@@ -71,6 +72,16 @@ pub enum Refusal {
     Private { address: IpAddr, rule: String },
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Inadmissible {
+    #[error("{0}")]
+    Malformed(HostError),
+    #[error("refused {0}{1}")]
+    Refused(String, Refusal),
+    #[error("a port of this machine opens only at a start; add: --host-port {}", .0.map_or("PORT".into(), |port| port.to_string()))]
+    Loopback(Option<u16>),
+}
+
 impl Network {
     pub fn check(&self, target: &Target) -> Result<Permit, Refusal> {
         self.check_blocks(&target.host, Some(target.port))?;
@@ -97,6 +108,26 @@ impl Network {
                 Err(Refusal::Private { address, rule: target.rule() })
             }
             Reach::Private | Reach::Public => Ok(()),
+        }
+    }
+
+    /// The rule in `text`, unless it could open nothing.
+    pub fn admit(&self, text: &str) -> Result<HostPattern, Inadmissible> {
+        let rule: HostPattern = text.parse().map_err(Inadmissible::Malformed)?;
+        if let Some(ceiling) = self.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|host| host.covers(&rule)))
+        {
+            return Err(Inadmissible::Refused(rule.to_string(), Refusal::Ceiling(ceiling.origin)));
+        }
+        let host = rule.exact().cloned().unwrap_or(Host::Name(rule.to_string()));
+        if host.is_loopback() {
+            return Err(Inadmissible::Loopback(rule.port));
+        }
+        let verdicts = rule.ports().iter().map(|&port| self.check(&Target { host: host.clone(), port }));
+        let blocks: Option<Vec<_>> =
+            verdicts.map(|verdict| verdict.err().filter(|why| !matches!(why, Refusal::Unlisted(_)))).collect();
+        match blocks.into_iter().flatten().next() {
+            Some(refusal) => Err(Inadmissible::Refused(rule.to_string(), refusal)),
+            None => Ok(rule),
         }
     }
 

@@ -15,10 +15,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use sys::{Answer, Channel, Listener, disk};
 
-use super::rootfs::Rootfs;
+use super::mount_rootfs::Rootfs;
 use crate::linux::caller::Caller;
 use crate::linux::trace::Tracer;
-use crate::overmounts::{GuardRequest, Mounted};
+use crate::overmount_client::{GuardRequest, Mounted};
 use crate::{Error, Event, failed};
 
 pub const CALLS: &[c_long] = &[

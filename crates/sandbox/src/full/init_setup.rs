@@ -8,14 +8,14 @@ use rustix::process::{DumpableBehavior, Gid, Pid, Signal, Uid};
 use sys::capabilities::{self, Capability};
 use sys::{Channel, Listener};
 
-use super::config::{InitConfig, Mount, Source};
-use super::intercept::Interceptor;
-use super::rootfs::{self, Rootfs};
-use super::{command, network, plan};
+use super::forbidden::{Stage, forbidden};
+use super::init_config::{InitConfig, Mount, Source};
+use super::mount_rootfs::{self, Rootfs};
+use super::overmount_server::Interceptor;
+use super::{command_setup, netns, plan};
 use crate::init::{Init, Isolation};
 use crate::linux::listener_passing::ListenerPassing;
 use crate::linux::trace::Tracer;
-use crate::userns_error::{Stage, forbidden};
 use crate::{Error, ExitStatus, InitRequest, Notifications, failed, unless_gone};
 
 /// The user's, as they are outside.
@@ -41,8 +41,8 @@ impl Ids {
 pub fn rehearse(ids: Ids) -> Result<(), Error> {
     let base = plan::base();
     ids.map()?;
-    network::create()?;
-    Rootfs::build(&base, rootfs::ptys()?)?.complete(&base, &base, &[])?.enter()
+    netns::create()?;
+    Rootfs::build(&base, mount_rootfs::ptys()?)?.complete(&base, &base, &[])?.enter()
 }
 
 pub fn run(
@@ -59,19 +59,19 @@ pub fn run(
     sys::erase_arguments().map_err(failed("hide the launcher's arguments"))?;
     // After the maps: it hands our own /proc files to root.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(failed("protect init"))?;
-    network::create()?;
-    let (ptys, base) = (rootfs::ptys()?, plan::base());
+    netns::create()?;
+    let (ptys, base) = (mount_rootfs::ptys()?, plan::base());
     init.open_terminal(Some(&ptys))?;
-    network::open_proxy(channel)?;
+    netns::open_proxy(channel)?;
     let rootfs = Rootfs::build(&base, ptys)?;
 
     let ((to_command, to_init), listener_passing) = (crate::channel_pair()?, ListenerPassing::new()?);
     // The command's process starts on its seccomp filter now, while the launcher is still making the plan.
-    let child = init.start(|| command::get_ready(to_init, notifications, &listener_passing, channel))?;
+    let child = init.start(|| command_setup::get_ready(to_init, notifications, &listener_passing, channel))?;
 
     let config: InitConfig = channel.receive_packed().map_err(failed("hear from the launcher"))?;
     unless_gone(to_command.send_packed(&(&config.command, config.access())))?;
-    config.direct.iter().try_for_each(|&address| network::open(address, channel))?;
+    config.direct.iter().try_for_each(|&address| netns::open(address, channel))?;
     let copy = |channel: &Channel| channel.try_clone().map_err(failed("talk to the launcher"));
     let tracer = notifications.for_trace.then(|| copy(channel)).transpose()?.map(Tracer::new);
     let new_interceptor = || Ok::<_, Error>(Interceptor::new(copy(overmounts)?, copy(channel)?));
@@ -81,7 +81,7 @@ pub fn run(
     interceptor.iter_mut().try_for_each(|interceptor| interceptor.begin(&mut rootfs))?;
     rootfs.enter()?;
     init.announce()?;
-    unless_gone(to_command.send(&rootfs::root_id()?, None))?;
+    unless_gone(to_command.send(&mount_rootfs::root_id()?, None))?;
     drop(to_command);
     let rootfs = Arc::new(Mutex::new(rootfs));
     let mut full = Full { mounts: &config.mounts, rootfs, listener_passing, listener: None, tracer, interceptor };

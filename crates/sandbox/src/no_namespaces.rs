@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use policy::{Places, Policy, Tier};
 use sys::{Channel, disk};
 
-use super::furnish::Spots;
 use super::init::{Command, Init};
+use super::mount_points::Spots;
 use super::{Error, ExitStatus, InitRequest, Launch, Running, Sockets, Starting, failed, listen};
 
 pub struct Layout {

@@ -11,8 +11,8 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags};
 use sys::MountFlags;
 use sys::disk::{self, FileType};
 
-use super::config::Source;
-use crate::furnish::Spot;
+use super::init_config::Source;
+use crate::mount_points::Spot;
 
 pub const READ_ONLY: MountFlags = MountFlags::MOUNT_ATTR_RDONLY;
 pub const NO_DEVICES: MountFlags = MountFlags::MOUNT_ATTR_NODEV;

@@ -147,7 +147,7 @@ impl Files {
     /// The same rules, after the folder `from` has been renamed.
     pub fn rename(&mut self, from: &Path, to: &Path) {
         for (path, rule) in std::mem::take(&mut self.rules).into_values() {
-            self.add(super::renamed(&path, from, to), rule.tier, rule.origin);
+            self.add(renamed(&path, from, to), rule.tier, rule.origin);
         }
     }
 
@@ -220,6 +220,11 @@ impl Rule {
     pub fn is_always_closed(self) -> bool {
         matches!(self.origin, Origin::Secret | Origin::Private)
     }
+}
+
+/// Where `path` is after the folder `from` has been renamed.
+pub fn renamed(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    path.strip_prefix(from).map_or_else(|_| path.to_owned(), |rest| to.iter().chain(rest).collect())
 }
 
 #[cfg(test)]

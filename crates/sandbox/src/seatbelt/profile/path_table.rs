@@ -5,7 +5,8 @@ use std::path::{Component, Path, PathBuf};
 
 use policy::{Files, Guarded, Origin, Policy, Tier};
 
-use super::{Error, Inputs};
+use super::Inputs;
+use crate::ProfileError;
 
 /// Firmlinks join this volume to the root, so most files have a second path beneath it.
 pub const DATA_VOLUME: &str = "/System/Volumes/Data";
@@ -23,7 +24,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(inputs: &Inputs<'_>) -> Result<Self, Error> {
+    pub fn new(inputs: &Inputs<'_>) -> Result<Self, ProfileError> {
         let policy = inputs.policy;
         let stored = policy.private.iter().map(|private| private.stored.as_path());
         let own: BTreeSet<PathBuf> = stored.chain([inputs.temp]).map(spell).collect::<Result<_, _>>()?;
@@ -38,10 +39,10 @@ impl Layout {
 }
 
 /// The path that the kernel compares with a rule. A rule in any other spelling silently matches nothing.
-pub fn spell(path: &Path) -> Result<PathBuf, Error> {
+pub fn spell(path: &Path) -> Result<PathBuf, ProfileError> {
     let has_nul = path.as_os_str().as_encoded_bytes().contains(&0);
     if has_nul || !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
-        return Err(Error::NotReal(path.to_owned()));
+        return Err(ProfileError::NotReal(path.to_owned()));
     }
     let on_volume = path.strip_prefix(DATA_VOLUME).ok().filter(|rest| rest.iter().next().is_some());
     let rest = on_volume.or(path.strip_prefix("/").ok()).unwrap_or(path);
@@ -49,7 +50,7 @@ pub fn spell(path: &Path) -> Result<PathBuf, Error> {
         PathBuf::from(if UNDER_PRIVATE.iter().any(|top| rest.starts_with(top)) { "/private" } else { "/" });
     spelled.extend(rest.components());
     if spelled.as_os_str().len() > LONGEST_PATH {
-        return Err(Error::TooLong(path.to_owned()));
+        return Err(ProfileError::TooLong(path.to_owned(), LONGEST_PATH));
     }
     Ok(spelled)
 }
@@ -59,7 +60,7 @@ pub fn folders_above(path: &Path) -> impl Iterator<Item = &Path> {
     path.ancestors().skip(1).filter(|folder| folder.parent().is_some())
 }
 
-fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), Error> {
+fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
     let mut replaced = Vec::new();
     for (path, rule) in policy.files.rules() {
         let path = spell(path)?;
@@ -68,7 +69,7 @@ fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), Error> {
             (Tier::Denied, _) if is_root => {}
             (Tier::Denied, Origin::Private) => replaced.push(path),
             (tier, _) if tier != Tier::Denied && !is_root && Path::new(DATA_VOLUME).starts_with(&path) => {
-                return Err(Error::DataVolume(path));
+                return Err(ProfileError::DataVolume(path));
             }
             (tier, origin) => files.add(path, tier, origin),
         }
@@ -83,7 +84,7 @@ fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), Error> {
 }
 
 /// Unlike a mount, a rule needs no file to lie over. The guards that exist are read-only already.
-fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), Error> {
+fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
     for (path, what) in &policy.guards.paths {
         let path = spell(path)?;
         // `git worktree add` and `git submodule update` write these, and the quarantine judges them.
@@ -96,7 +97,7 @@ fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), Error> {
     Ok(())
 }
 
-fn visible(files: &Files, policy: &Policy) -> Result<BTreeSet<PathBuf>, Error> {
+fn visible(files: &Files, policy: &Policy) -> Result<BTreeSet<PathBuf>, ProfileError> {
     // A hidden entry of an open folder must answer `stat`, or `ls -l` fails and git takes it for changed.
     let listed = |path: &Path| files.readable(path) || path.parent().is_some_and(|folder| files.readable(folder));
     let mut ends: Vec<PathBuf> =

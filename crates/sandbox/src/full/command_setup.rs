@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use rustix::io::Errno;
 use sys::Channel;
 
-use super::{intercept, rootfs};
+use super::{mount_rootfs, overmount_server};
 use crate::init::Command;
 use crate::linux::listener_passing::ListenerPassing;
 use crate::linux::ruleset::{self, Access};
@@ -28,7 +28,7 @@ pub fn get_ready<'a>(
     let access = access.map(|rules| rules.into_iter().map(|(path, access)| (path.into(), access)).collect::<Vec<_>>());
     let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Lost)?;
     // The kernel switches our root with init's. If it ever did not, we would have the host's.
-    if root != rootfs::root_id()? {
+    if root != mount_rootfs::root_id()? {
         return Err(failed("switch the root")(Errno::XDEV));
     }
     let confine = move || {
@@ -50,7 +50,7 @@ pub fn get_ready<'a>(
 fn install_filter(listener_passing: Option<&ListenerPassing>) -> Result<Option<Error>, Error> {
     let refusals = || seccomp::Refusals::common().map_err(seccomp::failure);
     let intercept =
-        |it: &ListenerPassing| it.install(&refusals()?.compile(intercept::CALLS).map_err(seccomp::failure)?);
+        |it: &ListenerPassing| it.install(&refusals()?.compile(overmount_server::CALLS).map_err(seccomp::failure)?);
     match listener_passing.map(intercept) {
         Some(Ok(())) => Ok(None),
         other => refusals()?.apply().map(|()| other.and_then(Result::err)).map_err(seccomp::failure),

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use sys::Channel;
 
+use super::forbidden::{Stage, forbidden};
 use super::plan::{PROXY, RESOLVER};
-use crate::userns_error::{Stage, forbidden};
 use crate::{Error, Event, failed, listen};
 
 /// Moves the caller to the namespaces that the clone has left out, since the launcher would have waited for them. The

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 use sys::disk;
 
-use super::config::Source;
-use super::mount::{READ_ONLY, attach, clone_tree, fill, host_tree, tmpfs};
+use super::init_config::Source;
+use super::mount_syscalls::{READ_ONLY, attach, clone_tree, fill, host_tree, tmpfs};
 use super::plan::FEW_PINS;
 
 pub struct Stash {
