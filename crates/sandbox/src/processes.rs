@@ -19,12 +19,8 @@ pub struct Process {
 impl Process {
     /// Also takes a thread's id.
     pub fn of(pid: i32) -> Option<Self> {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The name before it may hold anything.
-        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let fields: Vec<&str> = fields.split_whitespace().collect();
-        let id = |place: usize| fields.get(place)?.parse().ok();
-        Some(Self { pid, parent: id(1)?, group: id(2)?, session: id(3)?, started: fields.get(19)?.parse().ok()? })
+        let stat: procfs_core::process::Stat = procfs_core::FromRead::from_file(format!("/proc/{pid}/stat")).ok()?;
+        Some(Self { pid, parent: stat.ppid, group: stat.pgrp, session: stat.session, started: stat.starttime })
     }
 
     fn all() -> Vec<Self> {
@@ -113,4 +109,15 @@ fn descendants(is_top: impl Fn(&Process) -> bool) -> Vec<Process> {
         next += 1;
     }
     found
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_process_cannot_hide_behind_its_name() {
+        rustix::thread::set_name(c"\xff) S 1 1 1\n(").unwrap();
+        let thread = super::Process::of(rustix::thread::gettid().as_raw_nonzero().get()).unwrap();
+        assert_eq!(thread.parent, nix::unistd::getppid().as_raw());
+    }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 pub use rustix::mount::MountAttrFlags as MountFlags;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::thread::UnshareFlags;
@@ -62,12 +64,9 @@ pub fn landlock_abi() -> i32 {
 
 /// Overwrites what /proc shows as this process's arguments and environment. It must have one thread.
 pub fn erase_arguments() -> io::Result<()> {
-    /// The place of `arg_start` among the fields after the name; `arg_end`, `env_start` and `env_end` follow.
-    const FIRST_FIELD: usize = 45;
-    let stat = std::fs::read("/proc/self/stat")?;
-    let fields = String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next().unwrap_or_default());
-    let bounds: Vec<usize> = fields.split_whitespace().skip(FIRST_FIELD).take(4).flat_map(str::parse).collect();
-    if bounds.len() != 4 || bounds.contains(&0) || !bounds.is_sorted() {
+    let stat = Stat::from_read(std::fs::read("/proc/self/stat")?.as_slice()).map_err(io::Error::other)?;
+    let bounds = [stat.arg_start, stat.arg_end, stat.env_start, stat.env_end].map(|at| at.unwrap_or(0) as usize);
+    if bounds.contains(&0) || !bounds.is_sorted() {
         return Err(io::ErrorKind::InvalidData.into());
     }
     for (range, title) in bounds.chunks_exact(2).zip(["ralph-box", ""]) {

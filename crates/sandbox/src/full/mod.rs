@@ -13,9 +13,9 @@ mod netns;
 mod overmount_server;
 mod plan;
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use policy::Policy;
 use sys::Channel;
@@ -25,7 +25,7 @@ use self::forbidden::{Stage, forbidden};
 use self::init_setup::Ids;
 use self::plan::{Facts, FullPlan};
 use super::init::Init;
-use super::linux::ruleset;
+use super::linux::{proc_files, ruleset};
 use super::{Error, Launch, Overmounts, Plan, PlanSummary, Running, Sockets, Starting, unless_gone};
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
@@ -77,14 +77,9 @@ impl Plan for FullPlan {
 /// The socket files that the host's processes have bound. The kernel does not say where a relative path started, so
 /// each writable folder is tried.
 fn bound_sockets(policy: &Policy) -> Vec<PathBuf> {
-    let table = std::fs::read("/proc/net/unix").unwrap_or_default();
-    let names = table.split(|&byte| byte == b'\n').skip(1).filter_map(|line| {
-        let skip_field = |rest: &'_ [u8], _| rest.iter().position(|&byte| byte == b' ');
-        let name = (0..7).try_fold(line, |rest, field| Some(rest[skip_field(rest, field)?..].trim_ascii_start()))?;
-        (!name.starts_with(b"@")).then(|| Path::new(std::ffi::OsStr::from_bytes(name)))
-    });
-    let paths: std::collections::BTreeSet<PathBuf> =
-        names.flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
+    let names = proc_files::unix_socket_paths();
+    let paths: BTreeSet<PathBuf> =
+        names.iter().flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
     let found = paths.iter().map(|path| disk::resolve(path)).filter(|found| found.kind == Some(FileType::Socket));
     found.map(|found| found.real).collect()
 }

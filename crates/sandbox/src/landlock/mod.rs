@@ -7,7 +7,6 @@ mod plan;
 mod process_calls;
 mod pty_calls;
 mod socket_calls;
-mod tables;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -21,8 +21,8 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use sys::{Answer, Channel, disk};
 
 use super::plan::Grants;
-use super::tables::{inodes_open_in, is_open, listeners_on};
 use crate::linux::caller::Caller;
+use crate::linux::proc_files::{inodes_open_in, is_open, listeners_on};
 use crate::{Event, processes};
 
 /// The most refusals that one run reports.

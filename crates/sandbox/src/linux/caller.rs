@@ -12,6 +12,8 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use sys::{Answer, Call, Listener};
 
+use super::proc_files;
+
 const PATH_MAX: usize = libc::PATH_MAX as usize;
 
 #[derive(Clone)]
@@ -87,9 +89,7 @@ impl Caller {
     pub fn field(&self, entry: &str, name: &str) -> Option<i32> {
         let mut bytes = Vec::new();
         std::io::Read::read_to_end(&mut File::from(self.open_own(entry, OFlags::RDONLY).ok()?), &mut bytes).ok()?;
-        String::from_utf8_lossy(&bytes)
-            .lines()
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.trim().parse().ok())
+        proc_files::sum_fields(&bytes, &[name])?.try_into().ok()
     }
 
     /// Fewer bytes if the memory ends first.

@@ -2,6 +2,7 @@
 
 pub mod caller;
 pub mod listener_passing;
+pub mod proc_files;
 pub mod ruleset;
 pub mod seccomp;
 pub mod trace;
