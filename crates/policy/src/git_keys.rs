@@ -1,14 +1,14 @@
-//! Which keys of a repository's git configuration a box may set on the host.
+//! Decides which changes that a box makes to a repository's git configuration may reach the host.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use super::Wildcard;
 
-/// Each key with its values in order. A key is `section.subsection.name`, in lower case but for the subsection.
+/// Each key with its values in order. A key is `section.subsection.name`, in lower case except for the subsection.
 pub type Keys = BTreeMap<String, Vec<OsString>>;
 
-/// Stands for the value of a key with no `=`, which git takes for true. No real value can hold a zero byte.
+/// The value of a key that has no `=`, which git reads as true. No real value can contain a zero byte.
 pub const NO_VALUE: &str = "\0";
 
 const KNOWN_SECTIONS: &str = include_str!("../git-sections.txt");
@@ -18,24 +18,24 @@ const SCHEMES: [&str; 7] = ["https", "http", "ssh", "git", "file", "git+ssh", "s
 #[derive(Clone, Default)]
 pub struct KeyRules {
     pub harmless: Vec<Wildcard>,
-    /// What a new repository may have besides.
+    /// The keys that a new repository may have in addition to the harmless ones.
     pub inert: Vec<Wildcard>,
 }
 
 impl KeyRules {
-    /// Whether giving `key` these values (none: removing it) in an existing repository runs nothing and leads nowhere.
-    /// `host` is the host's config, for "an existing remote".
+    /// Whether setting `key` to `values` in an existing repository can neither run a program nor redirect git. Empty
+    /// `values` remove the key. `host` is the host's current configuration, which says which remotes exist.
     pub fn is_harmless(&self, key: &str, values: &[OsString], host: &Keys) -> bool {
         let Some((section, subsection, name)) = split(key) else { return false };
         if !Wildcard::any(&self.harmless, key) {
-            // What the host has there must be plain too, or the key is more than a switch.
-            return is_foreign(section)
-                && all(values, is_scalar)
-                && host.get(key).is_none_or(|old| all(old, is_scalar));
+            // The host's current value must be a boolean or a number too, or the key might name a command.
+            return is_unknown_section(section)
+                && all_values(values, is_scalar)
+                && host.get(key).is_none_or(|old| all_values(old, is_scalar));
         }
-        let is_remote = |remote: &str| is_word(remote) && host.contains_key(&format!("remote.{remote}.url"));
+        let is_remote = |remote: &str| is_plain_argument(remote) && host.contains_key(&format!("remote.{remote}.url"));
         let passes = |value: &str| match (section, subsection, name) {
-            // These also take a URL.
+            // These keys also accept a URL, so the value must be checked to be an existing remote.
             ("branch", _, "remote" | "pushremote") | ("remote", None, "pushdefault") => {
                 value == "." || is_remote(value)
             }
@@ -47,23 +47,23 @@ impl KeyRules {
             _ => is_safe_value(section, name, value),
         };
         // Without version 1, git may ignore the repository's extensions.
-        all(values, passes) && !(values.is_empty() && key == "core.repositoryformatversion")
+        all_values(values, passes) && !(values.is_empty() && key == "core.repositoryformatversion")
     }
 
-    /// The same for a repository that is new: it may also have remotes and be bare, but not have a promisor.
+    /// Like [`Self::is_harmless`], for a new repository. It may also be bare and have remotes, but no promisor.
     pub fn is_inert(&self, key: &str, values: &[OsString]) -> bool {
         let Some((section, _, name)) = split(key) else { return false };
         match (section, name) {
-            // With a promisor, even `git status` fetches.
+            // With a promisor remote, even `git status` fetches.
             ("remote", "promisor" | "partialclonefilter") | ("extensions", "partialclone") => false,
             _ if Wildcard::any(&self.inert, key) || Wildcard::any(&self.harmless, key) => {
-                all(values, |value| is_safe_value(section, name, value))
+                all_values(values, |value| is_safe_value(section, name, value))
             }
-            _ => is_foreign(section) && all(values, is_scalar),
+            _ => is_unknown_section(section) && all_values(values, is_scalar),
         }
     }
 
-    /// The key of the URL of the remote that `key` belongs to. `git remote rename` and `remove` change them together.
+    /// Returns the URL key of the remote that `key` refers to. `git remote rename` and `remove` change both keys.
     pub fn remote_url_of(key: &str, host: &Keys) -> Option<String> {
         let named = |key: &str| Some(host.get(key)?.last()?.to_str()?.to_owned());
         let remote = match split(key)? {
@@ -75,12 +75,12 @@ impl KeyRules {
         Some(format!("remote.{remote}.url"))
     }
 
-    /// Whether this gives a remote or submodule that `before` lacks a plain URL.
+    /// Whether this sets an ordinary URL for a remote or a submodule that does not exist in `before`.
     pub fn is_new_url(&self, key: &str, values: &[OsString], before: &Keys) -> bool {
         let (section, owner) = match split(key) {
-            // A remote that is named like a URL or a path would take over the commands that give git that URL or path.
+            // Git would use a remote that is named like a URL or a path whenever it is given that URL or path.
             Some(("remote", Some(remote), "url" | "pushurl"))
-                if is_word(remote) && !remote.contains(':') && !remote.starts_with(['.', '/', '~']) =>
+                if is_plain_argument(remote) && !remote.contains(':') && !remote.starts_with(['.', '/', '~']) =>
             {
                 ("remote", remote)
             }
@@ -88,22 +88,24 @@ impl KeyRules {
             _ => return false,
         };
         let has = |name: &str| before.contains_key(&format!("{section}.{owner}.{name}"));
-        !["url", "pushurl", "vcs", "promisor"].into_iter().any(has) && !values.is_empty() && all(values, is_plain_url)
+        !["url", "pushurl", "vcs", "promisor"].into_iter().any(has)
+            && !values.is_empty()
+            && all_values(values, is_plain_url)
     }
 }
 
-/// The section, the subsection and the name.
+/// Splits a key into its section, subsection and name.
 fn split(key: &str) -> Option<(&str, Option<&str>, &str)> {
     let (prefix, name) = key.rsplit_once('.')?;
     Some(prefix.split_once('.').map_or((prefix, None, name), |(section, rest)| (section, Some(rest), name)))
 }
 
-/// Bytes that are not UTF-8 become U+FFFD, which [`is_word`] refuses, so they never pass for a remote's name.
-fn all(values: &[OsString], passes: impl Fn(&str) -> bool) -> bool {
+/// Invalid UTF-8 becomes U+FFFD, which [`is_plain_argument`] refuses, so it never matches a remote's name.
+fn all_values(values: &[OsString], passes: impl Fn(&str) -> bool) -> bool {
     values.iter().all(|value| passes(&value.to_string_lossy()))
 }
 
-/// The checks that hold in any repository, for a key that is listed.
+/// Checks the value of a listed key. These checks apply to both new and existing repositories.
 fn is_safe_value(section: &str, name: &str, value: &str) -> bool {
     match (section, name) {
         ("remote" | "submodule", "url" | "pushurl")
@@ -111,9 +113,9 @@ fn is_safe_value(section: &str, name: &str, value: &str) -> bool {
         | ("remote", "pushdefault") => is_plain_url(value),
         // Tools pass these to git as arguments.
         ("branch", "merge" | "vscode-merge-base" | "gh-merge-base") | ("submodule", "branch") => {
-            is_word(value) && !value.contains(':')
+            is_plain_argument(value) && !value.contains(':')
         }
-        ("remote", "fetch") => is_word(value),
+        ("remote", "fetch") => is_plain_argument(value),
         ("remote", "tagopt") => matches!(value, "--tags" | "--no-tags"),
         // `!COMMAND` runs that command.
         ("submodule", "update") => matches!(value, "checkout" | "rebase" | "merge" | "none"),
@@ -124,20 +126,21 @@ fn is_safe_value(section: &str, name: &str, value: &str) -> bool {
     }
 }
 
-/// One argument that is no option.
-fn is_word(text: &str) -> bool {
-    let is_odd = |letter: char| letter.is_whitespace() || letter.is_control() || letter == char::REPLACEMENT_CHARACTER;
-    !text.is_empty() && !text.starts_with('-') && !text.contains(is_odd)
+/// Whether `text` is a single command-line argument that can't be mistaken for an option.
+fn is_plain_argument(text: &str) -> bool {
+    let is_unsafe =
+        |letter: char| letter.is_whitespace() || letter.is_control() || letter == char::REPLACEMENT_CHARACTER;
+    !text.is_empty() && !text.starts_with('-') && !text.contains(is_unsafe)
 }
 
-/// A boolean or an integer.
+/// Whether `value` is a boolean or an integer.
 fn is_scalar(value: &str) -> bool {
     let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
     is_boolean || value == NO_VALUE || value.parse::<i64>().is_ok()
 }
 
 /// Whether git gives the section no meaning.
-fn is_foreign(section: &str) -> bool {
+fn is_unknown_section(section: &str) -> bool {
     let lines = KNOWN_SECTIONS.lines().filter(|line| !line.starts_with('#'));
     !lines.flat_map(str::split_whitespace).any(|known| known.eq_ignore_ascii_case(section))
 }
@@ -145,10 +148,11 @@ fn is_foreign(section: &str) -> bool {
 /// Whether a refspec leaves the user's branches and tags alone.
 fn fetches_into_remotes(refspec: &str) -> bool {
     let is_tracking = |target: &str| target.starts_with("refs/remotes/") && !target.contains("..");
-    is_word(refspec) && refspec.rsplit_once(':').map_or(refspec.starts_with('^'), |(_, target)| is_tracking(target))
+    is_plain_argument(refspec)
+        && refspec.rsplit_once(':').map_or(refspec.starts_with('^'), |(_, target)| is_tracking(target))
 }
 
-/// A URL or path that git itself handles: it names no helper, and neither it nor its host can pass for an option.
+/// Whether git handles this URL or path without a remote helper, and neither it nor its host looks like an option.
 fn is_plain_url(url: &str) -> bool {
     let is_in_scheme = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
     let (scheme, rest) = url.split_at(url.find(|letter| !is_in_scheme(letter)).unwrap_or(url.len()));

@@ -1,4 +1,4 @@
-//! The configuration that makes git work in a box, and keeps it from recording a hidden file's stand-in.
+//! Generates git's configuration for a box. It keeps git from committing the stand-in for a hidden file.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -9,20 +9,20 @@ pub struct GitSetup {
     /// Keys as `section.name` or `section.subsection.name`, with their values.
     pub settings: Vec<(String, String)>,
     pub masks: Vec<GitMasks>,
-    /// For the folders that are too many to have masks of their own.
+    /// One shared set of masks, used when there are too many folders for each to have its own.
     pub shared: Option<SharedMasks>,
-    /// The user's own excludes and attributes, since git reads only one file of each.
+    /// The user's global excludes and attributes. They are copied into ours, since git reads only one file of each.
     pub excludes: Vec<u8>,
     pub attributes: Vec<u8>,
 }
 
-/// The protected paths of one repository, or of one that the box may yet create.
+/// The paths that git must leave alone in one repository, which exists or which the box might create.
 #[derive(Default)]
 pub struct GitMasks {
     pub git_dir: PathBuf,
-    /// What git is to leave out of `add -A` and `stash -u`. Like `frozen`, relative to the worktree's root.
+    /// The paths that `add -A` and `stash -u` must skip. These and `frozen` are relative to the worktree's root.
     pub ignored: Vec<PathBuf>,
-    /// The files whose content git is to take from its index.
+    /// The files whose content git must take from its index instead of the worktree.
     pub frozen: Vec<PathBuf>,
     pub has_tracked_stand_in: bool,
 }
@@ -32,16 +32,16 @@ pub struct GitMasks {
 #[derive(Default)]
 pub struct SharedMasks {
     pub beneath: BTreeSet<PathBuf>,
-    /// Each protected path, as seen from each folder above it. So a namesake in another new repository is ignored too.
+    /// Each path relative to each folder above it. So a file of the same name in another new repository is ignored too.
     pub ignored: BTreeSet<PathBuf>,
     pub frozen: BTreeSet<PathBuf>,
-    /// The frozen files' absolute paths, by which the filter lets a namesake through.
+    /// The absolute paths of the frozen files, which let the filter tell them from other files of the same name.
     pub frozen_files: BTreeSet<PathBuf>,
 }
 
-/// Whatever a stand-in holds, git is given the content that it already has. For an untracked file that fails.
+/// This clean filter gives git the content from its index, whatever the stand-in holds. It fails for an untracked file.
 const FILTER: &str = "[filter \"ralph-box\"]\nclean = git cat-file blob :0:%f\nsmudge = cat\nrequired = true\n";
-/// A stand-in has the size and time of the index's entry, but can't have its inode.
+/// A stand-in has the size and mtime that the index records, but not the inode or ctime, so git must ignore those.
 const COMPARE_LOOSELY: &str = "checkStat = minimal\ntrustCtime = false\n";
 
 impl GitSetup {
@@ -53,7 +53,7 @@ impl GitSetup {
         ]
     }
 
-    /// The files to put in `folder`.
+    /// Returns the path and content of each configuration file to create in `folder`.
     pub fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         let mut config = Vec::new();
         for (key, value) in &self.settings {
@@ -66,36 +66,36 @@ impl GitSetup {
             );
         }
         let mut files = Vec::new();
-        // First, so that a repository's own masks replace them.
+        // The shared masks are included first, so that a repository's own masks override them.
         if let Some(shared) = &self.shared {
-            let own = folder.join("gitconfig-shared");
+            let included = folder.join("gitconfig-shared");
             for top in &shared.beneath {
-                config.extend(include_if(&[pattern(top).as_slice(), b"/**/.git"].concat(), &own));
+                config.extend(include_if(&[pattern(top).as_slice(), b"/**/.git"].concat(), &included));
             }
-            files.extend(self.shared_files(shared, own, folder));
+            files.extend(self.shared_files(shared, included, folder));
         }
         for (number, masks) in self.masks.iter().enumerate() {
-            let [own, excludes, attributes] =
+            let [included, excludes, attributes] =
                 ["gitconfig", "excludes", "attributes"].map(|name| folder.join(format!("{name}-{number}")));
-            config.extend(include_if(&pattern(&masks.git_dir), &own));
+            config.extend(include_if(&pattern(&masks.git_dir), &included));
             let compare = if masks.has_tracked_stand_in { COMPARE_LOOSELY } else { "" };
             let paths = [path_key("excludesFile", &excludes), path_key("attributesFile", &attributes)].concat();
-            files.push((own, [FILTER.as_bytes(), b"[core]\n", compare.as_bytes(), &paths].concat()));
-            files.push((excludes, listing(&self.excludes, &masks.ignored, "")));
-            files.push((attributes, listing(&self.attributes, &masks.frozen, " filter=ralph-box")));
+            files.push((included, [FILTER.as_bytes(), b"[core]\n", compare.as_bytes(), &paths].concat()));
+            files.push((excludes, pattern_file(&self.excludes, &masks.ignored, "")));
+            files.push((attributes, pattern_file(&self.attributes, &masks.frozen, " filter=ralph-box")));
         }
         files.push((folder.join("gitconfig"), config));
         files
     }
 
-    fn shared_files(&self, shared: &SharedMasks, own: PathBuf, folder: &Path) -> [(PathBuf, Vec<u8>); 4] {
+    fn shared_files(&self, shared: &SharedMasks, included: PathBuf, folder: &Path) -> [(PathBuf, Vec<u8>); 4] {
         let [excludes, attributes, list] =
             ["excludes", "attributes", "frozen"].map(|name| folder.join(format!("{name}-shared")));
         // The path is quoted for the shell, and `%` is doubled for git.
-        let word = list.to_string_lossy().replace('\'', r"'\''").replace('%', "%%");
-        // Only grep's "no match" lets the content through, so a failure of grep records nothing.
+        let quoted_list = list.to_string_lossy().replace('\'', r"'\''").replace('%', "%%");
+        // Only grep's status for "no match" lets the content through, so a failure of grep can't commit a stand-in.
         let clean = format!(
-            r#"grep -qxF -e "$(pwd -P)"/%f '{word}'; if [ $? = 1 ]; then cat; else git cat-file blob :0:%f; fi"#
+            r#"grep -qxF -e "$(pwd -P)"/%f '{quoted_list}'; if [ $? = 1 ]; then cat; else git cat-file blob :0:%f; fi"#
         );
         let config = [
             b"[filter \"ralph-box-shared\"]\nsmudge = cat\nrequired = true\nclean = ".as_slice(),
@@ -106,9 +106,9 @@ impl GitSetup {
         ];
         let lines = shared.frozen_files.iter().flat_map(|file| file.as_os_str().as_encoded_bytes().iter().chain(b"\n"));
         [
-            (own, config.concat()),
-            (excludes, listing(&self.excludes, &shared.ignored, "")),
-            (attributes, listing(&self.attributes, &shared.frozen, " filter=ralph-box-shared")),
+            (included, config.concat()),
+            (excludes, pattern_file(&self.excludes, &shared.ignored, "")),
+            (attributes, pattern_file(&self.attributes, &shared.frozen, " filter=ralph-box-shared")),
             (list, lines.copied().collect()),
         ]
     }
@@ -118,16 +118,16 @@ fn include_if(git_dir: &[u8], file: &Path) -> Vec<u8> {
     [b"[includeIf ", quote(&[b"gitdir:", git_dir].concat()).as_slice(), b"]\n", &path_key("path", file)].concat()
 }
 
-fn listing<'a>(users: &[u8], hidden: impl IntoIterator<Item = &'a PathBuf>, suffix: &str) -> Vec<u8> {
+fn pattern_file<'a>(user_lines: &[u8], hidden: impl IntoIterator<Item = &'a PathBuf>, suffix: &str) -> Vec<u8> {
     let lines = hidden.into_iter().flat_map(|path| [b"/", pattern(path).as_slice(), suffix.as_bytes(), b"\n"].concat());
-    users.iter().copied().chain([b'\n']).chain(lines).collect()
+    user_lines.iter().copied().chain([b'\n']).chain(lines).collect()
 }
 
 fn path_key(name: &str, path: &Path) -> Vec<u8> {
     [name.as_bytes(), b" = ", &quote(path.as_os_str().as_encoded_bytes()), b"\n"].concat()
 }
 
-/// A pattern for `path`. White space would end the pattern or the line, so `?` stands for it.
+/// Returns a git pattern that matches `path`. White space would end the pattern or the line, so it becomes `?`.
 fn pattern(path: &Path) -> Vec<u8> {
     let escape = |&byte: &u8| match byte {
         b'*' | b'?' | b'[' | b'\\' => vec![b'\\', byte],
@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn a_file_name_cannot_add_a_line_or_a_wildcard() {
         let hidden = [PathBuf::from("a b/*\n!x.pem")];
-        assert_eq!(listing(b"*.log", &hidden, ""), b"*.log\n/a?b/\\*?!x.pem\n");
+        assert_eq!(pattern_file(b"*.log", &hidden, ""), b"*.log\n/a?b/\\*?!x.pem\n");
         assert_eq!(quote(b"a\"\n[core]\\"), br#""a\"\n[core]\\""#);
     }
 }

@@ -1,4 +1,4 @@
-//! Which files the host runs unasked, and where to look for them.
+//! Decides which files are guarded. These are files that the user's tools run automatically, such as git hooks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{Files, KeyRules, SecretNames, Tier, Wildcard, renamed};
 
-/// Folders listed from a root down: `a/b/.env` is found.
+/// How many levels of folders the scan lists, counting the root. With 3, it finds `a/b/.env`.
 pub const LEVELS: usize = 3;
 
-/// What a guarded path is to the host. It decides which contents are harmless.
+/// The kind of a guarded path, which decides what contents are harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Guarded {
-    /// A file, or a folder of them, in which any content may run.
+    /// A file, or a folder of files, in which any content might be run.
     File,
     /// A folder such as `.vscode`, in which only some names are guarded.
     Settings,
@@ -36,56 +36,57 @@ impl Guarded {
     }
 }
 
-/// The relative values of `core.hooksPath`, which name a folder in each worktree. Each comes with the git directory
-/// whose configuration has it, or with none if it is the user's.
+/// The relative values of `core.hooksPath`, which name a folder in each worktree. Each is paired with the git directory
+/// whose configuration sets it, or with `None` if the user's global configuration does.
 pub type RelativeHooks = BTreeSet<(Option<PathBuf>, PathBuf)>;
 
 #[derive(Clone, Default)]
 pub struct Guards {
-    /// Where the walk starts.
+    /// The folders in which the scan for guarded files and secrets starts.
     pub roots: BTreeSet<PathBuf>,
-    /// Folders that it does not enter.
+    /// The names of folders that the scan does not enter.
     pub skip: Vec<Wildcard>,
     pub secrets: SecretNames,
-    /// Relative paths that are guarded in every folder of the walk.
+    /// Relative paths that are guarded in every folder that is scanned.
     pub names: Vec<PathBuf>,
-    /// With `--guards git`, the names that are only reported when they change.
+    /// The names that `--guards git` leaves unguarded. A change to one is only reported.
     pub reported_names: Vec<PathBuf>,
-    /// The paths with such a name that were there before the box started.
+    /// The paths that match `reported_names` and existed before the box started.
     pub reported: BTreeSet<PathBuf>,
-    /// The folders of settings that are entries as a whole, and the folders in them that the box shares all the same.
+    /// The names of settings folders, such as `.vscode`. Each is one of the `entries` as a whole.
     pub folders: Vec<PathBuf>,
+    /// The subfolders of settings folders that the box still shares with the host, such as `.claude/worktrees`.
     pub shared_folders: Vec<PathBuf>,
-    /// The files that an agent rewrites all the time, and that are held with one notice only.
+    /// The files that an agent rewrites often. Changes to them are held, and only the first causes a notice.
     pub private_settings: Vec<PathBuf>,
-    /// Paths that are guarded wherever they are, whether or not they exist.
+    /// Absolute paths that are guarded whether or not they exist.
     pub paths: BTreeMap<PathBuf, Guarded>,
-    /// The project's git directory, which the walk may not come by.
+    /// The project's git directories, which the scan might not reach from the `roots`.
     pub git_dirs: BTreeSet<PathBuf>,
     pub relative_hooks: RelativeHooks,
     pub keys: KeyRules,
-    /// Whether guarded files can't be changed at all. Then there are no `entries`.
+    /// Whether the box can't change guarded files at all. In that case `entries` is empty.
     pub are_read_only: bool,
-    /// The guarded files and folders that the box may change, though the host gets only some of its changes. One lies
-    /// in another only by way of a shared folder. Other guarded paths that exist, but for the `links`, have
-    /// read-only rules.
+    /// The guarded files and folders that the box may change, although only some changes reach the host. One entry lies
+    /// inside another only if a shared folder is between them. Every other guarded path that exists has a read-only
+    /// rule, except for the `links`.
     pub entries: BTreeMap<PathBuf, Guarded>,
-    /// The links at guarded paths that the box may remove, as git does to change one.
+    /// The symlinks at guarded paths that the box may remove. Git removes a symlink in order to change it.
     pub links: BTreeMap<PathBuf, Guarded>,
-    /// The guarded and hidden paths that were there before the box started.
+    /// The guarded and hidden paths that existed before the box started.
     pub existing: BTreeSet<PathBuf>,
-    /// The worktrees that were there, but for one that holds the home, which no run takes for its project.
+    /// The worktrees that existed then. One that contains the home is left out, since it is never a run's project.
     pub existing_worktrees: BTreeSet<PathBuf>,
-    /// The folders of the walk that held anything.
+    /// The scanned folders that were not empty then.
     pub existing_folders: BTreeSet<PathBuf>,
-    /// The files with a secret's name that were there.
+    /// The files named like a secret that existed then.
     pub existing_secrets: BTreeSet<PathBuf>,
-    /// When the search for them began.
+    /// When the scan that found these paths began.
     pub searched: Option<SystemTime>,
 }
 
 impl Guards {
-    /// Whether the search for guarded files comes to this folder.
+    /// Whether the scan for guarded files lists this folder.
     pub fn is_walked(&self, folder: &Path, files: &Files) -> bool {
         let is_entered = |folder: &Path| {
             let is_skipped = folder.file_name().is_none_or(|name| name == ".git" || Wildcard::any(&self.skip, name));
@@ -95,7 +96,7 @@ impl Guards {
         last.is_some_and(|root| self.roots.contains(root))
     }
 
-    /// What `path` is by its name, whether or not it exists. Git's own files are told by their place instead.
+    /// Returns the kind of `path` if its name makes it guarded. Git's own files are recognized elsewhere, by location.
     pub fn named(&self, path: &Path, files: &Files) -> Option<Guarded> {
         let is_named = |name: &PathBuf| {
             path.ends_with(name)
@@ -105,14 +106,14 @@ impl Guards {
         listed.or_else(|| self.folders.iter().any(is_named).then_some(Guarded::Settings))
     }
 
-    /// Whether a file at `path`, in a folder of settings, could make the host run something.
+    /// Whether a file at `path`, inside the settings folder `folder`, could make the host run something.
     pub fn guards_in(&self, folder: &Path, path: &Path) -> bool {
         let inner = path.strip_prefix(folder.parent().unwrap_or(folder)).unwrap_or(path);
         // The host's file system may ignore case.
         let fold = |path: &Path| PathBuf::from(path.to_string_lossy().to_uppercase().to_lowercase());
         let inner = fold(inner);
         let is_in = |name: &Path| inner.ancestors().any(|above| above.ends_with(name));
-        // A link there would lead the host on to files of the box's choice.
+        // A parent of a guarded name counts too, since a symlink there would lead the host to files that the box chose.
         let leads_to = |name: &Path| name.ancestors().any(|start| start != Path::new("") && inner.ends_with(start));
         let is_listed = path.ancestors().any(|above| self.paths.contains_key(above))
             || self.paths.range(path.to_owned()..).next().is_some_and(|(listed, _)| listed.starts_with(path));
@@ -122,24 +123,24 @@ impl Guards {
             || ["head", "commondir"].iter().any(|name| inner.ends_with(name))
     }
 
-    /// The folders in a folder of settings that the box shares with the host.
+    /// Returns the names of the subfolders of the settings folder `folder` that the box shares with the host.
     pub fn shared_in(&self, folder: &Path) -> Vec<PathBuf> {
         let inside = self.shared_folders.iter().filter(|shared| shared.parent().is_some_and(|it| folder.ends_with(it)));
         inside.filter_map(|shared| shared.file_name().map(PathBuf::from)).collect()
     }
 
-    /// Whether `path` lies beneath one of those in `folder`. What is guarded there makes an entry of its own.
+    /// Whether `path` is inside a shared subfolder of `folder`. A guarded file there is an entry of its own.
     pub fn is_shared_beneath(&self, folder: &Path, path: &Path) -> bool {
         let rest = path.strip_prefix(folder).unwrap_or("".as_ref());
         rest.iter().count() > 1 && self.shared_in(folder).iter().any(|shared| rest.starts_with(shared))
     }
 
-    /// Which of the `entries` is `path`, or holds it.
+    /// Returns the entry that is `path` or contains it.
     pub fn owner<'a, T>(&self, entries: &BTreeMap<PathBuf, T>, path: &'a Path) -> Option<&'a Path> {
         path.ancestors().find(|above| entries.contains_key(*above)).filter(|it| !self.is_shared_beneath(it, path))
     }
 
-    /// The same guards, after the folder `from` has been renamed.
+    /// Updates the paths after the folder `from` has been renamed.
     pub fn rename(&mut self, from: &Path, to: &Path) {
         let rename = |path: &PathBuf| renamed(path, from, to);
         let (existing, folders) = (&mut self.existing, &mut self.existing_folders);
@@ -154,12 +155,12 @@ impl Guards {
 }
 
 impl Files {
-    /// Whether the box may write `path` and all in it, with no rule there that could lift a guard or hide a file.
-    /// A grant of a folder of settings lifts no guard in it.
+    /// Whether the box may write `path` and everything in it, and no rule there lifts a guard or hides a file. A grant
+    /// of a settings folder itself is ignored, since it lifts no guard inside that folder.
     pub fn is_plainly_writable(&self, path: &Path, what: Guarded) -> bool {
-        let is_idle = |(at, tier)| at == path && tier == Tier::ReadWrite && what == Guarded::Settings;
+        let is_redundant = |(at, tier)| at == path && tier == Tier::ReadWrite && what == Guarded::Settings;
         path.parent().is_some_and(|folder| self.writable(folder))
-            && self.rules_from(path).all(|(at, rule)| is_idle((at, rule.tier)))
+            && self.rules_from(path).all(|(at, rule)| is_redundant((at, rule.tier)))
     }
 }
 

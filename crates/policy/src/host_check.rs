@@ -1,37 +1,38 @@
-//! Which connections may leave the box.
+//! Decides which connections may leave the box. The proxy calls [`Network::check`] on the name that the box asks for,
+//! and then [`Network::check_address`] on each address that the name resolves to.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::address_class::{Reach, reach};
+use super::address_class::{AddressClass, classify};
 use super::host_pattern::HostError;
 use super::{Credential, Host, HostPattern, Meter, Origin, PushGuard, RequestRule, Target};
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Network {
     pub allow: Vec<HostPattern>,
-    /// Each with where it was written.
+    /// The blocked hosts, each with the origin of its rule.
     pub block: Vec<(HostPattern, Origin)>,
     pub block_ranges: Vec<(IpNet, Origin)>,
-    /// What to tell the box when one of `block` refuses it.
+    /// The explanation that the box is given when one of the `block` rules refuses it.
     pub reasons: Vec<(HostPattern, String)>,
-    /// Whether wildcards open private addresses too.
+    /// Whether a wildcard rule also allows private addresses.
     pub private: bool,
     pub ceilings: Vec<HostCeiling>,
     pub credentials: Vec<Credential>,
     pub rules: Vec<RequestRule>,
     pub push: Option<PushGuard>,
-    /// The box's ports that answer on the host's loopback.
+    /// The box's ports that can be reached on the host's loopback.
     pub publish: BTreeSet<u16>,
     pub upstream: Upstream,
-    /// The hosts that serve a model, and what a loop wants of their replies.
+    /// The hosts that serve a language model. If `meter` is set, the proxy counts the tokens in their replies.
     pub models: Vec<HostPattern>,
     pub meter: Option<Meter>,
 }
 
-/// The company's proxy: URLs, and the hosts that go past it in the form of `NO_PROXY`.
+/// The URLs of an upstream proxy, and the hosts that bypass it, in the format of `NO_PROXY`.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Upstream {
@@ -40,22 +41,22 @@ pub struct Upstream {
     pub no_proxy: Option<String>,
 }
 
-/// The only hosts that may be allowed.
+/// An upper bound on the allow rules. A host that is not listed here is always refused.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct HostCeiling {
     pub hosts: Vec<HostPattern>,
     pub origin: Origin,
 }
 
-/// Proof that a target's name is allowed. Its addresses are still to be checked.
+/// Proof that a target's name is allowed. Its addresses must still be checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permit {
     by_exact_name: bool,
-    /// The rule's place in `allow`.
+    /// The index of the matching rule in `allow`.
     pub rule: usize,
 }
 
-/// Why a target was refused, worded to follow its name.
+/// Why a target was refused. Each message is written to be appended to the target's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("; to allow it: --allow {0}")]
@@ -72,22 +73,24 @@ pub enum Refusal {
     Private { address: IpAddr, rule: String },
 }
 
+/// Why `ralph-box allow` can't add a rule to a running box.
 #[derive(Debug, thiserror::Error)]
-pub enum Inadmissible {
+pub enum AllowError {
     #[error("{0}")]
     Malformed(HostError),
     #[error("refused {0}{1}")]
     Refused(String, Refusal),
-    #[error("a port of this machine opens only at a start; add: --host-port {}", .0.map_or("PORT".into(), |port| port.to_string()))]
+    #[error("a port of this machine can be opened only when the box starts; add: --host-port {}", .0.map_or("PORT".into(), |port| port.to_string()))]
     Loopback(Option<u16>),
 }
 
 impl Network {
+    /// Checks a target's name and port. Blocks and ceilings take precedence over every allow rule.
     pub fn check(&self, target: &Target) -> Result<Permit, Refusal> {
         self.check_blocks(&target.host, Some(target.port))?;
         self.check_ceilings(target)?;
-        let opening = self.allow.iter().enumerate().filter(|(_, rule)| rule.opens(target));
-        let best = opening.map(|(place, rule)| (rule.exact().is_some(), place)).max();
+        let matching = self.allow.iter().enumerate().filter(|(_, rule)| rule.opens(target));
+        let best = matching.map(|(index, rule)| (rule.exact().is_some(), index)).max();
         best.map(|(by_exact_name, rule)| Permit { by_exact_name, rule }).ok_or_else(|| Refusal::Unlisted(target.rule()))
     }
 
@@ -101,41 +104,42 @@ impl Network {
     ) -> Result<(), Refusal> {
         let literal = Target { host: Host::Address(address.to_canonical()), port: target.port };
         self.check_blocks(&literal.host, Some(target.port))?;
-        match reach(address, own) {
+        match classify(address, own) {
             _ if self.allowing(&literal).any(|rule| rule.exact().is_some()) => Ok(()),
-            Reach::Local => Err(Refusal::Local(literal)),
-            Reach::Private if !permit.by_exact_name && !self.private => {
+            AddressClass::Local => Err(Refusal::Local(literal)),
+            AddressClass::Private if !permit.by_exact_name && !self.private => {
                 Err(Refusal::Private { address, rule: target.rule() })
             }
-            Reach::Private | Reach::Public => Ok(()),
+            AddressClass::Private | AddressClass::Public => Ok(()),
         }
     }
 
-    /// The rule in `text`, unless it could open nothing.
-    pub fn admit(&self, text: &str) -> Result<HostPattern, Inadmissible> {
-        let rule: HostPattern = text.parse().map_err(Inadmissible::Malformed)?;
+    /// Parses a rule for `ralph-box allow`. It fails if adding the rule to the running box would allow nothing.
+    pub fn admit(&self, text: &str) -> Result<HostPattern, AllowError> {
+        let rule: HostPattern = text.parse().map_err(AllowError::Malformed)?;
         if let Some(ceiling) = self.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|host| host.covers(&rule)))
         {
-            return Err(Inadmissible::Refused(rule.to_string(), Refusal::Ceiling(ceiling.origin)));
+            return Err(AllowError::Refused(rule.to_string(), Refusal::Ceiling(ceiling.origin)));
         }
         let host = rule.exact().cloned().unwrap_or(Host::Name(rule.to_string()));
         if host.is_loopback() {
-            return Err(Inadmissible::Loopback(rule.port));
+            return Err(AllowError::Loopback(rule.port));
         }
         let verdicts = rule.ports().iter().map(|&port| self.check(&Target { host: host.clone(), port }));
         let blocks: Option<Vec<_>> =
             verdicts.map(|verdict| verdict.err().filter(|why| !matches!(why, Refusal::Unlisted(_)))).collect();
         match blocks.into_iter().flatten().next() {
-            Some(refusal) => Err(Inadmissible::Refused(rule.to_string(), refusal)),
+            Some(refusal) => Err(AllowError::Refused(rule.to_string(), refusal)),
             None => Ok(rule),
         }
     }
 
-    /// Whether the proxy must read some connection's requests, for which it needs a CA.
+    /// Whether the proxy must inspect the requests to any host, for which it needs a CA.
     pub fn reads_any(&self) -> bool {
         !self.credentials.is_empty() || !self.rules.is_empty() || self.push.is_some() || self.meter.is_some()
     }
 
+    /// Whether the proxy must inspect the requests to `target`, and so intercept its TLS.
     pub fn reads(&self, target: &Target) -> bool {
         self.push.is_some()
             || self.has_rules_for(target)
@@ -160,7 +164,7 @@ impl Network {
         self.rules.iter().any(|rule| rule.governs(target))
     }
 
-    /// The ports on which `host` is allowed.
+    /// Returns the ports on which `host` is allowed.
     pub fn ports(&self, host: &Host) -> Result<BTreeSet<u16>, Refusal> {
         self.check_blocks(host, None)?;
         let listed = self.allow.iter().filter(|rule| rule.matches(host)).flat_map(|rule| rule.ports());
@@ -172,7 +176,7 @@ impl Network {
         Ok(ports)
     }
 
-    /// The IPv4 loopback addresses that are listed by themselves. Programs dial those without a proxy.
+    /// Returns the IPv4 loopback addresses that have an exact allow rule. Programs connect to these without a proxy.
     pub fn loopback(&self) -> BTreeSet<SocketAddr> {
         let listed = self.allow.iter().filter_map(|rule| match rule.exact()? {
             Host::Address(IpAddr::V4(address)) if address.is_loopback() => Some((*address, rule.ports())),
@@ -185,7 +189,7 @@ impl Network {
             .collect()
     }
 
-    /// Names a rule of the user's that holds only if the proxy carries the connections to [`Self::loopback`].
+    /// Describes a rule of the user's that works only if the proxy carries the connections to [`Self::loopback`].
     pub fn needs_to_read_loopback(&self) -> Option<&'static str> {
         self.loopback().into_iter().find_map(|address| {
             let target = Target { host: Host::Address(address.ip()), port: address.port() };
@@ -206,11 +210,11 @@ impl Network {
     }
 
     fn check_ceilings(&self, target: &Target) -> Result<(), Refusal> {
-        let passed = self.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|rule| rule.opens(target)));
-        passed.map_or(Ok(()), |ceiling| Err(Refusal::Ceiling(ceiling.origin)))
+        let exceeded = self.ceilings.iter().find(|ceiling| !ceiling.hosts.iter().any(|rule| rule.opens(target)));
+        exceeded.map_or(Ok(()), |ceiling| Err(Refusal::Ceiling(ceiling.origin)))
     }
 
-    /// A block rule with no port covers every port.
+    /// Checks the block rules. One without a port blocks every port.
     fn check_blocks(&self, host: &Host, port: Option<u16>) -> Result<(), Refusal> {
         let holds = |range: &IpNet| matches!(host, Host::Address(address) if range.contains(address));
         if let Some((range, origin)) = self.block_ranges.iter().find(|(range, _)| holds(range)) {

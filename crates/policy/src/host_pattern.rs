@@ -1,4 +1,5 @@
-//! Hosts, parsed once: the value that is matched is the value that is resolved and dialled.
+//! Parses hosts and the patterns that match them. A host is parsed only once, so the value that is checked is also the
+//! value that is resolved and connected to.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -6,7 +7,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-/// The ports of a rule that names none.
+/// The ports that an allow rule without a port applies to.
 pub const WEB_PORTS: [u16; 2] = [443, 80];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,7 +22,7 @@ pub enum HostError {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Host {
-    /// In lower-case ASCII, with no final dot.
+    /// A domain name in lower-case ASCII, without a trailing dot.
     Name(String),
     Address(IpAddr),
 }
@@ -56,12 +57,12 @@ impl FromStr for Host {
 }
 
 impl Host {
-    /// Programs dial 127.0.0.1 for `localhost`, and go on to call it by that name.
+    /// Whether this name may be used on a connection to `other`. `localhost` may be used for any loopback host.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self == other || (self.to_string() == "localhost" && other.is_loopback())
     }
 
-    /// Whether it means this machine by its very spelling.
+    /// Whether the host is known to be this machine without resolving it.
     pub fn is_loopback(&self) -> bool {
         match self {
             Self::Name(name) => name.rsplit('.').next() == Some("localhost"),
@@ -80,7 +81,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// Where a connection is meant to go.
+/// The destination of a connection, as the box asked for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
     pub host: Host,
@@ -93,7 +94,7 @@ impl Target {
         Ok(Self { host: host.parse()?, port: port.or(default_port).ok_or(HostError::Port)? })
     }
 
-    /// The shortest rule that matches it.
+    /// Returns the shortest allow rule that matches this target.
     pub fn rule(&self) -> String {
         if WEB_PORTS.contains(&self.port) { self.host.to_string() } else { self.to_string() }
     }
@@ -110,14 +111,14 @@ impl fmt::Display for Target {
 pub struct HostPattern {
     hosts: Hosts,
     pub port: Option<u16>,
-    /// Written as `:*`.
+    /// Whether the port was written as `:*`.
     every_port: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Hosts {
     Any,
-    Beneath(String),
+    Subdomains(String),
     Exact(Host),
 }
 
@@ -126,10 +127,10 @@ impl HostPattern {
         match (&self.hosts, host) {
             (Hosts::Any, _) => true,
             (Hosts::Exact(exact), _) => exact == host,
-            (Hosts::Beneath(parent), Host::Name(name)) => {
+            (Hosts::Subdomains(parent), Host::Name(name)) => {
                 name.strip_suffix(parent).is_some_and(|own| own.ends_with('.'))
             }
-            (Hosts::Beneath(_), Host::Address(_)) => false,
+            (Hosts::Subdomains(_), Host::Address(_)) => false,
         }
     }
 
@@ -137,12 +138,12 @@ impl HostPattern {
         if let Hosts::Exact(host) = &self.hosts { Some(host) } else { None }
     }
 
-    /// Whether it opens `target` as an allow rule.
+    /// Whether this pattern, used as an allow rule, allows `target`.
     pub fn opens(&self, target: &Target) -> bool {
         self.matches(&target.host) && (self.every_port || self.ports().contains(&target.port))
     }
 
-    /// Whether it applies as a restriction, which with no port of its own covers every port.
+    /// Whether this pattern applies when used as a restriction. Without a port, it then applies to every port.
     pub fn closes(&self, host: &Host, port: Option<u16>) -> bool {
         self.matches(host) && (self.port.is_none() || self.port == port)
     }
@@ -151,29 +152,29 @@ impl HostPattern {
         self.hosts == Hosts::Any
     }
 
-    /// Whether anyone can get a host that it covers: `*`, or all beneath a top-level name.
+    /// Whether anyone could register a host that matches, as with `*` or `*.com`.
     pub fn is_open_to_all(&self) -> bool {
         let is_public =
             |name: &str| !name.contains('.') && !["test", "internal", "local", "corp", "lan"].contains(&name);
-        self.is_any_host() || matches!(&self.hosts, Hosts::Beneath(parent) if is_public(parent))
+        self.is_any_host() || matches!(&self.hosts, Hosts::Subdomains(parent) if is_public(parent))
     }
 
-    /// Whether it opens a port that ssh may be on.
+    /// Whether it allows a port other than 80 and 443, which ssh might use.
     pub fn is_beyond_web(&self) -> bool {
         self.every_port || self.port.is_some_and(|port| !WEB_PORTS.contains(&port))
     }
 
-    /// Whether it opens all that `other` does.
+    /// Whether it allows everything that `other` allows.
     pub fn covers(&self, other: &Self) -> bool {
         let hosts = match &other.hosts {
             Hosts::Exact(host) => self.matches(host),
-            Hosts::Beneath(parent) => self.matches(&Host::Name(format!("*.{parent}"))),
+            Hosts::Subdomains(parent) => self.matches(&Host::Name(format!("*.{parent}"))),
             Hosts::Any => self.hosts == Hosts::Any,
         };
         hosts && (self.every_port || !other.every_port && other.ports().iter().all(|port| self.ports().contains(port)))
     }
 
-    /// The ports that it opens to programs that ignore the proxy, each of which takes a listener.
+    /// Returns the ports that get a listener, for programs that ignore the proxy. `:*` gives only the web ports.
     pub fn ports(&self) -> &[u16] {
         if self.port.is_some() { self.port.as_slice() } else { &WEB_PORTS }
     }
@@ -199,7 +200,7 @@ impl FromStr for HostPattern {
         let hosts = match host.strip_prefix("*.").map(str::parse) {
             None if host == "*" => Hosts::Any,
             None => Hosts::Exact(host.parse()?),
-            Some(Ok(Host::Name(parent))) => Hosts::Beneath(parent),
+            Some(Ok(Host::Name(parent))) => Hosts::Subdomains(parent),
             Some(_) => return Err(HostError::Malformed),
         };
         Ok(Self { hosts, port, every_port })
@@ -230,7 +231,7 @@ impl fmt::Display for HostPattern {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
             Hosts::Any => out.write_str("*")?,
-            Hosts::Beneath(parent) => write!(out, "*.{parent}")?,
+            Hosts::Subdomains(parent) => write!(out, "*.{parent}")?,
             Hosts::Exact(host) => write!(out, "{host}")?,
         }
         self.port.map_or(Ok(()), |port| write!(out, ":{port}"))?;

@@ -1,4 +1,7 @@
-//! What a box may do: the [`Policy`], and its verdicts on paths, hosts and git's keys. Nothing here does any I/O.
+//! The [`Policy`] says what a box may do. This crate holds it and the decisions that follow from it, and does no I/O.
+//!
+//! `path_rules` decides on paths, `host_check` on connections, `request_check` on HTTP requests, `push_check` on
+//! pushes, `guards` on guarded files, and `git_keys` on changes to git's configuration.
 //!
 //! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
 
@@ -48,32 +51,32 @@ pub use wildcard::{Wildcard, split_glob};
 /// The name of a project's own configuration file.
 pub const PROJECT_FILE: &str = ".ralph-box.toml";
 
-/// The one source of truth about a run, which every backend enforces in its own way. Nothing changes it once it is made.
+/// All the rules of a run. Each backend enforces them in its own way. A policy never changes once it is made.
 #[derive(Default)]
 pub struct Policy {
     pub command: Vec<OsString>,
-    /// Where the command starts.
+    /// The command's working directory.
     pub folder: PathBuf,
     pub files: Arc<Files>,
     pub guards: Arc<Guards>,
     pub network: Network,
     pub git: GitSetup,
-    /// Empty unless the proxy opens TLS.
+    /// The CA bundles for the box. There are none unless the proxy intercepts TLS.
     pub bundles: Vec<Bundle>,
-    /// The variables that do not depend on the backend.
+    /// The environment variables that are the same on every backend.
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
     pub services: Vec<Service>,
     pub limits: Limits,
-    /// Whether to note the paths that the command looks for.
+    /// Whether to record the paths that the command tries to use (`--trace`).
     pub trace: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Isolation {
-    /// The best that the machine gives
+    /// The strongest that this machine supports
     #[default]
     Auto,
     /// Namespaces, Landlock and seccomp
@@ -82,53 +85,53 @@ pub enum Isolation {
     Landlock,
 }
 
-/// A service of macOS that stays shut unless it is named.
+/// A macOS service that the box can't use unless the user lists it.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Service {
-    /// Every item of the user's keychains that asks no question
+    /// Every item in the user's keychains that can be read without a prompt
     Keychain,
     /// Certificate checks by the system, which older Go programs need and which can carry data out
     Trustd,
 }
 
-/// Certificate authorities for the box to trust. The run's own is added last.
+/// A file of certificate authorities for the box to trust. The run's own CA is added last.
 pub struct Bundle {
-    /// The variables that are to name the file.
+    /// The environment variables that are set to the file's path.
     pub variables: Vec<String>,
     pub pem: Vec<u8>,
 }
 
-/// A folder of the box's own that lasts between runs: its home, or an agent's state.
+/// A private folder that lasts between runs, such as the box's home or an agent's state.
 pub struct Private {
-    /// Where it is kept.
+    /// Where it is stored on the host.
     pub stored: PathBuf,
-    /// The host's folder that it stands in for, unless that would have to be created in a granted folder.
+    /// The path at which the box sees it. This is `None` if that path would have to be created in a granted folder.
     pub replaces: Option<PathBuf>,
-    /// The variable that tells programs where it is.
+    /// The environment variable that tells programs where it is.
     pub variable: Option<String>,
-    /// Files to put in it, unless the same content was put there before.
+    /// Files to copy into it, with their contents. A file is skipped if the same content was copied before.
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
 }
 
-/// An agent's login: the host's file, and the box's copy of it.
+/// An agent's login file on the host, and the box's copy of it.
 pub struct Login {
     pub agent: String,
     pub host: PathBuf,
     pub copy: PathBuf,
 }
 
-/// Where a backend puts what it provides.
+/// The locations that the backend chooses, and that the command's environment refers to.
 pub struct Places<'a> {
     pub temp: &'a Path,
-    /// The folder with [`Policy::generated`].
+    /// The folder that holds the files from [`Policy::generated`].
     pub generated: &'a Path,
-    /// A URL.
+    /// The proxy's URL.
     pub proxy: &'a str,
 }
 
 impl Policy {
-    /// The command's whole environment, but for the variables of the private folders.
+    /// Returns the command's whole environment, except for the variables that point at the private folders.
     pub fn environment(&self, places: &Places<'_>) -> BTreeMap<OsString, OsString> {
         let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);
         for (name, value) in [
@@ -148,7 +151,7 @@ impl Policy {
         env
     }
 
-    /// The files that a backend is to put in `folder`.
+    /// Returns the path and content of each file that the backend must create in `folder`.
     pub fn generated(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
         self.git.files(folder).into_iter().chain(bundles).collect()

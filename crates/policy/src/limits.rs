@@ -25,7 +25,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// These, and `lower`'s where these have none.
+    /// Returns these limits, with each missing one taken from `lower`.
     pub fn over(self, lower: Self) -> Self {
         Self {
             memory: self.memory.or(lower.memory),
@@ -35,7 +35,7 @@ impl Limits {
         }
     }
 
-    /// The tighter of each pair.
+    /// Returns the stricter value of each limit.
     pub fn within(self, other: Self) -> Self {
         fn least<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
             one.into_iter().chain(other).min()
@@ -48,7 +48,7 @@ impl Limits {
         }
     }
 
-    /// The key and the value of each that is set.
+    /// Returns the key and the formatted value of each limit that is set.
     pub fn listed(self) -> Vec<(&'static str, String)> {
         let all = [
             ("memory", self.memory.map(|size| size.to_string())),
@@ -64,7 +64,7 @@ pub fn count(text: &str) -> Result<NonZeroU32, &'static str> {
     text.parse().map_err(|_| "write a whole number above 0")
 }
 
-/// In bytes. Every unit is a power of 1024, however it is spelt.
+/// A size in bytes. Every unit is a power of 1024, so `8g`, `8GB` and `8GiB` are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Size(pub u64);
@@ -73,7 +73,7 @@ impl FromStr for Size {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // A bare 8 is a forgotten unit far more often than it is 8 bytes.
+        // Tiny sizes are refused, because a bare 8 is far more likely a forgotten unit than 8 bytes.
         let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
         bytes.filter(|&bytes| bytes >= 1 << 20).map(Self).ok_or("a size is at least 1m; write it like 512m or 8g")
     }
@@ -104,7 +104,7 @@ impl FromStr for Span {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // To the parser `M` is a month. The upper bound keeps every deadline within the clock's range.
+        // The parser would read `M` as months. The upper bound keeps every deadline within the clock's range.
         let span = humantime::parse_duration(&text.trim().to_lowercase()).ok();
         let span = span.filter(|span| !span.is_zero() && span.as_secs() <= 366 * 86_400);
         span.map(Self).ok_or("a time is above zero and at most a year; write it like 90s, 20m or 1h30m")
@@ -120,7 +120,7 @@ impl TryFrom<String> for Span {
 }
 
 impl Serialize for Span {
-    /// In seconds.
+    /// Writes the number of seconds.
     fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.serialize_f64(self.0.as_secs_f64())
     }

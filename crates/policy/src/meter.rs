@@ -1,15 +1,15 @@
-//! What a loop asks the proxy to count, and what it learns.
+//! A loop's budget of model tokens, and the usage that the proxy reports.
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Meter {
-    /// The tokens that this box may use.
+    /// The number of tokens that this box may use.
     pub most: Option<u64>,
 }
 
 impl Meter {
-    /// `None` if there is no budget of tokens.
+    /// Returns whether the budget is used up, or `None` if there is no budget.
     pub fn is_spent(self, usage: Usage) -> Option<bool> {
         Some(self.most? <= usage.tokens)
     }
@@ -18,13 +18,13 @@ impl Meter {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub tokens: u64,
-    /// Why the last request to a model was turned down.
+    /// Why the model's API rejected the last request, if it did.
     pub snag: Option<ApiError>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ApiError {
-    /// `until` is in seconds since 1970.
+    /// A rate limit or a usage limit. It ends at `until`, in seconds since 1970.
     Limit {
         until: Option<u64>,
     },
@@ -32,11 +32,11 @@ pub enum ApiError {
 }
 
 impl ApiError {
-    /// The agent knows what stopped it, and the proxy may know for how long.
-    pub fn best(agents: Option<Self>, proxys: Option<Self>) -> Option<Self> {
-        match (agents, proxys) {
-            (Some(Self::Limit { until: None }), Some(Self::Limit { .. })) | (None, _) => proxys,
-            _ => agents,
+    /// Merges two reports. The agent's wins, unless both report a limit and the agent does not know when it ends.
+    pub fn best(from_agent: Option<Self>, from_proxy: Option<Self>) -> Option<Self> {
+        match (from_agent, from_proxy) {
+            (Some(Self::Limit { until: None }), Some(Self::Limit { .. })) | (None, _) => from_proxy,
+            _ => from_agent,
         }
     }
 }

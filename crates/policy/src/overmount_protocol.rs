@@ -1,4 +1,5 @@
-//! What the guards, outside, and a box with mounts say to each other about private copies of guarded files.
+//! The messages between the launcher's guards and init, under full isolation. The box sees a private copy of each
+//! guarded file, which init mounts over the host's file. The mounts themselves are made in the sandbox crate.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,17 +7,17 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// A mount over a guarded file or folder of the host's.
+/// A mount over one of the host's guarded files or folders.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overmount {
     pub at: OsString,
-    /// The private copy, relative to the store. With none, the host's own is made read-only.
+    /// The copy's path, relative to the folder of all copies. With `None`, the host's file is mounted read-only.
     pub copy: Option<OsString>,
-    /// The folders in it through which the host's own show.
+    /// The names of the subfolders in which the box sees the host's content instead of the copy's.
     pub shared: Vec<OsString>,
 }
 
-/// A system call of the box's that a mount might make fail, and that the launcher can make in its place.
+/// A system call by the box that could fail because of an overmount. The launcher can make it on the box's behalf.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FileCall {
     Unlink(Operand),
@@ -27,27 +28,27 @@ pub enum FileCall {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Operand {
-    /// Absolute, and through no link.
+    /// The absolute path, with the symlinks in its parent resolved.
     pub path: OsString,
-    /// The device and inode of the folder that holds it in the box, which may be a private copy.
+    /// The device and inode of its parent folder as the box sees it, which may be a private copy.
     pub folder: (u64, u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CallResult {
-    /// The kernel makes the call. The mounts still hold, so a path that the box has changed meanwhile gains it nothing.
+    /// The kernel makes the call. The mounts still apply, so the box gains nothing by changing the path meanwhile.
     Proceed,
     Done,
     Failed(i32),
 }
 
-/// How the guards reach the init of a box that has mounts.
+/// The guards' connection to init, which makes the overmounts.
 pub trait Mounter: Send {
-    /// Called once, before the command starts. The copies are in `store`. The box's calls on `names`, which slashes
-    /// separate, are to be passed on. With `waits`, it returns only when init has made all the mounts or has failed.
+    /// Sends the first mounts, before the command starts. The copies are in the folder `store`. Init is to forward
+    /// calls on the file names in `names`, which slashes separate. With `waits`, this blocks until init is done.
     fn begin(&self, store: Option<&Path>, names: OsString, mounts: Vec<Overmount>, waits: bool) -> io::Result<()>;
-    /// Returns whether the path was without its mount until now. Once the box has ended, it needs none.
+    /// Mounts over one path, and returns whether the mount was missing. Once the box has ended, it returns false.
     fn mount(&self, mount: Overmount) -> io::Result<bool>;
-    /// Answers the box's call that was passed on under this number.
+    /// Answers the call that init forwarded with this number.
     fn answer(&self, number: u64, result: CallResult);
 }

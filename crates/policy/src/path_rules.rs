@@ -1,11 +1,11 @@
-//! The four tiers. Every path here is absolute and leads through no link.
+//! Decides what a box may do with a path. Every path here is absolute and contains no symlink.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-/// From the loosest to the strictest.
+/// A level of access to a path. The order is from the loosest to the strictest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     ReadWrite,
@@ -24,7 +24,7 @@ impl Tier {
         }
     }
 
-    /// Its key in a configuration file.
+    /// Returns the tier's key in a configuration file.
     pub fn key(self) -> &'static str {
         match self {
             Self::ReadWrite => "read_write",
@@ -35,24 +35,24 @@ impl Tier {
     }
 }
 
-/// Why a rule is there.
+/// Where a rule comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Origin {
-    /// The user wrote it: in the file at this path, or as a flag.
+    /// The user wrote it, either in the file at this path or as a flag.
     User(#[serde(deserialize_with = "leak")] Name),
-    /// The policy or profile of this name.
+    /// It comes from the built-in policy or profile with this name.
     BuiltIn(#[serde(deserialize_with = "leak")] Name),
     Project,
     Git,
     Toolchain,
-    /// The box has a folder of its own in this place.
+    /// The box has a private folder at this path, in place of the host's.
     Private,
     Secret,
     ProjectSecret,
     Guard,
 }
 
-/// Every rule carries one, for as long as the process lives.
+/// These names are leaked, so that an [`Origin`] is `Copy`. A run has only a few different ones.
 type Name = &'static str;
 
 fn leak<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Name, D::Error> {
@@ -89,7 +89,7 @@ pub struct Rule {
     pub origin: Origin,
 }
 
-/// What git's index says of a file.
+/// The metadata that git's index records for a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tracked {
     pub size: u64,
@@ -97,25 +97,27 @@ pub struct Tracked {
     pub executable: bool,
 }
 
-/// What shows in a hidden file's place, where an error would break the user's tools.
+/// The file that the box sees in place of a hidden one, when an error on opening it would break the user's tools.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct StandIn {
     pub text: String,
-    /// What it must look like for git to take the file as unchanged.
+    /// The metadata that it needs for git to see it as unchanged, if the hidden file is tracked.
     pub tracked: Option<Tracked>,
 }
 
+/// The rules for paths. The deepest rule on or above a path applies to it, and a path with no rule is denied.
 #[derive(Clone, Default)]
 pub struct Files {
-    /// By [`key`].
+    /// The rules, indexed by the [`key`] of their path.
     rules: BTreeMap<Vec<u8>, (PathBuf, Rule)>,
-    /// The links on the way to granted paths, with what each holds.
+    /// The symlinks that lead to granted paths, each with its target.
     pub links: BTreeMap<PathBuf, PathBuf>,
     pub stand_ins: BTreeMap<PathBuf, StandIn>,
 }
 
-/// Each of the path's parts, ended by a zero; the root is an empty part. Keys sort as paths do, and several times as
-/// fast, which counts as a launch looks up thousands. A zero in a name becomes a slash, so that no two paths share one.
+/// Encodes a path as its components, each followed by a zero byte. The root is an empty component. Keys sort as paths
+/// do, but several times as fast, which matters because a launch looks up thousands. A zero byte in a name becomes a
+/// slash, so that no two paths have the same key.
 fn key(path: &Path) -> Vec<u8> {
     let bytes = path.as_os_str().as_encoded_bytes();
     let mut key = Vec::with_capacity(bytes.len() + 1);
@@ -128,15 +130,15 @@ fn key(path: &Path) -> Vec<u8> {
 }
 
 impl Files {
-    /// Adds a rule. On one path the stricter holds, except that the auth tier opens a secret.
+    /// Adds a rule. Of two rules for one path the stricter wins, except that `--auth` overrides the hiding of a secret.
     pub fn add(&mut self, path: PathBuf, tier: Tier, origin: Origin) {
         let rule = Rule { tier, origin };
-        let (_, held) = self.rules.entry(key(&path)).or_insert((path, rule));
-        let opens = tier == Tier::Auth && held.is_secret();
-        let stays_open = held.tier == Tier::Auth && rule.is_secret();
-        let insists = tier == held.tier && origin.is_user();
-        if opens || insists || (tier > held.tier && !stays_open) {
-            *held = rule;
+        let (_, current) = self.rules.entry(key(&path)).or_insert((path, rule));
+        let unlocks_secret = tier == Tier::Auth && current.is_secret();
+        let stays_unlocked = current.tier == Tier::Auth && rule.is_secret();
+        let user_repeats_it = tier == current.tier && origin.is_user();
+        if unlocks_secret || user_repeats_it || (tier > current.tier && !stays_unlocked) {
+            *current = rule;
         }
     }
 
@@ -144,20 +146,20 @@ impl Files {
         self.rules.remove(&key(path));
     }
 
-    /// The same rules, after the folder `from` has been renamed.
+    /// Updates the rules after the folder `from` has been renamed.
     pub fn rename(&mut self, from: &Path, to: &Path) {
         for (path, rule) in std::mem::take(&mut self.rules).into_values() {
             self.add(renamed(&path, from, to), rule.tier, rule.origin);
         }
     }
 
-    /// The deepest rule on `path` or above it. With none, the path is denied.
+    /// Returns the deepest rule on or above `path`, and that rule's path. If there is none, `path` is denied.
     pub fn rule_for<'a>(&self, path: &'a Path) -> Option<(&'a Path, Rule)> {
         let (levels_up, rule) = self.deepest_rule(path)?;
         Some((path.ancestors().nth(levels_up)?, rule))
     }
 
-    /// With how many levels above `path` it is.
+    /// Returns how many levels above `path` the deepest rule is, and the rule.
     fn deepest_rule(&self, path: &Path) -> Option<(usize, Rule)> {
         let key = key(path);
         let mut ends = (0..key.len()).rev().filter(|&end| key[end] == 0).enumerate();
@@ -180,24 +182,24 @@ impl Files {
         self.tier(path) == Tier::ReadWrite
     }
 
-    /// Whether `path` is denied only because nothing names it.
+    /// Whether `path` is denied only because no rule grants it.
     pub fn unlisted(&self, path: &Path) -> bool {
         self.deepest_rule(path).is_none_or(|(_, rule)| rule.origin == Origin::Private)
     }
 
-    /// Every rule, each before those beneath it.
+    /// Returns every rule, parents before their children.
     pub fn rules(&self) -> impl Iterator<Item = (&Path, Rule)> {
         self.rules.values().map(|(path, rule)| (path.as_path(), *rule))
     }
 
-    /// The rules on `path` and beneath it.
+    /// Returns the rules on `path` and beneath it.
     pub fn rules_from(&self, path: &Path) -> impl Iterator<Item = (&Path, Rule)> {
         let top = key(path);
         let from = self.rules.range(top.clone()..);
         from.take_while(move |(below, _)| below.starts_with(&top)).map(|(_, (below, rule))| (below.as_path(), *rule))
     }
 
-    /// The rules that take away some of the access that the folder above gives.
+    /// Returns the rules that take away some of the access that the parent folder gives.
     pub fn restrictions(&self) -> impl Iterator<Item = (&Path, Rule)> {
         self.rules().filter(|(path, rule)| {
             let above = path.parent().map_or(Tier::Denied, |parent| self.tier(parent));
@@ -216,13 +218,13 @@ impl Rule {
         matches!(self.origin, Origin::Secret | Origin::ProjectSecret)
     }
 
-    /// Whether it must hold even where that costs the box the writable folders above it.
+    /// Whether the rule must be enforced even if the box then can't add or remove files in the folders above it.
     pub fn is_always_closed(self) -> bool {
         matches!(self.origin, Origin::Secret | Origin::Private)
     }
 }
 
-/// Where `path` is after the folder `from` has been renamed.
+/// Returns the new location of `path` after the folder `from` has been renamed.
 pub fn renamed(path: &Path, from: &Path, to: &Path) -> PathBuf {
     path.strip_prefix(from).map_or_else(|_| path.to_owned(), |rest| to.iter().chain(rest).collect())
 }

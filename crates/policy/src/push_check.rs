@@ -1,4 +1,4 @@
-//! Which pushes may leave the box.
+//! Decides which git pushes may leave the box.
 
 use std::fmt;
 
@@ -10,12 +10,12 @@ use super::{Target, Wildcard};
 #[serde(default, deny_unknown_fields)]
 pub struct PushGuard {
     pub push: Vec<Remote>,
-    /// With none listed, any branch.
+    /// The branches that may be pushed. If this is empty, any branch may be.
     #[serde(deserialize_with = "branch_names", skip_serializing_if = "Vec::is_empty")]
     pub branches: Vec<Wildcard>,
 }
 
-/// An empty list could be meant as none, or as any.
+/// Refuses an explicitly empty list, which the user could mean as either no branch or any branch.
 fn branch_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildcard>, D::Error> {
     let names = Vec::<String>::deserialize(input)?;
     if names.is_empty() {
@@ -25,9 +25,9 @@ fn branch_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildca
 }
 
 impl PushGuard {
-    /// The error is for git to print. `repository` is a URL's path.
+    /// Checks the repository at the URL path `repository`. The error is a message for git to print.
     pub fn check_repository(&self, target: &Target, repository: &str) -> Result<(), String> {
-        let remote = Remote { target: target.clone(), path: plain(repository) };
+        let remote = Remote { target: target.clone(), path: normalize(repository) };
         let is_listed = self.push.contains(&remote);
         is_listed.then_some(()).ok_or_else(|| format!("{remote} is not listed under `push` in [git]"))
     }
@@ -52,15 +52,15 @@ pub struct Remote {
     path: String,
 }
 
-/// Forges take every case, with or without `.git`, for one repository.
-fn plain(path: &str) -> String {
+/// Normalizes a repository's path. Hosts such as GitHub ignore its case and a trailing `.git`.
+fn normalize(path: &str) -> String {
     let path = path.trim_matches('/').to_lowercase();
     path.strip_suffix(".git").unwrap_or(&path).to_owned()
 }
 
 impl Serialize for Remote {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        // Reading it again takes one `.git` off.
+        // Parsing removes one `.git`, so one is added here to keep a path that itself ends in `.git` intact.
         out.collect_str(&format_args!("{}/{}.git", self.target, self.path))
     }
 }
@@ -73,8 +73,9 @@ impl TryFrom<String> for Remote {
         // In `me/app`, the host was left out.
         let parts =
             parts.filter(|(host, path)| host.contains(['.', ':']) || path.contains('/') || *host == "localhost");
-        let remote = parts
-            .and_then(|(host, path)| Some(Self { target: Target::parse(host, Some(443)).ok()?, path: plain(path) }));
+        let remote = parts.and_then(|(host, path)| {
+            Some(Self { target: Target::parse(host, Some(443)).ok()?, path: normalize(path) })
+        });
         remote
             .filter(|remote| !remote.path.is_empty() && !remote.path.contains('*'))
             .ok_or("write a repository like github.com/me/app")

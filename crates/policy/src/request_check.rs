@@ -1,4 +1,4 @@
-//! Rules by method and path.
+//! Decides which HTTP requests may leave the box, by their method and path.
 
 use std::fmt;
 
@@ -8,29 +8,30 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{HostPattern, Target};
 
-/// Besides all that is not ASCII.
-const NEVER_SENT: &AsciiSet = &CONTROLS.add(b' ');
+/// The ASCII characters that are percent-encoded in a request's path. Bytes above 127 always are.
+const ALWAYS_ENCODED: &AsciiSet = &CONTROLS.add(b' ');
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RequestRule {
     pub host: HostPattern,
-    /// With none listed, any. Likewise the paths.
+    /// `None` allows any method, and in `paths` it allows any path.
     methods: Option<Vec<String>>,
     paths: Option<Vec<PathPattern>>,
 }
 
 impl RequestRule {
-    /// Like a block, one with no port governs every port.
+    /// Whether the rule applies to `target`. As with a block rule, one without a port applies to every port.
     pub fn governs(&self, target: &Target) -> bool {
         self.host.closes(&target.host, Some(target.port))
     }
 
     pub fn accepts(&self, method: &str, path: &UrlPath) -> bool {
-        // A server may or may not take `%2F` for a slash, or cut a part at `;`, so each reading must match.
+        // Servers differ on whether `%2F` is a slash and `;` ends a segment, so every interpretation must match.
         let cut: Vec<&str> = path.decoded.split('/').flat_map(|part| part.split(';').next()).collect();
-        let readings = [&path.sent, &path.decoded, &cut.join("/")];
-        let matches = |pattern: &PathPattern| readings.iter().all(|reading| pattern.globs.is_match(reading));
+        let interpretations = [&path.sent, &path.decoded, &cut.join("/")];
+        let matches =
+            |pattern: &PathPattern| interpretations.iter().all(|interpretation| pattern.globs.is_match(interpretation));
         self.methods
             .as_ref()
             .is_none_or(|methods| methods.iter().any(|listed| listed == "*" || listed.to_uppercase() == method))
@@ -67,7 +68,7 @@ impl TryFrom<String> for PathPattern {
         if !text.starts_with('/') || text.contains(['?', '#']) {
             return Err("a path starts with / and has no query; write it like /repos/me/app/**".into());
         }
-        let encoded = utf8_percent_encode(&text, NEVER_SENT).to_string();
+        let encoded = utf8_percent_encode(&text, ALWAYS_ENCODED).to_string();
         let sent = UrlPath::new(&encoded).ok_or("a server could read that path in two ways; write it plainly")?;
         let mut globs = GlobSetBuilder::new();
         // `/a/**` covers `/a` too.
@@ -81,15 +82,15 @@ impl TryFrom<String> for PathPattern {
     }
 }
 
-/// A request's path, in the one spelling that is both checked and sent.
+/// A request's normalized path. The proxy sends the same form that it has checked.
 pub struct UrlPath {
     pub sent: String,
-    /// As a server that decodes it all would read it.
+    /// The path as a server that decodes every escape would read it.
     pub decoded: String,
 }
 
 impl UrlPath {
-    /// `None` if some server could read it as leading elsewhere.
+    /// Normalizes `path`. Returns `None` if some server could resolve it to a different location.
     pub fn new(path: &str) -> Option<Self> {
         let plain = decode_unreserved(path.strip_prefix('/')?)?;
         let mut parts: Vec<&str> = Vec::new();
@@ -104,16 +105,16 @@ impl UrlPath {
         let sent = format!("/{}", parts.join("/"));
         let decode = |text: String| Some(percent_decode(text.as_bytes()).decode_utf8().ok()?.replace('\\', "/"));
         let decoded = decode(sent.clone())?;
-        // Some servers decode twice, cut a part at `;`, or trim it.
-        let climbs = |text: &str| {
+        // Some servers decode twice, end a segment at `;`, or trim white space from it.
+        let has_parent_segment = |text: &str| {
             text.split('/').any(|part| part.split([';', '?', '#']).next().is_some_and(|name| name.trim() == ".."))
         };
         let twice = decode(decoded.clone())?;
-        (!climbs(&twice) && !twice.contains(char::is_control)).then_some(Self { sent, decoded })
+        (!has_parent_segment(&twice) && !twice.contains(char::is_control)).then_some(Self { sent, decoded })
     }
 }
 
-/// Decodes what never needs encoding, and writes the other escapes in capitals.
+/// Decodes the characters that never need encoding, and writes the other escapes in upper case.
 fn decode_unreserved(path: &str) -> Option<String> {
     let mut pieces = path.split('%');
     let mut plain = pieces.next()?.to_owned();

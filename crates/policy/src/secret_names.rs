@@ -1,4 +1,4 @@
-//! The names by which a project's file is taken for a secret.
+//! Decides from its name whether a file in a project is a secret.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::Wildcard;
 
-/// What an editor puts around a file's name to name its copy. It is written with `*` for that name, like `#*#`.
+/// The prefix and suffix that an editor adds to name a backup. It is written with `*` for the file's name, like `#*#`.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct CopyName {
@@ -29,7 +29,7 @@ impl TryFrom<String> for CopyName {
 pub struct SecretNames {
     pub files: Vec<Wildcard>,
     pub folders: Vec<Wildcard>,
-    /// The files that only look like secrets.
+    /// Names that match `files` but hold no secret, such as `.env.example`.
     pub examples: Vec<Wildcard>,
     pub copies: Vec<CopyName>,
 }
@@ -46,7 +46,7 @@ impl SecretNames {
         self.with_originals(name).any(|name| Wildcard::any(&self.examples, name))
     }
 
-    /// `name`, and the name of each file that it may be an editor's copy of.
+    /// Returns `name`, and the name of each file of which it could be an editor's backup.
     pub fn with_originals<'a>(&'a self, name: &'a OsStr) -> impl Iterator<Item = &'a OsStr> {
         let original =
             |copy: &CopyName| name.as_bytes().strip_prefix(copy.before.as_bytes())?.strip_suffix(copy.after.as_bytes());

@@ -1,14 +1,14 @@
-//! How the proxy, which is outside a box's network namespace, gets sockets inside it.
+//! The requests by which the proxy, which is outside the box's network namespace, gets sockets inside it.
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-/// Init answers with an errno, or with 0 and the socket.
+/// A request to init, which answers with an errno, or with 0 and the socket.
 #[derive(Serialize, Deserialize)]
 pub enum SocketRequest {
     Listen(SocketAddr),
-    /// A TCP socket with which to reach the box's servers.
+    /// Asks for an unconnected TCP socket, with which the proxy can reach a server in the box.
     Socket {
         is_ipv6: bool,
     },

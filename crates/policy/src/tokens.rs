@@ -1,8 +1,8 @@
-//! Text that has the shape of a credential.
+//! Recognizes and masks text that looks like a credential.
 
 use std::ops::Range;
 
-/// How well-known tokens start, the longer of two that start alike first.
+/// The prefixes of well-known tokens. The first match is used, so a prefix comes before any shorter form of it.
 const PREFIXES: [&str; 20] = [
     "sk-ant-api03-",
     "sk-ant-oat01-",
@@ -25,25 +25,26 @@ const PREFIXES: [&str; 20] = [
     "hf_",
     "sgamp_",
 ];
-/// The fewest characters after a prefix.
-const SHORTEST_BODY: usize = 16;
-/// The fewest letters and digits in a row that count with no prefix.
-const SHORTEST_BARE: usize = 32;
+/// A token has at least this many characters after its prefix.
+const MIN_BODY_LENGTH: usize = 16;
+/// A run of this many letters and digits counts as a token even without a known prefix.
+const MIN_UNPREFIXED_LENGTH: usize = 32;
 
 pub fn prefix_of(token: &str) -> &'static str {
     PREFIXES.into_iter().find(|prefix| token.starts_with(prefix)).unwrap_or_default()
 }
 
-/// Whether `text` has a token of a well-known kind, or a private key.
+/// Whether `text` contains a well-known kind of token, or a private key.
 pub fn holds_known(text: &str) -> bool {
     text.contains("PRIVATE KEY-----") || words(text).any(|word| is_known(&text[word]))
 }
 
-/// Also masks what may be no token: long runs of letters and digits, and what follows `Bearer` or precedes a URL's `@`.
+/// Replaces tokens with `***`. To be safe, it also masks long runs of letters and digits, the word after `Bearer` or
+/// `Basic`, and the user and password in a URL.
 pub fn mask(text: &str) -> String {
-    let is_bare = |word: &str| {
+    let looks_random = |word: &str| {
         word.split(['-', '_'])
-            .any(|run| run.len() >= SHORTEST_BARE && run.contains(|letter: char| letter.is_ascii_digit()))
+            .any(|run| run.len() >= MIN_UNPREFIXED_LENGTH && run.contains(|letter: char| letter.is_ascii_digit()))
     };
     let is_password = |word: &Range<usize>| {
         let (before, after) = (text[..word.start].rsplit('/').next().unwrap_or_default(), &text[word.end..]);
@@ -54,9 +55,9 @@ pub fn mask(text: &str) -> String {
     let (mut masked, mut copied) = (String::new(), 0);
     for word in words(text) {
         let follows_scheme = ["Bearer ", "Basic "].iter().any(|scheme| text[..word.start].ends_with(scheme));
-        let is_web_token = text[word.clone()].starts_with("eyJ") && word.len() > SHORTEST_BODY;
+        let is_web_token = text[word.clone()].starts_with("eyJ") && word.len() > MIN_BODY_LENGTH;
         if is_known(&text[word.clone()])
-            || is_bare(&text[word.clone()])
+            || looks_random(&text[word.clone()])
             || is_web_token
             || follows_scheme
             || is_password(&word)
@@ -70,7 +71,7 @@ pub fn mask(text: &str) -> String {
 
 fn is_known(word: &str) -> bool {
     let prefix = prefix_of(word);
-    !prefix.is_empty() && word.len() >= prefix.len() + SHORTEST_BODY
+    !prefix.is_empty() && word.len() >= prefix.len() + MIN_BODY_LENGTH
 }
 
 fn words(text: &str) -> impl Iterator<Item = Range<usize>> {

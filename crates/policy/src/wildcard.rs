@@ -1,17 +1,17 @@
-//! Patterns for single names: of files, variables and git keys. Also where a path becomes a glob.
+//! Simple patterns for the names of files, variables and git keys.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-/// The parts of `path` before its first wildcard, and the rest.
+/// Splits `path` before the first component that contains a glob character.
 pub fn split_glob(path: &Path) -> (PathBuf, PathBuf) {
     let is_plain = |part: &&OsStr| !part.as_encoded_bytes().iter().any(|byte| b"*?[{".contains(byte));
     (path.iter().take_while(is_plain).collect(), path.iter().skip_while(is_plain).collect())
 }
 
-/// A name in which `*` stands for any text. Unlike a glob, it costs nothing to compile at each launch.
+/// A pattern in which `*` matches any text. Unlike a glob, it takes no time to compile at each launch.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "String")]
 pub struct Wildcard {

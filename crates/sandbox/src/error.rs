@@ -6,27 +6,26 @@ use std::path::PathBuf;
 
 use crate::UsernsError;
 
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {step}: {cause}; run `ralph-box doctor` to see what this machine gives")]
+    #[error("cannot {step}: {cause}; run `ralph-box doctor` to see what this machine supports")]
     Setup { step: &'static str, cause: io::Error },
     #[error("cannot set up {} in the box: {cause}; check that you can reach it and that user namespaces may mount", path.display())]
     Mount { path: PathBuf, cause: io::Error },
     #[error("cannot apply {layer}: {cause}; check that nothing around ralph-box forbids it")]
     Confine { layer: &'static str, cause: Box<dyn std::error::Error + Send + Sync> },
-    #[error("cannot start in {}: {cause}; start in a folder that is your own", path.display())]
+    #[error("cannot start in {}: {cause}; start in a folder that you own", path.display())]
     Folder { path: PathBuf, cause: io::Error },
     #[error("namespaces are forbidden here ({cause}); {userns_error}")]
     Forbidden { userns_error: UsernsError, cause: String },
     #[error("the landlock backend can't keep the promise of {promise}: {cause}")]
-    Promise { promise: &'static str, cause: &'static str },
+    LandlockUnusable { promise: &'static str, cause: &'static str },
     #[error("the landlock backend can't enforce {flag} {} inside a writable folder; leave it out, or use --isolation full", path.display())]
     Unenforceable { flag: &'static str, path: PathBuf },
     #[error("that isolation is not available on this system; leave out --isolation")]
     Unavailable,
     #[error("{0} needs {1}; leave it out")]
-    Lacks(&'static str, &'static str),
+    Requires(&'static str, &'static str),
     #[error(transparent)]
     Seatbelt(#[from] ProfileError),
     #[error("a folder as standard input or output would lead out of the box; redirect a file or a pipe")]
@@ -38,8 +37,8 @@ pub enum Error {
     #[error("cannot run {program}: {cause}; check that it is an executable file")]
     NotExecutable { program: String, cause: io::Error },
     #[error("the box's first process ended unexpectedly; run the command again")]
-    Lost,
-    /// One of the above, as init reported it.
+    Disconnected,
+    /// Another of these errors, which occurred in init or in the command's process and was sent to the launcher.
     #[error("{message}")]
     Reported { status: u8, message: String },
 }
@@ -63,10 +62,11 @@ impl Error {
     }
 }
 
+/// Why a policy can't be written as a Seatbelt profile.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
     #[error("cannot write a Seatbelt rule for {0:?}: it is not a plain absolute path; give it with no `..` or NUL")]
-    NotReal(PathBuf),
+    NotCanonical(PathBuf),
     #[error("cannot write a Seatbelt rule for {0:?}: it is over {1} bytes long; shorten or move it")]
     TooLong(PathBuf, usize),
     #[error("cannot grant {0:?}: it holds every user's files under a second name; grant a folder inside it")]
@@ -75,6 +75,7 @@ pub enum ProfileError {
     PortZero,
 }
 
+/// Returns a function for `map_err` that names the step that failed. `step` follows the word "cannot".
 pub fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| Error::Setup { step, cause: cause.into() }
 }

@@ -1,5 +1,5 @@
-//! The process between the launcher and the command. It leads the terminal's session, so that job control works,
-//! passes on signals, reaps orphans, and ends them all with the command.
+//! Init, the process between the launcher and the command. It leads the terminal's session so that job control works.
+//! It also forwards signals, reaps orphans, and kills the remaining processes when the command exits.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -18,11 +18,11 @@ use serde::{Deserialize, Serialize};
 use sys::{Channel, Signals};
 
 use super::pty::Pty;
-use super::sockets::open_door;
+use super::sockets::answer_socket_request;
 use super::{Error, Event, ExitStatus, InitRequest, Launch, failed, raise_open_files};
 
-/// How often init looks for ended processes unasked, should word of one have been lost.
-const REAP_TIME: Duration = Duration::from_secs(2);
+/// How often init reaps without a SIGCHLD, in case a notification was lost.
+const REAP_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Command {
@@ -31,48 +31,48 @@ pub struct Command {
     pub folder: OsString,
 }
 
-/// What differs between backends once the command has been started.
-pub trait Isolation {
-    /// Called first.
-    fn settle(&mut self) -> Result<(), Error>;
-    /// Hides or guards again what the host has replaced.
-    fn protect(&mut self) -> Result<(), Error> {
+/// The parts of init's work that depend on the backend, once the command's process has been forked.
+pub trait InitHooks {
+    /// Runs once, before init enters its event loop.
+    fn after_fork(&mut self) -> Result<(), Error>;
+    /// Mounts again over the hidden and guarded files that the host has replaced.
+    fn restore_mounts(&mut self) -> Result<(), Error> {
         Ok(())
     }
-    /// Descriptors for which [`Self::wake`] is to be called once one can be read.
-    fn sleeping_on(&self) -> Vec<BorrowedFd<'_>> {
+    /// Returns more descriptors to poll. [`Self::on_readable`] is called when one of them is readable.
+    fn poll_fds(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
     }
-    fn wake(&mut self) -> Result<(), Error> {
+    fn on_readable(&mut self) -> Result<(), Error> {
         Ok(())
     }
-    /// The memory that the box's temp folders take.
-    fn scratch_bytes(&self) -> u64 {
+    /// Returns the memory that the box's temp folders use, in bytes.
+    fn temp_bytes(&self) -> u64 {
         0
     }
-    /// Signals every process of the box but init.
+    /// Signals every process of the box except init.
     fn signal_all(&self, signal: Signal);
 }
 
 pub struct Init<'a> {
     channel: &'a Channel,
     launch: &'a Launch<'a>,
-    /// Where the proxy asks for listeners, if the box has a network of its own.
-    doors: Option<&'a Channel>,
+    /// The channel on which the proxy asks for sockets, if the box has a network namespace.
+    socket_requests: Option<&'a Channel>,
     terminal: Option<Pty>,
-    /// The limit before init raised its own.
+    /// The limit on open files before init raised it. The command gets this one.
     open_files: Rlimit,
 }
 
 /// The process that becomes the command.
 pub struct Child {
     pub pid: Pid,
-    /// Word of it and of the orphans.
+    /// SIGCHLD notifications, for this process and for adopted orphans.
     signals: Signals,
 }
 
-/// Tells the supervisor why a process of the box gives up, and returns that process's exit status.
-fn give_up(channel: &Channel, error: Error) -> i32 {
+/// Sends the launcher the error that ends this process, and returns the exit status for it.
+fn report_failure(channel: &Channel, error: Error) -> i32 {
     let status = error.status();
     let event = match error {
         Error::Forbidden { userns_error, cause } => Event::Forbidden { userns_error, cause },
@@ -83,94 +83,98 @@ fn give_up(channel: &Channel, error: Error) -> i32 {
 }
 
 impl<'a> Init<'a> {
-    /// The whole life of a new process. `body` sets the box up, calls [`Self::attend`] and returns its result.
-    /// A box with namespaces has `more` channels: for the proxy's listeners, and for overmounts.
+    /// Init's main function. `body` sets up the box and returns the result of [`Self::run_until_exit`]. A box with
+    /// namespaces has two `extra_channels`, one for the proxy's socket requests and one for overmounts.
     pub fn main(
         channel: &'a Channel,
-        more: Option<[&'a Channel; 2]>,
+        extra_channels: Option<[&'a Channel; 2]>,
         launch: &'a Launch<'a>,
         body: impl FnOnce(Self) -> Result<Option<ExitStatus>, Error>,
     ) -> i32 {
         let begin = || {
             Signals::release().map_err(failed("reset signals"))?;
-            let channels = more.into_iter().flatten().chain([channel]).map(AsFd::as_fd);
+            let channels = extra_channels.into_iter().flatten().chain([channel]).map(AsFd::as_fd);
             let kept: Vec<_> = channels.chain(launch.slow_to_close).chain(launch.resource_limits.fd()).collect();
             sys::close_all_but(&kept).map_err(failed("close inherited descriptors"))?;
             rustix::process::setsid().map_err(failed("start a session"))
         };
-        let doors = more.map(|[doors, _]| doors);
-        // With `body` goes the pty's last holder, so the supervisor can read to the end of the output.
-        match begin()
-            .and_then(|_| body(Self { channel, launch, doors, terminal: None, open_files: raise_open_files() }))
-        {
-            Ok(ending) => {
-                let is_told = ending.is_some_and(|ending| channel.send(&Event::Ended(ending), None).is_ok());
-                while is_told
+        let socket_requests = extra_channels.map(|[socket_requests, _]| socket_requests);
+        // When `body` returns, the box's end of the pty closes, and the launcher sees the end of the output.
+        match begin().and_then(|_| {
+            body(Self { channel, launch, socket_requests, terminal: None, open_files: raise_open_files() })
+        }) {
+            Ok(exit_status) => {
+                let is_reported =
+                    exit_status.is_some_and(|exit_status| channel.send(&Event::Ended(exit_status), None).is_ok());
+                // Waits for the launcher to hang up, so that init is the last to close `slow_to_close`.
+                while is_reported
                     && launch.slow_to_close.is_some()
                     && matches!(channel.receive::<InitRequest>(), Ok(Some(_)))
                 {}
                 0
             }
-            Err(error) => give_up(channel, error),
+            Err(error) => report_failure(channel, error),
         }
     }
 
-    /// Returns the pty's path, if the box has one. It is one of `ptys`, or else of the system's.
+    /// Opens the box's pty, if it is to have one, and returns its path. Without `ptys`, it uses the system's devpts.
     pub fn open_terminal(&mut self, ptys: Option<&OwnedFd>) -> Result<Option<PathBuf>, Error> {
         let opened = self.launch.pty.map(|spec| spec.open(ptys, self.channel));
         self.terminal = opened.transpose().map_err(failed("open a terminal"))?;
         Ok(self.terminal.as_ref().map(|pty| pty.path.clone()))
     }
 
-    /// Waits for the supervisor's next word, which must be `request`.
+    /// Waits for the launcher's next message, which must be `request`.
     pub fn wait_for(&self, request: InitRequest) -> Result<(), Error> {
-        self.channel.receive().ok().flatten().filter(|(heard, _)| request == *heard).map(drop).ok_or(Error::Lost)
+        let received = self.channel.receive().ok().flatten();
+        received.filter(|(received, _)| request == *received).map(drop).ok_or(Error::Disconnected)
     }
 
-    /// Tells the supervisor that the box is set up. The command must not start before this has succeeded.
-    pub fn announce(&self) -> Result<(), Error> {
+    /// Waits for the launcher's permission to start, and confirms it. The command must not run before this succeeds.
+    pub fn report_ready(&self) -> Result<(), Error> {
         self.wait_for(InitRequest::Start)?;
         self.channel.send(&Event::Ready, None).map_err(failed("reach the launcher"))
     }
 
-    /// Forks the command's process. That calls `begin` to learn what it is to run, enters the command's folder, calls
-    /// the function that `begin` has returned to confine itself, and executes the command.
+    /// Forks the command's process. The child calls `begin`, which returns the command and a function that confines the
+    /// process. It then enters the working directory, calls that function, and executes the command.
     pub fn start<Confine: FnOnce() -> Result<(), Error>>(
         &self,
         begin: impl FnOnce() -> Result<(Command, Confine), Error>,
     ) -> Result<Child, Error> {
-        // Only the supervisor's word, or its end, may end init: nobody else would end the box.
+        // Init blocks signals, because it must outlive the box in order to end it. Only the launcher may stop init.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).map_err(failed("block signals"))?;
         let signals = Signals::catch([SIGCHLD]).map_err(failed("watch the box's processes"))?;
         let become_command = || {
-            let get_ready = || {
+            let prepare_exec = || {
                 let (command, confine) = begin()?;
                 self.prepare(&command)?;
                 confine()?;
                 self.launch.resource_limits.apply()?;
                 mask.thread_set_mask().map(|()| command).map_err(failed("unblock signals"))
             };
-            give_up(self.channel, get_ready().map_or_else(|error| error, |command| exec(&command)))
+            report_failure(self.channel, prepare_exec().map_or_else(|error| error, |command| exec(&command)))
         };
         let pid = sys::fork(become_command).map_err(failed("start the command"))?;
-        // The child does the same. Whichever comes first, a signal finds the group.
+        // The child makes the same call, so the group exists whichever process runs first.
         let _ = rustix::process::setpgid(Some(pid), Some(pid));
         Ok(Child { pid, signals })
     }
 
-    /// Returns once no process of the box is left: with the command's ending, or `None` if the supervisor went first.
-    pub fn attend(self, child: Child, isolation: &mut impl Isolation) -> Result<Option<ExitStatus>, Error> {
-        let settled = release_streams().map_err(failed("close init's streams")).and_then(|()| isolation.settle());
-        let ending = settled.and_then(|()| self.serve(child.pid, &child.signals, isolation));
-        // On macOS, orphans do not come to init, so having no child proves nothing.
+    /// Serves the box until the command exits or the launcher is gone, and then kills every process that is left.
+    /// Returns the command's exit status, or `None` if the launcher was gone first.
+    pub fn run_until_exit(self, child: Child, hooks: &mut impl InitHooks) -> Result<Option<ExitStatus>, Error> {
+        let prepared = release_streams().map_err(failed("close init's streams")).and_then(|()| hooks.after_fork());
+        let exit_status = prepared.and_then(|()| self.serve(child.pid, &child.signals, hooks));
+        // On macOS init does not adopt orphans, so processes may remain even if it has no children.
         if cfg!(target_os = "macos") {
-            isolation.signal_all(Signal::KILL);
+            hooks.signal_all(Signal::KILL);
         }
         while has_children() {
-            isolation.signal_all(Signal::KILL);
+            hooks.signal_all(Signal::KILL);
             std::thread::sleep(Duration::from_micros(100));
         }
-        ending
+        exit_status
     }
 
     fn prepare(&self, command: &Command) -> Result<(), Error> {
@@ -184,49 +188,45 @@ impl<'a> Init<'a> {
             .map_err(|cause| Error::Folder { path: command.folder.clone().into(), cause })
     }
 
-    /// Returns how the command ended, or `None` if the supervisor went first.
-    fn serve(
-        &self,
-        command: Pid,
-        children: &Signals,
-        isolation: &mut impl Isolation,
-    ) -> Result<Option<ExitStatus>, Error> {
-        let (mut doors, mut poller) = (self.doors, self.launch.resource_limits.poller());
+    /// Init's event loop. Returns the command's exit status, or `None` if the launcher is gone.
+    fn serve(&self, command: Pid, children: &Signals, hooks: &mut impl InitHooks) -> Result<Option<ExitStatus>, Error> {
+        let (mut socket_requests, mut poller) = (self.socket_requests, self.launch.resource_limits.poller());
         loop {
-            if let Some(excess) = poller.as_mut().and_then(|poller| poller.check(|| isolation.scratch_bytes())) {
-                isolation.signal_all(Signal::KILL);
-                let _ = self.channel.send(&Event::Exceeded(excess), None);
+            if let Some(exceeded_limit) = poller.as_mut().and_then(|poller| poller.check(|| hooks.temp_bytes())) {
+                hooks.signal_all(Signal::KILL);
+                let _ = self.channel.send(&Event::Exceeded(exceeded_limit), None);
                 poller = None;
             }
-            let timeout = Timespec::try_from(poller.as_ref().map_or(REAP_TIME, |poller| poller.due_in())).ok();
-            let own = [self.channel.as_fd(), children.as_fd(), doors.unwrap_or(self.channel).as_fd()];
-            let watched = own.into_iter().chain(isolation.sleeping_on());
+            let timeout = Timespec::try_from(poller.as_ref().map_or(REAP_INTERVAL, |poller| poller.due_in())).ok();
+            let own = [self.channel.as_fd(), children.as_fd(), socket_requests.unwrap_or(self.channel).as_fd()];
+            let watched = own.into_iter().chain(hooks.poll_fds());
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             match poll(&mut fds, timeout.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(cause) => return Err(failed("wait for the command")(cause)),
             }
-            let [asked, signalled, knocked] = [0, 1, 2].map(|which| !fds[which].revents().is_empty());
-            let knocked = knocked && doors.is_some();
-            // A listener also hangs up when the command has ended, and then there is nothing to wake for.
+            let [has_request, has_sigchld, has_socket_request] =
+                [0, 1, 2].map(|which| !fds[which].revents().is_empty());
+            let has_socket_request = has_socket_request && socket_requests.is_some();
+            // A seccomp listener also reports a hang-up when the command has exited, which needs no handling.
             if fds[3..].iter().any(|fd| fd.revents().contains(PollFlags::IN)) {
-                isolation.wake()?;
+                hooks.on_readable()?;
             }
-            if asked {
+            if has_request {
                 let Ok(Some((request, _))) = self.channel.receive() else { return Ok(None) };
-                self.answer(request, command, isolation)?;
+                self.answer(request, command, hooks)?;
             }
-            if knocked {
-                doors = doors.filter(|doors| open_door(doors).is_some());
+            if has_socket_request {
+                socket_requests = socket_requests.filter(|proxy| answer_socket_request(proxy).is_some());
             }
-            let is_due = if signalled { children.next().is_some() } else { !asked && !knocked };
-            if let Some(ending) = is_due.then(|| self.reap(command)).flatten() {
-                return Ok(Some(ending));
+            let should_reap = if has_sigchld { children.next().is_some() } else { !has_request && !has_socket_request };
+            if let Some(exit_status) = should_reap.then(|| self.reap(command)).flatten() {
+                return Ok(Some(exit_status));
             }
         }
     }
 
-    fn answer(&self, request: InitRequest, command: Pid, isolation: &mut impl Isolation) -> Result<(), Error> {
+    fn answer(&self, request: InitRequest, command: Pid, hooks: &mut impl InitHooks) -> Result<(), Error> {
         match request {
             InitRequest::Signal { number, group } => {
                 let Some(signal) = Signal::from_named_raw(number) else { return Ok(()) };
@@ -238,13 +238,13 @@ impl<'a> Init<'a> {
                 }
             }
             InitRequest::Mount | InitRequest::Start => {}
-            InitRequest::Pause => isolation.signal_all(Signal::STOP),
-            InitRequest::End => isolation.signal_all(Signal::KILL),
+            InitRequest::Pause => hooks.signal_all(Signal::STOP),
+            InitRequest::End => hooks.signal_all(Signal::KILL),
             InitRequest::Resume => {
-                isolation.protect()?;
-                isolation.signal_all(Signal::CONT);
+                hooks.restore_mounts()?;
+                hooks.signal_all(Signal::CONT);
             }
-            InitRequest::Protect => isolation.protect()?,
+            InitRequest::Protect => hooks.restore_mounts()?,
         }
         Ok(())
     }
@@ -265,7 +265,7 @@ impl<'a> Init<'a> {
     }
 }
 
-/// Reaps those that have ended.
+/// Reaps the children that have exited, and returns whether any are left.
 fn has_children() -> bool {
     loop {
         match rustix::process::wait(WaitOptions::NOHANG) {
@@ -275,7 +275,7 @@ fn has_children() -> bool {
     }
 }
 
-/// Returns only if it fails.
+/// Executes the command, and returns only if that fails.
 fn exec(command: &Command) -> Error {
     let (program, arguments) =
         command.arguments.split_first().map_or((OsString::new(), &[][..]), |(first, rest)| (first.clone(), rest));
@@ -283,7 +283,7 @@ fn exec(command: &Command) -> Error {
     Error::from_exec(&program, cause)
 }
 
-/// So that the other end of a pipe sees the command close it.
+/// Redirects init's standard streams to /dev/null, so that a pipe's other end notices when the command closes it.
 fn release_streams() -> Result<(), Errno> {
     let null = rustix::fs::open("/dev/null", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
     [rustix::stdio::dup2_stdin, rustix::stdio::dup2_stdout, rustix::stdio::dup2_stderr]

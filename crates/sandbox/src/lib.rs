@@ -1,5 +1,8 @@
-//! Enforces a policy. Each backend makes a pure plan from it, and then starts an init process that carries the plan out,
-//! runs the command and answers the supervisor.
+//! Enforces a policy. A backend makes a plan from it, and starts an init process that carries out the plan and runs the
+//! command. The launcher is the ralph-box process that stays outside the box and supervises it.
+//!
+//! The backends are `full` (Linux with namespaces), `landlock` (Linux without them) and `seatbelt` (macOS). Only `full`
+//! mounts anything, in its `mount_*` files. `linux` has the Landlock and seccomp code that both Linux backends use.
 //!
 //! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
 
@@ -36,9 +39,9 @@ use self::error::failed;
 pub use self::error::{Error, ProfileError};
 pub use self::limits::{ResourceLimits, memory_beneath, prepare_limits};
 pub use self::messages::{AccessKind, Event, ExitStatus, InitRequest, LimitExceeded, PathAccess};
-use self::messages::{channel_pair, unless_gone};
+use self::messages::{channel_pair, ignore_disconnect};
 pub use self::no_namespaces::remove_dead_folders;
-pub use self::overmount_client::Overmounts;
+pub use self::overmount_client::OvermountClient;
 pub use self::pty::PtySpec;
 pub use self::sockets::{Sockets, listen, raise_open_files};
 pub use self::stages::{Launch, Notifications, Running, Started, Starting};
@@ -55,7 +58,7 @@ pub enum Kind {
     Seatbelt,
 }
 
-/// `scratch` is where a backend without mounts may make the run's folders. Nothing is made yet.
+/// Makes a plan, and creates no file yet. A backend without namespaces will put the run's folder in `scratch`.
 pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>, Error> {
     let is_folder = |stream| rustix::fs::fstat(stream).is_ok_and(|stat| disk::type_of(&stat) == FileType::Directory);
     if [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].into_iter().any(is_folder) {
@@ -71,7 +74,7 @@ pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>
     }
 }
 
-/// The backend that a run would come to, for an explanation. The caller must have started no thread.
+/// Returns the backend that a run would use, without starting a box. The caller must have only one thread.
 pub fn choose(isolation: Isolation) -> Kind {
     match isolation {
         Isolation::Full => Kind::Full,
@@ -85,27 +88,27 @@ pub fn choose(isolation: Isolation) -> Kind {
 
 pub trait Plan {
     fn summary(&self) -> &PlanSummary;
-    /// The caller must have started no thread.
+    /// Hands the plan to init, which it starts if necessary. The caller must have only one thread.
     fn launch(&self, policy: &Policy, launch: Launch<'_>) -> Result<Starting, Error>;
 }
 
-/// What the supervisor must know of a plan.
+/// The parts of a plan that the launcher needs to know.
 #[derive(Default)]
 pub struct PlanSummary {
-    /// The host's paths at which mount points and links will be made in the private folders.
+    /// The paths on the host, inside the private folders, at which init will create mount points and symlinks.
     pub mount_points: Vec<PathBuf>,
-    /// The host's files that mounts lie over. Init must be told when they are replaced.
+    /// The host's files that a mount hides or makes read-only. Init must be told when the host replaces one.
     pub covered: Vec<PathBuf>,
-    /// The read-only paths that the box can change all the same, for the supervisor to put back.
+    /// The read-only paths that this backend can't protect. The launcher restores them if the box changes them.
     pub undone: Vec<PathBuf>,
-    /// The project secrets that the box can read all the same.
+    /// The project secrets that this backend can't hide.
     pub exposed: Vec<PathBuf>,
-    /// What else is not enforced.
+    /// Messages about anything else that is not enforced.
     pub warnings: Vec<String>,
 }
 
 impl<'a> Launch<'a> {
-    /// Starts on what needs no policy, for the caller to make one meanwhile. It must have started no thread.
+    /// Starts the work that needs no policy, so that the caller can make one meanwhile. It must have only one thread.
     pub fn begin(
         kind: Kind,
         notifications: Notifications,
@@ -113,10 +116,10 @@ impl<'a> Launch<'a> {
         slow_to_close: Option<BorrowedFd<'a>>,
         resource_limits: &'a ResourceLimits,
     ) -> Result<Self, Error> {
-        let launch = Self { notifications, pty, slow_to_close, resource_limits, early: None };
+        let launch = Self { notifications, pty, slow_to_close, resource_limits, early_init: None };
         match kind {
             #[cfg(target_os = "linux")]
-            Kind::Full => Ok(Self { early: Some(full::start_init(&launch)?), ..launch }),
+            Kind::Full => Ok(Self { early_init: Some(full::start_init(&launch)?), ..launch }),
             _ => Ok(launch),
         }
     }

@@ -1,4 +1,4 @@
-//! What the launcher and init say to each other.
+//! The messages between the launcher and init.
 
 use std::io;
 
@@ -10,11 +10,11 @@ use crate::{Error, UsernsError, failed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InitRequest {
-    /// The private folders are there, and the files to be covered are watched.
+    /// Init may mount, because the private folders exist and the launcher watches the files to be mounted over.
     Mount,
-    /// The run is on record.
+    /// The command may start, because the launcher has recorded the run.
     Start,
-    /// To the command, or with `group` to whatever has the terminal.
+    /// Send a signal to the command, or with `group` to the terminal's foreground process group.
     Signal {
         number: i32,
         group: bool,
@@ -24,13 +24,13 @@ pub enum InitRequest {
     Resume,
     /// Kill every process.
     End,
-    /// The host may have replaced a hidden or guarded file.
+    /// Restore missing mounts, because the host may have replaced a hidden or guarded file.
     Protect,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// It comes with a descriptor for the supervisor.
+    /// This message carries a descriptor for the launcher.
     Descriptor,
     Ready,
     Failed {
@@ -42,14 +42,14 @@ pub enum Event {
         userns_error: UsernsError,
         cause: String,
     },
-    /// Init refused the box something; this says what and how to allow it.
+    /// Init refused the box something. The text says what it was and how to allow it.
     Refused(String),
     Looked(PathAccess),
-    /// The caller waits until the launcher answers under this number.
+    /// A system call of the box is suspended until the launcher sends an answer with this number.
     Call(u64, FileCall),
-    /// The kernel would not hand init the box's calls, for this reason.
+    /// The kernel refused to install a seccomp listener, for this reason.
     NoListener(String),
-    /// Init is ending the box for this.
+    /// Init is ending the box because it exceeded this limit.
     Exceeded(LimitExceeded),
     /// The command was stopped by this signal.
     Stopped(i32),
@@ -63,7 +63,7 @@ pub enum ExitStatus {
     Signalled(i32),
 }
 
-/// A traced command's use of a path.
+/// One use of a path by a command that runs with `--trace`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PathAccess {
     pub path: String,
@@ -90,8 +90,8 @@ pub fn channel_pair() -> Result<(Channel, Channel), Error> {
     Channel::pair().map_err(failed("talk to the box"))
 }
 
-/// For what a process of the box waits for. If it has ended, its own word or status is the better error.
-pub fn unless_gone(sent: io::Result<()>) -> Result<(), Error> {
+/// Ignores a send that failed because the receiver has exited. Its own report or exit status explains that better.
+pub fn ignore_disconnect(sent: io::Result<()>) -> Result<(), Error> {
     let is_gone = |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET));
     sent.or_else(|cause| if is_gone(&cause) { Ok(()) } else { Err(failed("talk to the box")(cause)) })
 }

@@ -1,5 +1,5 @@
-//! What the backends without namespaces share. HOME and TMPDIR point at the private folders, links there lead to
-//! what is granted, and the proxy listens on the host's loopback.
+//! The set-up that the landlock and seatbelt backends share. They can't mount, so HOME and TMPDIR point at the private
+//! folders, and symlinks there lead to the granted paths. The proxy listens on the host's loopback.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,11 +11,11 @@ use policy::{Places, Policy, Tier};
 use sys::{Channel, disk};
 
 use super::init::{Command, Init};
-use super::mount_points::Spots;
+use super::mount_points::MountPoints;
 use super::{Error, ExitStatus, InitRequest, Launch, Running, Sockets, Starting, failed, listen};
 
-pub struct Layout {
-    /// The run's own folder. It holds the next two.
+pub struct RunSetup {
+    /// The run's temporary folder, which contains `temp` and `generated`.
     folder: PathBuf,
     pub temp: PathBuf,
     pub generated: PathBuf,
@@ -23,20 +23,20 @@ pub struct Layout {
     proxy: TcpListener,
     credentials: String,
     pub command: Command,
-    /// Each link's private folder, place in it and content.
+    /// For each symlink, the private folder that holds it, its path in that folder, and its target.
     links: Vec<(PathBuf, PathBuf, PathBuf)>,
 }
 
-impl Layout {
+impl RunSetup {
     pub fn new(policy: &Policy, scratch: &Path) -> Result<Self, Error> {
-        // The box dials the host's loopback itself.
+        // The box connects to the host's loopback directly, so the proxy can't inspect those connections.
         if let Some(rule) = policy.network.needs_to_read_loopback() {
-            return Err(Error::Lacks(rule, "full isolation"));
+            return Err(Error::Requires(rule, "full isolation"));
         }
         let proxy = listen((Ipv4Addr::LOCALHOST, 0).into()).map_err(failed("listen on the loopback for the proxy"))?;
         let address = proxy.local_addr().map_err(failed("listen on the loopback for the proxy"))?;
         let credentials = format!("box:{}", random_hex::<16>()?);
-        // Short, because a socket's path in it has room for about 100 bytes.
+        // The name is short, because the path of a socket in this folder is limited to about 100 bytes.
         let folder = scratch.join(random_hex::<4>()?);
         let (temp, generated) = (folder.join("t"), folder.join("etc"));
         let mut env = policy.environment(&Places {
@@ -44,7 +44,7 @@ impl Layout {
             generated: &generated,
             proxy: &format!("http://{credentials}@{address}"),
         });
-        // With no resolver of the box's own, this is the only way out for Node's `fetch`.
+        // The box has no DNS here, so Node's `fetch` works only if it uses the proxy.
         env.entry("NODE_USE_ENV_PROXY".into()).or_insert("1".into());
         // tmux ignores TMPDIR.
         env.entry("TMUX_TMPDIR".into()).or_insert(temp.clone().into());
@@ -71,7 +71,7 @@ impl Layout {
         self.links.iter().map(|(folder, place, _)| folder.join(place)).collect()
     }
 
-    /// `confined` runs in init, with the folders made and with the pty's path.
+    /// Forks init, which creates the run's folders and then calls `confined` with the pty's path.
     pub fn launch(
         &self,
         policy: &Policy,
@@ -83,40 +83,40 @@ impl Layout {
         adopt_orphans()?;
         let set_up = |mut init: Init<'_>| {
             adopt_orphans()?;
-            // So that `pkill -9 ralph-box` leaves init to end the box.
+            // With another name, init survives `pkill -9 ralph-box` and can still end the box.
             #[cfg(target_os = "linux")]
             rustix::thread::set_name(c"box-init").map_err(failed("name init"))?;
             init.wait_for(InitRequest::Mount)?;
-            // Init makes and removes it, since init is there even after the launcher was killed.
+            // Init creates and removes the folder, because init keeps running if the launcher is killed.
             let _folder = RunFolder::make(&self.folder).map_err(failed("make the run's temp folder"))?;
-            self.furnish(policy).map_err(failed("prepare the private folders"))?;
+            self.create_files(policy).map_err(failed("prepare the private folders"))?;
             let terminal = init.open_terminal(None)?;
             confined(init, &init_channel, terminal)
         };
         let init = sys::fork(|| Init::main(&init_channel, None, launch, set_up)).map_err(failed("start the box"))?;
         drop(init_channel);
-        let running = Running { init, unmounted: Some(self.folder.clone()), channel };
+        let running = Running { init, run_folder: Some(self.folder.clone()), channel };
         let sockets = Sockets { proxy, credentials: Some(self.credentials.clone()), direct: Vec::new(), inside: None };
         Ok(Starting { running, has_pty: launch.pty.is_some(), sockets: Box::new(|_| Ok(sockets)), overmounts: None })
     }
 
-    fn furnish(&self, policy: &Policy) -> io::Result<()> {
+    fn create_files(&self, policy: &Policy) -> io::Result<()> {
         disk::private_folders().create(&self.temp)?;
         let folder = disk::open(&self.folder, disk::HANDLE)?;
         for (path, text) in policy.generated(&self.generated) {
             let place = path.strip_prefix(&self.folder).unwrap_or(&path);
-            File::from(Spots::default().at(&folder, place)?.open_file()?).write_all(&text)?;
+            File::from(MountPoints::default().prepare(&folder, place)?.open_file()?).write_all(&text)?;
         }
         for (private, place, content) in &self.links {
-            // An earlier box may have closed its own home.
+            // An earlier box may have removed the permissions from its own home.
             disk::set_mode(private, rustix::fs::Mode::RWXU)?;
-            Spots::default().at(&disk::open(private, disk::HANDLE)?, place)?.make_link(content)?;
+            MountPoints::default().prepare(&disk::open(private, disk::HANDLE)?, place)?.make_link(content)?;
         }
         Ok(())
     }
 }
 
-/// A link for each granted path that lies in a folder which a private one stands in for.
+/// Plans a symlink for each granted path inside a folder that a private folder replaces, such as the home.
 fn links(policy: &Policy) -> Vec<(PathBuf, PathBuf, PathBuf)> {
     let granted =
         policy.files.rules().filter(|(_, rule)| rule.tier != Tier::Denied).map(|(path, _)| (path, path.to_owned()));
@@ -136,19 +136,19 @@ fn links(policy: &Policy) -> Vec<(PathBuf, PathBuf, PathBuf)> {
     links
 }
 
-/// Locked while its run lasts, and removed when dropped.
+/// A run's temporary folder. It is locked while the run lasts, and removed when this is dropped.
 struct RunFolder<'a> {
     path: &'a Path,
     _lock: File,
 }
 
 impl<'a> RunFolder<'a> {
-    /// Also removes the folders of runs whose init was killed.
+    /// Creates and locks the folder. It first removes the folders of runs whose init was killed.
     fn make(path: &'a Path) -> io::Result<Self> {
         let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         disk::private_folders().create(parent)?;
-        let turn = File::open(parent)?;
-        turn.lock()?;
+        let parent_lock = File::open(parent)?;
+        parent_lock.lock()?;
         remove_unlocked(parent);
         disk::private_folders().recursive(false).create(path)?;
         let lock = File::open(path)?;
@@ -162,9 +162,9 @@ impl Drop for RunFolder<'_> {
     }
 }
 
-/// Removes the folders in `scratch` of runs that are gone, and counts them.
+/// Removes the folders that ended runs have left in `scratch`, and returns how many there were.
 pub fn remove_dead_folders(scratch: &Path) -> usize {
-    File::open(scratch).and_then(|turn| turn.lock().map(|()| remove_unlocked(scratch))).unwrap_or(0)
+    File::open(scratch).and_then(|parent_lock| parent_lock.lock().map(|()| remove_unlocked(scratch))).unwrap_or(0)
 }
 
 fn remove_unlocked(scratch: &Path) -> usize {

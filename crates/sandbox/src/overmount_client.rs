@@ -1,4 +1,4 @@
-//! The launcher's line to the part of init that mounts private copies of guarded files.
+//! The launcher's side of the channel on which it asks init to mount private copies of guarded files.
 
 use std::ffi::OsString;
 use std::io;
@@ -8,10 +8,10 @@ use policy::{CallResult, Mounter, Overmount};
 use serde::{Deserialize, Serialize};
 use sys::Channel;
 
-use super::unless_gone;
+use super::ignore_disconnect;
 
 #[derive(Serialize, Deserialize)]
-pub enum GuardRequest {
+pub enum OvermountRequest {
     /// See [`Mounter::begin`].
     Begin {
         store: Option<OsString>,
@@ -20,39 +20,39 @@ pub enum GuardRequest {
         wants_reply: bool,
     },
     Mount(Overmount),
-    /// To the [`super::Event::Call`] of this number.
+    /// The answer to the [`super::Event::Call`] with this number.
     Answer(u64, CallResult),
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Mounted {
-    Now,
-    /// The mount is there already, or nothing is there to mount over.
-    Needless,
+pub enum MountReply {
+    Mounted,
+    /// The mount exists already, or there is no file to mount over.
+    Unchanged,
     Failed(String),
 }
 
-pub struct Overmounts(pub(super) Channel);
+pub struct OvermountClient(pub(super) Channel);
 
-impl Mounter for Overmounts {
+impl Mounter for OvermountClient {
     fn begin(&self, store: Option<&Path>, names: OsString, mounts: Vec<Overmount>, waits: bool) -> io::Result<()> {
-        let begin = GuardRequest::Begin { store: store.map(Into::into), names, mounts, wants_reply: waits };
-        unless_gone(self.0.send_packed(&begin)).map_err(io::Error::other)?;
+        let begin = OvermountRequest::Begin { store: store.map(Into::into), names, mounts, wants_reply: waits };
+        ignore_disconnect(self.0.send_packed(&begin)).map_err(io::Error::other)?;
         if waits {
-            let _ = self.0.receive::<Mounted>();
+            let _ = self.0.receive::<MountReply>();
         }
         Ok(())
     }
 
     fn mount(&self, mount: Overmount) -> io::Result<bool> {
-        match self.0.send_packed(&GuardRequest::Mount(mount)).and_then(|()| self.0.receive()) {
-            Ok(Some((Mounted::Now, _))) => Ok(true),
-            Ok(Some((Mounted::Failed(cause), _))) => Err(io::Error::other(cause)),
-            Ok(Some((Mounted::Needless, _)) | None) | Err(_) => Ok(false),
+        match self.0.send_packed(&OvermountRequest::Mount(mount)).and_then(|()| self.0.receive()) {
+            Ok(Some((MountReply::Mounted, _))) => Ok(true),
+            Ok(Some((MountReply::Failed(cause), _))) => Err(io::Error::other(cause)),
+            Ok(Some((MountReply::Unchanged, _)) | None) | Err(_) => Ok(false),
         }
     }
 
     fn answer(&self, number: u64, result: CallResult) {
-        let _ = self.0.send_packed(&GuardRequest::Answer(number, result));
+        let _ = self.0.send_packed(&OvermountRequest::Answer(number, result));
     }
 }

@@ -1,4 +1,4 @@
-//! Finds a box's processes where no pid namespace holds them together.
+//! Finds and signals the processes of a box. This does not rely on a pid namespace.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -11,13 +11,13 @@ pub struct Process {
     pub parent: i32,
     pub group: i32,
     pub session: i32,
-    /// In clock ticks, where it is known.
+    /// The start time in clock ticks. It is always 0 on macOS.
     started: u64,
 }
 
 #[cfg(target_os = "linux")]
 impl Process {
-    /// Also takes a thread's id.
+    /// Looks up a process or a thread by its id.
     pub fn of(pid: i32) -> Option<Self> {
         let stat: procfs_core::process::Stat = procfs_core::FromRead::from_file(format!("/proc/{pid}/stat")).ok()?;
         Some(Self { pid, parent: stat.ppid, group: stat.pgrp, session: stat.session, started: stat.starttime })
@@ -25,12 +25,12 @@ impl Process {
 
     fn all() -> Vec<Self> {
         let entries = sys::disk::list("/proc".as_ref()).unwrap_or_default();
-        // The newest first: they are the likeliest to have moved on by the end.
+        // The newest are read first, because they are the most likely to fork or exit during the scan.
         entries.iter().rev().filter_map(|(name, _)| Self::of(name.to_str()?.parse().ok()?)).collect()
     }
 
     /// Whether it descends from the calling process.
-    pub fn is_inside(self) -> bool {
+    pub fn is_in_box(self) -> bool {
         std::iter::successors(Some(self), |process| Self::of(process.parent)).any(|process| process.parent == own_pid())
     }
 }
@@ -51,25 +51,29 @@ pub fn own_pid() -> i32 {
     std::process::id().cast_signed()
 }
 
-/// For init: its descendants and the rest of its session. On Linux, where orphans come to init, that is all of the box.
+/// Returns the caller's descendants and the other members of the session that it leads. For init on Linux, which adopts
+/// orphans, that is the whole box.
 pub fn in_box() -> Vec<Process> {
     let init = own_pid();
     descendants(|process| process.parent == init || (process.session == init && process.pid != init))
 }
 
-/// For init. Whole groups are signalled too, since that catches a process that is forking.
+/// Signals the box from init. Whole process groups are signalled, which also catches a process that is forking.
 pub fn signal_box(signal: Signal) {
     signal_each(&in_box(), signal);
 }
 
-/// For the launcher, once `init` has been killed and before it is reaped. On Linux the box's processes have come to
-/// us, but we may also have children from before we became ralph-box.
+/// Kills the rest of the box after `init` was killed, and before it is reaped. On Linux the launcher has adopted those
+/// processes. It may also have children from before it executed ralph-box, and must leave them alone.
 pub fn end_orphans(init: Pid) {
     let init = init.as_raw_nonzero().get();
-    let born = Process::all().iter().find(|process| process.pid == init).map_or(u64::MAX, |process| process.started);
+    let init_started =
+        Process::all().iter().find(|process| process.pid == init).map_or(u64::MAX, |process| process.started);
     let Ok(session) = nix::unistd::getsid(None).map(nix::unistd::Pid::as_raw) else { return };
     let is_adopted = |process: &Process| {
-        process.parent == own_pid() && process.session != session && (process.started, process.pid) > (born, init)
+        process.parent == own_pid()
+            && process.session != session
+            && (process.started, process.pid) > (init_started, init)
     };
     loop {
         let orphans = descendants(|process| process.session == init || is_adopted(process));
@@ -83,7 +87,7 @@ pub fn end_orphans(init: Pid) {
 }
 
 fn signal_each(processes: &[Process], signal: Signal) {
-    // Group 1 would be sent as -1, which is every process of the user.
+    // Group 1 would be passed to `kill` as -1, which means every process of the user.
     let groups: HashSet<i32> =
         processes.iter().map(|process| process.group).filter(|&group| group > 1 && group != own_pid()).collect();
     for group in groups.iter().copied().filter_map(Pid::from_raw) {
@@ -98,7 +102,7 @@ fn signal_each(processes: &[Process], signal: Signal) {
     }
 }
 
-/// The processes for which `is_top` holds, and all beneath them.
+/// Returns the processes for which `is_top` is true, and all their descendants.
 fn descendants(is_top: impl Fn(&Process) -> bool) -> Vec<Process> {
     let (mut found, others): (Vec<Process>, Vec<Process>) = Process::all().into_iter().partition(is_top);
     let mut children: HashMap<i32, Vec<Process>> = HashMap::new();

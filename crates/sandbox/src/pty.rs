@@ -1,4 +1,4 @@
-//! The box's own terminal. With no hold on the user's, it can't type into it.
+//! The box's pseudo-terminal. The box has no descriptor for the user's terminal, so it can't inject input there.
 
 use std::ffi::OsString;
 use std::io;
@@ -26,8 +26,8 @@ pub struct Pty {
 }
 
 impl PtySpec {
-    /// Opens a pty and makes it the controlling terminal of the caller, which leads a session. The outer end goes
-    /// to the supervisor. `ptys` is a file system that need not be at /dev/pts yet.
+    /// Opens a pty and makes it the controlling terminal of the caller, which must lead a session. The master end is
+    /// sent to the launcher. `ptys` is a devpts file system, which need not be mounted at /dev/pts yet.
     pub fn open(&self, ptys: Option<&OwnedFd>, channel: &Channel) -> io::Result<Pty> {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
         let outer = match ptys {

@@ -9,32 +9,33 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit};
 use sys::Channel;
 
-/// Where the box's connections arrive.
+/// The sockets on which the box's connections arrive.
 pub struct Sockets {
     pub proxy: TcpListener,
-    /// Where the host's programs can reach the proxy too: the `user:password` that the box has.
+    /// The `user:password` that the box sends to the proxy. It is set if the host's programs can reach the proxy too.
     pub credentials: Option<String>,
-    /// The listed loopback addresses, which programs dial without a proxy.
+    /// Listeners for the allowed loopback addresses, which programs connect to without a proxy.
     pub direct: Vec<TcpListener>,
-    /// With a network of the box's own: its resolver, and the channel on which init answers a [`policy::SocketRequest`].
+    /// With a network namespace, the DNS socket in it and the channel for sending init a [`SocketRequest`].
     pub inside: Option<(UdpSocket, Channel)>,
 }
 
-/// With room for a burst of connections, which may come before the proxy has started.
+/// Listens with the largest backlog, because a burst of connections may arrive before the proxy has started.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let listener = TcpListener::bind(address)?;
     rustix::net::listen(&listener, i32::MAX)?;
     Ok(listener)
 }
 
-/// Each connection of a box takes descriptors outside it. Returns the limit as it was.
+/// Raises the limit on open files, since each connection of a box needs descriptors outside it. Returns the old limit.
 pub fn raise_open_files() -> Rlimit {
     let before = rustix::process::getrlimit(Resource::Nofile);
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: before.maximum.or(Some(10240)), ..before });
     before
 }
 
-pub fn open_door(proxy: &Channel) -> Option<()> {
+/// Creates the socket that the proxy asks for, in init's network namespace. Returns `None` if the proxy is gone.
+pub fn answer_socket_request(proxy: &Channel) -> Option<()> {
     let made = match proxy.receive().ok()??.0 {
         SocketRequest::Listen(address) => listen(address).map(OwnedFd::from),
         SocketRequest::Socket { is_ipv6 } => {

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use rustix::process::{Pid, Signal, WaitOptions};
 use sys::{Channel, disk};
 
-use crate::{Error, Event, InitRequest, Overmounts, PtySpec, ResourceLimits, Sockets, processes, unless_gone};
+use crate::{
+    Error, Event, InitRequest, OvermountClient, PtySpec, ResourceLimits, Sockets, ignore_disconnect, processes,
+};
 
-/// Why init has to see some of the box's system calls. The seccomp filter for that is made before there is a plan.
+/// The reasons for init to receive some of the box's system calls. The filter is installed before there is a plan.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub struct Notifications {
-    /// The box gets private copies of guarded files, whose mounts are in the way of some calls.
+    /// The box gets private copies of guarded files, whose mounts would make some calls fail.
     pub for_guards: bool,
     pub for_trace: bool,
 }
@@ -22,37 +23,37 @@ pub struct Launch<'a> {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     pub(crate) notifications: Notifications,
     pub(crate) pty: Option<&'a PtySpec>,
-    /// A descriptor that is slow to close. Init closes it last, and nobody waits for init.
+    /// The inotify descriptor, which is slow to close. Init closes it last, so that the launcher need not wait.
     pub(crate) slow_to_close: Option<BorrowedFd<'a>>,
     pub(crate) resource_limits: &'a ResourceLimits,
-    /// An init that was started ahead of the plan.
+    /// Under full isolation, the init that was started before the plan, with its channels for sockets and overmounts.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    pub(crate) early: Option<(Running, Channel, Overmounts)>,
+    pub(crate) early_init: Option<(Running, Channel, OvermountClient)>,
 }
 
-/// A box whose init is doing what needs none of the box's folders. It ends if this is dropped.
+/// A box whose init has started, but has not touched the box's folders yet. Dropping this ends the box.
 pub struct Starting {
     pub(crate) running: Running,
     pub(crate) has_pty: bool,
     pub(crate) sockets: TakeSockets,
-    /// If the box can have private copies of guarded files. Init then waits for [`Overmounts::begin`].
-    pub overmounts: Option<Overmounts>,
+    /// This is set if the box can have private copies of guarded files. Init then waits for [`policy::Mounter::begin`].
+    pub overmounts: Option<OvermountClient>,
 }
 
-/// Takes the descriptors that init hands out after the pty's.
+/// Receives the sockets that init sends after the pty's descriptor.
 type TakeSockets = Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>;
 
 impl Starting {
-    /// Lets init work on the box's folders.
+    /// Lets init create mount points in the box's folders, and mount.
     pub fn allow_mounts(&self) -> Result<(), Error> {
-        unless_gone(self.running.channel.send(&InitRequest::Mount, None))
+        ignore_disconnect(self.running.channel.send(&InitRequest::Mount, None))
     }
 
     /// Lets the command start, and waits until the box is ready.
     pub fn finish(self) -> Result<Started, Error> {
         let Self { running, has_pty, sockets, .. } = self;
         let receive = || {
-            unless_gone(running.channel.send(&InitRequest::Start, None))?;
+            ignore_disconnect(running.channel.send(&InitRequest::Start, None))?;
             let handed = (has_pty.then(|| running.take_descriptor()).transpose()?, sockets(&running)?);
             running.receive().map(|_ready| handed)
         };
@@ -68,16 +69,16 @@ pub struct Started {
     pub sockets: Sockets,
 }
 
-/// The supervisor's hold on a box. The box ends when it is dropped, or when the launcher dies.
+/// The launcher's handle to a box. The box ends when this is dropped, or when the launcher dies.
 pub struct Running {
     pub(crate) init: Pid,
-    /// The run's own folder, on a backend where the kernel does not tidy up when init ends.
-    pub(crate) unmounted: Option<PathBuf>,
+    /// The run's temporary folder. It is set on backends without namespaces, where the kernel does not clean up.
+    pub(crate) run_folder: Option<PathBuf>,
     pub(crate) channel: Channel,
 }
 
 impl Running {
-    /// A lost request needs no handling: [`Self::next_event`] reports that init is gone.
+    /// Sends a request to init. A failure is ignored, because [`Self::next_event`] will report that init is gone.
     pub fn request(&self, request: InitRequest) {
         let _ = self.channel.send(&request, None);
     }
@@ -86,12 +87,12 @@ impl Running {
         self.receive().map(|(event, _)| event)
     }
 
-    /// Returns once every process of the box is gone.
+    /// Kills the box, and returns once all its processes are gone.
     pub fn kill(&self) {
-        if let Some(folder) = &self.unmounted {
+        if let Some(folder) = &self.run_folder {
             self.request(InitRequest::End);
             let mut events = std::iter::repeat_with(|| self.next_event());
-            if let Some(Err(_)) = events.find(|event| matches!(event, Ok(Event::Ended(_)) | Err(Error::Lost))) {
+            if let Some(Err(_)) = events.find(|event| matches!(event, Ok(Event::Ended(_)) | Err(Error::Disconnected))) {
                 processes::end_orphans(self.init);
                 return disk::remove_tree(folder);
             }
@@ -101,7 +102,7 @@ impl Running {
     }
 
     pub(crate) fn take_descriptor(&self) -> Result<OwnedFd, Error> {
-        self.receive()?.1.ok_or(Error::Lost)
+        self.receive()?.1.ok_or(Error::Disconnected)
     }
 
     fn receive(&self) -> Result<(Event, Option<OwnedFd>), Error> {
@@ -109,18 +110,18 @@ impl Running {
             Ok(Some((Event::Failed { status, message }, _))) => Err(Error::Reported { status, message }),
             Ok(Some((Event::Forbidden { userns_error, cause }, _))) => Err(Error::Forbidden { userns_error, cause }),
             Ok(Some(received)) => Ok(received),
-            Ok(None) => Err(Error::Lost),
-            // A message may be half read. Init takes the channel's end as ours.
+            Ok(None) => Err(Error::Disconnected),
+            // The stream may be in the middle of a message. Shutting it down makes init end the box.
             Err(_) => {
                 let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Both);
-                Err(Error::Lost)
+                Err(Error::Disconnected)
             }
         }
     }
 }
 
 impl AsFd for Running {
-    /// Readable when an event waits.
+    /// The descriptor is readable when an event is waiting.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }

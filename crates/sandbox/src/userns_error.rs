@@ -1,4 +1,4 @@
-//! Why namespaces are forbidden on a machine, and what lifts that.
+//! The reasons why a machine forbids user namespaces, and the fix for each.
 
 use std::fmt;
 use std::path::Path;
@@ -10,22 +10,23 @@ const INSTALLED_PROFILE: &str = "/etc/apparmor.d/ralph-box";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UsernsError {
+    /// The limit on the number of namespaces is zero or has been reached.
     Quota,
-    /// Debian's switch.
-    Switch,
-    /// The namespace is made, but has no capabilities.
+    /// Debian's `kernel.unprivileged_userns_clone` is 0.
+    Disabled,
+    /// AppArmor lets us create the namespace, but denies us its capabilities.
     AppArmor,
-    /// Or another sandbox around us.
+    /// We are in a container or another sandbox that forbids them.
     Container,
 }
 
-/// Says the fix.
+/// The message tells the user how to get full isolation.
 impl fmt::Display for UsernsError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("for full isolation")?;
         match self {
             Self::Quota => out.write_str(": sudo sysctl user.max_user_namespaces=15000 user.max_net_namespaces=15000"),
-            Self::Switch => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
+            Self::Disabled => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
             Self::Container => {
                 out.write_str(", run outside the container or sandbox, or let it make namespaces and mount /proc")
             }

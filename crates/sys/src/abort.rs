@@ -1,4 +1,4 @@
-//! Turns an abort into an exec, so that a fresh image of this program can tidy up after a crash.
+//! Turns an abort into an exec, so that a fresh image of this program can clean up after a crash.
 
 use std::ffi::{CString, OsString};
 use std::io;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The program's path, then its arguments, then a null pointer. None of it is ever freed.
+/// This array holds the program's path, its arguments and a null pointer. It is never freed.
 static COMMAND: AtomicPtr<*const libc::c_char> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Until this is dropped, SIGABRT makes the process execute another program. Rust raises that signal for a stack
@@ -16,10 +16,10 @@ static COMMAND: AtomicPtr<*const libc::c_char> = AtomicPtr::new(std::ptr::null_m
 pub struct ExecOnAbort(SigAction);
 
 impl ExecOnAbort {
-    /// `arguments` start with the program's name.
+    /// Installs the handler. The first of `arguments` is the program's name, `argv[0]`.
     pub fn install(program: PathBuf, arguments: Vec<OsString>) -> io::Result<Self> {
-        let words = [program.into()].into_iter().chain(arguments).map(|word| CString::new(word.into_vec()));
-        let mut pointers = words.map(|word| Ok(word?.into_raw().cast_const())).collect::<io::Result<Vec<_>>>()?;
+        let strings = [program.into()].into_iter().chain(arguments).map(|string| CString::new(string.into_vec()));
+        let mut pointers = strings.map(|string| Ok(string?.into_raw().cast_const())).collect::<io::Result<Vec<_>>>()?;
         pointers.push(std::ptr::null());
         COMMAND.store(pointers.leak().as_mut_ptr(), Ordering::Release);
         // Without `SA_NODEFER`, the signal would stay blocked in the new program.

@@ -1,4 +1,4 @@
-//! Gives up Linux capabilities.
+//! Drops Linux capabilities.
 
 use std::io;
 
@@ -7,12 +7,12 @@ pub use caps::Capability;
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-/// Leaves the process with none, and with no way to gain one.
+/// Drops every capability, and makes sure that the process can't gain one again.
 pub fn drop_all() -> io::Result<()> {
-    // By number, since the kernel may know capabilities that `caps` has no name for.
+    // They are dropped by number, since the kernel may have capabilities that `caps` has no name for.
     for bit in 0..u64::BITS {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            // That is past the last one, or we lack the right, in which case no_new_privs is enough.
+            // EINVAL means that we are past the last one. EPERM means that we may not, and no_new_privs is enough.
             Err(Errno::INVAL | Errno::PERM) => break,
             result => result?,
         }

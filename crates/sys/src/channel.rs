@@ -12,7 +12,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A stream of JSON messages, each after two bytes of length.
+/// A stream of JSON messages, each preceded by its length in two bytes.
 pub struct Channel(UnixStream);
 
 impl Channel {
@@ -28,7 +28,7 @@ impl Channel {
         self.send_with(message, fd.as_slice(), SendFlags::empty())
     }
 
-    /// For a message that a box can cause at will: if the other end is not reading, waiting could block both.
+    /// Sends without blocking. Use it for a message that a box can trigger at will, or a full socket could deadlock us.
     pub fn send_or_drop(&self, message: &impl Serialize) {
         let _ = self.send_with(message, &[], SendFlags::DONTWAIT);
     }
@@ -41,14 +41,14 @@ impl Channel {
         if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        // One call for a whole message, so that those of two threads never mix.
+        // The whole message goes in one call, so that the messages of two threads never interleave.
         retry_on_intr(|| {
             rustix::net::sendmsg(&self.0, &[IoSlice::new(&length), IoSlice::new(&bytes)], &mut control, flags)
         })?;
         Ok(())
     }
 
-    /// For what is too long for a message. No other thread may be sending.
+    /// Sends a value of any size, encoded with postcard. No other thread may send at the same time.
     pub fn send_packed(&self, content: &impl Serialize) -> io::Result<()> {
         let bytes = postcard::to_allocvec(content).map_err(io::Error::other)?;
         io::Write::write_all(&mut &self.0, &[bytes.len().to_ne_bytes().as_slice(), &bytes].concat())
@@ -62,7 +62,7 @@ impl Channel {
         postcard::from_bytes(&bytes).map_err(io::Error::other)
     }
 
-    /// `None` once the other end is closed.
+    /// Returns the next message and its descriptor, if it has one. Returns `None` once the other end is closed.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Option<OwnedFd>)>> {
         let mut length = [0; 2];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -1,4 +1,4 @@
-//! Reading and writing the host's files without following a link, since a box may have planted it.
+//! Reads and writes the host's files without following symlinks, because a box may have planted them.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{DirBuilder, File};
@@ -12,9 +12,9 @@ pub use rustix::fs::FileType;
 use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::Errno;
 
-/// The most that is read of a configuration file.
+/// The size limit for a configuration file, in bytes.
 pub const SMALL_FILE: u64 = 1 << 20;
-/// The kernel's own limit on the links in one path.
+/// The kernel's limit on the number of symlinks in one path.
 pub const MOST_LINKS: usize = 40;
 
 #[cfg(target_os = "linux")]
@@ -23,10 +23,10 @@ mod system {
 
     use super::*;
 
-    /// Opens for use as a place, not for the content.
+    /// The flag for a descriptor that only refers to a file, and is not used to read or write it.
     pub const HANDLE: OFlags = OFlags::PATH;
 
-    /// Opens `path`, and fails if any part of it is a link. With `HANDLE | NOFOLLOW`, the last may be.
+    /// Opens `path`, and fails if any component is a symlink. With `HANDLE | NOFOLLOW`, the last one may be.
     pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
         let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
         rustix::fs::openat2(folder, path, flags | OFlags::CLOEXEC, mode, rustix::fs::ResolveFlags::NO_SYMLINKS)
@@ -40,12 +40,12 @@ mod system {
         rustix::fs::chmod(path_of(&open(path, HANDLE)?), mode)
     }
 
-    /// A path that leads to exactly this open file.
+    /// Returns a path that refers to this open file, even if the file has been renamed.
     pub fn path_of(file: &impl AsRawFd) -> PathBuf {
         format!("/proc/self/fd/{}", file.as_raw_fd()).into()
     }
 
-    /// Where an open file is now. Pipes and the like give a name that is no absolute path.
+    /// Returns the current path of an open file. For a pipe or a socket, the result is not an absolute path.
     pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
         Ok(OsStr::from_bytes(rustix::fs::readlink(path_of(file), [])?.as_bytes()).into())
     }
@@ -57,7 +57,7 @@ mod system {
 
     pub const HANDLE: OFlags = OFlags::NONBLOCK;
     const NO_LINKS: OFlags = OFlags::from_bits_retain(libc::O_NOFOLLOW_ANY.cast_unsigned());
-    /// AT_SYMLINK_NOFOLLOW_ANY.
+    /// This is `AT_SYMLINK_NOFOLLOW_ANY`.
     const AT_NO_LINKS: AtFlags = AtFlags::from_bits_retain(0x800);
 
     pub fn open_at(folder: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
@@ -83,7 +83,7 @@ pub fn open(path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
     open_at(CWD, path, flags)
 }
 
-/// The folder that holds `path`, and its name there.
+/// Opens the parent folder of `path`, and returns it with the file's name.
 pub fn open_parent(path: &Path) -> Result<(OwnedFd, &OsStr), Errno> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
     Ok((open(parent, HANDLE | OFlags::DIRECTORY)?, name))
@@ -93,12 +93,12 @@ pub fn type_of(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-/// Any other error leaves open what is there.
+/// Whether the error proves that the file is absent. After any other error, it may still exist.
 pub fn means_absent(cause: Errno) -> bool {
     matches!(cause, Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
 }
 
-/// What is at `path`, if anything.
+/// Returns the type of the file at `path`, or `None` if it is absent or can't be reached.
 pub fn kind(path: &Path) -> Option<FileType> {
     stat(path).ok().map(|stat| type_of(&stat))
 }
@@ -111,13 +111,13 @@ pub fn is_empty_folder(path: &Path) -> bool {
     list(path).is_ok_and(|names| names.is_empty())
 }
 
-/// Whether `path` is a folder whose mode the user, and so a box, can change.
+/// Whether `path` is a folder that the user owns. A box runs as the user, so it could change the folder's mode.
 pub fn is_own_folder(path: &Path) -> bool {
     stat(path)
         .is_ok_and(|stat| type_of(&stat) == FileType::Directory && stat.st_uid == rustix::process::geteuid().as_raw())
 }
 
-/// Opens a regular file. A pipe in its place is an error, not a wait.
+/// Opens a regular file. If a FIFO is there instead, this fails and does not block.
 pub fn open_file(path: &Path, flags: OFlags) -> io::Result<File> {
     let file = File::from(open(path, flags | OFlags::NONBLOCK | OFlags::NOCTTY)?);
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
@@ -145,37 +145,37 @@ pub fn list(path: &Path) -> Result<Vec<(OsString, FileType)>, Errno> {
     Ok(entries)
 }
 
-/// The links in a folder, if it can be listed.
+/// Returns the symlinks in a folder, or none if it can't be listed.
 pub fn links_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let links = list(folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Symlink);
     links.map(|(name, _)| folder.join(name)).collect::<Vec<_>>().into_iter()
 }
 
-/// Puts `bytes` at `path` in one step, readable by the user alone.
+/// Atomically replaces the file at `path` with one that holds `bytes` and that only the user can read.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_if(path, bytes, || true)
 }
 
-/// As [`replace`], unless `still_wanted` says no at the last moment.
+/// Like [`replace`], but changes nothing if `still_wanted`, which is called just before the rename, returns false.
 pub fn replace_if(path: &Path, bytes: &[u8], still_wanted: impl FnOnce() -> bool) -> io::Result<()> {
     let (folder, name) = open_parent(path)?;
-    let draft = with_suffix(name, &unique_suffix());
-    let mut file = File::from(open_at(&folder, draft.as_ref(), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+    let temp = with_suffix(name, &unique_suffix());
+    let mut file = File::from(open_at(&folder, temp.as_ref(), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
     let written = file.write_all(bytes).and_then(|()| file.sync_data());
-    let rename = || Ok(rustix::fs::renameat(&folder, &draft, &folder, name)?);
-    let placed = written.and_then(|()| if still_wanted() { rename() } else { Ok(()) });
-    let _ = rustix::fs::unlinkat(&folder, &draft, AtFlags::empty());
-    placed
+    let rename = || Ok(rustix::fs::renameat(&folder, &temp, &folder, name)?);
+    let renamed = written.and_then(|()| if still_wanted() { rename() } else { Ok(()) });
+    let _ = rustix::fs::unlinkat(&folder, &temp, AtFlags::empty());
+    renamed
 }
 
-/// Makes a folder and those above it, for the user alone. It follows links, so it is for where no box can write.
+/// Returns a recursive builder of folders with mode 0700. It follows symlinks, so use it only where no box can write.
 pub fn private_folders() -> DirBuilder {
     let mut builder = DirBuilder::new();
     builder.recursive(true).mode(0o700);
     builder
 }
 
-/// Makes a folder and those above it, and follows no link.
+/// Creates a folder and its missing parents, without following symlinks.
 pub fn make_folder(path: &Path) -> Result<(), Errno> {
     let missing: Vec<&Path> = path.ancestors().take_while(|above| kind(above).is_none()).collect();
     for folder in missing.into_iter().rev() {
@@ -192,7 +192,7 @@ pub fn remove(path: &Path) -> Result<(), Errno> {
     rustix::fs::unlinkat(&folder, name, flags)
 }
 
-/// Neither path may lead through a link.
+/// Renames a file, and fails if the parent folder of either path is reached through a symlink.
 pub fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<(), Errno> {
     let ((from, old), (to, new)) = (open_parent(from)?, open_parent(to)?);
     match flags.is_empty() {
@@ -201,18 +201,18 @@ pub fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<(), Errno> {
     }
 }
 
-/// Removes a folder that nobody is using, whatever modes a box left in it.
+/// Removes a folder that nobody is using, even if a box has made parts of it unreadable or read-only.
 pub fn remove_tree(path: &Path) {
-    let mut waiting = vec![path.to_owned()];
-    while let Some(folder) = waiting.pop() {
+    let mut pending = vec![path.to_owned()];
+    while let Some(folder) = pending.pop() {
         let _ = set_mode(&folder, Mode::RWXU);
         let below = list(&folder).unwrap_or_default().into_iter().filter(|(_, kind)| *kind == FileType::Directory);
-        waiting.extend(below.map(|(name, _)| folder.join(name)));
+        pending.extend(below.map(|(name, _)| folder.join(name)));
     }
     let _ = std::fs::remove_dir_all(path);
 }
 
-/// For creating something that another launcher may have created first.
+/// Treats `EEXIST` as success, for creating something that another launcher may have created first.
 pub fn unless_there(cause: Errno) -> Result<(), Errno> {
     if cause == Errno::EXIST { Ok(()) } else { Err(cause) }
 }
@@ -226,20 +226,20 @@ pub fn unique_suffix() -> String {
     format!(".{}-{}", now.as_nanos(), std::process::id())
 }
 
-/// Where a path leads, and by which links.
+/// The real path that a path resolves to, and the symlinks that were followed.
 #[derive(Debug)]
 pub struct Resolved {
     pub real: PathBuf,
-    /// Each link's place and content.
+    /// The path and the target of each symlink.
     pub links: Vec<(PathBuf, PathBuf)>,
-    /// `None` if nothing is there, or the links go in a circle.
+    /// This is `None` if the file does not exist or the symlinks form a loop.
     pub kind: Option<FileType>,
 }
 
-/// Follows the links in an absolute `path`. The caller decides whether they are to be trusted.
+/// Resolves the symlinks in an absolute `path`. The caller decides whether to trust them.
 pub fn resolve(path: &Path) -> Resolved {
     let mut names = path.as_os_str().as_bytes().split(|&byte| byte == b'/').skip(1);
-    // Most paths are written plainly and have no link, which one system call shows.
+    // Most paths are already canonical, and a single `stat` confirms that.
     if names.all(|name| !matches!(name, b"" | b"." | b"..")) {
         let direct = stat(path).map(|stat| type_of(&stat));
         if !matches!(direct, Err(Errno::LOOP) | Ok(FileType::Symlink)) {

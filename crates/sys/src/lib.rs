@@ -1,4 +1,4 @@
-//! The system calls that no crate wraps safely, and file access that follows no link. All `unsafe` code is here.
+//! System calls that no crate wraps safely, and file access that follows no symlink. All `unsafe` code is here.
 //!
 //! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
 
@@ -30,7 +30,7 @@ pub use linux::{
 #[cfg(target_os = "macos")]
 pub use macos::{all_processes, memory_and_threads, parent_and_group};
 #[cfg(target_os = "linux")]
-pub use notify::{Answer, Call, Listener};
+pub use notify::{Listener, Notification, Response};
 #[cfg(target_os = "linux")]
 pub use process::fork_into_namespaces;
 pub use process::{close_all_but, fork, own_binary};

@@ -1,4 +1,4 @@
-//! Calls that only Linux has.
+//! System calls that only Linux has.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -11,7 +11,7 @@ use rustix::thread::UnshareFlags;
 
 use super::checked;
 
-/// Adds `flags` to a mount, and with `recursive` to those beneath it.
+/// Adds `flags` to a mount. With `recursive`, it also adds them to the mounts beneath it.
 pub fn set_mount_flags(mount: impl AsFd, flags: MountFlags, recursive: bool) -> io::Result<()> {
     let change = libc::mount_attr { attr_set: flags.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
     let at = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
@@ -30,23 +30,23 @@ pub fn unshare_namespaces() -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
 }
 
-/// Also adds a second address: with only 127.0.0.1, the C library takes IPv4 for absent and resolves nothing.
+/// Brings up `lo`, and adds 127.0.0.2. With only 127.0.0.1, the C library assumes no IPv4 and resolves no names.
 pub fn bring_up_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     let configure = |name: &str, action, ifr_ifru| {
         let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
-        request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(place, letter)| *place = letter as libc::c_char);
+        request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, character)| *slot = character as libc::c_char);
         // SAFETY: both actions only read one `ifreq`, and of its union only the member that is set for them.
         checked(unsafe { libc::ioctl(socket.as_raw_fd(), action, &raw const request) }.into()).map(drop)
     };
     configure("lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short })?;
-    // Two bytes of port, then the address.
+    // A `sockaddr_in` holds two bytes of port and then the address.
     let sa_data = [0, 0, 127, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0];
     let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data };
     configure("lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr })
 }
 
-/// Limits a new socket to the loopback interface. Undoing that takes a capability.
+/// Binds a new socket to the loopback interface. Only a process with a capability can undo that.
 pub fn bind_to_loopback(socket: impl AsFd) -> Result<(), rustix::io::Errno> {
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the kernel reads the two bytes of the name, which outlive the call.
@@ -54,15 +54,15 @@ pub fn bind_to_loopback(socket: impl AsFd) -> Result<(), rustix::io::Errno> {
     checked(result.into()).map(drop).map_err(|_| rustix::io::Errno::PERM)
 }
 
-/// The version of Landlock that the kernel offers, or 0.
+/// Returns the kernel's Landlock ABI version, or 0 if it has no Landlock.
 pub fn landlock_abi() -> i32 {
     const ASK_VERSION: u32 = 1;
-    // SAFETY: asked for the version, the kernel reads no memory.
+    // SAFETY: with this flag, the kernel only returns the version and reads no memory.
     let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
     i32::try_from(version).map_or(0, |version| version.max(0))
 }
 
-/// Overwrites what /proc shows as this process's arguments and environment. It must have one thread.
+/// Overwrites what /proc shows as this process's arguments and environment. The process must have one thread.
 pub fn erase_arguments() -> io::Result<()> {
     let stat = Stat::from_read(std::fs::read("/proc/self/stat")?.as_slice()).map_err(io::Error::other)?;
     let bounds = [stat.arg_start, stat.arg_end, stat.env_start, stat.env_end].map(|at| at.unwrap_or(0) as usize);
@@ -70,25 +70,25 @@ pub fn erase_arguments() -> io::Result<()> {
         return Err(io::ErrorKind::InvalidData.into());
     }
     for (range, title) in bounds.chunks_exact(2).zip(["ralph-box", ""]) {
-        // SAFETY: the kernel reports these ranges of our own stack. Rust holds only copies of the strings there,
-        // and the last byte stays zero, so C's pointers into them still find an end.
+        // SAFETY: the kernel reports these ranges of our own stack. Rust holds only copies of the strings there, and
+        // the last byte stays zero, so C's pointers into them still point at terminated strings.
         let bytes = unsafe {
             std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut::<u8>(range[0]), range[1] - range[0])
         };
         bytes.fill(0);
-        bytes.iter_mut().rev().skip(1).rev().zip(title.bytes()).for_each(|(byte, letter)| *byte = letter);
+        bytes.iter_mut().rev().skip(1).rev().zip(title.bytes()).for_each(|(byte, character)| *byte = character);
     }
     Ok(())
 }
 
-/// Keeps a static binary from loading the system's modules for names, which were built for another C library.
+/// Keeps a static binary from loading the system's NSS modules, which were built for another C library.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 pub fn use_built_in_name_services() {
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
     }
     for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
-        // SAFETY: glibc's nss.h declares it so. It only reads the two strings, and no other thread exists yet.
+        // SAFETY: the declaration matches glibc's nss.h. It only reads the two strings, and no other thread exists yet.
         unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
     }
 }

@@ -1,11 +1,11 @@
-//! Calls that only macOS has.
+//! System calls that only macOS has.
 
 pub fn all_processes() -> Vec<i32> {
-    /// More than the system's highest process id.
-    const MOST: usize = 100_000;
-    let mut pids = vec![0; MOST];
+    /// This is above the system's highest process id.
+    const MAX_PIDS: usize = 100_000;
+    let mut pids = vec![0; MAX_PIDS];
     // SAFETY: the call writes at most the given number of bytes, which is the buffer's size.
-    let count = unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), (MOST * size_of::<i32>()) as i32) };
+    let count = unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), (MAX_PIDS * size_of::<i32>()) as i32) };
     pids.truncate(count.try_into().unwrap_or(0));
     pids
 }
@@ -20,7 +20,7 @@ pub fn parent_and_group(pid: i32) -> Option<(i32, i32)> {
     }
 }
 
-/// A process's resident bytes, and its threads.
+/// Returns a process's resident memory in bytes, and its number of threads.
 pub fn memory_and_threads(pid: i32) -> Option<(u64, u64)> {
     let size = size_of::<libc::proc_taskinfo>() as i32;
     // SAFETY: all zeros is a valid `proc_taskinfo`, and the call writes at most its size.

@@ -1,4 +1,4 @@
-//! Seccomp's user notification: a filter hands some system calls to another process to answer.
+//! Seccomp user notification, by which a filter suspends some system calls until another process answers them.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -10,27 +10,25 @@ use super::checked;
 
 pub struct Listener(pub OwnedFd);
 
-/// A system call whose caller waits for an answer.
+/// A system call that is suspended until it is answered.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct Notification {
     id: u64,
     pub thread: u32,
     pub number: libc::c_long,
     pub arguments: [u64; 6],
 }
 
-pub enum Answer {
-    /// It has been done for the caller.
+pub enum Response {
+    /// We have made the call on the caller's behalf, and it returns 0.
     Done,
-    /// Likewise, with this result.
+    /// We have made the call on the caller's behalf, and it returns this length.
     Length(usize),
-    /// The kernel makes the call. It reads the caller's memory and descriptors anew, so this is only for calls that
-    /// are safe whatever those hold.
+    /// The kernel makes the call. It reads the caller's memory and descriptors again, and they may have changed, so use
+    /// this only for calls that are safe whatever those hold.
     Proceed,
-    Descriptor {
-        file: OwnedFd,
-        close_on_exec: bool,
-    },
+    /// The caller gets a copy of this descriptor as the result of its call.
+    Descriptor { file: OwnedFd, close_on_exec: bool },
 }
 
 impl Listener {
@@ -45,7 +43,7 @@ impl Listener {
                 libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
             })
         };
-        // Without this flag, which came with Linux 5.19, a signal restarts a call that has been made already.
+        // Without this flag, which came with Linux 5.19, a signal would restart a call that we have already made.
         let fd = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => install(0)?,
             installed => installed?,
@@ -54,20 +52,19 @@ impl Listener {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) }))
     }
 
-    /// Has the caller and the listener take turns on one processor, which is several times as fast. Linux has this
-    /// from 6.6.
-    pub fn share_processor(&self) {
+    /// Runs the caller and the listener on the same CPU, which is several times as fast. It needs Linux 6.6.
+    pub fn enable_sync_wakeup(&self) {
         const SET_FLAGS: libc::Ioctl = 0x4008_2104;
         const SYNC_WAKE_UP: libc::c_ulong = 1;
         // SAFETY: this request takes the flags themselves, and touches no memory.
         unsafe { libc::ioctl(self.0.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
     }
 
-    pub fn receive(&self) -> io::Result<Call> {
+    pub fn receive(&self) -> io::Result<Notification> {
         // SAFETY: all zeros is a valid `seccomp_notif`, and is what the kernel asks for.
         let mut received: libc::seccomp_notif = unsafe { std::mem::zeroed() };
-        self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut received)?;
-        Ok(Call {
+        self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut received)?;
+        Ok(Notification {
             id: received.id,
             thread: received.pid,
             number: received.data.nr.into(),
@@ -75,18 +72,18 @@ impl Listener {
         })
     }
 
-    /// Whether the caller still waits. If so, what was opened by its id belongs to it and not to a successor.
-    pub fn is_waiting(&self, call: &Call) -> bool {
-        self.control(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }).is_ok()
+    /// Whether the caller is still waiting. If so, its thread id has not been reused, so /proc still shows that thread.
+    pub fn is_waiting(&self, call: &Notification) -> bool {
+        self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }).is_ok()
     }
 
-    /// A caller that has died meanwhile needs no answer.
-    pub fn answer(&self, call: &Call, answer: Result<Answer, Errno>) {
-        let val = if let Ok(Answer::Length(length)) = answer { length as i64 } else { 0 };
+    /// Lets the caller continue. A failure is ignored, because it means that the caller has died.
+    pub fn answer(&self, call: &Notification, answer: Result<Response, Errno>) {
+        let val = if let Ok(Response::Length(length)) = answer { length as i64 } else { 0 };
         let (error, flags) = match answer {
-            Ok(Answer::Done | Answer::Length(_)) => (0, 0),
-            Ok(Answer::Proceed) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Ok(Answer::Descriptor { file, close_on_exec }) => {
+            Ok(Response::Done | Response::Length(_)) => (0, 0),
+            Ok(Response::Proceed) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Ok(Response::Descriptor { file, close_on_exec }) => {
                 let mut addition = libc::seccomp_notif_addfd {
                     id: call.id,
                     flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
@@ -94,16 +91,16 @@ impl Listener {
                     newfd: 0,
                     newfd_flags: if close_on_exec { libc::O_CLOEXEC.unsigned_abs() } else { 0 },
                 };
-                let Err(cause) = self.control(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut addition) else { return };
+                let Err(cause) = self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut addition) else { return };
                 (-cause.raw_os_error().unwrap_or(libc::EIO), 0)
             }
             Err(errno) => (-errno.raw_os_error(), 0),
         };
         let mut response = libc::seccomp_notif_resp { id: call.id, val, error, flags };
-        let _ = self.control(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response);
+        let _ = self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response);
     }
 
-    fn control<T>(&self, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
         // SAFETY: each caller above pairs a request with the type that the kernel defines for it.
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) }.into()).map(drop)
     }

@@ -1,4 +1,4 @@
-//! Starting processes that go on running this program.
+//! Forks child processes that keep running this program's code.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -14,15 +14,15 @@ use super::checked;
 pub fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     require_one_thread()?;
     // SAFETY: this is the only thread, so none can have started since the check.
-    enter(unsafe { fork_unchecked() }?, child)
+    run_child(unsafe { fork_unchecked() }?, child)
 }
 
-/// As [`fork`], with the child as pid 1 of new user, mount and pid namespaces.
+/// Like [`fork`], but the child is pid 1 in new user, mount and pid namespaces.
 #[cfg(target_os = "linux")]
 pub fn fork_into_namespaces(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     require_one_thread()?;
     // SAFETY: this is the only thread, so none can have started since the check.
-    enter(unsafe { clone_unchecked() }?, child)
+    run_child(unsafe { clone_unchecked() }?, child)
 }
 
 /// # Safety
@@ -44,7 +44,7 @@ unsafe fn clone_unchecked() -> io::Result<libc::c_long> {
     checked(unsafe { libc::syscall(libc::SYS_clone, libc::c_long::from(flags), 0usize, 0usize, 0usize, 0usize) })
 }
 
-/// A thread that has just been joined may still be counted for a moment, so this tries for a second.
+/// Fails unless this is the only thread. It retries for a second, since a joined thread is briefly still counted.
 fn require_one_thread() -> io::Result<()> {
     for _ in 0..1000 {
         if count_threads()? == 1 {
@@ -57,7 +57,7 @@ fn require_one_thread() -> io::Result<()> {
 
 #[cfg(target_os = "linux")]
 fn count_threads() -> io::Result<u64> {
-    // The folder has a link for each thread, besides its own two.
+    // The folder's link count is two plus the number of threads.
     Ok(std::fs::metadata("/proc/self/task")?.nlink().saturating_sub(2))
 }
 
@@ -67,12 +67,12 @@ fn count_threads() -> io::Result<u64> {
     own.map(|(_, threads)| threads).ok_or_else(io::Error::last_os_error)
 }
 
-/// The path by which to execute this program again, if it is the same file as at `since`.
+/// Returns a path for executing this program again. It fails if the binary may have been replaced after `since`.
 pub fn own_binary(since: SystemTime) -> io::Result<PathBuf> {
     if cfg!(target_os = "linux") {
         return Ok("/proc/self/exe".into());
     }
-    // Elsewhere it has to be run by name, and a box may have put another program there.
+    // Other systems must run the binary by its path, where a box may have put another program.
     let binary = std::env::current_exe()?.canonicalize()?;
     let file = binary.metadata()?;
     let changed =
@@ -81,7 +81,7 @@ pub fn own_binary(since: SystemTime) -> io::Result<PathBuf> {
     if is_older { Ok(binary) } else { Err(io::Error::other("the binary changed during the run")) }
 }
 
-fn enter(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> {
+fn run_child(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> {
     if let Some(pid) = Pid::from_raw(i32::try_from(pid).map_err(io::Error::other)?) {
         return Ok(pid);
     }
@@ -91,7 +91,7 @@ fn enter(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> {
     unsafe { libc::_exit(status) }
 }
 
-/// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
+/// Closes every descriptor above 2 except `kept`. Call it only at the start of a child of [`fork`].
 #[cfg(target_os = "linux")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     super::signals::forget_pipe();
@@ -100,7 +100,7 @@ pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut first = 3;
     for next in kept.into_iter().chain([u32::MAX]) {
         if first < next {
-            // SAFETY: the owners of these descriptors are in the parent's frames, to which a child never returns.
+            // SAFETY: these descriptors are owned by the parent's stack frames, to which a child never returns.
             checked(unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) })?;
         }
         first = first.max(next.saturating_add(1));
@@ -108,14 +108,14 @@ pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     Ok(())
 }
 
-/// Closes every descriptor above 2 but `kept`. Only for the start of a child of [`fork`].
+/// Closes every descriptor above 2 except `kept`. Call it only at the start of a child of [`fork`].
 #[cfg(target_os = "macos")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     super::signals::forget_pipe();
     let names = std::fs::read_dir("/dev/fd")?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     for fd in names.iter().filter_map(|name| name.to_str()?.parse::<i32>().ok()) {
         if fd > 2 && kept.iter().all(|kept| kept.as_raw_fd() != fd) {
-            // SAFETY: the owners of these descriptors are in the parent's frames, to which a child never returns.
+            // SAFETY: these descriptors are owned by the parent's stack frames, to which a child never returns.
             unsafe { libc::close(fd) };
         }
     }

@@ -6,17 +6,17 @@ use std::path::Path;
 
 use rustix::termios::{OutputModes, tcgetattr};
 
-/// Which lines are printed: `-q`, the default, `-v`.
+/// How important a message is. `-q` prints only warnings, the default adds notices, and `-v` adds details.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// What is not enforced, and what was done to the user's files.
+    /// Something is not enforced, or one of the user's files was changed.
     Warning,
-    /// What was refused.
+    /// The box was refused something.
     Notice,
     Detail,
 }
 
-/// Writes one line now.
+/// Writes one line to standard error at once. It also ends the line correctly when the terminal is in raw mode.
 pub fn print(message: impl Display) {
     let mut line = format!("ralph-box: {}", printable(&message.to_string()));
     let raw = tcgetattr(io::stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST));
@@ -24,7 +24,7 @@ pub fn print(message: impl Display) {
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// Names come from the box, which must not drive the terminal through them.
+/// Escapes control characters, so that a name chosen by a box can't send commands to the terminal.
 pub fn printable(text: &str) -> String {
     let mut line = String::new();
     for character in text.chars() {
@@ -33,12 +33,12 @@ pub fn printable(text: &str) -> String {
     line
 }
 
-/// With those that turn the direction of the text, by which one name can pass for another.
+/// Whether it is a control character, or a bidirectional override, which can make one name look like another.
 pub fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// A path as it is to be typed in a shell that stands in `folder`.
+/// Formats a path so that it can be pasted into a shell whose current directory is `folder`.
 pub fn typed(path: &Path, folder: &Path) -> String {
     let text = path.strip_prefix(folder).unwrap_or(path).to_string_lossy();
     let text = if text.is_empty() || text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
@@ -46,7 +46,7 @@ pub fn typed(path: &Path, folder: &Path) -> String {
     if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
-/// The first `most` names, and how many more there are.
+/// Lists the first `most` names, and says how many more there are.
 pub fn some_of(names: &[String], most: usize) -> String {
     let (shown, rest) = names.split_at(names.len().min(most));
     shown.join(", ") + &if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) }

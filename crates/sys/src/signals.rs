@@ -1,4 +1,4 @@
-//! Signals, turned into bytes on a pipe so that a poll loop can wait for them.
+//! Turns signals into bytes on a pipe, so that a poll loop can wait for them.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
@@ -7,15 +7,15 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering};
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The pipe's writing end. It is never closed while it is named here.
+/// The write end of the pipe, or -1. It is never closed while its number is stored here.
 static PIPE: AtomicI32 = AtomicI32::new(-1);
-/// A bit for each signal that has our handler.
+/// One bit is set for each signal that has our handler.
 static CAUGHT: AtomicU64 = AtomicU64::new(0);
 static INTERRUPTIONS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Caught {
     pub signal: Signal,
-    /// Sent by the terminal, which signals a whole process group, rather than by a process.
+    /// Whether the terminal sent it, to a whole process group. Otherwise a process sent it.
     pub from_terminal: bool,
 }
 
@@ -32,7 +32,7 @@ impl Signals {
         let caught: SigSet = signals.into_iter().collect();
         for signal in &caught {
             CAUGHT.fetch_or(1 << signal as u32, Ordering::Relaxed);
-            set(signal, SigHandler::SigAction(record))?;
+            set_handler(signal, SigHandler::SigAction(write_to_pipe))?;
         }
         caught.thread_unblock()?;
         Ok(Self { pipe })
@@ -44,16 +44,16 @@ impl Signals {
         Some(Caught { signal: Signal::try_from(i32::from(bytes[0])).ok()?, from_terminal: bytes[1] != 0 })
     }
 
-    /// How often SIGINT or SIGTERM was caught. Code that does not own the pipe can tell a new one by it.
+    /// Counts the SIGINTs and SIGTERMs caught so far, so that code which does not own the pipe can notice a new one.
     pub fn interruptions() -> u32 {
         INTERRUPTIONS.load(Ordering::Relaxed)
     }
 
-    /// Removes every handler of ours, those inherited by a fork too.
+    /// Restores the default action of every signal that we catch, including those caught before a fork.
     pub fn release() -> io::Result<()> {
         let caught = CAUGHT.swap(0, Ordering::Relaxed);
         let mut caught = Signal::iterator().filter(|&signal| caught & 1 << signal as u32 != 0);
-        caught.try_for_each(|signal| set(signal, SigHandler::SigDfl).map(drop))
+        caught.try_for_each(|signal| set_handler(signal, SigHandler::SigDfl).map(drop))
     }
 }
 
@@ -63,7 +63,7 @@ impl AsFd for Signals {
     }
 }
 
-/// For a child that closes the pipe, whose number may then become another file's.
+/// Keeps the handler from writing to the pipe. A child calls this before closing it, since the number may be reused.
 pub(super) fn forget_pipe() {
     PIPE.store(-1, Ordering::Relaxed);
 }
@@ -76,9 +76,9 @@ pub fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-/// Stops or ends this process as `signal` would with no handler. Returns once it is continued.
+/// Stops or ends this process as `signal` would without a handler. After a stop, it returns when the process resumes.
 pub fn take_default_action(signal: i32) {
-    // SAFETY: all zeros is the default action and an empty set. What is put back is what the kernel reported.
+    // SAFETY: all zeros is the default action and an empty set. The action that is restored came from the kernel.
     unsafe {
         let default: libc::sigaction = std::mem::zeroed();
         let mut before: libc::sigaction = std::mem::zeroed();
@@ -91,12 +91,12 @@ pub fn take_default_action(signal: i32) {
     }
 }
 
-fn set(signal: Signal, handler: SigHandler) -> io::Result<SigAction> {
-    // SAFETY: the only handler ever passed is `record`, which is async-signal-safe.
+fn set_handler(signal: Signal, handler: SigHandler) -> io::Result<SigAction> {
+    // SAFETY: the only handler ever passed is `write_to_pipe`, which is async-signal-safe.
     Ok(unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) }?)
 }
 
-extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+extern "C" fn write_to_pipe(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let errno = Errno::last_raw();
     INTERRUPTIONS.fetch_add(u32::from(matches!(signal, libc::SIGINT | libc::SIGTERM)), Ordering::Relaxed);
     // SAFETY: the kernel passes a valid `info` to an SA_SIGINFO handler, and `bytes` outlives the write.

@@ -1,4 +1,4 @@
-//! Has the processes of a launch work side by side. A scheduler that saves power would queue a new one behind its parent.
+//! Makes init run in parallel with the launcher. A power-saving scheduler would queue it on its parent's CPU.
 
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -6,22 +6,22 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 use crate::{Error, failed};
 
-/// Moves `child` off our processor. Afterwards it may run wherever we may. It must not fork meanwhile.
-pub fn send_away(child: Pid) -> Result<(), Error> {
+/// Moves `child` to another CPU, and then restores its affinity. The child must not fork meanwhile.
+pub fn move_to_other_cpu(child: Pid) -> Result<(), Error> {
     let Ok(allowed) = sched_getaffinity(None) else { return Ok(()) };
     let (mut others, mut every) = (allowed, CpuSet::new());
     others.unset(sched_getcpu());
     if sched_setaffinity(Some(child), &others).is_err() {
         return Ok(());
     }
-    // Naming only those that we have now would keep the box from any that its cgroup gets later.
+    // All CPUs are set, because a mask of only the current ones would exclude any that the cgroup gains later.
     (0..CpuSet::MAX_CPU).for_each(|processor| every.set(processor));
-    let free = || {
+    let restore = || {
         sched_setaffinity(Some(child), &every)?;
         if sched_getaffinity(Some(child))? == allowed { Ok(()) } else { sched_setaffinity(Some(child), &allowed) }
     };
-    // One that has ended has left word why.
-    free()
+    // If the child has exited, it has already reported why.
+    restore()
         .or_else(|cause| if cause == Errno::SRCH { Ok(()) } else { Err(cause) })
-        .map_err(failed("give the box its processors"))
+        .map_err(failed("restore the box's CPU affinity"))
 }

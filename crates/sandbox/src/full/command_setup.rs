@@ -10,34 +10,35 @@ use crate::init::Command;
 use crate::linux::listener_passing::ListenerPassing;
 use crate::linux::ruleset::{self, Access};
 use crate::linux::{drop_capabilities, seccomp, trace};
-use crate::{Error, Event, Notifications, failed, unless_gone};
+use crate::{Error, Event, Notifications, failed, ignore_disconnect};
 
-/// Confines this process as far as it can while init mounts, and waits for the new root. Returns the command, and the
-/// function that does the rest.
-pub fn get_ready<'a>(
+/// Confines this process as far as it can while init is mounting, and waits for the new root. Returns the command, and
+/// a function that applies the remaining restrictions.
+pub fn prepare_exec<'a>(
     init: Channel,
     notifications: Notifications,
     listener_passing: &'a ListenerPassing,
     launcher: &'a Channel,
 ) -> Result<(Command, impl FnOnce() -> Result<(), Error> + 'a), Error> {
     drop_capabilities()?;
-    // The tracer's filter has all the guards' calls, and a process can have only one listener.
+    // A process can have only one listener. With `--trace` that is the tracer's, which includes the guards' calls.
     let no_listener =
         install_filter((notifications.for_guards && !notifications.for_trace).then_some(listener_passing))?;
-    let (command, access): (_, Option<Vec<(OsString, Access)>>) = init.receive_packed().map_err(|_| Error::Lost)?;
+    let (command, access): (_, Option<Vec<(OsString, Access)>>) =
+        init.receive_packed().map_err(|_| Error::Disconnected)?;
     let access = access.map(|rules| rules.into_iter().map(|(path, access)| (path.into(), access)).collect::<Vec<_>>());
-    let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Lost)?;
-    // The kernel switches our root with init's. If it ever did not, we would have the host's.
+    let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Disconnected)?;
+    // Init's `pivot_root` also changes our root. This checks that it did, or the command would see the host's files.
     if root != mount_rootfs::root_id()? {
         return Err(failed("switch the root")(Errno::XDEV));
     }
     let confine = move || {
-        access.iter().try_for_each(|access| ruleset::restrict(access, ruleset::Tcp::Free))?;
+        access.iter().try_for_each(|access| ruleset::restrict(access, ruleset::Tcp::Unrestricted))?;
         if let Some(Error::Confine { cause, .. }) = no_listener {
-            unless_gone(launcher.send(&Event::NoListener(cause.to_string()), None))?;
+            ignore_disconnect(launcher.send(&Event::NoListener(cause.to_string()), None))?;
         }
         if notifications.for_trace {
-            listener_passing.give(trace::calls()).and_then(|()| listener_passing.await_init())
+            listener_passing.install_for(trace::calls()).and_then(|()| listener_passing.await_init())
         } else {
             Ok(())
         }
@@ -45,14 +46,15 @@ pub fn get_ready<'a>(
     Ok((command, confine))
 }
 
-/// With a `handover`, the filter also sends the guards' calls to init. If the kernel refuses that, a plain filter is
-/// installed and the refusal is returned: the mounts hold without it, but git then fails on them.
+/// Installs the seccomp filter. With `listener_passing`, the filter also sends the guards' calls to init. If the kernel
+/// refuses that, this installs a plain filter and returns the refusal. The mounts still protect the host then, but git
+/// fails when it changes a guarded file.
 fn install_filter(listener_passing: Option<&ListenerPassing>) -> Result<Option<Error>, Error> {
-    let refusals = || seccomp::Refusals::common().map_err(seccomp::failure);
+    let denylist = || seccomp::Denylist::common().map_err(seccomp::failure);
     let intercept =
-        |it: &ListenerPassing| it.install(&refusals()?.compile(overmount_server::CALLS).map_err(seccomp::failure)?);
+        |it: &ListenerPassing| it.install(&denylist()?.compile(overmount_server::CALLS).map_err(seccomp::failure)?);
     match listener_passing.map(intercept) {
         Some(Ok(())) => Ok(None),
-        other => refusals()?.apply().map(|()| other.and_then(Result::err)).map_err(seccomp::failure),
+        other => denylist()?.apply().map(|()| other.and_then(Result::err)).map_err(seccomp::failure),
     }
 }

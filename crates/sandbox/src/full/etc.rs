@@ -1,4 +1,4 @@
-//! The box's own files in /etc. The host's name servers and directory services are out of its reach.
+//! Generates the box's files in /etc, since it can't reach the host's name servers and directory services.
 
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ pub fn files(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
     let name = system.nodename().to_string_lossy();
     let mut files = vec![
         ("/etc/hosts", format!("127.0.0.1 localhost {name}\n::1 localhost ip6-localhost\n")),
-        // With no search list, the C library would make one from the host's name, and ask twice.
+        // Without a search list, the C library would derive one from the host name, and send each query twice.
         ("/etc/resolv.conf", format!("nameserver {}\nsearch .\n", RESOLVER.ip())),
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ];
@@ -20,7 +20,7 @@ pub fn files(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
     files.into_iter().map(|(path, text)| (path.into(), text.into_bytes())).chain(ssh_includes(policy)).collect()
 }
 
-/// In a user namespace root's files are nobody's, and ssh stops at an included file of another owner.
+/// Copies ssh's included files. In a user namespace root's files belong to `nobody`, and ssh then refuses them.
 fn ssh_includes(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
     let folder = Path::new("/etc/ssh/ssh_config.d");
     let is_needed = policy.network.allow.iter().any(HostPattern::is_beyond_web);
@@ -32,7 +32,7 @@ fn ssh_includes(policy: &Policy) -> Vec<(PathBuf, Vec<u8>)> {
     files.filter_map(|file| Some((file.clone(), disk::read(&file, disk::SMALL_FILE).ok()?))).collect()
 }
 
-/// The host's list with the user added, if the user comes from LDAP or the like.
+/// Returns the host's /etc/passwd with the user added, if it lacks the user, as it does with LDAP.
 fn passwd(policy: &Policy) -> Option<String> {
     let users = std::fs::read_to_string("/etc/passwd").ok()?;
     let uid = rustix::process::geteuid().as_raw().to_string();

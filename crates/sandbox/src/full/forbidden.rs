@@ -6,34 +6,36 @@ use crate::{Error, UsernsError};
 #[derive(Clone, Copy)]
 pub enum Stage {
     Create,
-    /// Creating a namespace from inside our user namespace.
-    Extend,
+    /// Creating more namespaces from inside our user namespace.
+    CreateNested,
+    /// Using the capabilities that the user namespace gives, for example to mount.
     Use,
-    Proc,
+    MountProc,
 }
 
-/// Sorts the failure of a set-up step into "forbidden here" and any other.
+/// Returns a function for `map_err` that chooses between [`Error::Forbidden`] and [`Error::Setup`] by the errno.
 pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| {
         let cause = cause.into();
-        let says = |path, word| std::fs::read_to_string(path).is_ok_and(|text| text.contains(word));
+        let contains = |path, needle| std::fs::read_to_string(path).is_ok_and(|text| text.contains(needle));
         // The AppArmor profiles of Docker and Podman have this in their names.
-        let in_container = says("/proc/self/attr/current", "-default");
+        let in_container = contains("/proc/self/attr/current", "-default");
         let userns_error = match (stage, cause.raw_os_error()) {
-            (Stage::Create | Stage::Extend, Some(libc::ENOSPC | libc::EUSERS)) => UsernsError::Quota,
-            (Stage::Create, Some(libc::EPERM)) if says("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
-                UsernsError::Switch
+            (Stage::Create | Stage::CreateNested, Some(libc::ENOSPC | libc::EUSERS)) => UsernsError::Quota,
+            (Stage::Create, Some(libc::EPERM)) if contains("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
+                UsernsError::Disabled
             }
-            (Stage::Create, Some(libc::EACCES)) | (Stage::Extend | Stage::Use, Some(libc::EPERM | libc::EACCES))
+            (Stage::Create, Some(libc::EACCES))
+            | (Stage::CreateNested | Stage::Use, Some(libc::EPERM | libc::EACCES))
                 if !in_container =>
             {
                 UsernsError::AppArmor
             }
-            (Stage::Create | Stage::Extend, Some(libc::EINVAL))
+            (Stage::Create | Stage::CreateNested, Some(libc::EINVAL))
             | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => UsernsError::Container,
             _ => return Error::Setup { step, cause },
         };
-        // ENOSPC's own text would speak of a full disk.
+        // The usual text for ENOSPC would wrongly suggest a full disk.
         let errno = nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(0));
         let reason = if userns_error == UsernsError::Quota { "the quota is used up" } else { errno.desc() };
         Error::Forbidden { userns_error, cause: format!("cannot {step}: {reason}") }

@@ -1,4 +1,4 @@
-//! What init is told of the plan. It was started before there was one, so it has no copy of the launcher's.
+//! The part of the plan that is sent to init. Init is forked before the plan exists, so it does not inherit it.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -12,36 +12,36 @@ use crate::linux::ruleset::Access;
 
 #[derive(Serialize, Deserialize)]
 pub struct InitConfig {
-    /// Each before those beneath it.
+    /// The mounts, parents before their children.
     pub mounts: Vec<Mount>,
     pub has_landlock: bool,
     /// The paths that the user granted by name. The box may connect to those that are sockets.
     pub named: Vec<OsString>,
     pub command: Command,
-    /// The loopback addresses that lead to the host's.
+    /// The loopback addresses in the box that the proxy forwards to the host's loopback.
     pub direct: Vec<SocketAddr>,
-    /// If they are many: the paths that mounts will lie over in writable folders.
+    /// The paths whose parents init should pin early, for speed. This is empty unless there are many.
     pub pins: Vec<OsString>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
-    /// What the host has at this path.
+    /// A bind mount of the host's file or folder at the same path.
     Host {
         writable: bool,
     },
-    /// Its content can be written, but not its mode or owner.
+    /// The host's device. The box can write to it, but can't change its mode or owner.
     Device,
-    /// A folder of the box's own, kept at this path of the host.
-    Stored(#[serde(with = "raw_path")] PathBuf),
-    Scratch,
-    /// An empty, read-only folder that holds other mounts.
-    Frame,
+    /// A private folder, which is stored at this path on the host.
+    PrivateFolder(#[serde(with = "raw_path")] PathBuf),
+    TempFolder,
+    /// An empty, read-only folder that only holds other mounts.
+    EmptyFolder,
     Proc,
-    Ptys,
+    Devpts,
     Link(#[serde(with = "raw_path")] PathBuf),
-    Text(#[serde(with = "raw")] Vec<u8>),
-    /// Something that can't be opened. A folder may be `passable` to what lies beneath it.
+    GeneratedFile(#[serde(with = "raw")] Vec<u8>),
+    /// A file or folder that can't be opened. A `passable` folder can be traversed, to reach the mounts beneath it.
     Mask {
         passable: bool,
     },
@@ -53,28 +53,29 @@ pub struct Mount {
     #[serde(with = "raw_path")]
     pub at: PathBuf,
     pub source: Source,
-    /// It lies over a file of the host's, so it is lost if the host replaces that file.
+    /// Whether it is mounted over one of the host's files. Such a mount is lost if the host replaces that file.
     pub over_host: bool,
-    /// It lies in a folder of the host's that the box can write.
+    /// Whether it is inside one of the host's folders that the box can write.
     pub in_writable: bool,
-    /// It must not be skipped for lack of a file to lie over.
+    /// Whether the launch must fail if there is no file to mount over.
     pub required: bool,
-    /// How many of the folders above it the box could otherwise rename.
+    /// How many of its parent folders must be pinned, so that the box can't rename them and move the mount away.
     pub pins: usize,
 }
 
 impl InitConfig {
-    /// The view decides what can be read. Landlock, if the kernel has it, repeats where the box may write.
+    /// Returns the Landlock rules, if the kernel has Landlock. They repeat where the box may write. They allow reading
+    /// everywhere, because the mounts already decide what is visible.
     pub fn access(&self) -> Option<Vec<(OsString, Access)>> {
         let writable = self.mounts.iter().filter(|mount| {
             matches!(
                 mount.source,
                 Source::Host { writable: true }
                     | Source::Device
-                    | Source::Stored(_)
-                    | Source::Scratch
+                    | Source::PrivateFolder(_)
+                    | Source::TempFolder
                     | Source::Proc
-                    | Source::Ptys
+                    | Source::Devpts
             )
         });
         let mut rules = vec![("/".into(), Access::Read)];
@@ -89,17 +90,17 @@ impl Mount {
         self.at.ancestors().skip(1).take(self.pins)
     }
 
-    /// Whether it takes access away from a file of the host's.
-    pub fn is_cover(&self) -> bool {
+    /// Whether it hides one of the host's files or makes it read-only.
+    pub fn is_restriction(&self) -> bool {
         self.over_host
             && matches!(
                 self.source,
-                Source::Host { writable: false } | Source::Text(_) | Source::Mask { .. } | Source::StandIn(_)
+                Source::Host { writable: false } | Source::GeneratedFile(_) | Source::Mask { .. } | Source::StandIn(_)
             )
     }
 }
 
-/// Bytes as one piece. serde would take them one at a time.
+/// Serializes bytes as one block. By default, serde would handle them one at a time, which is slow.
 mod raw {
     use serde::{Deserialize, Deserializer, Serializer};
 
@@ -112,7 +113,7 @@ mod raw {
     }
 }
 
-/// serde would refuse a path that is not UTF-8.
+/// Serializes a path as bytes. By default, serde would refuse a path that is not UTF-8.
 mod raw_path {
     use std::os::unix::ffi::OsStringExt;
 

@@ -1,4 +1,5 @@
-//! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
+//! Full isolation on Linux, which uses namespaces, Landlock and seccomp, and drops all capabilities. `plan` decides
+//! what to mount. `init_setup` and `command_setup` list the steps of init and of the command's process in order.
 
 mod affinity;
 mod command_setup;
@@ -22,36 +23,36 @@ use sys::Channel;
 use sys::disk::{self, FileType};
 
 use self::forbidden::{Stage, forbidden};
-use self::init_setup::Ids;
-use self::plan::{Facts, FullPlan};
+use self::init_setup::UserIds;
+use self::plan::{FullPlan, HostInfo};
 use super::init::Init;
 use super::linux::{proc_files, ruleset};
-use super::{Error, Launch, Overmounts, Plan, PlanSummary, Running, Sockets, Starting, unless_gone};
+use super::{Error, Launch, OvermountClient, Plan, PlanSummary, Running, Sockets, Starting, ignore_disconnect};
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
-    let sockets = if abi < ruleset::GOVERNS_SOCKETS { bound_sockets(policy) } else { Vec::new() };
-    FullPlan::new(policy, Facts { has_landlock: abi >= ruleset::FIRST_USABLE, sockets, etc: etc::files(policy) })
+    let sockets = if abi < ruleset::ABI_UNIX_SOCKETS { bound_sockets(policy) } else { Vec::new() };
+    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets, etc: etc::files(policy) })
 }
 
-/// Tries the steps that a machine may forbid.
+/// Whether this machine allows full isolation. It tries the steps that could be forbidden in a child process.
 pub fn is_possible() -> bool {
-    let ids = Ids::own();
-    let ended = sys::fork_into_namespaces(|| i32::from(init_setup::rehearse(ids).is_err()))
+    let ids = UserIds::own();
+    let ended = sys::fork_into_namespaces(|| i32::from(init_setup::probe(ids).is_err()))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
 }
 
-/// Init makes the namespaces and the base of the view, and then waits for its orders.
-pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, Overmounts), Error> {
-    let ((channel, init_channel), (doors, init_doors), ids) =
-        (crate::channel_pair()?, crate::channel_pair()?, Ids::own());
+/// Starts init, which creates the namespaces and the base mounts, and then waits for its configuration.
+pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, OvermountClient), Error> {
+    let ((channel, init_channel), (socket_requests, init_socket_requests), ids) =
+        (crate::channel_pair()?, crate::channel_pair()?, UserIds::own());
     let (overmounts, init_overmounts) = crate::channel_pair()?;
     let run = |init| init_setup::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
-    let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
+    let be_init = || Init::main(&init_channel, Some([&init_socket_requests, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
-    affinity::send_away(init)?;
-    Ok((Running { init, unmounted: None, channel }, doors, Overmounts(overmounts)))
+    affinity::move_to_other_cpu(init)?;
+    Ok((Running { init, run_folder: None, channel }, socket_requests, OvermountClient(overmounts)))
 }
 
 impl Plan for FullPlan {
@@ -60,22 +61,22 @@ impl Plan for FullPlan {
     }
 
     fn launch(&self, _: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
-        let (running, doors, overmounts) = launch.early.ok_or(Error::Lost)?;
-        unless_gone(running.channel.send_packed(&self.config))?;
+        let (running, socket_requests, overmounts) = launch.early_init.ok_or(Error::Disconnected)?;
+        ignore_disconnect(running.channel.send_packed(&self.config))?;
         let direct = self.config.direct.len();
         let sockets = Box::new(move |running: &Running| {
             let next = || running.take_descriptor();
             let (proxy, resolver) = (next()?.into(), next()?.into());
             let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
-            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, doors)) })
+            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, socket_requests)) })
         });
         let overmounts = launch.notifications.for_guards.then_some(overmounts);
         Ok(Starting { running, has_pty: launch.pty.is_some(), sockets, overmounts })
     }
 }
 
-/// The socket files that the host's processes have bound. The kernel does not say where a relative path started, so
-/// each writable folder is tried.
+/// Returns the socket files that the host's processes have bound. The kernel does not say which folder a relative path
+/// started from, so each writable folder is tried.
 fn bound_sockets(policy: &Policy) -> Vec<PathBuf> {
     let names = proc_files::unix_socket_paths();
     let paths: BTreeSet<PathBuf> =

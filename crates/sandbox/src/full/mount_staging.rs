@@ -1,5 +1,5 @@
-//! A file system of init's own that holds masks, pins and the way to the private copies of guarded files. It is
-//! mounted beneath /proc, where the box can't reach it.
+//! A tmpfs that only init uses. It holds the sources of masks and stand-ins, the mounts that pin folders, and a mount
+//! of the private copies of guarded files. The box's /proc is mounted over it, so the box can't reach it.
 
 use std::collections::HashSet;
 use std::io;
@@ -13,24 +13,24 @@ use super::init_config::Source;
 use super::mount_syscalls::{READ_ONLY, attach, clone_tree, fill, host_tree, tmpfs};
 use super::plan::FEW_PINS;
 
-pub struct Stash {
+pub struct Staging {
     pub root: OwnedFd,
     count: u64,
-    /// The file that every mask of a file shows.
+    /// The empty file that is the source of every file mask.
     mask: Option<OwnedFd>,
-    /// A mount of its own for the pins, once they are many. Cloning from a mount takes longer for each mount on it.
+    /// A separate mount for the pins, once there are many. Cloning from a mount gets slower with each mount on it.
     pins: Option<OwnedFd>,
     pinned: HashSet<(u64, u64)>,
     store: Option<OwnedFd>,
 }
 
-impl Stash {
+impl Staging {
     pub fn new() -> io::Result<Self> {
         Ok(Self { root: tmpfs("0700")?, count: 0, mask: None, pins: None, pinned: HashSet::new(), store: None })
     }
 
-    /// The kernel refuses to rename a folder that is a mount point anywhere in the namespace. Making it one here,
-    /// rather than in place, keeps renames and hard links across its border working.
+    /// Keeps the box from renaming `folder`. The kernel refuses to rename a folder that is a mount point anywhere in
+    /// the namespace, so this mounts over a clone of it. A mount in place would break renames and hard links across it.
     pub fn pin(&mut self, folder: &OwnedFd) -> io::Result<()> {
         let stat = rustix::fs::fstat(folder)?;
         if !self.pinned.insert((stat.st_dev, stat.st_ino)) {
@@ -39,20 +39,20 @@ impl Stash {
         if self.pins.is_none() && self.pinned.len() > FEW_PINS {
             self.pins = Some(self.folder(Mode::RWXU).and_then(|place| self.keep(clone_tree(place)?))?);
         }
-        let (name, twin) = (self.name(), clone_tree(folder)?);
+        let (name, clone) = (self.name(), clone_tree(folder)?);
         let pins = self.pins.as_ref().unwrap_or(&self.root);
         rustix::fs::mkdirat(pins, &name, Mode::empty())?;
-        attach(&twin, disk::open_at(pins, &name, OFlags::PATH)?)?;
-        attach(&clone_tree(self.folder(Mode::empty())?)?, &twin)
+        attach(&clone, disk::open_at(pins, &name, OFlags::PATH)?)?;
+        attach(&clone_tree(self.folder(Mode::empty())?)?, &clone)
     }
 
-    /// Keeps the host's folder at `path` in reach, for [`Self::stored`].
+    /// Mounts the host's folder of private copies here, so that [`Self::stored`] can still reach it after the pivot.
     pub fn add_store(&mut self, path: &Path) -> io::Result<()> {
         self.store = Some(self.keep(host_tree(path, true)?.0)?);
         Ok(())
     }
 
-    /// A mount of what is at `path` in the store.
+    /// Returns a detached mount of the private copy at `path` in the store.
     pub fn stored(&self, path: &Path) -> io::Result<OwnedFd> {
         clone_tree(disk::open_at(self.store.as_ref().ok_or(io::ErrorKind::Unsupported)?, path, OFlags::PATH)?)
     }
@@ -63,7 +63,7 @@ impl Stash {
         Ok(disk::open_at(&self.root, &name, OFlags::PATH)?)
     }
 
-    /// A read-only mount of a file of our own.
+    /// Returns a detached, read-only mount of a file with the content that `source` describes.
     pub fn file(&mut self, source: &Source) -> io::Result<OwnedFd> {
         let is_mask = matches!(source, Source::Mask { .. });
         let file = match self.mask.take_if(|_| is_mask) {
@@ -80,8 +80,8 @@ impl Stash {
         sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
-    /// Attaches `tree` out of sight. Older kernels clone only from an attached mount, and closing one that was never
-    /// attached waits for all processors.
+    /// Attaches `tree` where the box can't see it. Older kernels clone only from an attached mount, and closing a mount
+    /// that was never attached is slow, because the kernel waits for all CPUs.
     pub fn keep(&mut self, tree: OwnedFd) -> io::Result<OwnedFd> {
         attach(&tree, self.folder(Mode::empty())?).map(|()| tree)
     }

@@ -1,4 +1,4 @@
-//! The mount calls that the view is built from.
+//! Wrappers around the kernel's mount API. A "tree" is a detached mount, which [`attach`] puts in place.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -12,17 +12,17 @@ use sys::MountFlags;
 use sys::disk::{self, FileType};
 
 use super::init_config::Source;
-use crate::mount_points::Spot;
+use crate::mount_points::MountPoint;
 
 pub const READ_ONLY: MountFlags = MountFlags::MOUNT_ATTR_RDONLY;
 pub const NO_DEVICES: MountFlags = MountFlags::MOUNT_ATTR_NODEV;
 pub const NO_SETUID: MountFlags = MountFlags::MOUNT_ATTR_NOSUID;
 
-/// Makes an empty file into a text, a stand-in or a mask.
+/// Gives an empty file the content and mode of a generated file, a stand-in or a mask.
 pub fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
     let mut file = File::from(file);
     let mode = match source {
-        Source::Text(text) => file.write_all(text).map(|()| 0o444)?,
+        Source::GeneratedFile(text) => file.write_all(text).map(|()| 0o444)?,
         Source::StandIn(StandIn { text, tracked: None }) => file.write_all(text.as_bytes()).map(|()| 0o444)?,
         Source::StandIn(StandIn { text, tracked: Some(tracked) }) => {
             let mut text = text.clone().into_bytes();
@@ -38,7 +38,7 @@ pub fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
     Ok(file)
 }
 
-/// With whether it is a folder.
+/// Returns a recursive bind mount of the host's `path`, and whether it is a folder.
 pub fn host_tree(path: &Path, writable: bool) -> io::Result<(OwnedFd, bool)> {
     let tree = clone_tree(disk::open(path, OFlags::PATH)?)?;
     let kind = disk::type_of(&rustix::fs::fstat(&tree)?);
@@ -62,10 +62,10 @@ pub fn attach(tree: &OwnedFd, target: impl AsFd) -> io::Result<()> {
     Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
 }
 
-/// On a mount point that it makes. If another box puts a link there meanwhile, that is not followed.
-pub fn attach_at(tree: &OwnedFd, spot: &Spot<'_>, is_folder: bool) -> io::Result<()> {
-    if is_folder { spot.make_folder() } else { spot.make_file() }?;
-    Ok(rustix::mount::move_mount(tree, "", spot.folder, spot.name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+/// Creates the mount point and attaches `tree` to it. If another box puts a symlink there, it is not followed.
+pub fn attach_at(tree: &OwnedFd, point: &MountPoint<'_>, is_folder: bool) -> io::Result<()> {
+    if is_folder { point.make_folder() } else { point.make_file() }?;
+    Ok(rustix::mount::move_mount(tree, "", point.folder, point.name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 pub fn tmpfs(mode: &str) -> io::Result<OwnedFd> {

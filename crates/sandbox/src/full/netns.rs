@@ -1,4 +1,4 @@
-//! The box's own network.
+//! Sets up the box's network namespace.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,28 +9,28 @@ use super::forbidden::{Stage, forbidden};
 use super::plan::{PROXY, RESOLVER};
 use crate::{Error, Event, failed, listen};
 
-/// Moves the caller to the namespaces that the clone has left out, since the launcher would have waited for them. The
-/// new network has only a loopback.
+/// Moves init to new network, IPC, UTS and cgroup namespaces. The network has only a loopback. These are not created by
+/// `clone`, because the launcher would have to wait for them.
 pub fn create() -> Result<(), Error> {
-    sys::unshare_namespaces().map_err(forbidden(Stage::Extend, "create namespaces"))?;
+    sys::unshare_namespaces().map_err(forbidden(Stage::CreateNested, "create namespaces"))?;
     sys::bring_up_loopback().map_err(forbidden(Stage::Use, "bring up a loopback"))?;
-    // The box's own setting: with no capability, a server could not otherwise have port 80.
+    // This affects only the new namespace. It lets a server without capabilities listen on a port such as 80.
     let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     Ok(())
 }
 
-/// Hands the supervisor the proxy's socket, then the resolver's.
-pub fn open_proxy(supervisor: &Channel) -> Result<(), Error> {
-    open(PROXY, supervisor)?;
-    hand_out(UdpSocket::bind(RESOLVER), supervisor)
+/// Sends the launcher the proxy's listener, and then the DNS socket.
+pub fn open_proxy(launcher: &Channel) -> Result<(), Error> {
+    open(PROXY, launcher)?;
+    send_socket(UdpSocket::bind(RESOLVER), launcher)
 }
 
-/// Hands the supervisor a listener.
-pub fn open(address: SocketAddr, supervisor: &Channel) -> Result<(), Error> {
-    hand_out(listen(address), supervisor)
+/// Listens on `address`, and sends the listener to the launcher.
+pub fn open(address: SocketAddr, launcher: &Channel) -> Result<(), Error> {
+    send_socket(listen(address), launcher)
 }
 
-fn hand_out(bound: std::io::Result<impl Into<OwnedFd>>, supervisor: &Channel) -> Result<(), Error> {
+fn send_socket(bound: std::io::Result<impl Into<OwnedFd>>, launcher: &Channel) -> Result<(), Error> {
     let socket: OwnedFd = bound.map_err(forbidden(Stage::Use, "listen on the loopback"))?.into();
-    supervisor.send(&Event::Descriptor, Some(socket.as_fd())).map_err(failed("reach the launcher"))
+    launcher.send(&Event::Descriptor, Some(socket.as_fd())).map_err(failed("reach the launcher"))
 }

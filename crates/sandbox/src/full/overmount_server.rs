@@ -1,4 +1,4 @@
-//! Init's part in the guards: it mounts private copies when the launcher asks, and passes on to the launcher the
+//! Init's side of the guards. It mounts private copies when the launcher asks, and forwards to the launcher the system
 //! calls that those mounts would make fail. The kernel does not let a box remove or rename a mount point, and git
 //! removes a file before it writes it.
 
@@ -13,12 +13,12 @@ use libc::c_long;
 use policy::{CallResult, FileCall, Operand, Overmount};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use sys::{Answer, Channel, Listener, disk};
+use sys::{Channel, Listener, Response, disk};
 
 use super::mount_rootfs::Rootfs;
 use crate::linux::caller::Caller;
 use crate::linux::trace::Tracer;
-use crate::overmount_client::{GuardRequest, Mounted};
+use crate::overmount_client::{MountReply, OvermountRequest};
 use crate::{Error, Event, failed};
 
 pub const CALLS: &[c_long] = &[
@@ -36,37 +36,41 @@ pub const CALLS: &[c_long] = &[
     libc::SYS_rename,
 ];
 
-/// A path as the caller gave it, with the descriptor of the folder that it starts from.
-type Given = (i32, PathBuf);
+/// A path argument of a system call, with the descriptor of the folder that it is relative to.
+type PathAt = (i32, PathBuf);
 
-pub struct Interceptor {
+pub struct OvermountServer {
     launcher: Channel,
     events: Channel,
-    /// A call goes to the launcher if a path of its ends in one of these names.
+    /// A call is forwarded to the launcher if one of its paths ends in one of these names.
     names: HashSet<OsString>,
-    /// Those that the launcher began with. They are added once the command has started.
-    first_names: OsString,
-    /// A rename also does if it leads through one of these, since it may cross the edge of a mount.
+    /// The names from the launcher's first request. To save time, they join `names` only after the command starts.
+    initial_names: OsString,
+    /// A rename is also forwarded if a path contains one of these names, since it may cross a mount's boundary.
     folders: HashSet<OsString>,
     waiting: HashMap<u64, Caller>,
     count: u64,
 }
 
-impl Interceptor {
+impl OvermountServer {
     pub fn new(launcher: Channel, events: Channel) -> Self {
         let (names, folders) = (HashSet::new(), HashSet::new());
-        Self { launcher, events, names, first_names: OsString::new(), folders, waiting: HashMap::new(), count: 0 }
+        Self { launcher, events, names, initial_names: OsString::new(), folders, waiting: HashMap::new(), count: 0 }
     }
 
-    /// Waits for the launcher's first mounts, and makes them. The host's files must still be in reach.
+    /// Receives and makes the launcher's first mounts. This must precede the pivot, which hides the host's files.
     pub fn begin(&mut self, rootfs: &mut Rootfs) -> Result<(), Error> {
-        let Ok(GuardRequest::Begin { store, names, mounts, wants_reply }) = self.launcher.receive_packed() else {
-            return Err(Error::Lost);
+        let Ok(OvermountRequest::Begin { store, names, mounts, wants_reply }) = self.launcher.receive_packed() else {
+            return Err(Error::Disconnected);
         };
-        self.first_names = names;
+        self.initial_names = names;
         store.iter().try_for_each(|store| rootfs.add_store(store.as_ref()))?;
         mounts.iter().try_for_each(|mount| self.mount(rootfs, mount).map(drop))?;
-        if wants_reply { self.launcher.send(&Mounted::Now, None).map_err(failed("reach the launcher")) } else { Ok(()) }
+        if wants_reply {
+            self.launcher.send(&MountReply::Mounted, None).map_err(failed("reach the launcher"))
+        } else {
+            Ok(())
+        }
     }
 
     fn mount(&mut self, rootfs: &mut Rootfs, mount: &Overmount) -> Result<bool, Error> {
@@ -76,49 +80,50 @@ impl Interceptor {
         rootfs.overmount(mount)
     }
 
-    /// Returns when the launcher has gone. It never waits for the launcher, since a call that has not been received
-    /// yet can be interrupted by a signal.
+    /// Serves the launcher and the box until the launcher is gone. It never blocks on the launcher's answer, because a
+    /// signal can interrupt any call of the box that has not been received yet.
     pub fn serve(mut self, mut listener: Option<Arc<Listener>>, mut tracer: Option<Tracer>, rootfs: &Mutex<Rootfs>) {
-        self.names.extend(Path::new(&self.first_names).iter().map(OsStr::to_owned));
-        listener.iter().for_each(|listener| listener.share_processor());
+        self.names.extend(Path::new(&self.initial_names).iter().map(OsStr::to_owned));
+        listener.iter().for_each(|listener| listener.enable_sync_wakeup());
         loop {
             let watched = [Some(self.launcher.as_fd()), listener.as_ref().map(|listener| listener.as_fd())];
             let mut fds: Vec<_> =
                 watched.into_iter().flatten().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             let _ = poll(&mut fds, None);
-            let [asked, called] = [0, 1].map(|which| fds.get(which).map_or(PollFlags::empty(), PollFd::revents));
-            if !asked.is_empty() && self.obey(rootfs).is_err() {
+            let [has_request, notified] =
+                [0, 1].map(|which| fds.get(which).map_or(PollFlags::empty(), PollFd::revents));
+            if !has_request.is_empty() && self.handle_request(rootfs).is_err() {
                 return;
             }
             match &listener {
-                Some(listener) if called.contains(PollFlags::IN) => {
+                Some(listener) if notified.contains(PollFlags::IN) => {
                     let Ok(call) = listener.receive() else { continue };
                     let caller = Caller { listener: listener.clone(), call };
-                    tracer.iter_mut().for_each(|tracer| _ = tracer.note(&caller));
-                    self.pass_on(caller);
+                    tracer.iter_mut().for_each(|tracer| _ = tracer.record(&caller));
+                    self.forward(caller);
                 }
                 // No process has the filter any more.
-                _ if !called.is_empty() => listener = None,
+                _ if !notified.is_empty() => listener = None,
                 _ => {}
             }
         }
     }
 
-    fn obey(&mut self, rootfs: &Mutex<Rootfs>) -> io::Result<()> {
+    fn handle_request(&mut self, rootfs: &Mutex<Rootfs>) -> io::Result<()> {
         match self.launcher.receive_packed()? {
-            GuardRequest::Begin { .. } => Ok(()),
-            GuardRequest::Mount(mount) => {
+            OvermountRequest::Begin { .. } => Ok(()),
+            OvermountRequest::Mount(mount) => {
                 let mounted = match self.mount(&mut rootfs.lock().unwrap_or_else(PoisonError::into_inner), &mount) {
-                    Ok(true) => Mounted::Now,
-                    Ok(false) => Mounted::Needless,
-                    Err(error) => Mounted::Failed(error.to_string().chars().take(1000).collect()),
+                    Ok(true) => MountReply::Mounted,
+                    Ok(false) => MountReply::Unchanged,
+                    Err(error) => MountReply::Failed(error.to_string().chars().take(1000).collect()),
                 };
                 self.launcher.send(&mounted, None)
             }
-            GuardRequest::Answer(number, result) => {
+            OvermountRequest::Answer(number, result) => {
                 let answer = match result {
-                    CallResult::Proceed => Ok(Answer::Proceed),
-                    CallResult::Done => Ok(Answer::Done),
+                    CallResult::Proceed => Ok(Response::Proceed),
+                    CallResult::Done => Ok(Response::Done),
                     CallResult::Failed(errno) => Err(Errno::from_raw_os_error(errno)),
                 };
                 self.waiting.remove(&number).into_iter().zip([answer]).for_each(|(caller, it)| caller.answer(it));
@@ -127,24 +132,24 @@ impl Interceptor {
         }
     }
 
-    fn pass_on(&mut self, caller: Caller) {
+    fn forward(&mut self, caller: Caller) {
         self.count += 1;
-        match self.read(&caller).map(|call| self.events.send(&Event::Call(self.count, call), None)) {
+        match self.decode(&caller).map(|call| self.events.send(&Event::Call(self.count, call), None)) {
             Some(Ok(())) => drop(self.waiting.insert(self.count, caller)),
-            _ => caller.answer(Ok(Answer::Proceed)),
+            _ => caller.answer(Ok(Response::Proceed)),
         }
     }
 
-    /// `None` for all but the few calls that concern the guards.
-    fn read(&self, caller: &Caller) -> Option<FileCall> {
-        let at = |argument: usize| Some((caller.int(argument), caller.text(argument + 1).ok()?));
+    /// Reads the call's arguments. Returns `None` unless the call may concern a guarded path.
+    fn decode(&self, caller: &Caller) -> Option<FileCall> {
+        let at = |argument: usize| Some((caller.int(argument), caller.path(argument + 1).ok()?));
         #[cfg(target_arch = "x86_64")]
-        let alone = |argument: usize| Some((libc::AT_FDCWD, caller.text(argument).ok()?));
-        let is_named = |(_, path): &Given| path.file_name().is_some_and(|name| self.names.contains(name));
-        let single = |given: Given| is_named(&given).then(|| locate(caller, &given)).flatten();
-        let rename = |from: Given, to: Given, flags: u32| {
-            let crosses = |(_, path): &Given| path.iter().any(|name| self.folders.contains(name));
-            let matters = [&from, &to].into_iter().any(|given| is_named(given) || crosses(given));
+        let alone = |argument: usize| Some((libc::AT_FDCWD, caller.path(argument).ok()?));
+        let is_named = |(_, path): &PathAt| path.file_name().is_some_and(|name| self.names.contains(name));
+        let single = |argument: PathAt| is_named(&argument).then(|| locate(caller, &argument)).flatten();
+        let rename = |from: PathAt, to: PathAt, flags: u32| {
+            let crosses = |(_, path): &PathAt| path.iter().any(|name| self.folders.contains(name));
+            let matters = [&from, &to].into_iter().any(|argument| is_named(argument) || crosses(argument));
             (matters && flags & !libc::RENAME_NOREPLACE == 0).then_some(())?;
             Some(FileCall::Rename { from: locate(caller, &from)?, to: locate(caller, &to)?, may_replace: flags == 0 })
         };
@@ -167,15 +172,15 @@ impl Interceptor {
     }
 }
 
-impl AsFd for Interceptor {
-    /// Readable when the launcher asks for something.
+impl AsFd for OvermountServer {
+    /// The descriptor is readable when the launcher has sent a request.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.launcher.as_fd()
     }
 }
 
-fn locate(caller: &Caller, (start, path): &Given) -> Option<Operand> {
-    // `Path` would read `a/.` as `a`, where the kernel refuses it.
+fn locate(caller: &Caller, (start, path): &PathAt) -> Option<Operand> {
+    // `Path` would read `a/.` as `a`, but the kernel refuses such a call.
     let name = path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))?;
     let folder = caller.locate(*start, &path.parent()?.join("."), true).ok()?;
     let stat = rustix::fs::fstat(&folder).ok()?;

@@ -1,4 +1,4 @@
-//! The mounts that make a policy true. Nothing here looks at the machine.
+//! Turns a policy into a list of mounts. Nothing here does any I/O. `mount_rootfs` makes the mounts.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -11,10 +11,10 @@ use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
 use crate::{DEVICES, PlanSummary};
 
-/// Above the range of ephemeral ports, and no well-known server's.
+/// The proxy's address in the box. The port is above the ephemeral range, and no well-known server uses it.
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080));
 pub const RESOLVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53));
-/// Under /dev, because that is the one place which is never the host's.
+/// The folder for generated files. It is under /dev, which is the one place that is never the host's folder.
 const GENERATED: &str = "/dev/ralph-box";
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -24,15 +24,15 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
-const SCRATCH: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
-/// With more pins than this, it matters for speed when and where they are made.
+const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+/// With more pinned folders than this, init pins them early and on a separate mount, which is faster.
 pub const FEW_PINS: usize = 64;
 
-/// What the plan needs to know of the machine.
+/// What the plan needs to know about this machine.
 #[derive(Default)]
-pub struct Facts {
+pub struct HostInfo {
     pub has_landlock: bool,
-    /// The host's socket files, where Landlock can't keep the box from them.
+    /// The host's socket files, which must be masked if this kernel's Landlock can't block them.
     pub sockets: Vec<PathBuf>,
     pub etc: Vec<(PathBuf, Vec<u8>)>,
 }
@@ -43,41 +43,41 @@ pub struct FullPlan {
 }
 
 impl FullPlan {
-    pub(super) fn new(policy: &Policy, facts: Facts) -> Self {
+    pub(super) fn new(policy: &Policy, host: HostInfo) -> Self {
         let generated = Path::new(GENERATED);
         let mut env =
             policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: &format!("http://{PROXY}") });
-        // The rules are many and in order, so they go in first and at once.
+        // The rules go in first, because a map is built fastest from many entries that are already sorted.
         let mut wanted: BTreeMap<PathBuf, Source> = policy_sources(policy).collect();
-        for (at, source) in own_sources(policy, &facts) {
+        for (at, source) in own_sources(policy, &host) {
             wanted.entry(at).or_insert(source);
         }
         wanted.extend(policy.files.stand_ins.iter().map(|(at, file)| (at.clone(), Source::StandIn(file.clone()))));
         for (number, private) in policy.private.iter().enumerate() {
             let at = private.replaces.clone().unwrap_or_else(|| generated.join(format!("state-{number}")));
             env.extend(private.variable.clone().map(|name| (name.into(), at.clone().into())));
-            wanted.insert(at, Source::Stored(private.stored.clone()));
+            wanted.insert(at, Source::PrivateFolder(private.stored.clone()));
         }
-        // After the rules, which may deny these places on the host but not take the box's own away.
+        // These come after the rules. Denying the host's /tmp, for example, must not take away the box's own.
         for (folder, source) in private_folders() {
-            if !matches!(wanted.get(&folder), Some(Source::Host { .. } | Source::Stored(_))) {
+            if !matches!(wanted.get(&folder), Some(Source::Host { .. } | Source::PrivateFolder(_))) {
                 wanted.insert(folder, source);
             }
         }
-        let (mounts, mount_points) = arrange(wanted, policy);
-        let warnings = (!facts.has_landlock).then(|| {
+        let (mounts, mount_points) = to_mounts(wanted, policy);
+        let warnings = (!host.has_landlock).then(|| {
             "this kernel has no usable Landlock, so only namespaces and seccomp confine the box, and it can reach \
              sockets that appear in granted folders; use Linux 5.19 or later with Landlock enabled"
                 .to_owned()
         });
-        let covered = mounts.iter().filter(|mount| mount.is_cover()).map(|mount| mount.at.clone()).collect();
+        let covered = mounts.iter().filter(|mount| mount.is_restriction()).map(|mount| mount.at.clone()).collect();
         let pinning = mounts.iter().filter(|mount| mount.pins > 0).map(|mount| &mount.at);
         let pins: Vec<OsString> = pinning.chain(policy.guards.entries.keys()).map(Into::into).collect();
         let named = policy.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied);
         Self {
             config: InitConfig {
                 mounts,
-                has_landlock: facts.has_landlock,
+                has_landlock: host.has_landlock,
                 named: named.map(|(path, _)| path.into()).collect(),
                 command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() },
                 direct: policy.network.loopback().into_iter().collect(),
@@ -93,10 +93,10 @@ impl FullPlan {
     }
 }
 
-/// The mounts that nearly every plan starts with, which init makes while it waits for one.
+/// Returns the mounts that nearly every plan starts with. Init makes them while it waits for the plan.
 pub fn base() -> Vec<Mount> {
-    // The ptys are left out: a file system can be attached only once, and the base may be thrown away.
-    let mut sources = BTreeMap::from([("/".into(), Source::Frame)]);
+    // /dev/pts is left out, because a file system can be attached only once and the base may be discarded.
+    let mut sources = BTreeMap::from([("/".into(), Source::EmptyFolder)]);
     sources.extend(devices().chain(private_folders()));
     let mount = |(at, source)| Mount { at, source, over_host: false, in_writable: false, required: true, pins: 0 };
     sources.into_iter().map(mount).collect()
@@ -108,24 +108,24 @@ fn devices() -> impl Iterator<Item = (PathBuf, Source)> {
 }
 
 fn private_folders() -> impl Iterator<Item = (PathBuf, Source)> {
-    let scratch = SCRATCH.map(|folder| (folder.into(), Source::Scratch));
-    scratch.into_iter().chain([("/dev".into(), Source::Frame), ("/proc".into(), Source::Proc)])
+    let scratch = TEMP_FOLDERS.map(|folder| (folder.into(), Source::TempFolder));
+    scratch.into_iter().chain([("/dev".into(), Source::EmptyFolder), ("/proc".into(), Source::Proc)])
 }
 
-/// The rest of `mounts`, if they can be made on top of `base`.
-pub fn beyond<'a>(base: &[Mount], mounts: &'a [Mount]) -> Option<Vec<&'a Mount>> {
+/// Returns the mounts that remain to be made on top of `base`, or `None` if `mounts` conflict with it.
+pub fn remaining_mounts<'a>(base: &[Mount], mounts: &'a [Mount]) -> Option<Vec<&'a Mount>> {
     let (below, rest): (Vec<&Mount>, _) =
         mounts.iter().partition(|mount| base.iter().any(|made| made.at.starts_with(&mount.at)));
     below.into_iter().eq(base).then_some(rest)
 }
 
-fn own_sources(policy: &Policy, facts: &Facts) -> BTreeMap<PathBuf, Source> {
-    let mut sources = BTreeMap::from([("/".into(), Source::Frame), ("/dev/pts".into(), Source::Ptys)]);
+fn own_sources(policy: &Policy, host: &HostInfo) -> BTreeMap<PathBuf, Source> {
+    let mut sources = BTreeMap::from([("/".into(), Source::EmptyFolder), ("/dev/pts".into(), Source::Devpts)]);
     sources.extend(policy.files.links.iter().map(|(at, content)| (at.clone(), Source::Link(content.clone()))));
     sources.extend(devices());
-    let texts = facts.etc.iter().cloned().chain(policy.generated(GENERATED.as_ref()));
-    sources.extend(texts.map(|(at, text)| (at, Source::Text(text))));
-    sources.extend(facts.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
+    let texts = host.etc.iter().cloned().chain(policy.generated(GENERATED.as_ref()));
+    sources.extend(texts.map(|(at, text)| (at, Source::GeneratedFile(text))));
+    sources.extend(host.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
     sources
 }
 
@@ -134,7 +134,7 @@ fn policy_sources(policy: &Policy) -> impl Iterator<Item = (PathBuf, Source)> {
     let rules = files.rules().filter(|(path, rule)| {
         rule.origin != Origin::Private && !DEVICES.iter().any(|&device| path.as_os_str() == device)
     });
-    // Denying the root changes nothing: what is not listed is denied already.
+    // Denying the root changes nothing, because whatever is not granted is denied already.
     rules.filter(|(path, rule)| path.parent().is_some() || rule.tier != Tier::Denied).map(|(path, rule)| {
         let source = match rule.tier {
             Tier::Denied => Source::Mask { passable: false },
@@ -144,8 +144,9 @@ fn policy_sources(policy: &Policy) -> impl Iterator<Item = (PathBuf, Source)> {
     })
 }
 
-/// Leaves out what the mount above already gives, and notes how each of the rest relates to that mount.
-fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, Vec<PathBuf>) {
+/// Drops each mount that its parent mount makes redundant, and records how the others relate to their parents. Also
+/// returns the mount points that will be created in private folders.
+fn to_mounts(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, Vec<PathBuf>) {
     let mut mounts: Vec<Mount> = Vec::new();
     let mut mount_points = Vec::new();
     let mut enclosing: Vec<usize> = Vec::new();
@@ -153,7 +154,7 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
         while enclosing.pop_if(|&mut above| !at.starts_with(&mounts[above].at)).is_some() {}
         let above = enclosing.last().map(|&above| &mounts[above]);
         let over_host = above.is_some_and(|above| matches!(above.source, Source::Host { .. }));
-        let needless = match &source {
+        let is_redundant = match &source {
             Source::Host { .. } => above.is_some_and(|above| above.source == source),
             Source::Link(_) => over_host,
             Source::Mask { .. } => !over_host,
@@ -161,7 +162,7 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
             _ => false,
         };
         // Nothing can be made beneath a link, or in /proc.
-        if needless || above.is_some_and(|above| matches!(above.source, Source::Link(_) | Source::Proc)) {
+        if is_redundant || above.is_some_and(|above| matches!(above.source, Source::Link(_) | Source::Proc)) {
             continue;
         }
         let in_writable = above.is_some_and(|above| above.source == Source::Host { writable: true });
@@ -170,12 +171,12 @@ fn arrange(wanted: BTreeMap<PathBuf, Source>, policy: &Policy) -> (Vec<Mount>, V
             Some((top, Source::Host { writable: true })) => {
                 pins = at.ancestors().skip(1).take_while(|folder| folder != top).count()
             }
-            Some((top, Source::Stored(stored))) => {
+            Some((top, Source::PrivateFolder(stored))) => {
                 mount_points.extend(at.strip_prefix(top).map(|rest| stored.join(rest)))
             }
             _ => {}
         }
-        // If a hidden file is gone already, another box may have moved it out from under its rule.
+        // If a hidden file has vanished, the launch must fail. Another box may have moved it to a visible path.
         let hidden = matches!(source, Source::Mask { .. } | Source::StandIn(_)) && policy.guards.existing.contains(&at);
         if let Some(Source::Mask { passable }) = enclosing.last().map(|&above| &mut mounts[above].source) {
             *passable = true;
@@ -195,7 +196,7 @@ mod tests {
     fn plan(rules: &[(&str, Tier)]) -> FullPlan {
         let mut files = Files::default();
         rules.iter().for_each(|(path, tier)| files.add(path.into(), *tier, Origin::FLAG));
-        FullPlan::new(&Policy { files: files.into(), ..Policy::default() }, Facts::default())
+        FullPlan::new(&Policy { files: files.into(), ..Policy::default() }, HostInfo::default())
     }
 
     fn mounts_in(plan: &FullPlan, folder: &str) -> Vec<String> {
@@ -228,7 +229,7 @@ mod tests {
 
     #[test]
     fn the_base_is_built_on_only_if_the_plan_starts_with_it() {
-        let fits = |path, tier| beyond(&base(), &plan(&[(path, tier)]).config.mounts).is_some();
+        let fits = |path, tier| remaining_mounts(&base(), &plan(&[(path, tier)]).config.mounts).is_some();
         assert!(
             fits("/usr", Tier::ReadOnly) && fits("/tmp/project", Tier::ReadWrite) && fits("/dev/kvm", Tier::ReadWrite)
         );
@@ -237,8 +238,8 @@ mod tests {
 
     #[test]
     fn the_temp_folder_is_private_unless_it_is_named() {
-        assert_eq!(mounts_in(&plan(&[("/", Tier::ReadOnly)]), "/tmp"), ["/tmp Scratch []"]);
-        assert_eq!(mounts_in(&plan(&[("/tmp", Tier::Denied)]), "/tmp"), ["/tmp Scratch []"]);
+        assert_eq!(mounts_in(&plan(&[("/", Tier::ReadOnly)]), "/tmp"), ["/tmp TempFolder []"]);
+        assert_eq!(mounts_in(&plan(&[("/tmp", Tier::Denied)]), "/tmp"), ["/tmp TempFolder []"]);
         assert_eq!(mounts_in(&plan(&[("/tmp", Tier::ReadWrite)]), "/tmp"), ["/tmp Host { writable: true } []"]);
     }
 }

@@ -1,8 +1,8 @@
-//! The part of a policy that Landlock can enforce, and its rules.
+//! Works out which part of a policy Landlock can enforce, and the Landlock rules for it.
 //!
-//! Landlock can't take access away beneath a grant. To leave out a secret, the grant is given to each entry beside
-//! the way to it instead. Nothing can then be created in the folders on that way, so in a writable folder this is
-//! done only for built-in secrets.
+//! Landlock can't deny a path beneath a granted folder. To leave out a secret, we split the grant: each sibling of the
+//! secret and of its parents gets a rule instead. The box then can't create files directly in those parents, so in a
+//! writable folder this is done only for built-in secrets.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,14 +13,14 @@ use sys::disk::{self, FileType};
 use crate::linux::ruleset::Access;
 use crate::{DEVICES, Error, PlanSummary};
 
-pub struct Grants {
+pub struct EnforcedRules {
     files: Files,
-    /// The writable folders that are granted entry by entry.
+    /// The writable folders whose grant is split into one rule for each entry.
     split: BTreeSet<PathBuf>,
 }
 
-impl Grants {
-    /// The outline says what is left to the supervisor, or not enforced.
+impl EnforcedRules {
+    /// Also returns a summary of the rules that the launcher must enforce, or that are not enforced.
     pub fn new(policy: &Policy, temp: &Path, generated: &Path) -> Result<(Self, PlanSummary), Error> {
         let closed = policy.files.rules().filter(|(_, rule)| rule.is_always_closed());
         let above_closed = closed.flat_map(|(path, _)| path.ancestors().skip(1));
@@ -38,10 +38,10 @@ impl Grants {
                 (Tier::Auth, _) | (_, Origin::Guard) => summary.undone.push(path.to_owned()),
                 (_, Origin::ProjectSecret) => {
                     summary.exposed.push(path.to_owned());
-                    // Its denial has taken the place of the guard's rule.
+                    // A secret that is also guarded has only the rule that hides it, so the guard is added here.
                     summary.undone.extend(is_guarded(path).then(|| path.to_owned()));
                 }
-                // Another worktree's records, which the box could as well delete with the rest of the repository.
+                // These are another worktree's records. The box could delete the whole repository anyway.
                 (_, Origin::Git) => {}
                 _ => return Err(Error::Unenforceable { flag: rule.tier.flag(), path: path.to_owned() }),
             }
@@ -70,12 +70,12 @@ impl Grants {
         self.files.writable(path) && !self.split.contains(path)
     }
 
-    /// Whether the user granted this very path, as a host's socket must be.
-    pub fn names(&self, path: &Path) -> bool {
+    /// Whether the user granted exactly this path, which is required for connecting to one of the host's sockets.
+    pub fn is_granted_by_name(&self, path: &Path) -> bool {
         self.files.rule_on(path).is_some_and(|rule| rule.origin.is_user() && rule.tier != Tier::Denied)
     }
 
-    /// Lists the folders that have to be split.
+    /// Returns the Landlock rules. This reads the entries of each folder whose grant is split.
     pub fn rules(&self) -> Vec<(PathBuf, Access)> {
         let mut rules = vec![("/proc".into(), Access::Read)];
         let multiplexer = disk::resolve("/dev/ptmx".as_ref()).real;
@@ -85,10 +85,9 @@ impl Grants {
             let beneath = |stricter_than| {
                 self.files.rules_from(path).filter(move |(_, below)| below.tier > stricter_than).map(|(path, _)| path)
             };
-            let hidden: Vec<&Path> =
-                beneath(Tier::Auth).filter(|secret| !is_system || is_within_reach(secret)).collect();
+            let hidden: Vec<&Path> = beneath(Tier::Auth).filter(|secret| !is_system || is_accessible(secret)).collect();
             grant_around(path, &hidden, Access::Read, &mut rules);
-            // Listing is inherited, so it would show the names in a hidden folder.
+            // The right to list applies to subfolders too, so it would reveal the names in a hidden folder.
             let lists = |folder: &&Path| {
                 is_system || !hidden.iter().any(|path| path.starts_with(folder) && disk::is_folder(path))
             };
@@ -106,8 +105,8 @@ impl Grants {
     }
 }
 
-/// The system's secrets are mostly absent, or closed to the user anyway.
-fn is_within_reach(path: &Path) -> bool {
+/// Whether the user could read or create this system secret. Most are absent or unreadable, and need no split.
+fn is_accessible(path: &Path) -> bool {
     let may = |access| rustix::fs::access(path, access).is_ok();
     may(rustix::fs::Access::READ_OK)
         || may(rustix::fs::Access::EXEC_OK)
@@ -133,16 +132,16 @@ fn grant_around(path: &Path, left_out: &[&Path], access: Access, rules: &mut Vec
 mod tests {
     use super::*;
 
-    fn grants(rules: &[(&str, Tier, Origin)]) -> Result<(Grants, PlanSummary), Error> {
+    fn enforced(rules: &[(&str, Tier, Origin)]) -> Result<(EnforcedRules, PlanSummary), Error> {
         let mut files = Files::default();
         rules.iter().for_each(|(path, tier, origin)| files.add(path.into(), *tier, *origin));
-        Grants::new(&Policy { files: files.into(), ..Policy::default() }, "/run/t".as_ref(), "/run/etc".as_ref())
+        EnforcedRules::new(&Policy { files: files.into(), ..Policy::default() }, "/run/t".as_ref(), "/run/etc".as_ref())
     }
 
     #[test]
     fn each_rule_in_a_writable_folder_is_enforced_reported_or_refused() {
         let project = ("/h/p", Tier::ReadWrite, Origin::Project);
-        let (kept, summary) = grants(&[
+        let (kept, summary) = enforced(&[
             ("/h", Tier::ReadWrite, Origin::FLAG),
             ("/h/.ssh", Tier::Denied, Origin::Secret),
             ("/h/.bashrc", Tier::ReadOnly, Origin::Guard),
@@ -157,7 +156,7 @@ mod tests {
         );
         assert_eq!((summary.exposed, summary.undone), (vec!["/h/p/.env".into()], vec!["/h/p/.envrc".into()]));
         for tier in [Tier::Denied, Tier::ReadOnly] {
-            assert!(matches!(grants(&[project, ("/h/p/x", tier, Origin::FLAG)]), Err(Error::Unenforceable { .. })));
+            assert!(matches!(enforced(&[project, ("/h/p/x", tier, Origin::FLAG)]), Err(Error::Unenforceable { .. })));
         }
     }
 }

@@ -1,18 +1,18 @@
-//! Calls that act on another process. Their target is a number, which the caller can't change once it is checked.
+//! Checks the calls that act on another process. The target is passed by value, so the box can't change it afterwards.
 
 use libc::c_long;
 use rustix::io::Errno;
-use sys::Answer;
+use sys::Response;
 
 use crate::linux::caller::Caller;
 use crate::processes::{self, Process};
 
 /// These signal the process or thread in their first argument.
-pub const SENDING: [c_long; 4] =
+pub const SIGNAL_CALLS: [c_long; 4] =
     [libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
 
-/// These could starve it, or end it by a limit. With 0 they act on the caller.
-pub const ADJUSTING: [c_long; 5] = [
+/// These could starve the process in their first argument, or kill it with a limit. With 0 they act on the caller.
+pub const SCHEDULING_CALLS: [c_long; 5] = [
     libc::SYS_prlimit64,
     libc::SYS_sched_setaffinity,
     libc::SYS_sched_setscheduler,
@@ -20,7 +20,8 @@ pub const ADJUSTING: [c_long; 5] = [
     libc::SYS_sched_setattr,
 ];
 
-pub fn check(caller: &Caller) -> Result<Answer, Errno> {
+/// Lets the call proceed only if its target belongs to the box.
+pub fn check(caller: &Caller) -> Result<Response, Errno> {
     /// `ioprio_set` counts its kinds of target from 1, and `setpriority` from 0.
     const PROCESS: i32 = 0;
     const GROUP: i32 = 1;
@@ -36,11 +37,11 @@ pub fn check(caller: &Caller) -> Result<Answer, Errno> {
         _ => caller.int(0),
     };
     match target {
-        // The caller or its group. A group never spans sessions, and the box's sessions are its own.
-        0 => Ok(Answer::Proceed),
-        1.. if Process::of(target).ok_or(Errno::SRCH)?.is_inside() => Ok(Answer::Proceed),
+        // This is the caller or its group. A group never spans sessions, and the box shares none with the host.
+        0 => Ok(Response::Proceed),
+        1.. if Process::of(target).ok_or(Errno::SRCH)?.is_in_box() => Ok(Response::Proceed),
         -1 => Err(Errno::PERM),
-        ..0 if processes::in_box().iter().any(|process| -process.group == target) => Ok(Answer::Proceed),
+        ..0 if processes::in_box().iter().any(|process| -process.group == target) => Ok(Response::Proceed),
         ..0 => Err(Errno::SRCH),
         _ => Err(Errno::PERM),
     }

@@ -1,7 +1,7 @@
-//! The box's sockets, on the host's network. It listens only on the loopback, and connects only to the proxy, to what
-//! it was given and to its own listeners.
+//! Handles the socket calls of a box that shares the host's network. The box may listen only on the loopback. It may
+//! connect only to the proxy, to the ports and socket files that the user allowed, and to its own listeners.
 //!
-//! Init makes each socket and keeps a copy until it is connected or listens. Taking a copy later would need
+//! Init creates each socket, and keeps a copy until it is connected or listens. Getting a copy later would need
 //! `pidfd_getfd`, which Docker forbids.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -18,39 +18,39 @@ use policy::{Host, Network, Target};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
-use sys::{Answer, Channel, disk};
+use sys::{Channel, Response, disk};
 
-use super::plan::Grants;
+use super::plan::EnforcedRules;
 use crate::linux::caller::Caller;
 use crate::linux::proc_files::{inodes_open_in, is_open, listeners_on};
 use crate::{Event, processes};
 
 /// The most refusals that one run reports.
-const MOST_REPORTS: usize = 100;
+const MAX_REPORTS: usize = 100;
 
-pub struct Sockets {
-    /// The host's loopback ports that the box may reach: the proxy's, and the listed ones.
-    given: BTreeSet<SocketAddr>,
-    grants: Arc<Grants>,
+pub struct SocketBroker {
+    /// The addresses on the host's loopback that the box may reach, which are the proxy's and the allowed ones.
+    allowed: BTreeSet<SocketAddr>,
+    enforced: Arc<EnforcedRules>,
     reports: Channel,
-    table: Mutex<Table>,
+    table: Mutex<SocketTable>,
 }
 
-/// Sockets are known by their inode's number.
+/// What init knows about the box's sockets. A socket is identified by its inode number.
 #[derive(Default)]
-struct Table {
-    /// With the process that has each.
+struct SocketTable {
+    /// Init's copy of each socket that is not yet in use, with the id of the process that has the socket.
     held: HashMap<u64, (Arc<OwnedFd>, i32)>,
     listeners: HashSet<u64>,
-    /// The kernel keeps these names apart by the socket's type.
+    /// The box's listeners with abstract names. The kernel has separate names for each type of socket.
     abstract_names: HashMap<(SocketType, Vec<u8>), u64>,
-    /// The files that the box listens on. The handle keeps another file from getting the number.
+    /// The socket files that the box listens on, by device and inode. They are held open so no inode is reused.
     files: HashMap<(u64, u64), OwnedFd>,
     reported: HashSet<SocketAddr>,
 }
 
-impl Table {
-    /// Init needs descriptors to end the box.
+impl SocketTable {
+    /// Whether the table has used its share of descriptors. Init needs the rest in order to end the box.
     fn is_full(&self) -> bool {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
         (self.held.len() + self.files.len()) as u64 >= limit / 4
@@ -63,22 +63,22 @@ enum Address {
     Abstract(Vec<u8>),
 }
 
-impl Sockets {
-    pub fn new(network: &Network, proxy_port: u16, grants: Arc<Grants>, reports: Channel) -> Self {
-        let mut given = network.loopback();
-        given.insert((Ipv4Addr::LOCALHOST, proxy_port).into());
-        Self { given, grants, reports, table: Mutex::default() }
+impl SocketBroker {
+    pub fn new(network: &Network, proxy_port: u16, enforced: Arc<EnforcedRules>, reports: Channel) -> Self {
+        let mut allowed = network.loopback();
+        allowed.insert((Ipv4Addr::LOCALHOST, proxy_port).into());
+        Self { allowed, enforced, reports, table: Mutex::default() }
     }
 
-    /// Only sockets that must connect before they can send.
-    pub fn create(&self, caller: &Caller) -> Result<Answer, Errno> {
+    /// Answers `socket`. It allows only types that must connect before they send, so that init sees every peer.
+    pub fn create(&self, caller: &Caller) -> Result<Response, Errno> {
         let flags = SocketFlags::from_bits_retain(caller.int(1).cast_unsigned() & !0xf);
         let (family, kind) = match (caller.int(0), caller.int(1) & 0xf, caller.int(2)) {
             (libc::AF_UNIX, libc::SOCK_STREAM, _) => (AddressFamily::UNIX, SocketType::STREAM),
             (libc::AF_UNIX, libc::SOCK_SEQPACKET, _) => (AddressFamily::UNIX, SocketType::SEQPACKET),
             (libc::AF_INET, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => (AddressFamily::INET, SocketType::STREAM),
             (libc::AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => (AddressFamily::INET6, SocketType::STREAM),
-            // Multipath TCP and the like: programs fall back on TCP after this answer.
+            // This is multipath TCP or a similar protocol. After this error, programs fall back on TCP.
             (_, libc::SOCK_STREAM, _) => return Err(Errno::PROTONOSUPPORT),
             _ => return Err(Errno::PERM),
         };
@@ -87,30 +87,30 @@ impl Sockets {
             sys::bind_to_loopback(&file)?;
         }
         let (copy, owner) = (rustix::io::dup(&file)?, caller.field("status", "Tgid").ok_or(Errno::SRCH)?);
-        // The cost of tidying is spread over many sockets.
+        // Pruning is slow, so it is done only once for many sockets.
         if self.table().held.len() % 64 == 63 || self.table().is_full() {
-            self.tidy();
+            self.prune_closed();
         }
         if self.table().is_full() {
             return Err(Errno::NFILE);
         }
         self.table().held.insert(rustix::fs::fstat(&file)?.st_ino, (Arc::new(copy), owner));
-        Ok(Answer::Descriptor { file, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })
+        Ok(Response::Descriptor { file, close_on_exec: flags.contains(SocketFlags::CLOEXEC) })
     }
 
-    /// Any address is safe: the socket is tied to the loopback, and Landlock governs a socket's file. But our copy of
-    /// a closed socket may still hold the port.
-    pub fn bind(&self) -> Result<Answer, Errno> {
-        self.tidy();
-        Ok(Answer::Proceed)
+    /// Answers `bind`. Any address is safe, because the socket is tied to the loopback and Landlock controls socket
+    /// files. It prunes first, since our copy of a socket that the box has closed may still occupy the port.
+    pub fn bind(&self) -> Result<Response, Errno> {
+        self.prune_closed();
+        Ok(Response::Proceed)
     }
 
-    pub fn listen(&self, caller: &Caller) -> Result<Answer, Errno> {
+    pub fn listen(&self, caller: &Caller) -> Result<Response, Errno> {
         let inode = inode_of(caller)?;
-        // Held throughout, so that no connection comes between the listening and our knowing of it.
+        // The lock is held throughout, so that no `connect` is checked before the new listener is recorded.
         let mut table = self.table();
         table.listeners.insert(inode);
-        let Some((socket, _)) = table.held.remove(&inode) else { return Ok(Answer::Proceed) };
+        let Some((socket, _)) = table.held.remove(&inode) else { return Ok(Response::Proceed) };
         rustix::net::listen(&socket, caller.int(1))?;
         if let Ok(name) = SocketAddrUnix::try_from(rustix::net::getsockname(&socket)?) {
             if let Some(name) = name.abstract_name() {
@@ -120,12 +120,12 @@ impl Sockets {
                 table.files.insert(identity(&file)?, file);
             }
         }
-        Ok(Answer::Done)
+        Ok(Response::Done)
     }
 
-    pub fn connect(&self, caller: &Caller) -> Result<Answer, Errno> {
+    pub fn connect(&self, caller: &Caller) -> Result<Response, Errno> {
         let inode = inode_of(caller)?;
-        // One that we have let go of is connected, and is asked again to see how that went.
+        // A socket that we no longer hold is connected already. Programs call `connect` again to get the result.
         let socket = self.table().held.get(&inode).ok_or(Errno::ISCONN)?.0.clone();
         let outcome = match read_address(caller)? {
             Address::Internet(address) => self.check(address).and_then(|()| rustix::net::connect(&socket, &address)),
@@ -137,10 +137,11 @@ impl Sockets {
             }
             Address::File(path) => {
                 let file = caller.locate(libc::AT_FDCWD, as_path(&path), true)?;
-                let place = disk::place_of(&file)?;
-                if !self.table().files.contains_key(&identity(&file)?) && !self.grants.names(&place) {
-                    // In the box's own folders it is most likely left over, and this answer has it replaced.
-                    return Err(if self.grants.is_writable(&place) { Errno::CONNREFUSED } else { Errno::ACCESS });
+                let real_path = disk::place_of(&file)?;
+                if !self.table().files.contains_key(&identity(&file)?) && !self.enforced.is_granted_by_name(&real_path)
+                {
+                    // In a writable folder the file is probably stale, and ECONNREFUSED makes programs replace it.
+                    return Err(if self.enforced.is_writable(&real_path) { Errno::CONNREFUSED } else { Errno::ACCESS });
                 }
                 rustix::net::connect(&socket, &SocketAddrUnix::new(disk::path_of(&file))?)
             }
@@ -148,15 +149,15 @@ impl Sockets {
         if matches!(outcome, Ok(()) | Err(Errno::INPROGRESS)) {
             self.table().held.remove(&inode);
         }
-        outcome.map(|()| Answer::Done)
+        outcome.map(|()| Response::Done)
     }
 
     pub fn holds_any(&self) -> bool {
         !self.table().held.is_empty()
     }
 
-    /// Lets go of the sockets that the box has closed.
-    pub fn tidy(&self) {
+    /// Closes our copies of the sockets that the box has closed.
+    pub fn prune_closed(&self) {
         let mut open: HashMap<i32, HashSet<u64>> = HashMap::new();
         let mut has =
             |process, inode: &u64| open.entry(process).or_insert_with(|| inodes_open_in(process)).contains(inode);
@@ -164,17 +165,21 @@ impl Sockets {
         self.table().held.retain(|inode, (_, owner)| {
             // It may have been passed on to a child or a worker.
             has(*owner, inode)
-                || everyone.iter().find(|process| has(process.pid, inode)).inspect(|heir| *owner = heir.pid).is_some()
+                || everyone
+                    .iter()
+                    .find(|process| has(process.pid, inode))
+                    .inspect(|holder| *owner = holder.pid)
+                    .is_some()
         });
     }
 
     fn check(&self, address: SocketAddr) -> Result<(), Errno> {
-        // The kernel takes 0.0.0.0 for the loopback.
+        // The kernel treats 0.0.0.0 as the loopback address.
         let ip = Some(address.ip().to_canonical())
             .filter(|ip| *ip != Ipv4Addr::UNSPECIFIED)
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
         let address = SocketAddr::new(ip, address.port());
-        if self.given.contains(&address) {
+        if self.allowed.contains(&address) {
             return Ok(());
         }
         let target = Target { host: Host::Address(ip), port: address.port() };
@@ -184,7 +189,7 @@ impl Sockets {
         }
         let listeners = listeners_on(address.port()).map_err(|_| Errno::NOBUFS)?;
         if listeners.iter().any(|inode| !self.table().listeners.contains(inode)) {
-            // A program that finds ::1 closed goes on to 127.0.0.1.
+            // Only IPv4 is reported, because a program that is refused on ::1 tries 127.0.0.1 next.
             if ip.is_ipv4() {
                 self.report(
                     address,
@@ -196,10 +201,10 @@ impl Sockets {
         if listeners.is_empty() { Err(Errno::CONNREFUSED) } else { Ok(()) }
     }
 
-    /// The file at `path`, if a connection to it arrives at `listener`. The box could have swapped the file.
+    /// Opens the socket file at `path`, if a test connection to it reaches `listener`. The box could have swapped it.
     fn file_of(&self, listener: &OwnedFd, caller: &Caller, path: &[u8]) -> Option<OwnedFd> {
         let file = caller.locate(libc::AT_FDCWD, as_path(path), false).ok()?;
-        disk::place_of(&file).ok().filter(|place| self.grants.is_writable(place))?;
+        disk::place_of(&file).ok().filter(|real_path| self.enforced.is_writable(real_path))?;
         let probe = rustix::net::socket_with(
             AddressFamily::UNIX,
             sockopt::socket_type(listener).ok()?,
@@ -208,9 +213,9 @@ impl Sockets {
         )
         .ok()?;
         rustix::net::connect(&probe, &SocketAddrUnix::new(disk::path_of(&file)).ok()?).ok()?;
-        // The kernel names whoever called `listen`.
+        // The peer is the process that called `listen`, which is init for every listener of the box.
         getsockopt(&probe, PeerCredentials).ok().filter(|peer| peer.pid() == processes::own_pid())?;
-        // It is not there if the file is that of another of the box's listeners.
+        // No connection is pending here if the file belongs to another of the box's listeners.
         poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default()))
             .ok()
             .filter(|&ready| ready == 1)?;
@@ -219,12 +224,12 @@ impl Sockets {
 
     fn report(&self, address: SocketAddr, message: String) {
         let mut table = self.table();
-        if table.reported.len() < MOST_REPORTS && table.reported.insert(address) {
+        if table.reported.len() < MAX_REPORTS && table.reported.insert(address) {
             self.reports.send_or_drop(&Event::Refused(message));
         }
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn table(&self) -> MutexGuard<'_, SocketTable> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,5 +1,5 @@
-//! A cgroup v2 group for one box. It is made only where that is ours to do: in a systemd scope that we ask for, or in a
-//! group that was delegated to the user. The launcher stays beside it.
+//! A cgroup v2 group for one box. We create it only where we are entitled to, which is in a systemd scope that we
+//! request or in a group that was delegated to the user. The launcher stays outside it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,19 +13,19 @@ use policy::Limits;
 use sys::disk;
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// A group that holds processes can't pass controllers down, so the launchers have this one to themselves.
+/// Launchers move to this leaf group, because a group that holds processes can't enable controllers for its children.
 const LEAF: &str = "ralph-box";
 const CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
-/// In microseconds.
+/// The period for `cpu.max`, in microseconds.
 const CPU_PERIOD: u64 = 100_000;
 
-pub struct Group {
+pub struct Cgroup {
     path: PathBuf,
     procs: File,
 }
 
-impl Group {
-    /// Also returns the limits that are left to other means.
+impl Cgroup {
+    /// Creates the group if that is possible. Also returns the limits that it does not enforce.
     pub fn new(mut limits: Limits) -> io::Result<(Option<Self>, Limits)> {
         let Some(parent) = prepare() else { return Ok((None, limits)) };
         remove_stale(&parent);
@@ -52,7 +52,7 @@ impl Group {
         self.procs.as_fd()
     }
 
-    /// Moves the caller in.
+    /// Moves the calling process into the group.
     pub fn join(&self) -> io::Result<()> {
         (&self.procs).write_all(b"0")
     }
@@ -63,22 +63,27 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for Cgroup {
     fn drop(&mut self) {
         let _ = fs::remove_dir(&self.path);
     }
 }
 
-/// Returns the group in which boxes' groups can be made, and moves this process if that takes it. A process that will
-/// start several launchers calls it first, so that they share the result.
+/// Returns the parent group for the boxes' groups, and moves this process to another group if necessary. A process that
+/// will start several launchers calls this first, so that they all share that parent.
 pub fn prepare() -> Option<PathBuf> {
     static FOUND: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
     let find = || {
         let own = own_group()?;
-        let beside =
-            || own.parent().filter(|parent| is_delegated(parent) && passes_any_down(parent)).map(Path::to_owned);
-        let is_ours = holds_only_us(&own) && (is_delegated(&own) || is_said_to_be_delegated(&own));
-        is_ours.then(|| divide(&own)).flatten().or_else(|| divide(&enter_scope()?)).or_else(beside)
+        let beside = || {
+            own.parent().filter(|parent| is_delegated(parent) && has_enabled_controllers(parent)).map(Path::to_owned)
+        };
+        let is_ours = holds_only_us(&own) && (is_delegated(&own) || systemd_reports_delegation(&own));
+        is_ours
+            .then(|| enable_controllers(&own))
+            .flatten()
+            .or_else(|| enable_controllers(&enter_scope()?))
+            .or_else(beside)
     };
     FOUND.get_or_init(find).clone()
 }
@@ -89,8 +94,8 @@ fn own_group() -> Option<PathBuf> {
     own.join("cgroup.controllers").exists().then_some(own)
 }
 
-/// Root owns every group, and a user all those of their own systemd, which may turn their controllers off. For these,
-/// only systemd's mark counts.
+/// Whether the group was delegated to us. Ownership is not always enough, because root owns every group, and a user
+/// owns those that their own systemd manages and may reconfigure. Those need systemd's `user.delegate` attribute.
 fn is_delegated(group: &Path) -> bool {
     let user = rustix::process::geteuid();
     let is_own = |group: &Path| group.metadata().is_ok_and(|folder| folder.uid() == user.as_raw());
@@ -99,8 +104,8 @@ fn is_delegated(group: &Path) -> bool {
     is_own(group) && (!needs_mark || rustix::fs::getxattr(group, "user.delegate", &mut [0; 1]).is_ok())
 }
 
-/// For our own group, since not every systemd leaves the mark.
-fn is_said_to_be_delegated(group: &Path) -> bool {
+/// Asks systemd whether our own group is delegated, since not every version sets the attribute.
+fn systemd_reports_delegation(group: &Path) -> bool {
     let interface = match group.extension().and_then(|kind| kind.to_str()) {
         Some("service") => "org.freedesktop.systemd1.Service",
         Some("scope") => "org.freedesktop.systemd1.Scope",
@@ -114,27 +119,27 @@ fn holds_only_us(group: &Path) -> bool {
     fs::read_to_string(group.join("cgroup.procs")).is_ok_and(|members| members.trim() == std::process::id().to_string())
 }
 
-fn passes_any_down(group: &Path) -> bool {
+fn has_enabled_controllers(group: &Path) -> bool {
     let passed = fs::read_to_string(group.join("cgroup.subtree_control")).unwrap_or_default();
     passed.split_whitespace().any(|name| CONTROLLERS.contains(&name))
 }
 
-/// Makes room in a group that holds only this process.
-fn divide(group: &Path) -> Option<PathBuf> {
+/// Moves this process, which must be alone in `group`, to a leaf. Then it enables the controllers for child groups.
+fn enable_controllers(group: &Path) -> Option<PathBuf> {
     fs::create_dir_all(group.join(LEAF)).and_then(|()| fs::write(group.join(LEAF).join("cgroup.procs"), "0")).ok()?;
     for name in CONTROLLERS {
         let _ = fs::write(group.join("cgroup.subtree_control"), format!("+{name}"));
     }
-    passes_any_down(group).then(|| group.to_owned())
+    has_enabled_controllers(group).then(|| group.to_owned())
 }
 
-/// Asks systemd to put this process in a scope of its own, which goes when the process does.
+/// Asks systemd to move this process to a new scope, which is removed when the process exits.
 fn enter_scope() -> Option<PathBuf> {
     let (pid, name) = (std::process::id().to_string(), format!("{LEAF}{}.scope", disk::unique_suffix()));
     let method = ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit"];
     let properties = ["3", "PIDs", "au", "1", &pid, "Delegate", "b", "true", "CollectMode", "s", "inactive-or-failed"];
     ask_systemd("call", &[&method[..], &["ssa(sv)a(sa(sv))", &name, "fail"], &properties, &["0"]].concat())?;
-    // The move comes after the answer.
+    // systemd moves the process only after it has replied.
     (0..1000).find_map(|_| {
         own_group().filter(|group| group.ends_with(&name)).or_else(|| {
             std::thread::sleep(Duration::from_millis(5));
@@ -143,17 +148,17 @@ fn enter_scope() -> Option<PathBuf> {
     })
 }
 
-fn ask_systemd(verb: &str, words: &[&str]) -> Option<Vec<u8>> {
+fn ask_systemd(verb: &str, arguments: &[&str]) -> Option<Vec<u8>> {
     let bus = if rustix::process::geteuid().is_root() { "--system" } else { "--user" };
-    // By its whole path, since a box may write a folder on PATH.
+    // PATH is not searched, since a box may be able to write a folder on it.
     let program =
         ["/usr/bin/busctl", "/run/current-system/sw/bin/busctl"].into_iter().find(|path| Path::new(path).exists());
     let answer =
-        Command::new(program?).args([bus, "--timeout=5", verb, "org.freedesktop.systemd1"]).args(words).output();
+        Command::new(program?).args([bus, "--timeout=5", verb, "org.freedesktop.systemd1"]).args(arguments).output();
     answer.ok().filter(|answer| answer.status.success()).map(|answer| answer.stdout)
 }
 
-/// The groups of launchers that were killed. One that is in use can't be removed.
+/// Removes the groups that killed launchers have left. The kernel refuses to remove one that is still in use.
 fn remove_stale(parent: &Path) {
     for (name, _) in disk::list(parent).unwrap_or_default() {
         let launcher = name.to_str().and_then(|name| name.strip_prefix(LEAF)?.strip_prefix('-')?.parse::<u32>().ok());

@@ -1,4 +1,4 @@
-//! Init's watch on the box's memory and process count, where the kernel keeps none for it.
+//! Polls the box's memory use and number of processes, for the limits that the kernel does not enforce.
 
 use std::time::{Duration, Instant};
 
@@ -26,21 +26,21 @@ impl UsagePoller {
         self.due.saturating_duration_since(Instant::now())
     }
 
-    /// Looks only if it is time to.
-    pub fn check(&mut self, scratch_bytes: impl FnOnce() -> u64) -> Option<LimitExceeded> {
+    /// Returns the limit that the box exceeds, if any. It measures nothing until the next poll is due.
+    pub fn check(&mut self, temp_bytes: impl FnOnce() -> u64) -> Option<LimitExceeded> {
         let start = Instant::now();
         if start < self.due {
             return None;
         }
-        let scratch = self.memory.map_or(0, |_| scratch_bytes());
-        // The processes are not read at one instant, so shares can add up to too much while some of them end.
-        let excess = self.excess(scratch).and_then(|_| self.excess(scratch));
-        // On a machine with many processes, looking takes at most a twentieth of a processor, up to a point.
+        let scratch = self.memory.map_or(0, |_| temp_bytes());
+        // The scan is not atomic, and shared pages can count twice while processes exit. So a second scan must agree.
+        let exceeded_limit = self.exceeded_limit(scratch).and_then(|_| self.exceeded_limit(scratch));
+        // With many processes, the interval grows up to tenfold, to keep polling under a twentieth of one CPU.
         self.due = Instant::now() + (start.elapsed() * 20).clamp(INTERVAL, INTERVAL * 10);
-        excess
+        exceeded_limit
     }
 
-    fn excess(&self, scratch: u64) -> Option<LimitExceeded> {
+    fn exceeded_limit(&self, scratch: u64) -> Option<LimitExceeded> {
         let all: Vec<_> = processes::in_box()
             .iter()
             .filter_map(|process| Some((process.pid, memory_and_threads(process.pid)?)))
@@ -48,19 +48,19 @@ impl UsagePoller {
         if self.tasks.is_some_and(|most| all.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
             return Some(LimitExceeded::Pids);
         }
-        // The quick figure counts a page once for each process that shares it.
+        // The quick figure is too high, since it counts a shared page for each process. The exact one is slow to read.
         let quick = scratch + all.iter().map(|(_, (bytes, _))| bytes).sum::<u64>();
         let exact = || scratch + all.iter().filter_map(|&(pid, _)| memory_of(pid)).sum::<u64>();
         self.memory.filter(|&most| quick > most && exact() > most).map(|_| LimitExceeded::Memory)
     }
 }
 
-/// The bytes that the calling process's descendants use.
+/// Returns the memory that the calling process's descendants use, in bytes.
 pub fn memory_beneath() -> u64 {
     processes::in_box().iter().filter_map(|process| memory_of(process.pid)).sum()
 }
 
-/// The bytes that a process uses. On Linux, a page that several processes share is divided among them.
+/// Returns the bytes that a process uses. On Linux, a shared page is divided among the processes that map it.
 fn memory_of(pid: i32) -> Option<u64> {
     #[cfg(target_os = "linux")]
     if let Some(bytes) = proportional_memory(pid) {

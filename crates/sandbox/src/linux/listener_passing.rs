@@ -1,4 +1,4 @@
-//! The way by which the command gives init the listener of its seccomp filter.
+//! Passes the listener of the command's seccomp filter from the command's process to init.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sys::{Channel, Listener};
 
 use super::seccomp::{self, Rules};
-use crate::{Error, failed, unless_gone};
+use crate::{Error, failed, ignore_disconnect};
 
 pub struct ListenerPassing {
     to_init: Option<Channel>,
@@ -18,9 +18,9 @@ impl ListenerPassing {
         crate::channel_pair().map(|(to_init, from_command)| Self { to_init: Some(to_init), from_command })
     }
 
-    /// In the command: hands init the `calls`. Each then waits until init answers it.
-    pub fn give(&self, calls: Rules) -> Result<(), Error> {
-        // seccompiler has no action for this, so another stands in for it.
+    /// In the command's process, installs a filter that suspends `calls` until init answers, and sends the listener.
+    pub fn install_for(&self, calls: Rules) -> Result<(), Error> {
+        // seccompiler has no action for user notification, so we compile with `Trace` and then replace that.
         let mut program = seccomp::compile(calls, seccompiler::SeccompAction::Trace(0)).map_err(seccomp::failure)?;
         let stand_in = (libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_TRACE);
         for step in program.iter_mut().filter(|step| (u32::from(step.code), step.k) == stand_in) {
@@ -29,27 +29,31 @@ impl ListenerPassing {
         self.install(&program)
     }
 
-    /// The same for a whole filter.
+    /// Like [`Self::install_for`], but takes a filter that is already compiled.
     pub fn install(&self, program: &[seccompiler::sock_filter]) -> Result<(), Error> {
         let listener = Listener::install(program).map_err(seccomp::failure)?;
-        self.to_init.as_ref().ok_or(Error::Lost)?.send(&(), Some(listener.as_fd())).map_err(failed("reach init"))
+        self.to_init
+            .as_ref()
+            .ok_or(Error::Disconnected)?
+            .send(&(), Some(listener.as_fd()))
+            .map_err(failed("reach init"))
     }
 
-    /// In the command: returns once init is ready to answer.
+    /// In the command's process, waits until init is ready to answer calls.
     pub fn await_init(&self) -> Result<(), Error> {
-        self.to_init.as_ref().and_then(|init| init.receive::<()>().ok().flatten()).map(drop).ok_or(Error::Lost)
+        self.to_init.as_ref().and_then(|init| init.receive::<()>().ok().flatten()).map(drop).ok_or(Error::Disconnected)
     }
 
-    /// In init. `None` if the command has failed, or has no listener to give.
+    /// In init, receives the listener. Returns `None` if the command's process has failed or has no listener.
     pub fn take(&mut self) -> Result<Option<Arc<Listener>>, Error> {
         self.to_init = None;
         let given = self.from_command.receive::<()>().map_err(failed("reach the command"))?;
         Ok(given.and_then(|((), fd)| fd).map(|fd| Arc::new(Listener(fd))))
     }
 
-    /// In init: starts a thread that runs `serve`. If that ends, every call that would have come to it fails.
+    /// In init, starts a thread that runs `serve`. If that thread ends, every call that it would have answered fails.
     pub fn serve(&self, serve: impl FnOnce() + Send + 'static) -> Result<(), Error> {
         std::thread::Builder::new().spawn(serve).map_err(failed("answer the box's calls"))?;
-        unless_gone(self.from_command.send(&(), None))
+        ignore_disconnect(self.from_command.send(&(), None))
     }
 }

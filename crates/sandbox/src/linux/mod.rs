@@ -1,4 +1,4 @@
-//! The layers that both Linux backends put on the command.
+//! The restrictions that both Linux backends put on the command, and init's means to answer its system calls.
 
 pub mod caller;
 pub mod listener_passing;
@@ -9,6 +9,6 @@ pub mod trace;
 
 pub fn drop_capabilities() -> Result<(), crate::Error> {
     let failure =
-        |cause: std::io::Error| crate::Error::Confine { layer: "the drop of capabilities", cause: cause.into() };
+        |cause: std::io::Error| crate::Error::Confine { layer: "the removal of capabilities", cause: cause.into() };
     sys::capabilities::drop_all().map_err(failure)
 }

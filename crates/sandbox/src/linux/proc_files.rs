@@ -17,11 +17,11 @@ pub fn sum_fields(file: &[u8], names: &[&str]) -> Option<u64> {
     names.iter().map(|&name| text.split('\n').find_map::<u64, _>(|line| value(line, name))).sum()
 }
 
-/// A process's bytes that no file backs, and its threads.
+/// Returns the bytes of a process's memory that no file backs, and its number of threads.
 pub fn memory_and_threads(pid: i32) -> Option<(u64, u64)> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
     let bytes = |status: &[u8]| Some(sum_fields(status, &["RssAnon", "RssShmem", "VmSwap"])? << 10);
-    // Once its first thread has ended, only the others show its memory.
+    // Once the main thread has exited, only the status of the other threads shows the memory.
     let by_thread = || {
         let threads = sys::disk::list(format!("/proc/{pid}/task").as_ref()).ok()?;
         threads
@@ -31,13 +31,13 @@ pub fn memory_and_threads(pid: i32) -> Option<(u64, u64)> {
     Some((bytes(&status).or_else(by_thread).unwrap_or(0), sum_fields(&status, &["Threads"])?))
 }
 
-/// Its share of those bytes.
+/// Returns the same memory as [`memory_and_threads`], but with each shared page divided among its processes.
 pub fn proportional_memory(pid: i32) -> Option<u64> {
     let rollup = std::fs::read(format!("/proc/{pid}/smaps_rollup")).ok()?;
     Some(sum_fields(&rollup, &["Pss_Anon", "Pss_Shmem", "SwapPss"])? << 10)
 }
 
-/// Whoever's they are, and at whichever address.
+/// Returns the sockets that listen on this TCP port, at any address and for any user.
 pub fn listeners_on(port: u16) -> io::Result<Vec<u64>> {
     let (suffix, mut found) = (format!(":{port:04X}"), Vec::new());
     for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
@@ -46,7 +46,7 @@ pub fn listeners_on(port: u16) -> io::Result<Vec<u64>> {
                 [_, address, _, state, _, _, _, _, _, inode, ..] if state == LISTENING => {
                     found.extend(address.ends_with(&suffix).then(|| inode.parse().unwrap_or(0)));
                 }
-                // Listeners come first.
+                // The kernel lists the listeners first, so the rest can be skipped.
                 _ => break,
             }
         }
@@ -76,7 +76,7 @@ pub fn inodes_open_in(process: i32) -> HashSet<u64> {
     entries.filter_map(|entry| inode(std::fs::read_link(entry.path()).ok()?)).collect()
 }
 
-/// Each split into its columns. A kernel without IPv6 has no table for it.
+/// Returns a table's rows, split into columns. A missing table has none, as for IPv6 on a kernel without it.
 fn rows(table: &str) -> io::Result<impl Iterator<Item = io::Result<Vec<String>>> + use<>> {
     let file = match File::open(table) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,

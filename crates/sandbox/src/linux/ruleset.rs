@@ -1,4 +1,4 @@
-//! Landlock. Under full isolation it is a second lock on the files, and the only one on the host's sockets.
+//! Applies Landlock rules. Under full isolation they back up the mounts, and they alone block the host's sockets.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,29 +14,29 @@ use sys::disk::{self, FileType};
 use crate::Error;
 
 /// Before this version, Landlock refuses every rename between folders.
-pub const FIRST_USABLE: i32 = 2;
-pub const GOVERNS_TRUNCATE: i32 = 3;
-pub const GOVERNS_SIGNALS: i32 = 6;
-/// From this version, Landlock governs connecting to a socket file.
-pub const GOVERNS_SOCKETS: i32 = 9;
-/// The newest version whose rights are assigned here.
-const KNOWN: ABI = ABI::V9;
+pub const ABI_MINIMUM: i32 = 2;
+pub const ABI_TRUNCATE: i32 = 3;
+pub const ABI_SIGNALS: i32 = 6;
+/// From this version on, Landlock controls connections to a socket file.
+pub const ABI_UNIX_SOCKETS: i32 = 9;
+/// The newest version whose access rights this code knows.
+const ABI_NEWEST: ABI = ABI::V9;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tcp {
-    /// The box has a network of its own.
-    Free,
-    /// Init connects for the box.
+    /// The box has its own network namespace, so Landlock need not restrict TCP.
+    Unrestricted,
+    /// The box may not connect. Init checks each address and connects on its behalf.
     NoConnecting,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Access {
-    /// The names in a folder and in those beneath it.
+    /// The box may list this folder and those beneath it.
     List,
     Read,
     Write,
-    /// Only if the path is a socket. The box's own sockets need no rule.
+    /// The box may connect to the path, if it is a socket. The box's own sockets need no rule.
     Connect,
 }
 
@@ -45,17 +45,18 @@ pub fn restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Error> {
 }
 
 fn try_restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let files = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?;
-    let mut ruleset = if tcp == Tcp::Free { files } else { files.handle_access(AccessNet::ConnectTcp)? }.create()?;
+    let files = Ruleset::default().handle_access(AccessFs::from_all(ABI_NEWEST))?.scope(Scope::from_all(ABI_NEWEST))?;
+    let mut ruleset =
+        if tcp == Tcp::Unrestricted { files } else { files.handle_access(AccessNet::ConnectTcp)? }.create()?;
     for (path, access) in rules {
-        // What has vanished since the launch needs no right.
+        // A path that has vanished since the plan was made needs no rule.
         let Ok(handle) = disk::open(path, OFlags::PATH) else { continue };
         let rights = rights(*access, disk::type_of(&rustix::fs::fstat(&handle)?));
         if !rights.is_empty() {
             ruleset = ruleset.add_rule(PathBeneath::new(handle, rights))?;
         }
     }
-    // For /dev/stdin and /dev/stdout, when the stream is a file that the box can't otherwise see.
+    // These rules make /dev/stdin and /dev/stdout work when the stream is a file outside the granted paths.
     for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
         let rights = match rustix::fs::fcntl_getfl(stream)? & (OFlags::ACCMODE | OFlags::PATH) {
             OFlags::RDONLY => AccessFs::ReadFile.into(),
@@ -63,7 +64,7 @@ fn try_restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Box<dyn std
             OFlags::RDWR => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::Truncate,
             _ => continue,
         };
-        // Pipes and sockets take no rule, and need none.
+        // This fails for pipes and sockets, which need no rule.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(stream, rights));
     }
     match ruleset.restrict_self()?.ruleset {
@@ -75,12 +76,12 @@ fn try_restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Box<dyn std
 fn rights(access: Access, kind: FileType) -> BitFlags<AccessFs> {
     let rights = match access {
         Access::List => AccessFs::ReadDir.into(),
-        Access::Read => AccessFs::from_read(KNOWN),
+        Access::Read => AccessFs::from_read(ABI_NEWEST),
         Access::Write => {
-            AccessFs::from_all(KNOWN) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock)
+            AccessFs::from_all(ABI_NEWEST) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock)
         }
         Access::Connect if kind == FileType::Socket => AccessFs::ResolveUnix.into(),
         Access::Connect => BitFlags::EMPTY,
     };
-    if kind == FileType::Directory { rights } else { rights & AccessFs::from_file(KNOWN) }
+    if kind == FileType::Directory { rights } else { rights & AccessFs::from_file(ABI_NEWEST) }
 }

@@ -1,4 +1,4 @@
-//! `--trace`: init notes the path of each call that looks for a file, and lets the call go on.
+//! Implements `--trace`. Init records the path in each system call that uses one, and lets the call proceed.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -6,72 +6,72 @@ use std::sync::Arc;
 
 use libc::c_long;
 use rustix::event::{PollFd, PollFlags, poll};
-use sys::{Answer, Channel, Listener, disk};
+use sys::{Channel, Listener, Response, disk};
 
-use self::Place::{AfterFolder, Alone};
+use self::PathArgument::{AfterFolder, Alone};
 use super::caller::Caller;
 use super::seccomp::Rules;
 use crate::{AccessKind, Event, PathAccess};
 
-/// A box that tries more paths than this is walking a tree.
-const MOST_LOOKS: usize = 200_000;
+/// Recording stops after this many paths. A box that uses more is probably walking a whole tree.
+const MAX_TRACED_PATHS: usize = 200_000;
 
-/// The place of a path among a call's arguments.
+/// The index of a call's path argument. With `AfterFolder`, the argument before it is the folder's descriptor.
 #[derive(Clone, Copy)]
-enum Place {
+enum PathArgument {
     Alone(usize),
     AfterFolder(usize),
 }
 
 /// What a call does with a path.
 #[derive(Clone, Copy)]
-enum Act {
-    /// The flags follow the path.
+enum Operation {
+    /// Opens it. The next argument holds the flags.
     Open,
     Find,
     Run,
     MakeFolder,
     Link,
     Remove,
-    /// The new name of a rename.
+    /// Uses it as the destination of a rename.
     Replace,
 }
 
-/// These are let through unchecked, so none may be a call that the landlock backend's init must decide.
-const CALLS: &[(c_long, &[(Place, Act)])] = &[
-    (libc::SYS_openat, &[(AfterFolder(1), Act::Open)]),
-    (libc::SYS_newfstatat, &[(AfterFolder(1), Act::Find)]),
-    (libc::SYS_statx, &[(AfterFolder(1), Act::Find)]),
-    (libc::SYS_faccessat, &[(AfterFolder(1), Act::Find)]),
-    (libc::SYS_faccessat2, &[(AfterFolder(1), Act::Find)]),
-    (libc::SYS_chdir, &[(Alone(0), Act::Find)]),
-    (libc::SYS_execve, &[(Alone(0), Act::Run)]),
-    (libc::SYS_mkdirat, &[(AfterFolder(1), Act::MakeFolder)]),
-    (libc::SYS_linkat, &[(AfterFolder(3), Act::Link)]),
-    (libc::SYS_symlinkat, &[(AfterFolder(2), Act::Link)]),
-    (libc::SYS_unlinkat, &[(AfterFolder(1), Act::Remove)]),
-    (libc::SYS_renameat, &[(AfterFolder(1), Act::Remove), (AfterFolder(3), Act::Replace)]),
-    (libc::SYS_renameat2, &[(AfterFolder(1), Act::Remove), (AfterFolder(3), Act::Replace)]),
+/// These calls proceed unchecked, so the list must not include one that the landlock backend's init has to check.
+const CALLS: &[(c_long, &[(PathArgument, Operation)])] = &[
+    (libc::SYS_openat, &[(AfterFolder(1), Operation::Open)]),
+    (libc::SYS_newfstatat, &[(AfterFolder(1), Operation::Find)]),
+    (libc::SYS_statx, &[(AfterFolder(1), Operation::Find)]),
+    (libc::SYS_faccessat, &[(AfterFolder(1), Operation::Find)]),
+    (libc::SYS_faccessat2, &[(AfterFolder(1), Operation::Find)]),
+    (libc::SYS_chdir, &[(Alone(0), Operation::Find)]),
+    (libc::SYS_execve, &[(Alone(0), Operation::Run)]),
+    (libc::SYS_mkdirat, &[(AfterFolder(1), Operation::MakeFolder)]),
+    (libc::SYS_linkat, &[(AfterFolder(3), Operation::Link)]),
+    (libc::SYS_symlinkat, &[(AfterFolder(2), Operation::Link)]),
+    (libc::SYS_unlinkat, &[(AfterFolder(1), Operation::Remove)]),
+    (libc::SYS_renameat, &[(AfterFolder(1), Operation::Remove), (AfterFolder(3), Operation::Replace)]),
+    (libc::SYS_renameat2, &[(AfterFolder(1), Operation::Remove), (AfterFolder(3), Operation::Replace)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_open, &[(Alone(0), Act::Open)]),
+    (libc::SYS_open, &[(Alone(0), Operation::Open)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_stat, &[(Alone(0), Act::Find)]),
+    (libc::SYS_stat, &[(Alone(0), Operation::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_lstat, &[(Alone(0), Act::Find)]),
+    (libc::SYS_lstat, &[(Alone(0), Operation::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_access, &[(Alone(0), Act::Find)]),
+    (libc::SYS_access, &[(Alone(0), Operation::Find)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_mkdir, &[(Alone(0), Act::MakeFolder)]),
+    (libc::SYS_mkdir, &[(Alone(0), Operation::MakeFolder)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_link, &[(Alone(1), Act::Link)]),
+    (libc::SYS_link, &[(Alone(1), Operation::Link)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_symlink, &[(Alone(1), Act::Link)]),
+    (libc::SYS_symlink, &[(Alone(1), Operation::Link)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_unlink, &[(Alone(0), Act::Remove)]),
+    (libc::SYS_unlink, &[(Alone(0), Operation::Remove)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_rmdir, &[(Alone(0), Act::Remove)]),
+    (libc::SYS_rmdir, &[(Alone(0), Operation::Remove)]),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_rename, &[(Alone(0), Act::Remove), (Alone(1), Act::Replace)]),
+    (libc::SYS_rename, &[(Alone(0), Operation::Remove), (Alone(1), Operation::Replace)]),
 ];
 
 pub fn calls() -> Rules {
@@ -88,7 +88,7 @@ impl Tracer {
         Self { reports, seen: HashSet::new() }
     }
 
-    /// For a filter that hands over no other calls.
+    /// Answers calls until the box ends. Use it only if the filter sends no calls other than the traced ones.
     pub fn serve(mut self, listener: &Arc<Listener>) {
         loop {
             let mut fds = [PollFd::new(listener, PollFlags::IN)];
@@ -96,55 +96,57 @@ impl Tracer {
                 return;
             }
             if let Ok(call) = listener.receive() {
-                self.answers(&Caller { listener: listener.clone(), call });
+                self.handle(&Caller { listener: listener.clone(), call });
             }
         }
     }
 
-    /// Returns whether the call was one of [`calls`]. The kernel still decides it.
-    pub fn answers(&mut self, caller: &Caller) -> bool {
-        self.note(caller).then(|| caller.answer(Ok(Answer::Proceed))).is_some()
+    /// If the call is one of [`calls`], records it, lets the kernel proceed with it, and returns true.
+    pub fn handle(&mut self, caller: &Caller) -> bool {
+        self.record(caller).then(|| caller.answer(Ok(Response::Proceed))).is_some()
     }
 
-    /// The same, but it leaves the answer to the caller.
-    pub fn note(&mut self, caller: &Caller) -> bool {
+    /// Like [`Self::handle`], but does not answer the call.
+    pub fn record(&mut self, caller: &Caller) -> bool {
         let Some(&(_, paths)) = CALLS.iter().find(|(call, ..)| *call == caller.call.number) else {
             return false;
         };
-        for look in paths.iter().filter_map(|&(place, act)| read(caller, place, act)).flatten() {
-            if self.seen.len() < MOST_LOOKS && self.seen.insert(look.clone()) {
-                let _ = self.reports.send(&Event::Looked(look), None);
+        for access in paths.iter().filter_map(|&(index, operation)| read(caller, index, operation)).flatten() {
+            if self.seen.len() < MAX_TRACED_PATHS && self.seen.insert(access.clone()) {
+                let _ = self.reports.send(&Event::Looked(access), None);
             }
         }
         true
     }
 }
 
-fn read(caller: &Caller, place: Place, act: Act) -> Option<Vec<PathAccess>> {
-    let (place, folder) = match place {
-        Alone(place) => (place, libc::AT_FDCWD),
-        AfterFolder(place) => (place, caller.int(place - 1)),
+fn read(caller: &Caller, index: PathArgument, operation: Operation) -> Option<Vec<PathAccess>> {
+    let (index, folder) = match index {
+        Alone(index) => (index, libc::AT_FDCWD),
+        AfterFolder(index) => (index, caller.int(index - 1)),
     };
-    let mut path = caller.text(place).ok().filter(|path| !path.as_os_str().is_empty())?;
+    let mut path = caller.path(index).ok().filter(|path| !path.as_os_str().is_empty())?;
     if path.is_relative() {
         path = disk::place_of(&caller.descriptor(folder).ok()?).ok()?.join(path);
     }
-    let look = |path: &Path, purpose| Some(PathAccess { path: path.to_str()?.into(), purpose });
-    let purpose = match act {
-        Act::Find => AccessKind::Find,
-        Act::Run => AccessKind::Read,
-        Act::Open if caller.int(place + 1) & libc::O_ACCMODE == libc::O_RDONLY => AccessKind::Read,
+    let access = |path: &Path, purpose| Some(PathAccess { path: path.to_str()?.into(), purpose });
+    let purpose = match operation {
+        Operation::Find => AccessKind::Find,
+        Operation::Run => AccessKind::Read,
+        Operation::Open if caller.int(index + 1) & libc::O_ACCMODE == libc::O_RDONLY => AccessKind::Read,
         // `mkdir -p` tries each folder on the way.
-        Act::Open | Act::MakeFolder if path.is_dir() => AccessKind::Find,
-        Act::Open | Act::MakeFolder => AccessKind::Write,
-        // It may be hidden.
-        Act::Remove if path.symlink_metadata().is_err() => AccessKind::Write,
-        // A name belongs to its folder, unless its file has a rule of its own. What a link leads to is not changed.
-        Act::Link | Act::Remove | Act::Replace => {
-            let ends_a_file = !matches!(act, Act::Link) && path.symlink_metadata().is_ok_and(|it| !it.is_symlink());
-            let changed = path.parent().into_iter().chain(ends_a_file.then_some(path.as_path()));
-            return changed.map(|path| look(path, AccessKind::Write)).collect();
+        Operation::Open | Operation::MakeFolder if path.is_dir() => AccessKind::Find,
+        Operation::Open | Operation::MakeFolder => AccessKind::Write,
+        // The file may exist on the host and be hidden from the box.
+        Operation::Remove if path.symlink_metadata().is_err() => AccessKind::Write,
+        // These change the parent folder. A file that they remove counts too, since it may have a rule of its own, but
+        // a symlink does not, since its target is not changed.
+        Operation::Link | Operation::Remove | Operation::Replace => {
+            let removes_file =
+                !matches!(operation, Operation::Link) && path.symlink_metadata().is_ok_and(|it| !it.is_symlink());
+            let changed = path.parent().into_iter().chain(removes_file.then_some(path.as_path()));
+            return changed.map(|path| access(path, AccessKind::Write)).collect();
         }
     };
-    Some(vec![look(&path, purpose)?])
+    Some(vec![access(&path, purpose)?])
 }

@@ -1,5 +1,5 @@
-//! The one place where a path becomes syntax. The pattern travels as a parameter, so only the regex compiler reads
-//! it: quotes and newlines stand for themselves there.
+//! Escapes a path for a regular expression, which is the only place where a path becomes syntax. The pattern is passed
+//! as a parameter, so only the regex compiler reads it, and quotes and newlines need no escaping.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -11,11 +11,11 @@ use super::path_table::DATA_VOLUME;
 pub enum Extent {
     /// The path alone.
     Entry,
-    /// The path and all beneath it.
+    /// The path and everything beneath it.
     Tree,
 }
 
-/// A regular expression for `path` in both its spellings, with its ASCII letters in either case.
+/// Returns a regular expression for `path`, with or without the data volume's prefix, that ignores ASCII case.
 pub fn any_case(path: &Path, extent: Extent) -> OsString {
     let mut pattern = format!("^({DATA_VOLUME})?").into_bytes();
     for &byte in path.as_os_str().as_encoded_bytes() {

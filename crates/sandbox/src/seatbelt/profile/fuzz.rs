@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::escape::{Extent, any_case};
 
-/// The pattern reads back as the path, with no operator in it.
+/// Checks that the pattern decodes to the path again, so that no byte of the path acts as an operator.
 pub fn seatbelt(path: &[u8]) {
     let is_operator = |byte: &u8| b"$()*+.?[\\]^{|}".contains(byte);
     for (extent, end) in [(Extent::Entry, "$"), (Extent::Tree, "(/|$)")] {

@@ -1,8 +1,8 @@
-//! The Seatbelt profile that makes a policy true. Nothing here looks at the machine.
+//! Turns a policy into a Seatbelt profile. Nothing here does any I/O.
 //!
-//! Seatbelt takes the last matching rule, but prefers one that names an operation to one with a wildcard. So every
-//! tier is written with the same operations, each path before those beneath it, and the deepest rule wins. The
-//! narrower operations are kept for what must hold whatever the tiers say.
+//! Seatbelt uses the last matching rule, but prefers a rule that names an operation to one with a wildcard. So every
+//! tier is written with the same operations, parents before their children, which makes the deepest rule win. The more
+//! specific operations are reserved for rules that must override every tier.
 
 mod escape;
 #[cfg(any(test, feature = "fuzz"))]
@@ -20,7 +20,7 @@ use std::path::Path;
 use policy::{Files, Origin, Policy, Tier};
 
 use self::escape::Extent;
-use self::path_table::{Layout, folders_above, spell};
+use self::path_table::{PathTable, folders_above, kernel_path};
 use self::writer::Writer;
 use crate::ProfileError;
 
@@ -32,30 +32,30 @@ const NETWORK: &str = include_str!("../../../seatbelt/network.sb");
 const EXITS: &str = include_str!("../../../seatbelt/exits.sb");
 
 const READ: &str = "file-read* file-map-executable process-exec file-clone";
-/// A hard link is a write: the new name would have the access of its own folder.
+/// Creating a hard link counts as a write, because the new name would have the access of its own folder.
 const WRITE: &str = "file-write* file-ioctl file-link";
-/// A rename is an unlink of one name and a creation of the other. A folder's clone holds all that is in it.
+/// These could move a file. A rename unlinks one name and creates another, and a clone copies a whole folder.
 const PIN: &str = "deny file-write-unlink file-write-create file-link file-clone";
 
 pub struct Inputs<'a> {
     pub policy: &'a Policy,
-    /// The run's private temp folder: read-write.
+    /// The run's private temp folder, which is writable.
     pub temp: &'a Path,
-    /// The run's generated files: read-only.
+    /// The folder with the run's generated files, which is read-only.
     pub generated: &'a Path,
     pub proxy_port: u16,
-    /// The run's own pty, the only terminal to be named.
+    /// The run's own pty, which is the only terminal that the profile allows by its path.
     pub tty: Option<&'a Path>,
-    /// Opens the keychain's services. The user's keychain files are the policy's to grant.
+    /// Whether to allow the keychain's services. The user's keychain files also need a grant in the policy.
     pub keychain: bool,
-    /// Opens the system's certificate checks.
+    /// Whether to allow the system's service for certificate checks.
     pub trustd: bool,
 }
 
 #[derive(Debug)]
 pub struct Profile {
     pub text: String,
-    /// Each goes to `sandbox-exec` as `-D KEY=VALUE`.
+    /// Each is passed to `sandbox-exec` as `-D KEY=VALUE`.
     pub parameters: Vec<(String, OsString)>,
 }
 
@@ -70,9 +70,9 @@ impl fmt::Display for Profile {
 }
 
 pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, ProfileError> {
-    let layout = Layout::new(inputs)?;
+    let table = PathTable::new(inputs)?;
     let mut out = Writer::default();
-    // Before the tiers, so that the user can deny a path of the system's.
+    // The base comes before the tiers, so that the user can deny one of the system's paths.
     out.section(BASE);
     if inputs.keychain {
         out.section(KEYCHAIN);
@@ -80,29 +80,29 @@ pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, ProfileError> {
     if inputs.trustd {
         out.section(TRUSTD);
     }
-    let pins = tiers(&mut out, &layout.files);
-    pin(&mut out, &layout.files, &pins);
-    out.section("; The way to what is granted, and hidden entries: they can be seen, but not opened or listed.\n");
-    for path in &layout.visible {
+    let pins = tiers(&mut out, &table.files);
+    pin(&mut out, &table.files, &pins);
+    out.section("; Hidden files and the parents of granted paths can be seen, but not opened or listed.\n");
+    for path in &table.visible {
         let filter = out.exact(path, Extent::Entry);
         out.rule("allow file-read-metadata", &filter);
     }
     out.section(DEVICES);
     if let Some(tty) = inputs.tty {
         // Without a pty of the box's own, /dev/tty could be the user's terminal.
-        let filter = format!(r#"(literal (param {})) (literal "/dev/tty")"#, out.key(spell(tty)?));
+        let filter = format!(r#"(literal (param {})) (literal "/dev/tty")"#, out.key(kernel_path(tty)?));
         out.rule("allow file-read* file-write-data file-ioctl", &filter);
     }
     out.section(NETWORK);
     ports(&mut out, inputs)?;
-    sockets(&mut out, &layout);
+    sockets(&mut out, &table);
     out.section(EXITS);
     Ok(out.finish())
 }
 
-/// Writes the rules that change what the folder above gives. Returns the paths that must stay where they are.
+/// Writes each rule that differs from the access to its parent. Returns the paths that must not be renamed.
 fn tiers<'a>(out: &mut Writer, files: &'a Files) -> BTreeSet<&'a Path> {
-    out.section("; The policy's paths and the box's own folders, each before those beneath it.\n");
+    out.section("; The policy's paths and the box's own folders, parents before their children.\n");
     let mut pins = BTreeSet::new();
     for (path, rule) in files.rules() {
         let above = path.parent().and_then(|folder| files.rule_for(folder)).map(|(_, rule)| rule.tier);
@@ -121,7 +121,7 @@ fn tiers<'a>(out: &mut Writer, files: &'a Files) -> BTreeSet<&'a Path> {
             | (Some(Tier::Denied), Tier::Denied) => {}
             (_, Tier::ReadWrite) => {
                 write(format!("allow {READ} {WRITE}"), false);
-                // A link put in its place would lead the launcher, or a later run, elsewhere.
+                // If the box replaced this folder with a symlink, the launcher or a later run would follow that.
                 pins.extend(path.parent().map(|_| path));
             }
             (Some(Tier::ReadWrite), Tier::ReadOnly | Tier::Auth) => {
@@ -129,7 +129,7 @@ fn tiers<'a>(out: &mut Writer, files: &'a Files) -> BTreeSet<&'a Path> {
                 write(format!("deny {WRITE}{clone}"), true);
             }
             (_, Tier::ReadOnly | Tier::Auth) => write(format!("allow {READ}"), false),
-            // With no rule above, it may still lie in a folder that a template opens.
+            // Even with no rule above it, the path may be in a folder that one of the templates allows.
             (_, Tier::Denied) => write(format!("deny {READ} {WRITE}"), above.is_some() || rule.origin.is_user()),
         }
     }
@@ -150,7 +150,7 @@ fn pin(out: &mut Writer, files: &Files, pins: &BTreeSet<&Path>) {
 
 fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), ProfileError> {
     let network = &inputs.policy.network;
-    // These connections pass no proxy that could apply a block.
+    // These connections bypass the proxy, so `loopback` has already left out the blocked ports.
     let direct = network.loopback().into_iter().map(|address| address.port());
     for port in direct.chain([inputs.proxy_port]).collect::<BTreeSet<_>>() {
         if port == 0 {
@@ -161,15 +161,15 @@ fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), ProfileError> {
     Ok(())
 }
 
-/// File rules do not govern sockets. The project is not among the folders, since the host's daemons listen there too.
-fn sockets(out: &mut Writer, layout: &Layout) {
+/// Allows Unix sockets, which file rules do not cover. The project is left out, since the host's daemons listen there.
+fn sockets(out: &mut Writer, table: &PathTable) {
     for (head, end) in [("allow network-bind network-inbound", "local"), ("allow network-outbound", "remote")] {
-        for folder in &layout.own {
+        for folder in &table.own {
             let filter = format!("({end} unix-socket (subpath (param {})))", out.key(folder));
             out.rule(head, &filter);
         }
     }
-    for (path, _) in layout.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied) {
+    for (path, _) in table.files.rules().filter(|(_, rule)| rule.origin.is_user() && rule.tier != Tier::Denied) {
         let filter = format!("(remote unix-socket (path-literal (param {})))", out.key(path));
         out.rule("allow network-outbound", &filter);
     }

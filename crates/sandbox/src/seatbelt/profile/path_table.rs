@@ -1,4 +1,4 @@
-//! The policy's paths and the box's own folders as one table, spelled as the macOS kernel spells them.
+//! Merges the policy's paths and the box's private folders into one table, in the form that the macOS kernel uses.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -11,26 +11,26 @@ use crate::ProfileError;
 /// Firmlinks join this volume to the root, so most files have a second path beneath it.
 pub const DATA_VOLUME: &str = "/System/Volumes/Data";
 const UNDER_PRIVATE: [&str; 3] = ["etc", "tmp", "var"];
-/// So that the second spelling fits in `PATH_MAX` too.
+/// This leaves room for the data volume's prefix within `PATH_MAX`.
 pub const LONGEST_PATH: usize = 1023 - DATA_VOLUME.len();
 
-pub struct Layout {
-    /// With no rule that denies the root, which would take the system's paths away.
+pub struct PathTable {
+    /// The rules. One that denies the root is left out, since it would also deny the system's own files.
     pub files: Files,
     /// The box's own writable folders.
     pub own: BTreeSet<PathBuf>,
-    /// What the box may `stat` or follow even if it can't open it.
+    /// The paths that the box may `stat` or traverse, although it can't open them.
     pub visible: BTreeSet<PathBuf>,
 }
 
-impl Layout {
+impl PathTable {
     pub fn new(inputs: &Inputs<'_>) -> Result<Self, ProfileError> {
         let policy = inputs.policy;
         let stored = policy.private.iter().map(|private| private.stored.as_path());
-        let own: BTreeSet<PathBuf> = stored.chain([inputs.temp]).map(spell).collect::<Result<_, _>>()?;
+        let own: BTreeSet<PathBuf> = stored.chain([inputs.temp]).map(kernel_path).collect::<Result<_, _>>()?;
         let mut files = Files::default();
         own.iter().for_each(|folder| files.add(folder.clone(), Tier::ReadWrite, Origin::Private));
-        files.add(spell(inputs.generated)?, Tier::ReadOnly, Origin::Private);
+        files.add(kernel_path(inputs.generated)?, Tier::ReadOnly, Origin::Private);
         add_rules(&mut files, policy)?;
         add_absent_guards(&mut files, policy)?;
         let visible = visible(&files, policy)?;
@@ -38,24 +38,24 @@ impl Layout {
     }
 }
 
-/// The path that the kernel compares with a rule. A rule in any other spelling silently matches nothing.
-pub fn spell(path: &Path) -> Result<PathBuf, ProfileError> {
+/// Returns the form of `path` that the kernel compares with rules. A rule in any other form silently matches nothing.
+pub fn kernel_path(path: &Path) -> Result<PathBuf, ProfileError> {
     let has_nul = path.as_os_str().as_encoded_bytes().contains(&0);
     if has_nul || !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
-        return Err(ProfileError::NotReal(path.to_owned()));
+        return Err(ProfileError::NotCanonical(path.to_owned()));
     }
     let on_volume = path.strip_prefix(DATA_VOLUME).ok().filter(|rest| rest.iter().next().is_some());
     let rest = on_volume.or(path.strip_prefix("/").ok()).unwrap_or(path);
-    let mut spelled =
+    let mut converted =
         PathBuf::from(if UNDER_PRIVATE.iter().any(|top| rest.starts_with(top)) { "/private" } else { "/" });
-    spelled.extend(rest.components());
-    if spelled.as_os_str().len() > LONGEST_PATH {
+    converted.extend(rest.components());
+    if converted.as_os_str().len() > LONGEST_PATH {
         return Err(ProfileError::TooLong(path.to_owned(), LONGEST_PATH));
     }
-    Ok(spelled)
+    Ok(converted)
 }
 
-/// The folders above `path`, but for the root.
+/// Returns the parent folders of `path`, except for the root.
 pub fn folders_above(path: &Path) -> impl Iterator<Item = &Path> {
     path.ancestors().skip(1).filter(|folder| folder.parent().is_some())
 }
@@ -63,7 +63,7 @@ pub fn folders_above(path: &Path) -> impl Iterator<Item = &Path> {
 fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
     let mut replaced = Vec::new();
     for (path, rule) in policy.files.rules() {
-        let path = spell(path)?;
+        let path = kernel_path(path)?;
         let is_root = path.parent().is_none();
         match (rule.tier, rule.origin) {
             (Tier::Denied, _) if is_root => {}
@@ -74,7 +74,7 @@ fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
             (tier, origin) => files.add(path, tier, origin),
         }
     }
-    // The private /tmp only means "not granted", so it yields to a grant of /private/tmp.
+    // Here a private folder such as /tmp only means "not granted", so a grant of /private/tmp overrides it.
     for path in replaced {
         if files.rule_on(&path).is_none() {
             files.add(path, Tier::Denied, Origin::Private);
@@ -83,11 +83,11 @@ fn add_rules(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
     Ok(())
 }
 
-/// Unlike a mount, a rule needs no file to lie over. The guards that exist are read-only already.
+/// Makes the guarded paths that do not exist yet read-only, which a mount could not. The others already are.
 fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), ProfileError> {
     for (path, what) in &policy.guards.paths {
-        let path = spell(path)?;
-        // `git worktree add` and `git submodule update` write these, and the quarantine judges them.
+        let path = kernel_path(path)?;
+        // `git worktree add` and `git submodule update` must create these, so the guards check them afterwards.
         let git_creates = matches!(what, Guarded::Pointer | Guarded::CommonDir | Guarded::BackPointer);
         let lifted = files.rule_on(&path).is_some_and(|rule| rule.origin.is_user());
         if files.writable(&path) && !git_creates && !lifted {
@@ -98,13 +98,13 @@ fn add_absent_guards(files: &mut Files, policy: &Policy) -> Result<(), ProfileEr
 }
 
 fn visible(files: &Files, policy: &Policy) -> Result<BTreeSet<PathBuf>, ProfileError> {
-    // A hidden entry of an open folder must answer `stat`, or `ls -l` fails and git takes it for changed.
+    // `stat` must work on a hidden file in a readable folder, or `ls -l` fails and git sees the file as changed.
     let listed = |path: &Path| files.readable(path) || path.parent().is_some_and(|folder| files.readable(folder));
     let mut ends: Vec<PathBuf> =
         files.rules().map(|(path, _)| path).filter(|path| listed(path)).map(Into::into).collect();
     for path in policy.files.links.keys().chain(policy.files.stand_ins.keys()) {
-        ends.push(spell(path)?);
+        ends.push(kernel_path(path)?);
     }
-    let ways = ends.iter().flat_map(|end| end.ancestors());
-    Ok(ways.filter(|path| path.parent().is_some() && !files.readable(path)).map(Path::to_owned).collect())
+    let ancestors = ends.iter().flat_map(|end| end.ancestors());
+    Ok(ancestors.filter(|path| path.parent().is_some() && !files.readable(path)).map(Path::to_owned).collect())
 }

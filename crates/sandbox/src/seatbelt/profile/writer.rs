@@ -1,4 +1,4 @@
-//! Builds a profile's text. A path can enter it only as the name of a parameter.
+//! Builds a profile's text. A path never appears in it, only the name of the parameter that holds the path.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -12,7 +12,7 @@ pub struct Writer {
     text: String,
     parameters: Vec<(String, OsString)>,
     keys: HashMap<OsString, String>,
-    /// The action and operations of the rule that the text ends in.
+    /// The action and operations of the last rule in the text.
     last_head: String,
 }
 
@@ -26,7 +26,8 @@ impl Writer {
         self.last_head.clear();
     }
 
-    /// Takes one filter, since a rule with none would match everything. Neighbours with one head become one rule.
+    /// Adds a rule, or extends the last one if it has the same head. It takes a filter, because a rule without one
+    /// would match everything.
     pub fn rule(&mut self, head: &str, filter: &str) {
         if self.last_head == head {
             self.text.truncate(self.text.len() - ")\n".len());
@@ -37,7 +38,7 @@ impl Writer {
         self.text.extend(["\n  ", filter, ")\n"]);
     }
 
-    /// A filter for `path` in both its spellings.
+    /// Returns a filter for `path`, with or without the data volume's prefix.
     pub fn exact(&mut self, path: &Path, extent: Extent) -> String {
         match (extent, path.parent()) {
             (Extent::Tree, None) => r#"(subpath "/")"#.to_owned(),
@@ -46,12 +47,13 @@ impl Writer {
         }
     }
 
-    /// A filter for the names that a volume which ignores case takes for `path`. Only ever to deny.
+    /// Returns a filter for `path` in any letter case. Use it only to deny, since it also matches other files on a
+    /// case-sensitive volume.
     pub fn any_case(&mut self, path: &Path, extent: Extent) -> String {
         format!("(box-any-case {})", self.key(escape::any_case(path, extent)))
     }
 
-    /// The quoted name of the parameter that holds `value`.
+    /// Returns the quoted name of the parameter that holds `value`.
     pub fn key(&mut self, value: impl Into<OsString>) -> String {
         let key = self.keys.entry(value.into()).or_insert_with_key(|value| {
             let key = format!("P{}", self.parameters.len());

@@ -226,9 +226,9 @@ fn the_exits_stay_shut_and_a_switch_opens_only_its_own() {
 fn what_no_rule_can_say_is_refused_in_one_line() {
     let long = format!("/{}", "x".repeat(LONGEST_PATH));
     for (path, expected) in [
-        ("a\nb", ProfileError::NotReal as fn(PathBuf) -> ProfileError),
-        ("/a/../b", ProfileError::NotReal),
-        ("/a\0b", ProfileError::NotReal),
+        ("a\nb", ProfileError::NotCanonical as fn(PathBuf) -> ProfileError),
+        ("/a/../b", ProfileError::NotCanonical),
+        ("/a\0b", ProfileError::NotCanonical),
         (&long, |path| ProfileError::TooLong(path, LONGEST_PATH)),
         ("/System", ProfileError::DataVolume),
         ("/System/Volumes/Data", ProfileError::DataVolume),

@@ -1,4 +1,4 @@
-//! Reads a profile's text and decides as Seatbelt is reported to. It checks our reading of those reports, not macOS.
+//! A model that evaluates a profile as Seatbelt is reported to. It tests our understanding of Seatbelt, not macOS.
 
 use std::collections::{BTreeSet, HashMap};
 use std::iter::Peekable;
@@ -8,7 +8,7 @@ use std::str::Chars;
 use super::super::Profile;
 use super::super::path_table::DATA_VOLUME;
 
-/// What `(deny default)` leaves allowed.
+/// The operations that `(deny default)` leaves allowed.
 const OPEN_BY_DEFAULT: [&str; 6] =
     ["file-clone", "file-link", "file-map-executable", "iokit-get-properties", "nvram*", "process-info*"];
 
@@ -128,7 +128,7 @@ impl Model {
     }
 }
 
-/// As much of a regular expression as profiles use. Any other bare operator fails the test.
+/// Matches the subset of regular expressions that profiles use. Any other unescaped operator fails the test.
 fn is_match(pattern: &str, text: &str) -> bool {
     matches_start(pattern.strip_prefix('^').unwrap().as_bytes(), text.as_bytes())
 }

@@ -1,10 +1,10 @@
-//! Seeded, so that a failure names a case that can be run again.
+//! Tests with random inputs. They are seeded, so a failure names a case that can be run again.
 
 use std::os::unix::ffi::OsStringExt;
 
 use super::*;
 
-/// SplitMix64.
+/// The SplitMix64 generator.
 pub struct Random(pub u64);
 
 impl Random {
@@ -19,7 +19,7 @@ impl Random {
         from[self.below(from.len())]
     }
 
-    /// A file name full of what Scheme, a regex or a terminal would act on.
+    /// Returns a file name full of characters that are special to Scheme, a regex or a terminal.
     pub fn name(&mut self) -> OsString {
         let pieces = ["\"", "\\", "\n", "\r", ";", "\"))(allow default)", "#\"", ".*", "|", "[^", "$", "é", "\u{2028}"];
         let mut name = b"n".to_vec();
@@ -33,7 +33,7 @@ impl Random {
     }
 }
 
-/// A profile with `name` in every place that takes a path.
+/// Returns a profile with `name` in every place that takes a path.
 pub fn profile_with(name: &OsString) -> Profile {
     let under = |folder: &str| Path::new(folder).join(name);
     let mut policy = granting(&[("/p", Tier::ReadWrite)]);

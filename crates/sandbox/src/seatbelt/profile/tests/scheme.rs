@@ -1,4 +1,4 @@
-//! Seatbelt's reader descends from TinyScheme, which so gives a second opinion on the text.
+//! Seatbelt's parser is derived from TinyScheme, so TinyScheme gives an independent check of a profile's syntax.
 
 use std::io::Write;
 use std::process::Command;
@@ -6,11 +6,11 @@ use std::process::Command;
 use super::properties::{Random, profile_with};
 use super::*;
 
-/// What the printed profile evaluates to, one rule a line, with each parameter's value as `/KEY`.
+/// Evaluates the printed profile. The result has one rule on each line, with `/KEY` as each parameter's value.
 fn evaluate(profile: &Profile) -> Option<Result<String, String>> {
     let values = profile.parameters.iter().map(|(key, _)| format!("(define value-{} \"/{key}\")\n", &key[1..]));
     let mut file = tempfile::NamedTempFile::new().unwrap();
-    // A missing parenthesis is no error to TinyScheme, but would swallow the last word.
+    // TinyScheme does not report a missing parenthesis, but it would then not print the final "end".
     write!(file, "{}{}{profile}(display \"end\")", include_str!("reader.scm"), values.collect::<String>()).unwrap();
     let mut command = Command::new("tinyscheme");
     let init = Path::new("/usr/lib/tinyscheme/init.scm");
@@ -28,7 +28,7 @@ fn tinyscheme_reads_the_rules_that_were_meant() {
     let profile = generate(&Inputs { keychain: true, trustd: true, ..inputs(&project()) }).unwrap();
     let Some(rules) = evaluate(&profile) else {
         assert!(std::env::var_os("CI").is_none(), "tinyscheme is not installed; apt-get install tinyscheme");
-        // Not `eprintln!`, which the test harness would capture.
+        // The test harness would capture `eprintln!`, so this writes directly.
         writeln!(std::io::stderr(), "skipped: tinyscheme is not installed, so it has not read the profile").unwrap();
         return;
     };
