@@ -1,4 +1,4 @@
-//! Why namespaces are forbidden on a machine, and what lifts that.
+//! The reasons why a machine forbids user namespaces, and the fix for each.
 
 use std::fmt;
 use std::path::Path;
@@ -10,22 +10,23 @@ const INSTALLED_PROFILE: &str = "/etc/apparmor.d/ralph-box";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UsernsError {
+    /// The limit on the number of namespaces is zero or has been reached.
     Quota,
-    /// Debian's switch.
-    Switch,
-    /// The namespace is made, but has no capabilities.
+    /// Debian's `kernel.unprivileged_userns_clone` is 0.
+    Disabled,
+    /// AppArmor lets us create the namespace, but denies us its capabilities.
     AppArmor,
-    /// Or another sandbox around us.
+    /// We are in a container or another sandbox that forbids them.
     Container,
 }
 
-/// Says the fix.
+/// The message tells the user how to get full isolation.
 impl fmt::Display for UsernsError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("for full isolation")?;
         match self {
             Self::Quota => out.write_str(": sudo sysctl user.max_user_namespaces=15000 user.max_net_namespaces=15000"),
-            Self::Switch => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
+            Self::Disabled => out.write_str(": sudo sysctl kernel.unprivileged_userns_clone=1"),
             Self::Container => {
                 out.write_str(", run outside the container or sandbox, or let it make namespaces and mount /proc")
             }
@@ -37,44 +38,5 @@ impl fmt::Display for UsernsError {
                 )
             }
         }
-    }
-}
-
-#[cfg(target_os = "linux")]
-#[derive(Clone, Copy)]
-pub enum Stage {
-    Create,
-    /// Creating a namespace from inside our user namespace.
-    Extend,
-    Use,
-    Proc,
-}
-
-/// Sorts the failure of a set-up step into "forbidden here" and any other.
-#[cfg(target_os = "linux")]
-pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> impl FnOnce(E) -> super::Error {
-    move |cause| {
-        let cause = cause.into();
-        let says = |path, word| std::fs::read_to_string(path).is_ok_and(|text| text.contains(word));
-        // The AppArmor profiles of Docker and Podman have this in their names.
-        let in_container = says("/proc/self/attr/current", "-default");
-        let userns_error = match (stage, cause.raw_os_error()) {
-            (Stage::Create | Stage::Extend, Some(libc::ENOSPC | libc::EUSERS)) => UsernsError::Quota,
-            (Stage::Create, Some(libc::EPERM)) if says("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
-                UsernsError::Switch
-            }
-            (Stage::Create, Some(libc::EACCES)) | (Stage::Extend | Stage::Use, Some(libc::EPERM | libc::EACCES))
-                if !in_container =>
-            {
-                UsernsError::AppArmor
-            }
-            (Stage::Create | Stage::Extend, Some(libc::EINVAL))
-            | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => UsernsError::Container,
-            _ => return super::Error::Setup { step, cause },
-        };
-        // ENOSPC's own text would speak of a full disk.
-        let errno = nix::errno::Errno::from_raw(cause.raw_os_error().unwrap_or(0));
-        let reason = if userns_error == UsernsError::Quota { "the quota is used up" } else { errno.desc() };
-        super::Error::Forbidden { userns_error, cause: format!("cannot {step}: {reason}") }
     }
 }

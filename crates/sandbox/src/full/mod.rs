@@ -1,56 +1,58 @@
-//! Full isolation on Linux: namespaces, Landlock, seccomp and no capabilities.
+//! Full isolation on Linux, which uses namespaces, Landlock and seccomp, and drops all capabilities. `plan` decides
+//! what to mount. `init_setup` and `command_setup` list the steps of init and of the command's process in order.
 
-mod command;
-mod config;
+mod affinity;
+mod command_setup;
 mod etc;
-mod inside;
-mod intercept;
-mod mount;
-mod network;
+mod forbidden;
+mod init_config;
+mod init_setup;
+mod mount_rootfs;
+mod mount_staging;
+mod mount_syscalls;
+mod netns;
+mod overmount_server;
 mod plan;
-mod processors;
-mod rootfs;
-mod stash;
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use policy::Policy;
 use sys::Channel;
 use sys::disk::{self, FileType};
 
-use self::inside::Ids;
-use self::plan::{Facts, FullPlan};
+use self::forbidden::{Stage, forbidden};
+use self::init_setup::UserIds;
+use self::plan::{FullPlan, HostInfo};
 use super::init::Init;
-use super::linux::ruleset;
-use super::userns_error::{Stage, forbidden};
-use super::{Error, Launch, Overmounts, Plan, PlanSummary, Running, Sockets, Starting, unless_gone};
+use super::linux::{proc_files, ruleset};
+use super::{Error, Launch, OvermountClient, Plan, PlanSummary, Running, Sockets, Starting, ignore_disconnect};
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
-    let sockets = if abi < ruleset::GOVERNS_SOCKETS { bound_sockets(policy) } else { Vec::new() };
-    FullPlan::new(policy, Facts { has_landlock: abi >= ruleset::FIRST_USABLE, sockets, etc: etc::files(policy) })
+    let sockets = if abi < ruleset::ABI_UNIX_SOCKETS { bound_sockets(policy) } else { Vec::new() };
+    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets, etc: etc::files(policy) })
 }
 
-/// Tries the steps that a machine may forbid.
+/// Whether this machine allows full isolation. It tries the steps that could be forbidden in a child process.
 pub fn is_possible() -> bool {
-    let ids = Ids::own();
-    let ended = sys::fork_into_namespaces(|| i32::from(inside::rehearse(ids).is_err()))
+    let ids = UserIds::own();
+    let ended = sys::fork_into_namespaces(|| i32::from(init_setup::probe(ids).is_err()))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
 }
 
-/// Init makes the namespaces and the base of the view, and then waits for its orders.
-pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, Overmounts), Error> {
-    let ((channel, init_channel), (doors, init_doors), ids) =
-        (crate::channel_pair()?, crate::channel_pair()?, Ids::own());
+/// Starts init, which creates the namespaces and the base mounts, and then waits for its configuration.
+pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, OvermountClient), Error> {
+    let ((channel, init_channel), (socket_requests, init_socket_requests), ids) =
+        (crate::channel_pair()?, crate::channel_pair()?, UserIds::own());
     let (overmounts, init_overmounts) = crate::channel_pair()?;
-    let run = |init| inside::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
-    let be_init = || Init::main(&init_channel, Some([&init_doors, &init_overmounts]), launch, run);
+    let run = |init| init_setup::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
+    let be_init = || Init::main(&init_channel, Some([&init_socket_requests, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
-    processors::send_away(init)?;
-    Ok((Running { init, unmounted: None, channel }, doors, Overmounts(overmounts)))
+    affinity::move_to_other_cpu(init)?;
+    Ok((Running { init, run_folder: None, channel }, socket_requests, OvermountClient(overmounts)))
 }
 
 impl Plan for FullPlan {
@@ -59,31 +61,26 @@ impl Plan for FullPlan {
     }
 
     fn launch(&self, _: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
-        let (running, doors, overmounts) = launch.early.ok_or(Error::Lost)?;
-        unless_gone(running.channel.send_packed(&self.config))?;
+        let (running, socket_requests, overmounts) = launch.early_init.ok_or(Error::Disconnected)?;
+        ignore_disconnect(running.channel.send_packed(&self.config))?;
         let direct = self.config.direct.len();
         let sockets = Box::new(move |running: &Running| {
             let next = || running.take_descriptor();
             let (proxy, resolver) = (next()?.into(), next()?.into());
             let direct = (0..direct).map(|_| next().map(TcpListener::from)).collect::<Result<_, _>>()?;
-            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, doors)) })
+            Ok(Sockets { proxy, credentials: None, direct, inside: Some((resolver, socket_requests)) })
         });
         let overmounts = launch.notifications.for_guards.then_some(overmounts);
         Ok(Starting { running, has_pty: launch.pty.is_some(), sockets, overmounts })
     }
 }
 
-/// The socket files that the host's processes have bound. The kernel does not say where a relative path started, so
-/// each writable folder is tried.
+/// Returns the socket files that the host's processes have bound. The kernel does not say which folder a relative path
+/// started from, so each writable folder is tried.
 fn bound_sockets(policy: &Policy) -> Vec<PathBuf> {
-    let table = std::fs::read("/proc/net/unix").unwrap_or_default();
-    let names = table.split(|&byte| byte == b'\n').skip(1).filter_map(|line| {
-        let skip_field = |rest: &'_ [u8], _| rest.iter().position(|&byte| byte == b' ');
-        let name = (0..7).try_fold(line, |rest, field| Some(rest[skip_field(rest, field)?..].trim_ascii_start()))?;
-        (!name.starts_with(b"@")).then(|| Path::new(std::ffi::OsStr::from_bytes(name)))
-    });
-    let paths: std::collections::BTreeSet<PathBuf> =
-        names.flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
+    let names = proc_files::unix_socket_paths();
+    let paths: BTreeSet<PathBuf> =
+        names.iter().flat_map(|name| policy.guards.roots.iter().map(move |root| root.join(name))).collect();
     let found = paths.iter().map(|path| disk::resolve(path)).filter(|found| found.kind == Some(FileType::Socket));
     found.map(|found| found.real).collect()
 }

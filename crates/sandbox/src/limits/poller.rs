@@ -1,7 +1,12 @@
-//! Init's watch on the box's memory and process count, where the kernel keeps none for it.
+//! Polls the box's memory use and number of processes, for the limits that the kernel does not enforce.
 
 use std::time::{Duration, Instant};
 
+#[cfg(target_os = "macos")]
+use sys::memory_and_threads;
+
+#[cfg(target_os = "linux")]
+use crate::linux::proc_files::{memory_and_threads, proportional_memory};
 use crate::{LimitExceeded, processes};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -21,68 +26,45 @@ impl UsagePoller {
         self.due.saturating_duration_since(Instant::now())
     }
 
-    /// Looks only if it is time to.
-    pub fn check(&mut self, scratch_bytes: impl FnOnce() -> u64) -> Option<LimitExceeded> {
+    /// Returns the limit that the box exceeds, if any. It measures nothing until the next poll is due.
+    pub fn check(&mut self, temp_bytes: impl FnOnce() -> u64) -> Option<LimitExceeded> {
         let start = Instant::now();
         if start < self.due {
             return None;
         }
-        let scratch = self.memory.map_or(0, |_| scratch_bytes());
-        // The processes are not read at one instant, so shares can add up to too much while some of them end.
-        let excess = self.excess(scratch).and_then(|_| self.excess(scratch));
-        // On a machine with many processes, looking takes at most a twentieth of a processor, up to a point.
+        let scratch = self.memory.map_or(0, |_| temp_bytes());
+        // The scan is not atomic, and shared pages can count twice while processes exit. So a second scan must agree.
+        let exceeded_limit = self.exceeded_limit(scratch).and_then(|_| self.exceeded_limit(scratch));
+        // With many processes, the interval grows up to tenfold, to keep polling under a twentieth of one CPU.
         self.due = Instant::now() + (start.elapsed() * 20).clamp(INTERVAL, INTERVAL * 10);
-        excess
+        exceeded_limit
     }
 
-    fn excess(&self, scratch: u64) -> Option<LimitExceeded> {
-        let all: Vec<_> =
-            processes::in_box().iter().filter_map(|process| Some((process.pid, usage(process.pid)?))).collect();
+    fn exceeded_limit(&self, scratch: u64) -> Option<LimitExceeded> {
+        let all: Vec<_> = processes::in_box()
+            .iter()
+            .filter_map(|process| Some((process.pid, memory_and_threads(process.pid)?)))
+            .collect();
         if self.tasks.is_some_and(|most| all.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
             return Some(LimitExceeded::Pids);
         }
-        // The quick figure counts a page once for each process that shares it.
+        // The quick figure is too high, since it counts a shared page for each process. The exact one is slow to read.
         let quick = scratch + all.iter().map(|(_, (bytes, _))| bytes).sum::<u64>();
-        let exact =
-            || scratch + all.iter().filter_map(|&(pid, _)| share(pid).or_else(|| Some(usage(pid)?.0))).sum::<u64>();
+        let exact = || scratch + all.iter().filter_map(|&(pid, _)| memory_of(pid)).sum::<u64>();
         self.memory.filter(|&most| quick > most && exact() > most).map(|_| LimitExceeded::Memory)
     }
 }
 
-/// The bytes that the calling process's descendants use.
+/// Returns the memory that the calling process's descendants use, in bytes.
 pub fn memory_beneath() -> u64 {
-    processes::in_box().iter().filter_map(|process| share(process.pid).or_else(|| Some(usage(process.pid)?.0))).sum()
+    processes::in_box().iter().filter_map(|process| memory_of(process.pid)).sum()
 }
 
-/// A process's bytes that no file backs, and its threads.
-#[cfg(target_os = "linux")]
-fn usage(pid: i32) -> Option<(u64, u64)> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    let bytes = |status: &[u8]| Some(sum(status, &["RssAnon", "RssShmem", "VmSwap"])? << 10);
-    // Once its first thread has ended, only the others show its memory.
-    let by_thread = || {
-        let threads = sys::disk::list(format!("/proc/{pid}/task").as_ref()).ok()?;
-        threads
-            .iter()
-            .find_map(|(id, _)| bytes(&std::fs::read(format!("/proc/{pid}/task/{}/status", id.display())).ok()?))
-    };
-    Some((bytes(&status).or_else(by_thread).unwrap_or(0), sum(&status, &["Threads"])?))
+/// Returns the bytes that a process uses. On Linux, a shared page is divided among the processes that map it.
+fn memory_of(pid: i32) -> Option<u64> {
+    #[cfg(target_os = "linux")]
+    if let Some(bytes) = proportional_memory(pid) {
+        return Some(bytes);
+    }
+    Some(memory_and_threads(pid)?.0)
 }
-
-/// Its share of those bytes.
-fn share(pid: i32) -> Option<u64> {
-    Some(sum(&std::fs::read(format!("/proc/{pid}/smaps_rollup")).ok()?, &["Pss_Anon", "Pss_Shmem", "SwapPss"])? << 10)
-}
-
-fn sum(table: &[u8], names: &[&str]) -> Option<u64> {
-    let table = String::from_utf8_lossy(table);
-    let value = |name: &&str| {
-        table
-            .split('\n')
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse::<u64>().ok())
-    };
-    names.iter().map(value).sum()
-}
-
-#[cfg(target_os = "macos")]
-use sys::memory_and_threads as usage;

@@ -1,10 +1,10 @@
-//! Seeded, so that a failure names a case that can be run again.
+//! Tests with random inputs. They are seeded, so a failure names a case that can be run again.
 
 use std::os::unix::ffi::OsStringExt;
 
 use super::*;
 
-/// SplitMix64.
+/// The SplitMix64 generator.
 pub struct Random(pub u64);
 
 impl Random {
@@ -19,7 +19,7 @@ impl Random {
         from[self.below(from.len())]
     }
 
-    /// A file name full of what Scheme, a regex or a terminal would act on.
+    /// Returns a file name full of characters that are special to Scheme, a regex or a terminal.
     pub fn name(&mut self) -> OsString {
         let pieces = ["\"", "\\", "\n", "\r", ";", "\"))(allow default)", "#\"", ".*", "|", "[^", "$", "é", "\u{2028}"];
         let mut name = b"n".to_vec();
@@ -33,7 +33,7 @@ impl Random {
     }
 }
 
-/// A profile with `name` in every place that takes a path.
+/// Returns a profile with `name` in every place that takes a path.
 pub fn profile_with(name: &OsString) -> Profile {
     let under = |folder: &str| Path::new(folder).join(name);
     let mut policy = granting(&[("/p", Tier::ReadWrite)]);
@@ -97,7 +97,7 @@ fn the_deepest_rule_wins_as_it_does_in_the_policy() {
             let holds_tighter = files.rules_from(path).any(|(_, rule)| rule.tier != Tier::ReadWrite);
             let holds_hidden = files.rules_from(path).any(|(_, rule)| rule.tier == Tier::Denied);
             let movable = writable && !holds_tighter && files.writable(path.parent().unwrap());
-            for volume in ["", layout::DATA_VOLUME] {
+            for volume in ["", path_table::DATA_VOLUME] {
                 let subject = format!("{volume}{}", path.display());
                 let allows = |operation| model.allows(operation, &subject);
                 let actual = ["file-read-data", "process-exec", "file-write-data", "file-write-unlink"].map(allows);
