@@ -38,8 +38,6 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
             Err(error) => failure = Some(error),
         }
     }
-    // After a failure the run's record is kept, so that the next run here is refused until the user has looked.
-    failure.map_or(Ok(()), Err)?;
-    crash.dismiss()?;
-    Ok(125)
+    // The record of the crash stays. The run's flags may have guarded more files, and the next run looks for those.
+    failure.map_or(Ok(125), |error| Err(error.into()))
 }

@@ -92,6 +92,7 @@ impl Error {
 pub fn main() -> ExitCode {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     sys::use_built_in_name_services();
+    sys::note_start();
     report::start_diagnostics();
     match dispatch(&std::env::args_os().collect::<Vec<_>>()) {
         Ok(ExitStatus::Exited(status)) => status.into(),

@@ -40,6 +40,10 @@ impl Explained<'_> {
                 self.origin_of_agent(&login.agent)
             ));
         }
+        let place = named.parent().zip(named.file_name()).map(|(folder, name)| disk::resolve(folder).real.join(name));
+        if place.and_then(|place| self.policy.stored_seed(files.links.get(&place)?)).is_some() {
+            return yes(format!("{subject}: the box has its own copy, which is renewed when you change yours"));
+        }
         if DEVICES.iter().any(|device| path == Path::new(device)) || path.starts_with("/proc") {
             return yes(format!("{subject}: every box has it"));
         }

@@ -125,8 +125,11 @@ impl RegistryLookup<'_> {
         let folders: Vec<PathBuf> = folders
             .filter(|folder| folder.is_absolute() && host_env.resolve_avoiding(folder, self.excluded).is_some())
             .collect();
-        let Some(tool) =
-            folders.iter().find_map(|folder| host_env.resolve_avoiding(&folder.join(&query.tool), self.excluded))
+        let Some(tool) = folders
+            .iter()
+            .map(|folder| folder.join(&query.tool))
+            .filter(|tool| crate::resolve::is_program(tool))
+            .find_map(|tool| host_env.resolve_avoiding(&tool, self.excluded))
         else {
             debug!(tool = ?query.tool, "not asking for a registry: PATH has no such tool out of every box's reach");
             return Ok(Vec::new());

@@ -69,7 +69,8 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     // 6. Start the command. Signals are caught only now, so that Ctrl-C ends any wait above.
     let start = || -> Result<_, Error> {
         let modes = terminal.as_ref().map(|terminal| &terminal.spec().modes);
-        let on_crash = crash::catch(monitor.run_path(), modes).map_err(failed("prepare for a crash"))?;
+        let on_crash =
+            crash::catch(monitor.run_path(), starting.init_pid(), modes).map_err(failed("prepare for a crash"))?;
         Ok((on_crash, SignalGuard::begin().map_err(failed("catch signals"))?, starting.finish()?))
     };
     let (on_crash, mut signal_guard, Started { running, pty, sockets }) = match start() {

@@ -10,6 +10,14 @@ use super::Error;
 use super::builder::PolicyBuilder;
 use crate::state::RUNNING_BINARY;
 
+/// On macOS the launcher runs its helper processes by the binary's path, so the box must not be able to replace it.
+pub(super) fn protect(builder: &mut PolicyBuilder<'_>) {
+    let own = cfg!(target_os = "macos").then(|| disk::resolve(&std::env::current_exe().unwrap_or_default()).real);
+    if let Some(own) = own.filter(|own| builder.files.writable(own)) {
+        builder.files.add(own, Tier::ReadOnly, Origin::Guard);
+    }
+}
+
 /// Grants this binary to the box, and returns its path. A copy in the state folder is used instead if the path now
 /// names another file, as after an upgrade, or if `is_exposed` says that a box could replace it.
 pub(super) fn own_binary(

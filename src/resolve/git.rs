@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use policy::{GitMasks, GitSetup, Host, Network, Origin, Tier, Tracked};
+use policy::{GitMasks, GitSetup, Host, Network, Origin, Private, Tier, Tracked};
 use project::git::{Config, Indexes, Repository};
 use sys::disk;
 
@@ -14,6 +14,8 @@ use super::builder::PolicyBuilder;
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
 /// The files that `git config --global` writes, relative to the home.
 const GLOBAL_CONFIGS: [&str; 2] = [".gitconfig", ".config/git/config"];
+/// Where the box has its copies of those, relative to the home.
+const COPIES: &str = ".ralph-box";
 /// Git's usual system-wide file.
 const SYSTEM_CONFIG: &str = "/etc/gitconfig";
 /// Each folder above a protected path gets its own masks (see [`masks`]). With more such folders than this, those that
@@ -40,7 +42,7 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
         NAMED_FILES.map(|(key, default)| config.paths(key, home, home).pop().unwrap_or_else(|| folder.join(default)));
     let templates = config.paths("commit.template", home, home);
     for file in used.iter().chain(&named).chain(&templates).filter(|file| file.is_file()) {
-        if copy_into_home(builder, file).is_none() {
+        if give_copy(builder, file).is_none() {
             builder.grant_read(file, Origin::Git);
         }
     }
@@ -56,20 +58,27 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
     UserGit { config, own: own.unwrap_or_default(), sources: [used, unused].concat(), named }
 }
 
-/// Copies `file` into the private home, so that `git config --global` works in the box. Returns `None` if it is not one
-/// of [`GLOBAL_CONFIGS`], or if a rule covers it.
-fn copy_into_home(builder: &mut PolicyBuilder<'_>, file: &Path) -> Option<()> {
-    let name = file
-        .strip_prefix(&builder.host_env.home)
-        .ok()
-        .filter(|name| GLOBAL_CONFIGS.iter().any(|it| *name == Path::new(it)))?;
-    let found = disk::resolve(file);
+/// Gives the box a copy of `file` that it can change, so that `git config --global` works. The copy is in a private
+/// folder of its own and not in the private home, which a box that is denied the file shares. Returns `None` if `file`
+/// is not one of [`GLOBAL_CONFIGS`], or if a rule, a variable or a link above it gives it another place.
+fn give_copy(builder: &mut PolicyBuilder<'_>, file: &Path) -> Option<()> {
+    let host_env = builder.host_env;
+    let name = GLOBAL_CONFIGS.into_iter().find(|name| host_env.home.join(name) == file)?;
+    let (place, found) = (host_env.real_home.join(name), disk::resolve(file));
     let is_free = |path: &Path| builder.files.unlisted(path) && builder.files.rule_on(path).is_none();
-    let place = builder.host_env.real_home.join(name);
-    (builder.planted_link(&found).is_none() && is_free(&found.real) && is_free(&place)).then_some(())?;
-    let stored = builder.project.home();
-    let home = builder.private.iter_mut().find(|private| private.stored == stored)?;
-    home.seeds.push((name.to_owned(), disk::read(&found.real, disk::SMALL_FILE).ok()?));
+    let is_plain = !host_env.variables.contains_key(OsStr::new("GIT_CONFIG_GLOBAL"))
+        && place.parent().is_some_and(disk::is_folder)
+        && builder.planted_link(&found).is_none()
+        && is_free(&found.real)
+        && is_free(&place);
+    let has_private_home = builder.private.iter().any(|private| private.stored == builder.project.home());
+    let content = disk::read(&found.real, disk::SMALL_FILE).ok().filter(|_| is_plain && has_private_home)?;
+
+    let name = name.trim_start_matches('.').replace('/', "-");
+    let folder = host_env.real_home.join(COPIES).join(&name);
+    builder.files.links.insert(place, folder.join("config"));
+    let (stored, seeds) = (builder.project.git_config(&name), vec![("config".into(), content)]);
+    builder.private.push(Private { stored, replaces: Some(folder), variable: None, seeds });
     Some(())
 }
 

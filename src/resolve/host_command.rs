@@ -106,7 +106,7 @@ pub(super) fn find_program(folders: &[PathBuf], name: &Path) -> Option<PathBuf> 
 }
 
 /// Whether `path` is a file that we may execute.
-pub(super) fn is_program(path: &Path) -> bool {
+pub fn is_program(path: &Path) -> bool {
     path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
 }
 

@@ -34,6 +34,7 @@ pub use ca_bundles::Interception;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::HelperJob;
+pub use host_command::is_program;
 pub use host_env::{HostEnv, IgnoredRepository};
 pub use leftovers::leftovers;
 use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
@@ -196,6 +197,7 @@ pub fn resolve(
         if crashes.is_empty() { Indexes::with(builder.project.index_cache()) } else { Indexes::default() };
     let mut guarded = guards::add(&mut builder, &user_git, watcher, &mut indexes, crashes)?;
     let hidden = project_secrets::hide(&mut builder, &guarded.guards, &mut indexes)?;
+    binary::protect(&mut builder);
     guards::refuse_hard_links(&builder, &guarded)?;
     // Seatbelt can neither give the box a private copy of a file nor report a change at once, so guarded files stay
     // read-only there.

@@ -82,6 +82,11 @@ impl Project {
         self.folder.join("home")
     }
 
+    /// Returns the path of the folder that holds the box's copy of one of the user's git config files.
+    pub fn git_config(&self, name: &str) -> PathBuf {
+        self.folder.join("git").join(name)
+    }
+
     /// Returns the path of one of an agent's folders, which `number` counts from 0. Runs with an API key get separate
     /// folders, so that they never see the login of another run.
     pub fn agent(&self, name: &str, with_key: bool, number: usize) -> PathBuf {
@@ -99,9 +104,6 @@ impl Project {
         for folder in private {
             make_folder(&folder.stored)?;
             folder.seeds.iter().try_for_each(|(name, content)| copy_seed(&folder.stored, name, content))?;
-            if folder.stored == self.home() {
-                remove_old_seeds(folder);
-            }
         }
         Ok(project_lock)
     }
@@ -137,35 +139,16 @@ impl Project {
 /// Copies a seed, which is a file from the host that the box starts with, into `folder`. If the same content was copied
 /// before, the file is left alone, so that the box's own edits survive.
 fn copy_seed(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
-    let (file, record, digest) = (folder.join(name), seed_records(folder).join(name), Sha256::digest(content));
+    // The digest is kept beside the folder, where the box can't reach it.
+    let (file, record, digest) =
+        (folder.join(name), folder.with_extension("seeds").join(name), Sha256::digest(content));
     let is_copied = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
-    let copy = || disk::make_folder(file.parent().unwrap_or(folder)).is_ok() && disk::replace(&file, content).is_ok();
     // Ignore a failure to copy. A box may have put a folder in the file's place, which harms only its own work.
-    if (is_copied && disk::kind(&file).is_some()) || !copy() {
+    if (is_copied && disk::kind(&file).is_some()) || disk::replace(&file, content).is_err() {
         return Ok(());
     }
     make_folder(record.parent().unwrap_or(folder))?;
     disk::replace(&record, &digest).map_err(failed(&record))
-}
-
-/// Removes the seeds that an earlier run copied in, if the user has since removed or denied the host's file.
-fn remove_old_seeds(folder: &Private) {
-    let (records, mut waiting) = (seed_records(&folder.stored), vec![PathBuf::new()]);
-    while let Some(inner) = waiting.pop() {
-        for (name, kind) in disk::list(&records.join(&inner)).unwrap_or_default() {
-            let name = inner.join(name);
-            if kind == FileType::Directory {
-                waiting.push(name);
-            } else if folder.seeds.iter().all(|(seed, _)| *seed != name) {
-                let _ = (disk::remove(&folder.stored.join(&name)), disk::remove(&records.join(&name)));
-            }
-        }
-    }
-}
-
-/// Returns the folder that has a digest of each seed. It is beside `folder`, where the box can't reach it.
-fn seed_records(folder: &Path) -> PathBuf {
-    folder.with_extension("seeds")
 }
 
 /// These load and save files that a helper job's box can reach, so they follow no link. `name` is the file's path

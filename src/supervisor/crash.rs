@@ -5,8 +5,8 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
+use rustix::process::{Pid, WaitOptions};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, OutputModes, Termios, tcgetattr, tcsetattr};
 use sys::ExecOnAbort;
 
@@ -16,15 +16,17 @@ pub const FLAG: &str = "--after-crash";
 pub struct Crashed {
     /// The file with the run's record.
     pub run: PathBuf,
+    init: Pid,
     /// The terminal's input, output and local modes from before the run.
     modes: Option<[libc::tcflag_t; 3]>,
 }
 
 /// It holds until the result is dropped. A child that is forked meanwhile would inherit it.
-pub fn catch(run: &Path, terminal: Option<&Termios>) -> io::Result<ExecOnAbort> {
+pub fn catch(run: &Path, init: Pid, terminal: Option<&Termios>) -> io::Result<ExecOnAbort> {
     let modes =
         terminal.into_iter().flat_map(|it| [it.input_modes.bits(), it.output_modes.bits(), it.local_modes.bits()]);
-    let mut arguments: Vec<OsString> = vec!["ralph-box".into(), FLAG.into(), run.into()];
+    let mut arguments: Vec<OsString> =
+        vec!["ralph-box".into(), FLAG.into(), run.into(), init.as_raw_pid().to_string().into()];
     arguments.extend(modes.map(|bits| bits.to_string().into()));
     // A release build aborts by itself. In any other, a thread's panic would leave the box running without it.
     let print = std::panic::take_hook();
@@ -32,20 +34,21 @@ pub fn catch(run: &Path, terminal: Option<&Termios>) -> io::Result<ExecOnAbort> 
         print(panic);
         std::process::abort()
     }));
-    ExecOnAbort::install(sys::own_binary(SystemTime::now())?, arguments)
+    ExecOnAbort::install(sys::own_binary()?, arguments)
 }
 
 impl Crashed {
     /// `words` are the arguments after [`FLAG`].
     pub fn parse(words: &[OsString]) -> Option<Self> {
-        let (run, modes) = words.split_first()?;
+        let ([run, init], modes) = words.split_first_chunk()?;
+        let init = Pid::from_raw(init.to_str()?.parse().ok().filter(|&pid| pid > 0)?)?;
         let modes: Vec<_> = modes.iter().filter_map(|word| word.to_str()?.parse().ok()).collect();
-        Some(Self { run: run.into(), modes: modes.try_into().ok() })
+        Some(Self { run: run.into(), init, modes: modes.try_into().ok() })
     }
 
-    /// Waits until the box and the launcher's other children have ended, and takes the terminal out of raw mode.
+    /// Waits until the box has ended, and takes the terminal out of raw mode.
     pub fn wait_for_the_box(&self) {
-        while rustix::io::retry_on_intr(|| rustix::process::wait(rustix::process::WaitOptions::empty())).is_ok() {}
+        let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.init), WaitOptions::empty()));
         let Some(([input, output, local], terminal)) = self.modes.zip(std::fs::File::open("/dev/tty").ok()) else {
             return;
         };

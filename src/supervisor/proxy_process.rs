@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use policy::{HostPattern, Network};
 use proxy::messages::{self, Command, Config, MOST_LOOKUPS, Report, Sockets};
@@ -34,7 +34,6 @@ pub struct ProxyProcess {
     sockets: Sockets,
     traffic: Arc<TrafficLog>,
     running: Arc<Running>,
-    launched: SystemTime,
     started: Option<Started>,
 }
 
@@ -63,7 +62,7 @@ impl ProxyProcess {
     ) -> Self {
         let sandbox::Sockets { proxy, credentials: password, direct, inside } = sockets;
         let sockets = Sockets { proxy, direct, published, inside };
-        Self { network, interception, password, sockets, traffic, running, launched: SystemTime::now(), started: None }
+        Self { network, interception, password, sockets, traffic, running, started: None }
     }
 
     pub fn network(&self) -> &Network {
@@ -81,7 +80,7 @@ impl ProxyProcess {
     pub fn start(&mut self) -> io::Result<()> {
         let ((commands, input), (reports, output)) = (Channel::pair()?, Channel::pair()?);
         // In a process group of its own, the terminal's Ctrl-C and Ctrl-Z do not reach it.
-        let child = std::process::Command::new(sys::own_binary(self.launched)?)
+        let child = std::process::Command::new(sys::own_binary()?)
             .arg0("ralph-box")
             .arg(proxy::FLAG)
             .env_clear()
@@ -100,6 +99,8 @@ impl ProxyProcess {
             let _ = rustix::net::shutdown(&commands, rustix::net::Shutdown::Write);
         }
 
+        // A proxy that has stopped reading must not hold up the supervisor.
+        commands.set_timeout(ANSWER_TIMEOUT)?;
         let shared = Arc::new(Shared { commands, lookups: AtomicUsize::new(0), is_finishing: AtomicBool::new(false) });
         let ((confirm, confirmations), (fail, failure)) = (mpsc::sync_channel(1), mpsc::channel());
         self.started = Some(Started { child, shared: shared.clone(), confirmations, failure });

@@ -1,4 +1,4 @@
-//! If the proxy or the launcher crashes, the box ends and the last sweep still runs. The release workflow also runs
+//! If the proxy or the launcher crashes, the box ends and the last sweep still runs. `scripts/test-release` also runs
 //! these tests on the release build, in which every panic aborts.
 
 use crate::proxy_process::proxy_pid;
@@ -16,6 +16,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         a_crash_of_a_scan_ends_the_box_and_the_last_sweep_runs,
         after_a_crash_the_host_has_its_own_guarded_files,
+        a_crash_displaces_nothing_that_was_there_and_waits_for_no_other_child,
     }
     [Tmux] => {
         after_a_crash_the_terminal_is_not_left_raw,
@@ -85,4 +86,15 @@ fn after_a_crash_the_terminal_is_not_left_raw() {
     host("pkill -ABRT -o -x ralph-box");
     eventually("the launcher's end", || exists("~/ended"));
     assert!(!is_raw());
+}
+
+fn a_crash_displaces_nothing_that_was_there_and_waits_for_no_other_child() {
+    write(".envrc", "mine\n");
+    commit_project();
+    let inside = ralph("--guards git").under_shell(r#"sleep 1000 >/dev/null 2>&1 & exec "$@""#).session();
+    inside.running.signal(Signal::ABORT);
+    inside.running.wait_for_notice(&["crashed"]);
+    inside.running.finish().exits(125).lacks("set aside");
+    assert_eq!(read(".envrc"), "mine");
+    boxed("true").ok();
 }

@@ -304,8 +304,16 @@ fn the_box_can_change_its_own_copy_of_the_global_config() {
     assert_eq!(read("~/.gitconfig"), before);
     host("git config --global user.name Other");
     boxed("git config --global user.name").prints("Other");
-    ralph("--deny ~/.gitconfig").sh("git config --global user.name").fails().lacks("Other");
+    ralph("why ~/.gitconfig").run().ok().shows("its own copy");
+    // The two boxes share a home.
+    let mut denied = ralph("--deny ~/.gitconfig").session();
+    boxed("git config --global user.name").prints("Other");
+    denied.sh("cat ~/.gitconfig; grep -R Other ~").fails().lacks("Other");
+    denied.finish();
+    ralph("").env("GIT_CONFIG_GLOBAL", &format!("{HOME}/.gitconfig")).sh("git config user.name").prints("Other");
     host("mkdir -p ~/.config/git; mv ~/.gitconfig ~/.config/git/config");
     boxed("git config --global alias.x status; git config --global user.name; test ! -e ~/.gitconfig").prints("Other");
     assert!(!read("~/.config/git/config").contains("alias"));
+    host("touch ~/.config/git/ignore; mv ~/.config/git ~/stowed; ln -s ../stowed ~/.config/git");
+    boxed("git config user.name").prints("Other");
 }

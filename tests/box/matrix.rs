@@ -70,7 +70,10 @@ const FEATURES: &[Topics] = &[
             usage::TESTS,
         ],
     ),
-    (&[AUTO], &[configuration::TESTS, doctor::TESTS, help::TESTS, init::TESTS, manual::TESTS, policy::TESTS, srt::TESTS]),
+    (
+        &[AUTO],
+        &[configuration::TESTS, doctor::TESTS, help::TESTS, init::TESTS, manual::TESTS, policy::TESTS, srt::TESTS],
+    ),
 ];
 
 /// Tests in `FEATURES` that check confinement too, or that branch on the backend or on being root. They run as those in

@@ -22,13 +22,18 @@ pub fn proxy_pid() -> u32 {
 }
 
 fn the_proxy_starts_at_the_first_connection_and_ends_with_the_launcher() {
-    let mut inside = ralph("--allow example.com").session();
+    let mut inside = ralph("--allow example.com").under_shell(r#"exec "$@" 7>>~/notes"#).session();
     assert_eq!(count_processes(PROXY), 0);
     inside.sh(FETCH).prints(HELLO);
     assert_eq!(count_processes(PROXY), 1);
     let status = fs::read_to_string(format!("/proc/{}/status", proxy_pid())).unwrap();
     for line in ["Seccomp:\t2", "NoNewPrivs:\t1", "CapPrm:\t0000000000000000", "Threads:\t1"] {
         assert!(status.contains(line), "{line} in {status}");
+    }
+    // Only root may list them.
+    for descriptor in fs::read_dir(format!("/proc/{}/fd", proxy_pid())).into_iter().flatten() {
+        let file = fs::read_link(descriptor.unwrap().path()).unwrap_or_default();
+        assert!(!file.is_absolute() || file.ends_with("null"), "the proxy holds {}", file.display());
     }
     inside.running.signal(Signal::KILL);
     inside.running.finish();

@@ -131,6 +131,12 @@ pub struct Places<'a> {
 }
 
 impl Policy {
+    /// If the box has a seed of a private folder at `path`, returns where the host keeps that file.
+    pub fn stored_seed(&self, path: &Path) -> Option<PathBuf> {
+        let private = self.private.iter().find(|private| private.replaces.as_deref() == path.parent())?;
+        private.seeds.iter().find(|(name, _)| path.ends_with(name)).map(|(name, _)| private.stored.join(name))
+    }
+
     /// Returns the command's whole environment, except for the variables that point at the private folders.
     pub fn environment(&self, places: &Places<'_>) -> BTreeMap<OsString, OsString> {
         let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);

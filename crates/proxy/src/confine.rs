@@ -61,7 +61,8 @@ fn filter() -> Result<BpfProgram, BackendError> {
     // Netlink tells this machine's own addresses. A Unix socket could reach a service that runs programs.
     let netlink = rule(&[(0, ALL_BITS, libc::AF_NETLINK), (2, ALL_BITS, libc::NETLINK_ROUTE)])?;
     rules.insert(libc::SYS_socket, vec![tcp(libc::AF_INET)?, tcp(libc::AF_INET6)?, netlink]);
-    let commands = [libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC, libc::F_SETPIPE_SZ];
+    let commands =
+        [libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC, libc::F_SETPIPE_SZ];
     let commands = commands.into_iter().map(|command| rule(&[(1, ALL_BITS, command)]));
     rules.insert(libc::SYS_fcntl, commands.collect::<Result<_, _>>()?);
     rules.insert(libc::SYS_ioctl, vec![rule(&[(1, ALL_BITS, libc::FIONBIO as c_int)])?]);

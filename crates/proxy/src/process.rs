@@ -28,6 +28,10 @@ pub const LAST_BYTES: Duration = Duration::from_secs(1);
 
 /// Returns the exit status.
 pub fn main() -> u8 {
+    // Whoever started the launcher may have left files open in it.
+    if sys::close_all_but(&[]).is_err() {
+        return 125;
+    }
     let streams = [io::stdin().as_fd(), io::stdout().as_fd()].map(|it| it.try_clone_to_owned().map(Channel::from));
     let [Ok(commands), Ok(reports)] = streams else { return 125 };
     let launcher = Arc::new(Launcher::new(reports));

@@ -120,7 +120,9 @@ impl RunSetup {
 fn links(policy: &Policy) -> Vec<(PathBuf, PathBuf, PathBuf)> {
     let granted =
         policy.files.rules().filter(|(_, rule)| rule.tier != Tier::Denied).map(|(path, _)| (path, path.to_owned()));
-    let on_the_way = policy.files.links.iter().map(|(at, content)| (at.as_path(), at.with_file_name("").join(content)));
+    let target =
+        |at: &Path, content| policy.stored_seed(content).unwrap_or_else(|| at.with_file_name("").join(content));
+    let on_the_way = policy.files.links.iter().map(|(at, content)| (at.as_path(), target(at, content)));
     let replaced = || policy.private.iter().filter_map(|private| Some((private.replaces.as_deref()?, &private.stored)));
     let wanted: BTreeMap<&Path, PathBuf> =
         on_the_way.chain(granted).chain(replaced().map(|(at, stored)| (at, stored.clone()))).collect();

@@ -44,6 +44,10 @@ pub struct Starting {
 type TakeSockets = Box<dyn FnOnce(&Running) -> Result<Sockets, Error>>;
 
 impl Starting {
+    pub fn init_pid(&self) -> Pid {
+        self.running.init
+    }
+
     /// Lets init create mount points in the box's folders, and mount.
     pub fn allow_mounts(&self) -> Result<(), Error> {
         ignore_disconnect(self.running.channel.send(&InitRequest::Mount, None))

@@ -33,7 +33,7 @@ pub use macos::{all_processes, memory_and_threads, parent_and_group};
 pub use notify::{Listener, Notification, Response};
 #[cfg(target_os = "linux")]
 pub use process::fork_into_namespaces;
-pub use process::{close_all_but, fork, own_binary};
+pub use process::{close_all_but, fork, note_start, own_binary};
 pub use signals::{Caught, Signals, is_ignored, take_default_action};
 
 fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use rustix::process::Pid;
@@ -67,8 +68,15 @@ fn count_threads() -> io::Result<u64> {
     own.map(|(_, threads)| threads).ok_or_else(io::Error::last_os_error)
 }
 
-/// Returns a path for executing this program again. It fails if the binary may have been replaced after `since`.
-pub fn own_binary(since: SystemTime) -> io::Result<PathBuf> {
+static STARTED: LazyLock<SystemTime> = LazyLock::new(SystemTime::now);
+
+/// Call this first thing in `main`, for [`own_binary`].
+pub fn note_start() {
+    LazyLock::force(&STARTED);
+}
+
+/// Returns a path for executing this program again. It fails if the binary may have been replaced since it started.
+pub fn own_binary() -> io::Result<PathBuf> {
     if cfg!(target_os = "linux") {
         return Ok("/proc/self/exe".into());
     }
@@ -77,7 +85,7 @@ pub fn own_binary(since: SystemTime) -> io::Result<PathBuf> {
     let file = binary.metadata()?;
     let changed =
         Duration::from_secs(file.ctime().unsigned_abs()) + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
-    let is_older = since.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|since| changed < since);
+    let is_older = STARTED.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|started| changed < started);
     if is_older { Ok(binary) } else { Err(io::Error::other("the binary changed during the run")) }
 }
 
@@ -91,7 +99,7 @@ fn run_child(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> 
     unsafe { libc::_exit(status) }
 }
 
-/// Closes every descriptor above 2 except `kept`. Call it only at the start of a child of [`fork`].
+/// Closes every descriptor above 2 except `kept`. Call it only at the start of `main`, or of a child of [`fork`].
 #[cfg(target_os = "linux")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     super::signals::forget_pipe();
@@ -108,7 +116,7 @@ pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     Ok(())
 }
 
-/// Closes every descriptor above 2 except `kept`. Call it only at the start of a child of [`fork`].
+/// Closes every descriptor above 2 except `kept`. Call it only at the start of `main`, or of a child of [`fork`].
 #[cfg(target_os = "macos")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {
     super::signals::forget_pipe();

@@ -128,9 +128,7 @@ fn quarantined_copies<'a>(reviewed: impl Iterator<Item = &'a Reviewed>, project:
     let mut copies = BTreeSet::new();
     for discarded in reviewed.filter(|it| it.action == Action::Discard) {
         for path in discarded.path.ancestors().skip(1).take_while(is_inside).chain([&*discarded.path]) {
-            let suffixes = std::iter::once(String::new()).chain((1..).map(|number| format!(".{number}")));
-            let names = suffixes.map(|suffix| disk::with_suffix(path.as_os_str(), &format!(".quarantined{suffix}")));
-            copies.extend(names.map(PathBuf::from).take_while(|copy| disk::kind(copy).is_some()));
+            copies.extend(guard::quarantined_copies(path));
         }
     }
     copies

@@ -135,7 +135,7 @@ fn a_worktree_outside_the_grants_fails_or_is_explained() {
     commit_project();
     let run = boxed("git worktree add -q ../x");
     if run.status.success() {
-        run.mentions(&["worktree", "/x", "--rw"]);
+        run.mentions(&["worktree", "/x", "a folder of its own"]).lacks("--rw");
     } else {
         run.fails();
     }

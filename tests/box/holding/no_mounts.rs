@@ -49,7 +49,7 @@ fn an_upstream_set_on_either_side_stays() {
     host("git switch -qc outer; git push -qu origin outer");
     inside.sh("git switch -qc inner; git push -qu origin inner").ok();
     inside.sh("git config alias.c '!true'").ok();
-    inside.finish().mentions(&["put back", ".git/config"]);
+    inside.finish().mentions(&["put back", ".git/config"]).lacks("--guards git");
     host("git rev-parse --abbrev-ref outer@{u} inner@{u}").prints("origin/outer\norigin/inner");
     assert!(!host_config().contains("alias"));
 }

@@ -88,6 +88,7 @@ pub use event::Event;
 pub use hard_links::writable_alias;
 pub use judge::TrustCheck;
 pub use notices::Output;
+pub use quarantine::quarantined_copies;
 pub use recovery::recover;
 pub use scan::{Found, Scan};
 pub use setup::Setup;

@@ -31,6 +31,8 @@ impl Sweeper {
             |path: &PathBuf| self.entries.get(path).is_some_and(|it| it.guarded().is_folder && it.accepted.is_some());
         existing.retain(|path| !is_exposed(path));
         existing.extend(originals.keys().chain(&judge.host_only).cloned());
+        // With `--guards git` these have no guard now, but a sweep after a crash will look for them.
+        existing.extend(judge.guards.reported.iter().cloned());
         Baseline { writable, existing, kept: originals.into_keys().collect(), digests }
     }
 

@@ -79,3 +79,8 @@ pub fn exclude(files: &Files, path: &Path) {
     let opened = disk::open_file(&list, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND);
     let _ = opened.and_then(|mut file| file.write_all(EXCLUDES.as_bytes()));
 }
+
+/// Returns the quarantined copies of `path` that exist, oldest first.
+pub fn quarantined_copies(path: &Path) -> impl Iterator<Item = PathBuf> {
+    candidates(path).take_while(|copy| disk::kind(copy).is_some())
+}

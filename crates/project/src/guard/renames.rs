@@ -43,6 +43,7 @@ impl Sweeper {
         Arc::make_mut(&mut judge.files).rename(from, to);
         Arc::make_mut(&mut judge.guards).rename(from, to);
         judge.host_versions = judge.host_versions.drain().map(|(path, version)| (rename(&path), version)).collect();
+        judge.new_urls = judge.new_urls.iter().map(|(config, key)| (rename(config), key.clone())).collect();
         let of_judge =
             [&mut judge.host_only, &mut judge.never_known, &mut judge.removed_git_dirs, &mut judge.foreign_files];
         for paths in

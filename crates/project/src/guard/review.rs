@@ -10,7 +10,7 @@ use sys::disk;
 
 use super::mirror::{Mirror, digest, digest_of};
 use super::tree::{self, Change, Node};
-use super::{Error, originals, quarantine, quarantined_name};
+use super::{Error, originals, quarantine};
 use crate::records::Records;
 use crate::records::copies::{GuardedPath, Notes};
 
@@ -129,7 +129,7 @@ fn accept(mirror: &mut Mirror, change: &Change, is_removed: bool) -> io::Result<
     }
     mirror.push(change)?;
     let path = mirror.path_of(change);
-    for copy in quarantined_name::candidates(&path).take_while(|copy| disk::kind(copy).is_some()).collect::<Vec<_>>() {
+    for copy in quarantine::quarantined_copies(&path).collect::<Vec<_>>() {
         if tree::read_node(&copy).is_ok_and(|node| node == change.new) {
             let _ = disk::remove(&copy);
         }
@@ -161,7 +161,7 @@ fn remember(notes: &mut Notes, digests: impl Iterator<Item = String>) {
 /// Renames the newest quarantined file of `path` back, and records it as trusted. This is for paths that have no held
 /// change: a link, a pointer, or a file for which the store had no room.
 pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewed>, Error> {
-    let copies = quarantined_name::candidates(path).take_while(|copy| disk::kind(copy).is_some());
+    let copies = quarantine::quarantined_copies(path);
     let Some(copy) = copies.last().filter(|_| disk::kind(path).is_none_or(|kind| kind == disk::FileType::Symlink))
     else {
         return Ok(None);

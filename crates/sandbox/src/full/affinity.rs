@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 use crate::{Error, failed};
 
-/// Moves `child` to another CPU, and then restores its affinity. The child must not fork meanwhile.
+/// Moves `child` to another CPU, and then restores its affinity.
 pub fn move_to_other_cpu(child: Pid) -> Result<(), Error> {
     let Ok(allowed) = sched_getaffinity(None) else { return Ok(()) };
     let (mut others, mut every) = (allowed, CpuSet::new());
@@ -24,4 +24,14 @@ pub fn move_to_other_cpu(child: Pid) -> Result<(), Error> {
     restore()
         .or_else(|cause| if cause == Errno::SRCH { Ok(()) } else { Err(cause) })
         .map_err(failed("restore the box's CPU affinity"))
+}
+
+/// For a child that init may have forked before its affinity was restored. Call it once the launcher has sent the plan.
+pub fn take_from_init() -> Result<(), Error> {
+    match (sched_getaffinity(Some(Pid::INIT)), sched_getaffinity(None)) {
+        (Ok(of_init), Ok(own)) if of_init != own => {
+            sched_setaffinity(None, &of_init).map_err(failed("restore the box's CPU affinity"))
+        }
+        _ => Ok(()),
+    }
 }

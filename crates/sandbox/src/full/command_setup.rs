@@ -26,6 +26,7 @@ pub fn prepare_exec<'a>(
         install_filter((notifications.for_guards && !notifications.for_trace).then_some(listener_passing))?;
     let (command, access): (_, Option<Vec<(OsString, Access)>>) =
         init.receive_packed().map_err(|_| Error::Disconnected)?;
+    super::affinity::take_from_init()?;
     let access = access.map(|rules| rules.into_iter().map(|(path, access)| (path.into(), access)).collect::<Vec<_>>());
     let (root, _) = init.receive::<u64>().ok().flatten().ok_or(Error::Disconnected)?;
     // Init's `pivot_root` also changes our root. This checks that it did, or the command would see the host's files.

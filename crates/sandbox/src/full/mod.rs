@@ -17,6 +17,7 @@ mod plan;
 use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use policy::Policy;
 use sys::Channel;
@@ -47,6 +48,8 @@ pub fn is_possible() -> bool {
 pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, OvermountClient), Error> {
     let ((channel, init_channel), (socket_requests, init_socket_requests), ids) =
         (crate::channel_pair()?, crate::channel_pair()?, UserIds::own());
+    // The proxy gets the other end, and must not be able to stall init with half a request.
+    init_socket_requests.set_timeout(Duration::from_secs(1)).map_err(crate::failed("talk to the box"))?;
     let (overmounts, init_overmounts) = crate::channel_pair()?;
     let run = |init| init_setup::run(init, ids, launch.notifications, &init_channel, &init_overmounts);
     let be_init = || Init::main(&init_channel, Some([&init_socket_requests, &init_overmounts]), launch, run);

@@ -12,7 +12,7 @@ mod walk;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use gix_hash::Kind;
 pub use reader::{FLAG, serve};
@@ -47,7 +47,6 @@ pub struct NewCommit {
 
 pub struct History {
     repository: Repository,
-    launched: SystemTime,
     record: Option<CommitRecord>,
     /// `None` if the refs could not be read at launch.
     launch: Option<Refs>,
@@ -71,7 +70,7 @@ impl History {
                 Err(_) => (None, None, Refs::default()),
             };
         let reader = if launch.is_some() { ReaderState::NotStarted } else { ReaderState::Failed };
-        Self { repository: repository.clone(), launched: SystemTime::now(), record, launch, settled, reader }
+        Self { repository: repository.clone(), record, launch, settled, reader }
     }
 
     /// The repository has been renamed, and its record goes with it.
@@ -185,7 +184,7 @@ impl History {
             tips.local.first().map(String::as_str).or(sample).map(str::len) == Some(Kind::Sha256.len_in_hex());
         let objects = self.repository.common_dir.join("objects").into_os_string().into_vec();
         let appeared = self.record.as_ref()?.appeared().ok()?;
-        let mut reader = Reader::start(self.launched).ok()?;
+        let mut reader = Reader::start().ok()?;
         reader.ask::<bool>(&Query::Open { objects, is_sha256, tips, appeared }, Duration::ZERO).ok()?;
         Some(ReaderState::Running(reader, if is_sha256 { Kind::Sha256 } else { Kind::Sha1 }))
     }

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use gix_object::tree::EntryKind;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -51,8 +51,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// `launched` is when the box began to run.
-    pub fn start(launched: SystemTime) -> io::Result<Self> {
+    pub fn start() -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_write_timeout(Some(GRACE))?;
         let mut reader = Self { socket: BufReader::new(socket), child: None };
@@ -61,7 +60,7 @@ impl Reader {
             std::thread::spawn(move || answer_all(BufReader::new(&theirs).lines().map_while(Result::ok), &theirs));
             return Ok(reader);
         }
-        let mut command = Command::new(sys::own_binary(launched)?);
+        let mut command = Command::new(sys::own_binary()?);
         command.arg(FLAG).env_clear().current_dir("/").stderr(Stdio::null());
         command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
         // In a group of its own, so that Ctrl-C and Ctrl-Z for the box pass it by.
