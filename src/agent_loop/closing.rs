@@ -9,7 +9,7 @@ use globset::{GlobBuilder, GlobSet};
 use serde::Serialize;
 
 use super::budget::{Counters, Reason, Stop, counted, figures};
-use crate::checkpoint::Changes;
+use crate::checkpoint::ChangeSummary;
 use crate::report;
 
 const PATTERNS: &str = include_str!("../../profiles/review.toml");
@@ -52,7 +52,7 @@ struct Review {
 }
 
 impl Review {
-    fn new(changes: Changes, tokens: Vec<String>, deleted_secrets: Vec<String>) -> Self {
+    fn new(changes: ChangeSummary, tokens: Vec<String>, deleted_secrets: Vec<String>) -> Self {
         let patterns: BTreeMap<String, Vec<String>> = toml::from_str(PATTERNS).unwrap_or_default();
         let of_kind = |kind: &str| -> Vec<String> {
             let glob = |pattern| GlobBuilder::new(&format!("**/{pattern}")).literal_separator(true).build();
@@ -101,7 +101,7 @@ impl Report {
         used: &Counters,
         folder: String,
         refused: Vec<String>,
-        found: Option<(Changes, Vec<String>)>,
+        found: Option<(ChangeSummary, Vec<String>)>,
         lost: Vec<String>,
     ) -> Self {
         Self {

@@ -52,7 +52,7 @@ impl LoopRunner<'_> {
             (None, _) if changes.is_none() => Some("left a project that could not be saved".into()),
             (problem, _) => problem,
         };
-        let is_stall = changes.as_ref().is_some_and(|changes| changes.is_none);
+        let is_stall = changes.as_ref().is_some_and(|changes| changes.is_empty);
         self.used.failures = if problem.is_some() { self.used.failures + 1 } else { 0 };
         self.used.stalls = if is_stall { self.used.stalls + u32::from(problem.is_none()) } else { 0 };
 

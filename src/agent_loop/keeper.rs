@@ -15,7 +15,7 @@ use super::done::is_ticked;
 use super::iteration::problem;
 use super::settings::Settings;
 use super::steps::{Finished, Step, Steps};
-use crate::checkpoint::{self, Changes, RunTrigger};
+use crate::checkpoint::{self, ChangeSummary, RunTrigger};
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
 use crate::report;
@@ -171,7 +171,7 @@ impl LoopRunner<'_> {
     }
 
     /// Returns what has changed since the checkpoint before. A failure costs only this one: the start is safe.
-    pub fn save_project(&mut self) -> Option<Changes> {
+    pub fn save_project(&mut self) -> Option<ChangeSummary> {
         let limits = Limits { timeout: Some(Span(self.time_left() + CHECKPOINT_GRACE)), ..Limits::default() };
         self.plain.layers.push((Origin::BuiltIn("checkpoint"), Layer { limits, ..Layer::default() }));
         let moment = RunTrigger::AfterIteration(self.used.iterations);

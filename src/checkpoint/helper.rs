@@ -1,4 +1,5 @@
-//! Has one task done in a box, by this binary. The answer is a line of JSON, which a patch may follow.
+//! Runs the checkpoint helper, which is this binary in a box of its own. The helper does one task, and prints the
+//! result as a line of JSON. For a diff, the patch follows that line.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
@@ -19,13 +20,16 @@ use crate::report;
 use crate::resolve::{HelperJob, HostEnv, RunRequest};
 use crate::supervisor::Role;
 
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+/// How often to read the helper's standard error and check for signals while waiting.
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
-pub fn ask<T: DeserializeOwned>(config: &Config, host_env: &HostEnv, store: &Store, task: &Task) -> Result<T, Error> {
-    run(config, host_env, store, task, |answer, _| answer)
+/// Runs a task and returns its result.
+pub fn run<T: DeserializeOwned>(config: &Config, host_env: &HostEnv, store: &Store, task: &Task) -> Result<T, Error> {
+    run_with_output(config, host_env, store, task, |result, _| result)
 }
 
-pub fn run<T: DeserializeOwned, R>(
+/// Runs a task, and calls `receive` with its result and the rest of its output.
+pub fn run_with_output<T: DeserializeOwned, R>(
     config: &Config,
     host_env: &HostEnv,
     store: &Store,
@@ -36,7 +40,7 @@ pub fn run<T: DeserializeOwned, R>(
         store: store.folder.clone(),
         root: store.root.clone(),
         repository: store.repository.clone(),
-        restores: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
+        is_undo: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
         store_tier: if let Task::Restore { .. } = task { Tier::ReadOnly } else { Tier::ReadWrite },
     };
     let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
@@ -44,7 +48,7 @@ pub fn run<T: DeserializeOwned, R>(
     let request = RunRequest { command, helper: Some(helper), ..RunRequest::default() };
     let job = Job { role: Role::HelperJob, ..Job::new(config, host_env, request) };
 
-    let (mut complaints, error) = Stderr::new().map_err(launch::Error::Spawn)?;
+    let (mut stderr, error) = StderrPipe::new().map_err(launch::Error::Spawn)?;
     let (reader, writer) = io::pipe().map_err(launch::Error::Spawn)?;
     let streams = Streams {
         input: Some(File::open("/dev/null").map_err(launch::Error::Spawn)?.into()),
@@ -55,9 +59,11 @@ pub fn run<T: DeserializeOwned, R>(
     let is_interrupted = || Signals::interruptions() != before;
     let child = launch::spawn(&job, streams)?;
     let mut wait_for = |fd: BorrowedFd<'_>| {
-        while let Ok(0) | Err(rustix::io::Errno::INTR) = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&TICK)) {
-            complaints.collect();
-            // Again and again, since a launcher that has only just started does not hear it.
+        while let Ok(0) | Err(rustix::io::Errno::INTR) =
+            poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&POLL_INTERVAL))
+        {
+            stderr.collect();
+            // The signal is repeated, because a launcher that has only just started can miss it.
             if is_interrupted() {
                 child.signal(Signal::TERM);
             }
@@ -65,24 +71,24 @@ pub fn run<T: DeserializeOwned, R>(
     };
     wait_for(reader.as_fd());
     let (mut reader, mut line) = (BufReader::new(reader), String::new());
-    let answer = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
-    let received = answer.map(|answer| receive(answer, &mut reader));
+    let result = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
+    let received = result.map(|result| receive(result, &mut reader));
     drop(reader);
     wait_for(child.as_fd());
     let summary = child.wait();
 
-    complaints.collect();
-    let said = String::from_utf8_lossy(&complaints.said);
-    let mut lines: Vec<&str> = said.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
-    let step = task.step();
+    stderr.collect();
+    let messages = String::from_utf8_lossy(&stderr.messages);
+    let mut lines: Vec<&str> = messages.lines().map(|line| line.trim_start_matches("ralph-box: ")).collect();
+    let step = task.description();
     let outcome = match (summary.map(|it| (it.ending, it.excess)), received) {
         (Ok((ExitStatus::Exited(0), _)), Some(received)) => Ok(received),
         _ if is_interrupted() => Err(Error::Interrupted),
-        // As after `ralph-box stop`.
+        // `ralph-box stop` ends the helper's box directly, so this process sees no signal.
         (Ok((ExitStatus::Signalled(signal), None)), _) if signal == Signal::TERM.as_raw() => Err(Error::Interrupted),
         (Err(error), _) => return Err(error.into()),
         (Ok((_, Some(excess))), _) => {
-            // The launcher's line names a flag that does not bind this box.
+            // Drop the launcher's own message. It suggests a flag, such as --timeout, that may not apply to this box.
             lines.pop();
             let what = match excess {
                 LimitExceeded::Memory => "memory",
@@ -97,22 +103,23 @@ pub fn run<T: DeserializeOwned, R>(
     outcome
 }
 
-/// The box's standard error. It is a pipe, since the complaint may be that the disk is full.
-struct Stderr {
+/// Collects the helper's standard error. It is a pipe and not a file, because the error may be that the disk is full.
+struct StderrPipe {
     pipe: PipeReader,
-    said: Vec<u8>,
+    messages: Vec<u8>,
 }
 
-impl Stderr {
-    /// Neither end waits: nobody collects them while a patch is shown.
+impl StderrPipe {
+    /// Both ends are non-blocking. Nothing reads the pipe while a patch is being shown, and the helper must not hang
+    /// if it fills up.
     fn new() -> io::Result<(Self, PipeWriter)> {
         let (pipe, writer) = io::pipe()?;
         [pipe.as_fd(), writer.as_fd()].into_iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
-        Ok((Self { pipe, said: Vec::new() }, writer))
+        Ok((Self { pipe, messages: Vec::new() }, writer))
     }
 
     fn collect(&mut self) {
-        let room = disk::SMALL_FILE.saturating_sub(self.said.len() as u64);
-        let _ = (&self.pipe).take(room).read_to_end(&mut self.said);
+        let room = disk::SMALL_FILE.saturating_sub(self.messages.len() as u64);
+        let _ = (&self.pipe).take(room).read_to_end(&mut self.messages);
     }
 }

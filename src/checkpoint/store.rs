@@ -1,4 +1,5 @@
-//! A project's store as the launcher sees it: a folder with a list of checkpoints.
+//! Finds a project's checkpoint store, and keeps the list of its checkpoints. The git objects in the store are read and
+//! written only by the helper.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -15,39 +16,44 @@ use crate::resolve::HostEnv;
 use crate::state::log::LogPlace;
 use crate::state::{self, Project};
 
-/// In the project's state folder.
+/// The store's name in the project's state folder.
 const FOLDER: &str = "checkpoints";
-const LIST: &str = "list";
+/// The folder in the store that has a JSON file for each checkpoint.
+const LIST_FOLDER: &str = "list";
 
 #[derive(Clone)]
 pub struct Store {
     pub(super) project: Rc<Project>,
     pub folder: PathBuf,
+    /// The root of the project that the checkpoints belong to.
     pub root: PathBuf,
     pub(super) repository: Option<Repository>,
 }
 
-/// Its stored version is also that of the commit that it stands for.
+/// One entry in the list of checkpoints. The `version` in its file also covers the layout of the checkpoint's commit.
 #[derive(Serialize, Deserialize)]
 pub struct CheckpointInfo {
     pub id: u32,
     time: String,
     #[serde(flatten)]
-    occasion: Trigger,
-    /// Where the run started. Like the next, it is null unless it is UTF-8.
+    trigger: Trigger,
+    /// The folder in which the run started, or null if its path is not UTF-8. `deserialize_with` makes a missing field
+    /// an error, which it would not otherwise be for an `Option`.
     #[serde(deserialize_with = "Option::deserialize")]
     folder: Option<String>,
-    /// The worktree's git directory, and the repository's.
+    /// The worktree's git directory and the common one, or null if there is no repository or a path is not UTF-8.
     #[serde(deserialize_with = "Option::deserialize")]
     git_dirs: Option<(String, String)>,
 }
 
+/// Why a checkpoint was taken.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub(super) enum Trigger {
     Run {
         run: String,
-        moment: RunTrigger,
+        #[serde(rename = "moment")]
+        when: RunTrigger,
     },
     BeforeUndo {
         #[serde(rename = "before_undo_to")]
@@ -56,18 +62,19 @@ pub(super) enum Trigger {
 }
 
 impl Store {
-    /// That of the project which the current folder is in now.
+    /// The store of the project that the current folder belongs to now.
     pub fn of(host_env: &HostEnv) -> Self {
         Self::at(host_env, host_env.project_root(), host_env.repository().ok().flatten())
     }
 
-    /// The one that was last used from here. A box that makes or breaks a `.git` changes what counts as the project.
+    /// The store that was most recently used from the current folder. This can differ from [`Self::of`], because a box
+    /// that creates or damages a `.git` changes which folder counts as the project's root.
     pub fn find(host_env: &HostEnv) -> Self {
         let own = Self::of(host_env);
         let others = host_env.folder.ancestors().filter(|above| *above != own.root).filter_map(|above| {
             let store = Self::at(host_env, above.to_owned(), None);
             let last = store.last().filter(|last| last.folder.as_deref() == host_env.folder.to_str())?;
-            Some((store.as_at(&last), last.time))
+            Some((store.with_recorded_repository(&last), last.time))
         });
         let since = own.last().map(|last| last.time).unwrap_or_default();
         let newer = others.filter(|(_, time)| *time > since).max_by(|one, other| one.1.cmp(&other.1));
@@ -79,8 +86,8 @@ impl Store {
         Self { folder: project.logs().with_file_name(FOLDER), project, root, repository }
     }
 
-    /// With the repository where `record` had it, if it can't be recognised any more.
-    pub(super) fn as_at(&self, record: &CheckpointInfo) -> Self {
+    /// If the project's repository is too damaged to be found now, falls back on the location that `record` has for it.
+    pub(super) fn with_recorded_repository(&self, record: &CheckpointInfo) -> Self {
         let recorded = record.git_dirs.as_ref().map(|(git_dir, common_dir)| Repository {
             root: self.root.clone(),
             git_dir: git_dir.into(),
@@ -90,41 +97,43 @@ impl Store {
         Self { repository: self.repository.clone().or(recorded.filter(is_reachable)), ..self.clone() }
     }
 
-    /// Makes the folder, and keeps other launchers from adding to it until the result is dropped.
+    /// Creates the store's folder if needed, and stops other launchers from adding checkpoints until the result is
+    /// dropped.
     pub(super) fn lock(&self) -> Result<File, Error> {
-        let made = disk::private_folders().create(self.list());
-        let folder = made.and_then(|()| File::open(self.list())).map_err(failed(&self.folder))?;
+        let created = disk::private_folders().create(self.list_folder());
+        let folder = created.and_then(|()| File::open(self.list_folder())).map_err(store_error(&self.folder))?;
         let before = Signals::interruptions();
-        // A caught signal would not end a blocking wait.
+        // Poll for the lock, because a blocking wait would not end when a caught SIGINT or SIGTERM arrives.
         while Signals::interruptions() == before {
             match folder.try_lock() {
                 Ok(()) => return Ok(folder),
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
-                Err(TryLockError::Error(cause)) => return Err(failed(&self.folder)(cause)),
+                Err(TryLockError::Error(cause)) => return Err(store_error(&self.folder)(cause)),
             }
         }
         Err(Error::Interrupted)
     }
 
-    /// The next id, and the last one.
-    pub(super) fn next(&self) -> Result<(u32, Option<u32>), Error> {
+    /// Returns the id for a new checkpoint, and the id of the newest one if there is any.
+    pub(super) fn next_id(&self) -> Result<(u32, Option<u32>), Error> {
         let last = self.ids().pop().map(|id| self.read(id)).transpose()?.map(|record| record.id);
         Ok((last.unwrap_or(0).saturating_add(1), last))
     }
 
-    pub(super) fn add(&self, id: u32, host_env: &HostEnv, occasion: Trigger) -> Result<(), Error> {
+    /// Adds a checkpoint to the list, once the helper has saved it.
+    pub(super) fn add(&self, id: u32, host_env: &HostEnv, trigger: Trigger) -> Result<(), Error> {
         let text = |path: &Path| path.to_str().map(String::from);
         let record = CheckpointInfo {
             id,
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            occasion,
+            trigger,
             folder: text(&host_env.folder),
             git_dirs: self.repository.as_ref().and_then(|it| text(&it.git_dir).zip(text(&it.common_dir))),
         };
-        Ok(self.project.save(&name_of(id), &record)?)
+        Ok(self.project.save(&record_path(id), &record)?)
     }
 
-    /// Oldest first.
+    /// Lists the checkpoints, oldest first.
     pub fn records(&self) -> Result<Vec<CheckpointInfo>, Error> {
         self.ids().into_iter().map(|id| self.read(id)).collect()
     }
@@ -132,26 +141,27 @@ impl Store {
     pub fn named(&self, name: &str) -> Result<CheckpointInfo, Error> {
         let ids = self.ids();
         match name.parse() {
-            _ if ids.is_empty() => Err(Error::None),
+            _ if ids.is_empty() => Err(Error::NoCheckpoints),
             Ok(id) if ids.contains(&id) => self.read(id),
-            _ => Err(Error::Unchosen(format!("no checkpoint is called `{name}`"))),
+            _ => Err(Error::NotFound(format!("no checkpoint is called `{name}`"))),
         }
     }
 
     pub fn start_of_last_run(&self) -> Result<CheckpointInfo, Error> {
         let records = self.records()?;
-        records.first().ok_or(Error::None)?;
-        // A run's id starts with its time. One whose log is gone, or that was resumed, counts by its last checkpoint.
+        records.first().ok_or(Error::NoCheckpoints)?;
+        // The last run is that of the newest log or of the newest checkpoint, whichever is later: a run's log may have
+        // been removed, and a resumed loop keeps its old id. A run's id starts with the same 17 digits as a timestamp.
         let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
         let logged = LogPlace::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
-        let saved = records.iter().rev().find_map(|record| match &record.occasion {
+        let saved = records.iter().rev().find_map(|record| match &record.trigger {
             Trigger::Run { run, .. } => Some((digits(&record.time), run.clone())),
             Trigger::BeforeUndo { .. } => None,
         });
         let last = logged.max(saved).map(|(_, run)| run).unwrap_or_default();
-        let is_start = |record: &CheckpointInfo| matches!(&record.occasion, Trigger::Run { run, moment: RunTrigger::Start } if *run == last);
+        let is_start = |record: &CheckpointInfo| matches!(&record.trigger, Trigger::Run { run, when: RunTrigger::Start } if *run == last);
         let start = records.into_iter().find(is_start);
-        start.ok_or_else(|| Error::Unchosen(format!("the last run, {last}, took no checkpoint at its start")))
+        start.ok_or_else(|| Error::NotFound(format!("the last run, {last}, took no checkpoint at its start")))
     }
 
     fn last(&self) -> Option<CheckpointInfo> {
@@ -159,7 +169,7 @@ impl Store {
     }
 
     fn ids(&self) -> Vec<u32> {
-        let names = disk::list(&self.list()).unwrap_or_default();
+        let names = disk::list(&self.list_folder()).unwrap_or_default();
         let mut ids: Vec<u32> =
             names.iter().filter_map(|(name, _)| name.to_str()?.strip_suffix(".json")?.parse().ok()).collect();
         ids.sort_unstable();
@@ -167,16 +177,16 @@ impl Store {
     }
 
     fn read(&self, id: u32) -> Result<CheckpointInfo, Error> {
-        Ok(self.project.load(&name_of(id))?)
+        Ok(self.project.load(&record_path(id))?)
     }
 
-    fn list(&self) -> PathBuf {
-        self.folder.join(LIST)
+    fn list_folder(&self) -> PathBuf {
+        self.folder.join(LIST_FOLDER)
     }
 }
 
-fn name_of(id: u32) -> PathBuf {
-    format!("{FOLDER}/{LIST}/{id}.json").into()
+fn record_path(id: u32) -> PathBuf {
+    format!("{FOLDER}/{LIST_FOLDER}/{id}.json").into()
 }
 
 impl From<state::Error> for Error {
@@ -184,7 +194,7 @@ impl From<state::Error> for Error {
         match error {
             state::Error::Io { path, cause } => Self::Store { path, cause },
             state::Error::Damaged { path, cause } => Self::Store { path, cause: cause.into() },
-            state::Error::Newer { .. } => Self::Newer(error),
+            state::Error::Newer { .. } => Self::NewerFormat(error),
         }
     }
 }
@@ -192,9 +202,9 @@ impl From<state::Error> for Error {
 impl fmt::Display for CheckpointInfo {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}Z  ", self.time.split('.').next().unwrap_or_default())?;
-        match &self.occasion {
-            Trigger::Run { run, moment: RunTrigger::Start } => write!(out, "the start of run {run}"),
-            Trigger::Run { run, moment: RunTrigger::AfterIteration(number) } => {
+        match &self.trigger {
+            Trigger::Run { run, when: RunTrigger::Start } => write!(out, "the start of run {run}"),
+            Trigger::Run { run, when: RunTrigger::AfterIteration(number) } => {
                 write!(out, "after iteration {number} of run {run}")
             }
             Trigger::BeforeUndo { to } => write!(out, "before the undo to {to}"),
@@ -202,6 +212,6 @@ impl fmt::Display for CheckpointInfo {
     }
 }
 
-fn failed<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
+fn store_error<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error::Store { path: path.to_owned(), cause: cause.into() }
 }

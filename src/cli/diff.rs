@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::flags::PolicyFlags;
 use super::{Error, outside, say};
-use crate::checkpoint::{self, CheckpointInfo, Difference, Store, UnrestoredRef};
+use crate::checkpoint::{self, CheckpointInfo, DiffResult, Store, UnrestoredRef};
 use crate::report;
 
 /// Shows what has changed since a checkpoint.
@@ -32,20 +32,21 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     }
     let from = choose(&store, arguments.checkpoint.as_deref())?;
     let config = arguments.policy.config(&host_env, &[])?;
-    checkpoint::diff(&config, &host_env, &store, (&from, arguments.stat), |difference, patch| {
+    checkpoint::diff(&config, &host_env, &store, &from, arguments.stat, |difference, patch| {
         say(format_args!("Since checkpoint {}: {from}", from.id));
         describe(&difference).iter().for_each(say);
-        difference.strays.iter().for_each(|stray| say(describe_stray(stray, &store)));
-        // A reader that has gone is no error.
-        let _ = pass_on(patch);
+        difference.unrestored.iter().for_each(|reference| say(describe_unrestored(reference, &store)));
+        // It is no error if the reader closes the pipe early, as `head` does.
+        let _ = print_patch(patch);
     })?;
     Ok(0)
 }
 
-/// Lists the checkpoints if the choice fails.
+/// Finds the checkpoint called `name`, or by default the one from the start of the last run. If there is no such
+/// checkpoint, it prints the list for the user to choose from.
 pub fn choose(store: &Store, name: Option<&str>) -> Result<CheckpointInfo, Error> {
     let chosen = name.map_or_else(|| store.start_of_last_run(), |name| store.named(name));
-    if let Err(checkpoint::Error::Unchosen(_)) = chosen {
+    if let Err(checkpoint::Error::NotFound(_)) = chosen {
         list(store)?;
     }
     Ok(chosen?)
@@ -56,30 +57,31 @@ fn list(store: &Store) -> Result<(), Error> {
     Ok(())
 }
 
-fn describe(difference: &Difference) -> Vec<String> {
-    let Difference { changes, switch, is_index_changed, newly_ignored, unseen, unsaved, .. } = difference;
+fn describe(difference: &DiffResult) -> Vec<String> {
+    let DiffResult { changes, switch, is_index_changed, newly_ignored, inaccessible, unsaved, .. } = difference;
     let named = |what: &str, names: &[String]| (!names.is_empty()).then(|| format!("{what}: {}", some_of(names)));
     let lines = [
-        (changes.is_none && newly_ignored.is_empty() && unseen.is_empty()).then(|| "Nothing has changed".into()),
+        (changes.is_empty && newly_ignored.is_empty() && inaccessible.is_empty()).then(|| "Nothing has changed".into()),
         switch.as_ref().map(|(then, now)| format!("Checked out: {now}, was {then}")),
         (changes.commits > 0).then(|| format!("New commits: {}", changes.commits)),
         named("Rewritten branches", &changes.rewritten_branches),
         named("Deleted branches", &changes.deleted_branches),
         is_index_changed.then(|| "The index has changed".into()),
         named("New and now ignored, so not shown", newly_ignored),
-        named("Saved, but now hidden or unreadable, so not compared", unseen),
+        named("Saved, but now hidden or unreadable, so not compared", inaccessible),
         named("Refs whose history can't be read", unsaved),
     ];
     lines.into_iter().flatten().collect()
 }
 
-pub fn describe_stray(stray: &UnrestoredRef, store: &Store) -> String {
-    let UnrestoredRef { name, object, is_gone, .. } = stray;
-    let fate = if *is_gone { "is gone" } else { "has moved" };
-    format!("{name} {fate}, was {object:.12}; to bring it back: {}", way_back(stray, store))
+pub fn describe_unrestored(reference: &UnrestoredRef, store: &Store) -> String {
+    let UnrestoredRef { name, object, is_gone, .. } = reference;
+    let status = if *is_gone { "is gone" } else { "has moved" };
+    format!("{name} {status}, was {object:.12}; to bring it back: {}", restore_command(reference, store))
 }
 
-pub fn way_back(UnrestoredRef { name, object, is_only_in_store, .. }: &UnrestoredRef, store: &Store) -> String {
+/// The shell command that puts a ref back where the checkpoint had it.
+pub fn restore_command(UnrestoredRef { name, object, is_only_in_store, .. }: &UnrestoredRef, store: &Store) -> String {
     let fetch = is_only_in_store.then(|| format!("git fetch {} {object} && ", quoted(&store.folder)));
     fetch.unwrap_or_default()
         + &match name.as_str() {
@@ -89,17 +91,19 @@ pub fn way_back(UnrestoredRef { name, object, is_only_in_store, .. }: &Unrestore
         }
 }
 
-/// As one word for a shell.
+/// Quotes a word for the shell. `-` is passed as the current folder so that no path is shortened to a relative one.
 pub fn quoted(word: impl AsRef<Path>) -> String {
     report::typed(word.as_ref(), Path::new("-"))
 }
 
+/// Lists the first 20 names, and counts the rest.
 pub fn some_of(names: &[String]) -> String {
     report::some_of(names, 20)
 }
 
-/// A pipe gets the exact bytes. A terminal must not be driven by what a box wrote.
-fn pass_on(patch: &mut dyn BufRead) -> io::Result<()> {
+/// Copies the patch to standard output. A pipe gets the exact bytes. On a terminal, control characters are escaped,
+/// because a box wrote the text and could otherwise control the terminal.
+fn print_patch(patch: &mut dyn BufRead) -> io::Result<()> {
     let mut out = io::stdout().lock();
     if !out.is_terminal() {
         return io::copy(patch, &mut out).and_then(|_| out.flush());

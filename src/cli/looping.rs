@@ -7,6 +7,7 @@ use clap::Args;
 use super::flags::{PolicyFlags, RunFlags};
 use super::{Error, follows_dashes};
 use crate::agent_loop::{self, LoopOptions};
+use crate::config::agent::end_of_options;
 use crate::config::looping::Loop;
 use crate::report;
 use crate::resolve::HostEnv;
@@ -23,12 +24,12 @@ pub struct Arguments {
     policy: PolicyFlags,
     #[command(flatten)]
     run: RunFlags,
-    /// A loop implies it.
+    /// Accepted but ignored, because a loop always turns off the agent's permission prompts.
     #[arg(long, hide = true)]
     yolo: bool,
     #[command(flatten)]
     options: Loop,
-    /// Go on with the counters and the loop's flags of this project's last loop
+    /// Continue this project's last loop, with its counters and loop options
     #[arg(long)]
     resume: bool,
     #[arg(trailing_var_arg = true, hide = true)]
@@ -54,10 +55,11 @@ pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
     Ok(agent_loop::run(order, &host_env)?)
 }
 
-/// The first of the agent's arguments that is also one of the loop's own flags.
+/// Finds the first of the agent's arguments that is also one of the loop's flags. The user probably meant it for the
+/// loop, and would otherwise not notice that a budget is missing.
 fn swallowed_flag(command: &[OsString]) -> Option<&str> {
     let own = Loop::augment_args(clap::Command::new("loop"));
     let is_own = |name: &&str| *name == "resume" || own.get_arguments().any(|flag| flag.get_long() == Some(name));
-    let arguments = command.iter().skip(1).take_while(|word| *word != "--");
+    let arguments = command.iter().take(end_of_options(command)).skip(1);
     arguments.filter_map(|word| word.to_str()?.strip_prefix("--")?.split('=').next()).find(is_own)
 }

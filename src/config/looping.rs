@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::work::Script;
 
+// The comments on the fields are the text of `--help`.
 #[derive(Clone, Default, Deserialize, Serialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 #[command(next_help_heading = "Loop")]
@@ -19,7 +20,7 @@ pub struct Loop {
     /// Done when this is the last line of the agent's answer [default: <promise>COMPLETE</promise>]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub until: Option<Marker>,
-    /// Also done when every box of this Markdown file is ticked
+    /// Also done when every checkbox in this Markdown file is ticked
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
     /// Not done until this shell text passes; its output goes into the next prompt
@@ -30,11 +31,11 @@ pub struct Loop {
     pub max_iterations: Option<NonZeroU32>,
     /// Stop after this time [default: 4h]
     #[arg(long, value_name = "TIME")]
-    #[serde(serialize_with = "as_written")]
+    #[serde(serialize_with = "serialize_as_text")]
     pub max_time: Option<Span>,
     /// End an iteration, or a check, after this time
     #[arg(long, value_name = "TIME")]
-    #[serde(serialize_with = "as_written")]
+    #[serde(serialize_with = "serialize_as_text")]
     pub iteration_timeout: Option<Span>,
     /// Stop after this many failures in a row [default: 5]
     #[arg(long, value_name = "N", value_parser = count)]
@@ -46,7 +47,7 @@ pub struct Loop {
     #[arg(long, value_name = "USD")]
     pub max_cost: Option<Dollars>,
     /// Stop at this many tokens, as the proxy counts them
-    #[arg(long, value_name = "N", value_parser = tokens)]
+    #[arg(long, value_name = "N", value_parser = parse_tokens)]
     pub max_tokens: Option<NonZeroU64>,
     /// Run this outside the box at the end, with the report as JSON on its standard input
     #[arg(long, value_name = "CMD")]
@@ -54,7 +55,7 @@ pub struct Loop {
 }
 
 impl Loop {
-    /// These, and `lower`'s where these have none.
+    /// Merges two sets of options. A value from `lower` is used only where `self` has none.
     pub fn over(self, lower: Self) -> Self {
         Self {
             prompt: self.prompt.or(lower.prompt),
@@ -73,14 +74,16 @@ impl Loop {
     }
 }
 
-fn as_written<S: serde::Serializer>(span: &Option<Span>, out: S) -> Result<S::Ok, S::Error> {
+/// Stores a time as text such as `1h30m`. `Span` itself serializes as a number of seconds, which it can't read back.
+fn serialize_as_text<S: serde::Serializer>(span: &Option<Span>, out: S) -> Result<S::Ok, S::Error> {
     span.map(|span| span.to_string()).serialize(out)
 }
 
-fn tokens(text: &str) -> Result<NonZeroU64, &'static str> {
+fn parse_tokens(text: &str) -> Result<NonZeroU64, &'static str> {
     text.replace('_', "").parse().map_err(|_| "write a whole number above 0, like 5_000_000")
 }
 
+/// The line with which the agent says that the work is done.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub struct Marker(pub String);

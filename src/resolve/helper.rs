@@ -1,5 +1,7 @@
-//! The box in which ralph-box works on a project's checkpoints. It has the project's file rules, but nothing through
-//! which an earlier box could run code in it: no home, no variable of the user's, no program that a box can write.
+//! The policy for the checkpoint helper's box.
+//!
+//! The helper can write the checkpoint store, so an earlier box must have no way to run code in it. It gets the
+//! project's file rules, but no private home, none of the user's variables, and no program that a box can write.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -20,22 +22,25 @@ use crate::state::PathHistory;
 /// The longest that an errand may take. A layer of the origin `HASTE` can make it less.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const HASTE: Origin = Origin::BuiltIn("checkpoint");
-/// What git may need, however little the user gives a box.
-const LEAST_MEMORY: Size = Size(1 << 30);
+/// Git may need this much memory, even if the user gives the agent's box less.
+const MIN_MEMORY: Size = Size(1 << 30);
 
+/// What the helper's box needs access to.
 #[derive(Clone)]
 pub struct HelperJob {
     pub store: PathBuf,
-    /// The project as its checkpoints know it. A box may since have removed a `.git`, or made one.
+    /// The project's root, as recorded for its checkpoints. It is not detected again, because a box may since have
+    /// created or removed a `.git`.
     pub root: PathBuf,
     pub repository: Option<Repository>,
-    /// Whether all of the project is to be writable, also from a subfolder.
-    pub restores: bool,
-    /// Read-only while git writes in the repository, where a box may have left a link to the store.
+    /// Whether this is an undo, which must be able to write the whole project even if it is started in a subfolder.
+    pub is_undo: bool,
+    /// The store is read-only while git writes to the project's repository, because a box may have left a symbolic
+    /// link to the store there.
     pub store_tier: Tier,
 }
 
-/// `command` holds the arguments for this binary.
+/// Builds the helper's policy. `command` holds only the arguments; the path of this binary is put before them.
 pub(super) fn resolve(
     mut builder: PolicyBuilder<'_>,
     helper: &HelperJob,
@@ -47,8 +52,8 @@ pub(super) fn resolve(
     builder.project = host_env.state().project(&helper.root);
     rules::add(&mut builder)?;
     builder.private.clear();
-    if helper.restores && builder.files.writable(&host_env.folder) {
-        open_root(&mut builder);
+    if helper.is_undo && builder.files.writable(&host_env.folder) {
+        make_root_writable(&mut builder);
     }
     let user_git = git::grant_user_config(&mut builder);
     command.insert(
@@ -63,15 +68,16 @@ pub(super) fn resolve(
     let mut indexes = Indexes::default();
     let mut survey =
         guards::add(&mut builder, &user_git, watcher, &mut indexes, host_env.state().records().crashes()?)?;
-    // Not remembered: while a box has left no index, tracked files look like secrets.
+    // The hidden paths are not added to the path history. If a box has deleted git's index, tracked files look like
+    // untracked secrets, and they must not stay hidden once the index is restored.
     secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
     survey.guards.existing.extend(builder.existing_restrictions());
-    let args = describe(&builder, &user_git);
+    let args = helper_args(&builder, &user_git);
     command.extend(
-        HelperArgs { git, store: helper.store.clone(), guarded_names: survey.guards.names.clone(), ..args }.words(),
+        HelperArgs { git, store: helper.store.clone(), guarded_names: survey.guards.names.clone(), ..args }.to_args(),
     );
 
-    // Last, since it is neither to be searched for guarded files nor to be remembered as a box's.
+    // The store is added last, so that it is neither searched for guarded files nor recorded as writable by a box.
     builder.files.add(helper.store.clone(), helper.store_tier, Origin::BuiltIn("checkpoints"));
     let policy = Policy {
         command,
@@ -101,21 +107,21 @@ pub fn limits(config: &Config) -> Limits {
     let hasty = config.layers.iter().filter(|(origin, _)| *origin == HASTE);
     let own = Limits {
         timeout: hasty.filter_map(|(_, layer)| layer.limits.timeout).chain([Span(PATIENCE)]).min(),
-        memory: config.limits().memory.map(|memory| memory.max(LEAST_MEMORY)),
+        memory: config.limits().memory.map(|memory| memory.max(MIN_MEMORY)),
         ..Limits::default()
     };
     managed.fold(own, |limits, (_, layer)| layer.limits.within(limits))
 }
 
-/// From a subfolder the root is read-only by default. A rule of the user's on it stays.
-fn open_root(builder: &mut PolicyBuilder<'_>) {
+/// Makes the project's root writable, which by default it is not from a subfolder. A user's own rule for it is kept.
+fn make_root_writable(builder: &mut PolicyBuilder<'_>) {
     if builder.files.rule_on(&builder.root).is_some_and(|rule| rule.origin == Origin::Project) {
         builder.files.remove(&builder.root);
         builder.files.add(builder.root.clone(), Tier::ReadWrite, Origin::Project);
     }
 }
 
-/// The first on PATH in which no box has had a hand.
+/// Finds the first git on PATH that no box could have written or redirected with a link.
 fn trusted_git(builder: &PolicyBuilder<'_>) -> Option<PathBuf> {
     let folders = std::env::split_paths(builder.host_env.variable("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
     let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
@@ -127,23 +133,25 @@ fn trusted_git(builder: &PolicyBuilder<'_>) -> Option<PathBuf> {
     trusted.map(|git| git.real)
 }
 
-fn describe(builder: &PolicyBuilder<'_>, user_git: &UserGit) -> HelperArgs {
-    let with = |tiers: &[Tier]| -> Vec<PathBuf> {
+/// Describes the project and its file rules to the helper.
+fn helper_args(builder: &PolicyBuilder<'_>, user_git: &UserGit) -> HelperArgs {
+    let paths_with = |tiers: &[Tier]| -> Vec<PathBuf> {
         let rules = builder.files.rules_from(&builder.root).filter(|(_, rule)| tiers.contains(&rule.tier));
-        rules.flat_map(|(path, _)| inside(builder, path)).collect()
+        rules.flat_map(|(path, _)| relative_to_root(builder, path)).collect()
     };
     HelperArgs {
         root: builder.root.clone(),
         repository: builder.repository.clone(),
         excludes: git::excludes_file(builder, user_git),
-        hidden: with(&[Tier::Denied, Tier::Auth]),
-        fixed: with(&[Tier::ReadOnly]),
-        lifted: with(&[Tier::ReadWrite]),
-        unwalked: builder.config.list(|layer| &layer.project.skip).map(|name| name.to_string().into()).collect(),
+        hidden: paths_with(&[Tier::Denied, Tier::Auth]),
+        read_only: paths_with(&[Tier::ReadOnly]),
+        writable: paths_with(&[Tier::ReadWrite]),
+        skipped_folders: builder.config.list(|layer| &layer.project.skip).map(|name| name.to_string().into()).collect(),
         ..HelperArgs::default()
     }
 }
 
-fn inside(builder: &PolicyBuilder<'_>, path: &Path) -> Option<PathBuf> {
+/// Returns `path` relative to the project's root, or `None` if it is not beneath the root.
+fn relative_to_root(builder: &PolicyBuilder<'_>, path: &Path) -> Option<PathBuf> {
     path.strip_prefix(&builder.root).ok().filter(|rest| !rest.as_os_str().is_empty()).map(Path::to_owned)
 }

@@ -1,4 +1,5 @@
-//! What a loop itself runs or reads, outside any box. No box may choose it.
+//! Checks the command and the files that the loop uses outside any box: `--notify`, `--prompt` and `--plan`. The loop
+//! has all of the user's access, so a box must not be able to choose what it runs or reads.
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,7 @@ use super::outside::HostCommand;
 use super::{Error, HostEnv, rules};
 use crate::config::Config;
 
+/// Calls `act` with a builder that has the configuration's file rules, and so knows what a box can write.
 fn with_builder<T>(
     config: &Config,
     host_env: &HostEnv,
@@ -22,15 +24,17 @@ fn with_builder<T>(
     act(&builder)
 }
 
-/// Plain words are run as they are, so that a relative path in them can be made whole. Anything else takes a shell.
+/// Prepares the command line `text`, and refuses it if a box could control what it runs. A line with no shell syntax
+/// is run directly, so that relative paths in it can be resolved against `base`. Any other is run by `/bin/sh`.
 pub fn command(config: &Config, host_env: &HostEnv, text: &str, base: Option<&Path>) -> Result<HostCommand, Error> {
-    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || " /._-+@:,~".contains(letter));
-    let words = if is_plain { text.split_whitespace().collect() } else { vec!["/bin/sh", "-c", text] };
+    let needs_no_shell = text.chars().all(|letter| letter.is_alphanumeric() || " /._-+@:,~".contains(letter));
+    let words = if needs_no_shell { text.split_whitespace().collect() } else { vec!["/bin/sh", "-c", text] };
     let words: Vec<String> = words.into_iter().map(String::from).collect();
     with_builder(config, host_env, |builder| HostCommand::new(builder, &words, base))
 }
 
-/// The path with its links followed. One that a box could have made may lead only to what the box can read anyway.
+/// Resolves the symbolic links in `path`, which was given with `flag`. A link that a box could have made is accepted
+/// only if the box can read its target anyway. Otherwise a box could link the prompt to a secret, and be given that.
 pub fn file(config: &Config, host_env: &HostEnv, policy: &Policy, flag: &str, path: &Path) -> Result<PathBuf, Error> {
     let found = disk::resolve(path);
     with_builder(config, host_env, |builder| match builder.planted_link(&found) {

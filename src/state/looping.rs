@@ -1,4 +1,5 @@
-//! A project's loop: the lock that keeps it alone, and the counters that `--resume` goes on with.
+//! The loop's files in a project's state folder: a lock that allows only one loop at a time, and the saved state that
+//! `--resume` continues from.
 
 use std::fs::{File, TryLockError};
 use std::path::PathBuf;
@@ -10,20 +11,20 @@ use sys::disk;
 
 use super::{Error, Project, failed, make_folder, stored};
 
-/// Keeps a second loop out until it is dropped.
+/// Holds the project's loop lock until it is dropped. The saved state can be read and written only through it.
 pub struct LoopClaim {
     _lock: File,
-    counters: PathBuf,
+    state_file: PathBuf,
 }
 
 impl Project {
-    /// `None` if a loop is running.
+    /// Takes the loop lock. Returns `None` if another loop is running in this project.
     pub fn claim_loop(&self) -> Result<Option<LoopClaim>, Error> {
         make_folder(&self.folder)?;
         let path = self.folder.join("loop.lock");
         let lock = disk::open_file(&path, OFlags::WRONLY | OFlags::CREATE).map_err(failed(&path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(LoopClaim { _lock: lock, counters: self.folder.join("loop.json") })),
+            Ok(()) => Ok(Some(LoopClaim { _lock: lock, state_file: self.folder.join("loop.json") })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Err(failed(&path)(cause)),
         }
@@ -31,11 +32,12 @@ impl Project {
 }
 
 impl LoopClaim {
+    /// Reads the saved state, or returns the default if there is none.
     pub fn load<T: DeserializeOwned + Default>(&self) -> Result<T, Error> {
-        stored::load(&self.counters)
+        stored::load(&self.state_file)
     }
 
-    pub fn save(&self, counters: &impl Serialize) -> Result<(), Error> {
-        stored::save(&self.counters, counters)
+    pub fn save(&self, state: &impl Serialize) -> Result<(), Error> {
+        stored::save(&self.state_file, state)
     }
 }

@@ -159,7 +159,7 @@ pub fn undo_does_not_leave_a_commit_that_it_could_not_save() {
         run_saved(&format!("{start}; echo {name} >README; {damage}"));
         let refused = on_backend("undo").run().exits(1).notes(&[&format!("cannot restore {name}")]);
         host("git log -1 --format=%s; cat README").prints("new\nfirst");
-        host(&commands_in(&refused.stderr, "all the same: "));
+        host(&commands_in(&refused.stderr, "move it anyway: "));
         host("git log --format=%s").prints("first");
     }
 }

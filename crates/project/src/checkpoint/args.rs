@@ -1,4 +1,4 @@
-//! What passes from the launcher to the command of an errand's box.
+//! The arguments that the launcher passes to the checkpoint helper.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -6,38 +6,40 @@ use std::path::PathBuf;
 
 use crate::git::Repository;
 
-/// What the errand's command is told, as `name=path` arguments after its own.
+/// Describes the project to the helper. It is passed as `name=path` arguments after the task, not as JSON, because
+/// paths need not be UTF-8. The paths in `hidden`, `read_only` and `writable` are relative to `root`.
 #[derive(Default)]
 pub struct HelperArgs {
+    /// The git program to run.
     pub git: PathBuf,
     pub store: PathBuf,
     pub root: PathBuf,
     pub repository: Option<Repository>,
-    /// The user's own ignore rules.
+    /// The user's global ignore file (`core.excludesFile`).
     pub excludes: Option<PathBuf>,
-    /// From the root, like the rest: secrets and denied paths.
+    /// Secrets and denied paths, which are neither saved nor restored.
     pub hidden: Vec<PathBuf>,
-    /// Guarded and read-only paths.
-    pub fixed: Vec<PathBuf>,
-    /// The paths that are granted by name, which lifts a guard.
-    pub lifted: Vec<PathBuf>,
-    /// What would be quarantined if it appeared.
+    /// Guarded and read-only paths, which are saved but not restored.
+    pub read_only: Vec<PathBuf>,
+    /// Paths with a read-write rule of their own, as from `--rw`. An undo restores these even if they are guarded.
+    pub writable: Vec<PathBuf>,
+    /// The names of guarded files. An undo must not create such a file, since it would be quarantined at once.
     pub guarded_names: Vec<PathBuf>,
-    /// The names of the folders in which it would not.
-    pub unwalked: Vec<PathBuf>,
+    /// The names of folders, such as `node_modules`, in which nothing is guarded.
+    pub skipped_folders: Vec<PathBuf>,
 }
 
 impl HelperArgs {
-    pub fn words(&self) -> Vec<OsString> {
+    pub fn to_args(&self) -> Vec<OsString> {
         let mut pairs = vec![("git", &self.git), ("store", &self.store), ("root", &self.root)];
         pairs.extend(self.repository.iter().flat_map(|it| [("git-dir", &it.git_dir), ("common-dir", &it.common_dir)]));
         pairs.extend(self.excludes.iter().map(|path| ("excludes", path)));
         let lists = [
             ("hidden", &self.hidden),
-            ("fixed", &self.fixed),
-            ("lifted", &self.lifted),
+            ("read-only", &self.read_only),
+            ("writable", &self.writable),
             ("name", &self.guarded_names),
-            ("unwalked", &self.unwalked),
+            ("skipped", &self.skipped_folders),
         ];
         pairs.extend(lists.into_iter().flat_map(|(name, paths)| paths.iter().map(move |path| (name, path))));
         pairs
@@ -61,10 +63,10 @@ impl HelperArgs {
             root,
             excludes: all("excludes").pop(),
             hidden: all("hidden"),
-            fixed: all("fixed"),
-            lifted: all("lifted"),
+            read_only: all("read-only"),
+            writable: all("writable"),
             guarded_names: all("name"),
-            unwalked: all("unwalked"),
+            skipped_folders: all("skipped"),
         })
     }
 }

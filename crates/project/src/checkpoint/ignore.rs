@@ -1,48 +1,54 @@
-//! Joins a project's ignore files into one, which can still be applied after they have changed.
+//! Combines a project's ignore files into one. A checkpoint saves the result, so that an undo can apply the rules of
+//! that time even if a box has changed the files since.
 
 use std::io;
 
 use sys::{disk, report};
 
-use super::git::Git;
-use super::{Name, place, place_of, split};
+use super::names::{GitName, split};
+use super::nofollow;
+use super::store_git::Git;
 
 pub const FILE: &[u8] = b".gitignore";
-/// The bytes of all rules, each with its folder's name.
-const MOST: usize = 8 << 20;
+/// The limit on the size of all rules together, counting the folder name that is put before each rule.
+const MAX_RULES_BYTES: usize = 8 << 20;
 
-pub fn is_rules(name: &[u8]) -> bool {
+pub fn is_ignore_file(name: &[u8]) -> bool {
     name.strip_suffix(FILE).is_some_and(|folder| folder.is_empty() || folder.ends_with(b"/"))
 }
 
-/// The user's rules and the repository's, which are in no folder of the project.
-pub fn outer(git: &Git) -> io::Result<Vec<u8>> {
-    all(git, Vec::new())
+/// Combines only the rules from outside the worktree: the user's global ignore file and `info/exclude`.
+pub fn global(git: &Git) -> io::Result<Vec<u8>> {
+    combine(git, Vec::new())
 }
 
-/// The last rule that matches wins, so the deeper files come later.
-pub fn all(git: &Git, mut files: Vec<&Name>) -> io::Result<Vec<u8>> {
+/// Combines the global rules with the ignore files `files`. The last matching rule wins, so deeper files come later.
+pub fn combine(git: &Git, mut files: Vec<&GitName>) -> io::Result<Vec<u8>> {
     files.sort_by_key(|name| (name.len(), *name));
     files.dedup();
-    let own = git.args.repository.as_ref().map(|it| disk::resolve(&it.common_dir.join("info/exclude")).real);
-    let outer = git.args.excludes.iter().cloned().chain(own).map(|file| (file, b"".as_slice()));
-    let inner = files.into_iter().map(|name| (place_of(git, name), name.strip_suffix(FILE).unwrap_or_default()));
+    let info_exclude = git.args.repository.as_ref().map(|it| disk::resolve(&it.common_dir.join("info/exclude")).real);
+    let global = git.args.excludes.iter().cloned().chain(info_exclude).map(|file| (file, b"".as_slice()));
+    let inner = files.into_iter().map(|name| (git.full_path(name), name.strip_suffix(FILE).unwrap_or_default()));
     let (mut rules, mut total) = (Vec::new(), 0);
-    for (file, folder) in outer.chain(inner) {
-        let text = place::read(&file, MOST as u64 + 1);
-        total += text.len() + split(&text, b'\n').count().saturating_mul(folder.len()).min(MOST);
-        // Going on without some would have an undo remove what they ignore.
-        if total > MOST {
+    for (file, folder) in global.chain(inner) {
+        let text = nofollow::read(&file, MAX_RULES_BYTES as u64 + 1);
+        total += text.len() + split(&text, b'\n').count().saturating_mul(folder.len()).min(MAX_RULES_BYTES);
+        // Fail instead of dropping rules, or an undo would remove the files that those rules ignore.
+        if total > MAX_RULES_BYTES {
             let file = report::typed(&file, &git.args.root);
-            return Err(io::Error::other(format!("with {file}, the ignore rules are over {} MB", MOST >> 20)));
+            return Err(io::Error::other(format!(
+                "with {file}, the ignore rules are over {} MB",
+                MAX_RULES_BYTES >> 20
+            )));
         }
-        rules.extend(anchored(folder, &text));
+        rules.extend(relative_to_root(folder, &text));
     }
     Ok(rules)
 }
 
-/// The rules of a file in `folder`, which is empty or ends in a slash, as the root's file would have them.
-fn anchored(folder: &[u8], text: &[u8]) -> Vec<u8> {
+/// Rewrites the rules of an ignore file in `folder`, so that they mean the same in the project's root. `folder` is
+/// either empty or ends in a slash.
+fn relative_to_root(folder: &[u8], text: &[u8]) -> Vec<u8> {
     let escape = |&byte: &u8| match byte {
         b'*' | b'?' | b'[' | b'\\' => vec![b'\\', byte],
         b'\n' => vec![b'?'],
@@ -57,9 +63,9 @@ fn anchored(folder: &[u8], text: &[u8]) -> Vec<u8> {
             bare = shorter;
         }
         let bare = bare.strip_suffix(b"/").unwrap_or(bare);
-        let (way, pattern): (&[u8], _) = match bare.contains(&b'/') {
+        let (prefix, pattern): (&[u8], _) = match bare.contains(&b'/') {
             _ if bare.is_empty() => continue,
-            // Git matches a plain name much faster.
+            // Leave this rule as it is, because git matches a bare name much faster than `/**/name`.
             false if folder.is_empty() => {
                 rules.extend([line, b"\n"].concat());
                 continue;
@@ -67,7 +73,7 @@ fn anchored(folder: &[u8], text: &[u8]) -> Vec<u8> {
             false => (b"**/", pattern),
             true => (b"", pattern.strip_prefix(b"/").unwrap_or(pattern)),
         };
-        rules.extend([sign, b"/", &folder, way, pattern, b"\n"].concat());
+        rules.extend([sign, b"/", &folder, prefix, pattern, b"\n"].concat());
     }
     rules
 }
@@ -78,10 +84,10 @@ mod tests {
 
     #[test]
     fn rules_keep_their_meaning_at_the_root() {
-        let rules = anchored(b"a*/", b"# note\n*.log\n!keep.log\n/top\nsub/x\nout/ \r\n/\n\n\\#hash");
+        let rules = relative_to_root(b"a*/", b"# note\n*.log\n!keep.log\n/top\nsub/x\nout/ \r\n/\n\n\\#hash");
         let expected =
             "/a\\*/**/*.log\n!/a\\*/**/keep.log\n/a\\*/top\n/a\\*/sub/x\n/a\\*/**/out/ \r\n/a\\*/**/\\#hash\n";
         assert_eq!(String::from_utf8(rules).unwrap(), expected);
-        assert_eq!(anchored(b"", b"\xef\xbb\xbf*.log\n!a/b"), b"*.log\n!/a/b\n");
+        assert_eq!(relative_to_root(b"", b"\xef\xbb\xbf*.log\n!a/b"), b"*.log\n!/a/b\n");
     }
 }

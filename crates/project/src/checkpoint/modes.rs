@@ -1,4 +1,5 @@
-//! The permissions of the files and folders that have fewer than usual. Git keeps only whether a file may be run.
+//! Records the files and folders whose permissions are narrower than the umask gives. Git itself stores only whether a
+//! file is executable, so without this an undo would make a private file readable by others.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -6,20 +7,21 @@ use std::path::PathBuf;
 
 use rustix::fs::{Mode, RawMode, Stat};
 
-use super::git::Git;
-use super::{Name, join, name_of, path_of, place, place_of, split};
+use super::names::{GitName, join, name_of, path_of, split};
+use super::nofollow;
+use super::store_git::Git;
 
-/// With the empty name for the usual ones.
+/// Maps paths to their modes. The empty path holds the default mode, which applies to every path that is not listed.
 #[derive(Default)]
-pub struct Modes(BTreeMap<Name, RawMode>);
+pub struct Modes(BTreeMap<GitName, RawMode>);
 
 impl Modes {
-    /// Those of the files in the store's index. A file is looked at only when it has changed, so without the list the
-    /// index goes too.
-    pub fn lasting(git: &Git, umask: Mode) -> Self {
-        std::fs::read(cache(git)).map(|bytes| Self::parse(&bytes)).unwrap_or_else(|_| {
-            place::discard(&git.args.store.join("index"));
-            Self([(Name::new(), 0o777 & !umask.as_raw_mode())].into())
+    /// Loads the cached modes of the files in the store's index. A file's mode is read only when the index shows that
+    /// the file has changed. So if the cache is missing, the index is removed too, and every file is read again.
+    pub fn load(git: &Git, umask: Mode) -> Self {
+        std::fs::read(cache_path(git)).map(|bytes| Self::parse(&bytes)).unwrap_or_else(|_| {
+            nofollow::try_remove(&git.args.store.join("index"));
+            Self([(GitName::new(), 0o777 & !umask.as_raw_mode())].into())
         })
     }
 
@@ -35,39 +37,43 @@ impl Modes {
         join(self.0.iter().map(|(name, mode)| [format!("{mode:03o} ").as_bytes(), name].concat()), 0)
     }
 
-    /// The most that a file or folder is to be given.
+    /// The widest permissions that an undo may give this file or folder.
     pub fn of(&self, name: &[u8]) -> Mode {
-        Mode::from_raw_mode(self.0.get(name).copied().unwrap_or_else(|| self.usual()))
+        Mode::from_raw_mode(self.0.get(name).copied().unwrap_or_else(|| self.default_mode()))
     }
 
-    /// Notes the files, and the folders that they are in.
-    pub fn update(&mut self, git: &Git, files: &[(Name, Stat)], gone: &[Name]) -> io::Result<()> {
+    /// Records the modes of `files` and of the folders above them, forgets those of `gone`, and updates the cache.
+    pub fn update(&mut self, git: &Git, files: &[(GitName, Stat)], gone: &[GitName]) -> io::Result<()> {
         let before = self.bytes();
         gone.iter().filter(|name| !name.is_empty()).for_each(|name| _ = self.0.remove(name));
-        files.iter().for_each(|(name, stat)| self.note(name, stat));
+        files.iter().for_each(|(name, stat)| self.record(name, stat));
         let folders: BTreeSet<_> = files.iter().flat_map(|(name, _)| path_of(name).ancestors().skip(1)).collect();
         for name in folders.into_iter().map(name_of).filter(|name| !name.is_empty()) {
-            place::stat(&place_of(git, &name)).iter().for_each(|stat| self.note(&name, stat));
+            nofollow::stat(&git.full_path(&name)).iter().for_each(|stat| self.record(&name, stat));
         }
         let after = self.bytes();
-        if after == before && cache(git).exists() { Ok(()) } else { place::put(&cache(git), &mut after.as_slice()) }
+        if after == before && cache_path(git).exists() {
+            Ok(())
+        } else {
+            nofollow::replace(&cache_path(git), &mut after.as_slice())
+        }
     }
 
-    fn note(&mut self, name: &[u8], stat: &Stat) {
+    fn record(&mut self, name: &[u8], stat: &Stat) {
         let mode = stat.st_mode & 0o777;
-        let usual = self.usual() & if mode & 0o100 == 0 { 0o666 } else { 0o777 };
-        if usual & !mode == 0 {
+        let default_mode = self.default_mode() & if mode & 0o100 == 0 { 0o666 } else { 0o777 };
+        if default_mode & !mode == 0 {
             self.0.remove(name);
         } else {
             self.0.insert(name.to_vec(), mode);
         }
     }
 
-    fn usual(&self) -> RawMode {
+    fn default_mode(&self) -> RawMode {
         self.0.get(b"".as_slice()).copied().unwrap_or(0o777)
     }
 }
 
-fn cache(git: &Git) -> PathBuf {
+fn cache_path(git: &Git) -> PathBuf {
     git.args.store.join("modes")
 }

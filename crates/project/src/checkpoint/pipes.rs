@@ -1,4 +1,7 @@
-//! Frees a git that waits on a named pipe which stands in the place of one of its files.
+//! Keeps git from hanging on named pipes.
+//!
+//! A box can replace a file that git reads, such as `.gitignore`, with a named pipe. Git would then block forever when
+//! it opens the file. A background thread finds such pipes and keeps opening them for writing, which unblocks git.
 
 use std::io;
 use std::os::unix::fs::FileTypeExt;
@@ -9,20 +12,21 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use sys::report;
 
-use super::HelperArgs;
+use super::args::HelperArgs;
 
-/// The search walks the whole project, so a task that is done by then is spared it.
-const FIRST_SEARCH: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(5);
-const MOST: usize = 100;
+/// The search walks the whole project, so it starts only if the task is still running after this time.
+const SEARCH_DELAY: Duration = Duration::from_secs(1);
+const UNBLOCK_INTERVAL: Duration = Duration::from_millis(5);
+/// With more pipes than this, the task fails.
+const MAX_PIPES: usize = 100;
 
-/// Goes on until the process ends, and ends it if a pipe can't be dealt with.
+/// Starts the thread, which runs until the process exits. If a pipe can't be unblocked, it exits the process.
 pub fn watch(args: &HelperArgs) -> io::Result<()> {
     let root = args.root.clone();
     let git_dirs: Vec<PathBuf> = args.repository.iter().map(|it| it.common_dir.clone()).collect();
-    let keep_free = move || {
+    let keep_unblocked = move || {
         let (started, mut pipes) = (Instant::now(), Vec::new());
-        std::thread::sleep(FIRST_SEARCH);
+        std::thread::sleep(SEARCH_DELAY);
         loop {
             let found = search(&root, &git_dirs);
             let shown = |pipe: &Path| report::typed(pipe, &root);
@@ -32,34 +36,38 @@ pub fn watch(args: &HelperArgs) -> io::Result<()> {
             pipes = found;
             let next_search = started.elapsed() * 4;
             while started.elapsed() < next_search {
-                if let Some(pipe) = pipes.get(MOST).or_else(|| pipes.iter().find(|pipe| !release(pipe))) {
+                if let Some(pipe) = pipes.get(MAX_PIPES).or_else(|| pipes.iter().find(|pipe| !unblock(pipe))) {
                     report::print(format_args!("{} is a named pipe, on which git would wait", shown(pipe)));
                     std::process::exit(125);
                 }
-                std::thread::sleep(if pipes.is_empty() { FIRST_SEARCH } else { TICK });
+                std::thread::sleep(if pipes.is_empty() { SEARCH_DELAY } else { UNBLOCK_INTERVAL });
             }
         }
     };
-    std::thread::Builder::new().spawn(keep_free).map(drop)
+    std::thread::Builder::new().spawn(keep_unblocked).map(drop)
 }
 
-/// Whoever waits to open the pipe goes on, and finds it empty.
-fn release(pipe: &Path) -> bool {
+/// Opens and closes the pipe, so that a blocked reader continues and sees an empty file. Returns false if it can't.
+fn unblock(pipe: &Path) -> bool {
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
     matches!(rustix::fs::open(pipe, flags, Mode::empty()), Ok(_) | Err(Errno::NOENT))
 }
 
-/// Only those that git might open: another program may be reading the others.
+/// Finds only the pipes that git might open. Any other pipe may be in use by one of the user's programs.
 fn search(root: &Path, git_dirs: &[PathBuf]) -> Vec<PathBuf> {
     let outer = git_dirs.iter().filter(|folder| **folder != root.join(".git")).map(|folder| (folder.clone(), true));
     let (mut folders, mut pipes): (Vec<_>, _) = (outer.chain([(root.to_owned(), false)]).collect(), Vec::new());
-    while let Some((folder, is_gits)) = folders.pop().filter(|_| pipes.len() <= MOST) {
+    while let Some((folder, in_git_dir)) = folders.pop().filter(|_| pipes.len() <= MAX_PIPES) {
         for entry in folder.read_dir().into_iter().flatten().flatten() {
             let (Ok(kind), name) = (entry.file_type(), entry.file_name()) else { continue };
-            let is_read = is_gits || [".gitignore", ".gitattributes", ".gitmodules"].iter().any(|own| name == *own);
+            let git_reads_it =
+                in_git_dir || [".gitignore", ".gitattributes", ".gitmodules"].iter().any(|own| name == *own);
             if kind.is_dir() {
-                folders.push((entry.path(), is_gits || name == ".git"));
-            } else if is_read && !kind.is_file() && entry.path().metadata().is_ok_and(|it| it.file_type().is_fifo()) {
+                folders.push((entry.path(), in_git_dir || name == ".git"));
+            } else if git_reads_it
+                && !kind.is_file()
+                && entry.path().metadata().is_ok_and(|it| it.file_type().is_fifo())
+            {
                 pipes.push(entry.path());
             }
         }

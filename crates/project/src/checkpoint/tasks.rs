@@ -1,44 +1,30 @@
-//! What the launcher can ask of the checkpoint helper, and the answers.
+//! The tasks that the launcher can give the checkpoint helper, and their results. Both are sent as JSON.
 
 use serde::{Deserialize, Serialize};
 
-/// The first argument of the binary in the box.
+/// As the first argument, this makes the binary act as the checkpoint helper.
 pub const FLAG: &str = "--checkpoint-task";
 
-/// `last` is the newest checkpoint, whose objects need no copying.
+/// The numbers are checkpoint ids. `last` is the newest checkpoint, whose objects need not be copied again.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    Take {
-        id: u32,
-        last: Option<u32>,
-    },
-    Compare {
-        from: u32,
-        to: u32,
-    },
-    Tokens {
-        from: u32,
-        to: u32,
-    },
-    Diff {
-        from: u32,
-        last: Option<u32>,
-        as_stat: bool,
-    },
-    /// Takes a checkpoint that also holds all that bringing `target` back would overwrite.
-    Prepare {
-        id: u32,
-        last: Option<u32>,
-        target: u32,
-    },
-    Restore {
-        from: u32,
-        target: u32,
-    },
+    /// Saves the project as checkpoint `id`.
+    Take { id: u32, last: Option<u32> },
+    /// Returns a [`ChangeSummary`] of two checkpoints.
+    Compare { from: u32, to: u32 },
+    /// Lists the files that gained text that looks like an access token.
+    Tokens { from: u32, to: u32 },
+    /// Compares the project with a checkpoint. It returns a [`DiffResult`], followed by the patch.
+    Diff { from: u32, last: Option<u32>, as_stat: bool },
+    /// The first half of an undo: takes a checkpoint that includes every file that restoring `target` would overwrite.
+    Prepare { id: u32, last: Option<u32>, target: u32 },
+    /// The second half of an undo: changes the project from `from`, which `Prepare` has just taken, to `target`.
+    Restore { from: u32, target: u32 },
 }
 
 impl Task {
-    pub fn step(&self) -> &'static str {
+    /// Names the task in an error message, after the word "cannot".
+    pub fn description(&self) -> &'static str {
         match self {
             Self::Take { .. } | Self::Prepare { .. } => "take a checkpoint",
             Self::Compare { .. } | Self::Tokens { .. } | Self::Diff { .. } => "compare with the checkpoint",
@@ -47,65 +33,74 @@ impl Task {
     }
 }
 
-/// What happened between two checkpoints.
+/// The changes between two checkpoints. Paths are relative to the project's root.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Changes {
+pub struct ChangeSummary {
     /// Whether the files, the index and the refs are all the same.
-    pub is_none: bool,
-    /// The commits that the checked-out branch has gained.
+    #[serde(rename = "is_none")]
+    pub is_empty: bool,
+    /// The number of commits that the checked-out branch has gained.
     pub commits: u64,
-    /// From the project's root: added, modified or no longer to be seen, and deleted.
+    /// Files that were added or modified, or that have become hidden or unreadable.
     pub changed: Vec<String>,
     pub deleted: Vec<String>,
     pub rewritten_branches: Vec<String>,
     pub deleted_branches: Vec<String>,
 }
 
-/// What has happened since a checkpoint.
+/// How the project differs from a checkpoint.
 #[derive(Serialize, Deserialize)]
-pub struct Difference {
-    pub changes: Changes,
-    /// What was checked out then, and what is now, if they differ.
+pub struct DiffResult {
+    pub changes: ChangeSummary,
+    /// The branch or commit that was checked out at the checkpoint and the one that is now, if they differ.
     pub switch: Option<(String, String)>,
     pub is_index_changed: bool,
     /// New files and folders that only newer ignore rules cover.
     pub newly_ignored: Vec<String>,
-    /// What the checkpoint holds, but is hidden or unreadable now.
-    pub unseen: Vec<String>,
-    /// The refs whose present history can't be read.
+    /// Files that the checkpoint holds, but that are now hidden or unreadable.
+    #[serde(rename = "unseen")]
+    pub inaccessible: Vec<String>,
+    /// The refs whose current history can't be read.
     pub unsaved: Vec<String>,
-    pub strays: Vec<UnrestoredRef>,
+    #[serde(rename = "strays")]
+    pub unrestored: Vec<UnrestoredRef>,
 }
 
-/// A ref or a stash that is not as the checkpoint has it, and that an undo leaves so.
+/// A ref or stash that differs from the checkpoint, and that an undo does not restore.
 #[derive(Serialize, Deserialize)]
 pub struct UnrestoredRef {
     pub name: String,
-    /// What it named then.
+    /// The object that it pointed to at the checkpoint.
     pub object: String,
+    /// True if it was deleted, and false if it was moved.
     pub is_gone: bool,
-    /// Whether the repository lacks that object.
+    /// Whether the project's repository has lost the object, so that it must be fetched from the store.
     pub is_only_in_store: bool,
 }
 
-/// What an undo has done.
+/// What an undo has done, and what it has left alone. Paths are relative to the project's root.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Restored {
+pub struct UndoResult {
     pub written: u64,
     pub removed: u64,
-    /// A folder that went whole stands for its files.
+    /// If a whole folder was removed, it is listed in place of its files.
     pub removed_paths: Vec<String>,
+    /// The refs that were restored.
     pub refs: Vec<String>,
-    pub strays: Vec<UnrestoredRef>,
-    /// The refs that were to come back, but stay because one of their two states is not saved.
+    #[serde(rename = "strays")]
+    pub unrestored: Vec<UnrestoredRef>,
+    /// Refs that should have been restored, but were not moved because their old or current history is not saved.
     pub unmoved: Vec<UnrestoredRef>,
     /// The linked worktrees and new repositories in the project, which were left alone.
     pub nested: Vec<String>,
-    /// What the checkpoint holds, but is hidden now.
-    pub unseen: Vec<String>,
-    /// From the project's root, what differs but is guarded or read-only, and what is hidden.
-    pub fixed: Vec<String>,
+    /// Paths that the checkpoint holds, but that are now hidden or belong to another worktree.
+    #[serde(rename = "unseen")]
+    pub inaccessible: Vec<String>,
+    /// Paths that differ from the checkpoint, but are guarded or read-only.
+    #[serde(rename = "fixed")]
+    pub read_only: Vec<String>,
+    /// Hidden paths that are new since the checkpoint.
     pub hidden: Vec<String>,
-    /// What could not be restored, each with the cause.
+    /// The files and refs that could not be restored, each followed by the cause.
     pub failures: Vec<String>,
 }

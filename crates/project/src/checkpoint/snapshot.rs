@@ -1,88 +1,92 @@
-//! One checkpoint, as a commit in the store.
+//! The contents of one checkpoint, and how they are stored as a commit. docs/checkpoints.md describes the format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
-use super::git::Git;
 use super::modes::Modes;
-use super::{Name, join, name_of, place, split, text_of};
+use super::names::{GitName, join, name_of, split, text_of};
+use super::nofollow;
+use super::store_git::Git;
 
-/// The blobs beside the trees `files` and `git`.
+/// The blobs in a checkpoint's commit. Besides these, it has the trees `files` and `git`.
 const PARTS: [&str; 8] = ["ignore", "left-out", "branch", "refs", "staged", "undone", "unsaved", "modes"];
-/// Among the unsaved refs: the object of one that has none, and the name for all that could not be listed.
+/// In [`RepoState::unsaved`], this replaces the object id of a ref that points to no valid object.
 pub const NO_OBJECT: &str = "-";
+/// In [`RepoState::unsaved`], this name means that the refs could not be listed at all.
 pub const ALL_REFS: &[u8] = b"refs/";
 pub const STASH: &[u8] = b"refs/stash";
-/// With a number, it stands among the refs for a stash beneath the newest.
+/// Only the newest stash has a ref. The older ones are saved among the refs under this prefix, followed by a number.
 pub const OLDER_STASH: &str = "stash/";
 
-pub struct Saved {
-    /// The tree of the project's files.
+/// The state of a project at one moment. Its objects are in the store, whether or not it has been committed.
+pub struct Snapshot {
+    /// The id of the tree that holds the project's files.
     pub files: String,
-    /// Every ignore rule, as one file for the root.
+    /// All ignore rules, combined into one file that applies from the project's root.
     pub ignore: Vec<u8>,
-    /// What was hidden, could not be read or was a linked worktree. An undo leaves it alone.
-    pub left_out: Paths,
+    /// The hidden paths, unreadable files and linked worktrees, which were not saved. An undo leaves them alone.
+    pub left_out: PathSet,
     pub modes: Modes,
-    pub history: History,
+    pub repo: RepoState,
 }
 
-/// All empty if the project was no repository.
+/// The state of the project's repository. Every field is empty if the project had none.
 #[derive(Default, Clone)]
-pub struct History {
-    /// The ref that was checked out. Empty if HEAD was detached.
-    pub branch: Name,
-    /// Each with its object, and `HEAD` too if it had a commit.
-    pub refs: BTreeMap<Name, String>,
-    /// The refs that were there, but whose history could not be copied.
-    pub unsaved: BTreeMap<Name, String>,
+pub struct RepoState {
+    /// The ref that was checked out. It is empty if HEAD was detached.
+    pub branch: GitName,
+    /// Maps each ref to its object. It includes `HEAD`, if that pointed to a commit.
+    pub refs: BTreeMap<GitName, String>,
+    /// The refs that existed, but whose history could not be copied.
+    pub unsaved: BTreeMap<GitName, String>,
     /// A digest of the index's entries, which does not change when git only refreshes them.
     pub staged: String,
-    /// The files of the git directory, such as the index, each with its blob.
-    pub state: BTreeMap<String, String>,
-    /// The branch that was about to be moved, in a checkpoint that an undo took.
-    pub undone: Name,
+    /// Maps the saved files of the git directory, such as the index, to their blobs.
+    pub git_files: BTreeMap<String, String>,
+    /// If an undo took this checkpoint, the branch that it was about to move. Undoing that undo moves it back.
+    pub undone_branch: GitName,
 }
 
-/// Paths that stand for all beneath them.
+/// A set of paths, each of which also covers everything beneath it.
 #[derive(Default)]
-pub struct Paths(pub BTreeSet<Name>);
+pub struct PathSet(pub BTreeSet<GitName>);
 
-impl Paths {
+impl PathSet {
     pub fn of(paths: &[PathBuf]) -> Self {
         paths.iter().map(|path| name_of(path)).collect()
     }
 
+    /// Returns the path in the set that is `name` or a folder above it.
     pub fn covering<'a>(&self, name: &'a [u8]) -> Option<&'a [u8]> {
         self.0.first()?;
         let ends = name.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(end, _)| end).chain([name.len()]);
         ends.map(|end| &name[..end]).find(|above| self.0.contains(*above))
     }
 
-    pub fn cover(&self, name: &[u8]) -> bool {
+    pub fn covers(&self, name: &[u8]) -> bool {
         self.covering(name).is_some()
     }
 }
 
-impl FromIterator<Name> for Paths {
-    fn from_iter<I: IntoIterator<Item = Name>>(names: I) -> Self {
+impl FromIterator<GitName> for PathSet {
+    fn from_iter<I: IntoIterator<Item = GitName>>(names: I) -> Self {
         Self(names.into_iter().collect())
     }
 }
 
-impl History {
+impl RepoState {
     pub fn is_repository(&self) -> bool {
         !self.branch.is_empty() || !self.refs.is_empty() || self.unsaved.contains_key(b"HEAD".as_slice())
     }
 
-    /// The object of a ref that moving it would lose.
-    pub fn at_risk(&self, name: &[u8]) -> Option<&String> {
+    /// Returns the ref's object if its history is not saved, which means that moving the ref could lose commits.
+    pub fn unsaved_object(&self, name: &[u8]) -> Option<&String> {
         self.unsaved.get(name).filter(|object| *object != NO_OBJECT)
     }
 
-    /// Whether the ref was there, or may have been, and is not saved.
-    pub fn lacks(&self, name: &[u8]) -> bool {
+    /// Whether the ref existed, or may have existed, but was not saved.
+    pub fn failed_to_save(&self, name: &[u8]) -> bool {
         !self.refs.contains_key(name) && (self.unsaved.contains_key(name) || self.unsaved.contains_key(ALL_REFS))
     }
 
@@ -92,68 +96,69 @@ impl History {
 
     /// The commits at which a shallow clone's history ends.
     pub fn shallow(&self, git: &Git) -> io::Result<Vec<u8>> {
-        let blob = self.state.get("shallow");
+        let blob = self.git_files.get("shallow");
         blob.map_or(Ok(Vec::new()), |blob| git.store("cat-file blob").arg(blob).bytes())
     }
 }
 
-impl Saved {
+impl Snapshot {
     pub fn load(git: &Git, id: u32) -> io::Result<Self> {
         let (mut files, mut parts) = (None, [const { Vec::new() }; PARTS.len()]);
         let names = PARTS.iter().chain(&["files"]).map(|part| format!("{}:{part}", ref_of(id)));
-        git.read_each(names, |place, found| {
-            match (parts.get_mut(place), found) {
+        git.read_each(names, |position, found| {
+            match (parts.get_mut(position), found) {
                 (Some(part), Some((_, content))) => _ = content.read_to_end(part)?,
                 (None, Some((tree, _))) => files = Some(tree.to_owned()),
                 (Some(_), None) => return Err(io::Error::other(format!("checkpoint {id} is damaged"))),
-                // Git keeps no empty tree.
+                // A project with no files has no `files` entry, because git does not store empty folders.
                 (None, None) => {}
             }
             Ok(())
         })?;
         let files = files.map_or_else(|| git.store("hash-object -t tree --stdin").line(), Ok)?;
-        let listing = git.store("ls-tree -r -z").arg(ref_of(id)).arg("git").names()?;
-        let state = listing.iter().filter_map(|line| {
-            let (about, name) = str::from_utf8(line).ok()?.split_once("\tgit/")?;
-            Some((name.to_owned(), about.rsplit(' ').next()?.to_owned()))
+        let entries = git.store("ls-tree -r -z").arg(ref_of(id)).arg("git").names()?;
+        let git_files = entries.iter().filter_map(|line| {
+            let (metadata, name) = str::from_utf8(line).ok()?.split_once("\tgit/")?;
+            Some((name.to_owned(), metadata.rsplit(' ').next()?.to_owned()))
         });
-        let [ignore, left_out, branch, refs, staged, undone, unsaved, modes] = parts;
-        let history = History {
+        let [ignore, left_out, branch, refs, staged, undone_branch, unsaved, modes] = parts;
+        let repo = RepoState {
             branch,
             refs: parse_refs(&refs),
             unsaved: parse_refs(&unsaved),
             staged: text_of(&staged),
-            state: state.collect(),
-            undone,
+            git_files: git_files.collect(),
+            undone_branch,
         };
         Ok(Self {
             files,
             ignore,
             left_out: split(&left_out, 0).map(<[u8]>::to_vec).collect(),
             modes: Modes::parse(&modes),
-            history,
+            repo,
         })
     }
 
-    pub fn store(&self, git: &Git, id: u32) -> io::Result<()> {
-        let history = &self.history;
-        let [refs, unsaved] = [&history.refs, &history.unsaved]
+    /// Writes the commit for checkpoint `id`, and flushes its ref to disk.
+    pub fn commit(&self, git: &Git, id: u32) -> io::Result<()> {
+        let repo = &self.repo;
+        let [refs, unsaved] = [&repo.refs, &repo.unsaved]
             .map(|refs| join(refs.iter().map(|(name, object)| [object.as_bytes(), b" ", name].concat()), b'\n'));
         let (left_out, modes) = (join(&self.left_out.0, 0), self.modes.bytes());
         let parts: [&[u8]; PARTS.len()] = [
             &self.ignore,
             &left_out,
-            &history.branch,
+            &repo.branch,
             &refs,
-            history.staged.as_bytes(),
-            &history.undone,
+            repo.staged.as_bytes(),
+            &repo.undone_branch,
             &unsaved,
             &modes,
         ];
         let name = ref_of(id);
         let mut script =
             format!("commit {name}\ncommitter ralph-box <> now\ndata 0\nM 040000 {} files\n", self.files).into_bytes();
-        for (name, blob) in &history.state {
+        for (name, blob) in &repo.git_files {
             script.extend(format!("M 100644 {blob} git/{name}\n").bytes());
         }
         for (name, content) in PARTS.iter().zip(parts) {
@@ -161,15 +166,15 @@ impl Saved {
                 [format!("M 100644 inline {name}\ndata {}\n", content.len()).as_bytes(), content, b"\n"].concat(),
             );
         }
-        // A killed box may have been at the same number.
-        place::discard(&git.args.store.join(format!("{name}.lock")));
+        // A helper that was killed while it wrote a checkpoint with this id may have left the ref locked.
+        nofollow::try_remove(&git.args.store.join(format!("{name}.lock")));
         git.store("fast-import --quiet --force --date-format=now").input(&script)?.bytes()?;
         std::fs::File::open(git.args.store.join(name))?.sync_all()
     }
 }
 
-/// From lines with an object and a name.
-pub fn parse_refs(lines: &[u8]) -> BTreeMap<Name, String> {
+/// Parses lines of the form `OBJECT NAME`. It skips other lines, such as a symbolic ref's, which has a third field.
+pub fn parse_refs(lines: &[u8]) -> BTreeMap<GitName, String> {
     let parse = |line: &[u8]| match split(line, b' ').collect::<Vec<_>>()[..] {
         [object, name] => Some((name.to_vec(), text_of(object))),
         _ => None,
