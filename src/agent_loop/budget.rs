@@ -1,35 +1,52 @@
-//! What a loop has used, and why it stops.
+//! A loop's budget, how much of it is used, and the reasons for which a loop stops.
 
 use std::time::Duration;
 
 use policy::Span;
 use serde::{Deserialize, Serialize};
 
-use super::settings::Budget;
 use crate::checkpoint::Checkpoint;
 use crate::config::looping::{Dollars, Loop};
 
-/// Stored after each turn, where no box can reach it.
+/// The limits on a whole loop, from the `--max-...` options.
+pub struct Budget {
+    pub iterations: u32,
+    pub time: Duration,
+    pub failures: u32,
+    pub stalls: u32,
+    pub cost: Option<f64>,
+    pub tokens: Option<u64>,
+}
+
+/// The counters and all else that `--resume` needs. It is saved after each iteration in the state folder, which no box
+/// can reach.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Counters {
+pub struct LoopState {
+    /// The id of the loop's log.
     pub run: String,
-    /// The loop's flags, and the folder that they were given in.
-    pub options: Loop,
+    /// The loop's own flags, which a resumed loop keeps unless they are given again.
+    #[serde(rename = "options")]
+    pub flags: Loop,
+    /// The folder in which the loop was started.
     pub folder: Option<String>,
-    /// How many the plan had at the start.
-    pub boxes: usize,
+    /// How many checkboxes the plan had at the start.
+    #[serde(rename = "boxes")]
+    pub initial_checkboxes: usize,
     pub iterations: u32,
     pub seconds: f64,
     pub tokens: u64,
     pub cost: Option<f64>,
     pub refusals: u64,
-    /// Each in a row.
+    /// How many iterations in a row have failed.
     pub failures: u32,
+    /// How many iterations in a row have changed nothing.
     pub stalls: u32,
-    pub first: Option<Checkpoint>,
-    pub latest: Option<Checkpoint>,
-    /// What the next prompt is told of a failed check.
+    #[serde(rename = "first")]
+    pub first_checkpoint: Option<Checkpoint>,
+    #[serde(rename = "latest")]
+    pub latest_checkpoint: Option<Checkpoint>,
+    /// The text to append to the next prompt after a failed check.
     pub feedback: String,
     pub is_set_up: bool,
     pub is_done: bool,
@@ -37,7 +54,7 @@ pub struct Counters {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reason {
+pub enum StopReason {
     Done,
     Failing,
     Stalled,
@@ -51,13 +68,14 @@ pub enum Reason {
     Error,
 }
 
+/// The end of a loop: its reason, its exit status, and the explanation for the user.
 pub struct Stop {
-    pub reason: Reason,
+    pub reason: StopReason,
     pub status: u8,
     pub text: String,
 }
 
-impl Reason {
+impl StopReason {
     pub fn because(self, text: impl Into<String>) -> Stop {
         let status = match self {
             Self::Done => 0,
@@ -71,50 +89,53 @@ impl Reason {
 }
 
 impl Budget {
-    /// Whether another turn may start.
-    pub fn check(&self, used: &Counters, elapsed: Duration) -> Result<(), Stop> {
-        let spent = |reason: Reason, flag: &str, amount: String| {
+    /// Fails if a budget is spent, so that no further iteration may start.
+    pub fn check(&self, used: &LoopState, elapsed: Duration) -> Result<(), Stop> {
+        let spent = |reason: StopReason, flag: &str, amount: String| {
             Err(reason.because(format!("the budget of {amount} is spent; to go on: --resume, with a higher {flag}")))
         };
-        if let Some(most) = self.tokens.filter(|&most| used.tokens >= most) {
-            return spent(Reason::MaxTokens, "--max-tokens", format!("{most} tokens"));
+        if let Some(max) = self.tokens.filter(|&max| used.tokens >= max) {
+            return spent(StopReason::MaxTokens, "--max-tokens", format!("{max} tokens"));
         }
-        // Ten times 0.1 is a little less than 1.
-        if let Some(most) = self.cost.filter(|&most| used.cost.unwrap_or(0.0) + 1e-9 >= most) {
-            return spent(Reason::MaxCost, "--max-cost", Dollars(most).to_string());
+        // Allow for rounding: in floating point, ten costs of 0.1 add up to a little less than 1.
+        if let Some(max) = self.cost.filter(|&max| used.cost.unwrap_or(0.0) + 1e-9 >= max) {
+            return spent(StopReason::MaxCost, "--max-cost", Dollars(max).to_string());
         }
         if elapsed >= self.time {
-            return spent(Reason::MaxTime, "--max-time", Span(self.time).to_string());
+            return spent(StopReason::MaxTime, "--max-time", Span(self.time).to_string());
         }
         if used.iterations >= self.iterations {
-            return spent(Reason::MaxIterations, "--max-iterations", counted(self.iterations, "iteration"));
+            return spent(StopReason::MaxIterations, "--max-iterations", pluralize(self.iterations, "iteration"));
         }
         Ok(())
     }
 }
 
-/// How long to wait after the limit has been met `times` in a row. `told` is what is left until its reset.
-pub fn wait_for_limit(told: Option<Duration>, times: u32) -> Duration {
+/// How long to wait after hitting a rate limit `times` in a row. `resets_in` is the wait that the API asked for, if
+/// any. Without it, the wait starts at 30 seconds and doubles up to 15 minutes.
+pub fn rate_limit_wait(resets_in: Option<Duration>, times: u32) -> Duration {
     let doubled = |first: u64| Duration::from_secs((first << times.saturating_sub(1).min(10)).min(15 * 60));
-    // A reset that is always in the past must not make the loop spin.
-    told.map_or(doubled(30), |told| told.max(doubled(1)))
+    // Always wait a little, so that a reset time in the past does not make the loop spin.
+    resets_in.map_or(doubled(30), |resets_in| resets_in.max(doubled(1)))
 }
 
-pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+/// Formats a count with a noun whose plural ends in `s`.
+pub fn pluralize(count: impl Into<u64>, noun: &str) -> String {
     let count = count.into();
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The figures of an iteration, or of the whole loop. The kernel refuses files unseen, so there is no count of those.
-pub fn figures(time: Duration, tokens: u64, cost: Option<f64>, commits: u64, refusals: u64) -> String {
-    let all = [
+/// Formats the totals of one iteration or of the whole loop. Only network refusals are counted, because the kernel
+/// refuses access to a file without telling us.
+pub fn format_usage(time: Duration, tokens: u64, cost: Option<f64>, commits: u64, refusals: u64) -> String {
+    let parts = [
         Some(Span(Duration::from_secs(time.as_secs())).to_string()),
-        Some(counted(tokens, "token")),
+        Some(pluralize(tokens, "token")),
         cost.map(|cost| Dollars(cost).to_string()),
-        Some(counted(commits, "commit")),
-        Some(counted(refusals, "network refusal")),
+        Some(pluralize(commits, "commit")),
+        Some(pluralize(refusals, "network refusal")),
     ];
-    all.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 #[cfg(test)]
@@ -123,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_limit_is_waited_out_and_never_polled_in_a_spin() {
-        let wait = |told: Option<u64>, times| wait_for_limit(told.map(Duration::from_secs), times).as_secs();
+        let wait = |resets_in: Option<u64>, times| rate_limit_wait(resets_in.map(Duration::from_secs), times).as_secs();
         assert_eq!([wait(Some(18_000), 1), wait(Some(0), 1), wait(Some(0), 5)], [18_000, 1, 16]);
         assert_eq!([wait(None, 1), wait(None, 2), wait(None, u32::MAX)], [30, 60, 900]);
     }

@@ -1,62 +1,72 @@
-//! Cuts a box's output into lines, in bounded memory.
+//! Splits a box's output into lines and makes them safe to show. Memory use is bounded, however much the box prints.
+
+use policy::tokens;
 
 use crate::report;
 
-/// An event is of use only whole, and may hold a file.
-const LONGEST_EVENT: usize = 4 << 20;
-const LONGEST_LINE: usize = 64 << 10;
+/// A line that starts with `{` may be a JSON event. It can be parsed only as a whole, and may contain an entire file.
+const MAX_EVENT_BYTES: usize = 4 << 20;
+/// Any other line is passed on in pieces once it is longer than this.
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Lines {
-    held: Vec<u8>,
-    /// The line's start has been given out already.
+pub struct LineSplitter {
+    buffer: Vec<u8>,
+    /// Whether the current line was too long, so that its start has been passed on already.
     is_cut: bool,
 }
 
-impl Lines {
-    /// Calls `take` with each line and whether it is whole. No bytes is the stream's end.
-    pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&str, bool)) {
-        let last = (bytes.is_empty() && !self.held.is_empty()).then_some(b"\n".as_slice());
+impl LineSplitter {
+    /// Calls `on_line` with each line, and with whether it is a whole line or only a piece of one. An empty `bytes`
+    /// means the end of the stream.
+    pub fn feed(&mut self, bytes: &[u8], mut on_line: impl FnMut(&str, bool)) {
+        let last = (bytes.is_empty() && !self.buffer.is_empty()).then_some(b"\n".as_slice());
         for piece in bytes.split_inclusive(|&byte| byte == b'\n').chain(last) {
-            let ends = piece.ends_with(b"\n");
-            self.held.extend_from_slice(piece);
-            if ends
-                || self.held.len()
-                    > if self.held.starts_with(b"{") && !self.is_cut { LONGEST_EVENT } else { LONGEST_LINE }
-            {
-                take(String::from_utf8_lossy(&self.held).trim_end_matches(['\r', '\n']), ends && !self.is_cut);
-                self.held.clear();
-                self.is_cut = !ends;
+            let is_complete = piece.ends_with(b"\n");
+            self.buffer.extend_from_slice(piece);
+            let limit = if self.buffer.starts_with(b"{") && !self.is_cut { MAX_EVENT_BYTES } else { MAX_LINE_BYTES };
+            if is_complete || self.buffer.len() > limit {
+                on_line(
+                    String::from_utf8_lossy(&self.buffer).trim_end_matches(['\r', '\n']),
+                    is_complete && !self.is_cut,
+                );
+                self.buffer.clear();
+                self.is_cut = !is_complete;
             }
         }
     }
 }
 
-/// The end of some text.
+/// Keeps the last 16 KiB of the text that is pushed to it.
 #[derive(Default)]
 pub struct Tail(String);
 
 impl Tail {
-    const KEPT: usize = 16 << 10;
+    const MAX_BYTES: usize = 16 << 10;
 
     pub fn push(&mut self, text: &str) {
-        self.0.push_str(end_of(text));
-        if self.0.len() > 4 * Self::KEPT {
+        self.0.push_str(tail_of(text));
+        if self.0.len() > 4 * Self::MAX_BYTES {
             self.0 = self.text().to_owned();
         }
     }
 
     pub fn text(&self) -> &str {
-        end_of(&self.0)
+        tail_of(&self.0)
     }
 }
 
-fn end_of(text: &str) -> &str {
-    &text[text.ceil_char_boundary(text.len().saturating_sub(Tail::KEPT))..]
+fn tail_of(text: &str) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(Tail::MAX_BYTES))..]
 }
 
-/// Without colours, and with nothing that a terminal would act on or that turns the text's direction.
-pub fn plain(line: &str) -> std::borrow::Cow<'_, str> {
+/// Shortens an agent's error message to one line for the user, and masks anything in it that looks like a token.
+pub fn short_error(text: &str) -> String {
+    tokens::mask(text.lines().next().unwrap_or_default()).chars().take(200).collect()
+}
+
+/// Removes escape sequences, control characters other than tab, and characters that change the direction of text.
+pub fn strip_controls(line: &str) -> std::borrow::Cow<'_, str> {
     let is_shown = |letter: &char| !report::is_control(*letter) || *letter == '\t';
     if line.chars().all(|letter| is_shown(&letter)) {
         return line.into();
@@ -70,13 +80,13 @@ mod tests {
 
     #[test]
     fn the_end_of_a_line_that_was_too_long_is_not_a_line() {
-        let (mut lines, mut seen) = (Lines::default(), Vec::new());
-        for bytes in [&b"a\r\nb"[..], &vec![b'x'; LONGEST_LINE], b"DONE\nlast", b""] {
+        let (mut lines, mut seen) = (LineSplitter::default(), Vec::new());
+        for bytes in [&b"a\r\nb"[..], &vec![b'x'; MAX_LINE_BYTES], b"DONE\nlast", b""] {
             lines.feed(bytes, |line, is_whole| seen.push((line.chars().take(4).collect::<String>(), is_whole)));
         }
         let expected = [("a", true), ("bxxx", false), ("DONE", false), ("last", true)];
         assert_eq!(seen, expected.map(|(line, is_whole)| (line.to_owned(), is_whole)));
-        assert_eq!(plain("\x1b[31mred\x1b]0;title\x07\u{9b}\r\tend"), "red\tend");
-        assert_eq!(plain("rm \u{202e}txt.\u{2066}exe \u{5d0}"), "rm txt.exe \u{5d0}");
+        assert_eq!(strip_controls("\x1b[31mred\x1b]0;title\x07\u{9b}\r\tend"), "red\tend");
+        assert_eq!(strip_controls("rm \u{202e}txt.\u{2066}exe \u{5d0}"), "rm txt.exe \u{5d0}");
     }
 }

@@ -1,18 +1,26 @@
-//! The loop: the same prompt to a fresh agent in a fresh box, until the work is done or a budget is spent. Only this
-//! keeper of the budget is outside a box.
+//! `ralph-box loop`: gives the same prompt to a fresh agent in a fresh box, until the work is done or a budget is
+//! spent.
+//!
+//! The agent, the set-up, the check and git each run in a box. This code runs outside them, so that an agent can't
+//! change the budget or the counters.
+//!
+//! [`run`] checks the input and builds a [`LoopRunner`]. `driver` then takes the loop from its set-up to its summary,
+//! calling `iteration` for each round, and `steps` runs the individual boxes.
 
-mod agent;
 mod budget;
-mod closing;
-mod done;
+mod checkboxes;
+mod driver;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod headless;
 mod iteration;
-mod keeper;
 mod lines;
+mod marker;
 mod output;
+mod runner;
 mod settings;
 mod steps;
+mod summary;
 
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
@@ -21,16 +29,17 @@ use policy::Origin;
 use project::guard::Watcher;
 use serde_json::json;
 
-use self::agent::Agent;
-use self::budget::Counters;
-use self::keeper::LoopRunner;
-use self::settings::Settings;
-use self::steps::Steps;
+use self::budget::LoopState;
+use self::headless::HeadlessAgent;
+use self::runner::LoopRunner;
+use self::settings::LoopSettings;
+use self::steps::StepRunner;
 use crate::checkpoint::{self, RunTrigger};
 use crate::config::looping::Loop;
 use crate::config::{Config, Layer};
 use crate::report::{self, Level};
 use crate::resolve::{self, HostEnv, RunRequest};
+use crate::state::LoopClaim;
 use crate::state::log::LogPlace;
 use crate::supervisor::{Role, RunLog};
 use crate::{launch, state};
@@ -38,21 +47,21 @@ use crate::{launch, state};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{name}: {problem}; write it, or name another with {flag}")]
-    Text { flag: &'static str, name: String, problem: String },
+    InputFile { flag: &'static str, name: String, problem: String },
     #[error("this agent takes its prompt as an argument, so at most 100 KiB with no zero byte; shorten it")]
-    NoArgument,
+    PromptUnfitForArgument,
     #[error("--max-cost can't be measured, since {0} does not report a cost; use --max-tokens or --max-iterations")]
-    NoCost(String),
+    CostNotReported(String),
     #[error(
         "--max-tokens can't be measured, since the box reaches no host that is known to serve a model; list yours under `models` in [network]"
     )]
-    NoTokens,
+    NoModelHost,
     #[error("a loop is running in this project already; end it with `ralph-box stop`, or use another worktree")]
-    Running,
+    AlreadyRunning,
     #[error("this project has no unfinished loop; leave out --resume")]
     NothingToResume,
     #[error("the unfinished loop ran in {0}; resume it there")]
-    Elsewhere(String),
+    WrongFolder(String),
     #[error("cannot run the loop's boxes: {0}; check the limits on processes and open files")]
     Io(#[from] std::io::Error),
     #[error(transparent)]
@@ -71,93 +80,109 @@ impl Error {
     }
 }
 
-/// The layers are read once, so no later change to a file reaches the loop.
+/// What the command line asks of a loop. The configuration is read only once, so an agent that edits a configuration
+/// file can't affect later iterations.
 pub struct LoopOptions {
     pub command: Vec<OsString>,
-    pub config: Config,
-    /// The same for a shell: for the set-up, the check and checkpoints.
-    pub plain: Config,
-    pub options: Loop,
+    /// The configuration for the agent's boxes.
+    pub agent_config: Config,
+    /// The configuration for the set-up, the check and checkpoints, which get neither the agent's login nor its hosts.
+    pub shell_config: Config,
+    /// The loop's own flags, such as `--max-time`.
+    pub flags: Loop,
     pub resume: bool,
     pub level: Level,
     pub keep_running: bool,
 }
 
-/// Returns the exit status.
-pub fn run(order: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
-    let LoopOptions { command, mut config, mut plain, options, resume, level, keep_running } = order;
+/// Runs a loop, and returns its exit status. An error means that it did not start.
+pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
+    let LoopOptions { command, mut agent_config, mut shell_config, flags, resume, level, keep_running } = options;
     let project = host_env.project();
-    let claim = project.claim_loop()?.ok_or(Error::Running)?;
-    let mut used: Counters = if resume { claim.load()? } else { Counters::default() };
-    if resume && (used.first.is_none() || used.is_done) {
-        return Err(Error::NothingToResume);
+    let lock = project.claim_loop()?.ok_or(Error::AlreadyRunning)?;
+    let mut state = if resume { load_unfinished(&lock, host_env)? } else { LoopState::default() };
+    state.folder = Some(host_env.folder.to_string_lossy().into_owned());
+    state.flags = flags.over(std::mem::take(&mut state.flags));
+
+    // 1. Complete the two configurations.
+    agent_config.layers.push((Origin::FLAG, Layer { looping: state.flags.clone(), ..Layer::default() }));
+    // The shell's boxes must get no agent's profile, not even one that `--profile` names. A built-in profile is dropped
+    // whole, while a file of the user's loses only its `[agent]` table.
+    shell_config.layers.retain_mut(|(origin, layer)| layer.agent.take().is_none() || origin.is_user());
+    for config in [&mut agent_config, &mut shell_config] {
+        let defaults = Layer { limits: settings::default_limits(), ..Layer::default() };
+        config.layers.insert(0, (Origin::BuiltIn("loop"), defaults));
     }
-    if let Some(folder) = used.folder.as_ref().filter(|folder| **folder != host_env.folder.to_string_lossy()) {
-        return Err(Error::Elsewhere(folder.clone()));
-    }
-    used.folder = Some(host_env.folder.to_string_lossy().into_owned());
-    used.options = options.over(std::mem::take(&mut used.options));
-    config.layers.push((Origin::FLAG, Layer { looping: used.options.clone(), ..Layer::default() }));
-    // Also one that `--profile` names. A file of the user's keeps its other keys.
-    plain.layers.retain_mut(|(origin, layer)| layer.agent.take().is_none() || origin.is_user());
-    for config in [&mut config, &mut plain] {
-        config
-            .layers
-            .insert(0, (Origin::BuiltIn("loop"), Layer { limits: settings::default_limits(), ..Layer::default() }));
-    }
-    let (state, agent) = (host_env.state(), Agent::new(&config, command.clone()));
-    let asks = config.yolo_forbidden_by().filter(|_| agent.has_profile);
-    let request =
-        RunRequest { command, yolo: agent.has_profile && asks.is_none(), with_services: true, ..RunRequest::default() };
-    launch::secrets::fetch(&mut config, host_env, &request)?;
-    plain.fetched.clone_from(&config.fetched);
-    let policy = resolve::resolve(&config, &request, host_env, &state, &Watcher::new())?.policy;
-    let settings = Settings::new(&config, host_env, &policy)?;
+    let (state_folder, agent) = (host_env.state(), HeadlessAgent::new(&agent_config, command.clone()));
+    let yolo_forbidden_by = agent_config.yolo_forbidden_by().filter(|_| agent.has_profile);
+    let yolo = agent.has_profile && yolo_forbidden_by.is_none();
+    let request = RunRequest { command, yolo, with_services: true, ..RunRequest::default() };
+    launch::secrets::fetch(&mut agent_config, host_env, &request)?;
+    shell_config.fetched.clone_from(&agent_config.fetched);
+
+    // 2. Refuse bad input before any box runs.
+    let policy = resolve::resolve(&agent_config, &request, host_env, &state_folder, &Watcher::new())?.policy;
+    let settings = LoopSettings::new(&agent_config, host_env, &policy)?;
     let prompt = settings.prompt.read()?;
-    agent.accepts(&prompt)?;
+    agent.check_prompt(&prompt)?;
     if settings.budget.cost.is_some() && !agent.reports_cost {
-        return Err(Error::NoCost(request.command[0].display().to_string()));
+        return Err(Error::CostNotReported(request.command[0].display().to_string()));
     }
     if settings.budget.tokens.is_some() && !policy.network.reaches_a_model() {
-        return Err(Error::NoTokens);
+        return Err(Error::NoModelHost);
     }
 
-    let earlier = LogPlace::all_in(&project.logs()).into_iter().find(|place| place.run == used.run);
-    let log = earlier.unwrap_or_else(|| LogPlace::new(project.logs()));
-    let record = RunLog::open(&policy, &state, &project, Role::Named(&log))?;
+    // 3. Open the log and take the first checkpoint. A resumed loop keeps those that it has.
+    let earlier_log = LogPlace::all_in(&project.logs()).into_iter().find(|place| place.run == state.run);
+    let log = earlier_log.unwrap_or_else(|| LogPlace::new(project.logs()));
+    let run_log = RunLog::open(&policy, &state_folder, &project, Role::Named(&log))?;
     sandbox::prepare_limits();
     if !resume {
-        used.first = Some(checkpoint::take(&plain, host_env, &log.run, RunTrigger::Start)?);
-        used.latest.clone_from(&used.first);
-        used.boxes = settings.boxes().map_or(0, |(_, all)| all);
+        state.first_checkpoint = Some(checkpoint::take(&shell_config, host_env, &log.run, RunTrigger::Start)?);
+        state.latest_checkpoint.clone_from(&state.first_checkpoint);
+        state.initial_checkboxes = settings.read_checkboxes().map_or(0, |checkboxes| checkboxes.total);
     }
-    used.run = log.run;
-    claim.save(&used)?;
+    state.run = log.run;
+    lock.save(&state)?;
 
+    // 4. Announce the loop, and run it.
     let command: Vec<_> = request.command.iter().map(|word| word.to_string_lossy()).collect();
-    let text = format!("loop {}: {settings}", used.run);
-    record.log.record("loop", json!({"text": text, "command": command, "resumed": resume}));
+    let text = format!("loop {}: {settings}", state.run);
+    run_log.log.record("loop", json!({"text": text, "command": command, "resumed": resume}));
     report::print(text);
-    asks.iter().for_each(|ceiling| report::print(format_args!("the agent keeps its questions, as {ceiling} demands")));
-    let hidden = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
-    let secrets = hidden.map(|(path, _)| path.to_owned()).collect();
-    let mut steps = Steps::new(host_env, record, policy.network, level, keep_running)?;
-    steps.traffic.refusals = used.refusals;
-    let clock = (Instant::now(), Duration::try_from_secs_f64(used.seconds).unwrap_or_default());
-    Ok(LoopRunner {
+    if let Some(ceiling) = yolo_forbidden_by {
+        report::print(format_args!("the agent keeps its permission prompts, because {ceiling} requires them"));
+    }
+    let secret_rules = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
+    let project_secrets = secret_rules.map(|(path, _)| path.to_owned()).collect();
+    let mut steps = StepRunner::new(host_env, run_log, policy.network, level, keep_running)?;
+    steps.traffic.refusals = state.refusals;
+    Ok(driver::run(LoopRunner {
         host_env,
-        config,
-        plain,
+        agent_config,
+        shell_config,
         agent,
         request,
         settings,
         prompt,
-        secrets,
+        project_secrets,
         steps,
-        claim,
-        used,
-        clock,
-        is_saved: !resume,
+        lock,
+        started: Instant::now(),
+        time_before_resume: Duration::try_from_secs_f64(state.seconds).unwrap_or_default(),
+        state,
+        is_checkpointed: !resume,
+    }))
+}
+
+/// Loads the state for `--resume`. The saved flags may hold relative paths, so the folder must be the same.
+fn load_unfinished(lock: &LoopClaim, host_env: &HostEnv) -> Result<LoopState, Error> {
+    let state: LoopState = lock.load()?;
+    if state.first_checkpoint.is_none() || state.is_done {
+        return Err(Error::NothingToResume);
     }
-    .run())
+    match &state.folder {
+        Some(folder) if *folder != host_env.folder.to_string_lossy() => Err(Error::WrongFolder(folder.clone())),
+        _ => Ok(state),
+    }
 }

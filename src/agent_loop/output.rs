@@ -1,6 +1,7 @@
-//! Reads what an agent prints: what to show a person, its answer, what it spent, and why it failed.
+//! Parses an agent's standard output, to find what to show the user, its answer, what it spent and why it failed.
 //!
-//! Only an agent's own error events are searched for a rate limit, never its words or a tool's output.
+//! Most agents print one JSON event per line, each agent in its own format. Only error events are searched for a rate
+//! limit or a failed login, because the model's text or a tool's output may mention either without meaning it.
 
 use policy::ApiError;
 use sandbox::ExitStatus;
@@ -9,73 +10,79 @@ use serde_json::Value;
 use super::lines::Tail;
 use crate::config::agent::Output;
 
-/// How many refused logins an agent may retry. The first may only mean that a token is to be refreshed.
-const LOGIN_TRIES: u64 = 3;
-const LIMIT_WORDS: [&str; 6] =
+/// After this many retries that got status 401, the login counts as failed. One may only mean that a token has expired.
+const MAX_LOGIN_RETRIES: u64 = 3;
+/// Phrases that identify a rate limit in an error event that has no HTTP status.
+const RATE_LIMIT_PHRASES: [&str; 6] =
     ["status: 429", "too many requests", "usage limit", "rate limit", "daily quota", "resource_exhausted"];
-const LOGIN_WORDS: [&str; 5] =
+/// Phrases that identify a failed login, or an account with no credit, in such an event.
+const LOGIN_PHRASES: [&str; 5] =
     ["401 unauthorized", "api key not valid", "not logged in", "check your plan and billing", "could not be refreshed"];
-/// What gemini exits with when it can't log in, as after a refused refresh. It prints no event then.
+/// gemini's exit status when it can't log in, for example after a refused token refresh. It prints no event for that.
 const GEMINI_LOGIN_STATUS: u8 = 41;
-/// What aider prints after the model's answer.
-const AIDERS_OWN: [&str; 5] = ["Tokens: ", "Cost: ", "Applied edit to ", "Commit ", "Summarization failed"];
+/// The starts of aider's own status lines. They follow the model's answer, and are not part of it.
+const AIDER_STATUS_LINES: [&str; 5] = ["Tokens: ", "Cost: ", "Applied edit to ", "Commit ", "Summarization failed"];
 
+/// What is known so far about one run of the agent, from the prompt to its final answer.
 #[derive(Default)]
 pub struct Turn {
-    /// The agent's own last words.
+    /// The agent's last message, without any output of tools.
     pub answer: Tail,
     /// Whether its events say that the turn is over.
     pub is_over: bool,
     pub error: Option<String>,
-    pub snag: Option<ApiError>,
+    pub api_error: Option<ApiError>,
     pub cost: Option<f64>,
     pub tokens: u64,
-    /// Whether it has printed an event. From then on, plain lines are not its answer.
+    /// Whether the agent has printed a JSON event. From then on, lines of plain text don't count as its answer.
     pub has_events: bool,
+    /// When the rate limit resets, in seconds since 1970.
     resets_at: Option<u64>,
-    /// The start of a line that comes in pieces.
-    unshown: String,
+    /// gemini streams its text in fragments. This holds an unfinished line until it can be shown.
+    partial_line: String,
 }
 
 impl Turn {
-    /// Returns what to show.
+    /// Parses one line of output, or a piece of an overlong one. Returns the text to show the user, if any.
     pub fn read(&mut self, format: Output, line: &str, is_whole: bool) -> Option<String> {
-        let follow = match format {
+        let parse_event = match format {
             Output::Claude => Self::claude,
             Output::Codex => Self::codex,
             Output::Gemini => Self::gemini,
             Output::Opencode => Self::opencode,
-            Output::Aider if AIDERS_OWN.iter().any(|start| line.starts_with(start)) => return self.aider(line),
-            Output::Aider | Output::Text => return self.text(line, is_whole),
+            Output::Aider if AIDER_STATUS_LINES.iter().any(|start| line.starts_with(start)) => return self.aider(line),
+            Output::Aider | Output::Text => return self.plain_line(line, is_whole),
         };
         match serde_json::from_str::<Value>(line).ok().filter(|event| is_whole && event["type"].is_string()) {
             Some(event) => {
                 if !std::mem::replace(&mut self.has_events, true) {
                     self.answer = Tail::default();
                 }
-                follow(self, &event).filter(|shown| !shown.trim().is_empty())
+                parse_event(self, &event).filter(|shown| !shown.trim().is_empty())
             }
             None if self.has_events => is_whole.then(|| line.into()),
-            None => self.text(line, is_whole),
+            None => self.plain_line(line, is_whole),
         }
     }
 
-    pub fn end(&mut self, format: Output, ending: ExitStatus) {
-        if format == Output::Gemini && matches!(ending, ExitStatus::Exited(GEMINI_LOGIN_STATUS)) {
+    /// Takes the agent's exit status into account, after its last line.
+    pub fn end(&mut self, format: Output, status: ExitStatus) {
+        if format == Output::Gemini && matches!(status, ExitStatus::Exited(GEMINI_LOGIN_STATUS)) {
             self.error.get_or_insert_with(|| format!("exit status {GEMINI_LOGIN_STATUS}"));
-            self.snag = Some(ApiError::Login);
+            self.api_error = Some(ApiError::Login);
         }
     }
 
-    fn text(&mut self, line: &str, is_whole: bool) -> Option<String> {
+    fn plain_line(&mut self, line: &str, is_whole: bool) -> Option<String> {
         self.answer.push(line);
+        // The suffix keeps a piece of an overlong line from being taken for the marker.
         self.answer.push(if is_whole { "\n" } else { " (cut)\n" });
         Some(line.into())
     }
 
     fn aider(&mut self, line: &str) -> Option<String> {
         let session = line.strip_suffix(" session.").and_then(|line| line.rsplit_once('$')?.1.parse::<f64>().ok());
-        self.cost_so_far(&session.into());
+        self.set_total_cost(&session.into());
         Some(line.into())
     }
 
@@ -83,15 +90,15 @@ impl Turn {
         match (text(&event["type"]), text(&event["subtype"])) {
             ("assistant", _) => {
                 if matches!(text(&event["error"]), "authentication_failed" | "billing_error") {
-                    self.snag = Some(ApiError::Login);
+                    self.api_error = Some(ApiError::Login);
                 }
                 let describe = |block: &Value| match text(&block["type"]) {
                     "text" => Some(text(&block["text"]).to_owned()),
-                    "tool_use" => Some(call(text(&block["name"]), &block["input"])),
+                    "tool_use" => Some(describe_tool_call(text(&block["name"]), &block["input"])),
                     _ => None,
                 };
                 let blocks = event["message"]["content"].as_array()?;
-                // A task in the background can start another turn.
+                // A background task can make claude continue after it has reported a result.
                 self.is_over = false;
                 Some(blocks.iter().filter_map(describe).collect::<Vec<_>>().join("\n"))
             }
@@ -99,31 +106,34 @@ impl Turn {
                 let limit = &event["rate_limit_info"];
                 if limit["status"] == "rejected" {
                     self.resets_at = limit["resetsAt"].as_u64();
-                    self.snag = Some(ApiError::Limit { until: self.resets_at });
+                    self.api_error = Some(ApiError::Limit { until: self.resets_at });
                 }
                 None
             }
             ("system", "api_retry") => {
-                if event["error_status"] == 401 && event["attempt"].as_u64() >= Some(LOGIN_TRIES) {
-                    (self.is_over, self.error, self.snag) = (true, Some("status 401".into()), Some(ApiError::Login));
+                if event["error_status"] == 401 && event["attempt"].as_u64() >= Some(MAX_LOGIN_RETRIES) {
+                    (self.is_over, self.error, self.api_error) =
+                        (true, Some("status 401".into()), Some(ApiError::Login));
                 }
                 Some(format!("(asking the model again: {})", text(&event["error"])))
             }
             ("result", subtype) => {
-                self.cost_so_far(&event["total_cost_usd"]);
+                self.set_total_cost(&event["total_cost_usd"]);
                 let counts =
                     ["input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
-                counts.iter().for_each(|name| self.count(&event["usage"][name]));
+                counts.iter().for_each(|name| self.add_tokens(&event["usage"][name]));
                 self.is_over = true;
                 if event["is_error"] != true && !subtype.starts_with("error") {
-                    (self.error, self.snag) = (None, None);
-                    return self.say(text(&event["result"])).and(None);
+                    (self.error, self.api_error) = (None, None);
+                    // The same text was already shown as the last assistant message.
+                    self.set_answer(text(&event["result"]));
+                    return None;
                 }
                 self.error = Some(event["result"].as_str().unwrap_or(subtype).into());
-                self.snag = match (event["api_error_status"].as_u64(), text(&event["api_error"])) {
+                self.api_error = match (event["api_error_status"].as_u64(), text(&event["api_error"])) {
                     (Some(429), _) | (_, "usage_limit_reached") => Some(ApiError::Limit { until: self.resets_at }),
                     (Some(401), _) | (_, "no_credential") => Some(ApiError::Login),
-                    _ => self.snag,
+                    _ => self.api_error,
                 };
                 None
             }
@@ -134,11 +144,11 @@ impl Turn {
     fn codex(&mut self, event: &Value) -> Option<String> {
         let item = &event["item"];
         match (text(&event["type"]), text(&item["type"])) {
-            ("item.completed", "agent_message") => self.say(text(&item["text"])),
-            ("item.started", "command_execution") => Some(call("shell", item)),
-            ("item.completed", "file_change") => Some(call("edit", &item["changes"][0])),
+            ("item.completed", "agent_message") => self.set_answer(text(&item["text"])),
+            ("item.started", "command_execution") => Some(describe_tool_call("shell", item)),
+            ("item.completed", "file_change") => Some(describe_tool_call("edit", &item["changes"][0])),
             ("turn.completed", _) => {
-                ["input_tokens", "output_tokens"].iter().for_each(|name| self.count(&event["usage"][name]));
+                ["input_tokens", "output_tokens"].iter().for_each(|name| self.add_tokens(&event["usage"][name]));
                 self.is_over = true;
                 None
             }
@@ -152,36 +162,39 @@ impl Turn {
         if kind == "message" && event["role"] == "assistant" {
             let piece = text(&event["content"]);
             self.answer.push(piece);
-            self.unshown.push_str(piece);
-            let whole = self.unshown.rfind('\n').or((self.unshown.len() > 1 << 16).then_some(self.unshown.len()))?;
-            let rest = self.unshown.split_off(whole);
-            return Some(std::mem::replace(&mut self.unshown, rest.trim_start_matches('\n').into()));
+            self.partial_line.push_str(piece);
+            let whole = self
+                .partial_line
+                .rfind('\n')
+                .or((self.partial_line.len() > 1 << 16).then_some(self.partial_line.len()))?;
+            let rest = self.partial_line.split_off(whole);
+            return Some(std::mem::replace(&mut self.partial_line, rest.trim_start_matches('\n').into()));
         }
         let shown = match kind {
             "tool_use" => {
                 self.answer = Tail::default();
-                Some(call(text(&event["tool_name"]), &event["parameters"]))
+                Some(describe_tool_call(text(&event["tool_name"]), &event["parameters"]))
             }
             "result" => {
-                self.count(&event["stats"]["total_tokens"]);
+                self.add_tokens(&event["stats"]["total_tokens"]);
                 self.is_over = true;
                 (event["status"] != "success").then(|| self.fail(text(&event["error"]["message"]), None)).flatten()
             }
             _ => None,
         };
-        let unshown = Some(std::mem::take(&mut self.unshown)).filter(|text| !text.is_empty());
-        Some(unshown.into_iter().chain(shown).collect::<Vec<_>>().join("\n"))
+        let partial_line = Some(std::mem::take(&mut self.partial_line)).filter(|text| !text.is_empty());
+        Some(partial_line.into_iter().chain(shown).collect::<Vec<_>>().join("\n"))
     }
 
     fn opencode(&mut self, event: &Value) -> Option<String> {
         let part = &event["part"];
         match text(&event["type"]) {
             "step_start" => self.is_over = false,
-            "text" => return self.say(text(&part["text"])),
-            "tool_use" => return Some(call(text(&part["tool"]), &part["state"]["input"])),
+            "text" => return self.set_answer(text(&part["text"])),
+            "tool_use" => return Some(describe_tool_call(text(&part["tool"]), &part["state"]["input"])),
             "step_finish" => {
-                self.cost = self.cost.into_iter().chain(amount(&part["cost"])).reduce(|sum, cost| sum + cost);
-                self.count(&part["tokens"]["total"]);
+                self.cost = self.cost.into_iter().chain(parse_cost(&part["cost"])).reduce(|sum, cost| sum + cost);
+                self.add_tokens(&part["tokens"]["total"]);
                 self.is_over = part["reason"] == "stop";
             }
             "error" => {
@@ -193,26 +206,29 @@ impl Turn {
         None
     }
 
-    fn say(&mut self, answer: &str) -> Option<String> {
+    /// Replaces the answer with a newer message, and returns that message to be shown.
+    fn set_answer(&mut self, answer: &str) -> Option<String> {
         self.answer = Tail::default();
         self.answer.push(answer);
         Some(answer.into())
     }
 
-    /// For a report that includes the earlier ones.
-    fn cost_so_far(&mut self, dollars: &Value) {
-        self.cost = self.cost.into_iter().chain(amount(dollars)).reduce(f64::max);
+    /// Records a cost that is a running total. A later, lower total does not reduce it.
+    fn set_total_cost(&mut self, dollars: &Value) {
+        self.cost = self.cost.into_iter().chain(parse_cost(dollars)).reduce(f64::max);
     }
 
-    fn count(&mut self, tokens: &Value) {
+    fn add_tokens(&mut self, tokens: &Value) {
         self.tokens = self.tokens.saturating_add(tokens.as_u64().unwrap_or(0));
     }
 
+    /// Ends the turn with an error, which is classified by its HTTP status or, if it has none, by its text.
     fn fail(&mut self, message: &str, status: Option<u64>) -> Option<String> {
         let lower = message.to_lowercase();
         let has = |words: &[&str]| status.is_none() && words.iter().any(|word| lower.contains(word));
-        let login = (status == Some(401) || has(&LOGIN_WORDS)).then_some(ApiError::Login);
-        self.snag = login.or((status == Some(429) || has(&LIMIT_WORDS)).then_some(ApiError::Limit { until: None }));
+        let login = (status == Some(401) || has(&LOGIN_PHRASES)).then_some(ApiError::Login);
+        self.api_error =
+            login.or((status == Some(429) || has(&RATE_LIMIT_PHRASES)).then_some(ApiError::Limit { until: None }));
         (self.is_over, self.error) = (true, Some(message.into()));
         Some(message.into())
     }
@@ -222,12 +238,13 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn amount(value: &Value) -> Option<f64> {
-    value.as_f64().filter(|amount| (0.0..1e9).contains(amount))
+/// Reads a cost in dollars. A box can print anything, so a negative or absurdly large one is ignored.
+fn parse_cost(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|parse_cost| (0.0..1e9).contains(parse_cost))
 }
 
-/// One line for a call of a tool.
-fn call(tool: &str, input: &Value) -> String {
+/// Describes a tool call in one line: the tool's name and its main argument.
+fn describe_tool_call(tool: &str, input: &Value) -> String {
     let keys = ["command", "file_path", "filePath", "path", "pattern", "url", "query", "description"];
     let subject = keys.iter().find_map(|key| input[key].as_str()).unwrap_or_default();
     let line: String = subject.lines().next().unwrap_or_default().chars().take(160).collect();
@@ -272,7 +289,7 @@ mod tests {
             (Output::Claude, r#"{"type":"result","is_error":false,"result":"status: 429, rate limit"}"#, None),
             (Output::Text, r#"{"type":"result","is_error":true,"api_error_status":429}"#, None),
         ] {
-            assert_eq!(read(format, line).0.snag, expected, "{line}");
+            assert_eq!(read(format, line).0.api_error, expected, "{line}");
         }
     }
 

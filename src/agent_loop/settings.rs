@@ -1,4 +1,4 @@
-//! What a loop is to do, settled before anything runs.
+//! A loop's settings: its flags and the `[loop]` table, with defaults filled in and checked before any box runs.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -8,104 +8,107 @@ use policy::{Limits, Policy, Size, Span};
 use sys::disk;
 
 use super::Error;
-use super::budget::counted;
+use super::budget::{Budget, pluralize};
+use super::checkboxes::Checkboxes;
 use crate::config::Config;
 use crate::config::looping::{Dollars, Loop};
 use crate::resolve::{HostEnv, keeper};
 
-/// Of a prompt or a plan.
-const LARGEST_FILE: u64 = 4 << 20;
+/// The size limit for a prompt or a plan.
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub struct Settings {
-    pub prompt: Text,
-    pub plan: Option<Text>,
+pub struct LoopSettings {
+    pub prompt: InputFile,
+    pub plan: Option<InputFile>,
+    /// The marker with which the agent says that it is done.
     pub until: String,
     pub check: Option<String>,
     pub budget: Budget,
     pub iteration_timeout: Option<Duration>,
-    /// With the folder that its relative paths start from.
+    /// The `--notify` command, and the folder that its relative paths start from if that is not the current one.
     pub notify: Option<(String, Option<PathBuf>)>,
 }
 
-pub struct Budget {
-    pub iterations: u32,
-    pub time: Duration,
-    pub failures: u32,
-    pub stalls: u32,
-    pub cost: Option<f64>,
-    pub tokens: Option<u64>,
-}
-
-/// A file that is read again and again, by a path that leads through no link.
-pub struct Text {
+/// The prompt or the plan, which is read again in each iteration. Its path was resolved at the start and reading
+/// follows no symbolic link, so a box can't redirect it to a secret.
+pub struct InputFile {
     flag: &'static str,
     pub path: PathBuf,
     name: String,
 }
 
-impl Text {
+impl InputFile {
     pub fn read(&self) -> Result<Vec<u8>, Error> {
-        let problem = match disk::read(&self.path, LARGEST_FILE) {
+        let problem = match disk::read(&self.path, MAX_FILE_BYTES) {
             Ok(bytes) if bytes.trim_ascii().is_empty() => "it is empty".into(),
             Ok(bytes) => return Ok(bytes),
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => "no such file".into(),
             Err(cause) => format!("cannot read it ({cause})"),
         };
-        Err(Error::Text { flag: self.flag, name: self.name.clone(), problem })
+        Err(Error::InputFile { flag: self.flag, name: self.name.clone(), problem })
     }
 }
 
-impl Settings {
-    /// How many of the plan's boxes are ticked now, and how many it has.
-    pub fn boxes(&self) -> Option<(usize, usize)> {
-        self.plan.as_ref()?.read().ok().map(|plan| super::done::boxes(&plan))
+impl LoopSettings {
+    /// Counts the checkboxes that the plan has now. Returns `None` if there is no plan, or if it can't be read.
+    pub fn read_checkboxes(&self) -> Option<Checkboxes> {
+        self.plan.as_ref()?.read().ok().map(|plan| Checkboxes::in_plan(&plan))
     }
 
     pub fn new(config: &Config, host_env: &HostEnv, policy: &Policy) -> Result<Self, Error> {
-        let text = |flag: &'static str, (path, base): (PathBuf, Option<&Path>)| -> Result<Text, Error> {
+        let input_file = |flag: &'static str, (path, base): (PathBuf, Option<&Path>)| -> Result<InputFile, Error> {
             let path = host_env.written(base, &path);
-            let text =
-                Text { flag, path: keeper::file(config, host_env, policy, flag, &path)?, name: host_env.typed(&path) };
-            text.read().map(|_| text)
+            let file = InputFile {
+                flag,
+                path: keeper::file(config, host_env, policy, flag, &path)?,
+                name: host_env.typed(&path),
+            };
+            file.read().map(|_| file)
         };
-        let prompt = based(config, |given| given.prompt.clone()).unwrap_or(("PROMPT.md".into(), None));
+        let prompt = value_with_base(config, |options| options.prompt.clone()).unwrap_or(("PROMPT.md".into(), None));
         let count = |field: fn(&Loop) -> _, default| value(config, field).map_or(default, std::num::NonZeroU32::get);
-        let notify = based(config, |given| given.notify.clone());
+        let notify = value_with_base(config, |options| options.notify.clone());
+        // Refuse an unsafe command now, and not only after hours of work.
         notify.iter().try_for_each(|(script, base)| keeper::command(config, host_env, script, *base).map(drop))?;
         Ok(Self {
-            prompt: text("--prompt", prompt)?,
-            plan: based(config, |given| given.plan.clone()).map(|plan| text("--plan", plan)).transpose()?,
-            until: value(config, |given| given.until.clone()).map_or("<promise>COMPLETE</promise>".into(), |it| it.0),
-            check: value(config, |given| given.check.clone()).map(|script| script.to_string()),
+            prompt: input_file("--prompt", prompt)?,
+            plan: value_with_base(config, |options| options.plan.clone())
+                .map(|plan| input_file("--plan", plan))
+                .transpose()?,
+            until: value(config, |options| options.until.clone())
+                .map_or("<promise>COMPLETE</promise>".into(), |it| it.0),
+            check: value(config, |options| options.check.clone()).map(|script| script.to_string()),
             budget: Budget {
-                iterations: count(|given| given.max_iterations, 50),
-                time: value(config, |given| given.max_time).map_or(Duration::from_hours(4), |span| span.0),
-                failures: count(|given| given.max_failures, 5),
-                stalls: count(|given| given.max_stalls, 3),
-                cost: value(config, |given| given.max_cost).map(|dollars| dollars.0),
-                tokens: value(config, |given| given.max_tokens).map(u64::from),
+                iterations: count(|options| options.max_iterations, 50),
+                time: value(config, |options| options.max_time).map_or(Duration::from_hours(4), |span| span.0),
+                failures: count(|options| options.max_failures, 5),
+                stalls: count(|options| options.max_stalls, 3),
+                cost: value(config, |options| options.max_cost).map(|dollars| dollars.0),
+                tokens: value(config, |options| options.max_tokens).map(u64::from),
             },
-            iteration_timeout: value(config, |given| given.iteration_timeout).map(|span| span.0),
+            iteration_timeout: value(config, |options| options.iteration_timeout).map(|span| span.0),
             notify: notify.map(|(script, base)| (script.to_string(), base.map(Path::to_owned))),
         })
     }
 }
 
+/// Looks up a loop option in the highest layer that sets it.
 fn value<T>(config: &Config, field: fn(&Loop) -> Option<T>) -> Option<T> {
-    based(config, field).map(|(value, _)| value)
+    value_with_base(config, field).map(|(value, _)| value)
 }
 
-fn based<T>(config: &Config, field: fn(&Loop) -> Option<T>) -> Option<(T, Option<&Path>)> {
+/// Like [`value`], but also returns the folder that the layer's relative paths start from.
+fn value_with_base<T>(config: &Config, field: fn(&Loop) -> Option<T>) -> Option<(T, Option<&Path>)> {
     config.value(|layer| Some((field(&layer.looping)?, layer.base.as_deref()))).map(|(found, _)| found)
 }
 
-impl fmt::Display for Settings {
+impl fmt::Display for LoopSettings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Budget { iterations, time, failures, stalls, cost, tokens } = self.budget;
         write!(out, "done when the answer ends in {}", self.until)?;
-        self.plan.iter().try_for_each(|plan| write!(out, " or {} is ticked", plan.name))?;
+        self.plan.iter().try_for_each(|plan| write!(out, " or every checkbox in {} is ticked", plan.name))?;
         self.check.iter().try_for_each(|check| write!(out, ", and `{check}` passes"))?;
-        write!(out, "; stops at {}, {}", counted(iterations, "iteration"), Span(time))?;
+        write!(out, "; stops at {}, {}", pluralize(iterations, "iteration"), Span(time))?;
         cost.iter().try_for_each(|&cost| write!(out, ", {}", Dollars(cost)))?;
         tokens.iter().try_for_each(|tokens| write!(out, ", {tokens} tokens"))?;
         write!(out, ", {failures} failures or {stalls} stalls in a row")?;
@@ -113,7 +116,8 @@ impl fmt::Display for Settings {
     }
 }
 
-/// For a loop's boxes, where no layer says otherwise.
+/// The default limits for a loop's boxes, reduced to what the machine has. A loop runs unattended, so unlike a plain
+/// run it has limits even if the user sets none.
 pub fn default_limits() -> Limits {
     const MEMORY: u64 = 8 << 30;
     #[cfg(target_os = "linux")]

@@ -1,4 +1,7 @@
-//! Runs a loop's boxes one at a time, and meanwhile answers signals, `ps`, `allow` and `stop`.
+//! Runs a loop's steps. A step is one box: the set-up, the agent or the check.
+//!
+//! While a step runs, this passes on its output, handles signals, and answers `ralph-box ps`, `allow` and `stop`. It
+//! does all that with `poll` and no threads, because the launcher of each step is forked from this process.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,11 +11,12 @@ use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use policy::{HostPattern, Network, Origin};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
+use sandbox::{ExitStatus, LimitExceeded};
 use serde_json::json;
 use sys::Signals;
 
 use super::Error;
-use super::lines::{Lines, Tail, plain};
+use super::lines::{LineSplitter, Tail, short_error, strip_controls};
 use super::output::Turn;
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
@@ -22,54 +26,80 @@ use crate::resolve::{HostEnv, RunRequest};
 use crate::state::live::{Ask, Reply};
 use crate::supervisor::{Parent, Role, RunLog, Traffic};
 
-/// How long an agent may stay after its turn is over, and a box after it was asked to end.
+/// How long an agent may keep running after its turn is over. It is also the interval at which SIGTERM is repeated.
 const GRACE: Duration = Duration::from_secs(5);
-/// Of one box's output, in bytes.
-const MOST_LOGGED: usize = 1 << 20;
+/// How much of one step's output is written to the log.
+const MAX_LOGGED_BYTES: usize = 1 << 20;
 
-pub struct Steps<'a> {
+pub struct StepRunner<'a> {
     host_env: &'a HostEnv,
-    pub record: RunLog,
-    /// What `allow` is judged against.
+    pub run_log: RunLog,
+    /// The loop's network policy, against which `ralph-box allow` requests are checked.
     network: Network,
+    /// The hosts that `ralph-box allow` has added. Every later step gets them too.
     allowed: Vec<HostPattern>,
     signals: Signals,
+    /// Watches the parent process, unless the loop is meant to outlive it.
     parent: Option<Parent>,
     level: Level,
     has_run: bool,
-    /// The refusals of all the boxes.
+    /// The network refusals of all steps so far.
     pub traffic: Traffic,
-    /// Why the loop is to end now.
+    /// Why the loop has to end, once a signal, `ralph-box stop` or the parent's exit has interrupted it.
     pub interruption: Option<&'static str>,
 }
 
 pub struct Step {
     pub request: RunRequest,
-    /// What holds for this box alone.
+    /// Extra configuration for this box only, such as its hosts and its budget of tokens.
     pub layer: Layer,
     pub input: Vec<u8>,
     pub format: Output,
 }
 
-pub struct Finished {
+pub struct StepResult {
     pub summary: Summary,
     pub turn: Turn,
-    /// The end of both streams.
+    /// The last part of standard output and standard error, interleaved.
     pub output: Tail,
-    /// It was ended for staying after its turn.
+    /// Whether we ended the agent because it kept running after its turn. That is not a failure.
     pub lingered: bool,
 }
 
-impl<'a> Steps<'a> {
-    pub fn new(host_env: &'a HostEnv, record: RunLog, network: Network, level: Level, stays: bool) -> io::Result<Self> {
-        let parent = if stays || sys::is_ignored(SIGHUP) { None } else { Parent::watch()? };
-        // A step's launcher must catch SIGTERM, which it would not if we left it ignored.
+impl StepResult {
+    /// Describes how the step failed, in words that follow its name, as in "the agent timed out". Returns `None` if it
+    /// succeeded, which includes an agent that timed out only after it had finished its turn.
+    pub fn failure(&self) -> Option<String> {
+        Some(match (self.summary.excess, &self.turn.error, self.summary.ending) {
+            (Some(LimitExceeded::Memory), ..) => "ran out of memory".into(),
+            (Some(LimitExceeded::Pids), ..) => "had too many processes".into(),
+            (Some(LimitExceeded::Timeout), ..) if !self.turn.is_over => "timed out".into(),
+            (_, Some(error), _) => format!("failed ({})", short_error(error)),
+            (Some(LimitExceeded::Timeout), ..) | (.., ExitStatus::Exited(0)) => return None,
+            _ if self.lingered => return None,
+            (.., ExitStatus::Exited(status)) => format!("exited with {status}"),
+            (.., ExitStatus::Signalled(signal)) => format!("was ended by signal {signal}"),
+        })
+    }
+}
+
+impl<'a> StepRunner<'a> {
+    pub fn new(
+        host_env: &'a HostEnv,
+        run_log: RunLog,
+        network: Network,
+        level: Level,
+        keep_running: bool,
+    ) -> io::Result<Self> {
+        let parent = if keep_running || sys::is_ignored(SIGHUP) { None } else { Parent::watch()? };
+        // Signals that are ignored, as under `nohup`, stay ignored. SIGTERM is the exception: we end a step with it,
+        // and the step's launcher would not catch a signal that it inherited as ignored.
         let wanted = [SIGHUP, SIGINT, SIGQUIT].into_iter().filter(|&signal| !sys::is_ignored(signal));
         let signals = Signals::catch(wanted.chain([SIGTERM]))?;
         let allowed = Vec::new();
         Ok(Self {
             host_env,
-            record,
+            run_log,
             network,
             allowed,
             signals,
@@ -81,54 +111,62 @@ impl<'a> Steps<'a> {
         })
     }
 
-    pub fn run(&mut self, config: &mut Config, step: Step) -> Result<Finished, Error> {
+    /// Runs one step to its end. `config` is changed only while the step's launcher is being forked.
+    pub fn run(&mut self, config: &mut Config, step: Step) -> Result<StepResult, Error> {
         let Step { request, mut layer, input, format } = step;
-        let ((stdin, feed), (stdout, output), (stderr, error)) = (io::pipe()?, io::pipe()?, io::pipe()?);
-        rustix::io::ioctl_fionbio(&feed, true).map_err(io::Error::from)?;
+        let ((stdin, stdin_writer), (stdout, output), (stderr, error)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+        rustix::io::ioctl_fionbio(&stdin_writer, true).map_err(io::Error::from)?;
         layer.network.allow.extend(self.allowed.iter().cloned());
         config.layers.push((Origin::BuiltIn("loop"), layer));
-        let role = Role::Step { log: &self.record.log.place, is_first: !self.has_run };
+        let role = Role::Step { log: &self.run_log.log.place, is_first: !self.has_run };
         let job = Job { level: self.level, role, ..Job::new(config, self.host_env, request) };
         let streams = Streams { input: Some(stdin.into()), output: Some(output.into()), error: Some(error.into()) };
         let child = launch::spawn(&job, streams);
         config.layers.pop();
         self.has_run = true;
-        let (mut child, mut ended) = (Some(child?), None);
+        let (mut child, mut exited) = (Some(child?), None);
 
-        let mut feed = Feed { pipe: Some(feed), rest: &input };
-        let mut sources = [stdout, stderr].map(|pipe| Source { pipe: Some(pipe), lines: Lines::default() });
+        let mut input_pipe = InputPipe { pipe: Some(stdin_writer), rest: &input };
+        let mut output_pipes =
+            [stdout, stderr].map(|pipe| OutputPipe { pipe: Some(pipe), lines: LineSplitter::default() });
         let (mut turn, mut output, mut logged) = (Turn::default(), Tail::default(), 0);
         let (mut end_at, mut is_ending, mut lingered) = (None, false, false);
         let summary = loop {
             let mut watched: Vec<_> =
-                sources.iter().flat_map(|source| &source.pipe).map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect();
-            // The launcher holds standard error until it has swept up.
-            let open = watched.len();
-            if let Some(summary) = ended.take_if(|_| open == 0) {
+                output_pipes.iter().flat_map(|stream| &stream.pipe).map(|pipe| (pipe.as_fd(), PollFlags::IN)).collect();
+            // The step is over only when both streams are closed. The launcher keeps standard error open until it has
+            // cleaned up after the box.
+            let open_streams = watched.len();
+            if let Some(summary) = exited.take_if(|_| open_streams == 0) {
                 break summary;
             }
             watched.extend(child.as_ref().map(|child| (child.as_fd(), PollFlags::IN)));
-            feed.push();
-            watched.extend(feed.pipe.as_ref().map(|pipe| (pipe.as_fd(), PollFlags::OUT)));
+            input_pipe.write_some();
+            watched.extend(input_pipe.pipe.as_ref().map(|pipe| (pipe.as_fd(), PollFlags::OUT)));
             let ready = self.wait(&watched, end_at)?;
-            // Not left until the streams end: the launcher waits while its summary is more than a pipe holds.
-            if let Some(child) = child.take_if(|_| ready.get(open) == Some(&true)) {
-                ended = Some(child.wait());
+            // Read the launcher's summary as soon as it comes. If it is larger than the pipe's buffer, the launcher
+            // blocks on writing it, and would never close the streams.
+            if let Some(child) = child.take_if(|_| ready.get(open_streams) == Some(&true)) {
+                exited = Some(child.wait());
             }
             let mut ready = ready.into_iter();
-            for (source, is_error) in sources.iter_mut().zip([false, true]).filter(|(source, _)| source.pipe.is_some())
+            for (stream, is_stderr) in
+                output_pipes.iter_mut().zip([false, true]).filter(|(stream, _)| stream.pipe.is_some())
             {
                 if ready.next() != Some(true) {
                     continue;
                 }
                 let mut shown = String::new();
-                source.read(|line, is_whole| {
-                    let text = if is_error { Some(line.into()) } else { turn.read(format, line, is_whole) };
-                    text.iter().flat_map(|text| text.split('\n')).for_each(|line| shown.extend([&plain(line), "\n"]));
+                stream.read(|line, is_whole| {
+                    let text = if is_stderr { Some(line.into()) } else { turn.read(format, line, is_whole) };
+                    text.iter()
+                        .flat_map(|text| text.split('\n'))
+                        .for_each(|line| shown.extend([&strip_controls(line), "\n"]));
                 });
                 output.push(&shown);
-                self.show(&shown, is_error, &mut logged);
+                self.show(&shown, is_stderr, &mut logged);
             }
+            // End the box at once if the loop is interrupted, or after a grace period if the agent's turn is over.
             let now = Instant::now();
             if !is_ending {
                 let lingers_until = turn.is_over.then(|| end_at.unwrap_or(now + GRACE));
@@ -136,17 +174,17 @@ impl<'a> Steps<'a> {
             }
             if end_at.is_some_and(|time| time <= now) {
                 lingered |= !is_ending && self.interruption.is_none();
-                // Again later, since a launcher that has only just started does not hear it.
+                // The signal is repeated later, because a launcher that has only just started can miss it.
                 child.iter().for_each(|child| child.signal(Signal::TERM));
                 (end_at, is_ending) = (Some(now + GRACE), true);
             }
         }?;
         turn.end(format, summary.ending);
         self.traffic.add_refusals(summary.traffic.refusals, &summary.traffic.refused);
-        Ok(Finished { summary, turn, output, lingered })
+        Ok(StepResult { summary, turn, output, lingered })
     }
 
-    /// Returns early if the loop is interrupted.
+    /// Waits for `time` while handling signals and requests. It returns early if the loop is interrupted.
     pub fn pause(&mut self, time: Duration) -> io::Result<()> {
         let end = Instant::now() + time;
         loop {
@@ -157,9 +195,10 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Says which of `watched` are ready.
+    /// Polls once, and returns for each of `watched` whether it is ready. It also handles the loop's own events:
+    /// signals, requests on the control socket, and the parent's exit.
     fn wait(&mut self, watched: &[(BorrowedFd<'_>, PollFlags)], until: Option<Instant>) -> io::Result<Vec<bool>> {
-        let own = [self.signals.as_fd(), self.record.control_socket.as_fd()]
+        let own = [self.signals.as_fd(), self.run_log.control_socket.as_fd()]
             .into_iter()
             .chain(self.parent.iter().map(Parent::as_fd));
         let all = watched.iter().copied().chain(own.map(|fd| (fd, PollFlags::IN)));
@@ -179,9 +218,9 @@ impl<'a> Steps<'a> {
             self.interruption = Some("it was interrupted");
         }
         if own.get(1) == Some(&true) {
-            self.record.control_socket.serve(|ask| match ask {
-                Ask::Status => self.record.status(self.traffic.refusals),
-                Ask::Allow(text) => self.record.allow(&text, &self.network, |rule| self.allowed.push(rule)),
+            self.run_log.control_socket.serve(|ask| match ask {
+                Ask::Status => self.run_log.status(self.traffic.refusals),
+                Ask::Allow(text) => self.run_log.allow(&text, &self.network, |rule| self.allowed.push(rule)),
                 Ask::Stop => {
                     self.interruption = Some("`ralph-box stop` asked for it");
                     Reply::Done
@@ -191,34 +230,34 @@ impl<'a> Steps<'a> {
         Ok(ready)
     }
 
-    /// A reader that has gone does not stop the loop.
-    fn show(&self, text: &str, is_error: bool, logged: &mut usize) {
-        if is_error {
+    /// Prints and logs a step's output. Write errors are ignored, so that a closed pipe does not stop the loop.
+    fn show(&self, text: &str, is_stderr: bool, logged: &mut usize) {
+        if is_stderr {
             let _ = io::stderr().write_all(text.as_bytes());
         } else if self.level > Level::Warning {
             let _ = io::stdout().write_all(text.as_bytes());
         }
         for line in text.lines().filter(|line| !line.is_empty()) {
-            if *logged > MOST_LOGGED {
+            if *logged > MAX_LOGGED_BYTES {
                 return;
             }
-            // Each record has its own cost, however short its text.
+            // Even a short line takes about 100 bytes as a log record, and the log truncates a long one.
             *logged += line.len().clamp(100, 4096);
-            let text = if *logged > MOST_LOGGED { "(the rest of this box's output is left out)" } else { line };
-            self.record.log.record("output", json!({"text": text}));
+            let text = if *logged > MAX_LOGGED_BYTES { "(the rest of this box's output is left out)" } else { line };
+            self.run_log.log.record("output", json!({"text": text}));
         }
     }
 }
 
 /// A box's standard input.
-struct Feed<'a> {
+struct InputPipe<'a> {
     pipe: Option<PipeWriter>,
     rest: &'a [u8],
 }
 
-impl Feed<'_> {
-    /// Writes as much as fits, and closes the pipe at the end.
-    fn push(&mut self) {
+impl InputPipe<'_> {
+    /// Writes as much as the pipe takes without blocking. It closes the pipe after the last byte or an error.
+    fn write_some(&mut self) {
         match self.pipe.as_mut().map(|pipe| pipe.write(self.rest)) {
             Some(Ok(written)) if written < self.rest.len() => self.rest = &self.rest[written..],
             Some(Err(cause)) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
@@ -227,17 +266,18 @@ impl Feed<'_> {
     }
 }
 
-/// One of a box's two streams of output.
-struct Source {
+/// A box's standard output or standard error.
+struct OutputPipe {
     pipe: Option<PipeReader>,
-    lines: Lines,
+    lines: LineSplitter,
 }
 
-impl Source {
-    fn read(&mut self, take: impl FnMut(&str, bool)) {
+impl OutputPipe {
+    /// Reads once, and passes each completed line to `on_line`. It closes the pipe at the end of the stream.
+    fn read(&mut self, on_line: impl FnMut(&str, bool)) {
         let mut bytes = [0; 1 << 16];
         let length = self.pipe.as_mut().and_then(|pipe| pipe.read(&mut bytes).ok()).unwrap_or(0);
         self.pipe.take_if(|_| length == 0);
-        self.lines.feed(&bytes[..length], take);
+        self.lines.feed(&bytes[..length], on_line);
     }
 }

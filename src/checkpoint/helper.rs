@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use policy::Tier;
+use policy::{Span, Tier};
 use project::checkpoint::{FLAG, Task};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
@@ -23,9 +23,15 @@ use crate::supervisor::Role;
 /// How often to read the helper's standard error and check for signals while waiting.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
-/// Runs a task and returns its result.
-pub fn run<T: DeserializeOwned>(config: &Config, host_env: &HostEnv, store: &Store, task: &Task) -> Result<T, Error> {
-    run_with_output(config, host_env, store, task, |result, _| result)
+/// Runs a task and returns its result. `timeout` can only shorten the time that the helper has anyway.
+pub fn run<T: DeserializeOwned>(
+    config: &Config,
+    host_env: &HostEnv,
+    store: &Store,
+    task: &Task,
+    timeout: Option<Span>,
+) -> Result<T, Error> {
+    run_with_output(config, host_env, store, task, timeout, |result, _| result)
 }
 
 /// Runs a task, and calls `receive` with its result and the rest of its output.
@@ -34,6 +40,7 @@ pub fn run_with_output<T: DeserializeOwned, R>(
     host_env: &HostEnv,
     store: &Store,
     task: &Task,
+    timeout: Option<Span>,
     receive: impl FnOnce(T, &mut dyn BufRead) -> R,
 ) -> Result<R, Error> {
     let helper = HelperJob {
@@ -45,7 +52,7 @@ pub fn run_with_output<T: DeserializeOwned, R>(
     };
     let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
     let command = vec![FLAG.into(), text.into()];
-    let request = RunRequest { command, helper: Some(helper), ..RunRequest::default() };
+    let request = RunRequest { command, helper: Some(helper), timeout, ..RunRequest::default() };
     let job = Job { role: Role::HelperJob, ..Job::new(config, host_env, request) };
 
     let (mut stderr, error) = StderrPipe::new().map_err(launch::Error::Spawn)?;

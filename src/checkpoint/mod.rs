@@ -9,6 +9,7 @@ mod store;
 use std::io::{self, BufRead};
 use std::path::PathBuf;
 
+use policy::Span;
 use project::checkpoint::Task;
 pub use project::checkpoint::{ChangeSummary, DiffResult, UndoResult, UnrestoredRef};
 use serde::{Deserialize, Serialize};
@@ -57,11 +58,22 @@ pub enum RunTrigger {
 
 /// Takes a checkpoint for the run with the id `run`.
 pub fn take(config: &Config, host_env: &HostEnv, run: &str, trigger: RunTrigger) -> Result<Checkpoint, Error> {
+    take_within(config, host_env, run, trigger, None)
+}
+
+/// Like [`take`], but fails if the helper needs longer than `timeout`.
+pub fn take_within(
+    config: &Config,
+    host_env: &HostEnv,
+    run: &str,
+    trigger: RunTrigger,
+    timeout: Option<Span>,
+) -> Result<Checkpoint, Error> {
     // During a run the box may create or remove a `.git`, so a later checkpoint must look for the first one's store.
     let store = if let RunTrigger::Start = trigger { Store::of(host_env) } else { Store::find(host_env) };
     let _lock = store.lock()?;
     let (id, last) = store.next_id()?;
-    helper::run::<()>(config, host_env, &store, &Task::Take { id, last })?;
+    helper::run::<()>(config, host_env, &store, &Task::Take { id, last }, timeout)?;
     store.add(id, host_env, store::Trigger::Run { run: run.into(), when: trigger })?;
     Ok(Checkpoint { id: id.to_string() })
 }
@@ -72,10 +84,11 @@ pub fn compare(
     host_env: &HostEnv,
     from: &Checkpoint,
     to: &Checkpoint,
+    timeout: Option<Span>,
 ) -> Result<ChangeSummary, Error> {
     let store = Store::find(host_env);
     let task = Task::Compare { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
-    helper::run(config, host_env, &store, &task)
+    helper::run(config, host_env, &store, &task, timeout)
 }
 
 /// Lists the files that gained a line with something that looks like an access token.
@@ -87,7 +100,7 @@ pub fn files_with_tokens(
 ) -> Result<Vec<String>, Error> {
     let store = Store::find(host_env);
     let task = Task::Tokens { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
-    helper::run(config, host_env, &store, &task)
+    helper::run(config, host_env, &store, &task, None)
 }
 
 /// Compares the project with the checkpoint `from`. It calls `show` with the result and a reader for the patch.
@@ -102,7 +115,7 @@ pub fn diff(
     // The lock is released before the patch is shown, because a pager may stay open for a long time.
     let lock = store.lock()?;
     let task = Task::Diff { from: from.id, last: store.next_id()?.1, as_stat };
-    helper::run_with_output(config, host_env, store, &task, |difference, patch| {
+    helper::run_with_output(config, host_env, store, &task, None, |difference, patch| {
         drop(lock);
         show(difference, patch);
     })
@@ -124,8 +137,8 @@ pub fn undo(
         return Err(Error::Running(live.run));
     }
     let (id, last) = store.next_id()?;
-    helper::run::<()>(config, host_env, store, &Task::Prepare { id, last, target: target.id })?;
+    helper::run::<()>(config, host_env, store, &Task::Prepare { id, last, target: target.id }, None)?;
     store.add(id, host_env, store::Trigger::BeforeUndo { to: target.id })?;
     on_saved(id);
-    helper::run(config, host_env, store, &Task::Restore { from: id, target: target.id })
+    helper::run(config, host_env, store, &Task::Restore { from: id, target: target.id }, None)
 }

@@ -28,7 +28,7 @@ pub struct Arguments {
     #[arg(long, hide = true)]
     yolo: bool,
     #[command(flatten)]
-    options: Loop,
+    loop_flags: Loop,
     /// Continue this project's last loop, with its counters and loop options
     #[arg(long)]
     resume: bool,
@@ -37,7 +37,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
-    let Arguments { policy, run, options, resume, command, .. } = arguments;
+    let Arguments { policy, run, loop_flags, resume, command, .. } = arguments;
     if command.is_empty() {
         return Err(Error::Flags("no agent was given; write it like: ralph-box loop -- claude".into()));
     }
@@ -49,10 +49,16 @@ pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
         ));
     }
     let host_env = HostEnv::read()?;
-    let (config, plain) = (policy.config(&host_env, &command)?, policy.config(&host_env, &["/bin/sh".into()])?);
-    let order =
-        LoopOptions { command, config, plain, options, resume, level: run.level(), keep_running: run.keep_running };
-    Ok(agent_loop::run(order, &host_env)?)
+    let options = LoopOptions {
+        agent_config: policy.config(&host_env, &command)?,
+        shell_config: policy.config(&host_env, &["/bin/sh".into()])?,
+        command,
+        flags: loop_flags,
+        resume,
+        level: run.level(),
+        keep_running: run.keep_running,
+    };
+    Ok(agent_loop::run(options, &host_env)?)
 }
 
 /// Finds the first of the agent's arguments that is also one of the loop's flags. The user probably meant it for the

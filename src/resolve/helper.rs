@@ -19,9 +19,8 @@ use super::{Error, Resolution, binary, ceiling, git, guards, rules, secrets, too
 use crate::config::Config;
 use crate::state::PathHistory;
 
-/// The longest that an errand may take. A layer of the origin `HASTE` can make it less.
-const PATIENCE: Duration = Duration::from_secs(3600);
-const HASTE: Origin = Origin::BuiltIn("checkpoint");
+/// The longest that one task may take. `RunRequest::timeout` can shorten it.
+const MAX_TIME: Duration = Duration::from_secs(3600);
 /// Git may need this much memory, even if the user gives the agent's box less.
 const MIN_MEMORY: Size = Size(1 << 30);
 
@@ -47,7 +46,7 @@ pub(super) fn resolve(
     mut command: Vec<OsString>,
     watcher: &Watcher,
 ) -> Result<Resolution, Error> {
-    let (config, host_env) = (builder.config, builder.host_env);
+    let host_env = builder.host_env;
     (builder.root, builder.repository) = (helper.root.clone(), helper.repository.clone());
     builder.project = host_env.state().project(&helper.root);
     rules::add(&mut builder)?;
@@ -79,12 +78,13 @@ pub(super) fn resolve(
 
     // The store is added last, so that it is neither searched for guarded files nor recorded as writable by a box.
     builder.files.add(helper.store.clone(), helper.store_tier, Origin::BuiltIn("checkpoints"));
+    // `limits` is left unset. The launcher enforces those from `resolve::limits`, and reads the policy's copy only for
+    // the log, which a helper does not have.
     let policy = Policy {
         command,
         folder: host_env.folder.clone(),
         files: builder.files.into(),
         guards: survey.guards.into(),
-        limits: limits(config),
         ..Policy::default()
     };
     Ok(Resolution {
@@ -102,11 +102,12 @@ pub(super) fn resolve(
     })
 }
 
-pub fn limits(config: &Config) -> Limits {
+/// The helper's limits before the request's timeout is applied; only `resolve::limits` should call this. Of the user's
+/// limits, which are meant for the agent, it takes only memory. An administrator's limits all apply.
+pub(super) fn base_limits(config: &Config) -> Limits {
     let managed = config.layers.iter().filter(|(_, layer)| layer.ceiling.is_managed);
-    let hasty = config.layers.iter().filter(|(origin, _)| *origin == HASTE);
     let own = Limits {
-        timeout: hasty.filter_map(|(_, layer)| layer.limits.timeout).chain([Span(PATIENCE)]).min(),
+        timeout: Some(Span(MAX_TIME)),
         memory: config.limits().memory.map(|memory| memory.max(MIN_MEMORY)),
         ..Limits::default()
     };
@@ -154,4 +155,30 @@ fn helper_args(builder: &PolicyBuilder<'_>, user_git: &UserGit) -> HelperArgs {
 /// Returns `path` relative to the project's root, or `None` if it is not beneath the root.
 fn relative_to_root(builder: &PolicyBuilder<'_>, path: &Path) -> Option<PathBuf> {
     path.strip_prefix(&builder.root).ok().filter(|rest| !rest.as_os_str().is_empty()).map(Path::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Layer;
+    use crate::resolve::{RunRequest, limits};
+
+    #[test]
+    fn a_request_can_shorten_the_helpers_time_but_not_extend_it() {
+        let seconds = |count| Some(Span(Duration::from_secs(count)));
+        let for_the_agent = Layer { limits: Limits { timeout: seconds(1), ..Limits::default() }, ..Layer::default() };
+        let config =
+            Config { layers: vec![(Origin::FLAG, for_the_agent)], files: Vec::new(), fetched: Default::default() };
+        let job = HelperJob {
+            store: PathBuf::new(),
+            root: PathBuf::new(),
+            repository: None,
+            is_undo: false,
+            store_tier: Tier::ReadWrite,
+        };
+        for (timeout, expected) in [(None, 3600), (seconds(120), 120), (seconds(7200), 3600)] {
+            let request = RunRequest { helper: Some(job.clone()), timeout, ..RunRequest::default() };
+            assert_eq!(limits(&config, &request).timeout, seconds(expected));
+        }
+    }
 }

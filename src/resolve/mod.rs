@@ -113,6 +113,8 @@ pub struct RunRequest {
     pub has_read_only_guards: bool,
     /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
     pub helper: Option<HelperJob>,
+    /// A time limit for this box alone. It applies only if it is shorter than the one that the box has anyway.
+    pub timeout: Option<policy::Span>,
 }
 
 /// The command that runs `text` in a box's shell.
@@ -155,7 +157,8 @@ impl Resolution {
 
 /// Those of the policy that [`resolve`] will make.
 pub fn limits(config: &Config, request: &RunRequest) -> Limits {
-    if request.helper.is_some() { helper::limits(config) } else { config.limits() }
+    let limits = if request.helper.is_some() { helper::base_limits(config) } else { config.limits() };
+    limits.within(Limits { timeout: request.timeout, ..Limits::default() })
 }
 
 /// Each step takes the rules before it into account, so the user's come first.

@@ -9,6 +9,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         failures_and_stalls_count_only_in_a_row,
         time_limits_end_the_agent_and_spare_a_quiet_one,
+        the_shorter_of_timeout_and_iteration_timeout_ends_the_agent,
         wiping_the_project_and_the_home_changes_no_counter,
         the_cost_that_the_agent_reports_is_capped,
         a_reported_rate_limit_is_waited_out_and_costs_no_iteration,
@@ -54,6 +55,13 @@ fn time_limits_end_the_agent_and_spare_a_quiet_one() {
     with_script(looped("--max-time 2s"), "sleep 600").exits(2).shows("--max-time");
     with_script(looped("--max-time 2s --resume"), "echo ran").exits(2).lacks("ran\n");
     with_script(looped("--iteration-timeout 1h"), &format!("sleep 6; echo '{DONE}'")).ok();
+}
+
+fn the_shorter_of_timeout_and_iteration_timeout_ends_the_agent() {
+    for (flags, file) in [("--timeout 2s --iteration-timeout 1h", "a"), ("--timeout 1h --iteration-timeout 2s", "b")] {
+        let run = with_script(looped(&format!("{flags} --max-failures 1")), &format!(": >{file}; sleep 600"));
+        run.exits(1).shows("the agent timed out").shows("1 file changed");
+    }
 }
 
 fn wiping_the_project_and_the_home_changes_no_counter() {
@@ -145,7 +153,7 @@ fn tokens_are_counted_at_the_proxy_and_stop_an_iteration() {
     let check = looped("--max-tokens 9 --allow api.openai.com --check")
         .flag("curl -s https://api.openai.com/v1/responses -d {}; false");
     with_script(check, &format!("echo '{DONE}'")).exits(2).shows("10585 tokens");
-    with_script(looped("--max-tokens 9 --allow api.openai.com"), "true").exits(2).shows("can't be kept");
+    with_script(looped("--max-tokens 9 --allow api.openai.com"), "true").exits(2).shows("can't be enforced");
 }
 
 fn a_429_at_the_proxy_is_waited_out_and_a_401_stops() {

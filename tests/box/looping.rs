@@ -96,12 +96,15 @@ fn only_the_marker_as_the_last_line_ends_the_loop() {
 fn a_ticked_plan_ends_the_loop() {
     write("PLAN.md", "# Plan\n- [ ] one\n- [ ] two\n");
     let tick = r"sed -i '0,/\[ \]/s//[x]/' PLAN.md; echo ran";
-    with_script(looped("--plan PLAN.md"), tick).ok().notes(&["iteration 1", "1 of 2 ticked"]).shows("2 iterations");
+    with_script(looped("--plan PLAN.md"), tick)
+        .ok()
+        .notes(&["iteration 1", "1 of 2 checkboxes ticked"])
+        .shows("2 iterations");
     with_script(looped("--plan PLAN.md"), tick).ok().lacks("ran\n");
     with_script(looped("--plan PLAN.md --check false --max-iterations 1"), tick).exits(2).shows("ran\n");
     write("PLAN.md", "- [x] one\n- [ ] two\n");
     with_script(looped("--plan PLAN.md --max-failures 1"), "sed -i 2d PLAN.md; exit 1").exits(1);
-    with_script(looped("--resume"), "true").ok().shows("had 2 boxes, and now has 1").shows("2 iterations");
+    with_script(looped("--resume"), "true").ok().shows("had 2 checkboxes, and now has 1").shows("2 iterations");
     with_script(looped("--plan PROMPT.md --max-iterations 1"), tick).exits(2);
 }
 

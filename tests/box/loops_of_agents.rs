@@ -41,7 +41,7 @@ fn real_claude_works_through_a_plan_past_a_429_and_out_of_memory_and_undo_brings
     let launch =
         with_key("--plan PLAN.md --memory 1g --check").flag("test -e three").env("CLAUDE_CODE_MAX_RETRIES", "0");
     let run = launch.exec(&["claude"]).ok().notes(&["rate limit: waiting"]).notes(&["iteration 2:", "out of memory"]);
-    let run = run.notes(&["iteration 4:", "21170 tokens, $0.", "1 commit", "done (3 of 3 ticked)"]);
+    let run = run.notes(&["iteration 4:", "21170 tokens, $0.", "1 commit", "done (3 of 3 checkboxes ticked)"]);
     run.shows("> Bash ./next\nmock turn over\n").shows("3 commits").lacks("\"type\"");
     host("git log --format=%s").prints("three\ntwo\none\nfirst");
     ralph("undo").run().ok();

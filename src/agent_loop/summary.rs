@@ -1,4 +1,5 @@
-//! The report that ends a loop, for a person and for `--notify`.
+//! The summary at the end of a loop, which the documentation calls its report. It is printed as text, and given to the
+//! `--notify` command as JSON.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -8,21 +9,22 @@ use std::time::{Duration, Instant};
 use globset::{GlobBuilder, GlobSet};
 use serde::Serialize;
 
-use super::budget::{Counters, Reason, Stop, counted, figures};
+use super::budget::{LoopState, Stop, StopReason, format_usage, pluralize};
 use crate::checkpoint::ChangeSummary;
 use crate::report;
 
-const PATTERNS: &str = include_str!("../../profiles/review.toml");
-/// Of each kind. `diff` has them all.
-const MOST_PRINTED: usize = 10;
-const NOTIFY_TIME: Duration = Duration::from_secs(60);
+const REVIEW_GLOBS: &str = include_str!("../../profiles/review.toml");
+/// How many names of each kind are printed. The JSON has them all.
+const MAX_PRINTED_NAMES: usize = 10;
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The field names are those of the JSON, which docs/loop.md documents.
 #[derive(Serialize)]
-pub struct Report {
+pub struct LoopSummary {
     version: u32,
     run: String,
     folder: String,
-    reason: Reason,
+    reason: StopReason,
     pub status: u8,
     text: String,
     iterations: u32,
@@ -31,13 +33,15 @@ pub struct Report {
     cost: Option<f64>,
     commits: u64,
     refusals: u64,
-    /// The latest different ones, each with what would allow it.
+    /// The messages for the most recent distinct refusals, each with the flag that would allow it.
     refused: Vec<String>,
+    /// The id of the checkpoint from before the loop.
     checkpoint: Option<String>,
     /// `None` if the project could not be compared with its start.
     review: Option<Review>,
 }
 
+/// The changes that the user should look at before using the agent's work.
 #[derive(Serialize)]
 struct Review {
     changed: usize,
@@ -48,12 +52,13 @@ struct Review {
     deleted_secrets: Vec<String>,
     rewritten_branches: Vec<String>,
     deleted_branches: Vec<String>,
+    /// The files that gained text that looks like an access token.
     tokens: Vec<String>,
 }
 
 impl Review {
     fn new(changes: ChangeSummary, tokens: Vec<String>, deleted_secrets: Vec<String>) -> Self {
-        let patterns: BTreeMap<String, Vec<String>> = toml::from_str(PATTERNS).unwrap_or_default();
+        let patterns: BTreeMap<String, Vec<String>> = toml::from_str(REVIEW_GLOBS).unwrap_or_default();
         let of_kind = |kind: &str| -> Vec<String> {
             let glob = |pattern| GlobBuilder::new(&format!("**/{pattern}")).literal_separator(true).build();
             let set = GlobSet::new(patterns.get(kind).into_iter().flatten().flat_map(glob)).unwrap_or_default();
@@ -81,70 +86,77 @@ impl Review {
             ("deleted secrets, which `undo` can't bring back", &self.deleted_secrets),
             ("rewritten branches", &self.rewritten_branches),
             ("deleted branches", &self.deleted_branches),
-            ("token-shaped text in", &self.tokens),
+            ("possible access tokens in", &self.tokens),
         ];
-        let line = |(kind, names): (&str, &Vec<String>)| format!("  {kind}: {}", report::some_of(names, MOST_PRINTED));
+        let line =
+            |(kind, names): (&str, &Vec<String>)| format!("  {kind}: {}", report::some_of(names, MAX_PRINTED_NAMES));
         let listed: Vec<String> = kinds.into_iter().filter(|(_, names)| !names.is_empty()).map(line).collect();
         let head = format!(
             "{} changed{}",
-            counted(self.changed as u64, "file"),
+            pluralize(self.changed as u64, "file"),
             if listed.is_empty() { "" } else { "; to review:" }
         );
         [head].into_iter().chain(listed).collect()
     }
 }
 
-impl Report {
-    /// `found` is what has changed since the start, and the files that gained token-shaped text.
+impl LoopSummary {
+    /// `since_start` holds the changes since the first checkpoint, and the files that gained something like a token.
     pub fn new(
         stop: Stop,
-        used: &Counters,
+        state: &LoopState,
         folder: String,
         refused: Vec<String>,
-        found: Option<(ChangeSummary, Vec<String>)>,
-        lost: Vec<String>,
+        since_start: Option<(ChangeSummary, Vec<String>)>,
+        deleted_secrets: Vec<String>,
     ) -> Self {
         Self {
             version: 1,
-            run: used.run.clone(),
+            run: state.run.clone(),
             folder,
             reason: stop.reason,
             status: stop.status,
             text: stop.text,
-            iterations: used.iterations,
-            seconds: used.seconds as u64,
-            tokens: used.tokens,
-            cost: used.cost,
-            commits: found.as_ref().map_or(0, |(changes, _)| changes.commits),
-            refusals: used.refusals,
+            iterations: state.iterations,
+            seconds: state.seconds as u64,
+            tokens: state.tokens,
+            cost: state.cost,
+            commits: since_start.as_ref().map_or(0, |(changes, _)| changes.commits),
+            refusals: state.refusals,
             refused,
-            checkpoint: used.first.as_ref().map(|first| first.id.clone()),
-            review: found.map(|(changes, tokens)| Review::new(changes, tokens, lost)),
+            checkpoint: state.first_checkpoint.as_ref().map(|first| first.id.clone()),
+            review: since_start.map(|(changes, tokens)| Review::new(changes, tokens, deleted_secrets)),
         }
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let figures = figures(Duration::from_secs(self.seconds), self.tokens, self.cost, self.commits, self.refusals);
+        let totals =
+            format_usage(Duration::from_secs(self.seconds), self.tokens, self.cost, self.commits, self.refusals);
         let mut lines = vec![
-            format!("{}: {}", if self.reason == Reason::Done { "Done" } else { "Stopped" }, self.text),
-            format!("{}, {figures}", counted(self.iterations, "iteration")),
+            format!("{}: {}", if self.reason == StopReason::Done { "Done" } else { "Stopped" }, self.text),
+            format!("{}, {totals}", pluralize(self.iterations, "iteration")),
         ];
-        // They may be why the work is not done.
-        lines.extend(self.refused.iter().filter(|_| self.reason != Reason::Done).map(|notice| format!("  {notice}")));
+        // A refused host may be the reason why the work is not done.
+        lines.extend(
+            self.refused.iter().filter(|_| self.reason != StopReason::Done).map(|notice| format!("  {notice}")),
+        );
         lines.extend(self.review.as_ref().map_or(vec!["The changes could not be listed".into()], Review::lines));
         lines
             .extend((self.refusals > 0).then(|| "To list the refused hosts, each with its flag: ralph-box log".into()));
-        let ways = |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");
-        lines.extend(self.checkpoint.as_ref().map(ways));
+        let next_steps =
+            |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");
+        lines.extend(self.checkpoint.as_ref().map(next_steps));
         lines
     }
 
+    /// Runs the `--notify` command with the summary on its standard input, and kills it if it takes too long.
     pub fn send(&self, mut command: Command) -> io::Result<()> {
         let mut child = command.stdin(Stdio::piped()).spawn()?;
         let (input, report) = (child.stdin.take(), serde_json::to_string(self)? + "\n");
-        // It need not read it. No box is started after this, so a thread does no harm.
+        // Write from a thread, because the command may never read its input. Having a thread would make a later fork
+        // unsafe, but no box is started after this.
         std::thread::Builder::new().spawn(move || input.map(|mut input| input.write_all(report.as_bytes())))?;
-        let deadline = Instant::now() + NOTIFY_TIME;
+        let deadline = Instant::now() + NOTIFY_TIMEOUT;
         while Instant::now() < deadline {
             match child.try_wait()? {
                 Some(status) if status.success() => return Ok(()),

@@ -1,4 +1,4 @@
-//! How the command is made to take one turn with nobody at the terminal.
+//! Builds the command line that makes an agent answer one prompt and exit, with no terminal.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -7,32 +7,34 @@ use super::Error;
 use crate::config::Config;
 use crate::config::agent::{Output, Prompt, Word, end_of_options, is_given, options};
 
-/// Linux takes 128 KiB as one argument, and a failed check's output may be added.
-const LONGEST_ARGUMENT: usize = 100 << 10;
+/// Linux limits one argument to 128 KiB. This leaves room to append the output of a failed check.
+const MAX_ARGUMENT_BYTES: usize = 100 << 10;
 
-pub struct Agent {
+/// The user's command, combined with the `[agent.headless]` table of its profile if it has one.
+pub struct HeadlessAgent {
     command: Vec<OsString>,
     prompt: Prompt,
     prompt_flag: Option<String>,
+    /// The flag that tells the agent how much it may spend, unless the user has given that flag already.
     cost_flag: Option<String>,
     pub output: Output,
     pub reports_cost: bool,
-    /// Whether a profile has flags that spare its questions.
+    /// Whether the command has a profile, which is needed to turn off its permission prompts.
     pub has_profile: bool,
 }
 
-impl Agent {
+impl HeadlessAgent {
     pub fn new(config: &Config, mut command: Vec<OsString>) -> Self {
         let profile = config.agent_of(&command);
         let headless = profile.and_then(|agent| agent.headless.as_ref());
-        let mut given = command.split_off(command.len().min(1));
+        let mut user_args = command.split_off(command.len().min(1));
         for option in headless.iter().flat_map(|it| options(&it.arguments)) {
-            // The user may have typed the subcommand, or some of the flags, too.
+            // Don't repeat a subcommand or a flag that the user has typed too.
             let is_flag = option[0].starts_with('-');
-            if !is_flag && given.first().is_some_and(|word| *word == *option[0]) {
-                given.remove(0);
+            if !is_flag && user_args.first().is_some_and(|word| *word == *option[0]) {
+                user_args.remove(0);
             }
-            if !is_flag || !is_given(&given, &option[0]) {
+            if !is_flag || !is_given(&user_args, &option[0]) {
                 command.extend(option.iter().map(OsString::from));
             }
         }
@@ -42,21 +44,25 @@ impl Agent {
         Self {
             prompt: headless.map_or(Prompt::Stdin, |it| it.prompt),
             prompt_flag: headless.and_then(|it| it.prompt_flag.as_ref()).map(text),
-            cost_flag: headless.and_then(|it| it.cost_flag.as_ref()).map(text).filter(|flag| !is_given(&given, flag)),
+            cost_flag: headless
+                .and_then(|it| it.cost_flag.as_ref())
+                .map(text)
+                .filter(|flag| !is_given(&user_args, flag)),
             output,
             reports_cost: headless.and_then(|it| it.reports_cost).unwrap_or(usually_reports),
             has_profile: profile.is_some(),
-            command: [command, given].concat(),
+            command: [command, user_args].concat(),
         }
     }
 
-    pub fn accepts(&self, prompt: &[u8]) -> Result<(), Error> {
-        let fits = self.prompt == Prompt::Stdin || (prompt.len() <= LONGEST_ARGUMENT && !prompt.contains(&0));
-        fits.then_some(()).ok_or(Error::NoArgument)
+    /// Fails if the agent takes its prompt as an argument, and this prompt can't be one.
+    pub fn check_prompt(&self, prompt: &[u8]) -> Result<(), Error> {
+        let fits = self.prompt == Prompt::Stdin || (prompt.len() <= MAX_ARGUMENT_BYTES && !prompt.contains(&0));
+        fits.then_some(()).ok_or(Error::PromptUnfitForArgument)
     }
 
-    /// The command and its standard input.
-    pub fn turn(&self, prompt: &[u8], dollars_left: Option<f64>) -> (Vec<OsString>, Vec<u8>) {
+    /// Returns the command line and the standard input that give the agent `prompt`.
+    pub fn command_for(&self, prompt: &[u8], dollars_left: Option<f64>) -> (Vec<OsString>, Vec<u8>) {
         let mut command = self.command.clone();
         if let Some((flag, left)) = self.cost_flag.as_ref().zip(dollars_left) {
             command.insert(1, format!("{flag}={:.4}", left.max(0.0001)).into());
@@ -65,7 +71,7 @@ impl Agent {
         let end = end_of_options(&command);
         match (self.prompt, &self.prompt_flag) {
             (Prompt::Stdin, _) => return (command, prompt.to_vec()),
-            // Joined, since a prompt may start with a dash.
+            // Use `--flag=PROMPT`, so that a prompt that starts with a dash is not taken for another flag.
             (Prompt::Argument, Some(flag)) if flag.starts_with("--") => {
                 command.insert(end, argument(&format!("{flag}=")))
             }
