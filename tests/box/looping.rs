@@ -10,6 +10,7 @@ pub const TESTS: &[Group] = tests! {
         the_agent_cannot_change_its_prompt_or_aim_it_at_a_secret,
         only_the_marker_as_the_last_line_ends_the_loop,
         a_ticked_plan_ends_the_loop,
+        a_sample_in_indented_code_is_not_a_task,
         a_failed_check_goes_into_the_next_prompt,
         options_come_from_the_file_and_are_fixed_at_the_start,
         a_policy_file_that_the_agent_writes_widens_no_later_iteration,
@@ -106,6 +107,14 @@ fn a_ticked_plan_ends_the_loop() {
     with_script(looped("--plan PLAN.md --max-failures 1"), "sed -i 2d PLAN.md; exit 1").exits(1);
     with_script(looped("--resume"), "true").ok().shows("had 2 checkboxes, and now has 1").shows("2 iterations");
     with_script(looped("--plan PROMPT.md --max-iterations 1"), tick).exits(2);
+}
+
+fn a_sample_in_indented_code_is_not_a_task() {
+    let run = || with_script(looped("--plan PLAN.md"), &format!("echo '{DONE}'")).ok();
+    write("PLAN.md", "Write tasks like this:\n\n    - [ ] sample\n\n- [x] one\n");
+    run().shows("every checkbox in the plan was already ticked").shows("0 iterations");
+    write("PLAN.md", "- [x] one\n\n    - [ ] nested\n");
+    run().shows("but the plan has only 1 of 2 checkboxes ticked").shows("1 iteration,");
 }
 
 fn a_failed_check_goes_into_the_next_prompt() {
