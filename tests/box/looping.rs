@@ -10,6 +10,7 @@ pub const TESTS: &[Group] = tests! {
         the_agent_cannot_change_the_next_prompt_or_aim_it_at_a_secret,
         only_the_marker_as_the_last_line_ends_the_loop,
         a_ticked_plan_ends_the_loop,
+        a_sample_in_indented_code_is_not_a_task,
         a_failed_check_goes_into_the_next_prompt,
         options_come_from_the_file_and_are_fixed_at_the_start,
         a_policy_file_that_the_agent_writes_widens_no_later_iteration,
@@ -96,13 +97,24 @@ fn only_the_marker_as_the_last_line_ends_the_loop() {
 fn a_ticked_plan_ends_the_loop() {
     write("PLAN.md", "# Plan\n- [ ] one\n- [ ] two\n");
     let tick = r"sed -i '0,/\[ \]/s//[x]/' PLAN.md; echo ran";
-    with_script(looped("--plan PLAN.md"), tick).ok().notes(&["iteration 1", "1 of 2 ticked"]).shows("2 iterations");
+    with_script(looped("--plan PLAN.md"), tick)
+        .ok()
+        .notes(&["iteration 1", "1 of 2 checkboxes ticked"])
+        .shows("2 iterations");
     with_script(looped("--plan PLAN.md"), tick).ok().lacks("ran\n");
     with_script(looped("--plan PLAN.md --check false --max-iterations 1"), tick).exits(2).shows("ran\n");
     write("PLAN.md", "- [x] one\n- [ ] two\n");
     with_script(looped("--plan PLAN.md --max-failures 1"), "sed -i 2d PLAN.md; exit 1").exits(1);
-    with_script(looped("--resume"), "true").ok().shows("had 2 boxes, and now has 1").shows("2 iterations");
+    with_script(looped("--resume"), "true").ok().shows("had 2 checkboxes, and now has 1").shows("2 iterations");
     with_script(looped("--plan PROMPT.md --max-iterations 1"), tick).exits(2);
+}
+
+fn a_sample_in_indented_code_is_not_a_task() {
+    let run = || with_script(looped("--plan PLAN.md"), &format!("echo '{DONE}'")).ok();
+    write("PLAN.md", "Write tasks like this:\n\n    - [ ] sample\n\n- [x] one\n");
+    run().shows("every checkbox in the plan was already ticked").shows("0 iterations");
+    write("PLAN.md", "- [x] one\n\n    - [ ] nested\n");
+    run().shows("but the plan has only 1 of 2 checkboxes ticked").shows("1 iteration,");
 }
 
 fn a_failed_check_goes_into_the_next_prompt() {
