@@ -14,7 +14,7 @@ use super::runner::LoopRunner;
 use super::summary::LoopSummary;
 use crate::checkpoint::{self, ChangeSummary};
 use crate::report;
-use crate::resolve::{keeper, shell};
+use crate::resolve::{loop_inputs, shell};
 
 /// Runs the loop to its end, and returns the exit status.
 pub fn run(mut runner: LoopRunner<'_>) -> u8 {
@@ -115,7 +115,7 @@ fn changes_since_start(runner: &LoopRunner<'_>) -> Result<Option<(ChangeSummary,
 fn notify(runner: &LoopRunner<'_>, summary: &LoopSummary) {
     let Some((text, base)) = &runner.settings.notify else { return };
     // The command was checked at the start, but a box may since have created a file that it names.
-    match keeper::command(&runner.agent_config, runner.host_env, text, base.as_deref()) {
+    match loop_inputs::command(&runner.agent_config, runner.host_env, text, base.as_deref()) {
         Ok(checked) => {
             if let Err(cause) = summary.send(checked.command()) {
                 report::print(format_args!("--notify failed ({cause}); try its command by itself"));

@@ -12,7 +12,7 @@ use super::budget::{Budget, pluralize};
 use super::checkboxes::Checkboxes;
 use crate::config::Config;
 use crate::config::looping::{Dollars, Loop};
-use crate::resolve::{HostEnv, keeper};
+use crate::resolve::{HostEnv, loop_inputs};
 
 /// The size limit for a prompt or a plan.
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -60,7 +60,7 @@ impl LoopSettings {
             let path = host_env.written(base, &path);
             let file = InputFile {
                 flag,
-                path: keeper::file(config, host_env, policy, flag, &path)?,
+                path: loop_inputs::file(config, host_env, policy, flag, &path)?,
                 name: host_env.typed(&path),
             };
             file.read().map(|_| file)
@@ -69,7 +69,7 @@ impl LoopSettings {
         let count = |field: fn(&Loop) -> _, default| value(config, field).map_or(default, std::num::NonZeroU32::get);
         let notify = value_with_base(config, |options| options.notify.clone());
         // Refuse an unsafe command now, and not only after hours of work.
-        notify.iter().try_for_each(|(script, base)| keeper::command(config, host_env, script, *base).map(drop))?;
+        notify.iter().try_for_each(|(script, base)| loop_inputs::command(config, host_env, script, *base).map(drop))?;
         Ok(Self {
             prompt: input_file("--prompt", prompt)?,
             plan: value_with_base(config, |options| options.plan.clone())

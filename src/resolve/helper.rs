@@ -15,7 +15,7 @@ use sys::disk;
 
 use super::builder::PolicyBuilder;
 use super::git::UserGit;
-use super::{Error, Resolution, binary, ceiling, git, guards, rules, secrets, toolchains};
+use super::{Error, Resolution, binary, ceiling, git, guards, project_secrets, rules, toolchains};
 use crate::config::Config;
 use crate::state::PathHistory;
 
@@ -44,6 +44,7 @@ pub(super) fn resolve(
     mut builder: PolicyBuilder<'_>,
     helper: &HelperJob,
     mut command: Vec<OsString>,
+    limits: Limits,
     watcher: &Watcher,
 ) -> Result<Resolution, Error> {
     let host_env = builder.host_env;
@@ -69,7 +70,7 @@ pub(super) fn resolve(
         guards::add(&mut builder, &user_git, watcher, &mut indexes, host_env.state().records().crashes()?)?;
     // The hidden paths are not added to the path history. If a box has deleted git's index, tracked files look like
     // untracked secrets, and they must not stay hidden once the index is restored.
-    secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
+    project_secrets::hide(&mut builder, &survey.guards, &mut indexes)?;
     survey.guards.existing.extend(builder.existing_restrictions());
     let args = helper_args(&builder, &user_git);
     command.extend(
@@ -78,13 +79,12 @@ pub(super) fn resolve(
 
     // The store is added last, so that it is neither searched for guarded files nor recorded as writable by a box.
     builder.files.add(helper.store.clone(), helper.store_tier, Origin::BuiltIn("checkpoints"));
-    // `limits` is left unset. The launcher enforces those from `resolve::limits`, and reads the policy's copy only for
-    // the log, which a helper does not have.
     let policy = Policy {
         command,
         folder: host_env.folder.clone(),
         files: builder.files.into(),
         guards: survey.guards.into(),
+        limits,
         ..Policy::default()
     };
     Ok(Resolution {
@@ -127,7 +127,7 @@ fn trusted_git(builder: &PolicyBuilder<'_>) -> Option<PathBuf> {
     let folders = std::env::split_paths(builder.host_env.variable("PATH").unwrap_or("/usr/bin:/bin".as_ref()));
     let mut found = folders.filter(|folder| folder.is_absolute()).map(|folder| disk::resolve(&folder.join("git")));
     let trusted = found.find(|git| {
-        super::outside::is_program(&git.real)
+        super::host_command::is_program(&git.real)
             && !builder.is_exposed(git)
             && builder.files.tier(&git.real) == Tier::ReadOnly
     });

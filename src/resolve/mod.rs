@@ -15,7 +15,7 @@ mod guards;
 mod helper;
 mod host_command;
 mod host_env;
-pub mod keeper;
+pub mod loop_inputs;
 mod leftovers;
 mod network;
 mod project_secrets;
@@ -43,8 +43,6 @@ use project::guard::{self, Watcher};
 pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
-// The names by which `helper` and `keeper` import these two modules.
-use self::{host_command as outside, project_secrets as secrets};
 use crate::config::{Config, PROJECT_FILE};
 use crate::state::{self, Crash, PathHistory, Project, State};
 
@@ -108,7 +106,7 @@ pub enum Error {
     State(#[from] state::Error),
 }
 
-/// What is asked to run.
+/// What to run in a box, and how.
 #[derive(Clone, Default)]
 pub struct RunRequest {
     pub command: Vec<OsString>,
@@ -116,9 +114,9 @@ pub struct RunRequest {
     pub trace: bool,
     /// Whether to start the configuration's services first.
     pub with_services: bool,
-    /// Whether guarded files can't be changed at all, and nothing counts as known, as srt has it.
+    /// Whether guarded files are read-only and have no private copies, as under srt.
     pub has_read_only_guards: bool,
-    /// For ralph-box's own work on checkpoints, in place of the rest but for the command.
+    /// Set for the checkpoint helper's box, which ignores the other fields except `command` and `timeout`.
     pub helper: Option<HelperJob>,
     /// A time limit for this box alone. It applies only if it is shorter than the one that the box has anyway.
     pub timeout: Option<policy::Span>,
@@ -162,7 +160,7 @@ impl Resolution {
     }
 }
 
-/// Those of the policy that [`resolve`] will make.
+/// Returns the resource limits. They are needed before the rest of the policy, to create the cgroup before init starts.
 pub fn limits(config: &Config, request: &RunRequest) -> Limits {
     let limits = if request.helper.is_some() { helper::base_limits(config) } else { config.limits() };
     limits.within(Limits { timeout: request.timeout, ..Limits::default() })
@@ -179,7 +177,7 @@ pub fn resolve(
     let path_history = state.path_history()?;
     let mut builder = PolicyBuilder::new(config, host_env, &path_history, state);
     if let Some(helper) = &request.helper {
-        return helper::resolve(builder, helper, request.command.clone(), watcher);
+        return helper::resolve(builder, helper, request.command.clone(), limits(config, request), watcher);
     }
     rules::add(&mut builder)?;
     let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();

@@ -371,8 +371,8 @@ fn a_host_that_is_allowed_meanwhile_stays_so_in_later_iterations() {
 }
 
 fn an_iteration_that_reached_hundreds_of_hosts_ends() {
-    // Together the names are more than a pipe holds. To the company's proxy, every name is a host.
+    // Together the names are more than a pipe holds. The mock upstream proxy serves every name.
     let names = format!("http://n[1-350].{}example.com", format!("{}.", "a".repeat(55)).repeat(4));
-    let launch = looped("--max-iterations 1 --allow *.example.com").env("HTTP_PROXY", crate::ports::COMPANY);
+    let launch = looped("--max-iterations 1 --allow *.example.com").env("HTTP_PROXY", crate::ports::UPSTREAM_PROXY);
     with_script(launch, &format!("curl -fsS '{names}' | wc -l")).exits(2).shows("350\n").shows("0 network refusals");
 }

@@ -35,7 +35,7 @@ pub const TESTS: &[Group] = tests! {
 };
 
 /// The URL of the mock upstream proxy, with the login that it requires.
-pub const COMPANY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
+pub const UPSTREAM_PROXY: &str = "http://staff:canary-5f1c9a%40@203.0.113.10:3128";
 
 const ASK_TO_PUSH: &str = "curl -sS 'http://localhost:9000/a.git/info/refs?service=git-receive-pack'";
 /// Each kind of rule that can apply to port 9000: its configuration, its name in messages, and what `ASK_TO_PUSH` gets.
@@ -127,7 +127,7 @@ fn behind(proxy: &str, launch: Launch) -> Launch {
 
 fn allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it() {
     let launch = ralph("--allow example.com --allow only.corp.test --allow loop.example.com");
-    let mut inside = behind(COMPANY, launch).session();
+    let mut inside = behind(UPSTREAM_PROXY, launch).session();
     for url in ["https://example.org", "http://example.org", "https://loop.example.com"] {
         inside.sh(&format!("curl -fsS {url}")).fails();
     }
@@ -136,24 +136,24 @@ fn allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it()
     inside.sh("curl -fsS https://example.com").prints("hello from example.com");
     inside
         .sh("curl -fsS http://only.corp.test/a?b")
-        .shows("company has http://only.corp.test")
+        .shows("upstream has http://only.corp.test")
         .shows("/a?b from Basic ****");
-    behind(COMPANY, with_key("")).env("KEY", "the-value").sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#).ok();
+    behind(UPSTREAM_PROXY, with_key("")).env("KEY", "the-value").sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#).ok();
     mocks::saw("header x-key: the-value");
-    assert_eq!(mocks::log().matches("company CONNECT example.com:443").count(), 2);
+    assert_eq!(mocks::log().matches("upstream CONNECT example.com:443").count(), 2);
     mocks::never_saw("203.0.113.10:443");
     mocks::never_saw("header proxy-");
     host("! grep -r canary- ~/.local/state");
-    behind(COMPANY, ralph("policy --allow example.com")).run().ok().leaks_nothing();
+    behind(UPSTREAM_PROXY, ralph("policy --allow example.com")).run().ok().leaks_nothing();
 }
 
 fn no_proxy_hosts_and_the_loopback_bypass_the_upstream_proxy() {
     serve_on_the_host(9000);
-    let launch = behind(COMPANY, ralph("--allow * --host-port 9000")).env("NO_PROXY", "a.test, .example.com");
+    let launch = behind(UPSTREAM_PROXY, ralph("--allow * --host-port 9000")).env("NO_PROXY", "a.test, .example.com");
     launch.sh("curl -fsS https://www.example.com http://www.example.com http://localhost:9000").ok();
-    mocks::never_saw("company");
+    mocks::never_saw("upstream");
     launch.sh("curl -fsS https://badexample.com").ok();
-    mocks::saw("company CONNECT badexample.com:443");
+    mocks::saw("upstream CONNECT badexample.com:443");
 }
 
 fn a_failing_upstream_proxy_is_reported_and_not_bypassed() {

@@ -233,10 +233,10 @@ fn a_masked_variable_is_a_secret_for_its_inject_hosts() {
 }
 
 fn the_parent_proxy_carries_allowed_hosts() {
-    let parent = json!({"http": crate::ports::COMPANY, "noProxy": "example.org"});
+    let parent = json!({"http": crate::ports::UPSTREAM_PROXY, "noProxy": "example.org"});
     settle(json!({"network": {"allowedDomains": ["example.com", "example.org"], "parentProxy": parent}}));
     ralph("srt").sh("curl -fsS https://example.com https://example.org; ! curl -fs https://github.com").ok();
-    mocks::saw("company CONNECT example.com:443");
-    mocks::never_saw("company CONNECT example.org");
+    mocks::saw("upstream CONNECT example.com:443");
+    mocks::never_saw("upstream CONNECT example.org");
     mocks::never_saw("github.com");
 }

@@ -7,7 +7,7 @@ use policy::Policy;
 use sys::disk;
 
 use super::builder::PolicyBuilder;
-use super::outside::HostCommand;
+use super::host_command::HostCommand;
 use super::{Error, HostEnv, rules};
 use crate::config::Config;
 
