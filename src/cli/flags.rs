@@ -68,6 +68,10 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
+    pub fn asks_for_landlock(&self) -> bool {
+        self.isolation == Some(Isolation::Landlock)
+    }
+
     /// Loads every layer for a run of `command`, and copies the registry settings into the private home.
     pub fn config(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
         let mut config = self.load(host_env, command)?;

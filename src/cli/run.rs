@@ -9,7 +9,7 @@ use super::flags::{PolicyFlags, RunFlags};
 use super::{Error, NOT_FOUND, help};
 use crate::checkpoint::{self, RunTrigger};
 use crate::explain::Explained;
-use crate::launch::{self, Job};
+use crate::launch::{self, HeadStart, Job};
 use crate::report;
 use crate::resolve::{HostEnv, RunRequest, shell};
 use crate::state::log::LogPlace;
@@ -52,8 +52,6 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
         return Err(Error::NoCommand);
     }
     report::LEVEL.get_or_init(|| arguments.run.level());
-    let host_env = HostEnv::read()?;
-    let mut config = arguments.policy.config(&host_env, &command)?;
     let request = RunRequest {
         command,
         yolo: arguments.yolo,
@@ -61,13 +59,17 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
         with_services: true,
         ..RunRequest::default()
     };
+    let starts_at_once = !arguments.checkpoint && !arguments.policy.asks_for_landlock();
+    let head_start = starts_at_once.then(|| HeadStart::begin(&request)).into();
+    let host_env = HostEnv::read()?;
+    let mut config = arguments.policy.config(&host_env, &request.command)?;
     launch::secrets::fetch(&mut config, &host_env, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
     let log = LogPlace::new(host_env.project().logs());
     if arguments.checkpoint {
         checkpoint::take(&config, &host_env, &log.run, RunTrigger::Start)?;
     }
-    let job = Job { level, keep_running, role: Role::Named(&log), ..Job::new(&config, &host_env, request) };
+    let job = Job { level, keep_running, role: Role::Named(&log), head_start, ..Job::new(&config, &host_env, request) };
     let command = &job.request.command;
     let suggest = || if is_after_dashes { None } else { help::suggest(command) };
     let summary = launch::run(&job).map_err(|error| match (error.status() == NOT_FOUND).then(suggest).flatten() {

@@ -1,16 +1,20 @@
 //! From a configuration to a finished run: this picks the backend, and `sequence` runs the box with it.
 
 mod child;
+mod head_start;
 mod notices;
 pub mod registries;
 pub mod secrets;
 mod sequence;
+
+use std::cell::Cell;
 
 use policy::{Isolation, Origin};
 use sandbox::{ExitStatus, Kind, LimitExceeded, PathAccess};
 use serde::{Deserialize, Serialize};
 
 pub use self::child::{Streams, output, spawn};
+pub use self::head_start::HeadStart;
 use crate::config::{self, Config};
 use crate::report::Level;
 use crate::resolve::{self, HostEnv, RunRequest};
@@ -68,11 +72,21 @@ pub struct Job<'a> {
     pub level: Level,
     pub keep_running: bool,
     pub role: Role<'a>,
+    /// The first backend that is tried takes it.
+    pub head_start: Cell<Option<HeadStart>>,
 }
 
 impl<'a> Job<'a> {
     pub fn new(config: &'a Config, host_env: &'a HostEnv, request: RunRequest) -> Self {
-        Self { config, host_env, request, level: Level::Notice, keep_running: false, role: Role::Whole }
+        Self {
+            config,
+            host_env,
+            request,
+            level: Level::Notice,
+            keep_running: false,
+            role: Role::Whole,
+            head_start: Cell::new(None),
+        }
     }
 }
 

@@ -5,31 +5,35 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nix::sys::signal::Signal::SIGHUP;
-use policy::Policy;
-use project::guard::{self, Setup, Watcher};
-use sandbox::{ExitStatus, Kind, Launch, LimitExceeded, Notifications, ResourceLimits, Started};
+use policy::{Limits, Policy};
+use project::guard::{self, Setup};
+use sandbox::{ExitStatus, Kind, LimitExceeded, ResourceLimits, Started};
 use tracing::debug;
 
+use super::head_start::{self, HeadStart};
 use super::{Error, Job, Summary, notices};
 use crate::report::{self, Reporter, ScreenBusy};
 use crate::resolve::{self, Resolution};
 use crate::state::State;
 use crate::supervisor::{
-    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, Seen, SignalGuard, Supervisor, Terminal,
-    TrafficLog, crash, failed,
+    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, Seen, SignalGuard, Supervisor, TrafficLog, crash,
+    failed,
 };
 
 /// Runs one box with the backend `kind`. `forbidden` is why full isolation could not be used, if it has been tried.
 pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Result<Summary, Error> {
     let Job { config, host_env, ref request, level, role, .. } = *job;
-    let (state, watcher, terminal) = (host_env.state(), Arc::new(Watcher::new()), Terminal::find());
+    let (state, limits) = (host_env.state(), resolve::limits(config, request));
 
-    // 1. Start init. It makes the namespaces while we make the policy. No thread may start before this.
-    let limits = resolve::limits(config, request);
-    let resource_limits = ResourceLimits::new(limits, kind)?;
-    let notifications = Notifications { for_guards: !request.has_read_only_guards, for_trace: request.trace };
-    let init =
-        Launch::begin(kind, notifications, terminal.as_ref().map(Terminal::spec), watcher.fd(), &resource_limits)?;
+    // 1. Start init, unless a head start has. It makes the namespaces while we make the policy.
+    let mut head_start = job.head_start.take().unwrap_or_else(HeadStart::none);
+    if kind != Kind::Full || (Limits { timeout: None, ..limits }) != Limits::default() {
+        head_start.discard_init();
+    }
+    let HeadStart { watcher, terminal, init } = head_start;
+    let (watcher, resource_limits) = (Arc::new(watcher), ResourceLimits::new(limits, kind)?);
+    let mut launch = head_start::launch(request, &watcher, terminal.as_ref(), &resource_limits);
+    launch.early_init = init.or_else(|| (kind == Kind::Full).then(|| launch.start_init())).transpose()?;
 
     // 2. Make the policy and the backend's plan, once the files that a killed run had moved are back.
     guard::recover(&state.records());
@@ -43,7 +47,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     // 3. All input is good, so store what resolving has learnt, and hand init the plan.
     save(&mut resolution, &state)?;
     let (policy, project) = (&resolution.policy, &resolution.project);
-    let mut starting = plan.launch(policy, init)?;
+    let mut starting = plan.launch(policy, launch)?;
     let (published, parent) = (publish_ports(policy, kind)?, watch_parent(job)?);
 
     // 4. Let init mount. The files that it covers are watched first, so that no save of the host's is missed.

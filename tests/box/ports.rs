@@ -138,7 +138,10 @@ fn allowed_hosts_go_through_the_upstream_proxy_and_refused_ones_never_reach_it()
         .sh("curl -fsS http://only.corp.test/a?b")
         .shows("upstream has http://only.corp.test")
         .shows("/a?b from Basic ****");
-    behind(UPSTREAM_PROXY, with_key("")).env("KEY", "the-value").sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#).ok();
+    behind(UPSTREAM_PROXY, with_key(""))
+        .env("KEY", "the-value")
+        .sh(r#"curl -fsS -H "X-Key: $KEY" https://example.com"#)
+        .ok();
     mocks::saw("header x-key: the-value");
     assert_eq!(mocks::log().matches("upstream CONNECT example.com:443").count(), 2);
     mocks::never_saw("203.0.113.10:443");

@@ -29,7 +29,7 @@ mod stages;
 mod userns_error;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use policy::{Isolation, Policy};
@@ -44,7 +44,7 @@ pub use self::no_namespaces::remove_dead_folders;
 pub use self::overmount_client::OvermountClient;
 pub use self::pty::PtySpec;
 pub use self::sockets::{Sockets, listen, raise_open_files};
-pub use self::stages::{Launch, Notifications, Running, Started, Starting};
+pub use self::stages::{EarlyInit, Launch, Notifications, Running, Started, Starting};
 pub use self::userns_error::UsernsError;
 
 /// The devices that every box has.
@@ -107,20 +107,12 @@ pub struct PlanSummary {
     pub warnings: Vec<String>,
 }
 
-impl<'a> Launch<'a> {
-    /// Starts the work that needs no policy, so that the caller can make one meanwhile. It must have only one thread.
-    pub fn begin(
-        kind: Kind,
-        notifications: Notifications,
-        pty: Option<&'a PtySpec>,
-        slow_to_close: Option<BorrowedFd<'a>>,
-        resource_limits: &'a ResourceLimits,
-    ) -> Result<Self, Error> {
-        let launch = Self { notifications, pty, slow_to_close, resource_limits, early_init: None };
-        match kind {
-            #[cfg(target_os = "linux")]
-            Kind::Full => Ok(Self { early_init: Some(full::start_init(&launch)?), ..launch }),
-            _ => Ok(launch),
-        }
+impl Launch<'_> {
+    /// Starts the init of a box with full isolation. That needs no policy, so the caller can make one meanwhile.
+    pub fn start_init(&self) -> Result<EarlyInit, Error> {
+        #[cfg(target_os = "linux")]
+        return full::start_init(self);
+        #[cfg(not(target_os = "linux"))]
+        Err(Error::Unavailable)
     }
 }

@@ -20,15 +20,27 @@ pub struct Notifications {
 
 /// What a launch needs besides the plan.
 pub struct Launch<'a> {
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    pub(crate) notifications: Notifications,
-    pub(crate) pty: Option<&'a PtySpec>,
+    pub notifications: Notifications,
+    pub pty: Option<&'a PtySpec>,
     /// The inotify descriptor, which is slow to close. Init closes it last, so that the launcher need not wait.
-    pub(crate) slow_to_close: Option<BorrowedFd<'a>>,
-    pub(crate) resource_limits: &'a ResourceLimits,
-    /// Under full isolation, the init that was started before the plan, with its channels for sockets and overmounts.
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    pub(crate) early_init: Option<(Running, Channel, OvermountClient)>,
+    pub slow_to_close: Option<BorrowedFd<'a>>,
+    pub resource_limits: &'a ResourceLimits,
+    /// Full isolation needs this. It comes from [`Self::start_init`] of a launch with the same other fields.
+    pub early_init: Option<EarlyInit>,
+}
+
+/// An init that is making the namespaces, and will then wait for the plan.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub struct EarlyInit {
+    pub(crate) running: Running,
+    pub(crate) socket_requests: Channel,
+    pub(crate) overmounts: OvermountClient,
+}
+
+impl EarlyInit {
+    pub fn kill(self) {
+        self.running.kill();
+    }
 }
 
 /// A box whose init has started, but has not touched the box's folders yet. Dropping this ends the box.

@@ -90,6 +90,8 @@ pub fn run(
     if rustix::net::shutdown(overmounts, rustix::net::Shutdown::Both).is_err() {
         full.on_readable()?;
     }
+    // The launcher is waiting for the status, and these descriptors close anyway when init exits.
+    std::mem::forget(full);
     exit_status
 }
 

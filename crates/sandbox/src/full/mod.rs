@@ -20,7 +20,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use policy::Policy;
-use sys::Channel;
 use sys::disk::{self, FileType};
 
 use self::forbidden::{Stage, forbidden};
@@ -28,7 +27,9 @@ use self::init_setup::UserIds;
 use self::plan::{FullPlan, HostInfo};
 use super::init::Init;
 use super::linux::{proc_files, ruleset};
-use super::{Error, Launch, OvermountClient, Plan, PlanSummary, Running, Sockets, Starting, ignore_disconnect};
+use super::{
+    EarlyInit, Error, Launch, OvermountClient, Plan, PlanSummary, Running, Sockets, Starting, ignore_disconnect,
+};
 
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
@@ -45,7 +46,7 @@ pub fn is_possible() -> bool {
 }
 
 /// Starts init, which creates the namespaces and the base mounts, and then waits for its configuration.
-pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, OvermountClient), Error> {
+pub(super) fn start_init(launch: &Launch<'_>) -> Result<EarlyInit, Error> {
     let ((channel, init_channel), (socket_requests, init_socket_requests), ids) =
         (crate::channel_pair()?, crate::channel_pair()?, UserIds::own());
     // The proxy gets the other end, and must not be able to stall init with half a request.
@@ -55,7 +56,8 @@ pub(super) fn start_init(launch: &Launch<'_>) -> Result<(Running, Channel, Overm
     let be_init = || Init::main(&init_channel, Some([&init_socket_requests, &init_overmounts]), launch, run);
     let init = sys::fork_into_namespaces(be_init).map_err(forbidden(Stage::Create, "create namespaces"))?;
     affinity::move_to_other_cpu(init)?;
-    Ok((Running { init, run_folder: None, channel }, socket_requests, OvermountClient(overmounts)))
+    let running = Running { init, run_folder: None, channel };
+    Ok(EarlyInit { running, socket_requests, overmounts: OvermountClient(overmounts) })
 }
 
 impl Plan for FullPlan {
@@ -64,7 +66,7 @@ impl Plan for FullPlan {
     }
 
     fn launch(&self, _: &Policy, launch: Launch<'_>) -> Result<Starting, Error> {
-        let (running, socket_requests, overmounts) = launch.early_init.ok_or(Error::Disconnected)?;
+        let EarlyInit { running, socket_requests, overmounts } = launch.early_init.ok_or(Error::Disconnected)?;
         ignore_disconnect(running.channel.send_packed(&self.config))?;
         let direct = self.config.direct.len();
         let sockets = Box::new(move |running: &Running| {
