@@ -69,7 +69,7 @@ impl Document {
     }
 
     pub fn digest(&self) -> String {
-        hex::encode(&Sha256::digest(&self.text))
+        hex::encode(Sha256::digest(&self.text))
     }
 
     pub fn layer(&self) -> Result<Layer, Error> {

@@ -163,7 +163,7 @@ impl RegistryLookup<'_> {
         let passed: Vec<_> =
             self.host_env.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
         let all = format!("{:?}", (&query.ask, stamps, variables, passed, &env.set, &self.copies));
-        hex::encode(&Sha256::digest(all))
+        hex::encode(Sha256::digest(all))
     }
 
     /// Runs the query in a box with no network, no project, and a home that holds only the copied settings.

@@ -186,5 +186,5 @@ fn random_hex<const BYTES: usize>() -> Result<String, Error> {
     File::open("/dev/urandom")
         .and_then(|mut source| source.read_exact(&mut bytes))
         .map_err(failed("read random bytes"))?;
-    Ok(hex::encode(&bytes))
+    Ok(hex::encode(bytes))
 }

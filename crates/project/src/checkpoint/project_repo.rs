@@ -232,7 +232,7 @@ impl<'a> ProjectRepo<'a> {
     fn save_staged(&self) -> io::Result<String> {
         let (entries, blobs) = self.staged()?;
         self.copy(&blobs)?;
-        Ok(hex::encode(&Sha256::digest(entries)))
+        Ok(hex::encode(Sha256::digest(entries)))
     }
 
     /// Copies objects from the repository to the store, unless they are there already. `objects` has one id per line.

@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub enum Event<'a> {
     /// The file or folder `name` has been created, changed, renamed or removed in a watched folder.
     InFolder { folder: &'a Path, name: &'a OsStr, is_folder: bool },

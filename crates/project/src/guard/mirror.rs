@@ -314,7 +314,7 @@ pub fn digest(change: &Change) -> String {
 
 /// Hashes the `Debug` text of `subject`. These digests are stored, so that text has to stay the same between releases.
 pub fn digest_of(subject: &impl std::fmt::Debug) -> String {
-    hex::encode(&Sha256::digest(format!("{subject:?}")))
+    hex::encode(Sha256::digest(format!("{subject:?}")))
 }
 
 /// Removes a file or a whole folder, and ignores any failure.

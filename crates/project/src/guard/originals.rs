@@ -115,5 +115,5 @@ fn digest_of(node: &Node, entries: &[(PathBuf, String)]) -> String {
         let name = relative.file_name().unwrap_or_default().as_encoded_bytes();
         hash.update([b"/", name, b"/", digest.as_bytes()].concat());
     }
-    hex::encode(&hash.finalize())
+    hex::encode(hash.finalize())
 }

@@ -81,7 +81,7 @@ impl Node {
             Self::Folder => return "folder".into(),
             Self::Other => return "other".into(),
         };
-        format!("{kind} {}", hex::encode(&Sha256::digest(bytes)))
+        format!("{kind} {}", hex::encode(Sha256::digest(bytes)))
     }
 }
 

@@ -10,6 +10,12 @@ use super::Event;
 
 pub struct Watcher;
 
+impl Default for Watcher {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Watcher {
     pub fn new() -> Self {
         Self
