@@ -6,6 +6,8 @@
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 pub mod checkpoint;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod git;
 pub mod guard;
 pub mod records;

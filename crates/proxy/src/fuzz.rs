@@ -2,11 +2,14 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::Ipv4Addr;
 use std::pin::Pin;
 use std::slice::Chunks;
 use std::task::{Context, Poll};
 
-use policy::Target;
+use policy::{Host, Network, Origin, Target};
+use simple_dns::rdata::RData;
+use simple_dns::{Packet, PacketFlag, RCODE};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::runtime::{Builder, Runtime};
 
@@ -34,6 +37,39 @@ impl AsyncRead for Client {
             self.0.pop_front_if(|piece| piece.is_empty());
         }
         Poll::Ready(Ok(()))
+    }
+}
+
+pub fn dns(query: &[u8]) {
+    const ASSIGNED: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
+    let network = Network {
+        allow: ["a.test", "*.b.test:22"].map(|rule| rule.parse().unwrap()).into(),
+        block: vec![("no.b.test".parse().unwrap(), Origin::FLAG)],
+        ..Network::default()
+    };
+    // This repeats the rules above without the policy's own matching.
+    let is_allowed = |name: &str| name == "a.test" || (name.ends_with(".b.test") && name != "no.b.test");
+    let assign_address = |host: &Host, _| {
+        assert!(is_allowed(&host.to_string()), "a listener is opened for {host}");
+        Some(ASSIGNED)
+    };
+    let report_refusal = |host: &Host, _| assert!(!is_allowed(&host.to_string()), "{host} is refused");
+    let Some(reply) = super::dns::answer(query, &network, assign_address, report_refusal) else { return };
+
+    assert_eq!(reply[..2], query[..2], "the reply has another id");
+    assert_eq!(query[2] & 0x80, 0, "a reply is answered, which could go on for ever");
+    let (query, reply) = (Packet::parse(query).unwrap(), Packet::parse(&reply).expect("the reply does not parse"));
+    assert!(reply.has_flags(PacketFlag::RESPONSE));
+    let ([question], asked) = (&reply.questions[..], &query.questions[0]) else { panic!("{reply:?}") };
+    assert_eq!((&question.qname, question.qtype), (&asked.qname, asked.qtype));
+    assert!(reply.answers.len() <= usize::from(reply.rcode() == RCODE::NoError));
+    for record in &reply.answers {
+        let RData::A(address) = &record.rdata else { panic!("{record:?} is not an IPv4 address") };
+        let name = asked.qname.as_bytes().collect::<Vec<_>>().join(&b'.');
+        let name = str::from_utf8(&name).unwrap().parse::<Host>().unwrap().to_string();
+        let is_localhost = name == "localhost" || name.ends_with(".localhost");
+        assert!(is_localhost || is_allowed(&name), "{name} gets an address");
+        assert_eq!(Ipv4Addr::from(address.address), if is_localhost { Ipv4Addr::LOCALHOST } else { ASSIGNED });
     }
 }
 
