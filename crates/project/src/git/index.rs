@@ -1,4 +1,8 @@
-//! Which files git tracks.
+//! Answers questions about the files that git tracks, from each repository's index.
+
+mod decode;
+#[cfg(test)]
+mod tests;
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,33 +10,32 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use gix_hash::ObjectId;
-use gix_index::entry::{Mode, Stage};
-use gix_index::{Entry, State};
 use policy::{Tracked, Wildcard};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sys::disk;
 
+use self::decode::{IndexEntry, IndexFile, MAX_INDEX_SIZE};
 use super::{Config, Repository};
 
-const LARGEST_INDEX: u64 = 1 << 30;
-/// A smaller one is read as fast as its excerpt.
-const LARGE_INDEX: u64 = 64 << 10;
-/// Dealing with more files one by one would slow the launch.
-const MOST_IN_FOLDER: usize = 1000;
+/// A smaller index is read as fast as its cache would be.
+const MIN_CACHED_SIZE: u64 = 64 << 10;
+/// Handling more files than this one by one would slow the launch.
+const MAX_FILES_IN_FOLDER: usize = 1000;
 
-/// What a launch has asked of an index, for the next one to use if the index is the same. A box can change an index
-/// through a mapping and leave its times, so the sweeps never use this.
+/// The answers that one launch got from an index. The next launch reuses them if the index has not changed. A box can
+/// change an index through `mmap` without changing its timestamps, so the sweeps never use this cache.
 #[derive(Default, Serialize, Deserialize)]
 pub struct IndexCache {
     stamp: Option<String>,
-    /// A split index is only a part, so it has no list.
+    /// `None` if the index does not give a complete list.
     submodules: Option<Vec<PathBuf>>,
     files: BTreeMap<PathBuf, Option<Tracked>>,
     folders: BTreeMap<PathBuf, Vec<(PathBuf, Tracked)>>,
-    /// `None` until it is asked for, as in an excerpt that an older release wrote.
+    /// `None` until it is asked for, and in a cache that an older release wrote.
     manifests: Option<Manifests>,
 }
 
@@ -43,66 +46,66 @@ struct Manifests {
     folders: Vec<PathBuf>,
 }
 
-/// All its paths are relative to the worktree's root.
+/// One repository's index. All its paths are relative to the worktree's root.
 struct Index {
-    index_cache: IndexCache,
-    /// `None` if it is missing or malformed. Then nothing counts as tracked.
-    whole: OnceCell<Option<State>>,
+    cache: IndexCache,
+    /// Holds `None` if the file is missing or malformed. Then nothing counts as tracked.
+    file: OnceCell<Option<IndexFile>>,
 }
 
 /// Each repository's index, read when it is first needed.
 #[derive(Default)]
 pub struct Indexes {
     by_root: BTreeMap<PathBuf, Index>,
-    earlier: IndexCache,
+    previous_cache: IndexCache,
 }
 
 impl Indexes {
-    pub fn with(earlier: IndexCache) -> Self {
-        Self { earlier, ..Self::default() }
+    /// Starts with the cache that an earlier launch saved.
+    pub fn with(previous_cache: IndexCache) -> Self {
+        Self { previous_cache, ..Self::default() }
     }
 
-    /// `None` unless it is new and worth keeping.
+    /// The cache to save for the repository at `root`. `None` if it has no new answers, or the index is too small or
+    /// too recent to be cached.
     pub fn index_cache(mut self, root: &Path) -> Option<IndexCache> {
-        let Index { index_cache, whole } = self.by_root.remove(root)?;
-        (index_cache.stamp.is_some() && whole.into_inner().flatten().is_some()).then_some(index_cache)
+        let Index { cache, file } = self.by_root.remove(root)?;
+        (cache.stamp.is_some() && file.into_inner().flatten().is_some()).then_some(cache)
     }
 
-    fn of(&mut self, repository: &Repository) -> &mut Index {
+    fn index_of(&mut self, repository: &Repository) -> &mut Index {
         self.by_root.entry(repository.root.clone()).or_insert_with(|| {
             let stamp = stamp(repository);
-            if stamp.is_some() && stamp == self.earlier.stamp {
-                return Index { index_cache: std::mem::take(&mut self.earlier), whole: OnceCell::new() };
+            if stamp.is_some() && stamp == self.previous_cache.stamp {
+                return Index { cache: std::mem::take(&mut self.previous_cache), file: OnceCell::new() };
             }
-            let whole = read(repository);
-            let submodules = whole.as_ref().filter(|whole| whole.link().is_none()).map(|whole| {
-                let entries = whole.entries().iter().filter(|entry| entry.mode == Mode::COMMIT);
-                entries.filter_map(|entry| path_of(whole, entry)).collect()
-            });
-            Index { index_cache: IndexCache { stamp, submodules, ..IndexCache::default() }, whole: whole.into() }
+            let file = read(repository);
+            let submodules = file.as_ref().and_then(|file| submodules_in(file, &repository.root));
+            Index { cache: IndexCache { stamp, submodules, ..IndexCache::default() }, file: file.into() }
         })
     }
 
-    /// Relative to the worktree's root. `None` if the index can't tell.
+    /// The paths of the submodules, relative to the worktree's root. `None` if git may find others.
     pub fn submodules(&mut self, repository: &Repository) -> Option<&[PathBuf]> {
-        self.of(repository).index_cache.submodules.as_deref()
+        self.index_of(repository).cache.submodules.as_deref()
     }
 
+    /// What the index of the nearest repository records for the file at `path`. In a conflict, that is our side.
     pub fn tracked(&mut self, path: &Path) -> Option<Tracked> {
         let repository = Repository::around(path)?;
-        let (Index { index_cache, whole }, path) = (self.of(&repository), path.strip_prefix(&repository.root).ok()?);
-        *index_cache.files.entry(path.to_owned()).or_insert_with(|| {
-            let whole = whole.get_or_init(|| read(&repository)).as_ref()?;
-            whole.entry_by_path(path.as_os_str().as_bytes().into()).map(tracked)
+        let (Index { cache, file }, path) = (self.index_of(&repository), path.strip_prefix(&repository.root).ok()?);
+        *cache.files.entry(path.to_owned()).or_insert_with(|| {
+            let file = file.get_or_init(|| read(&repository)).as_ref()?;
+            file.entries_at(path.as_os_str().as_bytes()).find(|it| matches!(it.stage, 0 | 2)).map(IndexEntry::tracked)
         })
     }
 
     /// The folders in which git tracks a file with one of these names, relative to the worktree's root.
     pub fn manifest_folders(&mut self, repository: &Repository, names: &[String]) -> &[PathBuf] {
-        let Index { index_cache, whole } = self.of(repository);
-        index_cache.manifests.take_if(|known| known.names != names);
-        let manifests = index_cache.manifests.get_or_insert_with(|| {
-            let folders = whole.get_or_init(|| read(repository)).as_ref().map(|whole| folders_with(whole, names));
+        let Index { cache, file } = self.index_of(repository);
+        cache.manifests.take_if(|known| known.names != names);
+        let manifests = cache.manifests.get_or_insert_with(|| {
+            let folders = file.get_or_init(|| read(repository)).as_ref().map(|file| folders_with(file, names));
             Manifests { names: names.to_vec(), folders: folders.unwrap_or_default() }
         });
         &manifests.folders
@@ -112,8 +115,8 @@ impl Indexes {
     pub fn blob_id(&mut self, path: &Path) -> Option<ObjectId> {
         let repository = Repository::around(path)?;
         let path = path.strip_prefix(&repository.root).ok()?.as_os_str().as_bytes();
-        let whole = self.of(&repository).whole.get_or_init(|| read(&repository)).as_ref()?;
-        whole.entry_by_path_and_stage(path.into(), Stage::Unconflicted).map(|entry| entry.id)
+        let file = self.index_of(&repository).file.get_or_init(|| read(&repository)).as_ref()?;
+        file.entries_at(path).find(|entry| entry.stage == 0).map(|entry| entry.id)
     }
 
     /// Whether the index has exactly `content` for the file at `path`.
@@ -121,113 +124,75 @@ impl Indexes {
         self.blob_id(path).is_some_and(|id| super::hash_blob(id.kind(), content) == Some(id))
     }
 
-    /// The tracked file at `path`, or those in the folder there unless they are too many.
+    /// The tracked file at `path`. If `path` is a folder, the tracked files beneath it, or none if there are too many.
     pub fn tracked_from(&mut self, path: &Path) -> Vec<(PathBuf, Tracked)> {
         if !disk::is_folder(path) {
             return self.tracked(path).map(|tracked| (path.to_owned(), tracked)).into_iter().collect();
         }
         let Some(repository) = Repository::around(path) else { return Vec::new() };
         let Ok(folder) = path.strip_prefix(&repository.root) else { return Vec::new() };
-        let Index { index_cache, whole } = self.of(&repository);
-        let files = index_cache.folders.entry(folder.to_owned()).or_insert_with(|| {
-            whole.get_or_init(|| read(&repository)).as_ref().map(|whole| files_in(whole, folder)).unwrap_or_default()
+        let Index { cache, file } = self.index_of(&repository);
+        let files = cache.folders.entry(folder.to_owned()).or_insert_with(|| {
+            file.get_or_init(|| read(&repository)).as_ref().map(|file| files_in(file, folder)).unwrap_or_default()
         });
-        files.iter().map(|(file, tracked)| (repository.root.join(file), *tracked)).collect()
+        files.iter().map(|(path, tracked)| (repository.root.join(path), *tracked)).collect()
     }
 }
 
-/// What any change to a large index alters. One that is new may change again within a tick of its disk's clock.
+/// A string that changes whenever the index is written. `None` if the index should not be cached: it is small, or so
+/// recent that another write could still get the same timestamp.
 fn stamp(repository: &Repository) -> Option<String> {
-    let file = repository.git_dir.join("index").symlink_metadata().ok().filter(|file| file.len() >= LARGE_INDEX)?;
+    let file = repository.git_dir.join("index").symlink_metadata().ok().filter(|file| file.len() >= MIN_CACHED_SIZE)?;
     let is_settled = u64::try_from(file.ctime()).ok()? + 2 < UNIX_EPOCH.elapsed().ok()?.as_secs();
     is_settled.then(|| format!("{} {} {} {}.{}", file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-fn read(repository: &Repository) -> Option<State> {
-    let bytes = disk::read(&repository.git_dir.join("index"), LARGEST_INDEX).ok()?;
+fn read(repository: &Repository) -> Option<IndexFile> {
+    let bytes = disk::read(&repository.git_dir.join("index"), MAX_INDEX_SIZE as u64).ok()?;
     let config = Config::read(&repository.common_dir.join("config"));
     let sha256 = config.last("extensions.objectformat").is_some_and(|format| format == "sha256");
-    let hash = if sha256 { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 };
-    let options = gix_index::decode::Options {
-        thread_limit: Some(1),
-        alloc_limit_bytes: Some(LARGEST_INDEX as usize),
-        ..Default::default()
-    };
-    State::from_bytes(&bytes, UNIX_EPOCH.into(), hash, options).ok().map(|(state, _checksum)| state)
+    IndexFile::decode(&bytes, if sha256 { gix_hash::Kind::Sha256 } else { gix_hash::Kind::Sha1 })
 }
 
-/// The regular files in `folder`, or none if they are too many.
-fn files_in(whole: &State, folder: &Path) -> Vec<(PathBuf, Tracked)> {
-    let entries = whole.prefixed_entries(folder.join("").as_os_str().as_bytes().into()).unwrap_or_default();
-    let files = entries.iter().filter(|entry| [Mode::FILE, Mode::FILE_EXECUTABLE].contains(&entry.mode));
-    let files = files.filter_map(|entry| Some((path_of(whole, entry)?, tracked(entry))));
-    Some(files.take(MOST_IN_FOLDER + 1).collect::<Vec<_>>())
-        .filter(|files| files.len() <= MOST_IN_FOLDER)
-        .unwrap_or_default()
+/// `git status` on the host enters each submodule and obeys its config. So this returns `None`, rather than a list
+/// that may be incomplete.
+fn submodules_in(file: &IndexFile, root: &Path) -> Option<Vec<PathBuf>> {
+    // A sparse index has one entry for a whole folder. If that folder exists, git reads its entries from a tree object.
+    let is_absent =
+        |entry| safe_path(file, entry).is_some_and(|path| matches!(disk::stat(&root.join(path)), Err(Errno::NOENT)));
+    if file.is_split || !file.entries.iter().filter(|entry| entry.is_sparse_folder()).all(is_absent) {
+        return None;
+    }
+    file.entries.iter().filter(|entry| entry.is_gitlink()).map(|entry| safe_path(file, entry)).collect()
 }
 
-fn folders_with(whole: &State, names: &[String]) -> Vec<PathBuf> {
-    // Every entry is tried, and most names have no wildcard, so those are compared directly.
+/// The regular files beneath `folder`, or none if there are too many.
+fn files_in(file: &IndexFile, folder: &Path) -> Vec<(PathBuf, Tracked)> {
+    let prefix = folder.join("");
+    let entries = file.entries_with_prefix(prefix.as_os_str().as_bytes()).filter(|entry| entry.is_regular_file());
+    let files = entries.filter_map(|entry| Some((safe_path(file, entry)?, entry.tracked())));
+    let files: Vec<_> = files.take(MAX_FILES_IN_FOLDER + 1).collect();
+    if files.len() <= MAX_FILES_IN_FOLDER { files } else { Vec::new() }
+}
+
+fn folders_with(file: &IndexFile, names: &[String]) -> Vec<PathBuf> {
+    // This runs for every entry, so the names with no wildcard are compared directly, which is faster.
     let (patterns, plain): (Vec<&String>, Vec<&String>) = names.iter().partition(|name| name.contains('*'));
     let patterns: Vec<Wildcard> = patterns.into_iter().cloned().map(Wildcard::from).collect();
-    let is_named = |entry: &&Entry| {
-        let name = entry.path(whole).rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let is_named = |entry: &&IndexEntry| {
+        let name = file.path(entry).rsplit(|&byte| byte == b'/').next().unwrap_or_default();
         plain.iter().any(|plain| plain.as_bytes() == name) || Wildcard::any(&patterns, OsStr::from_bytes(name))
     };
-    let files = whole.entries().iter().filter(is_named).filter_map(|entry| path_of(whole, entry));
-    let folders: BTreeSet<PathBuf> = files.filter_map(|file| file.parent().map(Path::to_owned)).collect();
+    let paths = file.entries.iter().filter(is_named).filter_map(|entry| safe_path(file, entry));
+    let folders: BTreeSet<PathBuf> = paths.filter_map(|path| path.parent().map(Path::to_owned)).collect();
     folders.into_iter().collect()
 }
 
-/// A box can write anything into the index, so a path that leaves the worktree is dropped.
-fn path_of(whole: &State, entry: &Entry) -> Option<PathBuf> {
-    let path = Path::new(OsStr::from_bytes(entry.path(whole)));
-    path.components().all(|part| matches!(part, Component::Normal(_))).then(|| path.to_owned())
-}
-
-fn tracked(entry: &Entry) -> Tracked {
-    Tracked {
-        size: entry.stat.size.into(),
-        modified: UNIX_EPOCH + Duration::new(entry.stat.mtime.secs.into(), entry.stat.mtime.nsecs),
-        executable: entry.mode == Mode::FILE_EXECUTABLE,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::process::Command;
-
-    use super::*;
-
-    fn repository(folder: &Path, format: &str) -> Repository {
-        let script = format!(
-            "git init -q --object-format={format}; mkdir -p a/b c d; echo text >a/b/go.mod; touch c/x.csproj d/x; git add ."
-        );
-        let mut shell = Command::new("sh");
-        shell.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).env("HOME", folder);
-        assert!(shell.args(["-ec", &script]).current_dir(folder).status().unwrap().success());
-        Repository::at(&folder.canonicalize().unwrap()).unwrap()
-    }
-
-    #[test]
-    fn content_is_compared_with_the_index_in_both_hash_formats() {
-        for format in ["sha1", "sha256"] {
-            let temp = tempfile::tempdir().unwrap();
-            let (root, mut indexes) = (repository(temp.path(), format).root, Indexes::default());
-            assert!(indexes.holds(&root.join("a/b/go.mod"), b"text\n"));
-            assert!(!indexes.holds(&root.join("a/b/go.mod"), b"text"));
-            assert_eq!(indexes.blob_id(&root.join("untracked")), None);
-        }
-    }
-
-    #[test]
-    fn an_index_cache_answers_only_for_the_manifests_that_it_was_asked_about() {
-        let temp = tempfile::tempdir().unwrap();
-        let (repository, mut indexes) = (repository(temp.path(), "sha1"), Indexes::default());
-        let released = r#"{"stamp": "1", "submodules": [], "files": {}, "folders": {}}"#;
-        let index = Index { index_cache: serde_json::from_str(released).unwrap(), whole: OnceCell::new() };
-        indexes.by_root.insert(repository.root.clone(), index);
-        assert_eq!(indexes.manifest_folders(&repository, &["go.mod".into()]), [Path::new("a/b")]);
-        assert_eq!(indexes.manifest_folders(&repository, &["*.csproj".into()]), [Path::new("c")]);
-    }
+/// The entry's path, if it leads straight down from the worktree's root. A box can write any bytes there, and git
+/// would read a path only as far as a zero byte.
+fn safe_path(file: &IndexFile, entry: &IndexEntry) -> Option<PathBuf> {
+    let bytes = file.path(entry);
+    let path = Path::new(OsStr::from_bytes(bytes));
+    let leads_down = path.components().all(|part| matches!(part, Component::Normal(_)));
+    (leads_down && !bytes.is_empty() && !bytes.contains(&0)).then(|| path.to_owned())
 }
