@@ -89,12 +89,13 @@ pub fn gitconfig(bytes: &[u8]) {
 
 /// The lenient reader finds the hooks and includes to guard, so it must miss no value that the strict one finds.
 fn assert_both_readers_agree(file: &[u8], keys: &Keys) {
-    let lenient = Config::parse(file).expect("only the strict reader accepts the file").entries;
-    for (key, values) in keys {
-        let found = lenient.iter().filter(|(name, _)| name == key).map(|(_, value)| value.as_os_str());
-        let expected = values.iter().map(|value| if value == NO_VALUE { "".as_ref() } else { value.as_os_str() });
-        assert_eq!(found.collect::<Vec<_>>(), expected.collect::<Vec<_>>(), "the readers differ on {key:?}");
+    let mut found = Keys::new();
+    for (key, value) in Config::parse(file).expect("only the strict reader accepts the file").entries {
+        found.entry(key).or_default().push(value);
     }
+    let mut expected = keys.clone();
+    expected.values_mut().flatten().filter(|value| *value == NO_VALUE).for_each(OsString::clear);
+    assert_eq!(found, expected, "the readers differ");
 }
 
 /// Writes `changes` into `file`, which holds `keys`, and reads the result back. Returns false if the editor refuses.

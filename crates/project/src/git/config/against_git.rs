@@ -1,4 +1,5 @@
-//! Compares reading and editing with real git, on generated files. `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses them.
+//! Compares the strict reader and the editor with real git, on random files. `RALPH_BOX_TEST_SEEDS=FIRST..END` chooses
+//! the random seeds.
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -76,7 +77,7 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// A file that a user may have written.
+/// Generates a valid file, such as a user might write.
 fn valid_file(rng: &mut Rng) -> Vec<u8> {
     let mut text = String::from(pick(rng, &["", "", "\u{feff}", "; top\n"]));
     for _ in 0..rng.usize(1..4) {

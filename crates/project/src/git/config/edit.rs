@@ -11,12 +11,14 @@ use super::Config;
 use super::keys::{BOM, keys_of, sections};
 
 impl Config {
-    /// Gives each key of `changes` its values. No values remove the key, and its section if nothing else is left in it.
-    /// `None` unless [`Config::keys`] can read `bytes`, and finds exactly these changes in the result.
+    /// Returns the text `bytes` with each key in `changes` set to its values. An empty list of values removes the key,
+    /// and also its section if nothing else is left in it.
+    ///
+    /// Returns `None` unless [`Config::keys`] accepts `bytes` and finds exactly these changes in the result.
     pub fn with_keys(bytes: &[u8], changes: &Keys) -> Option<Vec<u8>> {
         let sections = sections(bytes)?;
         let mut expected = keys_of(&sections);
-        // The new lines of the keys that the file has, and by section those of the keys that it lacks.
+        // `replaced` holds the new lines for each existing key. `added` holds the lines of new keys, by section.
         let (mut replaced, mut added) = (BTreeMap::new(), BTreeMap::<&str, Vec<u8>>::new());
         for (key, values) in changes {
             let old =
@@ -31,11 +33,11 @@ impl Config {
             }
         }
 
-        // From the end, since new lines go where the key or its section last appears, as git puts them.
+        // Work backwards, because git puts new lines where the key or its section last appears.
         let mut edits: Vec<(Range<usize>, Vec<u8>)> = Vec::new();
         for section in sections.iter().rev() {
             let first_edit = edits.len();
-            let last_line = section.entries.last().map(|entry| whole_line(bytes, &entry.place).end);
+            let last_line = section.entries.last().map(|entry| whole_line(bytes, &entry.range).end);
             let end = last_line.unwrap_or_else(|| after_header(bytes, section.header.end));
             let additions = added.remove(section.prefix.as_str());
             let mut is_emptied = additions.is_none() && !section.has_comment && last_line.is_some();
@@ -43,7 +45,7 @@ impl Config {
             for entry in section.entries.iter().rev() {
                 let lines = replaced.get_mut(&entry.key).map(std::mem::take);
                 is_emptied &= lines.as_ref().is_some_and(Vec::is_empty);
-                edits.extend(lines.map(|lines| (whole_line(bytes, &entry.place), lines)));
+                edits.extend(lines.map(|lines| (whole_line(bytes, &entry.range), lines)));
             }
             if is_emptied {
                 edits.truncate(first_edit);
@@ -55,25 +57,25 @@ impl Config {
         edits.extend(added.into_iter().map(|(prefix, lines)| (end..end, [header(prefix), lines].concat())));
 
         let (mut text, mut copied) = (Vec::new(), 0);
-        for (place, lines) in edits {
-            text.extend_from_slice(bytes.get(copied..place.start)?);
+        for (range, lines) in edits {
+            text.extend_from_slice(bytes.get(copied..range.start)?);
             end_line(&mut text);
             text.extend(lines);
-            copied = place.end;
+            copied = range.end;
         }
         text.extend_from_slice(bytes.get(copied..)?);
         (Self::keys(&text)? == expected).then_some(text)
     }
 }
 
-/// `place` with the blanks before it, and with the rest of its last line.
-fn whole_line(bytes: &[u8], place: &Range<usize>) -> Range<usize> {
-    let blanks = bytes[..place.start].iter().rev().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
-    let newline = bytes[place.end..].iter().position(|&byte| byte == b'\n');
-    place.start - blanks..newline.map_or(bytes.len(), |newline| place.end + newline + 1)
+/// Extends `range` over the blanks before it and the rest of its last line.
+fn whole_line(bytes: &[u8], range: &Range<usize>) -> Range<usize> {
+    let blanks = bytes[..range.start].iter().rev().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
+    let newline = bytes[range.end..].iter().position(|&byte| byte == b'\n');
+    range.start - blanks..newline.map_or(bytes.len(), |newline| range.end + newline + 1)
 }
 
-/// Where the first entry of a section that has none can go. Another header may follow on the same line.
+/// The offset at which to add an entry to an empty section. Another header may follow on the same line.
 fn after_header(bytes: &[u8], end: usize) -> usize {
     let next = bytes[end..].iter().find(|byte| !matches!(byte, b' ' | b'\t'));
     if next == Some(&b'[') { end } else { whole_line(bytes, &(end..end)).end }
@@ -102,7 +104,7 @@ fn lines(name: &str, values: &[OsString]) -> Vec<u8> {
     values.iter().flat_map(line).collect()
 }
 
-/// A value as git writes it.
+/// Quotes and escapes a value as git does.
 fn escape(value: &[u8]) -> Vec<u8> {
     let needs_quotes =
         value.starts_with(b" ") || value.ends_with(b" ") || value.iter().any(|byte| b"#;".contains(byte));

@@ -1,4 +1,5 @@
-//! Reads a configuration that a box may have written. It refuses whatever git might read differently from gix-config.
+//! The strict reader, for a config that a box may have written. It refuses any text that git might read differently
+//! from gix-config, since a box could hide a key in such a difference.
 
 use std::ffi::OsString;
 use std::ops::Range;
@@ -7,7 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use gix_config::parse::{EventRef, Events};
 use policy::{Keys, NO_VALUE};
 
-use super::Config;
+use super::{Config, MAX_KEYS_SIZE};
 
 /// The only byte order mark that git skips.
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -24,13 +25,15 @@ pub(super) struct Section {
 pub(super) struct Entry {
     pub key: String,
     pub value: OsString,
-    /// From its name to the end of its value.
-    pub place: Range<usize>,
+    /// The bytes from the start of the name to the end of the value.
+    pub range: Range<usize>,
 }
 
 impl Config {
-    /// Each key with its values in order, and [`NO_VALUE`] where it has no `=`. Includes are not followed. `None` unless
-    /// git is sure to read the same, except that git before 2.45 reads an unquoted tab inside a value as a space.
+    /// Returns each key with its values in order. A key with no `=` gets [`NO_VALUE`]. Includes are not followed.
+    ///
+    /// Returns `None` unless git is sure to read the same keys and values. One difference remains: git before 2.45
+    /// reads an unquoted tab inside a value as a space.
     pub fn keys(bytes: &[u8]) -> Option<Keys> {
         Some(keys_of(&sections(bytes)?))
     }
@@ -45,7 +48,7 @@ pub(super) fn keys_of(sections: &[Section]) -> Keys {
 }
 
 pub(super) fn sections(bytes: &[u8]) -> Option<Vec<Section>> {
-    // Git cuts text at a zero byte, and its versions differ on which of the others are white space.
+    // Git cuts text at a zero byte. Its versions differ on whether a lone CR, a VT or an FF is white space.
     let is_ambiguous = |(at, byte): (usize, &u8)| match byte {
         b'\r' => bytes.get(at + 1) != Some(&b'\n'),
         _ => matches!(byte, 0 | 0x0b | 0x0c),
@@ -53,71 +56,78 @@ pub(super) fn sections(bytes: &[u8]) -> Option<Vec<Section>> {
     if bytes.len() as u64 > sys::disk::SMALL_FILE || bytes.iter().enumerate().any(is_ambiguous) {
         return None;
     }
-    let (mut reader, mut written) = (Reader::default(), Vec::new());
+    let (mut parser, mut written) = (SectionParser::default(), Vec::new());
     let mut at = if bytes.starts_with(BOM) { BOM.len() } else { 0 };
     for event in Events::from_bytes(bytes, None).ok()?.iter() {
-        // Events have no positions. Writing each back gives them, and shows that the parser passed over nothing.
+        // gix-config gives no positions. Writing each event back yields its length, and shows that nothing was skipped.
         written.clear();
         event.write_to(&mut written).ok()?;
         let rest = bytes.get(at..)?.strip_prefix(written.as_slice())?;
-        reader.take(event, at..at + written.len(), rest)?;
+        parser.handle(event, at..at + written.len(), rest)?;
         at += written.len();
     }
-    (at == bytes.len() && reader.open.is_none()).then_some(reader.sections)
+    (at == bytes.len() && parser.pending.is_none()).then_some(parser.sections)
 }
 
 #[derive(Default)]
-struct Reader {
+struct SectionParser {
     sections: Vec<Section>,
-    open: Option<OpenEntry>,
+    pending: Option<PendingEntry>,
     is_after_value: bool,
+    keys_size: usize,
 }
 
 /// An entry whose value has not ended yet.
-struct OpenEntry {
+struct PendingEntry {
     key: String,
     start: usize,
-    /// As it is written. `None` before the `=`.
+    /// The value so far, with its quotes and escapes. `None` before the `=`.
     value: Option<Vec<u8>>,
 }
 
-impl Reader {
-    /// `rest` is the text after the event.
-    fn take(&mut self, event: EventRef<'_>, place: Range<usize>, rest: &[u8]) -> Option<()> {
+impl SectionParser {
+    /// Handles one event, which `rest` follows in the text. Returns `None` to refuse the file.
+    fn handle(&mut self, event: EventRef<'_>, range: Range<usize>, rest: &[u8]) -> Option<()> {
         let ends_line = rest.starts_with(b"\n") || rest.starts_with(b"\r\n");
         match event {
             EventRef::SectionHeader { name, separator, subsection_name } => {
-                let mut prefix = str::from_utf8(name).ok().filter(|name| !name.is_empty())?.to_ascii_lowercase();
+                // A key with nothing before its first dot could not be written back under a header.
+                let name = str::from_utf8(name).ok().filter(|name| !name.is_empty() && !name.starts_with('.'))?;
+                let mut prefix = name.to_ascii_lowercase();
                 if let Some(subsection) = subsection_name {
                     let subsection = str::from_utf8(subsection).ok()?;
-                    // In the old form, `[a.B]`, git folds the subsection's case too.
+                    // In the deprecated form, `[a.B]`, git lower-cases the subsection too.
                     let is_old_form = separator.is_some_and(|separator| separator == ".");
                     prefix.push('.');
                     prefix.push_str(&if is_old_form { subsection.to_ascii_lowercase() } else { subsection.into() });
                 }
-                self.sections.push(Section { prefix, header: place, entries: Vec::new(), has_comment: false });
+                self.sections.push(Section { prefix, header: range, entries: Vec::new(), has_comment: false });
             }
             EventRef::SectionValueName(name) => {
                 let key =
                     format!("{}.{}", self.sections.last()?.prefix, str::from_utf8(name).ok()?.to_ascii_lowercase());
-                self.open = Some(OpenEntry { key, start: place.start, value: None });
+                self.keys_size += key.len();
+                if self.keys_size > MAX_KEYS_SIZE {
+                    return None;
+                }
+                self.pending = Some(PendingEntry { key, start: range.start, value: None });
             }
-            EventRef::KeyValueSeparator => self.open.as_mut()?.value = Some(Vec::new()),
-            // gix-config takes a backslash at the end of the file even inside quotes, where git fails.
+            EventRef::KeyValueSeparator => self.pending.as_mut()?.value = Some(Vec::new()),
+            // gix-config accepts a backslash at the end of the file even inside quotes, but git reports an error.
             EventRef::ValueNotDone(_) if !ends_line => return None,
-            EventRef::ValueNotDone(part) => self.open.as_mut()?.value.as_mut()?.extend_from_slice(part),
+            EventRef::ValueNotDone(part) => self.pending.as_mut()?.value.as_mut()?.extend_from_slice(part),
             EventRef::Value(part) | EventRef::ValueDone(part) => {
-                let OpenEntry { key, start, value } = self.open.take()?;
+                let PendingEntry { key, start, value } = self.pending.take()?;
                 let value = match value {
                     Some(mut text) => {
                         text.extend_from_slice(part);
                         OsString::from_vec(gix_config::value::normalize(text.as_slice()).to_vec())
                     }
                     None if ends_line || rest.is_empty() => NO_VALUE.into(),
-                    // gix-config reads `a b` as two keys, where git fails.
+                    // gix-config reads `a b` as two keys, but git reports an error.
                     None => return None,
                 };
-                self.sections.last_mut()?.entries.push(Entry { key, value, place: start..place.end });
+                self.sections.last_mut()?.entries.push(Entry { key, value, range: start..range.end });
                 self.is_after_value = true;
             }
             EventRef::Comment { .. } => {
