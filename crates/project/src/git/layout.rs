@@ -1,4 +1,4 @@
-//! Where a repository's parts are.
+//! Finds a repository's worktree, git directory and common directory, as gitrepository-layout(5) describes them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,15 +10,16 @@ use super::Config;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Repository {
+    /// The top folder of the worktree.
     pub root: PathBuf,
     pub git_dir: PathBuf,
-    /// Differs from `git_dir` in a linked worktree.
+    /// Holds the config, refs and objects. It differs from `git_dir` only in a linked worktree.
     pub common_dir: PathBuf,
 }
 
 impl Repository {
-    /// The repository whose worktree starts at `root`. A box can write a `.git` file, so one counts only if its
-    /// target points back.
+    /// The repository whose worktree starts at `root`. A box can write a `.git` file that names any folder, so such a
+    /// file counts only if that folder points back at `root`, with its `gitdir` file or with `core.worktree`.
     pub fn at(root: &Path) -> Option<Self> {
         let dot_git = root.join(".git");
         if disk::kind(&dot_git)? == FileType::Directory {
@@ -27,11 +28,13 @@ impl Repository {
         let git_dir = disk::resolve(&root.join(pointer_target(&dot_git)?)).real;
         let leads_to = |path: &Path, expected: &Path| disk::resolve(&git_dir.join(path)).real == expected;
         let common_dir = match named_in(&git_dir.join("gitdir")) {
-            // Taken from the place, not from `commondir`, which a box that made this folder could aim anywhere.
+            // A linked worktree. Its common directory is derived from the path of its git directory, because a box that
+            // made this folder could point its `commondir` file anywhere.
             Some(back) => {
                 let worktrees = git_dir.parent().filter(|parent| parent.ends_with("worktrees"))?;
                 worktrees.parent().filter(|_| leads_to(&back, &dot_git))?.to_owned()
             }
+            // A submodule, or another repository with a separate git directory.
             None => {
                 let names_root = |name: &str| {
                     let config = Config::read(&git_dir.join(name));
@@ -44,18 +47,19 @@ impl Repository {
         is_git_dir(&common_dir).then(|| Self { root: root.to_owned(), git_dir, common_dir })
     }
 
-    /// The nearest repository around `path`.
+    /// The nearest repository whose worktree starts above `path`.
     pub fn around(path: &Path) -> Option<Self> {
         path.ancestors().skip(1).find_map(Self::at)
     }
 
-    /// Whether git is changing the index, and so perhaps the files.
+    /// Whether git holds the index lock, which means that it may be changing the worktree too.
     pub fn is_busy(&self) -> bool {
         disk::kind(&self.git_dir.join("index.lock")).is_some()
     }
 }
 
-/// Whose configuration git reads in the worktree at `root`. Git does not ask for a way back, so this grants nothing.
+/// The directory whose config git reads in the worktree at `root`. Like git, this does not check that the directory
+/// points back at the worktree, so the result must never be used to grant access.
 pub fn common_dir_of(root: &Path) -> PathBuf {
     let dot_git = root.join(".git");
     let git_dir = disk::resolve(&pointer_target(&dot_git).map_or(dot_git, |target| root.join(target))).real;
@@ -63,13 +67,14 @@ pub fn common_dir_of(root: &Path) -> PathBuf {
     worktrees.and_then(Path::parent).unwrap_or(&git_dir).to_owned()
 }
 
-/// The git directory that holds this `gitdir` file, if the box can't see the worktree that the file names.
+/// If the `gitdir` file at `back_pointer` names a worktree that the box can't read, returns the git directory that
+/// holds the file.
 pub fn unseen_worktree<'a>(back_pointer: &'a Path, files: &policy::Files) -> Option<&'a Path> {
     let (git_dir, pointer) = back_pointer.parent().zip(named_in(back_pointer))?;
     (!files.readable(&disk::resolve(&git_dir.join(pointer)).real)).then_some(git_dir)
 }
 
-/// Whether git would take `folder` for a git directory of its own.
+/// Whether git would accept `folder` as a complete git directory, with its own objects and refs.
 pub fn is_git_dir(folder: &Path) -> bool {
     let names_a_commit = |head: Vec<u8>| {
         head.starts_with(b"ref: refs/") || head.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit))

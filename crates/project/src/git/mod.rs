@@ -1,4 +1,5 @@
-//! Reads git's files. Git itself never runs outside a box, because a repository can make it run anything.
+//! Reads git's files directly. ralph-box never runs git outside a box, because a repository's config can make git run
+//! any command.
 
 mod config;
 pub mod history;
@@ -10,7 +11,7 @@ pub use history::{Blob, History, NewCommit};
 pub use index::{IndexCache, Indexes};
 pub use layout::{Repository, common_dir_of, is_git_dir, named_in, pointer_target, unseen_worktree};
 
-/// The id that git gives `content`. `None` if it is built to collide under SHA-1.
+/// The id that git gives a blob with `content`. `None` if the content is part of a SHA-1 collision attack.
 fn hash_blob(hash: gix_hash::Kind, content: &[u8]) -> Option<gix_hash::ObjectId> {
     gix_object::compute_hash(hash, gix_object::Kind::Blob, content).ok()
 }

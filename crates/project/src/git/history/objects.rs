@@ -1,4 +1,5 @@
-//! Commits and trees, each hashed again as it is read. Only the reader process runs this.
+//! Reads commits and trees. A box can overwrite an object's file, so each object is checked against its id. Only the
+//! reader process runs this code.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
@@ -9,19 +10,19 @@ use gix_hash::ObjectId;
 use gix_object::tree::EntryKind;
 use gix_object::{CommitRef, Find, Kind, TagRefIter, TreeRefIter};
 
-const LARGEST_OBJECT: usize = 64 << 20;
-const DELTA_CACHE: usize = 32 << 20;
-const MOST_PATHS: usize = 10_000;
-const LONGEST_PATH: usize = 4096;
+const MAX_OBJECT_SIZE: usize = 64 << 20;
+const DELTA_CACHE_SIZE: usize = 32 << 20;
+const MAX_PATHS: usize = 10_000;
+const MAX_PATH_LENGTH: usize = 4096;
 
-pub type Entry = (EntryKind, ObjectId);
+pub type TreeEntry = (EntryKind, ObjectId);
 
-/// An object as a step in history. A tag has its target for a parent.
+/// An object as a node in the commit graph. The parent of a tag is its target.
 pub struct Node {
-    /// Only a commit has one.
+    /// `None` unless the object is a commit.
     pub tree: Option<ObjectId>,
     pub parents: Vec<ObjectId>,
-    /// The committer date. What is not a commit sorts as newest, so that walks peel tags first.
+    /// The committer date. Any other object counts as the newest, so that a walk peels tags first.
     pub date: i64,
 }
 
@@ -33,9 +34,9 @@ pub struct Objects {
 
 impl Objects {
     pub fn open(folder: &Path, hash: gix_hash::Kind) -> Option<Self> {
-        let options = gix_odb::store::init::Options { alloc_limit_bytes: Some(LARGEST_OBJECT), ..Default::default() };
+        let options = gix_odb::store::init::Options { alloc_limit_bytes: Some(MAX_OBJECT_SIZE), ..Default::default() };
         let database = gix_odb::at_opts(folder, hash, None, options).ok()?;
-        let cache = || Box::new(gix_pack::cache::lru::MemoryCappedHashmap::new(DELTA_CACHE)) as _;
+        let cache = || Box::new(gix_pack::cache::lru::MemoryCappedHashmap::new(DELTA_CACHE_SIZE)) as _;
         Some(Self { database: database.with_pack_cache(cache), buffer: Vec::new(), nodes: HashMap::new() })
     }
 
@@ -71,13 +72,13 @@ impl Objects {
         Some(TreeRefIter::from_bytes(object.data, id.kind()))
     }
 
-    /// What `commit` has at `place`. The outer `None` means that it can't be told.
-    pub fn entry(&mut self, commit: ObjectId, place: &[u8]) -> Option<Option<Entry>> {
+    /// The entry that `commit` has at `path`. Returns `Some(None)` if it has none, and `None` if that is unknown.
+    pub fn entry(&mut self, commit: ObjectId, path: &[u8]) -> Option<Option<TreeEntry>> {
         let mut entry = (EntryKind::Tree, self.node(commit)?.tree?);
-        for name in place.split(|&byte| byte == b'/') {
+        for name in path.split(|&byte| byte == b'/') {
             match entry.0 {
                 EntryKind::Tree => {}
-                // The place is in a submodule, of which this commit says nothing.
+                // The path is inside a submodule, whose files this commit does not list.
                 EntryKind::Commit => return None,
                 _ => return Some(None),
             }
@@ -88,8 +89,8 @@ impl Objects {
         Some(Some(entry))
     }
 
-    /// The files in which `commit` differs from every one of `bases`, as far as time and the limit allow. With no
-    /// base, that is all its files.
+    /// The files in which `commit` differs from every one of `bases`, or all its files if there is no base. The list
+    /// is cut off at the deadline or at [`MAX_PATHS`].
     pub fn changes(&mut self, commit: ObjectId, bases: &[ObjectId], deadline: Instant) -> Vec<Vec<u8>> {
         let mut root = |id| self.node(id).and_then(|node| node.tree);
         let mut roots: Vec<_> = [commit].iter().chain(bases).map(|&id| root(id)).collect();
@@ -98,18 +99,18 @@ impl Objects {
         while let Some((folder, trees)) = waiting.pop().filter(|_| Instant::now() < deadline) {
             let sides: Vec<_> = trees.into_iter().map(|tree| self.entries(tree)).collect();
             for name in sides.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
-                // A name can be a folder on one side and a file on another, so the two are compared apart.
+                // A name can be a folder on one side and a file on another, so the two are compared separately.
                 let ids = |of_folder: bool| {
-                    let entry = |side: &BTreeMap<_, Entry>| side.get(name).copied();
+                    let entry = |side: &BTreeMap<_, TreeEntry>| side.get(name).copied();
                     let all = sides.iter().map(entry).map(|it| it.filter(|it| (it.0 == EntryKind::Tree) == of_folder));
                     Some(all.collect::<Vec<_>>()).filter(|all| !all[1..].contains(&all[0]))
                 };
                 let path = [&folder[..], name].concat();
-                if let Some(trees) = ids(true).filter(|_| path.len() < LONGEST_PATH) {
+                if let Some(trees) = ids(true).filter(|_| path.len() < MAX_PATH_LENGTH) {
                     waiting.push(([&path[..], b"/"].concat(), trees.iter().map(|it| it.map(|it| it.1)).collect()));
                 }
-                paths.extend(ids(false).filter(|_| path.len() < LONGEST_PATH).map(|_| path));
-                if paths.len() == MOST_PATHS {
+                paths.extend(ids(false).filter(|_| path.len() < MAX_PATH_LENGTH).map(|_| path));
+                if paths.len() == MAX_PATHS {
                     return paths;
                 }
             }
@@ -117,8 +118,8 @@ impl Objects {
         paths
     }
 
-    /// Leaves out names that git would not check out, so that no path leads out of the worktree.
-    fn entries(&mut self, tree: Option<ObjectId>) -> BTreeMap<Vec<u8>, Entry> {
+    /// Lists a tree. It omits names that git would not check out, so that no path leads out of the worktree.
+    fn entries(&mut self, tree: Option<ObjectId>) -> BTreeMap<Vec<u8>, TreeEntry> {
         let entries = tree.and_then(|tree| self.tree(tree)).into_iter().flatten().map_while(Result::ok);
         entries
             .map(|entry| (entry.filename.to_vec(), (entry.mode.kind(), entry.oid.to_owned())))

@@ -1,4 +1,4 @@
-//! A copy of a repository's refs at one moment. It is taken at every launch, so it is parsed only on demand.
+//! A snapshot of a repository's refs. Every launch takes one, so it keeps the files' text and parses it only on demand.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -12,36 +12,37 @@ use sys::disk::{self, FileType};
 
 use crate::git::Repository;
 
-const MOST_FILES: usize = 50_000;
-const LARGEST_REF: u64 = 4096;
-/// For `packed-refs`, `shallow`, the new part of a reflog, and all loose refs together.
-const LARGEST_LIST: u64 = 16 << 20;
+const MAX_FILES: usize = 50_000;
+const MAX_REF_SIZE: u64 = 4096;
+/// The limit on each of these: `packed-refs`, `shallow`, the new parts of the reflogs, and all loose refs together.
+const MAX_LIST_SIZE: u64 = 16 << 20;
 /// Git's own limit on a chain of symbolic refs.
-const DEEPEST_SYMREF: usize = 5;
+const MAX_SYMREF_DEPTH: usize = 5;
 
-/// Names are relative to the common directory.
+/// The snapshot. Its names are relative to the common directory.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Refs {
-    /// Each loose ref's name and content, with every worktree's HEAD.
+    /// The name and content of each loose ref, and of every worktree's HEAD.
     loose: Vec<(String, String)>,
     packed: String,
     shallow: String,
-    /// The length of each reflog that can hold a commit that no ref does.
+    /// The sizes of the reflogs of each HEAD and of the stash, which can name a commit that no ref reaches.
     logs: BTreeMap<String, u64>,
 }
 
-/// What the refs point at, in hex.
+/// The ids that the refs point at, in hex.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tips {
     /// HEADs, branches and tags.
     pub local: Vec<String>,
-    /// Remote-tracking branches, the stash and all else.
+    /// Remote-tracking branches, the stash and every other ref.
     pub other: Vec<String>,
+    /// The commits at which a shallow clone's history ends.
     pub shallow: Vec<String>,
 }
 
 impl Refs {
-    /// `None` if git might see a ref that this can't, as behind a link or in a reftable.
+    /// Returns `None` if git might see a ref that this code can't read, such as one behind a link or in a reftable.
     pub fn read(common_dir: &Path) -> Option<Self> {
         let mut git_dirs = vec![PathBuf::new()];
         for (name, kind) in list(&common_dir.join("worktrees"))? {
@@ -54,21 +55,21 @@ impl Refs {
                 count += 1;
                 if kind == FileType::Directory { &mut folders } else { &mut files }.push(folder.join(name));
             }
-            (count <= MOST_FILES).then_some(())?;
+            (count <= MAX_FILES).then_some(())?;
         }
         files.sort_unstable();
 
         let mut refs = Self {
-            packed: text(&common_dir.join("packed-refs"), LARGEST_LIST)?,
-            shallow: text(&common_dir.join("shallow"), LARGEST_LIST)?,
+            packed: text(&common_dir.join("packed-refs"), MAX_LIST_SIZE)?,
+            shallow: text(&common_dir.join("shallow"), MAX_LIST_SIZE)?,
             ..Self::default()
         };
         let mut size = 0;
         for file in files {
-            let content = text(&common_dir.join(&file), LARGEST_REF)?;
+            let content = text(&common_dir.join(&file), MAX_REF_SIZE)?;
             size += (file.as_os_str().len() + content.len()) as u64;
             let is_hidden = |name: &str| !name.starts_with("refs/") || name == "refs/heads/.invalid";
-            if size > LARGEST_LIST || symbolic_target(&content).is_some_and(is_hidden) {
+            if size > MAX_LIST_SIZE || symbolic_target(&content).is_some_and(is_hidden) {
                 return None;
             }
             refs.loose.push((file.to_string_lossy().into_owned(), content));
@@ -86,7 +87,7 @@ impl Refs {
         for (name, _) in &self.loose {
             all.remove(name);
         }
-        // Names that are not UTF-8 can come out the same, so a name may have several ids.
+        // Different names that are not UTF-8 can convert to the same string, so a name may have several ids.
         for (name, content) in &self.loose {
             all.entry(name.clone()).or_default().extend(leading_id(content));
         }
@@ -98,20 +99,20 @@ impl Refs {
         Some(tips)
     }
 
-    /// The commit that `worktree` had checked out.
+    /// The commit that `worktree` had checked out when the snapshot was taken.
     pub fn head(&self, worktree: &Repository) -> Option<String> {
         let loose = |name: &str| self.loose.iter().find(|(own, _)| own == name).map(|(_, content)| content.clone());
         resolve_head(worktree, loose, || Some(self.packed.clone()))
     }
 
-    /// The commits that the reflogs gained since `earlier`. A box need not leave any, so trouble here is ignored.
+    /// The commits added to the reflogs since `earlier`. Errors are ignored, as a box could delete the reflogs anyway.
     pub fn logged_since(&self, earlier: &Self, common_dir: &Path) -> Vec<String> {
         let mut added = Vec::new();
         for (name, length) in self.logs.iter().filter(|&(name, length)| earlier.logs.get(name) != Some(length)) {
             let start = earlier.logs.get(name).copied().filter(|old| old < length).unwrap_or(0);
             let _ = disk::open_file(&common_dir.join(name), OFlags::RDONLY).and_then(|mut file| {
                 file.seek(SeekFrom::Start(start))?;
-                file.take(LARGEST_LIST.saturating_sub(added.len() as u64)).read_to_end(&mut added)
+                file.take(MAX_LIST_SIZE.saturating_sub(added.len() as u64)).read_to_end(&mut added)
             });
             added.push(b'\n');
         }
@@ -121,9 +122,9 @@ impl Refs {
 }
 
 /// The commit that `worktree` has checked out now.
-pub fn present_head(worktree: &Repository) -> Option<String> {
-    let loose = |name: &str| text(&worktree.common_dir.join(name), LARGEST_REF).filter(|content| !content.is_empty());
-    resolve_head(worktree, loose, || text(&worktree.common_dir.join("packed-refs"), LARGEST_LIST))
+pub fn current_head(worktree: &Repository) -> Option<String> {
+    let loose = |name: &str| text(&worktree.common_dir.join(name), MAX_REF_SIZE).filter(|content| !content.is_empty());
+    resolve_head(worktree, loose, || text(&worktree.common_dir.join("packed-refs"), MAX_LIST_SIZE))
 }
 
 fn resolve_head(
@@ -132,7 +133,7 @@ fn resolve_head(
     packed_refs: impl FnOnce() -> Option<String>,
 ) -> Option<String> {
     let mut name = worktree.git_dir.strip_prefix(&worktree.common_dir).ok()?.join("HEAD").to_str()?.to_owned();
-    for _ in 0..=DEEPEST_SYMREF {
+    for _ in 0..=MAX_SYMREF_DEPTH {
         let Some(content) = loose(&name) else {
             return packed(&packed_refs()?)?.into_iter().find(|(own, _)| *own == name).map(|(_, id)| id);
         };
@@ -146,7 +147,7 @@ fn resolve_head(
 
 fn packed(text: &str) -> Option<Vec<(String, String)>> {
     let Some(first) = text.lines().find(|line| !line.starts_with('#')) else { return Some(Vec::new()) };
-    // Not from the repository's config, which a box can change.
+    // The id's length shows the hash algorithm. The repository's config is not used, because a box can change it.
     let hash = if first.find(' ') == Some(Kind::Sha256.len_in_hex()) { Kind::Sha256 } else { Kind::Sha1 };
     let lines = gix_ref::packed::Iter::new(text.as_bytes(), hash).ok()?;
     lines
@@ -158,13 +159,14 @@ fn symbolic_target(content: &str) -> Option<&str> {
     content.strip_prefix("ref:").map(str::trim)
 }
 
-/// As lenient as git about case and what follows, so that a box can't write a ref that only git reads.
+/// Parses the id at the start of `text`. Like git, it accepts either case and ignores what follows, so that a box can't
+/// write a ref that only git reads.
 fn leading_id(text: &str) -> Option<String> {
     let hex = text.split(|letter: char| !letter.is_ascii_hexdigit()).next()?;
     ObjectId::from_hex(hex.as_bytes()).ok().filter(|id| !id.is_null()).map(|id| id.to_string())
 }
 
-/// Empty if the file is missing.
+/// Reads a file. A missing file counts as empty.
 fn text(path: &Path, limit: u64) -> Option<String> {
     match disk::read(path, limit) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Some(String::new()),
@@ -172,7 +174,7 @@ fn text(path: &Path, limit: u64) -> Option<String> {
     }
 }
 
-/// Empty if the folder is missing.
+/// Lists a folder. A missing folder counts as empty.
 fn list(folder: &Path) -> Option<Vec<(std::ffi::OsString, FileType)>> {
     match disk::list(folder) {
         Err(Errno::NOENT) => Some(Vec::new()),

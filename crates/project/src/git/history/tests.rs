@@ -1,10 +1,10 @@
-//! Real git plays both the user and the box: what it does between `begin` and `finish` is the box's.
+//! These tests run real git for both the user and the box. Whatever it does between `begin` and `finish` is the box's.
 
 use std::process::Command;
 
 use super::*;
 
-const PLACE: &str = ".vscode/tasks.json";
+const TASKS: &str = ".vscode/tasks.json";
 const PRELUDE: &str = r#"set -e
 save() { mkdir -p .vscode; printf %s "$1" > .vscode/tasks.json; git add -A; git commit -qm "$1"; }
 other() { echo "$1" > other; git add -A; git commit -qm "$1"; }
@@ -54,7 +54,7 @@ impl Fixture {
         history.finish(&|path| path.starts_with(".vscode"))
     }
 
-    /// Those of `contents` that a new run knows.
+    /// Returns the words in `contents` that a new run accepts as content that the user committed.
     fn known(&self, contents: &str) -> String {
         let mut history = self.begin();
         let known = known(&mut history, contents);
@@ -68,7 +68,7 @@ fn file(content: &str) -> Blob<'_> {
 }
 
 fn known(history: &mut History, contents: &str) -> String {
-    let knows = |content: &&str| history.knows(PLACE.as_ref(), file(content), Duration::from_secs(20)).unwrap();
+    let knows = |content: &&str| history.knows(TASKS.as_ref(), file(content), Duration::from_secs(20)).unwrap();
     contents.split(' ').filter(knows).collect::<Vec<_>>().join(" ")
 }
 
@@ -90,8 +90,8 @@ fn branches_and_tags_are_known_under_both_hashes_packed_or_not() {
 fn the_kind_must_match() {
     let fixture = Fixture::new("save a; ln -s a link; other x");
     let mut history = fixture.begin();
-    let mut knows = |place: &str, blob| history.knows(place.as_ref(), blob, QUESTION_TIME).unwrap();
-    assert!(knows(PLACE, file("a")) && !knows(PLACE, Blob { is_executable: true, ..file("a") }));
+    let mut knows = |path: &str, blob| history.knows(path.as_ref(), blob, QUERY_TIMEOUT).unwrap();
+    assert!(knows(TASKS, file("a")) && !knows(TASKS, Blob { is_executable: true, ..file("a") }));
     assert!(knows("link", Blob { is_link: true, ..file("a") }) && !knows("link", file("a")));
 }
 
@@ -99,7 +99,7 @@ fn the_kind_must_match() {
 fn a_commit_on_top_of_a_boxs_does_not_launder_it() {
     let fixture = Fixture::new("save a");
     let new = fixture.run("save box; other x");
-    assert_eq!(new.iter().map(|commit| &commit.paths[..]).collect::<Vec<_>>(), [[PathBuf::from(PLACE)]]);
+    assert_eq!(new.iter().map(|commit| &commit.paths[..]).collect::<Vec<_>>(), [[PathBuf::from(TASKS)]]);
     fixture.sh(&format!("test $(git rev-parse {}) = $(git rev-parse HEAD~1)", new[0].id));
     fixture.sh("other y; git tag top; save b");
     assert_eq!(fixture.known("a box b"), "a b");
@@ -188,20 +188,20 @@ fn a_removal_needs_a_head_of_the_users() {
     let fixture = Fixture::new("other x; save a; git worktree add -q --detach ../linked HEAD~1");
     let (main, linked) = (fixture.repository(), Repository::at(&fixture.home.join("linked")).unwrap());
     let mut history = fixture.begin();
-    assert!(history.head_lacks(&linked, PLACE.as_ref()) && !history.head_lacks(&main, PLACE.as_ref()));
+    assert!(history.head_lacks(&linked, TASKS.as_ref()) && !history.head_lacks(&main, TASKS.as_ref()));
     assert!(history.changed_since_launch().is_empty());
     fixture.sh("git rm -qr .vscode; other y");
-    assert!(!history.head_lacks(&main, PLACE.as_ref()));
-    assert_eq!(history.changed_since_launch(), [PLACE, "other"].map(PathBuf::from));
+    assert!(!history.head_lacks(&main, TASKS.as_ref()));
+    assert_eq!(history.changed_since_launch(), [TASKS, "other"].map(PathBuf::from));
     fixture.sh("git checkout -q HEAD~2");
-    assert!(history.head_lacks(&main, PLACE.as_ref()));
+    assert!(history.head_lacks(&main, TASKS.as_ref()));
 }
 
 #[test]
 fn a_search_goes_on_where_its_budget_ran_out() {
     let fixture = Fixture::new("save a; save b; save c; save d");
     let mut history = fixture.begin();
-    let answers: Vec<_> = (0..30).map(|_| history.knows(PLACE.as_ref(), file("a"), Duration::ZERO)).collect();
+    let answers: Vec<_> = (0..30).map(|_| history.knows(TASKS.as_ref(), file("a"), Duration::ZERO)).collect();
     assert_eq!((answers[0], answers[29]), (None, Some(true)));
 }
 
