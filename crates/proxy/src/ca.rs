@@ -1,4 +1,5 @@
-//! The run's certificate authority, which lives only in memory, and the proxy's two sides of TLS.
+//! The run's certificate authority, whose private key exists only in memory. It also builds the TLS configs for both
+//! sides of an intercepted connection.
 #![expect(deprecated, reason = "ring has no post-quantum key exchange, but it is small and builds with any C compiler")]
 
 use std::collections::HashMap;
@@ -16,15 +17,15 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
-/// A wildcard lets a box name any number of hosts.
-const MOST_KEPT: usize = 256;
+/// The cache of server configs needs a limit, because a wildcard rule lets a box name any number of hosts.
+const MAX_CACHED_CONFIGS: usize = 256;
 
 /// The CA's private key, in PKCS #8. The launcher makes it, and sends it to the proxy and nowhere else.
 #[derive(Serialize, Deserialize)]
 pub struct CaKey(Vec<u8>);
 
 impl CaKey {
-    /// Also returns the certificate, in PEM, for the box to trust.
+    /// Generates a key. Also returns the CA's certificate in PEM, for the box to trust.
     pub fn generate() -> io::Result<(Self, String)> {
         let key = KeyPair::generate().map_err(io::Error::other)?;
         let certificate = ca_params()?.self_signed(&key).map_err(io::Error::other)?;
@@ -34,7 +35,7 @@ impl CaKey {
 
 pub struct Ca {
     issuer: Issuer<'static, KeyPair>,
-    /// In PEM: the certificate authorities by which to verify the real servers.
+    /// The root certificates, in PEM, against which the real servers are verified.
     roots: Vec<String>,
     client_config: OnceLock<Arc<ClientConfig>>,
     server_configs: Mutex<HashMap<Host, Arc<ServerConfig>>>,
@@ -48,13 +49,13 @@ impl Ca {
 
     /// A TLS server config with a leaf certificate for `host`.
     pub fn server_config(&self, host: &Host) -> io::Result<Arc<ServerConfig>> {
-        let mut made = self.server_configs.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(config) = made.get(host) {
+        let mut cache = self.server_configs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(config) = cache.get(host) {
             return Ok(config.clone());
         }
         let mut params = params(
             "ralph-box",
-            [bare(host)].into_iter().chain(host.is_loopback().then(|| "localhost".into())).collect(),
+            [tls_name(host)].into_iter().chain(host.is_loopback().then(|| "localhost".into())).collect(),
         )?;
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -67,10 +68,10 @@ impl Ca {
             .with_single_cert(vec![certificate.der().clone()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())
             .map_err(io::Error::other)?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        if made.len() == MOST_KEPT {
-            made.clear();
+        if cache.len() == MAX_CACHED_CONFIGS {
+            cache.clear();
         }
-        Ok(made.entry(host.clone()).or_insert(Arc::new(config)).clone())
+        Ok(cache.entry(host.clone()).or_insert(Arc::new(config)).clone())
     }
 
     /// A TLS client config for the real servers. The run's own CA is not among their roots.
@@ -88,8 +89,8 @@ impl Ca {
     }
 }
 
-/// Without an address's brackets.
-pub fn bare(host: &Host) -> String {
+/// The host as TLS writes it: an IPv6 address has no brackets.
+pub fn tls_name(host: &Host) -> String {
     host.to_string().trim_matches(['[', ']']).to_owned()
 }
 

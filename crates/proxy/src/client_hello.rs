@@ -1,4 +1,4 @@
-//! What a tunnel's first bytes are.
+//! Reads the TLS ClientHello at the start of a tunnel, to learn which server name it asks for.
 
 use std::io;
 
@@ -8,51 +8,43 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::STALL_TIME;
 
-const LONGEST_HELLO: usize = 128 << 10;
+const MAX_HELLO_SIZE: usize = 128 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum ClientHello {
     NotTls,
-    /// With the name that it asks for, if any.
-    Hello(Option<Host>),
+    /// Holds the server name (SNI), if there is one.
+    Valid(Option<Host>),
     Malformed,
 }
 
-pub fn mismatch(opening: &Opening, host: &Host) -> Option<String> {
-    match (opening, host) {
-        (Opening::NotTls, _) | (Opening::Hello(None), Host::Address(_)) => None,
-        (Opening::Hello(Some(named)), _) => (!named.is_same_as(host)).then(|| format!("names {named}")),
-        (Opening::Hello(None), Host::Name(_)) => Some("names no host".into()),
-        (Opening::Malformed, _) => Some("is malformed".into()),
-    }
-}
-
-/// Reads into `seen` until it knows. rustls bounds the hello's size.
-pub async fn read_opening(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> io::Result<Opening> {
+/// Reads until it has a whole ClientHello, or knows that none is coming. Every byte read is appended to `seen`, for
+/// the caller to pass on.
+pub async fn read_client_hello(client: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>) -> io::Result<ClientHello> {
     let mut acceptor = Acceptor::default();
-    let mut given = 0;
+    let mut consumed = 0;
     loop {
         seen.reserve(4096);
-        // Before the first byte there is no hurry: the client may be waiting for the server.
-        let patience = if seen.is_empty() { std::time::Duration::MAX } else { STALL_TIME };
-        let ended = tokio::time::timeout(patience, client.read_buf(seen)).await.unwrap_or(Ok(0))? == 0;
+        // The first byte has no timeout, because the client may be waiting for the server to speak.
+        let timeout = if seen.is_empty() { std::time::Duration::MAX } else { STALL_TIME };
+        let ended = tokio::time::timeout(timeout, client.read_buf(seen)).await.unwrap_or(Ok(0))? == 0;
         match seen.as_slice() {
-            // Any kind of TLS record: some servers skip an alert that comes before the hello.
+            // Any type of TLS record counts as TLS, because some servers skip an alert that precedes the ClientHello.
             [20..=24] if !ended => continue,
-            [20..=24, 3, ..] if ended || seen.len() > LONGEST_HELLO => return Ok(Opening::Malformed),
+            [20..=24, 3, ..] if ended || seen.len() > MAX_HELLO_SIZE => return Ok(ClientHello::Malformed),
             [20..=24, 3, ..] => {}
-            _ => return Ok(Opening::NotTls),
+            _ => return Ok(ClientHello::NotTls),
         }
-        while given < seen.len() {
-            let Ok(taken @ 1..) = acceptor.read_tls(&mut &seen[given..]) else { return Ok(Opening::Malformed) };
-            given += taken;
+        while consumed < seen.len() {
+            let Ok(taken @ 1..) = acceptor.read_tls(&mut &seen[consumed..]) else { return Ok(ClientHello::Malformed) };
+            consumed += taken;
             match acceptor.accept() {
                 Ok(None) => {}
                 Ok(Some(accepted)) => {
                     let name = accepted.client_hello().server_name().map(str::parse).transpose();
-                    return Ok(name.map_or(Opening::Malformed, Opening::Hello));
+                    return Ok(name.map_or(ClientHello::Malformed, ClientHello::Valid));
                 }
-                Err(_) => return Ok(Opening::Malformed),
+                Err(_) => return Ok(ClientHello::Malformed),
             }
         }
     }
@@ -78,26 +70,26 @@ mod tests {
         message.chunks(record).flat_map(|part| [&[22, 3, 1][..], &sized(2, part)].concat()).collect()
     }
 
-    async fn opening(bytes: &[u8]) -> Opening {
+    async fn parsed(bytes: &[u8]) -> ClientHello {
         let (mut writer, mut reader) = tokio::io::duplex(1);
         let bytes = bytes.to_vec();
         tokio::spawn(async move { writer.write_all(&bytes).await });
-        read_opening(&mut reader, &mut Vec::new()).await.unwrap()
+        read_client_hello(&mut reader, &mut Vec::new()).await.unwrap()
     }
 
     #[tokio::test]
     async fn a_hello_is_read_however_it_is_cut_up() {
         for record in [1000, 7] {
-            assert_eq!(opening(&hello("A.test", record)).await, Opening::Hello(Some(Host::Name("a.test".into()))));
+            assert_eq!(parsed(&hello("A.test", record)).await, ClientHello::Valid(Some(Host::Name("a.test".into()))));
         }
     }
 
     #[tokio::test]
     async fn what_only_starts_like_tls_is_malformed() {
         let whole = hello("a.test", 1000);
-        assert_eq!(opening(&whole[..30]).await, Opening::Malformed);
-        assert_eq!(opening(&[&[21, 3, 3, 0, 2, 1, 90][..], &whole].concat()).await, Opening::Malformed);
-        assert_eq!(opening(b"SSH-2.0-x\r\n").await, Opening::NotTls);
-        assert_eq!(opening(b"").await, Opening::NotTls);
+        assert_eq!(parsed(&whole[..30]).await, ClientHello::Malformed);
+        assert_eq!(parsed(&[&[21, 3, 3, 0, 2, 1, 90][..], &whole].concat()).await, ClientHello::Malformed);
+        assert_eq!(parsed(b"SSH-2.0-x\r\n").await, ClientHello::NotTls);
+        assert_eq!(parsed(b"").await, ClientHello::NotTls);
     }
 }

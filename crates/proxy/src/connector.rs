@@ -1,45 +1,46 @@
-//! Judges a target by the policy, connects to it, and reports that to the launcher. Every connection that the box
-//! gets is made here.
+//! Opens every connection out of the box: it has `host_check` judge the target, connects to it, and reports the outcome
+//! to the launcher. It also holds the state that all connections share: the policy with its secrets, and the CA.
 
 use std::fmt::Display;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hyper::header::HeaderValue;
 use policy::{Host, HostPattern, Network, Target, Usage};
 use tokio::net::TcpStream;
 
 use crate::ca::Ca;
-use crate::dial::{Failure, checked_addresses, dial, own_addresses};
+use crate::dial::dial;
+use crate::host_check::{ConnectError, checked_addresses, own_addresses};
 use crate::launcher::{Launcher, cut};
-use crate::link::Link;
 use crate::messages::Report;
-use crate::upstream::UpstreamProxy;
+use crate::server_stream::{Peer, ServerStream};
+use crate::upstream::UpstreamProxies;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
-/// Behind an upstream proxy, this machine's resolver may never answer.
+/// Limits a lookup when there is an upstream proxy. On such a network, this machine's resolver may never answer.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What a connection is to carry.
+/// What a connection will carry, which decides how an upstream proxy is used.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Payload {
+    /// Any bytes. An upstream proxy is asked for a tunnel with CONNECT.
     Tunnel,
-    /// One plain request, which an upstream proxy takes as it is.
+    /// One plain HTTP request. An upstream proxy gets it directly, with no tunnel.
     Request,
 }
 
 pub struct Connector {
     network: Mutex<Arc<Network>>,
     usage: Mutex<Usage>,
-    upstream: UpstreamProxy,
+    upstream: UpstreamProxies,
     pub ca: Option<Ca>,
     pub launcher: Arc<Launcher>,
 }
 
 impl Connector {
     pub fn new(network: Network, ca: Option<Ca>, launcher: Arc<Launcher>) -> Self {
-        let (upstream, network) = (UpstreamProxy::new(&network.upstream), Mutex::new(Arc::new(network)));
+        let (upstream, network) = (UpstreamProxies::new(&network.upstream), Mutex::new(Arc::new(network)));
         Self { network, usage: Mutex::default(), upstream, ca, launcher }
     }
 
@@ -47,77 +48,82 @@ impl Connector {
         lock(&self.network).clone()
     }
 
-    /// Blocks and ceilings still hold against the new rule.
+    /// Adds an allow rule during the run. Block rules and ceilings still override it.
     pub fn allow(&self, rule: HostPattern) {
         Arc::make_mut(&mut lock(&self.network)).allow.push(rule);
     }
 
-    pub fn note_usage(&self, change: impl FnOnce(&mut Usage)) {
+    pub fn update_usage(&self, change: impl FnOnce(&mut Usage)) {
         let mut usage = lock(&self.usage);
         change(&mut usage);
         self.launcher.report(&Report::Usage(*usage));
     }
 
-    /// `None` if the box has no budget of tokens.
+    /// Returns `None` if the box has no token budget.
     pub fn is_out_of_tokens(&self) -> Option<bool> {
         self.network().meter?.is_spent(*lock(&self.usage))
     }
 
-    pub async fn connect(&self, target: &Target, payload: Payload) -> Result<Link, Failure> {
+    pub async fn connect(&self, target: &Target, payload: Payload) -> Result<ServerStream, ConnectError> {
         let network = self.network();
-        let timed_out = |_| Err(Failure::Unreachable(target.clone(), io::ErrorKind::TimedOut.into()));
-        match tokio::time::timeout(DIAL_TIMEOUT, self.reach(&network, target, payload)).await.unwrap_or_else(timed_out)
+        let timed_out = |_| Err(ConnectError::Unreachable(target.clone(), io::ErrorKind::TimedOut.into()));
+        match tokio::time::timeout(DIAL_TIMEOUT, self.check_and_dial(&network, target, payload))
+            .await
+            .unwrap_or_else(timed_out)
         {
-            Ok((stream, through)) => {
+            Ok((stream, peer)) => {
                 let rule = network.check(target).ok().map(|permit| network.allow[permit.rule].to_string());
                 self.launcher.report(&Report::Connected { target: target.clone(), rule });
-                Ok(Link::new(stream, target.clone(), through, self.launcher.clone()))
+                Ok(ServerStream::new(stream, target.clone(), peer, self.launcher.clone()))
             }
-            Err(Failure::Refused(target, refusal)) => {
-                self.refuse(&target.host, Some(target.port), &refusal);
-                Err(Failure::Refused(target, refusal))
+            Err(ConnectError::Refused(target, refusal)) => {
+                self.report_refusal(&target.host, Some(target.port), &refusal);
+                Err(ConnectError::Refused(target, refusal))
             }
-            Err(failure) => Err(self.give_up(target, failure)),
+            Err(failure) => Err(self.report_unreachable(target, failure)),
         }
     }
 
-    /// If the stream leads to the upstream proxy itself, this also returns the credentials that it wants.
-    async fn reach(
+    /// Checks `target` and connects to it, directly or through the upstream proxy.
+    async fn check_and_dial(
         &self,
         network: &Network,
         target: &Target,
         payload: Payload,
-    ) -> Result<(TcpStream, Option<Option<HeaderValue>>), Failure> {
-        let unreachable = |cause| Failure::Unreachable(target.clone(), cause);
+    ) -> Result<(TcpStream, Peer), ConnectError> {
+        let unreachable = |cause| ConnectError::Unreachable(target.clone(), cause);
         let look_up = |name| self.launcher.look_up(name);
         let Some(proxy) = self.upstream.proxy_for(target) else {
             let addresses = checked_addresses(network, target, look_up, own_addresses).await?;
-            return dial(addresses).await.map(|stream| (stream, None)).map_err(unreachable);
+            return dial(addresses).await.map(|stream| (stream, Peer::Server)).map_err(unreachable);
         };
-        // The upstream proxy resolves the name for itself. Any addresses that we can find must pass all the same.
+        // The upstream proxy resolves the name itself. But if it resolves here too, its addresses must pass the check.
         let if_known = async |name| {
             Ok(tokio::time::timeout(RESOLVE_TIMEOUT, look_up(name)).await.ok().and_then(Result::ok).unwrap_or_default())
         };
         checked_addresses(network, target, if_known, own_addresses).await?;
         let stream = proxy.dial(look_up).await.map_err(unreachable)?;
         match payload {
-            Payload::Tunnel => proxy.tunnel(stream, target).await.map(|stream| (stream, None)).map_err(unreachable),
-            Payload::Request => Ok((stream, Some(proxy.credentials))),
+            Payload::Tunnel => {
+                proxy.tunnel(stream, target).await.map(|stream| (stream, Peer::Server)).map_err(unreachable)
+            }
+            Payload::Request => Ok((stream, Peer::UpstreamProxy { credentials: proxy.credentials })),
         }
     }
 
-    /// `why` is worded to follow the name.
-    pub fn refuse(&self, host: &Host, port: Option<u16>, why: impl Display) {
+    /// Reports a refusal. The launcher prints `why` directly after the host, so it starts with `:` or `;`.
+    pub fn report_refusal(&self, host: &Host, port: Option<u16>, why: impl Display) {
         self.launcher.report(&Report::Refused { host: host.clone(), port, why: cut(why) });
     }
 
-    pub fn give_up(&self, target: &Target, failure: Failure) -> Failure {
+    /// Reports that `target` could not be reached, and returns the error.
+    pub fn report_unreachable(&self, target: &Target, failure: ConnectError) -> ConnectError {
         self.launcher.report(&Report::Unreachable { target: target.clone(), why: cut(&failure) });
         failure
     }
 
-    /// The launcher prints a problem the first time that it comes up.
-    pub fn tell(&self, problem: impl Display) {
+    /// Reports any other problem. The launcher prints each distinct one only once.
+    pub fn report_notice(&self, problem: impl Display) {
         self.launcher.report(&Report::Notice(cut(problem)));
     }
 }

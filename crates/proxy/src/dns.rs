@@ -19,7 +19,7 @@ pub async fn serve(socket: UdpSocket, mut listeners: Directory) {
     loop {
         let Ok((length, client)) = socket.recv_from(&mut buffer).await else { continue };
         let assign_address = |host: &Host, ports| listeners.address_of(host, ports);
-        let report_refusal = |host: &Host, refusal| connector.refuse(host, None, refusal);
+        let report_refusal = |host: &Host, refusal| connector.report_refusal(host, None, refusal);
         if let Some(reply) = answer(&buffer[..length], &connector.network(), assign_address, report_refusal) {
             let _ = socket.send_to(&reply, client).await;
         }

@@ -1,4 +1,4 @@
-//! The fuzz targets for what the proxy reads by itself.
+//! The fuzz targets for the parsers in the proxy.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,15 +13,15 @@ use simple_dns::{Packet, PacketFlag, RCODE};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::client_hello::{Opening, read_opening};
+use crate::client_hello::{ClientHello, read_client_hello};
 use crate::http::Password;
-use crate::meter::Tally;
+use crate::meter::TokenCounter;
 
 thread_local! {
     static RUNTIME: Runtime = Builder::new_current_thread().enable_time().build().unwrap();
 }
 
-/// Gives at most one piece a read.
+/// A stream that returns at most one piece for each read.
 struct Client(VecDeque<Vec<u8>>);
 
 impl Client {
@@ -74,20 +74,20 @@ pub fn dns(query: &[u8]) {
 }
 
 pub fn hello(bytes: &[u8]) {
-    let opening = however_cut(bytes, |pieces| {
+    let hello = however_cut(bytes, |pieces| {
         let (mut client, mut seen) = (Client::new(pieces), Vec::new());
-        let opening = RUNTIME.with(|runtime| runtime.block_on(read_opening(&mut client, &mut seen))).unwrap();
+        let hello = RUNTIME.with(|runtime| runtime.block_on(read_client_hello(&mut client, &mut seen))).unwrap();
         assert!(bytes.starts_with(&seen), "what is passed on is what came");
-        opening
+        hello
     });
-    assert!(opening != Opening::NotTls || !bytes.starts_with(&[22, 3]), "a handshake passes unchecked");
+    assert!(hello != ClientHello::NotTls || !bytes.starts_with(&[22, 3]), "a handshake passes unchecked");
 }
 
 pub fn socks(bytes: &[u8]) {
     for password in [None, Some(Password::new("me:pw"))] {
         let (target, _) = however_cut(bytes, |pieces| {
             let mut client = tokio::io::join(Client::new(pieces), Vec::new());
-            let request = RUNTIME.with(|runtime| runtime.block_on(super::socks::greet(&mut client, password)));
+            let request = RUNTIME.with(|runtime| runtime.block_on(super::socks::handshake(&mut client, password)));
             (request.as_ref().map(super::socks::target), client.into_inner().1)
         });
         let has_shown_it = memchr::memmem::find(bytes, b"\x02me\x02pw").is_some();
@@ -103,12 +103,12 @@ pub fn push(bytes: &[u8]) {
         let mut end = 0;
         let mut so_far = pieces.map(|piece| {
             end += piece.len();
-            super::push::parse(&bytes[..end])
+            super::push_check::parse(&bytes[..end])
         });
         so_far.find_map(Result::transpose)
     });
     let Some(Ok(commands)) = commands else { return };
-    // As a server reads them, so that no change goes unchecked.
+    // Read the commands again as a server would, to show that no change goes unchecked.
     let (mut rest, mut changes) = (bytes, Vec::new());
     while let length @ 1.. = usize::from_str_radix(str::from_utf8(&rest[..4]).unwrap(), 16).unwrap() {
         let line = str::from_utf8(&rest[4..length]).unwrap();
@@ -122,17 +122,17 @@ pub fn push(bytes: &[u8]) {
 
 pub fn meter(bytes: &[u8]) {
     however_cut(bytes, |pieces| {
-        let mut tally = Tally::default();
+        let mut counter = TokenCounter::default();
         for piece in pieces {
-            let before = tally.tokens();
-            tally.feed(piece);
-            assert!(tally.tokens() >= before);
+            let before = counter.tokens();
+            counter.feed(piece);
+            assert!(counter.tokens() >= before);
         }
-        tally.tokens()
+        counter.tokens()
     });
 }
 
-/// What `read` makes of `bytes`, which must be the same whether they come at once or in pieces.
+/// Returns the result of `read` on `bytes`, and checks that it is the same whether they arrive at once or in pieces.
 pub fn however_cut<T: PartialEq + std::fmt::Debug>(bytes: &[u8], read: impl Fn(std::slice::Chunks<'_, u8>) -> T) -> T {
     let whole = read(bytes.chunks(usize::MAX));
     for size in [1, 2 + bytes.len() % 61] {

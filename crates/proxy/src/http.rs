@@ -1,4 +1,4 @@
-//! The HTTP front end: CONNECT, and plain requests, each of which is checked by itself.
+//! The HTTP front end. It accepts CONNECT, and plain requests for an `http://` URL, and checks each one separately.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 
 use crate::connector::{Connector, Payload};
-use crate::exchange::Exchange;
-use crate::replies::{self, Reply, explain};
+use crate::forwarder::Forwarder;
+use crate::http_util::{self, Reply, error_reply};
 use crate::slots::Slot;
 use crate::{STALL_TIME, tunnel};
 
-/// What a client must show when others than the box can reach the proxy. As a digest, so that the time that a
-/// comparison takes tells nothing.
+/// The `user:password` that a client must present when programs outside the box can reach the proxy too. It is kept as
+/// a digest, so that the time that a comparison takes reveals nothing about it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Password([u8; 32]);
 
@@ -28,14 +28,15 @@ impl Password {
         Self(Sha256::digest(credentials).into())
     }
 
-    fn shown_in(headers: &HeaderMap) -> Option<Self> {
+    fn from_headers(headers: &HeaderMap) -> Option<Self> {
         let (scheme, encoded) = headers.get(header::PROXY_AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic")).map(Self::new)
     }
 }
 
 pub async fn serve(client: TcpStream, connector: Arc<Connector>, password: Option<Password>, slot: Slot) {
-    replies::serve(client, STALL_TIME, move |request| answer(request, connector.clone(), password, slot.clone())).await;
+    http_util::serve(client, STALL_TIME, move |request| answer(request, connector.clone(), password, slot.clone()))
+        .await;
 }
 
 async fn answer(
@@ -44,29 +45,30 @@ async fn answer(
     password: Option<Password>,
     slot: Slot,
 ) -> Reply {
-    if password.is_some() && password != Password::shown_in(request.headers()) {
-        let mut reply = explain(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "use the user and password in HTTPS_PROXY");
+    if password.is_some() && password != Password::from_headers(request.headers()) {
+        let mut reply =
+            error_reply(StatusCode::PROXY_AUTHENTICATION_REQUIRED, "use the user and password in HTTPS_PROXY");
         reply.headers_mut().insert(header::PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"ralph-box\""));
         return reply;
     }
     let is_tunnel = request.method() == Method::CONNECT;
     let Some(authority) = request.uri().authority().filter(|_| is_tunnel || request.uri().scheme_str() == Some("http"))
     else {
-        return explain(StatusCode::BAD_REQUEST, "this proxy takes CONNECT, or a request for a whole http:// URL");
+        return error_reply(StatusCode::BAD_REQUEST, "this proxy takes CONNECT, or a request for a whole http:// URL");
     };
     let authority = authority.as_str().rsplit('@').next().unwrap_or_default().to_owned();
     let target = match Target::parse(&authority, (!is_tunnel).then_some(80)) {
         Ok(target) => target,
-        Err(problem) => return explain(StatusCode::BAD_REQUEST, format_args!("{authority}: {problem}")),
+        Err(problem) => return error_reply(StatusCode::BAD_REQUEST, format_args!("{authority}: {problem}")),
     };
     if !is_tunnel {
-        // Its client waits for the answer.
+        // A client waits for its reply, so the box can't end with a request that is still to be delivered.
         slot.has_sent_all();
-        return Exchange::new(connector, target, false, None, slot).answer(request).await;
+        return Forwarder::new(connector, target, false, None, slot).forward(request).await;
     }
     let server = match connector.connect(&target, Payload::Tunnel).await {
         Ok(server) => server,
-        Err(failure) => return replies::failed(&failure),
+        Err(failure) => return http_util::connect_error_reply(&failure),
     };
     tokio::spawn(async move {
         if let Ok(Ok(client)) = hyper::upgrade::on(request).await.map(Upgraded::downcast::<TokioIo<TcpStream>>) {

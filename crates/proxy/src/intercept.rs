@@ -1,63 +1,62 @@
-//! A tunnel whose requests are read. Where it starts with TLS, the proxy passes as the host.
+//! Intercepts a tunnel, so that its requests can be checked, given their secrets and metered. If the client speaks TLS,
+//! the proxy terminates it with a certificate for the host, signed by the run's CA.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::body::Incoming;
-use hyper::{Method, Request, StatusCode, header};
+use hyper::{Method, Request, StatusCode};
 use policy::Target;
 use tokio_rustls::TlsAcceptor;
 
 use crate::connector::Connector;
-use crate::exchange::Exchange;
-use crate::link::Link;
-use crate::replies::{self, Reply, explain};
+use crate::forwarder::Forwarder;
+use crate::host_check::other_host_named;
+use crate::http_util::{self, Reply, error_reply};
+use crate::server_stream::ServerStream;
 use crate::slots::Slot;
 use crate::{STALL_TIME, Stream};
 
-/// Longer than clients keep a connection that they don't use, so that they are the ones to close it.
-const IDLE_TIME: Duration = Duration::from_secs(600);
+/// This is longer than clients keep an idle connection, so that the client is the one that closes it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub async fn serve(
     client: impl Stream,
-    server: Link,
+    server: ServerStream,
     is_tls: bool,
     target: Target,
     connector: Arc<Connector>,
     slot: Slot,
 ) {
-    // Its client waits for each answer.
+    // A client waits for each reply, so the box can't end with a request that is still to be delivered.
     slot.has_sent_all();
-    let exchange = Arc::new(Exchange::new(connector.clone(), target.clone(), is_tls, Some(server), slot));
-    let answer = move |request| answer(exchange.clone(), request);
+    let forwarder = Arc::new(Forwarder::new(connector.clone(), target.clone(), is_tls, Some(server), slot));
+    let answer = move |request| answer(forwarder.clone(), request);
     if !is_tls {
-        return replies::serve(client, IDLE_TIME, answer).await;
+        return http_util::serve(client, IDLE_TIMEOUT, answer).await;
     }
     let Some(Ok(config)) = connector.ca.as_ref().map(|ca| ca.server_config(&target.host)) else { return };
     match tokio::time::timeout(STALL_TIME, TlsAcceptor::from(config).accept(client)).await {
-        Ok(Ok(client)) => replies::serve(client, IDLE_TIME, answer).await,
-        Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => connector.tell(format_args!(
-            "cannot open TLS to {target} for its secret or rules ({cause}); the client must speak HTTP/1.1 and trust the CA in $SSL_CERT_FILE"
+        Ok(Ok(client)) => http_util::serve(client, IDLE_TIMEOUT, answer).await,
+        Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => connector.report_notice(format_args!(
+            "cannot intercept TLS to {target} to apply its secret or rules ({cause}); the client must speak HTTP/1.1 and trust the CA in $SSL_CERT_FILE"
         )),
         _ => {}
     }
 }
 
-async fn answer(exchange: Arc<Exchange>, request: Request<Incoming>) -> Reply {
-    let target = &exchange.target;
-    let in_headers = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
-    let mut named = in_headers.chain(request.uri().authority().map(|authority| authority.as_str()));
-    // Servers that share an address would follow the header, and take the request and its secret to another site.
-    if let Some(other) = named.find(|named| {
-        Target::parse(named, Some(target.port)).ok().is_none_or(|named| !named.host.is_same_as(&target.host))
-    }) {
-        return exchange.refuse(
+async fn answer(forwarder: Arc<Forwarder>, request: Request<Incoming>) -> Reply {
+    if let Some(other) = other_host_named(&request, &forwarder.target) {
+        return forwarder.refuse(
             StatusCode::MISDIRECTED_REQUEST,
             format_args!("the request names {other}; connect to that host by its own name"),
         );
     }
     if request.method() == Method::CONNECT {
-        return explain(StatusCode::METHOD_NOT_ALLOWED, "a tunnel can't hold another");
+        return error_reply(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "CONNECT is not allowed inside a tunnel; send it to the proxy itself",
+        );
     }
-    exchange.answer(request).await
+    forwarder.forward(request).await
 }

@@ -1,6 +1,13 @@
 //! The box's only way to the network: an HTTP and SOCKS proxy, and a name server. It parses what the box sends, so it
-//! runs in a process of its own, which `confine` keeps from all files and programs. The launcher starts that process
-//! at the box's first connection, and talks to it with the types in `messages`.
+//! runs in its own `process`, which `confine` cuts off from all files and programs. The launcher starts that process at
+//! the box's first connection, and talks to it with the types in `messages`.
+//!
+//! - **Clients arrive** at `http`, `socks`, or `dns` and its `listeners`.
+//! - **A host is judged** in `host_check`. Only `connector` opens a connection out of the box, and it asks there first.
+//! - **Bytes pass** through `tunnel` to `relay`, or through `intercept` to `forwarder` if the requests must be read.
+//! - **A request is judged** in `request_check` and `push_check`, and its tokens are counted in `meter`.
+//! - **Keys are held** in `ca`, which has the CA's private key, and in `connector`'s copy of the policy, which has the
+//!   user's secrets. Only `secret_injection` reads a secret's value. `upstream` has the upstream proxy's password.
 //!
 //! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
 
@@ -11,23 +18,25 @@ mod client_hello;
 #[cfg(target_os = "linux")]
 mod confine;
 mod connector;
-mod credentials;
 mod dial;
 mod dns;
-mod exchange;
+mod forwarder;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod host_check;
 mod http;
+mod http_util;
 mod intercept;
 mod launcher;
-mod link;
 mod listeners;
 pub mod messages;
 mod meter;
 mod process;
-mod push;
+mod push_check;
 mod relay;
-mod replies;
+mod request_check;
+mod secret_injection;
+mod server_stream;
 mod slots;
 mod socket_broker;
 mod socks;
@@ -42,7 +51,7 @@ pub use self::ca::CaKey;
 pub use self::process::{FLAG, LAST_BYTES, main};
 pub use self::upstream::connect_through;
 
-/// How long a client may take to say what it wants.
+/// How long a client may take over a handshake or a request's head, before the proxy gives up on it.
 const STALL_TIME: Duration = Duration::from_secs(10);
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}

@@ -1,5 +1,6 @@
-//! The way out for programs that ignore proxy variables. Each allowed name gets a loopback address in the box,
-//! with a listener on each of its ports, so the address that a program dials tells which name it means.
+//! TCP listeners, chiefly for programs that ignore the proxy variables. The name server gives each allowed name its own
+//! loopback address in the box, with a listener on each allowed port. The address that a program connects to then shows
+//! which host it wants.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -15,42 +16,42 @@ use crate::slots::{Slot, Slots};
 use crate::socket_broker::SocketBroker;
 use crate::tunnel;
 
-/// Well away from the loopback addresses that programs pick for themselves.
+/// This is far from the loopback addresses that programs pick for themselves.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
 
 /// How long to wait after `accept` has failed, as it does when descriptors run out.
-const RETRY_TIME: Duration = Duration::from_millis(50);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 
+/// The address that each name has been given, and the listeners that are open on those addresses.
 pub struct Directory {
     broker: Arc<SocketBroker>,
     pub connector: Arc<Connector>,
     slots: Slots,
     addresses: HashMap<Host, Ipv4Addr>,
     listening: HashSet<SocketAddr>,
-    most: usize,
+    max_listeners: usize,
 }
 
 impl Directory {
-    /// It opens at most `most` listeners.
-    pub fn new(broker: Arc<SocketBroker>, connector: Arc<Connector>, slots: Slots, most: usize) -> Self {
-        Self { broker, connector, slots, addresses: HashMap::new(), listening: HashSet::new(), most }
+    pub fn new(broker: Arc<SocketBroker>, connector: Arc<Connector>, slots: Slots, max_listeners: usize) -> Self {
+        Self { broker, connector, slots, addresses: HashMap::new(), listening: HashSet::new(), max_listeners }
     }
 
-    /// The address for `host`, or `None` if none of its `ports` could be opened. Listeners are opened only on demand,
-    /// because each keeps the box's own servers from taking that port on every address.
+    /// Returns the address for `host`, or `None` if no listener could be opened on any of its `ports`. Listeners are
+    /// opened only on demand, because each one stops the box's own servers from binding that port on 0.0.0.0.
     pub fn address_of(&mut self, host: &Host, ports: impl IntoIterator<Item = u16>) -> Option<Ipv4Addr> {
         let next = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + self.addresses.len() as u32);
         let address = self.addresses.get(host).copied().unwrap_or(next);
-        let opened =
-            ports.into_iter().filter(|&port| self.open((address, port).into(), Target { host: host.clone(), port }));
-        (opened.count() > 0).then(|| *self.addresses.entry(host.clone()).or_insert(address))
+        let listening_ports =
+            ports.into_iter().filter(|&port| self.listen((address, port).into(), Target { host: host.clone(), port }));
+        (listening_ports.count() > 0).then(|| *self.addresses.entry(host.clone()).or_insert(address))
     }
 
-    fn open(&mut self, address: SocketAddr, target: Target) -> bool {
+    fn listen(&mut self, address: SocketAddr, target: Target) -> bool {
         if self.listening.contains(&address) {
             return true;
         }
-        let listener = if self.listening.len() < self.most {
+        let listener = if self.listening.len() < self.max_listeners {
             self.broker.listen(address)
         } else {
             Err(io::Error::other("too many names"))
@@ -61,8 +62,8 @@ impl Directory {
                 self.listening.insert(address)
             }
             Err(cause) => {
-                self.connector.tell(format_args!(
-                    "no direct way to {target}: {cause}; use the proxy, or keep the box's own server on 127.0.0.1"
+                self.connector.report_notice(format_args!(
+                    "cannot listen for direct connections to {target}: {cause}; use the proxy, or keep the box's own server on 127.0.0.1"
                 ));
                 false
             }
@@ -70,7 +71,7 @@ impl Directory {
     }
 }
 
-/// Relays each connection to `listener` to `target`.
+/// Relays each connection that `listener` accepts to `target`.
 pub fn forward(listener: TcpListener, target: Target, connector: Arc<Connector>, slots: Slots) {
     tokio::spawn(accept(listener, slots, move |client, slot| {
         let (connector, target) = (connector.clone(), target.clone());
@@ -82,14 +83,14 @@ pub fn forward(listener: TcpListener, target: Target, connector: Arc<Connector>,
     }));
 }
 
-/// The other way: relays each connection to the host's `listener` to the same port in the box.
+/// Publishes a port of the box: relays each connection that the host's `listener` accepts to the same port in the box.
 pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, slots: Slots) -> io::Result<()> {
     let port = listener.local_addr()?.port();
     tokio::spawn(accept(listener, slots, move |mut client, slot| {
         let broker = broker.clone();
         async move {
             slot.has_sent_all();
-            // A server that listens on `localhost` may have taken either.
+            // A server that listens on `localhost` may have bound either address.
             for address in [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()] {
                 let socket = broker.socket(address.is_ipv6()).map(std::net::TcpStream::from);
                 let Ok(socket) = socket.and_then(|socket| socket.set_nonblocking(true).map(|()| socket)) else {
@@ -106,12 +107,13 @@ pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, slots: Slots) -
     Ok(())
 }
 
+/// Registers a listener with the async runtime.
 pub fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
     listener.set_nonblocking(true)?;
     TcpListener::from_std(listener)
 }
 
-/// Starts a task with `serve` for each connection, as slots come free.
+/// Accepts connections, and runs `serve` in a task for each. At the connection limit, it waits for a free slot.
 pub async fn accept<F>(listener: TcpListener, slots: Slots, serve: impl Fn(TcpStream, Slot) -> F)
 where
     F: Future<Output = ()> + Send + 'static,
@@ -123,7 +125,7 @@ where
                 let _ = client.set_nodelay(true);
                 tokio::spawn(serve(client, slot));
             }
-            Err(_) => tokio::time::sleep(RETRY_TIME).await,
+            Err(_) => tokio::time::sleep(RETRY_DELAY).await,
         }
     }
 }

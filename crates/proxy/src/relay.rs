@@ -1,13 +1,14 @@
-//! One direction of a tunnel that is not read.
+//! Copies bytes in one direction of a tunnel that is not intercepted.
 
 use std::io::{self, ErrorKind};
 
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-const BUFFER: usize = 64 << 10;
+const BUFFER_SIZE: usize = 64 << 10;
 
-/// Sends `start`, then all that comes, and then the end, unless it fails. What it sends is added to `count`.
+/// Writes `start` to `to`, followed by everything that arrives on `from`. At the end of `from`, it shuts down `to` for
+/// writing. The number of bytes written is added to `count`.
 pub async fn relay(start: Vec<u8>, from: &TcpStream, to: &TcpStream, count: &mut u64) -> io::Result<()> {
     let mut buffer = start;
     loop {
@@ -17,35 +18,35 @@ pub async fn relay(start: Vec<u8>, from: &TcpStream, to: &TcpStream, count: &mut
             (rest, *count) = (&rest[length..], *count + length as u64);
         }
         #[cfg(target_os = "linux")]
-        if buffer.len() >= BUFFER / 2 {
+        if buffer.len() >= BUFFER_SIZE / 2 {
             spliced::relay(from, to, count).await?;
         }
         buffer.clear();
-        buffer.reserve(BUFFER);
-        // Or a fast sender would keep the thread from every other connection.
+        buffer.reserve(BUFFER_SIZE);
+        // Yield now and then, so that a fast sender does not starve the other connections on this thread.
         tokio::task::consume_budget().await;
         let mut read = || io::Result::Ok(rustix::io::read(from, rustix::buffer::spare_capacity(&mut buffer))?);
-        // Tried at once, since a splice stops at an urgent byte as if nothing were there.
+        // Read before waiting. A splice stops at TCP urgent data as if the socket were empty, so no wake-up may come.
         let length = match read() {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => from.async_io(Interest::READABLE, read).await,
             outcome => outcome,
         };
         if length? == 0 {
-            return end(to);
+            return shutdown_write(to);
         }
     }
 }
 
-pub fn end(socket: &TcpStream) -> io::Result<()> {
+pub fn shutdown_write(socket: &TcpStream) -> io::Result<()> {
     Ok(rustix::net::shutdown(socket, rustix::net::Shutdown::Write)?)
 }
 
-/// Makes the socket's close a reset, so that a reply which was cut off does not pass for a whole one.
-pub fn break_off(socket: &TcpStream) {
+/// Makes closing the socket send a TCP reset, so that the client does not take a truncated reply for a complete one.
+pub fn reset_on_close(socket: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_linger(socket, Some(std::time::Duration::ZERO));
 }
 
-/// A burst goes through a pipe, which spares both copies.
+/// Moves a burst of data with splice(2) through a pipe, which avoids copying it into and out of this process.
 #[cfg(target_os = "linux")]
 mod spliced {
     use std::io;
@@ -59,30 +60,30 @@ mod spliced {
 
     const PIPE_SIZE: usize = 1 << 20;
     const PAUSE: Duration = Duration::from_millis(100);
-    /// Their descriptors are not part of the connections' share.
+    /// Limits the number of pipes, because the connection limit does not account for their file descriptors.
     static PIPES: Semaphore = Semaphore::const_new(8);
 
-    /// Returns at a pause, at the end, or at once if there is no pipe to be had.
+    /// Returns when the sender pauses or ends. If no pipe is available, it returns at once and the caller copies.
     pub async fn relay(from: &TcpStream, to: &TcpStream, count: &mut u64) -> io::Result<()> {
-        let has_room = || getrlimit(Resource::Nofile).current.is_none_or(|most| most >= 1024);
-        let Some(_turn) = PIPES.try_acquire().ok().filter(|_| has_room()) else { return Ok(()) };
-        let Ok((outlet, inlet)) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC) else { return Ok(()) };
-        let _ = rustix::pipe::fcntl_setpipe_size(&inlet, PIPE_SIZE);
+        let has_room = || getrlimit(Resource::Nofile).current.is_none_or(|limit| limit >= 1024);
+        let Some(_permit) = PIPES.try_acquire().ok().filter(|_| has_room()) else { return Ok(()) };
+        let Ok((pipe_reader, pipe_writer)) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC) else { return Ok(()) };
+        let _ = rustix::pipe::fcntl_setpipe_size(&pipe_writer, PIPE_SIZE);
         loop {
-            let fill = || Ok(splice(from, None, &inlet, None, PIPE_SIZE, SpliceFlags::NONBLOCK)?);
+            let fill = || Ok(splice(from, None, &pipe_writer, None, PIPE_SIZE, SpliceFlags::NONBLOCK)?);
             let filled = tokio::time::timeout(PAUSE, from.async_io(Interest::READABLE, fill)).await;
-            // A filter around us may forbid the call.
+            // If ralph-box itself runs under a seccomp filter, that may forbid splice.
             let is_refused =
                 |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::ENOSYS | libc::EPERM | libc::EINVAL));
-            let mut held =
+            let mut in_pipe =
                 filled.unwrap_or(Ok(0)).or_else(|cause| if is_refused(&cause) { Ok(0) } else { Err(cause) })?;
-            if held == 0 {
+            if in_pipe == 0 {
                 return Ok(());
             }
-            while held > 0 {
-                let empty = || Ok(splice(&outlet, None, to, None, held, SpliceFlags::NONBLOCK)?);
+            while in_pipe > 0 {
+                let empty = || Ok(splice(&pipe_reader, None, to, None, in_pipe, SpliceFlags::NONBLOCK)?);
                 let length = to.async_io(Interest::WRITABLE, empty).await?;
-                (held, *count) = (held - length, *count + length as u64);
+                (in_pipe, *count) = (in_pipe - length, *count + length as u64);
             }
         }
     }

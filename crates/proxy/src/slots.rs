@@ -1,24 +1,25 @@
-//! Counts the box's connections.
+//! Limits the number of open connections, and tracks which of them still have bytes from the box to deliver.
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+/// A pool with one slot for each connection that may be open.
 #[derive(Clone)]
 pub struct Slots {
     free: Arc<Semaphore>,
-    /// Each connection holds a weak copy while it may have bytes of the box's to pass on.
+    /// A connection holds a weak reference to this while it may have bytes to deliver, so the weak count counts those.
     sending: Arc<()>,
 }
 
-/// A connection's share of the descriptors, held for as long as it is open.
+/// A connection holds its slot for as long as it is open.
 #[derive(Clone)]
 pub struct Slot(Arc<(OwnedSemaphorePermit, Mutex<Option<Weak<()>>>)>);
 
 impl Slots {
-    pub fn new(most: usize) -> Self {
-        Self { free: Arc::new(Semaphore::new(most)), sending: Arc::default() }
+    pub fn new(max_connections: usize) -> Self {
+        Self { free: Arc::new(Semaphore::new(max_connections)), sending: Arc::default() }
     }
 
     pub async fn take(&self) -> Option<Slot> {
@@ -26,9 +27,9 @@ impl Slots {
         Some(Slot(Arc::new((permit, Mutex::new(Some(Arc::downgrade(&self.sending)))))))
     }
 
-    /// Returns once all that the box has sent has been passed on.
+    /// Waits until everything that the box has sent has been delivered.
     pub async fn drained(&self) {
-        // Lets the listeners take up the connections that wait.
+        // Give the listeners a chance to accept the connections that are still queued.
         for _ in 0..3 {
             tokio::task::yield_now().await;
         }
@@ -39,7 +40,7 @@ impl Slots {
 }
 
 impl Slot {
-    /// Says that the end of the box need not wait for this connection.
+    /// Marks this connection as one that [`Slots::drained`] need not wait for.
     pub fn has_sent_all(&self) {
         *self.0.1.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }

@@ -1,4 +1,4 @@
-//! Gets sockets in the box's network namespace from its init.
+//! Asks the box's init process for sockets in the box's network namespace, which the proxy itself is outside of.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -14,7 +14,7 @@ impl SocketBroker {
         self.ask(&SocketRequest::Listen(address)).map(Into::into)
     }
 
-    /// A TCP socket with which to reach the box's servers.
+    /// An unconnected TCP socket, for connecting to a server in the box.
     pub fn socket(&self, is_ipv6: bool) -> io::Result<OwnedFd> {
         self.ask(&SocketRequest::Socket { is_ipv6 })
     }

@@ -1,4 +1,4 @@
-//! The SOCKS5 front end, on the same port as the HTTP one. It takes only CONNECT.
+//! The SOCKS5 front end, on the same port as the HTTP one. It supports only the CONNECT command.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::connector::{Connector, Payload};
-use crate::dial::Failure;
+use crate::host_check::ConnectError;
 use crate::http::Password;
 use crate::slots::Slot;
 use crate::{STALL_TIME, Stream, tunnel};
 
+/// The protocol's version, with which every SOCKS5 connection starts.
 pub const FIRST_BYTE: u8 = 5;
-/// Of RFC 1929's exchange of a password.
+/// The version of the username and password subnegotiation (RFC 1929).
 const PASSWORD_VERSION: u8 = 1;
 
 pub async fn serve(
@@ -27,39 +28,42 @@ pub async fn serve(
     password: Option<Password>,
     slot: Slot,
 ) -> Option<()> {
-    let request = tokio::time::timeout(STALL_TIME, greet(&mut client, password)).await.ok()??;
-    let linked = match (&request.command, target(&request)) {
+    let request = tokio::time::timeout(STALL_TIME, handshake(&mut client, password)).await.ok()??;
+    let connected = match (&request.command, target(&request)) {
         (Command::Connect, Some(target)) => match connector.connect(&target, Payload::Tunnel).await {
             Ok(server) => Ok((server, target)),
-            Err(Failure::Refused(..)) => Err(Status::ConnectionNotAllowed),
-            Err(Failure::Unreachable(..)) => Err(Status::HostUnreachable),
+            Err(ConnectError::Refused(..)) => Err(Status::ConnectionNotAllowed),
+            Err(ConnectError::Unreachable(..)) => Err(Status::HostUnreachable),
         },
         (Command::Connect, None) => Err(Status::AddrtypeNotSupported),
         _ => Err(Status::CommandNotSupported),
     };
-    let (status, linked) = linked.map_or_else(|status| (status, None), |linked| (Status::Success, Some(linked)));
+    let (status, connected) =
+        connected.map_or_else(|status| (status, None), |connected| (Status::Success, Some(connected)));
     v5::write_request_status(&mut client, status, Address::Ipv4([0; 4]), 0).await.ok()?;
-    let (server, target) = linked?;
+    let (server, target) = connected?;
     tunnel::serve(client, Default::default(), server, target, connector, slot).await;
     Some(())
 }
 
-pub(super) async fn greet(client: &mut impl Stream, wanted: Option<Password>) -> Option<Request> {
+/// Negotiates authentication, checks the password if one is `required`, and reads the client's request.
+pub(super) async fn handshake(client: &mut impl Stream, required: Option<Password>) -> Option<Request> {
     let offered = v5::read_handshake(&mut *client).await.ok()?.methods;
-    let mut methods = [Method::Noauth, Method::UsernamePassword].into_iter().skip(usize::from(wanted.is_some()));
-    let fitting = methods.find(|method| offered.contains(method));
-    let has_password = fitting.as_ref().map(|method| *method == Method::UsernamePassword);
-    v5::write_auth_method(&mut *client, fitting.unwrap_or(Method::NoAcceptableMethod)).await.ok()?;
+    let mut methods = [Method::Noauth, Method::UsernamePassword].into_iter().skip(usize::from(required.is_some()));
+    let chosen = methods.find(|method| offered.contains(method));
+    let has_password = chosen.as_ref().map(|method| *method == Method::UsernamePassword);
+    v5::write_auth_method(&mut *client, chosen.unwrap_or(Method::NoAcceptableMethod)).await.ok()?;
     if has_password? {
         client.read_u8().await.ok().filter(|&version| version == PASSWORD_VERSION)?;
-        let shown = [field(client).await?, field(client).await?].join(&b':');
-        let fits = wanted.is_none_or(|wanted| wanted == Password::new(shown));
-        client.write_all(&[PASSWORD_VERSION, u8::from(!fits)]).await.ok().filter(|()| fits)?;
+        let presented = [read_field(client).await?, read_field(client).await?].join(&b':');
+        let is_accepted = required.is_none_or(|required| required == Password::new(presented));
+        client.write_all(&[PASSWORD_VERSION, u8::from(!is_accepted)]).await.ok().filter(|()| is_accepted)?;
     }
     v5::read_request(client).await.ok()
 }
 
-async fn field(client: &mut impl Stream) -> Option<Vec<u8>> {
+/// Reads a length byte, and then that many bytes.
+async fn read_field(client: &mut impl Stream) -> Option<Vec<u8>> {
     let mut bytes = vec![0; client.read_u8().await.ok()?.into()];
     client.read_exact(&mut bytes).await.ok().map(|_| bytes)
 }

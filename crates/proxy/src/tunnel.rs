@@ -1,4 +1,5 @@
-//! One tunnel, from whichever front end. Its bytes are relayed, unless its requests must be read.
+//! Runs one tunnel, from any front end. It checks the ClientHello, and then either relays the bytes unchanged, or hands
+//! the tunnel to `intercept` if the policy needs to see its requests.
 
 use std::io::{self, Cursor};
 use std::sync::Arc;
@@ -8,59 +9,62 @@ use policy::{Target, WEB_PORTS};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use crate::client_hello::{Opening, mismatch, read_opening};
+use crate::client_hello::{ClientHello, read_client_hello};
 use crate::connector::Connector;
+use crate::host_check::client_hello_problem;
 use crate::intercept;
-use crate::link::Link;
-use crate::relay::{break_off, end, relay};
+use crate::relay::{relay, reset_on_close, shutdown_write};
+use crate::server_stream::ServerStream;
 use crate::slots::Slot;
 
-/// `early` is what the client has sent already. Each direction ends by itself, so a client may finish sending and go
-/// on reading.
+/// `early_bytes` is what the client sent before the tunnel was set up. Each direction ends independently, so a client
+/// may finish sending and go on reading.
 pub async fn serve(
     mut client: TcpStream,
-    early: Bytes,
-    mut server: Link,
+    early_bytes: Bytes,
+    mut server: ServerStream,
     target: Target,
     connector: Arc<Connector>,
     slot: Slot,
 ) {
     let (network, mut first) = (connector.network(), Vec::new());
     let is_tls = {
-        let ((from_client, to_client), (far, sent, received)) = (client.split(), server.parts());
-        let mut from_client = AsyncReadExt::chain(&early[..], from_client);
-        let mut downward = std::pin::pin!(relay(Vec::new(), far, to_client.as_ref(), received));
-        let (opening, has_ended) = {
-            let mut opening = std::pin::pin!(read_opening(&mut from_client, &mut first));
+        let ((from_client, to_client), (server_socket, sent, received)) = (client.split(), server.parts());
+        let mut from_client = AsyncReadExt::chain(&early_bytes[..], from_client);
+        let mut download = std::pin::pin!(relay(Vec::new(), server_socket, to_client.as_ref(), received));
+        let (hello, has_ended) = {
+            let mut hello = std::pin::pin!(read_client_hello(&mut from_client, &mut first));
             tokio::select! {
                 biased;
-                opening = &mut opening => (opening, false),
+                hello = &mut hello => (hello, false),
                 // In ssh and other protocols, the server speaks first.
-                ended = &mut downward => match ended {
-                    Ok(()) => (opening.await, true),
-                    Err(_) => return break_off(to_client.as_ref()),
+                ended = &mut download => match ended {
+                    Ok(()) => (hello.await, true),
+                    Err(_) => return reset_on_close(to_client.as_ref()),
                 },
             }
         };
-        let Ok(opening) = opening else { return };
-        if let Some(problem) = mismatch(&opening, &target.host) {
+        let Ok(hello) = hello else { return };
+        if let Some(problem) = client_hello_problem(&hello, &target.host) {
             let why = format_args!(": its TLS hello {problem}; connect to the host that you mean by its own name");
-            return connector.refuse(&target.host, Some(target.port), why);
+            return connector.report_refusal(&target.host, Some(target.port), why);
         }
-        let is_tls = opening != Opening::NotTls;
-        // On other ports, the push guard lets by what is plainly another protocol.
+        let is_tls = hello != ClientHello::NotTls;
+        // On ports other than 80 and 443, the push guard lets through traffic that is clearly not HTTP.
         let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
-        let is_read = network.has_rules_for(&target) || network.meter_for(&target).is_some() || may_push;
+        let must_intercept = network.has_rules_for(&target) || network.meter_for(&target).is_some() || may_push;
         first.extend_from_slice(from_client.get_ref().0);
-        if !(is_read || (is_tls && network.reads(&target))) {
-            let upward = async {
-                // If the server stops reading, what it has said must still arrive.
-                let _ = relay(first, to_client.as_ref(), far, sent).await.or_else(|_| end(far));
+        if !(must_intercept || (is_tls && network.reads(&target))) {
+            let upload = async {
+                // An error here is ignored: if the server stops reading, its reply must still reach the client.
+                let _ = relay(first, to_client.as_ref(), server_socket, sent)
+                    .await
+                    .or_else(|_| shutdown_write(server_socket));
                 slot.has_sent_all();
                 io::Result::Ok(())
             };
-            if tokio::try_join!(upward, async { if has_ended { Ok(()) } else { downward.await } }).is_err() {
-                break_off(to_client.as_ref());
+            if tokio::try_join!(upload, async { if has_ended { Ok(()) } else { download.await } }).is_err() {
+                reset_on_close(to_client.as_ref());
             }
             return;
         }
@@ -71,7 +75,8 @@ pub async fn serve(
     Box::pin(intercept::serve(client, server, is_tls, target, connector, slot)).await;
 }
 
-/// Any printable text may be a method, so only ssh's whole greeting is sure to be none.
+/// Whether a server could take these first bytes for an HTTP request. Any printable text could be a method, so the only
+/// text that is ruled out is a complete ssh version line.
 fn may_be_http(first: &[u8]) -> bool {
     let line = first.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
     let is_ssh = line.starts_with(b"SSH-2.0-") && line.ends_with(b"\n") && !line.contains(&b'/');

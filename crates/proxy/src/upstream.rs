@@ -1,4 +1,5 @@
-//! Being the client of an HTTP proxy: an upstream one from outside the box, or ours from inside.
+//! The client side of an HTTP proxy. The proxy uses it to reach the user's upstream proxy, and a command inside the box
+//! uses it to reach ours.
 
 use std::io;
 use std::net::IpAddr;
@@ -11,42 +12,44 @@ use tokio::net::TcpStream;
 
 use crate::dial::dial;
 
-const LONGEST_ANSWER: usize = 16 << 10;
+const MAX_RESPONSE_SIZE: usize = 16 << 10;
 
-pub struct UpstreamProxy(Matcher);
+/// The configured upstream proxies, with the hosts that bypass them.
+pub struct UpstreamProxies(Matcher);
 
-pub struct Hop {
+/// One proxy's address, and the `Proxy-Authorization` value that it needs.
+pub struct UpstreamProxy {
     host: String,
     port: u16,
     pub credentials: Option<HeaderValue>,
 }
 
-impl UpstreamProxy {
+impl UpstreamProxies {
     pub fn new(upstream: &Upstream) -> Self {
         let [http, https, no] =
             [&upstream.http, &upstream.https, &upstream.no_proxy].map(|text| text.clone().unwrap_or_default());
         Self(Matcher::builder().http(http).https(https).no(no).build())
     }
 
-    /// To it, the loopback would be its own.
-    pub fn proxy_for(&self, target: &Target) -> Option<Hop> {
+    /// The proxy to use for `target`, if any. A loopback target uses none, since the proxy would connect to itself.
+    pub fn proxy_for(&self, target: &Target) -> Option<UpstreamProxy> {
         let scheme = if target.port == 80 { "http" } else { "https" };
         let proxy =
             self.0.intercept(&format!("{scheme}://{target}").parse().ok()?).filter(|_| !target.host.is_loopback())?;
         let (host, port) = (proxy.uri().host()?.to_owned(), proxy.uri().port_u16().unwrap_or(80));
-        Some(Hop { host, port, credentials: proxy.basic_auth().cloned() })
+        Some(UpstreamProxy { host, port, credentials: proxy.basic_auth().cloned() })
     }
 }
 
-impl Hop {
+impl UpstreamProxy {
     pub async fn dial(&self, look_up: impl AsyncFnOnce(String) -> io::Result<Vec<IpAddr>>) -> io::Result<TcpStream> {
         let addresses = match self.host.trim_matches(['[', ']']).parse() {
             Ok(address) => vec![address],
-            Err(_) => look_up(self.host.clone()).await.map_err(|cause| self.says(cause))?,
+            Err(_) => look_up(self.host.clone()).await.map_err(|cause| self.error(cause))?,
         };
         dial(addresses.into_iter().map(|address| (address, self.port).into()).collect())
             .await
-            .map_err(|cause| self.says(cause))
+            .map_err(|cause| self.error(cause))
     }
 
     /// Asks for a tunnel to `target` on a `stream` from [`Self::dial`].
@@ -58,30 +61,32 @@ impl Hop {
             .map(|value| format!("Proxy-Authorization: {value}\r\n"));
         let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", credentials.collect::<String>());
         stream.write_all(request.as_bytes()).await?;
-        // Byte by byte, since the server's first words may follow at once.
+        // Read byte by byte, so as not to consume the server's first bytes, which may follow directly.
         let mut answer = Vec::new();
-        while answer.len() < LONGEST_ANSWER && !answer.ends_with(b"\r\n\r\n") && !answer.ends_with(b"\n\n") {
-            answer.push(stream.read_u8().await.map_err(|cause| self.says(cause))?);
+        while answer.len() < MAX_RESPONSE_SIZE && !answer.ends_with(b"\r\n\r\n") && !answer.ends_with(b"\n\n") {
+            answer.push(stream.read_u8().await.map_err(|cause| self.error(cause))?);
         }
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut parsed = httparse::Response::new(&mut headers);
         match parsed.parse(&answer).ok().filter(httparse::Status::is_complete).and(parsed.code) {
             Some(200..300) => Ok(stream),
-            Some(407) if self.credentials.is_some() => Err(self.says("it refused the user and password")),
-            Some(407) => Err(self.says("it wants a user and password in its URL")),
-            Some(code) => Err(self.says(format_args!("it answered {code}"))),
-            None => Err(self.says("its answer is not HTTP")),
+            Some(407) if self.credentials.is_some() => Err(self.error("it refused the user and password")),
+            Some(407) => Err(self.error("it wants a user and password in its URL")),
+            Some(code) => Err(self.error(format_args!("it answered {code}"))),
+            None => Err(self.error("its answer is not HTTP")),
         }
     }
 
-    fn says(&self, problem: impl std::fmt::Display) -> io::Error {
+    fn error(&self, problem: impl std::fmt::Display) -> io::Error {
         io::Error::other(format!("the proxy {}:{} failed ({problem})", self.host, self.port))
     }
 }
 
-/// For a command in a box: connects to `target` through the proxy at `url`, or directly if that is not for it.
+/// For a command in a box: connects to `target` through the proxy at `url`. If there is no proxy, or the target is a
+/// loopback address, it connects directly.
 pub fn connect_through(url: Option<String>, target: &Target) -> io::Result<std::net::TcpStream> {
-    let Some(proxy) = UpstreamProxy::new(&Upstream { http: url.clone(), https: url, no_proxy: None }).proxy_for(target)
+    let Some(proxy) =
+        UpstreamProxies::new(&Upstream { http: url.clone(), https: url, no_proxy: None }).proxy_for(target)
     else {
         return std::net::TcpStream::connect(target.to_string());
     };

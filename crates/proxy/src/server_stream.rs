@@ -1,4 +1,4 @@
-//! A connection to a server, which counts its bytes and reports them when it closes.
+//! A TCP stream to a server. It counts its bytes, and reports the totals to the launcher when it closes.
 
 use std::io;
 use std::pin::Pin;
@@ -13,39 +13,43 @@ use tokio::net::TcpStream;
 use crate::launcher::Launcher;
 use crate::messages::Report;
 
-pub struct Link {
+/// Who reads the bytes that are written to a stream.
+#[derive(Clone, Default)]
+pub enum Peer {
+    /// The target itself, directly or through a tunnel.
+    #[default]
+    Server,
+    /// The upstream proxy, which needs a whole URL in each request, and these credentials.
+    UpstreamProxy { credentials: Option<HeaderValue> },
+}
+
+pub struct ServerStream {
     stream: TcpStream,
     target: Target,
-    /// `Some` if the other end is the upstream proxy, with the credentials that it wants.
-    pub through: Option<Option<HeaderValue>>,
+    pub peer: Peer,
     launcher: Arc<Launcher>,
     sent: u64,
     received: u64,
 }
 
-impl Link {
-    pub fn new(
-        stream: TcpStream,
-        target: Target,
-        through: Option<Option<HeaderValue>>,
-        launcher: Arc<Launcher>,
-    ) -> Self {
-        Self { stream, target, through, launcher, sent: 0, received: 0 }
+impl ServerStream {
+    pub fn new(stream: TcpStream, target: Target, peer: Peer, launcher: Arc<Launcher>) -> Self {
+        Self { stream, target, peer, launcher, sent: 0, received: 0 }
     }
 
-    /// The socket, and the counts of what is sent and received on it.
+    /// The socket, and the counters of bytes sent and received. A caller that uses the socket must update them.
     pub fn parts(&mut self) -> (&TcpStream, &mut u64, &mut u64) {
         (&self.stream, &mut self.sent, &mut self.received)
     }
 }
 
-impl Drop for Link {
+impl Drop for ServerStream {
     fn drop(&mut self) {
         self.launcher.report(&Report::Closed { target: self.target.clone(), sent: self.sent, received: self.received });
     }
 }
 
-impl AsyncRead for Link {
+impl AsyncRead for ServerStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -58,7 +62,7 @@ impl AsyncRead for Link {
     }
 }
 
-impl AsyncWrite for Link {
+impl AsyncWrite for ServerStream {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let length = ready!(Pin::new(&mut self.stream).poll_write(context, bytes))?;
         self.sent += length as u64;

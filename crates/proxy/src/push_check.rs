@@ -1,4 +1,4 @@
-//! Reads a push over git's HTTP protocol, and refuses it in a way that git prints.
+//! Checks a push over git's smart HTTP protocol against the push guard. A refusal is sent in a form that git prints.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -12,24 +12,13 @@ use percent_encoding::percent_decode_str;
 use policy::{PushGuard, Target, UrlPath};
 
 use crate::STALL_TIME;
-use crate::replies::{Body, Reply, whole};
+use crate::http_util::{Body, Refused, full_reply};
 
 const SERVICE: &str = "git-receive-pack";
-/// Room for some hundred refs. They are held, and parsed anew as each piece comes.
-const LONGEST_COMMANDS: usize = 64 << 10;
+/// Enough for a few hundred refs. The commands are buffered, and parsed again as each piece arrives.
+const MAX_COMMANDS_SIZE: usize = 64 << 10;
 
-pub struct Refused {
-    pub why: String,
-    /// Once git has sent its commands, it prints no error page, only a report on each.
-    pub report: Option<Reply>,
-}
-
-impl From<String> for Refused {
-    fn from(why: String) -> Self {
-        Self { why, report: None }
-    }
-}
-
+/// The list of ref updates with which a push starts.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Commands {
     /// Each ref's name, and whether it is to be deleted.
@@ -37,7 +26,7 @@ pub struct Commands {
     has_side_band: bool,
 }
 
-/// Any request that is no push comes back as it is.
+/// Returns the request unchanged, unless it is part of a push that `guard` forbids or that can't be parsed.
 pub async fn check(
     guard: &PushGuard,
     target: &Target,
@@ -48,23 +37,25 @@ pub async fn check(
         path.decoded.to_lowercase(),
         percent_decode_str(request.uri().query().unwrap_or_default()).decode_utf8_lossy(),
     );
-    let kinds = request.headers().get_all(header::CONTENT_TYPE);
-    let has_kind = kinds.iter().any(|kind| String::from_utf8_lossy(kind.as_bytes()).to_lowercase().contains(SERVICE));
+    let content_types = request.headers().get_all(header::CONTENT_TYPE);
+    let has_push_type = content_types
+        .iter()
+        .any(|content_type| String::from_utf8_lossy(content_type.as_bytes()).to_lowercase().contains(SERVICE));
     if request.method().is_safe() {
         let repository = path.strip_suffix("/info/refs").filter(|_| query.contains(SERVICE));
         return Ok(repository
             .map_or(Ok(()), |repository| guard.check_repository(target, repository))
             .map(|()| request)?);
     }
-    if !has_kind && !path.contains(SERVICE) && !query.to_lowercase().contains(SERVICE) {
+    if !has_push_type && !path.contains(SERVICE) && !query.to_lowercase().contains(SERVICE) {
         return Ok(request);
     }
-    let unread =
+    let unreadable =
         || Refused::from("[git] can't read it; push with git itself, unsigned, and at most 300 refs".to_owned());
-    let repository = path.strip_suffix(SERVICE).filter(|_| query.is_empty()).ok_or_else(unread)?;
+    let repository = path.strip_suffix(SERVICE).filter(|_| query.is_empty()).ok_or_else(unreadable)?;
     guard.check_repository(target, repository)?;
     if request.headers().contains_key(header::CONTENT_ENCODING) {
-        return Err(unread());
+        return Err(unreadable());
     }
     let (head, mut body) = request.into_parts();
     let mut seen = Vec::new();
@@ -75,33 +66,34 @@ pub async fn check(
             if let Some(commands) = parse(&seen).ok()? {
                 return Some(commands);
             }
-            (seen.len() < LONGEST_COMMANDS).then_some(())?;
+            (seen.len() < MAX_COMMANDS_SIZE).then_some(())?;
         }
     };
-    let commands = tokio::time::timeout(STALL_TIME, read).await.ok().flatten().ok_or_else(unread)?;
+    let commands = tokio::time::timeout(STALL_TIME, read).await.ok().flatten().ok_or_else(unreadable)?;
     let verdicts: Vec<_> =
         commands.changes.iter().map(|(name, deletes)| (name, guard.check_change(name, *deletes).err())).collect();
     let Some((name, Some(why))) = verdicts.iter().find(|(_, refusal)| refusal.is_some()) else {
-        return Ok(Request::from_parts(head, Resumed { seen: Some(seen.into()), rest: body }.boxed()));
+        return Ok(Request::from_parts(head, ReplayedBody { seen: Some(seen.into()), rest: body }.boxed()));
     };
-    // Git reads no answer before it has sent the pack.
+    // Once git has sent its commands, it prints no error page, only a status report for each ref. It reads that report
+    // only after it has sent the whole pack.
     while let Some(Ok(_)) = body.frame().await {}
-    let mut report = packet(b"unpack ok\n");
+    let mut report = pkt_line(b"unpack ok\n");
     for (name, refusal) in &verdicts {
         let reason = refusal.as_deref().unwrap_or("another ref of this push is refused");
-        report.extend(packet(format!("ng {name} ralph-box: {reason}\n").as_bytes()));
+        report.extend(pkt_line(format!("ng {name} ralph-box: {reason}\n").as_bytes()));
     }
     report.extend(b"0000");
     if commands.has_side_band {
-        report = report.chunks(990).flat_map(|piece| packet(&[&[1], piece].concat())).chain(*b"0000").collect();
+        report = report.chunks(990).flat_map(|piece| pkt_line(&[&[1], piece].concat())).chain(*b"0000").collect();
     }
     Err(Refused {
         why: format!("{why} ({name})"),
-        report: Some(whole(StatusCode::OK, "application/x-git-receive-pack-result", report)),
+        reply: Some(Box::new(full_reply(StatusCode::OK, "application/x-git-receive-pack-result", report))),
     })
 }
 
-/// `None` if they go on beyond `bytes`.
+/// Parses the commands at the start of a push. Returns `Ok(None)` if they continue beyond `bytes`.
 pub fn parse(mut bytes: &[u8]) -> Result<Option<Commands>, ()> {
     let mut commands = Commands::default();
     while let Stream::Complete { line, bytes_consumed } = streaming(bytes).map_err(drop)? {
@@ -111,9 +103,9 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Commands>, ()> {
             PacketLineRef::Data(data) => str::from_utf8(data).map_err(drop)?,
             _ => return Err(()),
         };
-        let (command, abilities) =
+        let (command, capabilities) =
             text.strip_suffix('\n').unwrap_or(text).split_once('\0').unwrap_or((text.trim_end_matches('\n'), ""));
-        commands.has_side_band |= abilities.contains("side-band");
+        commands.has_side_band |= capabilities.contains("side-band");
         let is_id = |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         match command.split(' ').collect::<Vec<_>>()[..] {
             ["shallow", id] if is_id(id) => {}
@@ -126,17 +118,17 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Commands>, ()> {
     Ok(None)
 }
 
-fn packet(data: &[u8]) -> Vec<u8> {
+fn pkt_line(data: &[u8]) -> Vec<u8> {
     [format!("{:04x}", data.len() + 4).as_bytes(), data].concat()
 }
 
-/// A body whose start has been read.
-struct Resumed {
+/// A body that first replays the bytes that were read for the check, and then continues with the rest.
+struct ReplayedBody {
     seen: Option<Bytes>,
     rest: Body,
 }
 
-impl hyper::body::Body for Resumed {
+impl hyper::body::Body for ReplayedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -160,13 +152,13 @@ mod tests {
             format!("{none} {id} refs/heads/a\0 side-band-64k"),
             format!("{id} {none} refs/heads/b\n"),
         ];
-        let bytes: Vec<u8> = lines.iter().flat_map(|line| packet(line.as_bytes())).chain(*b"0000PACK").collect();
+        let bytes: Vec<u8> = lines.iter().flat_map(|line| pkt_line(line.as_bytes())).chain(*b"0000PACK").collect();
         let changes = vec![("refs/heads/a".into(), false), ("refs/heads/b".into(), true)];
         assert_eq!(parse(&bytes), Ok(Some(Commands { changes, has_side_band: true })));
         assert_eq!(parse(&bytes[..bytes.len() - 6]), Ok(None));
         for line in ["push-cert\0".to_owned(), format!("{id} {id} a b"), format!("{id} 0 a"), format!("{id} {id} a\nb")]
         {
-            assert_eq!(parse(&packet(line.as_bytes())), Err(()), "{line}");
+            assert_eq!(parse(&pkt_line(line.as_bytes())), Err(()), "{line}");
         }
         assert!(parse(b"0001").is_err() && parse(b"zzzz").is_err());
     }

@@ -1,4 +1,4 @@
-//! HTTP/1 messages, as every part of the proxy that reads them needs them.
+//! What the modules that speak HTTP/1 share: the server loop, hop-by-hop headers, and the proxy's own replies.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -12,40 +12,54 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 
 use crate::Stream;
-use crate::dial::Failure;
+use crate::host_check::ConnectError;
 
 pub type Body = BoxBody<Bytes, hyper::Error>;
 pub type Reply = Response<Body>;
 
-/// Of a request's head, and of what is held of a body.
-const LARGEST_BUFFER: usize = 128 << 10;
+/// The limit on a request's head, and on how much of a body is buffered.
+const MAX_BUFFER_SIZE: usize = 128 << 10;
 
-/// Headers that are about one hop. hyper sets the framing headers by itself.
+/// Hop-by-hop headers, which a proxy must not forward. hyper deals with the framing headers itself.
 const HOP_HEADERS: [&str; 6] =
     ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "upgrade"];
 
-/// `patience` is how long a request's head may take to come.
+/// Why a request is not forwarded.
+pub struct Refused {
+    pub why: String,
+    /// The reply to send, if the client would not show the usual error page.
+    pub reply: Option<Box<Reply>>,
+}
+
+impl From<String> for Refused {
+    fn from(why: String) -> Self {
+        Self { why, reply: None }
+    }
+}
+
+/// Serves the requests on one connection. `head_timeout` is how long the head of each may take to arrive.
 pub async fn serve<F: Future<Output = Reply>>(
     client: impl Stream,
-    patience: Duration,
+    head_timeout: Duration,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
     let service = hyper::service::service_fn(move |request: Request<Incoming>| {
-        // hyper's own bound holds only between reads, and one read may pass it.
+        // hyper checks its own limit only between reads, so a single large read can exceed it.
         let size: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-        let answering = (size <= LARGEST_BUFFER).then(|| answer(request));
+        let answering = (size <= MAX_BUFFER_SIZE).then(|| answer(request));
         async {
-            let too_large = || explain(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request's head is too large");
+            let too_large =
+                || error_reply(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request's head is too large");
             Ok::<_, Infallible>(if let Some(answering) = answering { answering.await } else { too_large() })
         }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(LARGEST_BUFFER);
-    server.timer(TokioTimer::new()).header_read_timeout(patience);
+    server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER_SIZE);
+    server.timer(TokioTimer::new()).header_read_timeout(head_timeout);
     let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
 }
 
-/// Returns the protocol that the message asks to switch to.
+/// Removes the hop-by-hop headers. Returns the value of `Upgrade`, if the message had one.
 pub fn strip_hop_headers(headers: &mut HeaderMap) -> Option<HeaderValue> {
     let upgrade = headers.get(header::UPGRADE).cloned();
     let listed =
@@ -64,20 +78,21 @@ pub fn set_upgrade(headers: &mut HeaderMap, protocol: Option<HeaderValue>) {
     }
 }
 
-pub fn whole(status: StatusCode, kind: &'static str, content: impl Into<Bytes>) -> Reply {
+pub fn full_reply(status: StatusCode, content_type: &'static str, content: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Full::new(content.into()).map_err(|never| match never {}).boxed());
     *reply.status_mut() = status;
-    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply
 }
 
-pub fn explain(status: StatusCode, problem: impl Display) -> Reply {
-    whole(status, "text/plain; charset=utf-8", format!("ralph-box: {problem}\n"))
+/// A plain-text reply that tells the client what went wrong.
+pub fn error_reply(status: StatusCode, problem: impl Display) -> Reply {
+    full_reply(status, "text/plain; charset=utf-8", format!("ralph-box: {problem}\n"))
 }
 
-pub fn failed(failure: &Failure) -> Reply {
-    explain(
-        if matches!(failure, Failure::Refused(..)) { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY },
+pub fn connect_error_reply(failure: &ConnectError) -> Reply {
+    error_reply(
+        if matches!(failure, ConnectError::Refused(..)) { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY },
         failure,
     )
 }
