@@ -1,6 +1,6 @@
 //! The fuzz target for the parsers of an agent's output and of its plan.
 
-use proxy::fuzz::however_cut;
+use proxy::fuzz::same_in_pieces;
 
 use super::checkboxes::Checkboxes;
 use super::lines::{LineSplitter, strip_controls};
@@ -10,7 +10,7 @@ use crate::config::agent::Output;
 
 /// Treats `bytes` as an agent's output in every format, and then as a plan. It panics if a parser breaks a promise.
 pub fn output(bytes: &[u8]) {
-    let lines = however_cut(bytes, |pieces| {
+    let lines = same_in_pieces(bytes, |pieces| {
         let (mut lines, mut found) = (LineSplitter::default(), Vec::new());
         for piece in pieces.chain([&[][..]]) {
             lines.feed(piece, |line, is_whole| found.push((line.to_owned(), is_whole)));

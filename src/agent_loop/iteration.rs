@@ -43,7 +43,7 @@ pub fn run(runner: &mut LoopRunner<'_>) -> Result<Attempt, Stop> {
         || claims_done
         || (turn.has_events && failure.is_none())
         || runner.steps.interruption.is_some();
-    match ApiError::best(turn.api_error, usage.snag).filter(|_| !ended_otherwise) {
+    match ApiError::best(turn.api_error, usage.api_error).filter(|_| !ended_otherwise) {
         Some(ApiError::Limit { until }) => {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             let resets_in = until.map(|until| Duration::from_secs(until).saturating_sub(now));

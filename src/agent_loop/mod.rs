@@ -39,8 +39,8 @@ use crate::config::looping::Loop;
 use crate::config::{Config, Layer};
 use crate::report::{self, Level};
 use crate::resolve::{self, HostEnv, RunRequest};
-use crate::state::LoopClaim;
-use crate::state::log::LogPlace;
+use crate::state::LoopLock;
+use crate::state::log::LogLocation;
 use crate::supervisor::{Role, RunLog};
 use crate::{launch, state};
 
@@ -99,7 +99,7 @@ pub struct LoopOptions {
 pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
     let LoopOptions { command, mut agent_config, mut shell_config, flags, resume, level, keep_running } = options;
     let project = host_env.project();
-    let lock = project.claim_loop()?.ok_or(Error::AlreadyRunning)?;
+    let lock = project.lock_loop()?.ok_or(Error::AlreadyRunning)?;
     let mut state = if resume { load_unfinished(&lock, host_env)? } else { LoopState::default() };
     state.folder = Some(host_env.folder.to_string_lossy().into_owned());
     state.flags = flags.over(std::mem::take(&mut state.flags));
@@ -133,9 +133,9 @@ pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
     }
 
     // 3. Open the log and take the first checkpoint. A resumed loop keeps those that it has.
-    let earlier_log = LogPlace::all_in(&project.logs()).into_iter().find(|place| place.run == state.run);
-    let log = earlier_log.unwrap_or_else(|| LogPlace::new(project.logs()));
-    let run_log = RunLog::open(&policy, &state_folder, &project, Role::Named(&log))?;
+    let earlier_log = LogLocation::all_in(&project.logs()).into_iter().find(|place| place.run == state.run);
+    let log = earlier_log.unwrap_or_else(|| LogLocation::new(project.logs()));
+    let run_log = RunLog::open(&policy, &state_folder, &project, Role::RunWithLog(&log))?;
     sandbox::prepare_limits();
     if !resume {
         state.first_checkpoint = Some(checkpoint::take(&shell_config, host_env, &log.run, RunTrigger::Start)?);
@@ -176,7 +176,7 @@ pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
 }
 
 /// Loads the state for `--resume`. The saved flags may hold relative paths, so the folder must be the same.
-fn load_unfinished(lock: &LoopClaim, host_env: &HostEnv) -> Result<LoopState, Error> {
+fn load_unfinished(lock: &LoopLock, host_env: &HostEnv) -> Result<LoopState, Error> {
     let state: LoopState = lock.load()?;
     if state.first_checkpoint.is_none() || state.is_done {
         return Err(Error::NothingToResume);

@@ -17,7 +17,7 @@ use crate::config::agent::Output;
 use crate::config::{Config, Layer};
 use crate::report;
 use crate::resolve::{HostEnv, RunRequest, shell};
-use crate::state::LoopClaim;
+use crate::state::LoopLock;
 
 /// How far past `--max-time` a checkpoint may run, so that the last iteration's work is still saved.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(120);
@@ -35,7 +35,7 @@ pub struct LoopRunner<'a> {
     /// No checkpoint holds these files, so the summary warns if any of them was deleted.
     pub project_secrets: Vec<PathBuf>,
     pub steps: StepRunner<'a>,
-    pub lock: LoopClaim,
+    pub lock: LoopLock,
     pub state: LoopState,
     /// When this process started or resumed the loop.
     pub started: Instant,

@@ -23,7 +23,7 @@ use crate::config::{Config, Layer};
 use crate::launch::{self, Job, Streams, Summary};
 use crate::report::Level;
 use crate::resolve::{HostEnv, RunRequest};
-use crate::state::live::{Ask, Reply};
+use crate::state::live::{ControlRequest, Reply};
 use crate::supervisor::{Parent, Role, RunLog, Traffic};
 
 /// How long an agent may keep running after its turn is over. It is also the interval at which SIGTERM is repeated.
@@ -219,9 +219,9 @@ impl<'a> StepRunner<'a> {
         }
         if own.get(1) == Some(&true) {
             self.run_log.control_socket.serve(|ask| match ask {
-                Ask::Status => self.run_log.status(self.traffic.refusals),
-                Ask::Allow(text) => self.run_log.allow(&text, &self.network, |rule| self.allowed.push(rule)),
-                Ask::Stop => {
+                ControlRequest::Status => self.run_log.status(self.traffic.refusals),
+                ControlRequest::Allow(text) => self.run_log.allow(&text, &self.network, |rule| self.allowed.push(rule)),
+                ControlRequest::Stop => {
                     self.interruption = Some("`ralph-box stop` asked for it");
                     Reply::Done
                 }

@@ -13,7 +13,7 @@ use sys::{Signals, disk};
 
 use super::{Error, RunTrigger};
 use crate::resolve::HostEnv;
-use crate::state::log::LogPlace;
+use crate::state::log::LogLocation;
 use crate::state::{self, Project};
 
 /// The store's name in the project's state folder.
@@ -153,7 +153,7 @@ impl Store {
         // The last run is that of the newest log or of the newest checkpoint, whichever is later: a run's log may have
         // been removed, and a resumed loop keeps its old id. A run's id starts with the same 17 digits as a timestamp.
         let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
-        let logged = LogPlace::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
+        let logged = LogLocation::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
         let saved = records.iter().rev().find_map(|record| match &record.trigger {
             Trigger::Run { run, .. } => Some((digits(&record.time), run.clone())),
             Trigger::BeforeUndo { .. } => None,

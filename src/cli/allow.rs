@@ -10,7 +10,7 @@ use toml_edit::{DocumentMut, Item};
 
 use super::{Error, outside, say};
 use crate::config::{self, Config, ConfigPaths, Document, Layer, PROJECT_FILE};
-use crate::state::live::{Ask, Reply};
+use crate::state::live::{ControlRequest, Reply};
 
 /// Lets this project's running boxes reach a host. Exits 1 if one refuses, or if none is running and nothing is saved.
 #[derive(clap::Parser)]
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         say(format_args!("No box is running in this project; for later runs: ralph-box allow --save {rule}"));
     }
     for live in boxes {
-        let problem = match live.ask(&Ask::Allow(rule.to_string())) {
+        let problem = match live.ask(&ControlRequest::Allow(rule.to_string())) {
             Ok(Reply::Refused(why)) => why,
             Err(_) if live.is_running() => {
                 "it does not answer; if it is suspended, the host is allowed once you resume it with `fg`".into()
@@ -69,7 +69,7 @@ fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
         )));
     }
     let read = |own: &Path| own.symlink_metadata().is_ok().then(|| config::read_text(own));
-    let old = config_paths.state.records().with_hosts_own(&path, read).transpose()?;
+    let old = config_paths.state.records().with_host_file(&path, read).transpose()?;
     let before = Document::new(&path, old.clone().unwrap_or("version = 1\n".into()));
     let was_trusted = config_paths.state.trusts(&path, &before.digest())?;
     if let Some((key, _)) = before.widenings()?.into_iter().next().filter(|_| !was_trusted) {

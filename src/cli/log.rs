@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::{Error, outside, run_matches};
 use crate::report::{self, printable};
-use crate::state::log::{LogPlace, VERSION};
+use crate::state::log::{LogLocation, VERSION};
 use crate::state::{self, State};
 
 /// Prints the log of a run.
@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     print(&place.map_err(Error::NoRun)?, &state, arguments).map(|()| 0)
 }
 
-fn print(place: &LogPlace, state: &State, arguments: &Arguments) -> Result<(), Error> {
+fn print(place: &LogLocation, state: &State, arguments: &Arguments) -> Result<(), Error> {
     let (mut number, mut line) = (0, Vec::new());
     let read_error =
         |cause| Error::Io { step: format!("read the log of {}", place.run), cause, fix: "check its permissions" };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use policy::Span;
 
 use super::{Error, outside, say};
-use crate::state::live::{Ask, Live, Reply, Status};
+use crate::state::live::{ControlRequest, Live, Reply, Status};
 
 /// Lists the running boxes and loops of every project.
 #[derive(clap::Parser)]
@@ -41,5 +41,5 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
 }
 
 fn status(live: &Live) -> Option<Status> {
-    if let Ok(Reply::Status(status)) = live.ask(&Ask::Status) { Some(status) } else { None }
+    if let Ok(Reply::Status(status)) = live.ask(&ControlRequest::Status) { Some(status) } else { None }
 }

@@ -12,7 +12,7 @@ use crate::explain::Explained;
 use crate::launch::{self, HeadStart, Job};
 use crate::report;
 use crate::resolve::{HostEnv, RunRequest, shell};
-use crate::state::log::LogPlace;
+use crate::state::log::LogLocation;
 use crate::supervisor::Role;
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
@@ -65,11 +65,12 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
     let mut config = arguments.policy.config(&host_env, &request.command)?;
     launch::secrets::fetch(&mut config, &host_env, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
-    let log = LogPlace::new(host_env.project().logs());
+    let log = LogLocation::new(host_env.project().logs());
     if arguments.checkpoint {
         checkpoint::take(&config, &host_env, &log.run, RunTrigger::Start)?;
     }
-    let job = Job { level, keep_running, role: Role::Named(&log), head_start, ..Job::new(&config, &host_env, request) };
+    let job =
+        Job { level, keep_running, role: Role::RunWithLog(&log), head_start, ..Job::new(&config, &host_env, request) };
     let command = &job.request.command;
     let suggest = || if is_after_dashes { None } else { help::suggest(command) };
     let summary = launch::run(&job).map_err(|error| match (error.status() == NOT_FOUND).then(suggest).flatten() {

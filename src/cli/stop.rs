@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Error, outside, run_matches, say};
 use crate::state::State;
-use crate::state::live::{Ask, Live};
+use crate::state::live::{ControlRequest, Live};
 
 /// How long to wait for the command to end and for the launcher to check the guarded files.
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -40,13 +40,13 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let mut stop_slow_helpers = |live: &Live| {
         for helper in helper_jobs(&state, &live.project) {
             if first_seen.entry(helper.run.clone()).or_insert_with(Instant::now).elapsed() >= HELPER_GRACE_PERIOD {
-                drop(helper.ask(&Ask::Stop));
+                drop(helper.ask(&ControlRequest::Stop));
             }
         }
     };
     for live in &chosen {
         stop_slow_helpers(live);
-        drop(live.ask(&Ask::Stop));
+        drop(live.ask(&ControlRequest::Stop));
     }
     let (deadline, mut status) = (Instant::now() + STOP_TIMEOUT, 0);
     for live in chosen {

@@ -38,7 +38,7 @@ impl ConfigPaths {
     /// Returns the paths of the project's files, from the root down to the current folder.
     pub fn project_files(&self) -> Vec<PathBuf> {
         let may_exist =
-            |file: &PathBuf| self.state.records().with_hosts_own(file, |own| may_exist(own).then_some(())).is_some();
+            |file: &PathBuf| self.state.records().with_host_file(file, |own| may_exist(own).then_some(())).is_some();
         self.project_file_candidates().filter(may_exist).collect()
     }
 
@@ -71,7 +71,7 @@ impl ConfigPaths {
     fn read_if(&self, path: &Path, counts: impl Fn(&Path) -> bool) -> Option<Result<Document, Error>> {
         self.state
             .records()
-            .with_hosts_own(path, |own| counts(own).then(|| read_text(own).map(|text| Document::new(path, text))))
+            .with_host_file(path, |own| counts(own).then(|| read_text(own).map(|text| Document::new(path, text))))
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aho_corasick::AhoCorasick;
-use policy::{Origin, Places, Tier, Wildcard};
+use policy::{BackendPaths, Origin, Tier, Wildcard};
 use rustix::fs::OFlags;
 use sandbox::{AccessKind, DEVICES, PathAccess};
 use sys::disk;
@@ -119,7 +119,7 @@ impl Explained<'_> {
     /// Returns the dropped variables whose names occur in the command or in `files`. Reading a variable makes no system
     /// call, so a text search is the only evidence.
     fn dropped_and_named<'p>(&self, files: impl Iterator<Item = &'p Path>) -> BTreeSet<&str> {
-        let inside = self.policy.environment(&Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" });
+        let inside = self.policy.environment(&BackendPaths { temp: "".as_ref(), generated: "".as_ref(), proxy: "" });
         let unmentioned: Vec<Wildcard> = self
             .config
             .list(|layer| &layer.env.unmentioned)

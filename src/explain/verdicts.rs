@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use policy::{Guarded, Host, Origin, Places, Policy, Refusal, Rule, Target, Tier, Wildcard};
+use policy::{BackendPaths, Guarded, Host, Origin, Policy, Refusal, Rule, Target, Tier, Wildcard};
 use sandbox::{DEVICES, Kind};
 use sys::disk::{self, FileType};
 
@@ -186,7 +186,7 @@ impl Explained<'_> {
             return yes(format!("${name}: a stand-in, which the proxy replaces for its hosts ({})", secret.origin));
         }
         let key = OsStr::new(name);
-        let places = Places { temp: "".as_ref(), generated: "".as_ref(), proxy: "" };
+        let places = BackendPaths { temp: "".as_ref(), generated: "".as_ref(), proxy: "" };
         let is_ours = self.policy.environment(&places).contains_key(key)
             || self.policy.private.iter().any(|own| own.variable.as_deref() == Some(name));
         let lists = |list: &Vec<Wildcard>| Wildcard::any(list, name).then_some(());

@@ -84,7 +84,7 @@ impl<'a> Job<'a> {
             request,
             level: Level::Notice,
             keep_running: false,
-            role: Role::Whole,
+            role: Role::Run,
             head_start: Cell::new(None),
         }
     }

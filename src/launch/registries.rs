@@ -142,7 +142,7 @@ impl RegistryLookup<'_> {
             return Ok(hosts);
         }
         // Another run may have stored the answer while we waited for the lock, so look again.
-        let _lock = state.turn_to_ask()?;
+        let _lock = state.lock_registries()?;
         if let Some(hosts) = state.registries(&cache_key)? {
             return Ok(hosts);
         }

@@ -16,8 +16,8 @@ use crate::report::{self, Reporter, ScreenBusy};
 use crate::resolve::{self, Resolution};
 use crate::state::State;
 use crate::supervisor::{
-    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, Seen, SignalGuard, Supervisor, TrafficLog, crash,
-    failed,
+    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, RunState, SignalGuard, Supervisor, TrafficLog,
+    crash, failed,
 };
 
 /// Runs one box with the backend `kind`. `forbidden` is why full isolation could not be used, if it has been tried.
@@ -38,7 +38,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     // 2. Make the policy and the backend's plan, once the files that a killed run had moved are back.
     guard::recover(&state.records());
     let mut resolution = resolve::resolve(config, request, host_env, &state, &watcher)?;
-    resolution.refuse_unswept(host_env)?;
+    resolution.refuse_crash_leftovers(host_env)?;
     let plan = sandbox::plan(kind, &resolution.policy, &state.scratch())?;
     let mut warnings = notices::before_start(job, &resolution, kind, plan.summary(), forbidden);
     warnings.extend(resource_limits.notice.clone());
@@ -87,7 +87,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     signal_guard.keep();
     debug!("started the command");
     // Only now, so that a failed start prints one line.
-    warnings.retain(|_| matches!(role, Role::Whole | Role::Named(_) | Role::Step { is_first: true, .. }));
+    warnings.retain(|_| matches!(role, Role::Run | Role::RunWithLog(_) | Role::Step { is_first: true, .. }));
     warnings.iter().for_each(report::print);
     record.start(policy, monitor.files(), kind, &warnings);
 
@@ -102,7 +102,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let (network, interception) = (policy.network.clone(), resolution.interception.take());
     let mut proxy = ProxyProcess::new(network, interception, (sockets, published), traffic.clone(), running.clone());
     let mut monitor = monitor.start(running.clone(), reporter.clone(), record.log.clone());
-    let (mut seen, is_step) = (Seen::default(), matches!(role, Role::Step { .. }));
+    let (mut seen, is_step) = (RunState::default(), matches!(role, Role::Step { .. }));
     release_streams();
     let supervisor = Supervisor {
         running: &running,
@@ -162,7 +162,7 @@ fn publish_ports(policy: &Policy, kind: Kind) -> Result<Vec<TcpListener>, Error>
 
 /// `None` if the box is to outlive the parent. A loop's box ends with the loop, whatever the loop outlives.
 fn watch_parent(job: &Job<'_>) -> Result<Option<Parent>, Error> {
-    let stays = (job.keep_running || sys::is_ignored(SIGHUP)) && matches!(job.role, Role::Whole | Role::Named(_));
+    let stays = (job.keep_running || sys::is_ignored(SIGHUP)) && matches!(job.role, Role::Run | Role::RunWithLog(_));
     Ok(if stays { None } else { Parent::watch().map_err(failed("watch the parent process"))? })
 }
 

@@ -217,7 +217,7 @@ impl ReferenceWalker<'_, '_> {
                 each(included, Guarded::GitConfig).chain(each(pointers, Guarded::Pointer)).collect()
             }
             (None, Guarded::BackPointer) => {
-                git::named_in(path).map(|back| (folder.join(back), Guarded::Pointer)).into_iter().collect()
+                git::read_path_file(path).map(|back| (folder.join(back), Guarded::Pointer)).into_iter().collect()
             }
             (None, Guarded::Pointer) => {
                 scan.worktrees.insert(folder.to_owned());

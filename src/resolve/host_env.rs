@@ -12,7 +12,7 @@ use super::Error;
 use crate::config::ConfigPaths;
 use crate::report;
 use crate::state::live::Live;
-use crate::state::log::LogPlace;
+use crate::state::log::LogLocation;
 use crate::state::{Project, State};
 
 const XDG_DEFAULTS: [(&str, &str); 4] = [
@@ -92,12 +92,12 @@ impl HostEnv {
 
     /// Returns the project's logs, oldest first. A box can change the project's root by creating or removing a `.git`,
     /// so this includes the runs that started here but were filed under an outer folder.
-    pub fn logs(&self) -> Vec<LogPlace> {
+    pub fn logs(&self) -> Vec<LogLocation> {
         let (state, root) = (self.state(), self.project_root());
         let here: Vec<&Path> = self.folder.ancestors().take_while(|above| above.starts_with(&root)).collect();
         let mut logs = Vec::new();
         for above in self.folder.ancestors() {
-            let all = LogPlace::all_in(&state.project(above).logs());
+            let all = LogLocation::all_in(&state.project(above).logs());
             logs.extend(all.into_iter().filter(|log| above == root || log.started_in(&here)));
         }
         logs.sort();

@@ -149,7 +149,7 @@ pub struct Resolution {
 
 impl Resolution {
     /// Refuses the run if a crashed one may have left files that the host would run.
-    pub fn refuse_unswept(&self, host_env: &HostEnv) -> Result<(), Error> {
+    pub fn refuse_crash_leftovers(&self, host_env: &HostEnv) -> Result<(), Error> {
         if self.unswept.is_empty() {
             return Ok(());
         }
@@ -210,7 +210,7 @@ pub fn resolve(
     let mut env = environment::for_box(&mut builder);
     let (network, unfetched) = network::add(&mut builder, &mut env)?;
     let (bundles, interception) =
-        if network.reads_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
+        if network.inspects_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
     let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only);
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
     guarded.guards.existing.extend(builder.existing_restrictions());

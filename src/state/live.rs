@@ -23,7 +23,7 @@ const LOCK: &str = ".lock";
 
 /// A request to a launcher.
 #[derive(Serialize, Deserialize)]
-pub enum Ask {
+pub enum ControlRequest {
     Status,
     Allow(String),
     Stop,
@@ -54,7 +54,7 @@ pub struct ControlSocket {
 
 impl ControlSocket {
     /// Answers each client that is waiting, and returns when there are no more.
-    pub fn serve(&self, mut answer: impl FnMut(Ask) -> Reply) {
+    pub fn serve(&self, mut answer: impl FnMut(ControlRequest) -> Reply) {
         while let Ok((mut stream, _)) = self.listener.accept() {
             let _ = stream
                 .set_nonblocking(false)
@@ -87,7 +87,7 @@ pub struct Live {
 }
 
 impl Live {
-    pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
+    pub fn ask(&self, ask: &ControlRequest) -> io::Result<Reply> {
         let mut stream = with_short_path(&self.path, |path| UnixStream::connect(path))?;
         send(&mut stream, ask)?;
         read(&stream)

@@ -26,13 +26,13 @@ const MAX_TEXT: usize = 4096;
 
 /// The location of one run's log.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LogPlace {
+pub struct LogLocation {
     /// The run's id. Ids sort by the time at which their runs started.
     pub run: String,
     folder: PathBuf,
 }
 
-impl LogPlace {
+impl LogLocation {
     /// Chooses the id for a new run, whose log will be in `folder`.
     pub fn new(folder: PathBuf) -> Self {
         let now = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
@@ -91,21 +91,21 @@ impl LogPlace {
 }
 
 pub struct Log {
-    pub place: LogPlace,
+    pub place: LogLocation,
     secrets: Vec<Secret>,
     /// The current part and its number. It is `None` if nothing is to be written, as after a failure.
     part: Mutex<Option<(File, u32)>>,
 }
 
 impl Log {
-    pub fn open(place: LogPlace, secrets: Vec<Secret>) -> Result<Self, Error> {
+    pub fn open(place: LogLocation, secrets: Vec<Secret>) -> Result<Self, Error> {
         make_folder(&place.folder)?;
         let file = place.open(0).map_err(failed(&place.folder))?;
         Ok(Self { place, secrets, part: Mutex::new(Some((file, 0))) })
     }
 
     /// Returns a log that discards all its events.
-    pub fn unwritten(place: LogPlace) -> Self {
+    pub fn unwritten(place: LogLocation) -> Self {
         Self { place, secrets: Vec::new(), part: Mutex::new(None) }
     }
 
@@ -172,9 +172,9 @@ impl Drop for Log {
 
 impl State {
     /// Returns the logs of all projects, oldest first.
-    pub fn logs(&self) -> Vec<LogPlace> {
-        let mut places: Vec<LogPlace> =
-            self.projects().iter().flat_map(|project| LogPlace::all_in(&project.logs())).collect();
+    pub fn logs(&self) -> Vec<LogLocation> {
+        let mut places: Vec<LogLocation> =
+            self.projects().iter().flat_map(|project| LogLocation::all_in(&project.logs())).collect();
         places.sort();
         places
     }
@@ -187,7 +187,7 @@ mod tests {
     #[test]
     fn a_long_log_keeps_its_first_part_and_its_latest() {
         let temp = tempfile::tempdir().unwrap();
-        let log = Log::open(LogPlace::new(temp.path().canonicalize().unwrap()), Vec::new()).unwrap();
+        let log = Log::open(LogLocation::new(temp.path().canonicalize().unwrap()), Vec::new()).unwrap();
         for number in 0..12 {
             log.record("filler", json!({}));
             log.place.open(number).unwrap().set_len(PART_SIZE).unwrap();
@@ -198,7 +198,7 @@ mod tests {
     #[test]
     fn the_writers_of_one_log_keep_its_lines_in_order() {
         let temp = tempfile::tempdir().unwrap();
-        let place = LogPlace::new(temp.path().canonicalize().unwrap());
+        let place = LogLocation::new(temp.path().canonicalize().unwrap());
         let open = || Log::open(place.clone(), Vec::new()).unwrap();
         let (whole, step) = (open(), open());
         place.open(0).unwrap().set_len(PART_SIZE - 200).unwrap();

@@ -12,26 +12,26 @@ use sys::disk;
 use super::{Error, Project, failed, make_folder, stored};
 
 /// Holds the project's loop lock until it is dropped. The saved state can be read and written only through it.
-pub struct LoopClaim {
+pub struct LoopLock {
     _lock: File,
     state_file: PathBuf,
 }
 
 impl Project {
     /// Takes the loop lock. Returns `None` if another loop is running in this project.
-    pub fn claim_loop(&self) -> Result<Option<LoopClaim>, Error> {
+    pub fn lock_loop(&self) -> Result<Option<LoopLock>, Error> {
         make_folder(&self.folder)?;
         let path = self.folder.join("loop.lock");
         let lock = disk::open_file(&path, OFlags::WRONLY | OFlags::CREATE).map_err(failed(&path))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(LoopClaim { _lock: lock, state_file: self.folder.join("loop.json") })),
+            Ok(()) => Ok(Some(LoopLock { _lock: lock, state_file: self.folder.join("loop.json") })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Err(failed(&path)(cause)),
         }
     }
 }
 
-impl LoopClaim {
+impl LoopLock {
     /// Reads the saved state, or returns the default if there is none.
     pub fn load<T: DeserializeOwned + Default>(&self) -> Result<T, Error> {
         stored::load(&self.state_file)

@@ -18,7 +18,7 @@ pub use ::project::records::{Crash, Error};
 use ::project::records::{Records, failed, make_folder, open_folder, stored};
 pub use binary::RUNNING_BINARY;
 pub use login::LoginSync;
-pub use looping::LoopClaim;
+pub use looping::LoopLock;
 pub use path_history::PathHistory;
 
 pub use self::project::{Project, ProjectLock};

@@ -38,14 +38,14 @@ impl State {
 
     /// Keeps other launchers from asking a tool until the result is dropped. This is a separate lock because the tool
     /// runs in a box, whose launch would wait forever for the state folder's own lock.
-    pub fn turn_to_ask(&self) -> Result<File, Error> {
+    pub fn lock_registries(&self) -> Result<File, Error> {
         let path = self.root.join("registries");
         let folder = open_folder(&path)?;
         folder.lock().map_err(failed(&path))?;
         Ok(folder)
     }
 
-    /// Caches the hosts for `key`. The caller must hold the lock from [`Self::turn_to_ask`].
+    /// Caches the hosts for `key`. The caller must hold the lock from [`Self::lock_registries`].
     pub fn save_registries(&self, key: String, hosts: Vec<String>) -> Result<(), Error> {
         let record = self.root.join("registries/answers.json");
         let Answers { mut answers } = stored::load(&record)?;
@@ -77,7 +77,7 @@ fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
     let flags = disk::HANDLE | OFlags::DIRECTORY;
     let mut folder = disk::open(home, flags)?;
     for name in relative.parent().into_iter().flatten() {
-        rustix::fs::mkdirat(&folder, name, Mode::RWXU).or_else(disk::unless_there)?;
+        rustix::fs::mkdirat(&folder, name, Mode::RWXU).or_else(disk::ignore_exists)?;
         folder = disk::open_at(&folder, name.as_ref(), flags)?;
     }
     Ok(())

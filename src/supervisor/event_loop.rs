@@ -15,7 +15,7 @@ use super::terminal::Relay;
 use super::traffic::TrafficLog;
 use super::{Error, RunLog, failed};
 use crate::report::{Level, Reporter};
-use crate::state::live::{Ask, Reply};
+use crate::state::live::{ControlRequest, Reply};
 
 /// How long a command has to exit after SIGTERM, before the box is killed.
 const GRACE: Duration = Duration::from_secs(5);
@@ -38,12 +38,12 @@ pub struct Supervisor<'a> {
     pub record: &'a RunLog,
     pub traffic: &'a TrafficLog,
     pub proxy: &'a mut ProxyProcess,
-    pub seen: &'a mut Seen,
+    pub seen: &'a mut RunState,
 }
 
 /// What the supervisor has learnt about the run so far.
 #[derive(Default)]
-pub struct Seen {
+pub struct RunState {
     /// The limit that the box has exceeded, if any.
     pub excess: Option<LimitExceeded>,
     /// The paths that the command has tried to use, for `--trace`.
@@ -98,7 +98,7 @@ impl Supervisor<'_> {
                     Event::Ended(status) => return Ok(Some(status)),
                     Event::Stopped(signal) => self.stop(signal),
                     Event::Refused(what) => self.traffic.note_refusal(&what),
-                    Event::Looked(look) => self.seen.looks.push(look),
+                    Event::PathAccessed(look) => self.seen.looks.push(look),
                     Event::Call(number, call) => {
                         monitor.forward_call(number, call).map_err(failed("start the guards"))?
                     }
@@ -151,11 +151,13 @@ impl Supervisor<'_> {
         self.deadline = Some(Instant::now() + GRACE);
     }
 
-    fn answer(&mut self, ask: Ask) -> Reply {
+    fn answer(&mut self, ask: ControlRequest) -> Reply {
         match ask {
-            Ask::Status => self.record.status(self.traffic.traffic().refusals),
-            Ask::Allow(text) => self.record.allow(&text, &self.proxy.network().clone(), |rule| self.proxy.allow(rule)),
-            Ask::Stop => {
+            ControlRequest::Status => self.record.status(self.traffic.traffic().refusals),
+            ControlRequest::Allow(text) => {
+                self.record.allow(&text, &self.proxy.network().clone(), |rule| self.proxy.allow(rule))
+            }
+            ControlRequest::Stop => {
                 self.reporter.say(Level::Warning, "ending the box, as `ralph-box stop` asks");
                 self.seen.reason = Some("stop");
                 self.end();

@@ -18,7 +18,7 @@ use std::io;
 
 use project::guard;
 
-pub use self::event_loop::{Seen, Supervisor};
+pub use self::event_loop::{RunState, Supervisor};
 pub use self::monitor::{Covered, IdleMonitor};
 pub use self::parent::Parent;
 pub use self::proxy_process::ProxyProcess;

@@ -91,7 +91,7 @@ impl BackgroundJob for SweepJob {
         let (again, has_scanned) = self.sweeper.sweep();
         if has_scanned {
             self.shared.covered.add_watches(&self.shared.watcher);
-            self.shared.running.request(InitRequest::Protect);
+            self.shared.running.request(InitRequest::RestoreMounts);
         }
         if self.sweeper.must_end() {
             self.shared.running.request(InitRequest::End);
@@ -224,7 +224,7 @@ impl FileMonitor {
         self.shared.watcher.is_incomplete().then(|| note(Event::Anything));
         self.shared.watcher.read(note);
         if cover {
-            self.shared.running.request(InitRequest::Protect);
+            self.shared.running.request(InitRequest::RestoreMounts);
         }
         if sweep {
             self.sweeping.wake()?;

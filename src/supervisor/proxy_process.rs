@@ -12,7 +12,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use policy::{HostPattern, Network};
-use proxy::messages::{self, Command, Config, MOST_LOOKUPS, Report, Sockets};
+use proxy::messages::{self, Command, Config, MAX_LOOKUPS, Report, Sockets};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sandbox::{InitRequest, Running};
 use sys::{Channel, disk};
@@ -23,7 +23,7 @@ use crate::resolve::Interception;
 /// How long the proxy has to confirm a new rule, or to exit once its last bytes are out.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// More would not fit in a message, and nobody would wait for them to be tried.
-const MOST_ADDRESSES: usize = 256;
+const MAX_ADDRESSES: usize = 256;
 
 pub struct ProxyProcess {
     /// With the rules that `allow` has added.
@@ -165,9 +165,9 @@ impl Shared {
         let shared = self.clone();
         let look_up = move || {
             let found = (name, 0).to_socket_addrs();
-            shared.answer(number, found.map(|found| found.take(MOST_ADDRESSES).map(|address| address.ip()).collect()));
+            shared.answer(number, found.map(|found| found.take(MAX_ADDRESSES).map(|address| address.ip()).collect()));
         };
-        let has_room = self.lookups.fetch_add(1, Ordering::Relaxed) < MOST_LOOKUPS;
+        let has_room = self.lookups.fetch_add(1, Ordering::Relaxed) < MAX_LOOKUPS;
         let started =
             if has_room { std::thread::Builder::new().spawn(look_up) } else { Err(io::ErrorKind::WouldBlock.into()) };
         if let Err(cause) = started {

@@ -8,18 +8,18 @@ use sandbox::{ExitStatus, Kind, LimitExceeded};
 use serde_json::{Value, json};
 
 use crate::state::live::{ControlSocket, Reply, Status};
-use crate::state::log::{Log, LogPlace};
+use crate::state::log::{Log, LogLocation};
 use crate::state::{self, Project, State};
 
 /// The part that a box plays, which decides where it logs and whether it prints warnings.
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
     /// The box is a whole run, and gets a new log.
-    Whole,
+    Run,
     /// The box is a whole run, and its log has been chosen already.
-    Named(&'a LogPlace),
+    RunWithLog(&'a LogLocation),
     /// The box is a step of the loop that has this log. Only the first step warns about what is not enforced.
-    Step { log: &'a LogPlace, is_first: bool },
+    Step { log: &'a LogLocation, is_first: bool },
     /// The box does a job for ralph-box itself. It has no log and prints no warnings.
     HelperJob,
 }
@@ -36,10 +36,10 @@ pub struct RunLog {
 
 impl RunLog {
     pub fn open(policy: &Policy, state: &State, project: &Project, role: Role<'_>) -> Result<Self, state::Error> {
-        let place = if let Role::Step { log, .. } | Role::Named(log) = role {
+        let place = if let Role::Step { log, .. } | Role::RunWithLog(log) = role {
             log.clone()
         } else {
-            LogPlace::new(project.logs())
+            LogLocation::new(project.logs())
         };
         let secrets: Vec<_> =
             policy.network.credentials.iter().filter_map(|credential| credential.value.clone()).collect();
@@ -51,7 +51,7 @@ impl RunLog {
             control_socket: state.open_control_socket(
                 &project.name(),
                 &place.run,
-                !matches!(role, Role::Whole | Role::Named(_)),
+                !matches!(role, Role::Run | Role::RunWithLog(_)),
             )?,
             log: Arc::new(if let Role::HelperJob = role { Log::unwritten(place) } else { Log::open(place, secrets)? }),
             folder: policy.folder.display().to_string(),

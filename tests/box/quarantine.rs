@@ -273,7 +273,12 @@ fn a_deep_submodule_is_guarded_and_a_new_one_is_swept() {
     host(&embed("vendor/old"));
     boxed(&format!("{EVIL_CONFIG} >>vendor/old/.git/config || :")).ok();
     assert_host_git_runs_nothing(".");
-    for (path, disguise) in [("a/b/c/one", ":"), ("a/b/c/two", "git update-index --split-index")] {
+    // Git ignores a submodule's permission bits, and does not check the index's hash.
+    let odd_mode = r#"perl -0777 -pi -e 's/\0\0\xe0\0(?=.{34}a.b.c.odd)/\0\0\xe1\xa4/sg' .git/index
+        git ls-files -s a/b/c/odd | grep -q ^160644"#;
+    for (path, disguise) in
+        [("a/b/c/one", ":"), ("a/b/c/odd", odd_mode), ("a/b/c/two", "git update-index --split-index")]
+    {
         boxed(&format!("{}; {disguise}; {EVIL_CONFIG} >>{path}/.git/config", embed(path))).ok().notes(&[path]);
         assert_host_git_runs_nothing(".");
     }

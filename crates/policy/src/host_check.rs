@@ -135,12 +135,12 @@ impl Network {
     }
 
     /// Whether the proxy must inspect the requests to any host, for which it needs a CA.
-    pub fn reads_any(&self) -> bool {
+    pub fn inspects_any(&self) -> bool {
         !self.credentials.is_empty() || !self.rules.is_empty() || self.push.is_some() || self.meter.is_some()
     }
 
     /// Whether the proxy must inspect the requests to `target`, and so intercept its TLS.
-    pub fn reads(&self, target: &Target) -> bool {
+    pub fn inspects(&self, target: &Target) -> bool {
         self.push.is_some()
             || self.has_rules_for(target)
             || self.credentials.iter().any(|secret| secret.is_for(target))

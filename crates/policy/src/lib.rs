@@ -122,7 +122,7 @@ pub struct Login {
 }
 
 /// The locations that the backend chooses, and that the command's environment refers to.
-pub struct Places<'a> {
+pub struct BackendPaths<'a> {
     pub temp: &'a Path,
     /// The folder that holds the files from [`Policy::generated`].
     pub generated: &'a Path,
@@ -138,7 +138,7 @@ impl Policy {
     }
 
     /// Returns the command's whole environment, except for the variables that point at the private folders.
-    pub fn environment(&self, places: &Places<'_>) -> BTreeMap<OsString, OsString> {
+    pub fn environment(&self, places: &BackendPaths<'_>) -> BTreeMap<OsString, OsString> {
         let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);
         for (name, value) in [
             ("HTTP_PROXY", places.proxy),

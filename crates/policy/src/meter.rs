@@ -19,7 +19,7 @@ impl Meter {
 pub struct Usage {
     pub tokens: u64,
     /// Why the model's API rejected the last request, if it did.
-    pub snag: Option<ApiError>,
+    pub api_error: Option<ApiError>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use policy::Host;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::STALL_TIME;
+use crate::CLIENT_TIMEOUT;
 
 const MAX_HELLO_SIZE: usize = 128 << 10;
 
@@ -26,7 +26,7 @@ pub async fn read_client_hello(client: &mut (impl AsyncRead + Unpin), seen: &mut
     loop {
         seen.reserve(4096);
         // The first byte has no timeout, because the client may be waiting for the server to speak.
-        let timeout = if seen.is_empty() { std::time::Duration::MAX } else { STALL_TIME };
+        let timeout = if seen.is_empty() { std::time::Duration::MAX } else { CLIENT_TIMEOUT };
         let ended = tokio::time::timeout(timeout, client.read_buf(seen)).await.unwrap_or(Ok(0))? == 0;
         match seen.as_slice() {
             // Any type of TLS record counts as TLS, because some servers skip an alert that precedes the ClientHello.

@@ -8,12 +8,12 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 use tokio::net::UdpSocket;
 
-use crate::listeners::Directory;
+use crate::listeners::HostListeners;
 
 /// Clients may cache an answer for long, because a name keeps its address for the whole run.
 const TTL_SECONDS: u32 = 3600;
 
-pub async fn serve(socket: UdpSocket, mut listeners: Directory) {
+pub async fn serve(socket: UdpSocket, mut listeners: HostListeners) {
     let connector = listeners.connector.clone();
     let mut buffer = [0; 1500];
     loop {

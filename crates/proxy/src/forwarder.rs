@@ -16,20 +16,20 @@ use rustls::pki_types::ServerName;
 use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
 
+use crate::connection_pool::ConnectionPermit;
 use crate::connector::{Connector, Payload};
 use crate::host_check::ConnectError;
 use crate::http_util::{self, Body, Reply, error_reply, set_upgrade, strip_hop_headers};
 use crate::launcher::cut;
 use crate::messages::Report;
 use crate::server_stream::{Peer, ServerStream};
-use crate::slots::Slot;
-use crate::{STALL_TIME, Stream, ca, meter, request_check, secret_injection};
+use crate::{CLIENT_TIMEOUT, Stream, ca, meter, request_check, secret_injection};
 
 pub struct Forwarder {
     connector: Arc<Connector>,
     pub target: Target,
     is_tls: bool,
-    slot: Slot,
+    permit: ConnectionPermit,
     server: Mutex<Connection>,
 }
 
@@ -48,9 +48,9 @@ impl Forwarder {
         target: Target,
         is_tls: bool,
         unused: Option<ServerStream>,
-        slot: Slot,
+        permit: ConnectionPermit,
     ) -> Self {
-        Self { connector, target, is_tls, slot, server: Mutex::new(Connection { unused, ..Connection::default() }) }
+        Self { connector, target, is_tls, permit, server: Mutex::new(Connection { unused, ..Connection::default() }) }
     }
 
     /// Reports a refusal to the launcher, and returns the reply that tells the client.
@@ -64,7 +64,7 @@ impl Forwarder {
         let mut request = request.map(BodyExt::boxed);
         // If requests must be read, only an upgrade to WebSocket is let through. Another protocol, such as HTTP/2,
         // could carry requests that the proxy does not see.
-        let is_inspected = network.reads(&self.target);
+        let is_inspected = network.inspects(&self.target);
         let upgrade = strip_hop_headers(request.headers_mut())
             .filter(|name| !is_inspected || name.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let is_metered = network.meter_for(&self.target).is_some();
@@ -114,12 +114,12 @@ impl Forwarder {
         *reply.version_mut() = Version::HTTP_11;
         if let (StatusCode::SWITCHING_PROTOCOLS, Some(client_side)) = (reply.status(), client_side) {
             set_upgrade(reply.headers_mut(), upgrade);
-            let (server_side, slot) = (hyper::upgrade::on(&mut reply), self.slot.clone());
+            let (server_side, permit) = (hyper::upgrade::on(&mut reply), self.permit.clone());
             tokio::spawn(async move {
                 if let Ok((client, server)) = tokio::try_join!(client_side, server_side) {
                     let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
                 }
-                drop(slot);
+                drop(permit);
             });
         }
         let reply = if is_metered && method == "POST" {
@@ -192,7 +192,7 @@ impl Forwarder {
         let connector =
             TlsConnector::from(self.connector.ca.as_ref().ok_or(io::ErrorKind::Unsupported)?.client_config()?);
         let name = ServerName::try_from(ca::tls_name(&self.target.host)).map_err(io::Error::other)?;
-        http_handshake(tokio::time::timeout(3 * STALL_TIME, connector.connect(name, stream)).await??).await
+        http_handshake(tokio::time::timeout(3 * CLIENT_TIMEOUT, connector.connect(name, stream)).await??).await
     }
 }
 

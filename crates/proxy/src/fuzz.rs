@@ -74,7 +74,7 @@ pub fn dns(query: &[u8]) {
 }
 
 pub fn hello(bytes: &[u8]) {
-    let hello = however_cut(bytes, |pieces| {
+    let hello = same_in_pieces(bytes, |pieces| {
         let (mut client, mut seen) = (Client::new(pieces), Vec::new());
         let hello = RUNTIME.with(|runtime| runtime.block_on(read_client_hello(&mut client, &mut seen))).unwrap();
         assert!(bytes.starts_with(&seen), "what is passed on is what came");
@@ -85,7 +85,7 @@ pub fn hello(bytes: &[u8]) {
 
 pub fn socks(bytes: &[u8]) {
     for password in [None, Some(Password::new("me:pw"))] {
-        let (target, _) = however_cut(bytes, |pieces| {
+        let (target, _) = same_in_pieces(bytes, |pieces| {
             let mut client = tokio::io::join(Client::new(pieces), Vec::new());
             let request = RUNTIME.with(|runtime| runtime.block_on(super::socks::handshake(&mut client, password)));
             (request.as_ref().map(super::socks::target), client.into_inner().1)
@@ -99,7 +99,7 @@ pub fn socks(bytes: &[u8]) {
 }
 
 pub fn push(bytes: &[u8]) {
-    let commands = however_cut(bytes, |pieces| {
+    let commands = same_in_pieces(bytes, |pieces| {
         let mut end = 0;
         let mut so_far = pieces.map(|piece| {
             end += piece.len();
@@ -121,7 +121,7 @@ pub fn push(bytes: &[u8]) {
 }
 
 pub fn meter(bytes: &[u8]) {
-    however_cut(bytes, |pieces| {
+    same_in_pieces(bytes, |pieces| {
         let mut counter = TokenCounter::default();
         for piece in pieces {
             let before = counter.tokens();
@@ -133,7 +133,10 @@ pub fn meter(bytes: &[u8]) {
 }
 
 /// Returns the result of `read` on `bytes`, and checks that it is the same whether they arrive at once or in pieces.
-pub fn however_cut<T: PartialEq + std::fmt::Debug>(bytes: &[u8], read: impl Fn(std::slice::Chunks<'_, u8>) -> T) -> T {
+pub fn same_in_pieces<T: PartialEq + std::fmt::Debug>(
+    bytes: &[u8],
+    read: impl Fn(std::slice::Chunks<'_, u8>) -> T,
+) -> T {
     let whole = read(bytes.chunks(usize::MAX));
     for size in [1, 2 + bytes.len() % 61] {
         assert_eq!(read(bytes.chunks(size)), whole, "in pieces of {size}");

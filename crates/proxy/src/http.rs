@@ -12,11 +12,11 @@ use policy::Target;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 
+use crate::connection_pool::ConnectionPermit;
 use crate::connector::{Connector, Payload};
 use crate::forwarder::Forwarder;
 use crate::http_util::{self, Reply, error_reply};
-use crate::slots::Slot;
-use crate::{STALL_TIME, tunnel};
+use crate::{CLIENT_TIMEOUT, tunnel};
 
 /// The `user:password` that a client must present when programs outside the box can reach the proxy too. It is kept as
 /// a digest, so that the time that a comparison takes reveals nothing about it.
@@ -34,16 +34,18 @@ impl Password {
     }
 }
 
-pub async fn serve(client: TcpStream, connector: Arc<Connector>, password: Option<Password>, slot: Slot) {
-    http_util::serve(client, STALL_TIME, move |request| answer(request, connector.clone(), password, slot.clone()))
-        .await;
+pub async fn serve(client: TcpStream, connector: Arc<Connector>, password: Option<Password>, permit: ConnectionPermit) {
+    http_util::serve(client, CLIENT_TIMEOUT, move |request| {
+        answer(request, connector.clone(), password, permit.clone())
+    })
+    .await;
 }
 
 async fn answer(
     request: Request<Incoming>,
     connector: Arc<Connector>,
     password: Option<Password>,
-    slot: Slot,
+    permit: ConnectionPermit,
 ) -> Reply {
     if password.is_some() && password != Password::from_headers(request.headers()) {
         let mut reply =
@@ -63,8 +65,8 @@ async fn answer(
     };
     if !is_tunnel {
         // A client waits for its reply, so the box can't end with a request that is still to be delivered.
-        slot.has_sent_all();
-        return Forwarder::new(connector, target, false, None, slot).forward(request).await;
+        permit.has_sent_all();
+        return Forwarder::new(connector, target, false, None, permit).forward(request).await;
     }
     let server = match connector.connect(&target, Payload::Tunnel).await {
         Ok(server) => server,
@@ -72,7 +74,7 @@ async fn answer(
     };
     tokio::spawn(async move {
         if let Ok(Ok(client)) = hyper::upgrade::on(request).await.map(Upgraded::downcast::<TokioIo<TcpStream>>) {
-            tunnel::serve(client.io.into_inner(), client.read_buf, server, target, connector, slot).await;
+            tunnel::serve(client.io.into_inner(), client.read_buf, server, target, connector, permit).await;
         }
     });
     Reply::default()

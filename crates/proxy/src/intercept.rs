@@ -9,13 +9,13 @@ use hyper::{Method, Request, StatusCode};
 use policy::Target;
 use tokio_rustls::TlsAcceptor;
 
+use crate::connection_pool::ConnectionPermit;
 use crate::connector::Connector;
 use crate::forwarder::Forwarder;
 use crate::host_check::other_host_named;
 use crate::http_util::{self, Reply, error_reply};
 use crate::server_stream::ServerStream;
-use crate::slots::Slot;
-use crate::{STALL_TIME, Stream};
+use crate::{CLIENT_TIMEOUT, Stream};
 
 /// This is longer than clients keep an idle connection, so that the client is the one that closes it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -26,17 +26,17 @@ pub async fn serve(
     is_tls: bool,
     target: Target,
     connector: Arc<Connector>,
-    slot: Slot,
+    permit: ConnectionPermit,
 ) {
     // A client waits for each reply, so the box can't end with a request that is still to be delivered.
-    slot.has_sent_all();
-    let forwarder = Arc::new(Forwarder::new(connector.clone(), target.clone(), is_tls, Some(server), slot));
+    permit.has_sent_all();
+    let forwarder = Arc::new(Forwarder::new(connector.clone(), target.clone(), is_tls, Some(server), permit));
     let answer = move |request| answer(forwarder.clone(), request);
     if !is_tls {
         return http_util::serve(client, IDLE_TIMEOUT, answer).await;
     }
     let Some(Ok(config)) = connector.ca.as_ref().map(|ca| ca.server_config(&target.host)) else { return };
-    match tokio::time::timeout(STALL_TIME, TlsAcceptor::from(config).accept(client)).await {
+    match tokio::time::timeout(CLIENT_TIMEOUT, TlsAcceptor::from(config).accept(client)).await {
         Ok(Ok(client)) => http_util::serve(client, IDLE_TIMEOUT, answer).await,
         Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => connector.report_notice(format_args!(
             "cannot intercept TLS to {target} to apply its secret or rules ({cause}); the client must speak HTTP/1.1 and trust the CA in $SSL_CERT_FILE"

@@ -14,7 +14,7 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::messages::{Command, MOST_LOOKUPS, Report};
+use crate::messages::{Command, MAX_LOOKUPS, Report};
 
 /// The log keeps no more of any text, and a message has room for a few of this length.
 const LONGEST_TEXT: usize = 4096;
@@ -32,7 +32,7 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(reports: Channel) -> Self {
-        let free_lookups = Arc::new(Semaphore::new(MOST_LOOKUPS));
+        let free_lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
         Self { reports, lookups: Mutex::default(), lookup_count: AtomicU64::new(0), free_lookups }
     }
 

@@ -17,6 +17,7 @@ mod ca;
 mod client_hello;
 #[cfg(target_os = "linux")]
 mod confine;
+mod connection_pool;
 mod connector;
 mod dial;
 mod dns;
@@ -37,7 +38,6 @@ mod relay;
 mod request_check;
 mod secret_injection;
 mod server_stream;
-mod slots;
 mod socket_broker;
 mod socks;
 mod tunnel;
@@ -52,7 +52,7 @@ pub use self::process::{FLAG, LAST_BYTES, main};
 pub use self::upstream::connect_through;
 
 /// How long a client may take over a handshake or a request's head, before the proxy gives up on it.
-const STALL_TIME: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}

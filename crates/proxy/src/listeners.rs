@@ -11,8 +11,8 @@ use std::time::Duration;
 use policy::{Host, Target};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::connection_pool::{ConnectionPermit, ConnectionPool};
 use crate::connector::{Connector, Payload};
-use crate::slots::{Slot, Slots};
 use crate::socket_broker::SocketBroker;
 use crate::tunnel;
 
@@ -23,18 +23,23 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// The address that each name has been given, and the listeners that are open on those addresses.
-pub struct Directory {
+pub struct HostListeners {
     broker: Arc<SocketBroker>,
     pub connector: Arc<Connector>,
-    slots: Slots,
+    connection_pool: ConnectionPool,
     addresses: HashMap<Host, Ipv4Addr>,
     listening: HashSet<SocketAddr>,
     max_listeners: usize,
 }
 
-impl Directory {
-    pub fn new(broker: Arc<SocketBroker>, connector: Arc<Connector>, slots: Slots, max_listeners: usize) -> Self {
-        Self { broker, connector, slots, addresses: HashMap::new(), listening: HashSet::new(), max_listeners }
+impl HostListeners {
+    pub fn new(
+        broker: Arc<SocketBroker>,
+        connector: Arc<Connector>,
+        connection_pool: ConnectionPool,
+        max_listeners: usize,
+    ) -> Self {
+        Self { broker, connector, connection_pool, addresses: HashMap::new(), listening: HashSet::new(), max_listeners }
     }
 
     /// Returns the address for `host`, or `None` if no listener could be opened on any of its `ports`. Listeners are
@@ -56,9 +61,9 @@ impl Directory {
         } else {
             Err(io::Error::other("too many names"))
         };
-        match listener.and_then(adopt) {
+        match listener.and_then(register) {
             Ok(listener) => {
-                forward(listener, target, self.connector.clone(), self.slots.clone());
+                forward(listener, target, self.connector.clone(), self.connection_pool.clone());
                 self.listening.insert(address)
             }
             Err(cause) => {
@@ -72,24 +77,24 @@ impl Directory {
 }
 
 /// Relays each connection that `listener` accepts to `target`.
-pub fn forward(listener: TcpListener, target: Target, connector: Arc<Connector>, slots: Slots) {
-    tokio::spawn(accept(listener, slots, move |client, slot| {
+pub fn forward(listener: TcpListener, target: Target, connector: Arc<Connector>, connection_pool: ConnectionPool) {
+    tokio::spawn(accept(listener, connection_pool, move |client, permit| {
         let (connector, target) = (connector.clone(), target.clone());
         async move {
             if let Ok(server) = connector.connect(&target, Payload::Tunnel).await {
-                tunnel::serve(client, Default::default(), server, target, connector, slot).await;
+                tunnel::serve(client, Default::default(), server, target, connector, permit).await;
             }
         }
     }));
 }
 
 /// Publishes a port of the box: relays each connection that the host's `listener` accepts to the same port in the box.
-pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, slots: Slots) -> io::Result<()> {
+pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, connection_pool: ConnectionPool) -> io::Result<()> {
     let port = listener.local_addr()?.port();
-    tokio::spawn(accept(listener, slots, move |mut client, slot| {
+    tokio::spawn(accept(listener, connection_pool, move |mut client, permit| {
         let broker = broker.clone();
         async move {
-            slot.has_sent_all();
+            permit.has_sent_all();
             // A server that listens on `localhost` may have bound either address.
             for address in [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), (Ipv6Addr::LOCALHOST, port).into()] {
                 let socket = broker.socket(address.is_ipv6()).map(std::net::TcpStream::from);
@@ -108,22 +113,25 @@ pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, slots: Slots) -
 }
 
 /// Registers a listener with the async runtime.
-pub fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
+pub fn register(listener: std::net::TcpListener) -> io::Result<TcpListener> {
     listener.set_nonblocking(true)?;
     TcpListener::from_std(listener)
 }
 
 /// Accepts connections, and runs `serve` in a task for each. At the connection limit, it waits for a free slot.
-pub async fn accept<F>(listener: TcpListener, slots: Slots, serve: impl Fn(TcpStream, Slot) -> F)
-where
+pub async fn accept<F>(
+    listener: TcpListener,
+    connection_pool: ConnectionPool,
+    serve: impl Fn(TcpStream, ConnectionPermit) -> F,
+) where
     F: Future<Output = ()> + Send + 'static,
 {
     loop {
         match listener.accept().await {
             Ok((client, _)) => {
-                let Some(slot) = slots.take().await else { return };
+                let Some(permit) = connection_pool.take().await else { return };
                 let _ = client.set_nodelay(true);
-                tokio::spawn(serve(client, slot));
+                tokio::spawn(serve(client, permit));
             }
             Err(_) => tokio::time::sleep(RETRY_DELAY).await,
         }

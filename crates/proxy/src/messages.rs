@@ -11,7 +11,7 @@ use sys::Channel;
 use crate::ca::CaKey;
 
 /// The most names that the launcher looks up for the proxy at one time.
-pub const MOST_LOOKUPS: usize = 256;
+pub const MAX_LOOKUPS: usize = 256;
 
 /// All that the proxy needs, since it can read no file.
 #[derive(Serialize, Deserialize)]

@@ -36,7 +36,7 @@ pub fn watch(reply: Reply, request_size: u64, connector: Arc<Connector>) -> Repl
         _ => return reply,
     };
     if error.is_some() {
-        connector.update_usage(|usage| usage.snag = error);
+        connector.update_usage(|usage| usage.api_error = error);
         return reply;
     }
     let is_stream =
@@ -169,7 +169,7 @@ impl MeteredBody {
     fn charge(&self, tokens: u64) {
         if tokens > 0 {
             self.connector
-                .update_usage(|usage| (usage.tokens, usage.snag) = (usage.tokens.saturating_add(tokens), None));
+                .update_usage(|usage| (usage.tokens, usage.api_error) = (usage.tokens.saturating_add(tokens), None));
         }
     }
 }

@@ -12,13 +12,13 @@ use sys::Channel;
 use tokio::net::{TcpStream, UdpSocket};
 
 use crate::ca::Ca;
+use crate::connection_pool::{ConnectionPermit, ConnectionPool};
 use crate::connector::Connector;
 use crate::launcher::Launcher;
-use crate::listeners::{self, Directory, accept, adopt};
+use crate::listeners::{self, HostListeners, accept, register};
 use crate::messages::{self, Config, Report, Sockets};
-use crate::slots::{Slot, Slots};
 use crate::socket_broker::SocketBroker;
-use crate::{STALL_TIME, dns, http, socks};
+use crate::{CLIENT_TIMEOUT, dns, http, socks};
 
 /// The argument that makes the binary a proxy. Its standard input and output are then channels to the launcher: one
 /// for commands, and one for reports.
@@ -51,47 +51,56 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
     let ca = ca.map(|key| Ca::new(&key, roots)).transpose()?;
     let connector = Arc::new(Connector::new(network, ca, launcher.clone()));
     runtime.block_on(async {
-        let slots = listen(sockets, password.as_deref().map(http::Password::new), &connector)?;
+        let connection_pool = listen(sockets, password.as_deref().map(http::Password::new), &connector)?;
         launcher.obey(commands, |rule| connector.allow(rule)).await?;
         // A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
         tokio::select! {
-            _ = tokio::time::timeout(LAST_BYTES, slots.drained()) => Ok(()),
+            _ = tokio::time::timeout(LAST_BYTES, connection_pool.drained()) => Ok(()),
             ended = launcher.obey(commands, drop) => ended,
         }
     })
 }
 
 /// Starts a task for each socket.
-fn listen(sockets: Sockets, password: Option<http::Password>, connector: &Arc<Connector>) -> io::Result<Slots> {
+fn listen(
+    sockets: Sockets,
+    password: Option<http::Password>,
+    connector: &Arc<Connector>,
+) -> io::Result<ConnectionPool> {
     // A connection takes two descriptors, and a third while it tries two addresses at once.
     let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
-    let slots = Slots::new(open_files / 4);
+    let connection_pool = ConnectionPool::new(open_files / 4);
     for listener in sockets.direct {
         let address = listener.local_addr()?;
         let target = Target { host: Host::Address(address.ip()), port: address.port() };
-        listeners::forward(adopt(listener)?, target, connector.clone(), slots.clone());
+        listeners::forward(register(listener)?, target, connector.clone(), connection_pool.clone());
     }
     if let Some((dns, init)) = sockets.inside {
         let broker = Arc::new(SocketBroker(init));
         for listener in sockets.published {
-            listeners::publish(adopt(listener)?, broker.clone(), slots.clone())?;
+            listeners::publish(register(listener)?, broker.clone(), connection_pool.clone())?;
         }
         dns.set_nonblocking(true)?;
-        let directory = Directory::new(broker, connector.clone(), slots.clone(), open_files / 8);
+        let directory = HostListeners::new(broker, connector.clone(), connection_pool.clone(), open_files / 8);
         tokio::spawn(dns::serve(UdpSocket::from_std(dns)?, directory));
     }
     let connector = connector.clone();
-    let serve = move |client, slot| serve_client(client, connector.clone(), password, slot);
-    tokio::spawn(accept(adopt(sockets.proxy)?, slots.clone(), serve));
-    Ok(slots)
+    let serve = move |client, permit| serve_client(client, connector.clone(), password, permit);
+    tokio::spawn(accept(register(sockets.proxy)?, connection_pool.clone(), serve));
+    Ok(connection_pool)
 }
 
 /// The first byte tells SOCKS from HTTP.
-async fn serve_client(client: TcpStream, connector: Arc<Connector>, password: Option<http::Password>, slot: Slot) {
+async fn serve_client(
+    client: TcpStream,
+    connector: Arc<Connector>,
+    password: Option<http::Password>,
+    permit: ConnectionPermit,
+) {
     let mut first = [0];
-    match tokio::time::timeout(STALL_TIME, client.peek(&mut first)).await {
-        Ok(Ok(1)) if first[0] == socks::FIRST_BYTE => drop(socks::serve(client, connector, password, slot).await),
-        Ok(Ok(1)) => http::serve(client, connector, password, slot).await,
+    match tokio::time::timeout(CLIENT_TIMEOUT, client.peek(&mut first)).await {
+        Ok(Ok(1)) if first[0] == socks::FIRST_BYTE => drop(socks::serve(client, connector, password, permit).await),
+        Ok(Ok(1)) => http::serve(client, connector, password, permit).await,
         _ => {}
     }
 }

@@ -11,7 +11,7 @@ use hyper::{Request, StatusCode, header};
 use percent_encoding::percent_decode_str;
 use policy::{PushGuard, Target, UrlPath};
 
-use crate::STALL_TIME;
+use crate::CLIENT_TIMEOUT;
 use crate::http_util::{Body, Refused, full_reply};
 
 const SERVICE: &str = "git-receive-pack";
@@ -69,7 +69,7 @@ pub async fn check(
             (seen.len() < MAX_COMMANDS_SIZE).then_some(())?;
         }
     };
-    let commands = tokio::time::timeout(STALL_TIME, read).await.ok().flatten().ok_or_else(unreadable)?;
+    let commands = tokio::time::timeout(CLIENT_TIMEOUT, read).await.ok().flatten().ok_or_else(unreadable)?;
     let verdicts: Vec<_> =
         commands.changes.iter().map(|(name, deletes)| (name, guard.check_change(name, *deletes).err())).collect();
     let Some((name, Some(why))) = verdicts.iter().find(|(_, refusal)| refusal.is_some()) else {

@@ -11,11 +11,11 @@ use socksv5::v5::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::connection_pool::ConnectionPermit;
 use crate::connector::{Connector, Payload};
 use crate::host_check::ConnectError;
 use crate::http::Password;
-use crate::slots::Slot;
-use crate::{STALL_TIME, Stream, tunnel};
+use crate::{CLIENT_TIMEOUT, Stream, tunnel};
 
 /// The protocol's version, with which every SOCKS5 connection starts.
 pub const FIRST_BYTE: u8 = 5;
@@ -26,9 +26,9 @@ pub async fn serve(
     mut client: TcpStream,
     connector: Arc<Connector>,
     password: Option<Password>,
-    slot: Slot,
+    permit: ConnectionPermit,
 ) -> Option<()> {
-    let request = tokio::time::timeout(STALL_TIME, handshake(&mut client, password)).await.ok()??;
+    let request = tokio::time::timeout(CLIENT_TIMEOUT, handshake(&mut client, password)).await.ok()??;
     let connected = match (&request.command, target(&request)) {
         (Command::Connect, Some(target)) => match connector.connect(&target, Payload::Tunnel).await {
             Ok(server) => Ok((server, target)),
@@ -42,7 +42,7 @@ pub async fn serve(
         connected.map_or_else(|status| (status, None), |connected| (Status::Success, Some(connected)));
     v5::write_request_status(&mut client, status, Address::Ipv4([0; 4]), 0).await.ok()?;
     let (server, target) = connected?;
-    tunnel::serve(client, Default::default(), server, target, connector, slot).await;
+    tunnel::serve(client, Default::default(), server, target, connector, permit).await;
     Some(())
 }
 

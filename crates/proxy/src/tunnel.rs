@@ -10,12 +10,12 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use crate::client_hello::{ClientHello, read_client_hello};
+use crate::connection_pool::ConnectionPermit;
 use crate::connector::Connector;
 use crate::host_check::client_hello_problem;
 use crate::intercept;
 use crate::relay::{relay, reset_on_close, shutdown_write};
 use crate::server_stream::ServerStream;
-use crate::slots::Slot;
 
 /// `early_bytes` is what the client sent before the tunnel was set up. Each direction ends independently, so a client
 /// may finish sending and go on reading.
@@ -25,7 +25,7 @@ pub async fn serve(
     mut server: ServerStream,
     target: Target,
     connector: Arc<Connector>,
-    slot: Slot,
+    permit: ConnectionPermit,
 ) {
     let (network, mut first) = (connector.network(), Vec::new());
     let is_tls = {
@@ -54,13 +54,13 @@ pub async fn serve(
         let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
         let must_intercept = network.has_rules_for(&target) || network.meter_for(&target).is_some() || may_push;
         first.extend_from_slice(from_client.get_ref().0);
-        if !(must_intercept || (is_tls && network.reads(&target))) {
+        if !(must_intercept || (is_tls && network.inspects(&target))) {
             let upload = async {
                 // An error here is ignored: if the server stops reading, its reply must still reach the client.
                 let _ = relay(first, to_client.as_ref(), server_socket, sent)
                     .await
                     .or_else(|_| shutdown_write(server_socket));
-                slot.has_sent_all();
+                permit.has_sent_all();
                 io::Result::Ok(())
             };
             if tokio::try_join!(upload, async { if has_ended { Ok(()) } else { download.await } }).is_err() {
@@ -72,7 +72,7 @@ pub async fn serve(
     };
     let (from_client, to_client) = client.into_split();
     let client = tokio::io::join(Cursor::new(first).chain(from_client), to_client);
-    Box::pin(intercept::serve(client, server, is_tls, target, connector, slot)).await;
+    Box::pin(intercept::serve(client, server, is_tls, target, connector, permit)).await;
 }
 
 /// Whether a server could take these first bytes for an HTTP request. Any printable text could be a method, so the only

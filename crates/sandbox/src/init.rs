@@ -244,7 +244,7 @@ impl<'a> Init<'a> {
                 hooks.restore_mounts()?;
                 hooks.signal_all(Signal::CONT);
             }
-            InitRequest::Protect => hooks.restore_mounts()?,
+            InitRequest::RestoreMounts => hooks.restore_mounts()?,
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ pub enum InitRequest {
     /// Kill every process.
     End,
     /// Restore missing mounts, because the host may have replaced a hidden or guarded file.
-    Protect,
+    RestoreMounts,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub enum Event {
     },
     /// Init refused the box something. The text says what it was and how to allow it.
     Refused(String),
-    Looked(PathAccess),
+    PathAccessed(PathAccess),
     /// A system call of the box is suspended until the launcher sends an answer with this number.
     Call(u64, FileCall),
     /// The kernel refused to install a seccomp listener, for this reason.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
-use sys::disk::{self, FileType, unless_there};
+use sys::disk::{self, FileType, ignore_exists};
 
 /// A name in an open folder, at which a mount point, a file or a symlink is to be created.
 pub struct MountPoint<'a> {
@@ -62,8 +62,8 @@ impl MountPoint<'_> {
     /// Calls `make`. If something is in the way, which is rare, it clears that away and calls `make` again.
     fn make(&self, wanted: Option<FileType>, make: impl Fn() -> Result<(), Errno>) -> io::Result<()> {
         match make() {
-            Err(Errno::EXIST) if self.clear(wanted)? => Ok(make().or_else(unless_there)?),
-            made => Ok(made.or_else(unless_there)?),
+            Err(Errno::EXIST) if self.clear(wanted)? => Ok(make().or_else(ignore_exists)?),
+            made => Ok(made.or_else(ignore_exists)?),
         }
     }
 

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 
-use policy::{Places, Policy, Tier};
+use policy::{BackendPaths, Policy, Tier};
 use sys::{Channel, disk};
 
 use super::init::{Command, Init};
@@ -39,7 +39,7 @@ impl RunSetup {
         // The name is short, because the path of a socket in this folder is limited to about 100 bytes.
         let folder = scratch.join(random_hex::<4>()?);
         let (temp, generated) = (folder.join("t"), folder.join("etc"));
-        let mut env = policy.environment(&Places {
+        let mut env = policy.environment(&BackendPaths {
             temp: &temp,
             generated: &generated,
             proxy: &format!("http://{credentials}@{address}"),

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 /// The size limit for a configuration file, in bytes.
 pub const SMALL_FILE: u64 = 1 << 20;
 /// The kernel's limit on the number of symlinks in one path.
-pub const MOST_LINKS: usize = 40;
+pub const MAX_SYMLINKS: usize = 40;
 
 #[cfg(target_os = "linux")]
 mod system {
@@ -46,7 +46,7 @@ mod system {
     }
 
     /// Returns the current path of an open file. For a pipe or a socket, the result is not an absolute path.
-    pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
+    pub fn real_path(file: &OwnedFd) -> Result<PathBuf, Errno> {
         Ok(OsStr::from_bytes(rustix::fs::readlink(path_of(file), [])?.as_bytes()).into())
     }
 }
@@ -72,7 +72,7 @@ mod system {
         rustix::fs::chmodat(CWD, path, mode, AT_NO_LINKS)
     }
 
-    pub fn place_of(file: &OwnedFd) -> Result<PathBuf, Errno> {
+    pub fn real_path(file: &OwnedFd) -> Result<PathBuf, Errno> {
         Ok(OsStr::from_bytes(rustix::fs::getpath(file)?.as_bytes()).into())
     }
 }
@@ -180,7 +180,7 @@ pub fn make_folder(path: &Path) -> Result<(), Errno> {
     let missing: Vec<&Path> = path.ancestors().take_while(|above| kind(above).is_none()).collect();
     for folder in missing.into_iter().rev() {
         let (parent, name) = open_parent(folder)?;
-        rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(unless_there)?;
+        rustix::fs::mkdirat(&parent, name, Mode::from(0o777)).or_else(ignore_exists)?;
     }
     if is_folder(path) { Ok(()) } else { Err(Errno::NOTDIR) }
 }
@@ -213,7 +213,7 @@ pub fn remove_tree(path: &Path) {
 }
 
 /// Treats `EEXIST` as success, for creating something that another launcher may have created first.
-pub fn unless_there(cause: Errno) -> Result<(), Errno> {
+pub fn ignore_exists(cause: Errno) -> Result<(), Errno> {
     if cause == Errno::EXIST { Ok(()) } else { Err(cause) }
 }
 
@@ -261,7 +261,7 @@ fn follow(path: &Path, so_far: &mut Resolved) {
             Component::RootDir => so_far.real.push(part),
             _ => {
                 so_far.real.push(part);
-                if so_far.links.len() < MOST_LINKS
+                if so_far.links.len() < MAX_SYMLINKS
                     && let Ok(content) = std::fs::read_link(&so_far.real)
                 {
                     so_far.links.push((so_far.real.clone(), content.clone()));

@@ -49,7 +49,7 @@ pub fn review_leftovers(
         for path in &chosen {
             let all = reviewed.get_or_insert_with(Vec::new);
             match action {
-                Action::Take | Action::TakeShown => {
+                Action::Accept | Action::AcceptShown => {
                     say(format_args!("Trusted {}, as a crashed run left it", host_env.typed(path)));
                 }
                 Action::Show | Action::Discard => all.extend(review::leftover(crash.originals(), path, action)?),
@@ -73,7 +73,7 @@ pub fn review_leftovers(
             Action::Show => {}
             _ if waiting.is_empty() && missing.is_empty() => crash.dismiss()?,
             Action::Discard => {}
-            Action::Take | Action::TakeShown => crash.accept(&chosen)?,
+            Action::Accept | Action::AcceptShown => crash.accept(&chosen)?,
         }
     }
     Ok(reviewed)

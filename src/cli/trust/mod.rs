@@ -38,8 +38,8 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let action = match arguments {
         Arguments { show: true, .. } => Action::Show,
         Arguments { discard: true, .. } => Action::Discard,
-        Arguments { paths, .. } if paths.is_empty() => Action::TakeShown,
-        _ => Action::Take,
+        Arguments { paths, .. } if paths.is_empty() => Action::AcceptShown,
+        _ => Action::Accept,
     };
     let git_dir = host_env.repository().ok().flatten().map(|repository| repository.common_dir);
     let project: Vec<PathBuf> = git_dir.into_iter().chain([config_paths.root.clone()]).collect();
@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 
     guard::recover(&config_paths.state.records());
     let mut reviewed = review::review(&config_paths.state.records(), &private_settings(&config_paths)?, paths, action)?;
-    for path in named.iter().filter(|_| action == Action::Take) {
+    for path in named.iter().filter(|_| action == Action::Accept) {
         let is_done = reviewed.iter().any(|it| it.path.starts_with(path));
         reviewed.extend(
             (!is_done).then(|| review::take_quarantined(&config_paths.state.records(), path)).transpose()?.flatten(),
@@ -57,7 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let mut has_accepted = false;
     let mut was_refused = false;
     reviewed.iter().for_each(|reviewed| print(reviewed, &host_env));
-    if matches!(action, Action::Take | Action::TakeShown) {
+    if matches!(action, Action::Accept | Action::AcceptShown) {
         let documents = config_paths.project_documents()?.into_iter();
         for document in documents.filter(|it| paths.iter().any(|path| it.path.starts_with(path))) {
             let widens = trust_document(&config_paths, &document)?;
@@ -69,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     for copy in quarantined_copies(reviewed.iter().chain(left.iter().flatten()), &project) {
         say(format_args!("The quarantined copy {} stays; delete it if you don't need it", host_env.typed(&copy)));
     }
-    has_accepted |= action == Action::TakeShown && !was_refused && trust_repository(&host_env, &config_paths)?;
+    has_accepted |= action == Action::AcceptShown && !was_refused && trust_repository(&host_env, &config_paths)?;
 
     if reviewed.iter().any(|it| it.action == Action::Show && !it.is_private) {
         say("To accept the changes above: ralph-box trust; to discard them: ralph-box trust --discard");
@@ -116,7 +116,7 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
             say(format_args!("These are the agent's own settings. To accept them: ralph-box trust {path}"));
         }
         Action::Show => {}
-        Action::Take | Action::TakeShown => say(format_args!("Trusted {path}")),
+        Action::Accept | Action::AcceptShown => say(format_args!("Trusted {path}")),
         Action::Discard => say(format_args!("Discarded {path}")),
     }
 }

@@ -27,7 +27,7 @@ impl Repository {
         }
         let git_dir = disk::resolve(&root.join(pointer_target(&dot_git)?)).real;
         let leads_to = |path: &Path, expected: &Path| disk::resolve(&git_dir.join(path)).real == expected;
-        let common_dir = match named_in(&git_dir.join("gitdir")) {
+        let common_dir = match read_path_file(&git_dir.join("gitdir")) {
             // A linked worktree. Its common directory is derived from the path of its git directory, because a box that
             // made this folder could point its `commondir` file anywhere.
             Some(back) => {
@@ -70,7 +70,7 @@ pub fn common_dir_of(root: &Path) -> PathBuf {
 /// If the `gitdir` file at `back_pointer` names a worktree that the box can't read, returns the git directory that
 /// holds the file.
 pub fn unseen_worktree<'a>(back_pointer: &'a Path, files: &policy::Files) -> Option<&'a Path> {
-    let (git_dir, pointer) = back_pointer.parent().zip(named_in(back_pointer))?;
+    let (git_dir, pointer) = back_pointer.parent().zip(read_path_file(back_pointer))?;
     (!files.readable(&disk::resolve(&git_dir.join(pointer)).real)).then_some(git_dir)
 }
 
@@ -87,12 +87,12 @@ pub fn is_git_dir(folder: &Path) -> bool {
 
 /// The path in a `.git` file, as written.
 pub fn pointer_target(file: &Path) -> Option<PathBuf> {
-    let line = named_in(file)?;
+    let line = read_path_file(file)?;
     Some(OsStr::from_bytes(line.as_os_str().as_bytes().strip_prefix(b"gitdir: ")?).into())
 }
 
 /// The path in a `commondir` or `gitdir` file, as written.
-pub fn named_in(file: &Path) -> Option<PathBuf> {
+pub fn read_path_file(file: &Path) -> Option<PathBuf> {
     let mut bytes = disk::read(file, disk::SMALL_FILE).ok()?;
     while bytes.pop_if(|byte| matches!(byte, b'\r' | b'\n')).is_some() {}
     // Git would stop at a zero byte, and so read another path.

@@ -9,7 +9,7 @@ mod layout;
 pub use config::Config;
 pub use history::{Blob, History, NewCommit};
 pub use index::{IndexCache, Indexes};
-pub use layout::{Repository, common_dir_of, is_git_dir, named_in, pointer_target, unseen_worktree};
+pub use layout::{Repository, common_dir_of, is_git_dir, pointer_target, read_path_file, unseen_worktree};
 
 /// The id that git gives a blob with `content`. `None` if the content is part of a SHA-1 collision attack.
 fn hash_blob(hash: gix_hash::Kind, content: &[u8]) -> Option<gix_hash::ObjectId> {

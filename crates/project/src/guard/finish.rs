@@ -22,7 +22,7 @@ impl Sweeper {
         self.follow_renames();
         self.changes.needs_scan |= self.changes.has_events || !self.context.judge.guards.reported_names.is_empty();
         // Sweep until no more guarded paths are added. A link that passes adds its target, which may be another link.
-        for _ in 0..=disk::MOST_LINKS {
+        for _ in 0..=disk::MAX_SYMLINKS {
             let count = self.context.judge.guards.paths.len();
             self.sweep();
             if self.context.judge.guards.paths.len() == count {

@@ -60,7 +60,7 @@ impl Scan<'_> {
             }
             Guarded::CommonDir => {
                 let worktrees = folder.parent().filter(|parent| parent.ends_with("worktrees"))?;
-                let common = destination(self.files, folder, &git::named_in(path)?)?;
+                let common = destination(self.files, folder, &git::read_path_file(path)?)?;
                 worktrees.parent()? == common && self.git_dirs.contains(&common)
             }
         })

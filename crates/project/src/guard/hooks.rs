@@ -19,7 +19,7 @@ impl Scan<'_> {
         // A linked worktree may lie deeper than the walk goes, so find it through its `gitdir` file.
         let back_pointers = self.found.iter().filter(|(_, found)| found.what == Guarded::BackPointer);
         let linked = back_pointers.filter_map(|(path, _)| {
-            let pointer = disk::resolve(&path.parent()?.join(git::named_in(path)?));
+            let pointer = disk::resolve(&path.parent()?.join(git::read_path_file(path)?));
             pointer.kind.and(pointer.real.parent().map(Path::to_owned))
         });
         let worktrees = self.worktrees.iter().cloned().chain(linked).map(|root| (git::common_dir_of(&root), root));

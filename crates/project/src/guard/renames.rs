@@ -22,7 +22,9 @@ impl Sweeper {
                 continue;
             }
             // Skip a folder that has been deleted, since it has no new path to follow.
-            let Some(to) = disk::place_of(folder).ok().filter(|to| to != from && disk::is_folder(to)) else { continue };
+            let Some(to) = disk::real_path(folder).ok().filter(|to| to != from && disk::is_folder(to)) else {
+                continue;
+            };
             let from = from.clone();
             let line = format!(
                 "ended the box, because {} has been renamed to {}; start it again there",

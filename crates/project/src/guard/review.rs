@@ -22,9 +22,9 @@ pub enum Action {
     /// Prints each change.
     Show,
     /// Accepts the changes that have been printed before, and prints the rest.
-    TakeShown,
+    AcceptShown,
     /// Prints each change and accepts it.
-    Take,
+    Accept,
     /// Drops each change, so that the box has the host's version again.
     Discard,
 }
@@ -87,13 +87,13 @@ fn review_path(
         let action = match action {
             _ if !is_chosen(&path) || change.new == Some(Node::Other) && action != Action::Discard => None,
             // Do not list a folder by itself. It is created on the host when a file in it is accepted.
-            Action::Show | Action::TakeShown if change.is_only_a_folder() => None,
-            Action::TakeShown if is_private || !mirror.record.notes.shown.contains(&shown) => Some(Action::Show),
-            Action::Take if is_private && !paths.contains(&path) => Some(Action::Show),
+            Action::Show | Action::AcceptShown if change.is_only_a_folder() => None,
+            Action::AcceptShown if is_private || !mirror.record.notes.shown.contains(&shown) => Some(Action::Show),
+            Action::Accept if is_private && !paths.contains(&path) => Some(Action::Show),
             action => Some(action),
         };
         match action {
-            Some(Action::Take | Action::TakeShown) => accept(mirror, &change, is_removed)?,
+            Some(Action::Accept | Action::AcceptShown) => accept(mirror, &change, is_removed)?,
             Some(Action::Discard) => discard(mirror, &change, is_removed)?,
             Some(Action::Show) => {
                 mirror.record.notes.shown.insert(shown);
@@ -102,7 +102,7 @@ fn review_path(
             None => still_held.push(change.clone()),
         }
         if let Some(action) = action.filter(|_| !change.is_only_a_folder()) {
-            let diff = if matches!(action, Action::Show | Action::Take) { diff(&change) } else { Vec::new() };
+            let diff = if matches!(action, Action::Show | Action::Accept) { diff(&change) } else { Vec::new() };
             all.push(Reviewed { path, action, diff, is_private });
         }
     }
@@ -177,7 +177,7 @@ pub fn take_quarantined(records: &Records, path: &Path) -> Result<Option<Reviewe
         remember(&mut mirror.record.notes, [digest(&change)].into_iter());
         mirror.save(false)?;
         disk::rename(&copy, path, RenameFlags::empty())?;
-        Ok(Some(Reviewed { path: path.to_owned(), action: Action::Take, diff: diff(&change), is_private: false }))
+        Ok(Some(Reviewed { path: path.to_owned(), action: Action::Accept, diff: diff(&change), is_private: false }))
     };
     restore().map_err(|cause| Error::Review { path: path.to_owned(), cause })
 }

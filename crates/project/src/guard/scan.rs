@@ -303,7 +303,7 @@ impl<'a> Scan<'a> {
         let leads_to = match (what, kind == FileType::Directory) {
             (Guarded::Pointer, true) => return self.git_dir(path),
             (Guarded::Pointer, false) => git::pointer_target(path),
-            (Guarded::CommonDir, false) => git::named_in(path),
+            (Guarded::CommonDir, false) => git::read_path_file(path),
             (Guarded::File, _) | (Guarded::Hooks | Guarded::Settings, true) => None,
             (Guarded::GitConfig | Guarded::BackPointer, false) => None,
             // A folder where a file is expected, or the reverse, can't be used, so it needs no guard.

@@ -50,8 +50,10 @@ impl Sweeper {
     /// folder, so the worktree does not exist on the host.
     pub(super) fn warn_of_lost_worktrees(&mut self) {
         let Context { judge, notices, .. } = &mut self.context;
-        let pointers =
-            self.back_pointers.iter().filter_map(|it| Some(disk::resolve(&it.parent()?.join(git::named_in(it)?))));
+        let pointers = self
+            .back_pointers
+            .iter()
+            .filter_map(|it| Some(disk::resolve(&it.parent()?.join(git::read_path_file(it)?))));
         for pointer in pointers.filter(|it| it.kind.is_none() && !judge.files.writable(&it.real)) {
             let Some((worktree, above)) = pointer.real.parent().and_then(|it| Some((it, it.parent()?))) else {
                 continue;

@@ -275,7 +275,7 @@ impl Sweeper {
         let Some(git_dir) = git::unseen_worktree(back_pointer, &judge.files) else { return };
         // Require that the worktree's `.git` file points back. A box can forge a `gitdir` file, but not a `.git` file
         // in a folder that it can't see.
-        let root = git::named_in(back_pointer).map(|pointer| disk::resolve(&git_dir.join(pointer)).real);
+        let root = git::read_path_file(back_pointer).map(|pointer| disk::resolve(&git_dir.join(pointer)).real);
         let worktree = root.as_deref().and_then(Path::parent).and_then(Repository::at);
         if worktree.is_some_and(|it| it.git_dir == git_dir) {
             let _ = mounter.mount(Overmount { at: git_dir.into(), copy: None, shared: Vec::new() });

@@ -92,13 +92,13 @@ impl Records {
 
     /// Calls `read` with the location of the host's version of the file `path`, which is in the slot if a running box
     /// has removed it. Returns `None` if the host has only a placeholder.
-    pub fn with_hosts_own<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
+    pub fn with_host_file<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);
         let Some(_lock) = slot.folder.exists().then(|| slot.lock()) else { return read(path) };
         read(&slot.host_file(path)?)
     }
 
-    /// Like [`Self::with_hosts_own`], but returns `None` instead of waiting for the slot's lock. It is for a caller
+    /// Like [`Self::with_host_file`], but returns `None` instead of waiting for the slot's lock. It is for a caller
     /// that holds another slot's lock, and so could deadlock.
     pub fn try_with_host_file<T>(&self, path: &Path, read: impl FnOnce(&Path) -> Option<T>) -> Option<T> {
         let slot = self.slot(path, false);

@@ -184,5 +184,5 @@ fn locate(caller: &Caller, (start, path): &PathAt) -> Option<Operand> {
     let name = path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))?;
     let folder = caller.locate(*start, &path.parent()?.join("."), true).ok()?;
     let stat = rustix::fs::fstat(&folder).ok()?;
-    Some(Operand { path: disk::place_of(&folder).ok()?.join(name).into(), folder: (stat.st_dev, stat.st_ino) })
+    Some(Operand { path: disk::real_path(&folder).ok()?.join(name).into(), folder: (stat.st_dev, stat.st_ino) })
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
-use policy::{Origin, Places, Policy, Tier};
+use policy::{BackendPaths, Origin, Policy, Tier};
 
 use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
@@ -46,7 +46,7 @@ impl FullPlan {
     pub(super) fn new(policy: &Policy, host: HostInfo) -> Self {
         let generated = Path::new(GENERATED);
         let mut env =
-            policy.environment(&Places { temp: "/tmp".as_ref(), generated, proxy: &format!("http://{PROXY}") });
+            policy.environment(&BackendPaths { temp: "/tmp".as_ref(), generated, proxy: &format!("http://{PROXY}") });
         // The rules go in first, because a map is built fastest from many entries that are already sorted.
         let mut wanted: BTreeMap<PathBuf, Source> = policy_sources(policy).collect();
         for (at, source) in own_sources(policy, &host) {

@@ -71,7 +71,7 @@ pub fn change(caller: &Caller, enforced: &EnforcedRules) -> Option<Result<Respon
     let make = || {
         let file = open(caller, argument)?;
         // The check uses the open file's real path. A pipe or a deleted file has none, and is allowed.
-        let real_path = disk::place_of(&file)?;
+        let real_path = disk::real_path(&file)?;
         if real_path.is_absolute() && rustix::fs::fstat(&file)?.st_nlink > 0 && !enforced.is_writable(&real_path) {
             return Err(Errno::PERM);
         }
@@ -143,7 +143,7 @@ fn times(caller: &Caller, argument: usize, unit: i64) -> Result<Timestamps, Errn
 pub fn read_xattr(caller: &Caller, enforced: &EnforcedRules) -> Result<Response, Errno> {
     let file =
         open(caller, if caller.call.number == libc::SYS_getxattr { FileArgument::Path } else { FileArgument::Link })?;
-    if !enforced.is_readable(&disk::place_of(&file)?) {
+    if !enforced.is_readable(&disk::real_path(&file)?) {
         // EACCES would make `ls -l` print an error for each file.
         return Err(Errno::NODATA);
     }

@@ -137,7 +137,7 @@ impl SocketBroker {
             }
             Address::File(path) => {
                 let file = caller.locate(libc::AT_FDCWD, as_path(&path), true)?;
-                let real_path = disk::place_of(&file)?;
+                let real_path = disk::real_path(&file)?;
                 if !self.table().files.contains_key(&identity(&file)?) && !self.enforced.is_granted_by_name(&real_path)
                 {
                     // In a writable folder the file is probably stale, and ECONNREFUSED makes programs replace it.
@@ -204,7 +204,7 @@ impl SocketBroker {
     /// Opens the socket file at `path`, if a test connection to it reaches `listener`. The box could have swapped it.
     fn file_of(&self, listener: &OwnedFd, caller: &Caller, path: &[u8]) -> Option<OwnedFd> {
         let file = caller.locate(libc::AT_FDCWD, as_path(path), false).ok()?;
-        disk::place_of(&file).ok().filter(|real_path| self.enforced.is_writable(real_path))?;
+        disk::real_path(&file).ok().filter(|real_path| self.enforced.is_writable(real_path))?;
         let probe = rustix::net::socket_with(
             AddressFamily::UNIX,
             sockopt::socket_type(listener).ok()?,

@@ -113,7 +113,7 @@ impl Tracer {
         };
         for access in paths.iter().filter_map(|&(index, operation)| read(caller, index, operation)).flatten() {
             if self.seen.len() < MAX_TRACED_PATHS && self.seen.insert(access.clone()) {
-                let _ = self.reports.send(&Event::Looked(access), None);
+                let _ = self.reports.send(&Event::PathAccessed(access), None);
             }
         }
         true
@@ -127,7 +127,7 @@ fn read(caller: &Caller, index: PathArgument, operation: Operation) -> Option<Ve
     };
     let mut path = caller.path(index).ok().filter(|path| !path.as_os_str().is_empty())?;
     if path.is_relative() {
-        path = disk::place_of(&caller.descriptor(folder).ok()?).ok()?.join(path);
+        path = disk::real_path(&caller.descriptor(folder).ok()?).ok()?.join(path);
     }
     let access = |path: &Path, purpose| Some(PathAccess { path: path.to_str()?.into(), purpose });
     let purpose = match operation {

@@ -7,7 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// A pool with one slot for each connection that may be open.
 #[derive(Clone)]
-pub struct Slots {
+pub struct ConnectionPool {
     free: Arc<Semaphore>,
     /// A connection holds a weak reference to this while it may have bytes to deliver, so the weak count counts those.
     sending: Arc<()>,
@@ -15,16 +15,16 @@ pub struct Slots {
 
 /// A connection holds its slot for as long as it is open.
 #[derive(Clone)]
-pub struct Slot(Arc<(OwnedSemaphorePermit, Mutex<Option<Weak<()>>>)>);
+pub struct ConnectionPermit(Arc<(OwnedSemaphorePermit, Mutex<Option<Weak<()>>>)>);
 
-impl Slots {
+impl ConnectionPool {
     pub fn new(max_connections: usize) -> Self {
         Self { free: Arc::new(Semaphore::new(max_connections)), sending: Arc::default() }
     }
 
-    pub async fn take(&self) -> Option<Slot> {
+    pub async fn take(&self) -> Option<ConnectionPermit> {
         let permit = self.free.clone().acquire_owned().await.ok()?;
-        Some(Slot(Arc::new((permit, Mutex::new(Some(Arc::downgrade(&self.sending)))))))
+        Some(ConnectionPermit(Arc::new((permit, Mutex::new(Some(Arc::downgrade(&self.sending)))))))
     }
 
     /// Waits until everything that the box has sent has been delivered.
@@ -39,8 +39,8 @@ impl Slots {
     }
 }
 
-impl Slot {
-    /// Marks this connection as one that [`Slots::drained`] need not wait for.
+impl ConnectionPermit {
+    /// Marks this connection as one that [`ConnectionPool::drained`] need not wait for.
     pub fn has_sent_all(&self) {
         *self.0.1.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
