@@ -32,6 +32,8 @@ pub struct Operand {
     pub path: OsString,
     /// The device and inode of its parent folder as the box sees it, which may be a private copy.
     pub folder: (u64, u64),
+    /// Whether the calling process has the name `git`.
+    pub is_from_git: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

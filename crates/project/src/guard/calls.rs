@@ -17,7 +17,6 @@ use super::mirror::{self, Mirror};
 use super::tree::{self, Tree};
 use super::unlock::Unlocker;
 use super::{Sweeper, originals};
-use crate::git::Repository;
 use crate::records::copies::GuardedPath;
 
 /// The result to give the box. `None` lets the kernel make the box's own call as usual.
@@ -29,6 +28,7 @@ struct Located {
     path: PathBuf,
     /// Where the launcher finds that file: at the same path, or in a private copy.
     real: PathBuf,
+    is_from_git: bool,
 }
 
 impl Located {
@@ -80,7 +80,7 @@ impl Sweeper {
             let has_exact_name = disk::list(&real).ok()?.iter().any(|(listed, _)| listed == name);
             (has_exact_name && (file.st_uid == 0 || !rustix::process::geteuid().is_root())).then_some(())?;
         }
-        Some(Located { real: real.join(name), path })
+        Some(Located { real: real.join(name), path, is_from_git: operand.is_from_git })
     }
 
     /// Returns whether `path` is a shared folder, where the box sees the host's own files inside an entry's copy.
@@ -305,11 +305,10 @@ impl Sweeper {
             for (name, _) in disk::list(&source)? {
                 move_across(&source.join(&name), &target.join(&name), RenameFlags::empty())?;
             }
-            // If git is at work, the old folder has to disappear completely. `git mv` would otherwise take it for a
-            // folder to move things into.
-            let is_git_running = Repository::around(&from.path).is_some_and(|worktree| worktree.is_busy());
+            // For git, the old folder has to disappear completely, from the host too. `git mv` would otherwise take it
+            // for a folder to move things into.
             return match is_from_mount {
-                true if is_git_running => self.remove_from_box(&from.path),
+                true if from.is_from_git => self.remove_from_box(&from.path),
                 true => self.remove_folder(&from.path),
                 false => Ok(disk::remove(&source)?),
             };

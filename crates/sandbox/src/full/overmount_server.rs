@@ -184,5 +184,7 @@ fn locate(caller: &Caller, (start, path): &PathAt) -> Option<Operand> {
     let name = path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/."))?;
     let folder = caller.locate(*start, &path.parent()?.join("."), true).ok()?;
     let stat = rustix::fs::fstat(&folder).ok()?;
-    Some(Operand { path: disk::real_path(&folder).ok()?.join(name).into(), folder: (stat.st_dev, stat.st_ino) })
+    let is_from_git = std::fs::read(format!("/proc/{}/comm", caller.call.thread)).is_ok_and(|name| name == b"git\n");
+    let path = disk::real_path(&folder).ok()?.join(name).into();
+    Some(Operand { path, folder: (stat.st_dev, stat.st_ino), is_from_git })
 }
