@@ -98,3 +98,16 @@ impl Reporter {
         Ok((sender, thread))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_beyond_the_backlog_are_counted_and_block_nobody() {
+        let reporter = Reporter::new(Level::Notice, Arc::new(|| true));
+        (0..BACKLOG + 10).for_each(|number| reporter.say(Level::Notice, number));
+        // The writer may have taken one line from the queue.
+        assert!((9..=10).contains(&reporter.dropped.load(Ordering::Relaxed)));
+    }
+}

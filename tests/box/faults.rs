@@ -228,7 +228,10 @@ fn whichever_call_fails_the_command_is_confined_or_never_runs() {
     let (probe, launch) = (Probe::new(), Probe::with_things_to_leak(ralph("--allow example.com")));
     let can_fail = |call: &str| !NEVER_FAIL.split_whitespace().any(|name| name == call);
     let judge = |run: &Outcome| {
-        require(run.stdout.contains("ran") || !run.status.success(), "success, though nothing ran", run)?;
+        // After a crash the launcher executes itself again, and strace lets go of it without its status. `crashes`
+        // tests that status.
+        let has_failed = !run.status.success() || run.stderr.contains("ralph-box itself has crashed");
+        require(run.stdout.contains("ran") || has_failed, "success, though nothing ran", run)?;
         probe.judge(run, &launch)
     };
     sweep((&launch, 130), ("error=EIO", can_fail), |launch| probe.run(launch), judge);

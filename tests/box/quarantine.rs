@@ -13,7 +13,7 @@ pub const TESTS: &[Group] = tests! {
         a_link_in_place_of_a_settings_folder_is_renamed_and_not_followed,
         a_file_written_until_the_very_end_is_swept,
         two_boxes_rename_a_new_file_once,
-        notices_that_are_dropped_for_a_stalled_reader_are_counted,
+        a_stalled_reader_stops_no_guard_and_the_notices_count_every_file,
         a_policy_file_made_by_a_box_widens_nothing,
         a_quarantine_does_not_write_into_a_repository_that_is_being_made,
         a_policy_file_that_was_once_trusted_cannot_be_brought_back,
@@ -382,7 +382,7 @@ fn trust_names_what_a_crash_left_and_accepts_only_this_projects() {
     host("ls ~/.local/state/ralph-box/runs").prints("");
 }
 
-fn notices_that_are_dropped_for_a_stalled_reader_are_counted() {
+fn a_stalled_reader_stops_no_guard_and_the_notices_count_every_file() {
     const HOOKS: usize = 2000;
     // Nothing reads the notices until all have been made.
     let logged = "cat ~/.local/state/ralph-box/projects/*/logs/* 2>/dev/null | grep -c quarantined";
@@ -394,9 +394,6 @@ fn notices_that_are_dropped_for_a_stalled_reader_are_counted() {
     ralph("").under_shell(&stalled).sh(&make).ok();
     let notices = read("~/notices");
     let shown = notices.matches("ralph-box: quarantined").count();
-    // The final line, which lists what is still held, may have been dropped too.
-    let most = HOOKS - shown + usize::from(!notices.contains("still held"));
-    let is_counted = (HOOKS - shown..=most).any(|count| notices.contains(&format!("left out {count} more")));
-    let others: Vec<_> = notices.lines().filter(|line| !line.starts_with("ralph-box: quarantined")).collect();
-    assert!(shown >= 1000 && is_counted, "{shown}, {others:?}");
+    let count_in = |line: &str| line.strip_prefix("ralph-box: set aside ")?.split(' ').next()?.parse::<usize>().ok();
+    assert_eq!(shown + notices.lines().filter_map(count_in).sum::<usize>(), HOOKS, "{notices}");
 }
