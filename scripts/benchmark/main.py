@@ -22,7 +22,7 @@ Measure = Callable[[Command], float]
 SMALL, DEEP, WIDE = [1, 1], [10] * 5, [100, 10, 100]
 # A small project for the rows that leave files in theirs.
 SCRATCH = [1, 2]
-OURS = ["ralph-box", "landlock", "opened TLS"]
+OURS = ["ralph-box", "landlock", "intercepted"]
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, "/dev/null", os.O_RDWR, 0) for fd in (0, 1, 2)]
 
 
@@ -161,7 +161,7 @@ def boxes(authority: Path, installed: str) -> dict[str, Command]:
     return {
         "ralph-box": [*ours, "--isolation", "full", "--"],
         "landlock": [*ours, "--isolation", "landlock", "--"],
-        "opened TLS": [*ours, "--secret", f"BENCH_KEY={HOST}", "--"],
+        "intercepted": [*ours, "--secret", f"BENCH_KEY={HOST}", "--"],
         **{name: [path, *peers[name]] for name, path in found.items() if path},
     }
 
