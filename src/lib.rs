@@ -8,6 +8,7 @@ mod agent_loop;
 mod checkpoint;
 mod cli;
 mod config;
+mod copy;
 mod explain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;

@@ -34,6 +34,12 @@ pub fn notice(message: impl Display) {
     }
 }
 
+/// Formats a count with a noun whose plural ends in `s`.
+pub fn pluralize(count: impl Into<u64>, noun: &str) -> String {
+    let count = count.into();
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Answers whether a line printed now would land in the middle of a full-screen program.
 pub type ScreenBusy = Arc<dyn Fn() -> bool + Send + Sync>;
 

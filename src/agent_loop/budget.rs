@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::looping::{Dollars, Loop};
+use crate::report::pluralize;
 
 /// The limits on a whole loop, from the `--max-...` options.
 pub struct Budget {
@@ -117,12 +118,6 @@ pub fn rate_limit_wait(resets_in: Option<Duration>, times: u32) -> Duration {
     let doubled = |first: u64| Duration::from_secs((first << times.saturating_sub(1).min(10)).min(15 * 60));
     // Always wait a little, so that a reset time in the past does not make the loop spin.
     resets_in.map_or(doubled(30), |resets_in| resets_in.max(doubled(1)))
-}
-
-/// Formats a count with a noun whose plural ends in `s`.
-pub fn pluralize(count: impl Into<u64>, noun: &str) -> String {
-    let count = count.into();
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Formats the totals of one iteration or of the whole loop. Only network refusals are counted, because the kernel

@@ -91,8 +91,7 @@ fn finish(mut runner: LoopRunner<'_>, stop: Stop) -> u8 {
     let changes = changes_since_start(&runner).map_err(report::print).ok().flatten();
     let deleted_secrets =
         runner.project_secrets.iter().filter(|path| !path.exists()).map(|path| host_env.typed(path)).collect();
-    let folder = host_env.folder.display().to_string();
-    let summary = LoopSummary::new(stop, state, folder, steps.traffic.refused.clone(), changes, deleted_secrets);
+    let summary = LoopSummary::new(stop, state, host_env, steps.traffic.refused.clone(), changes, deleted_secrets);
     for line in summary.lines() {
         let _ = writeln!(std::io::stdout(), "{}", report::printable(&line));
         steps.run_log.log.record("report", json!({"text": line}));

@@ -6,13 +6,14 @@ use policy::{ApiError, Meter};
 use sandbox::ExitStatus;
 use serde_json::json;
 
-use super::budget::{Stop, StopReason, format_usage, pluralize};
+use super::budget::{Stop, StopReason, format_usage};
 use super::checkboxes::Checkboxes;
 use super::lines::short_error;
 use super::marker;
 use super::runner::LoopRunner;
 use super::steps::{Step, StepResult};
 use crate::report;
+use crate::report::pluralize;
 
 /// The outcome of running the agent, if the loop is to continue.
 pub enum Attempt {

@@ -34,7 +34,6 @@ use self::headless::HeadlessAgent;
 use self::runner::LoopRunner;
 use self::settings::LoopSettings;
 use self::steps::StepRunner;
-use crate::checkpoint::{self, RunTrigger};
 use crate::config::looping::Loop;
 use crate::config::{Config, Layer};
 use crate::report::{self, Level};
@@ -42,7 +41,7 @@ use crate::resolve::{self, HostEnv, RunRequest};
 use crate::state::LoopLock;
 use crate::state::log::LogLocation;
 use crate::supervisor::{Role, RunLog};
-use crate::{launch, state};
+use crate::{checkpoint, launch, state};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -58,7 +57,7 @@ pub enum Error {
     NoModelHost,
     #[error("a loop is running in this project already; end it with `ralph-box stop`, or use another worktree")]
     AlreadyRunning,
-    #[error("this project has no unfinished loop; leave out --resume")]
+    #[error("this project has no unfinished loop; leave out --resume, or give the --copy that it ran in")]
     NothingToResume,
     #[error("the unfinished loop ran in {0}; resume it there")]
     WrongFolder(String),
@@ -138,7 +137,7 @@ pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
     let run_log = RunLog::open(&policy, &state_folder, &project, Role::RunWithLog(&log))?;
     sandbox::prepare_limits();
     if !resume {
-        state.first_checkpoint = Some(checkpoint::take(&shell_config, host_env, &log.run, RunTrigger::Start)?);
+        state.first_checkpoint = Some(checkpoint::take_start(&shell_config, host_env, &log.run, true)?);
         state.latest_checkpoint.clone_from(&state.first_checkpoint);
         state.initial_checkboxes = settings.read_checkboxes().map_or(0, |checkboxes| checkboxes.total);
     }
@@ -153,7 +152,8 @@ pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
     if let Some(ceiling) = yolo_forbidden_by {
         report::print(format_args!("the agent keeps its permission prompts, because {ceiling} requires them"));
     }
-    let secret_rules = policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret);
+    let secret_rules =
+        policy.files.rules().filter(|(_, rule)| rule.origin == Origin::ProjectSecret && host_env.copy.is_none());
     let project_secrets = secret_rules.map(|(path, _)| path.to_owned()).collect();
     let mut steps = StepRunner::new(host_env, run_log, policy.network, level, keep_running)?;
     steps.traffic.refusals = state.refusals;

@@ -12,7 +12,7 @@ use super::budget::{LoopState, Stop, StopReason};
 use super::headless::HeadlessAgent;
 use super::settings::LoopSettings;
 use super::steps::{Step, StepResult, StepRunner};
-use crate::checkpoint::{self, ChangeSummary, RunTrigger};
+use crate::checkpoint::{self, ChangeSummary};
 use crate::config::agent::Output;
 use crate::config::{Config, Layer};
 use crate::report;
@@ -130,12 +130,12 @@ impl LoopRunner<'_> {
     pub fn take_checkpoint(&mut self) -> Option<ChangeSummary> {
         let (config, host_env) = (&self.shell_config, self.host_env);
         let timeout = Some(Span(self.time_left() + CHECKPOINT_GRACE));
-        let trigger = RunTrigger::AfterIteration(self.state.iterations);
-        let changes = checkpoint::take_within(config, host_env, &self.state.run, trigger, timeout).and_then(|taken| {
-            self.is_checkpointed = true;
-            let previous = self.state.latest_checkpoint.replace(taken.clone());
-            previous.map(|previous| checkpoint::compare(config, host_env, &previous, &taken, timeout)).transpose()
-        });
+        let changes = checkpoint::take_after(config, host_env, &self.state.run, self.state.iterations, timeout)
+            .and_then(|taken| {
+                self.is_checkpointed = true;
+                let previous = self.state.latest_checkpoint.replace(taken.clone());
+                previous.map(|previous| checkpoint::compare(config, host_env, &previous, &taken, timeout)).transpose()
+            });
         changes.inspect_err(|error| self.announce("warning", error.to_string(), json!({}))).ok().flatten()
     }
 

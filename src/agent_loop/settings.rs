@@ -8,10 +8,11 @@ use policy::{Limits, Policy, Size, Span};
 use sys::disk;
 
 use super::Error;
-use super::budget::{Budget, pluralize};
+use super::budget::Budget;
 use super::checkboxes::Checkboxes;
 use crate::config::Config;
 use crate::config::looping::{Dollars, Loop};
+use crate::report::pluralize;
 use crate::resolve::{HostEnv, loop_inputs};
 
 /// The size limit for a prompt or a plan.
@@ -58,11 +59,10 @@ impl LoopSettings {
     pub fn new(config: &Config, host_env: &HostEnv, policy: &Policy) -> Result<Self, Error> {
         let input_file = |flag: &'static str, (path, base): (PathBuf, Option<&Path>)| -> Result<InputFile, Error> {
             let path = host_env.written(base, &path);
-            let file = InputFile {
-                flag,
-                path: loop_inputs::file(config, host_env, policy, flag, &path)?,
-                name: host_env.typed(&path),
-            };
+            let real = loop_inputs::file(config, host_env, policy, flag, &path)?;
+            // The agent ticks the plan in its private copy, if it has one. The prompt is always the project's.
+            let real = if flag == "--plan" { host_env.stored_path(&real) } else { real };
+            let file = InputFile { flag, path: real, name: host_env.typed(&path) };
             file.read().map(|_| file)
         };
         let prompt = value_with_base(config, |options| options.prompt.clone()).unwrap_or(("PROMPT.md".into(), None));

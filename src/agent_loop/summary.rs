@@ -1,21 +1,17 @@
 //! The summary at the end of a loop, which the documentation calls its report. It is printed as text, and given to the
 //! `--notify` command as JSON.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use globset::{GlobBuilder, GlobSet};
 use serde::Serialize;
 
-use super::budget::{LoopState, Stop, StopReason, format_usage, pluralize};
-use crate::checkpoint::ChangeSummary;
-use crate::report;
+use super::budget::{LoopState, Stop, StopReason, format_usage};
+use crate::checkpoint::{ChangeSummary, Review};
+use crate::report::pluralize;
+use crate::resolve::HostEnv;
 
-const REVIEW_GLOBS: &str = include_str!("../../profiles/review.toml");
-/// How many names of each kind are printed. The JSON has them all.
-const MAX_PRINTED_NAMES: usize = 10;
 const NOTIFY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The field names are those of the JSON, which docs/loop.md documents.
@@ -37,67 +33,10 @@ pub struct LoopSummary {
     refused: Vec<String>,
     /// The id of the checkpoint from before the loop.
     checkpoint: Option<String>,
+    /// The name of the private copy that the loop worked in.
+    copy: Option<String>,
     /// `None` if the project could not be compared with its start.
     review: Option<Review>,
-}
-
-/// The changes that the user should look at before using the agent's work.
-#[derive(Serialize)]
-struct Review {
-    changed: usize,
-    lockfiles: Vec<String>,
-    ci: Vec<String>,
-    instructions: Vec<String>,
-    deleted: Vec<String>,
-    deleted_secrets: Vec<String>,
-    rewritten_branches: Vec<String>,
-    deleted_branches: Vec<String>,
-    /// The files that gained text that looks like an access token.
-    tokens: Vec<String>,
-}
-
-impl Review {
-    fn new(changes: ChangeSummary, tokens: Vec<String>, deleted_secrets: Vec<String>) -> Self {
-        let patterns: BTreeMap<String, Vec<String>> = toml::from_str(REVIEW_GLOBS).unwrap_or_default();
-        let of_kind = |kind: &str| -> Vec<String> {
-            let glob = |pattern| GlobBuilder::new(&format!("**/{pattern}")).literal_separator(true).build();
-            let set = GlobSet::new(patterns.get(kind).into_iter().flatten().flat_map(glob)).unwrap_or_default();
-            changes.changed.iter().chain(&changes.deleted).filter(|path| set.is_match(path)).cloned().collect()
-        };
-        Self {
-            changed: changes.changed.len() + changes.deleted.len(),
-            lockfiles: of_kind("lockfiles"),
-            ci: of_kind("ci"),
-            instructions: of_kind("instructions"),
-            deleted: changes.deleted,
-            deleted_secrets,
-            rewritten_branches: changes.rewritten_branches,
-            deleted_branches: changes.deleted_branches,
-            tokens,
-        }
-    }
-
-    fn lines(&self) -> Vec<String> {
-        let kinds = [
-            ("lockfiles", &self.lockfiles),
-            ("CI", &self.ci),
-            ("agent instructions", &self.instructions),
-            ("deleted files", &self.deleted),
-            ("deleted secrets, which `undo` can't bring back", &self.deleted_secrets),
-            ("rewritten branches", &self.rewritten_branches),
-            ("deleted branches", &self.deleted_branches),
-            ("possible access tokens in", &self.tokens),
-        ];
-        let line =
-            |(kind, names): (&str, &Vec<String>)| format!("  {kind}: {}", report::some_of(names, MAX_PRINTED_NAMES));
-        let listed: Vec<String> = kinds.into_iter().filter(|(_, names)| !names.is_empty()).map(line).collect();
-        let head = format!(
-            "{} changed{}",
-            pluralize(self.changed as u64, "file"),
-            if listed.is_empty() { "" } else { "; to review:" }
-        );
-        [head].into_iter().chain(listed).collect()
-    }
 }
 
 impl LoopSummary {
@@ -105,7 +44,7 @@ impl LoopSummary {
     pub fn new(
         stop: Stop,
         state: &LoopState,
-        folder: String,
+        host_env: &HostEnv,
         refused: Vec<String>,
         since_start: Option<(ChangeSummary, Vec<String>)>,
         deleted_secrets: Vec<String>,
@@ -113,7 +52,8 @@ impl LoopSummary {
         Self {
             version: 1,
             run: state.run.clone(),
-            folder,
+            folder: host_env.folder.display().to_string(),
+            copy: host_env.copy.as_ref().map(|copy| copy.name.clone()),
             reason: stop.reason,
             status: stop.status,
             text: stop.text,
@@ -145,7 +85,9 @@ impl LoopSummary {
             .extend((self.refusals > 0).then(|| "To list the refused hosts, each with its flag: ralph-box log".into()));
         let next_steps =
             |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");
-        lines.extend(self.checkpoint.as_ref().map(next_steps));
+        let in_copy =
+            self.copy.as_ref().map(|name| format!("The work is in the copy {name}; {}", crate::copy::next_steps(name)));
+        lines.extend(in_copy.or(self.checkpoint.as_ref().map(next_steps)));
         lines
     }
 

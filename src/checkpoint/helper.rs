@@ -4,52 +4,95 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
 use policy::{Span, Tier};
-use project::checkpoint::{FLAG, Task};
+use project::checkpoint::{FLAG, Progress, Task};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 use sandbox::{ExitStatus, LimitExceeded};
 use serde::de::DeserializeOwned;
 use sys::{Signals, disk};
 
+use super::progress::ProgressBar;
 use super::{Error, Store};
 use crate::config::Config;
 use crate::launch::{self, Job, Streams};
 use crate::report;
-use crate::resolve::{HelperJob, HostEnv, RunRequest};
+use crate::resolve::{HelperJob, HostEnv, ProjectAccess, RunRequest};
 use crate::supervisor::Role;
 
 /// How often to read the helper's standard error and check for signals while waiting.
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
-/// Runs a task and returns its result. `timeout` can only shorten the time that the helper has anyway.
-pub fn run<T: DeserializeOwned>(
-    config: &Config,
-    host_env: &HostEnv,
-    store: &Store,
-    task: &Task,
-    timeout: Option<Span>,
-) -> Result<T, Error> {
-    run_with_output(config, host_env, store, task, timeout, |result, _| result)
+/// What a task needs besides itself.
+#[derive(Clone, Copy)]
+pub struct Helper<'a> {
+    pub config: &'a Config,
+    pub host_env: &'a HostEnv,
+    pub store: &'a Store,
+    /// It can only shorten the time that the helper has anyway.
+    pub timeout: Option<Span>,
+    /// The folder of the private copy that is made or applied.
+    pub copy: Option<&'a Path>,
+    /// Rules that apply besides the configuration's. Their paths are relative to the project's root.
+    pub rules: &'a [(PathBuf, Tier)],
 }
 
-/// Runs a task, and calls `receive` with its result and the rest of its output.
-pub fn run_with_output<T: DeserializeOwned, R>(
-    config: &Config,
-    host_env: &HostEnv,
-    store: &Store,
+impl<'a> Helper<'a> {
+    pub fn new(config: &'a Config, host_env: &'a HostEnv, store: &'a Store) -> Self {
+        Self { config, host_env, store, timeout: None, copy: None, rules: &[] }
+    }
+
+    pub fn run<T: DeserializeOwned>(self, task: &Task) -> Result<T, Error> {
+        self.run_with_output(task, |result, _| result)
+    }
+
+    /// Runs a task, and calls `receive` with its result and the rest of its output.
+    pub fn run_with_output<T: DeserializeOwned, R>(
+        self,
+        task: &Task,
+        receive: impl FnOnce(T, &mut dyn BufRead) -> R,
+    ) -> Result<R, Error> {
+        run_box(self, self.job(task), task, receive)
+    }
+
+    fn job(self, task: &Task) -> HelperJob {
+        let store = self.store;
+        let is_undo = matches!(task, Task::Prepare { .. } | Task::Restore { .. });
+        let access = match task {
+            Task::Pack { .. } => ProjectAccess::InState(Tier::ReadWrite),
+            Task::MakeCopy(_) => ProjectAccess::Copy,
+            Task::Merge { .. } | Task::Apply { .. } => ProjectAccess::Apply,
+            _ if store.project.is_copy() => {
+                ProjectAccess::InState(if is_undo { Tier::ReadWrite } else { Tier::ReadOnly })
+            }
+            _ if is_undo => ProjectAccess::Undo,
+            _ => ProjectAccess::Save,
+        };
+        HelperJob {
+            project: store.project.clone(),
+            store: store.folder.clone(),
+            store_tier: if let Task::Restore { .. } | Task::Apply { .. } = task {
+                Tier::ReadOnly
+            } else {
+                Tier::ReadWrite
+            },
+            root: store.root.clone(),
+            repository: store.repository.clone(),
+            access,
+            copy: self.copy.map(Path::to_owned),
+            rules: self.rules.to_vec(),
+        }
+    }
+}
+
+fn run_box<T: DeserializeOwned, R>(
+    Helper { config, host_env, timeout, .. }: Helper<'_>,
+    helper: HelperJob,
     task: &Task,
-    timeout: Option<Span>,
     receive: impl FnOnce(T, &mut dyn BufRead) -> R,
 ) -> Result<R, Error> {
-    let helper = HelperJob {
-        store: store.folder.clone(),
-        root: store.root.clone(),
-        repository: store.repository.clone(),
-        is_undo: matches!(task, Task::Prepare { .. } | Task::Restore { .. }),
-        store_tier: if let Task::Restore { .. } = task { Tier::ReadOnly } else { Tier::ReadWrite },
-    };
     let text = serde_json::to_string(task).map_err(|cause| launch::Error::Spawn(cause.into()))?;
     let command = vec![FLAG.into(), text.into()];
     let request = RunRequest { command, helper: Some(helper), timeout, ..RunRequest::default() };
@@ -76,9 +119,19 @@ pub fn run_with_output<T: DeserializeOwned, R>(
             }
         }
     };
-    wait_for(reader.as_fd());
-    let (mut reader, mut line) = (BufReader::new(reader), String::new());
-    let result = reader.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
+    let (mut reader, mut line, mut bar) = (BufReader::new(reader), String::new(), ProgressBar::default());
+    let result = loop {
+        if reader.buffer().is_empty() {
+            wait_for(reader.get_ref().as_fd());
+        }
+        line.clear();
+        let _ = reader.read_line(&mut line);
+        match serde_json::from_str::<Progress>(&line).ok().filter(|_| line.starts_with('{')) {
+            Some(progress) => bar.draw(&progress),
+            None => break serde_json::from_str(&line).ok(),
+        }
+    };
+    drop(bar);
     let received = result.map(|result| receive(result, &mut reader));
     drop(reader);
     wait_for(child.as_fd());

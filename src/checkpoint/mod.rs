@@ -3,7 +3,10 @@
 //! This module runs outside any box. It keeps the list of checkpoints, and starts a helper in a box for all work that
 //! needs git. The helper's code is in `project::checkpoint`, and docs/checkpoints.md describes the store.
 
+mod expiry;
 mod helper;
+mod progress;
+mod review;
 mod store;
 
 use std::io::{self, BufRead};
@@ -14,6 +17,9 @@ use project::checkpoint::Task;
 pub use project::checkpoint::{ChangeSummary, DiffResult, UndoResult, UnrestoredRef};
 use serde::{Deserialize, Serialize};
 
+pub use self::expiry::clean;
+pub use self::helper::Helper;
+pub use self::review::Review;
 pub use self::store::{CheckpointInfo, Store};
 use crate::config::Config;
 use crate::resolve::HostEnv;
@@ -56,25 +62,38 @@ pub enum RunTrigger {
     AfterIteration(u32),
 }
 
-/// Takes a checkpoint for the run with the id `run`.
-pub fn take(config: &Config, host_env: &HostEnv, run: &str, trigger: RunTrigger) -> Result<Checkpoint, Error> {
-    take_within(config, host_env, run, trigger, None)
+/// Takes the checkpoint at the start of the run with the id `run`. That of a loop never expires.
+pub fn take_start(config: &Config, host_env: &HostEnv, run: &str, is_loop: bool) -> Result<Checkpoint, Error> {
+    take(Helper::new(config, host_env, &Store::of(host_env)), run, RunTrigger::Start, !is_loop)
 }
 
-/// Like [`take`], but fails if the helper needs longer than `timeout`.
-pub fn take_within(
+/// Takes a loop's checkpoint after an iteration. It fails if the helper needs longer than `timeout`.
+pub fn take_after(
     config: &Config,
     host_env: &HostEnv,
     run: &str,
-    trigger: RunTrigger,
+    iteration: u32,
     timeout: Option<Span>,
 ) -> Result<Checkpoint, Error> {
-    // During a run the box may create or remove a `.git`, so a later checkpoint must look for the first one's store.
-    let store = if let RunTrigger::Start = trigger { Store::of(host_env) } else { Store::find(host_env) };
+    // During a run the box may create or remove a `.git`, so this must look for the first checkpoint's store.
+    let store = &Store::find(host_env);
+    take(Helper { timeout, ..Helper::new(config, host_env, store) }, run, RunTrigger::AfterIteration(iteration), true)
+}
+
+fn take(helper: Helper<'_>, run: &str, when: RunTrigger, expires: bool) -> Result<Checkpoint, Error> {
+    let store = helper.store;
     let _lock = store.lock()?;
     let (id, last) = store.next_id()?;
-    helper::run::<()>(config, host_env, &store, &Task::Take { id, last }, timeout)?;
-    store.add(id, host_env, store::Trigger::Run { run: run.into(), when: trigger })?;
+    let has_grown: bool = helper.run(&Task::Take { id, last })?;
+    store.add(id, helper.host_env, store::Trigger::Run { run: run.into(), when }, expires)?;
+    expiry::expire(helper)?;
+    if has_grown || id.is_multiple_of(expiry::CHECKPOINTS_PER_PACK) {
+        // The checkpoint is whole without this.
+        match expiry::pack(helper) {
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            outcome => outcome.unwrap_or_else(crate::report::print),
+        }
+    }
     Ok(Checkpoint { id: id.to_string() })
 }
 
@@ -88,7 +107,7 @@ pub fn compare(
 ) -> Result<ChangeSummary, Error> {
     let store = Store::find(host_env);
     let task = Task::Compare { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
-    helper::run(config, host_env, &store, &task, timeout)
+    Helper { timeout, ..Helper::new(config, host_env, &store) }.run(&task)
 }
 
 /// Lists the files that gained a line with something that looks like an access token.
@@ -100,7 +119,7 @@ pub fn files_with_tokens(
 ) -> Result<Vec<String>, Error> {
     let store = Store::find(host_env);
     let task = Task::Tokens { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
-    helper::run(config, host_env, &store, &task, None)
+    Helper::new(config, host_env, &store).run(&task)
 }
 
 /// Compares the project with the checkpoint `from`. It calls `show` with the result and a reader for the patch.
@@ -115,7 +134,7 @@ pub fn diff(
     // The lock is released before the patch is shown, because a pager may stay open for a long time.
     let lock = store.lock()?;
     let task = Task::Diff { from: from.id, last: store.next_id()?.1, as_stat };
-    helper::run_with_output(config, host_env, store, &task, None, |difference, patch| {
+    Helper::new(config, host_env, store).run_with_output(&task, |difference, patch| {
         drop(lock);
         show(difference, patch);
     })
@@ -132,13 +151,19 @@ pub fn undo(
 ) -> Result<UndoResult, Error> {
     let store = &store.with_recorded_repository(target);
     let _lock = store.lock()?;
-    let projects = [store.project.name(), host_env.project().name()];
-    if let Some(live) = host_env.state().live().into_iter().find(|live| projects.contains(&live.project)) {
-        return Err(Error::Running(live.run));
-    }
-    let (id, last) = store.next_id()?;
-    helper::run::<()>(config, host_env, store, &Task::Prepare { id, last, target: target.id }, None)?;
-    store.add(id, host_env, store::Trigger::BeforeUndo { to: target.id })?;
+    refuse_while_running(host_env, store)?;
+    let (helper, (id, last)) = (Helper::new(config, host_env, store), store.next_id()?);
+    let lost_configs: Vec<String> = helper.run(&Task::Prepare { id, last, target: target.id })?;
+    store.add(id, host_env, store::Trigger::BeforeUndo { to: target.id }, true)?;
     on_saved(id);
-    helper::run(config, host_env, store, &Task::Restore { from: id, target: target.id }, None)
+    let mut restored: UndoResult = helper.run(&Task::Restore { from: id, target: target.id })?;
+    restored.lost.extend(lost_configs);
+    Ok(restored)
+}
+
+/// Refuses to change a project in which a box is at work. A copy has a lock of its own for that.
+pub fn refuse_while_running(host_env: &HostEnv, store: &Store) -> Result<(), Error> {
+    let projects = [store.project.name(), host_env.project().name()];
+    let mut running = host_env.state().live().into_iter().filter(|live| !live.is_in_copy && !store.project.is_copy());
+    running.find(|live| projects.contains(&live.project)).map_or(Ok(()), |live| Err(Error::Running(live.run)))
 }

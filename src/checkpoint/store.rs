@@ -3,10 +3,10 @@
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
+use project::checkpoint::copy::{self, STORE as FOLDER};
 use project::git::Repository;
 use serde::{Deserialize, Serialize};
 use sys::{Signals, disk};
@@ -14,16 +14,14 @@ use sys::{Signals, disk};
 use super::{Error, RunTrigger};
 use crate::resolve::HostEnv;
 use crate::state::log::LogLocation;
-use crate::state::{self, Project};
+use crate::state::{self, PrivateCopy, Project};
 
-/// The store's name in the project's state folder.
-const FOLDER: &str = "checkpoints";
 /// The folder in the store that has a JSON file for each checkpoint.
 const LIST_FOLDER: &str = "list";
 
 #[derive(Clone)]
 pub struct Store {
-    pub(super) project: Rc<Project>,
+    pub(super) project: Project,
     pub folder: PathBuf,
     /// The root of the project that the checkpoints belong to.
     pub root: PathBuf,
@@ -34,16 +32,19 @@ pub struct Store {
 #[derive(Serialize, Deserialize)]
 pub struct CheckpointInfo {
     pub id: u32,
-    time: String,
+    pub(super) time: String,
     #[serde(flatten)]
     trigger: Trigger,
     /// The folder in which the run started, or null if its path is not UTF-8. `deserialize_with` makes a missing field
     /// an error, which it would not otherwise be for an `Option`.
     #[serde(deserialize_with = "Option::deserialize")]
-    folder: Option<String>,
+    pub folder: Option<String>,
     /// The worktree's git directory and the common one, or null if there is no repository or a path is not UTF-8.
     #[serde(deserialize_with = "Option::deserialize")]
     git_dirs: Option<(String, String)>,
+    /// This is false for a loop's start, and missing in a checkpoint of the first release.
+    #[serde(default)]
+    pub(super) expires: bool,
 }
 
 /// Why a checkpoint was taken.
@@ -59,18 +60,44 @@ pub(super) enum Trigger {
         #[serde(rename = "before_undo_to")]
         to: u32,
     },
+    BeforeApply {
+        #[serde(rename = "before_apply_of")]
+        copy: String,
+    },
 }
 
 impl Store {
     /// The store of the project that the current folder belongs to now.
     pub fn of(host_env: &HostEnv) -> Self {
-        Self::at(host_env, host_env.project_root(), host_env.repository().ok().flatten())
+        match &host_env.copy {
+            Some(copy) => Self::of_copy(copy),
+            None => Self::at(host_env, host_env.project_root(), host_env.repository().ok().flatten()),
+        }
+    }
+
+    pub fn of_copy(copy: &PrivateCopy) -> Self {
+        let root = copy.files();
+        Self { repository: copy::repository(&root), root, ..Self::alone(copy.state.clone()) }
+    }
+
+    /// The store in this state folder, for work that needs no project.
+    pub fn alone(project: Project) -> Self {
+        let folder = project.folder().join(FOLDER);
+        Self { root: folder.clone(), folder, project, repository: None }
+    }
+
+    /// The store of a copy that is about to be made from the current project.
+    pub fn for_new_copy(host_env: &HostEnv, copy: &PrivateCopy) -> Self {
+        Self { folder: copy.folder().join(FOLDER), ..Self::of(host_env) }
     }
 
     /// The store that was most recently used from the current folder. This can differ from [`Self::of`], because a box
     /// that creates or damages a `.git` changes which folder counts as the project's root.
     pub fn find(host_env: &HostEnv) -> Self {
         let own = Self::of(host_env);
+        if host_env.copy.is_some() {
+            return own;
+        }
         let others = host_env.folder.ancestors().filter(|above| *above != own.root).filter_map(|above| {
             let store = Self::at(host_env, above.to_owned(), None);
             let last = store.last().filter(|last| last.folder.as_deref() == host_env.folder.to_str())?;
@@ -82,8 +109,7 @@ impl Store {
     }
 
     fn at(host_env: &HostEnv, root: PathBuf, repository: Option<Repository>) -> Self {
-        let project = Rc::new(host_env.state().project(&root));
-        Self { folder: project.logs().with_file_name(FOLDER), project, root, repository }
+        Self { root: root.clone(), repository, ..Self::alone(host_env.state().project(&root)) }
     }
 
     /// If the project's repository is too damaged to be found now, falls back on the location that `record` has for it.
@@ -99,7 +125,7 @@ impl Store {
 
     /// Creates the store's folder if needed, and stops other launchers from adding checkpoints until the result is
     /// dropped.
-    pub(super) fn lock(&self) -> Result<File, Error> {
+    pub fn lock(&self) -> Result<File, Error> {
         let created = disk::private_folders().create(self.list_folder());
         let folder = created.and_then(|()| File::open(self.list_folder())).map_err(store_error(&self.folder))?;
         let before = Signals::interruptions();
@@ -115,13 +141,13 @@ impl Store {
     }
 
     /// Returns the id for a new checkpoint, and the id of the newest one if there is any.
-    pub(super) fn next_id(&self) -> Result<(u32, Option<u32>), Error> {
+    pub fn next_id(&self) -> Result<(u32, Option<u32>), Error> {
         let last = self.ids().pop().map(|id| self.read(id)).transpose()?.map(|record| record.id);
         Ok((last.unwrap_or(0).saturating_add(1), last))
     }
 
     /// Adds a checkpoint to the list, once the helper has saved it.
-    pub(super) fn add(&self, id: u32, host_env: &HostEnv, trigger: Trigger) -> Result<(), Error> {
+    pub(super) fn add(&self, id: u32, host_env: &HostEnv, trigger: Trigger, expires: bool) -> Result<(), Error> {
         let text = |path: &Path| path.to_str().map(String::from);
         let record = CheckpointInfo {
             id,
@@ -129,8 +155,18 @@ impl Store {
             trigger,
             folder: text(&host_env.folder),
             git_dirs: self.repository.as_ref().and_then(|it| text(&it.git_dir).zip(text(&it.common_dir))),
+            expires,
         };
         Ok(self.project.save(&record_path(id), &record)?)
+    }
+
+    /// Adds the checkpoint that an apply has taken.
+    pub fn add_before_apply(&self, id: u32, host_env: &HostEnv, copy: &str) -> Result<(), Error> {
+        self.add(id, host_env, Trigger::BeforeApply { copy: copy.into() }, true)
+    }
+
+    pub(super) fn unlist(&self, id: u32) -> Result<(), Error> {
+        disk::remove(&self.project.folder().join(record_path(id))).map_err(store_error(&self.folder))
     }
 
     /// Lists the checkpoints, oldest first.
@@ -143,21 +179,31 @@ impl Store {
         match name.parse() {
             _ if ids.is_empty() => Err(Error::NoCheckpoints),
             Ok(id) if ids.contains(&id) => self.read(id),
+            Ok(id) if id > 0 && Some(&id) < ids.last() => Err(Error::NotFound(format!("checkpoint {id} has expired"))),
             _ => Err(Error::NotFound(format!("no checkpoint is called `{name}`"))),
         }
     }
 
+    /// The checkpoint from the start of the last run, or from before the last apply if that came later.
     pub fn start_of_last_run(&self) -> Result<CheckpointInfo, Error> {
         let records = self.records()?;
         records.first().ok_or(Error::NoCheckpoints)?;
         // The last run is that of the newest log or of the newest checkpoint, whichever is later: a run's log may have
         // been removed, and a resumed loop keeps its old id. A run's id starts with the same 17 digits as a timestamp.
         let digits = |text: &str| text.chars().filter(char::is_ascii_digit).take(17).collect::<String>();
-        let logged = LogLocation::all_in(&self.project.logs()).pop().map(|log| (digits(&log.run), log.run));
+        // The logs are the project's, so they say nothing of a copy's last run.
+        let logs = if self.project.is_copy() { Vec::new() } else { LogLocation::all_in(&self.project.logs()) };
+        let logged = logs.last().map(|log| (digits(&log.run), log.run.clone()));
         let saved = records.iter().rev().find_map(|record| match &record.trigger {
             Trigger::Run { run, .. } => Some((digits(&record.time), run.clone())),
-            Trigger::BeforeUndo { .. } => None,
+            Trigger::BeforeUndo { .. } | Trigger::BeforeApply { .. } => None,
         });
+        let apply = records.iter().rfind(|record| matches!(record.trigger, Trigger::BeforeApply { .. }));
+        if let Some(apply) =
+            apply.filter(|it| [&logged, &saved].into_iter().flatten().all(|(time, _)| *time <= digits(&it.time)))
+        {
+            return self.read(apply.id);
+        }
         let last = logged.max(saved).map(|(_, run)| run).unwrap_or_default();
         let is_start = |record: &CheckpointInfo| matches!(&record.trigger, Trigger::Run { run, when: RunTrigger::Start } if *run == last);
         let start = records.into_iter().find(is_start);
@@ -168,7 +214,7 @@ impl Store {
         self.read(self.ids().pop()?).ok()
     }
 
-    fn ids(&self) -> Vec<u32> {
+    pub(super) fn ids(&self) -> Vec<u32> {
         let names = disk::list(&self.list_folder()).unwrap_or_default();
         let mut ids: Vec<u32> =
             names.iter().filter_map(|(name, _)| name.to_str()?.strip_suffix(".json")?.parse().ok()).collect();
@@ -176,7 +222,7 @@ impl Store {
         ids
     }
 
-    fn read(&self, id: u32) -> Result<CheckpointInfo, Error> {
+    pub(super) fn read(&self, id: u32) -> Result<CheckpointInfo, Error> {
         Ok(self.project.load(&record_path(id))?)
     }
 
@@ -208,6 +254,7 @@ impl fmt::Display for CheckpointInfo {
                 write!(out, "after iteration {number} of run {run}")
             }
             Trigger::BeforeUndo { to } => write!(out, "before the undo to {to}"),
+            Trigger::BeforeApply { copy } => write!(out, "before the copy {copy} was applied"),
         }
     }
 }

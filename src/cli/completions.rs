@@ -6,7 +6,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Arg, Command, CommandFactory, ValueEnum};
 use clap_complete::Shell;
 
-use super::{allow, clean, diff, doctor, help, init, log, looping, policy, ps, run, stop, trust, undo, why};
+use super::{allow, clean, copy, diff, doctor, help, init, log, looping, policy, ps, run, stop, trust, undo, why};
 use crate::config;
 use crate::resolve::HostEnv;
 
@@ -54,6 +54,7 @@ pub fn run(arguments: &Arguments) -> u8 {
 fn full_command() -> Command {
     let subcommands = [
         looping::Arguments::command(),
+        copy::Arguments::command(),
         diff::Arguments::command(),
         undo::Arguments::command(),
         init::Arguments::command(),
@@ -109,6 +110,11 @@ fn manual(command: Command) -> std::io::Result<Vec<u8>> {
         let (man, mut body) = (clap_mangen::Man::new(own.disable_help_flag(true)), Vec::new());
         man.render_description_section(&mut body)?;
         man.render_options_section(&mut body)?;
+        for verb in subcommand.get_subcommands() {
+            writeln!(body, ".SS {}\n{}", verb.get_name(), verb.get_about().unwrap_or_default())?;
+            let own = verb.clone().mut_args(|option| if is_shared(&option) { option.hide(true) } else { option });
+            clap_mangen::Man::new(own.disable_help_flag(true)).render_options_section(&mut body)?;
+        }
         writeln!(page, ".SH RALPH-BOX {}", subcommand.get_name().to_uppercase())?;
         let mut lines = body.split_inclusive(|&byte| byte == b'\n').filter(|line| !line.starts_with(b".SH"));
         lines.try_for_each(|line| page.write_all(line))?;

@@ -1,10 +1,9 @@
 //! `ralph-box diff`.
 
-use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::Path;
 
-use super::flags::PolicyFlags;
-use super::{Error, outside, say};
+use super::flags::{InCopy, PolicyFlags};
+use super::{Error, output, outside, say};
 use crate::checkpoint::{self, CheckpointInfo, DiffResult, Store, UnrestoredRef};
 use crate::report;
 
@@ -21,11 +20,14 @@ pub struct Arguments {
     #[arg(long, conflicts_with_all = ["checkpoint", "stat"])]
     list: bool,
     #[command(flatten)]
+    in_copy: InCopy,
+    #[command(flatten)]
     policy: PolicyFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let host_env = outside("diff")?;
+    let mut host_env = outside("diff")?;
+    host_env.copy = arguments.in_copy.copy.as_ref().map(|name| crate::copy::find(&host_env, name)).transpose()?;
     let store = Store::find(&host_env);
     if arguments.list {
         return list(&store).map(|()| 0);
@@ -36,8 +38,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         say(format_args!("Since checkpoint {}: {from}", from.id));
         describe(&difference).iter().for_each(say);
         difference.unrestored.iter().for_each(|reference| say(describe_unrestored(reference, &store)));
-        // It is no error if the reader closes the pipe early, as `head` does.
-        let _ = print_patch(patch);
+        output::print_patch(patch);
     })?;
     Ok(0)
 }
@@ -75,19 +76,23 @@ fn describe(difference: &DiffResult) -> Vec<String> {
 }
 
 pub fn describe_unrestored(reference: &UnrestoredRef, store: &Store) -> String {
-    let UnrestoredRef { name, object, is_gone, .. } = reference;
+    let UnrestoredRef { repository, name, object, is_gone, .. } = reference;
     let status = if *is_gone { "is gone" } else { "has moved" };
-    format!("{name} {status}, was {object:.12}; to bring it back: {}", restore_command(reference, store))
+    let place = if repository.is_empty() { String::new() } else { format!(" in {repository}") };
+    format!("{name}{place} {status}, was {object:.12}; to bring it back: {}", restore_command(reference, store))
 }
 
 /// The shell command that puts a ref back where the checkpoint had it.
-pub fn restore_command(UnrestoredRef { name, object, is_only_in_store, .. }: &UnrestoredRef, store: &Store) -> String {
-    let fetch = is_only_in_store.then(|| format!("git fetch {} {object} && ", quoted(&store.folder)));
+pub fn restore_command(reference: &UnrestoredRef, store: &Store) -> String {
+    let UnrestoredRef { repository, name, object, is_only_in_store, .. } = reference;
+    let git =
+        if repository.is_empty() { "git".into() } else { format!("git -C {}", quoted(store.root.join(repository))) };
+    let fetch = is_only_in_store.then(|| format!("{git} fetch {} {object} && ", quoted(&store.folder)));
     fetch.unwrap_or_default()
         + &match name.as_str() {
-            "refs/stash" => format!("git stash store {object}"),
-            "HEAD" => format!("git update-ref --no-deref HEAD {object}"),
-            _ => format!("git update-ref {} {object}", quoted(name)),
+            "refs/stash" => format!("{git} stash store {object}"),
+            "HEAD" => format!("{git} update-ref --no-deref HEAD {object}"),
+            _ => format!("{git} update-ref {} {object}", quoted(name)),
         }
 }
 
@@ -99,20 +104,4 @@ pub fn quoted(word: impl AsRef<Path>) -> String {
 /// Lists the first 20 names, and counts the rest.
 pub fn some_of(names: &[String]) -> String {
     report::some_of(names, 20)
-}
-
-/// Copies the patch to standard output. A pipe gets the exact bytes. On a terminal, control characters are escaped,
-/// because a box wrote the text and could otherwise control the terminal.
-fn print_patch(patch: &mut dyn BufRead) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    if !out.is_terminal() {
-        return io::copy(patch, &mut out).and_then(|_| out.flush());
-    }
-    let mut line = Vec::new();
-    while (&mut *patch).take(1 << 20).read_until(b'\n', &mut line)? > 0 {
-        let text = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line));
-        writeln!(out, "{}", text.split('\t').map(report::printable).collect::<Vec<_>>().join("\t"))?;
-        line.clear();
-    }
-    Ok(())
 }

@@ -12,9 +12,10 @@ use policy::{HostPattern, Isolation, Limits, Service};
 use super::Error;
 use crate::config::schema::GuardScope;
 use crate::config::{Config, Layer};
-use crate::launch;
 use crate::report::Level;
 use crate::resolve::HostEnv;
+use crate::state::CopyLock;
+use crate::{copy, launch};
 
 #[derive(Args, Default)]
 pub struct PolicyFlags {
@@ -86,9 +87,25 @@ impl PolicyFlags {
         Ok(config)
     }
 
+    /// Like [`Self::config`], for a run or a loop. If that is to work in a private copy, `host_env` becomes the copy's,
+    /// and its lock is returned too.
+    pub fn config_for_run(
+        &self,
+        run: &RunFlags,
+        host_env: &mut HostEnv,
+        command: &[OsString],
+    ) -> Result<(Config, Option<CopyLock>), Error> {
+        let mut layer = self.layer_with_secrets()?;
+        layer.project.copy = run.copy.as_ref().map(|_| true).or(run.no_copy.then_some(false));
+        let mut config = Config::load(&host_env.config_paths(), program_of(command), layer)?;
+        let name = run.copy.as_deref().unwrap_or(copy::DEFAULT_NAME);
+        let lock = config.uses_copy().then(|| copy::enter(&config, host_env, name)).transpose()?;
+        launch::registries::add(&mut config, host_env)?;
+        Ok((config, lock))
+    }
+
     fn load(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
-        let program = command.first().map_or("".as_ref(), |word| word.as_os_str());
-        Ok(Config::load(&host_env.config_paths(), program, self.layer_with_secrets()?)?)
+        Ok(Config::load(&host_env.config_paths(), program_of(command), self.layer_with_secrets()?)?)
     }
 
     /// `--secret` is parsed here because clap's error would print the flag's text, and a user may have put the secret's
@@ -138,9 +155,23 @@ impl PolicyFlags {
     }
 }
 
+/// The flag with which `diff` and `undo` choose a copy's checkpoints.
+#[derive(Args)]
+pub struct InCopy {
+    /// Use the checkpoints of this private copy, in place of the project's
+    #[arg(long, value_name = "NAME", num_args = 0..=1, require_equals = true, default_missing_value = copy::DEFAULT_NAME)]
+    pub copy: Option<String>,
+}
+
 /// The flags that a plain run and a loop share.
 #[derive(Args)]
 pub struct RunFlags {
+    /// Work in a private copy of the project, which `ralph-box copy apply` takes back [default name: default]
+    #[arg(long, value_name = "NAME", num_args = 0..=1, require_equals = true, default_missing_value = copy::DEFAULT_NAME)]
+    copy: Option<String>,
+    /// Work in the project itself, even if the configuration asks for a copy
+    #[arg(long, overrides_with = "copy")]
+    no_copy: bool,
     /// Keep running when the parent process ends
     #[arg(long)]
     pub keep_running: bool,
@@ -160,6 +191,10 @@ impl RunFlags {
             _ => Level::Notice,
         }
     }
+}
+
+fn program_of(command: &[OsString]) -> &OsStr {
+    command.first().map_or("".as_ref(), |word| word.as_os_str())
 }
 
 fn port(text: &str) -> Result<NonZeroU16, &'static str> {

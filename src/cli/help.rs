@@ -38,7 +38,7 @@ impl Arguments {
 }
 
 pub fn subcommand_names() -> impl Iterator<Item = &'static str> {
-    SUBCOMMANDS.split(' ').chain(["help"])
+    SUBCOMMANDS.split(' ').chain(["copy", "help"])
 }
 
 pub fn is_on_path(program: impl AsRef<OsStr>) -> bool {

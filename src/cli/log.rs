@@ -1,12 +1,12 @@
 //! `ralph-box log`: prints or follows a run's log.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::{Error, outside, run_matches};
+use super::{Error, output, outside, run_matches};
 use crate::report::{self, printable};
 use crate::state::log::{LogLocation, VERSION};
 use crate::state::{self, State};
@@ -68,7 +68,7 @@ fn print(place: &LogLocation, state: &State, arguments: &Arguments) -> Result<()
                 } else {
                     describe(fields)
                 };
-                if lines.iter().try_for_each(|line| writeln!(io::stdout(), "{}", printable(line))).is_err() {
+                if !lines.iter().all(|line| output::write(format_args!("{}\n", printable(line)))) {
                     return Ok(());
                 }
             }

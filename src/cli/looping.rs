@@ -48,9 +48,10 @@ pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
              or, if it is the agent's, put -- before the name"
         ));
     }
-    let host_env = HostEnv::read()?;
+    let mut host_env = HostEnv::read()?;
+    let (agent_config, _copy_lock) = policy.config_for_run(&run, &mut host_env, &command)?;
     let options = LoopOptions {
-        agent_config: policy.config(&host_env, &command)?,
+        agent_config,
         shell_config: policy.config(&host_env, &["/bin/sh".into()])?,
         command,
         flags: loop_flags,
@@ -65,7 +66,9 @@ pub fn run(arguments: Arguments, words: &[OsString]) -> Result<u8, Error> {
 /// loop, and would otherwise not notice that a budget is missing.
 fn swallowed_flag(command: &[OsString]) -> Option<&str> {
     let own = Loop::augment_args(clap::Command::new("loop"));
-    let is_own = |name: &&str| *name == "resume" || own.get_arguments().any(|flag| flag.get_long() == Some(name));
+    let is_own = |name: &&str| {
+        ["resume", "copy"].contains(name) || own.get_arguments().any(|flag| flag.get_long() == Some(name))
+    };
     let arguments = command.iter().take(end_of_options(command)).skip(1);
     arguments.filter_map(|word| word.to_str()?.strip_prefix("--")?.split('=').next()).find(is_own)
 }

@@ -5,6 +5,7 @@ mod allow;
 mod clean;
 mod completions;
 mod connect;
+mod copy;
 mod diff;
 mod doctor;
 mod flags;
@@ -12,6 +13,7 @@ mod help;
 mod init;
 mod log;
 mod looping;
+mod output;
 mod policy;
 mod ps;
 mod run;
@@ -23,7 +25,6 @@ mod undo;
 mod why;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -31,10 +32,11 @@ use clap::error::{ContextKind, ErrorKind};
 use rustix::process::{Resource, Rlimit};
 use sandbox::ExitStatus;
 
+use self::output::say;
 use crate::{config, launch, report, resolve, state};
 
-/// These words always name a subcommand, and a program of the same name runs only after `--`. `help` is not among
-/// them, because it yields to such a program.
+/// These words always name a subcommand, and a program of the same name runs only after `--`. `help` and `copy` are
+/// not among them, because they yield to such a program.
 const SUBCOMMANDS: &str = "allow clean completions diff doctor init log loop policy ps srt stop trust undo why";
 /// The exit status for a command that was not found, as in a shell.
 const NOT_FOUND: u8 = 127;
@@ -71,6 +73,8 @@ enum Error {
     Launch(#[from] launch::Error),
     #[error(transparent)]
     Checkpoint(#[from] crate::checkpoint::Error),
+    #[error(transparent)]
+    Copy(#[from] crate::copy::Error),
     #[error(transparent)]
     Loop(#[from] crate::agent_loop::Error),
     #[error(transparent)]
@@ -125,6 +129,8 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some(project::git::history::FLAG) => project::git::history::serve(),
         Some(proxy::FLAG) => proxy::main(),
         Some(crate::supervisor::crash::FLAG) => after_crash::run(&rest[1..])?,
+        Some(crate::copy::STATUS_FLAG) => copy::print_status(&rest[1..])?,
+        Some("copy") if copy::has_verb(rest) || !help::is_on_path("copy") => copy::run(parse(rest)?)?,
         Some("diff") => diff::run(&parse(rest)?)?,
         Some("undo") => undo::run(&parse(rest)?)?,
         Some("allow") => allow::run(&parse(rest)?)?,
@@ -153,6 +159,7 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
             };
         }
     };
+    output::check()?;
     Ok(ExitStatus::Exited(status))
 }
 
@@ -192,9 +199,4 @@ fn outside(subcommand: &'static str) -> Result<resolve::HostEnv, Error> {
 /// Whether `name` selects the run with this id. It may be the start of the id, or its last part.
 fn run_matches(run: &str, name: &str) -> bool {
     !name.is_empty() && (run.starts_with(name) || run.ends_with(&format!("-{name}")))
-}
-
-/// Prints a line on standard output, with control characters escaped. A closed pipe is not an error.
-fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{}", report::printable(&line.to_string()));
 }

@@ -1,7 +1,6 @@
 //! `ralph-box policy`: prints the rules that a run would get.
 
 use std::ffi::OsString;
-use std::io::Write;
 
 use sandbox::seatbelt;
 use serde_json::{Value, json};
@@ -34,14 +33,14 @@ pub fn run(arguments: Arguments) -> Result<u8, Error> {
     let mut explained = Explained::new(&config, &host_env, arguments.command)?;
     if arguments.seatbelt {
         let profile = seatbelt::example(&explained.policy, &host_env.state().scratch())?;
-        let _ = std::io::stdout().write_all(profile.as_bytes());
+        super::output::write(profile);
     } else {
         explained.consider_backend()?;
         let entries = explained.entries();
         if arguments.json {
             let layers: Vec<String> = config.layers.iter().map(|(origin, _)| origin.to_string()).collect();
             let report: Value = json!({"version": 1, "backend": explained.backend, "layers": layers, "rules": entries});
-            let _ = writeln!(std::io::stdout(), "{report:#}");
+            super::output::write(format_args!("{report:#}\n"));
         } else {
             print_table(&entries);
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use policy::Span;
 
-use super::{Error, outside, say};
+use super::{Error, output, outside};
 use crate::state::live::{ControlRequest, Live, Reply, Status};
 
 /// Lists the running boxes and loops of every project.
@@ -32,11 +32,7 @@ pub fn run(_: &Arguments) -> Result<u8, Error> {
             command.chars().take(60).collect(),
         ]);
     }
-    let widths: Vec<usize> =
-        (0..6).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)).collect();
-    for row in rows {
-        say(row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());
-    }
+    output::print_table(&rows);
     Ok(0)
 }
 

@@ -7,13 +7,12 @@ use sandbox::ExitStatus;
 
 use super::flags::{PolicyFlags, RunFlags};
 use super::{Error, NOT_FOUND, help};
-use crate::checkpoint::{self, RunTrigger};
 use crate::explain::Explained;
 use crate::launch::{self, HeadStart, Job};
-use crate::report;
 use crate::resolve::{HostEnv, RunRequest, shell};
 use crate::state::log::LogLocation;
 use crate::supervisor::Role;
+use crate::{checkpoint, copy, report};
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
 #[derive(Parser)]
@@ -61,13 +60,13 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
     };
     let starts_at_once = !arguments.checkpoint && !arguments.policy.asks_for_landlock();
     let head_start = starts_at_once.then(|| HeadStart::begin(&request)).into();
-    let host_env = HostEnv::read()?;
-    let mut config = arguments.policy.config(&host_env, &request.command)?;
+    let mut host_env = HostEnv::read()?;
+    let (mut config, copy_lock) = arguments.policy.config_for_run(&arguments.run, &mut host_env, &request.command)?;
     launch::secrets::fetch(&mut config, &host_env, &request)?;
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
     let log = LogLocation::new(host_env.project().logs());
     if arguments.checkpoint {
-        checkpoint::take(&config, &host_env, &log.run, RunTrigger::Start)?;
+        checkpoint::take_start(&config, &host_env, &log.run, false)?;
     }
     let job =
         Job { level, keep_running, role: Role::RunWithLog(&log), head_start, ..Job::new(&config, &host_env, request) };
@@ -92,6 +91,9 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
             .map_or_else(|error| vec![error.to_string()], |it| it.trace(&summary.looks))
             .iter()
             .for_each(report::print);
+    }
+    if let Some((private_copy, lock)) = host_env.copy.as_ref().zip(copy_lock) {
+        copy::report_after_run(&config, private_copy, &lock);
     }
     // The process exits next, which frees the memory much faster than dropping each string would.
     std::mem::forget(config);

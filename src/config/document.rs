@@ -150,6 +150,7 @@ fn tightens(key: &str, value: &DeValue<'_>) -> bool {
     TIGHTENING.contains(&key)
         || (key, value.as_str()) == ("isolation", Some("full"))
         || (key, value.as_str()) == ("project.guards", Some("all"))
+        || (key, value.as_bool()) == ("project.copy", Some(true))
         || (value.as_array().is_some_and(|list| list.is_empty()) && !is_table)
 }
 
@@ -277,11 +278,15 @@ mod tests {
 
     #[test]
     fn keys_that_can_loosen_a_guard_or_reveal_a_secret_need_trust() {
-        let tight = "[project]\nguards = 'all'\nmanifests = ['BUILD']\n[ceiling]\nguards = 'all'";
+        let tight = "[project]\nguards = 'all'\ncopy = true\nmanifests = ['BUILD']\n[ceiling]\nguards = 'all'";
         assert_eq!(document(tight).widenings().unwrap(), []);
         let lists = ["guarded_folders", "shared_folders", "private_settings", "copies"];
         let lists = lists.map(|key| format!("project.{key} = ['a*']"));
-        for text in lists.iter().map(String::as_str).chain(["project.guards = 'git'", "repository.harmless = ['*']"]) {
+        for text in lists.iter().map(String::as_str).chain([
+            "project.guards = 'git'",
+            "project.copy = false",
+            "repository.harmless = ['*']",
+        ]) {
             assert_eq!(document(text).widenings().unwrap().len(), 1, "{text}");
         }
     }

@@ -143,6 +143,11 @@ impl Config {
         self.value(|layer| layer.project.guards).map(|(scope, _)| scope).unwrap_or_default()
     }
 
+    /// Whether a run works in a private copy.
+    pub fn uses_copy(&self) -> bool {
+        self.value(|layer| layer.project.copy).is_some_and(|(copy, _)| copy)
+    }
+
     /// Returns the layer whose ceiling forbids `--yolo`, if there is one.
     pub fn yolo_forbidden_by(&self) -> Option<Origin> {
         self.value(|layer| layer.ceiling.yolo.filter(|allowed| !allowed)).map(|(_, origin)| origin)
@@ -192,6 +197,17 @@ impl Config {
     /// Checks everything against the ceilings except the paths. Those need the file system, so `resolve` checks them.
     fn check_ceilings(&self) -> Result<(), Error> {
         self.check_guards()?;
+        let required = self.value(|layer| layer.project.copy.filter(|copy| *copy && layer.ceiling.is_managed));
+        if let (Some((_, ceiling)), Some((false, origin))) =
+            (required, self.value(|layer| layer.project.copy.filter(|_| !layer.ceiling.is_managed)))
+        {
+            return Err(Error::Ceiling {
+                origin,
+                wanted: "working in place".into(),
+                ceiling,
+                permitted: "a copy".into(),
+            });
+        }
         let mut users = self.sourced(|layer| &layer.network.allow).filter(|(_, origin)| origin.is_user());
         users.try_for_each(|(rule, origin)| self.check_host(rule, origin))?;
         for &(origin, ref layer) in self.layers.iter().filter(|(origin, _)| origin.is_user()) {

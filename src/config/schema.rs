@@ -143,6 +143,10 @@ pub struct Project {
     pub private_settings: Vec<PathBuf>,
     /// If this is false, the current folder and its git directory are not granted automatically.
     pub writable: Option<bool>,
+    /// Whether a run or a loop works in a private copy.
+    pub copy: Option<bool>,
+    /// Generated files that name the project's path, which is replaced in a copy that has a path of its own.
+    pub relocated: Vec<Wildcard>,
 }
 
 /// Which files are guarded.

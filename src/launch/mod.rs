@@ -1,6 +1,7 @@
 //! From a configuration to a finished run: this picks the backend, and `sequence` runs the box with it.
 
 mod child;
+mod copy_update;
 mod head_start;
 mod notices;
 pub mod registries;

@@ -179,7 +179,8 @@ impl RegistryLookup<'_> {
         let layers = config::built_in("default")?.into_iter().chain([(Origin::BuiltIn("registry lookup"), layer)]);
         let config = Config::from_layers(layers.collect(), Vec::new())?;
 
-        let host_env = HostEnv { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, ..self.host_env.clone() };
+        let host_env =
+            HostEnv { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, copy: None, ..self.host_env.clone() };
         let project = host_env.project();
         disk::remove_tree(&project.home());
         self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;

@@ -11,9 +11,9 @@ use sandbox::{ExitStatus, Kind, LimitExceeded, ResourceLimits, Started};
 use tracing::debug;
 
 use super::head_start::{self, HeadStart};
-use super::{Error, Job, Summary, notices};
+use super::{Error, Job, Summary, copy_update, notices};
 use crate::report::{self, Reporter, ScreenBusy};
-use crate::resolve::{self, Resolution};
+use crate::resolve::{self, Resolution, RunRequest};
 use crate::state::State;
 use crate::supervisor::{
     Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, RunState, SignalGuard, Supervisor, TrafficLog,
@@ -37,6 +37,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
 
     // 2. Make the policy and the backend's plan, once the files that a killed run had moved are back.
     guard::recover(&state.records());
+    let request = &RunRequest { lacks_mounts: kind != Kind::Full, ..request.clone() };
     let mut resolution = resolve::resolve(config, request, host_env, &state, &watcher)?;
     resolution.refuse_crash_leftovers(host_env)?;
     let plan = sandbox::plan(kind, &resolution.policy, &state.scratch())?;
@@ -59,6 +60,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let record = RunLog::open(policy, &state, project, role)?;
     let setup = Setup {
         policy,
+        files: resolution.host_files.clone(),
         undone: &plan.summary().undone,
         covered: plan.summary().covered.len(),
         repository: resolution.repository.take(),
@@ -89,7 +91,8 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     // Only now, so that a failed start prints one line.
     warnings.retain(|_| matches!(role, Role::Run | Role::RunWithLog(_) | Role::Step { is_first: true, .. }));
     warnings.iter().for_each(report::print);
-    record.start(policy, monitor.files(), kind, &warnings);
+    let is_in_copy = resolution.copy_update.is_some();
+    record.start(policy, if is_in_copy { &policy.files } else { monitor.files() }, kind, &warnings);
 
     // 7. Serve the box until it ends. From here on no failure may return early, since the box must be swept.
     let running = Arc::new(running);
@@ -149,6 +152,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
 fn save(resolution: &mut Resolution, state: &State) -> Result<(), Error> {
     resolution.crashes.drain(..).try_for_each(|crash| crash.dismiss())?;
     state.add_to_path_history(std::mem::take(&mut resolution.new_in_path_history))?;
+    resolution.copy_update.iter().try_for_each(copy_update::carry_out)?;
     resolution.index_cache.iter().for_each(|index_cache| resolution.project.keep_index_cache(index_cache));
     Ok(resolution.binary_copy.iter().try_for_each(|copy| state.copy_binary(copy))?)
 }

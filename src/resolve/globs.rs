@@ -24,12 +24,35 @@ struct Pattern<'a> {
 
 /// Makes each rule's path absolute, and replaces each glob by one rule for each match.
 pub fn expand<'a>(builder: &mut PolicyBuilder<'_>, rules: Vec<UserRule<'a>>) -> Result<Vec<UserRule<'a>>, Error> {
-    let (expanded, unmatched) = search(builder.host_env, &builder.root, rules)?;
+    let in_copy = denials_in_copy(builder, &rules)?;
+    let (mut expanded, unmatched) = search(builder.host_env, &builder.root, rules)?;
+    expanded.extend(in_copy);
     if let Some(grant) = unmatched.iter().find(|rule| rule.tier != Tier::Denied) {
         return Err(Error::Missing { rule: grant.describe(builder.host_env) });
     }
     warn_about(builder, &unmatched.iter().collect::<Vec<_>>(), "nothing matches, and a file made later is not hidden");
     Ok(expanded)
+}
+
+/// A private copy may have files that the project lacks, so the globs that deny are matched there too. Each match is
+/// returned under its path in the project.
+fn denials_in_copy<'a>(builder: &PolicyBuilder<'_>, rules: &[UserRule<'a>]) -> Result<Vec<UserRule<'a>>, Error> {
+    let (host_env, root) = (builder.host_env, &builder.root);
+    let Some(files) = host_env.copy.as_ref().map(|copy| copy.files()) else { return Ok(Vec::new()) };
+    let in_copy = |rule: &UserRule<'a>| {
+        let (start, rest) = split_glob(&rule.path);
+        let is_from_root = rule.path.starts_with("**") && rule.layer.base.is_none();
+        let start = if is_from_root {
+            root.clone()
+        } else {
+            disk::resolve(&host_env.written(rule.layer.base.as_deref(), &start)).real
+        };
+        let path = files.join(start.strip_prefix(root).ok()?).join(&rest);
+        (rule.tier == Tier::Denied && !rest.as_os_str().is_empty()).then(|| UserRule { path, ..rule.clone() })
+    };
+    let (found, _) = search(host_env, root, rules.iter().filter_map(in_copy).collect())?;
+    let in_project = found.into_iter().map(|rule| UserRule { path: policy::renamed(&rule.path, &files, root), ..rule });
+    Ok(in_project.collect())
 }
 
 impl PathExpander for HostEnv {

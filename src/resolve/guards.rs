@@ -19,6 +19,7 @@ use crate::state::Crash;
 
 const HOOKS_KEY: &str = "core.hookspath";
 
+#[derive(Default)]
 pub struct GuardedFiles {
     pub guards: Guards,
     pub found: BTreeMap<PathBuf, Found>,
@@ -50,8 +51,9 @@ pub fn add(
         .files
         .rules()
         .filter(|(path, rule)| rule.tier == Tier::ReadWrite && rule.origin != Origin::Git && disk::is_folder(path));
+    let project = [&*builder.root, &*host_env.folder].into_iter().filter(|_| host_env.copy.is_none());
     let mut guards = Guards {
-        roots: granted.map(|(path, _)| path).chain([&*builder.root, &*host_env.folder]).map(Path::to_owned).collect(),
+        roots: granted.map(|(path, _)| path).chain(project).map(Path::to_owned).collect(),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
         secrets: project_secrets::names(config),
         names: names.into_iter().cloned().collect(),

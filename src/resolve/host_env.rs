@@ -13,7 +13,7 @@ use crate::config::ConfigPaths;
 use crate::report;
 use crate::state::live::Live;
 use crate::state::log::LogLocation;
-use crate::state::{Project, State};
+use crate::state::{PrivateCopy, Project, State};
 
 const XDG_DEFAULTS: [(&str, &str); 4] = [
     ("XDG_CONFIG_HOME", ".config"),
@@ -40,6 +40,8 @@ pub struct HostEnv {
     pub variables: BTreeMap<OsString, OsString>,
     /// Whether boxes get a temporary private home instead of the project's usual one.
     pub is_throwaway: bool,
+    /// The private copy that boxes work in, in place of the project.
+    pub copy: Option<PrivateCopy>,
 }
 
 impl HostEnv {
@@ -48,7 +50,7 @@ impl HostEnv {
         let real_home = disk::resolve(&home).real;
         real_home.parent().ok_or(Error::NoHome)?;
         let folder = std::env::current_dir().map_err(Error::NoFolder)?;
-        Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect(), is_throwaway: false })
+        Ok(Self { folder, home, real_home, variables: std::env::vars_os().collect(), is_throwaway: false, copy: None })
     }
 
     /// Returns a variable's value. An empty variable counts as not set.
@@ -85,7 +87,7 @@ impl HostEnv {
         self.repository().ok().flatten().map_or_else(|| self.folder.clone(), |repository| repository.root)
     }
 
-    /// Returns the project's part of the state folder.
+    /// Returns the project's part of the state folder, or the copy's.
     pub fn project(&self) -> Project {
         self.project_at(&self.state(), &self.project_root())
     }
@@ -114,7 +116,16 @@ impl HostEnv {
     }
 
     pub(super) fn project_at(&self, state: &State, root: &Path) -> Project {
-        if self.is_throwaway { state.project(&root.join(".git/throwaway")) } else { state.project(root) }
+        match &self.copy {
+            Some(copy) => copy.state.clone(),
+            None if self.is_throwaway => state.project(&root.join(".git/throwaway")),
+            None => state.project(root),
+        }
+    }
+
+    /// Returns where the host keeps the file that a box works on for `path`. That differs only in a private copy.
+    pub fn stored_path(&self, path: &Path) -> PathBuf {
+        self.copy.as_ref().map_or(path.to_owned(), |copy| policy::renamed(path, &self.project_root(), &copy.files()))
     }
 
     /// Makes a path that the user typed absolute. It may start with `~`, or be relative to the current folder.

@@ -38,11 +38,17 @@ pub fn command(config: &Config, host_env: &HostEnv, text: &str, base: Option<&Pa
 pub fn file(config: &Config, host_env: &HostEnv, policy: &Policy, flag: &str, path: &Path) -> Result<PathBuf, Error> {
     let found = disk::resolve(path);
     with_builder(config, host_env, |builder| match builder.planted_link(&found) {
-        Some(link) if !policy.files.readable(&found.real) => Err(Error::Link {
-            rule: format!("{flag} {}", host_env.typed(path)),
-            link: host_env.typed(link),
-            instead: format!("{flag} {}", host_env.typed(&found.real)),
-        }),
+        // A secret that a private copy lacks needs no rule there.
+        Some(link)
+            if !policy.files.readable(&found.real)
+                || disk::kind(&host_env.stored_path(&found.real)).is_none() && found.kind.is_some() =>
+        {
+            Err(Error::Link {
+                rule: format!("{flag} {}", host_env.typed(path)),
+                link: host_env.typed(link),
+                instead: format!("{flag} {}", host_env.typed(&found.real)),
+            })
+        }
         _ => Ok(found.real.clone()),
     })
 }

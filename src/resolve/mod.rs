@@ -6,6 +6,7 @@ mod binary;
 mod builder;
 mod ca_bundles;
 mod ceiling;
+mod copy;
 mod crashes;
 mod credentials;
 mod environment;
@@ -29,20 +30,23 @@ mod writable_guards;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub use ca_bundles::Interception;
+pub use copy::{CopyUpdate, overlay};
 pub use credentials::Unfetched;
 pub use environment::variables;
-pub use helper::HelperJob;
+pub use helper::{HelperJob, ProjectAccess};
 pub use host_command::is_program;
 pub use host_env::{HostEnv, IgnoredRepository};
 pub use leftovers::leftovers;
-use policy::{Limits, Origin, Policy, Refusal, Service, Target, Tier};
+use policy::{Files, Limits, Origin, Policy, Refusal, Service, Target, Tier};
 use project::git::{IndexCache, Indexes, Repository};
 use project::guard::{self, Watcher};
 pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
+use self::copy::CopyRules;
 use crate::config::{Config, PROJECT_FILE};
 use crate::state::{self, Crash, PathHistory, Project, State};
 
@@ -98,6 +102,10 @@ pub enum Error {
     WritableProgram { command: String, path: String },
     #[error("checkpoints need git, and PATH has none in a place that no box can write; install it")]
     NoGit,
+    #[error(
+        "the copy {0} was made under full isolation, and has overlays that need it; apply or drop it, or use another name"
+    )]
+    CopyNeedsMounts(String),
     #[error("cannot make the run's certificate authority: {0}; run the command again")]
     Authority(std::io::Error),
     #[error(transparent)]
@@ -116,7 +124,9 @@ pub struct RunRequest {
     pub with_services: bool,
     /// Whether guarded files are read-only and have no private copies, as under srt.
     pub has_read_only_guards: bool,
-    /// Set for the checkpoint helper's box, which ignores the other fields except `command` and `timeout`.
+    /// Whether the backend can't mount. The launch sets this, once it has chosen one.
+    pub lacks_mounts: bool,
+    /// Set for the checkpoint helper's box, which ignores the other fields except `command`, `timeout` and `lacks_mounts`.
     pub helper: Option<HelperJob>,
     /// A time limit for this box alone. It applies only if it is shorter than the one that the box has anyway.
     pub timeout: Option<policy::Span>,
@@ -145,6 +155,9 @@ pub struct Resolution {
     pub interception: Option<Interception>,
     /// The path of a copy of this binary that the policy grants. The launch has to create the copy.
     pub binary_copy: Option<PathBuf>,
+    /// The rules for the host's own files, which the guards go by. With a private copy they differ from the policy's.
+    pub host_files: Arc<Files>,
+    pub copy_update: Option<CopyUpdate>,
 }
 
 impl Resolution {
@@ -177,7 +190,7 @@ pub fn resolve(
     let path_history = state.path_history()?;
     let mut builder = PolicyBuilder::new(config, host_env, &path_history, state);
     if let Some(helper) = &request.helper {
-        return helper::resolve(builder, helper, request.command.clone(), limits(config, request), watcher);
+        return helper::resolve(builder, helper, request, limits(config, request), watcher);
     }
     rules::add(&mut builder)?;
     let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();
@@ -191,6 +204,13 @@ pub fn resolve(
     ceiling::apply(&mut builder, request, &command)?;
 
     let command = if request.with_services { services::wrap(&mut builder, command)? } else { command };
+    // An apply can bring a box's links into the project, so even with a copy it counts as a place that boxes write.
+    let mut writable = builder.writable_projects();
+    let copy = host_env
+        .copy
+        .as_ref()
+        .map(|copy| CopyRules::take_out(&mut builder, copy, !request.lacks_mounts))
+        .transpose()?;
 
     // Don't use the cached index after a crash, since that box may have changed git's index unnoticed.
     let crashes = state.records().crashes()?;
@@ -207,18 +227,23 @@ pub fn resolve(
         writable_guards::choose(&mut builder, &mut guarded);
     }
     writable_guards::warn_of_ineffective_grants(&mut builder, &guarded);
+    guarded.guards.existing.extend(builder.existing_restrictions());
+    writable.extend(builder.writable_projects());
+    let host_files = copy.as_ref().map(|_| Arc::new(builder.files.clone()));
+    let project_home = state.project(&builder.root).home();
+    copy.iter().for_each(|copy| copy.put_back(&mut builder, &mut indexes));
+    writable.extend(copy.as_ref().map(|_| builder.root.clone()));
+
     let mut env = environment::for_box(&mut builder);
     let (network, unfetched) = network::add(&mut builder, &mut env)?;
     let (bundles, interception) =
         if network.inspects_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
-    let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only);
+    let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
-    guarded.guards.existing.extend(builder.existing_restrictions());
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
     let new_in_path_history =
-        PathHistory { writable: builder.writable_projects(), policies: policies.cloned().collect(), ..hidden }
-            .without(&path_history);
+        PathHistory { writable, policies: policies.cloned().collect(), ..hidden }.without(&path_history);
     let flags = config.sourced(|layer| &layer.network.allow).filter(|(_, origin)| *origin == Origin::FLAG);
     for (rule, target) in flags
         .filter_map(|(rule, _)| Some((rule, Target { host: rule.exact()?.clone(), port: rule.port.unwrap_or(443) })))
@@ -229,7 +254,7 @@ pub fn resolve(
     }
     let (warnings, index_cache) = (builder.take_warnings(), indexes.index_cache(&builder.root));
     let PolicyBuilder { files, private, logins, project, repository, binary_copy, .. } = builder;
-    let policy = Policy {
+    let mut policy = Policy {
         command,
         folder: host_env.folder.clone(),
         files: files.into(),
@@ -239,15 +264,19 @@ pub fn resolve(
         bundles,
         env,
         private,
+        copy: None,
         logins,
         services,
         limits: limits(config, request),
         trace: request.trace,
     };
+    let copy_update = copy.map(|copy| copy.place(&mut policy, project_home));
     Ok(Resolution {
+        host_files: host_files.unwrap_or_else(|| policy.files.clone()),
         policy,
         project,
-        repository: repository.filter(|_| !request.has_read_only_guards),
+        repository: repository.filter(|_| !request.has_read_only_guards && copy_update.is_none()),
+        copy_update,
         warnings,
         new_in_path_history,
         index_cache,

@@ -1,7 +1,7 @@
 //! Hides the project's secret files, such as `.env`, and decides what the box sees in place of a hidden file.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use policy::{Files, Guards, LEVELS, Origin, SecretNames, StandIn, Tier, Wildcard};
@@ -37,18 +37,46 @@ pub fn first_hidden(new_in_path_history: &PathHistory, files: &Files, host_env: 
     })
 }
 
-/// Hides the project's secrets. Returns the files that must stay hidden in later runs.
+/// Finds the entries with a secret's name beneath `top`, at any depth. It does not enter dependency and build folders.
+pub fn search(config: &Config, top: &Path) -> BTreeSet<PathBuf> {
+    let (names, mut found, mut waiting) = (names(config), BTreeSet::new(), vec![top.to_owned()]);
+    while let Some(folder) = waiting.pop() {
+        for (name, kind) in disk::list(&folder).unwrap_or_default() {
+            let is_folder = kind == FileType::Directory;
+            found.extend(names.matches(&name, is_folder).then(|| folder.join(&name)));
+            waiting.extend((is_folder && name != ".git" && !is_skipped(config, &name)).then(|| folder.join(name)));
+        }
+    }
+    found
+}
+
+pub fn is_skipped(config: &Config, name: &OsStr) -> bool {
+    config.list(|layer| &layer.project.skip).any(|skip| skip.matches(name))
+}
+
+/// Hides the secrets that the scan for guarded files has found, and those beside a manifest. Returns the files that must
+/// stay hidden in later runs.
 pub fn hide(builder: &mut PolicyBuilder<'_>, guards: &Guards, indexes: &mut Indexes) -> Result<PathHistory, Error> {
     let mut named = beside_manifests(builder, &guards.secrets, indexes);
     named.extend(guards.existing_secrets.iter().cloned());
-    let is_example = |path: &Path| guards.secrets.is_example(path.file_name().unwrap_or_default());
+    hide_among(builder, &guards.secrets, &named, indexes)
+}
+
+/// Hides those of the `named` paths that are secrets, and the files that earlier runs have hidden.
+pub fn hide_among(
+    builder: &mut PolicyBuilder<'_>,
+    names: &SecretNames,
+    named: &BTreeSet<PathBuf>,
+    indexes: &mut Indexes,
+) -> Result<PathHistory, Error> {
+    let is_example = |path: &Path| names.is_example(path.file_name().unwrap_or_default());
     let (config, mut new) = (builder.config, PathHistory::default());
     let patterns =
         || config.sourced(|layer| &layer.project.secrets).chain(config.sourced(|layer| &layer.project.secret_folders));
     let matching_origins = |path: &Path| -> Vec<Origin> {
         patterns()
             .filter(|(pattern, _)| {
-                guards.secrets.with_originals(path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
+                names.with_originals(path.file_name().unwrap_or_default()).any(|name| pattern.matches(name))
             })
             .map(|(_, origin)| origin)
             .collect()
@@ -105,9 +133,8 @@ fn beside_manifests(builder: &PolicyBuilder<'_>, names: &SecretNames, indexes: &
     let (config, mut found) = (builder.config, BTreeSet::new());
     let manifests: Vec<String> = config.list(|layer| &layer.project.manifests).map(Wildcard::to_string).collect();
     let is_scanned = |folder: &Path| {
-        let is_skipped = |part| config.list(|layer| &layer.project.skip).any(|skip| skip.matches(part));
         let below = folder.strip_prefix(&builder.root);
-        below.is_ok_and(|below| below.iter().count() < LEVELS && !below.iter().any(is_skipped))
+        below.is_ok_and(|below| below.iter().count() < LEVELS && !below.iter().any(|name| is_skipped(config, name)))
     };
     let mut waiting: Vec<Repository> = builder.repository.iter().filter(|_| !manifests.is_empty()).cloned().collect();
     let mut seen = BTreeSet::new();
@@ -125,7 +152,7 @@ fn beside_manifests(builder: &PolicyBuilder<'_>, names: &SecretNames, indexes: &
     found
 }
 
-fn stand_ins(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
+pub fn stand_ins(builder: &PolicyBuilder<'_>, indexes: &mut Indexes) -> BTreeMap<PathBuf, StandIn> {
     let mut stand_ins = BTreeMap::new();
     for (path, rule) in builder.files.restrictions().filter(|(_, rule)| rule.tier == Tier::Denied) {
         if rule.origin == Origin::ProjectSecret && !disk::is_folder(path) {
@@ -180,7 +207,8 @@ mod tests {
     #[test]
     fn the_line_names_the_nearest_newly_hidden_file_and_none_that_is_opened() {
         let (home, variables) = (PathBuf::from("/h"), BTreeMap::new());
-        let host_env = HostEnv { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false };
+        let host_env =
+            HostEnv { folder: "/p".into(), real_home: home.clone(), home, variables, is_throwaway: false, copy: None };
         let path_history =
             PathHistory { hidden: ["/p/a/.env", "/p/tls.key"].map(PathBuf::from).into(), ..PathHistory::default() };
         let mut files = Files::default();

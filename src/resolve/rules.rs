@@ -17,19 +17,7 @@ const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
     let (config, host_env) = (builder.config, builder.host_env);
-    let mut denied_links = Vec::new();
-    let secrets = config.layers.iter().flat_map(|(origin, layer)| {
-        let place = move |path: &PathBuf| match origin.is_user() {
-            true => Some(host_env.written(layer.base.as_deref(), path)),
-            false => host_env.expand(path),
-        };
-        layer.filesystem.secrets.iter().filter_map(place)
-    });
-    for secret in secrets {
-        let resolved = disk::resolve(&secret);
-        builder.files.add(resolved.real, Tier::Denied, Origin::Secret);
-        denied_links.extend(resolved.links);
-    }
+    let mut denied_links = add_secrets(builder);
 
     let written = globs::expand(builder, user_rules(config))?;
     let written: Vec<(&UserRule<'_>, Resolved)> =
@@ -55,7 +43,8 @@ pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
     for (rule, resolved) in written {
         if rule.tier == Tier::Denied {
             let could_show = resolved.real.parent().is_some_and(|folder| builder.files.readable(folder));
-            absent.extend((resolved.kind.is_none() && (could_show || rule.origin == Origin::FLAG)).then_some(rule));
+            let is_absent = resolved.kind.is_none() && disk::kind(&host_env.stored_path(&resolved.real)).is_none();
+            absent.extend((is_absent && (could_show || rule.origin == Origin::FLAG)).then_some(rule));
             denied_links.extend(resolved.links);
         } else if let Some(link) = builder.planted_link(&resolved) {
             let instead = format!("{} {}", rule.tier.flag(), host_env.typed(&resolved.real));
@@ -68,7 +57,34 @@ pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
     builder.protect_links(denied_links);
     add_private(builder);
     add_built_in(builder);
+    builder.grant_read(&builder.root.clone(), Origin::Project);
     Ok(())
+}
+
+/// Adds only the rules that every box has, with no project and none of the user's grants.
+pub fn add_system(builder: &mut PolicyBuilder<'_>) {
+    add_secrets(builder);
+    add_private(builder);
+    add_built_in(builder);
+}
+
+/// Returns the links on the way to the secrets.
+fn add_secrets(builder: &mut PolicyBuilder<'_>) -> Vec<(PathBuf, PathBuf)> {
+    let (config, host_env) = (builder.config, builder.host_env);
+    let mut links = Vec::new();
+    let secrets = config.layers.iter().flat_map(|(origin, layer)| {
+        let place = move |path: &PathBuf| match origin.is_user() {
+            true => Some(host_env.written(layer.base.as_deref(), path)),
+            false => host_env.expand(path),
+        };
+        layer.filesystem.secrets.iter().filter_map(place)
+    });
+    for secret in secrets {
+        let resolved = disk::resolve(&secret);
+        builder.files.add(resolved.real, Tier::Denied, Origin::Secret);
+        links.extend(resolved.links);
+    }
+    links
 }
 
 fn user_rules(config: &Config) -> Vec<UserRule<'_>> {
@@ -180,5 +196,4 @@ fn add_built_in(builder: &mut PolicyBuilder<'_>) {
             builder.grant_read(&path, *origin);
         }
     }
-    builder.grant_read(&builder.root.clone(), Origin::Project);
 }

@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use sys::disk;
 
-use super::{Error, State, failed, open_folder};
+use super::{Error, Project, State, failed, open_folder};
 
 /// How long to wait for a message. A suspended launcher never answers.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -83,6 +83,8 @@ pub struct Live {
     pub project: String,
     /// Whether this is a loop's current box or a helper job. The run that it is part of has a socket of its own.
     pub is_step: bool,
+    /// Whether it works in a private copy, and so can't change the project.
+    pub is_in_copy: bool,
     path: PathBuf,
 }
 
@@ -99,10 +101,11 @@ impl Live {
 }
 
 impl State {
-    pub fn open_control_socket(&self, project: &str, run: &str, is_step: bool) -> Result<ControlSocket, Error> {
+    pub fn open_control_socket(&self, project: &Project, run: &str, is_step: bool) -> Result<ControlSocket, Error> {
         let folder = self.root.join("live");
         open_folder(&folder)?;
-        let path = folder.join(format!("{run}.{project}{}", if is_step { ".step" } else { "" }));
+        let marks = format!(".{}.{}", if is_step { "step" } else { "" }, if project.is_copy() { "c" } else { "" });
+        let path = folder.join(format!("{run}.{}{}", project.name(), marks.trim_end_matches('.')));
         remove(&path);
         let listener = with_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
         listener.set_nonblocking(true).map_err(failed(&folder))?;
@@ -117,8 +120,10 @@ impl State {
         let mut all = Vec::new();
         let names = disk::list(&folder).unwrap_or_default().into_iter().filter_map(|(name, _)| name.into_string().ok());
         for name in names.filter(|name| !name.ends_with(LOCK)) {
-            let [run, project, step] = [0, 1, 2].map(|index| name.split('.').nth(index).unwrap_or_default().to_owned());
-            let live = Live { run, project, is_step: !step.is_empty(), path: folder.join(name) };
+            let [run, project, step, copy] =
+                [0, 1, 2, 3].map(|index| name.split('.').nth(index).unwrap_or_default().to_owned());
+            let live =
+                Live { run, project, is_step: !step.is_empty(), is_in_copy: !copy.is_empty(), path: folder.join(name) };
             // A new socket exists for a moment before its lock does, so only an old one is removed.
             let age = || live.path.symlink_metadata().ok()?.modified().ok()?.elapsed().ok();
             if live.is_running() {

@@ -74,15 +74,16 @@ impl LogLocation {
         parts
     }
 
-    /// Returns whether the run's first box started in one of `folders`. The `start` event has to be searched for, since
-    /// a loop writes a few lines before it.
-    pub fn started_in(&self, folders: &[&Path]) -> bool {
+    /// Returns the folder in which the run's first box started. The `start` event has to be searched for, since a loop
+    /// writes a few lines before it.
+    pub fn start_folder(&self) -> Option<String> {
         let lines = File::open(self.part(0)).into_iter().flat_map(|file| BufReader::new(file).lines());
         let mut events = lines.map_while(Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok());
-        let start = events.find(|event| event["event"] == "start");
-        start.is_some_and(|start| {
-            folders.iter().any(|folder| start["folder"] == tokens::mask(&folder.to_string_lossy()))
-        })
+        events.find(|event| event["event"] == "start")?["folder"].as_str().map(String::from)
+    }
+
+    pub fn started_in(&self, folders: &[&Path]) -> bool {
+        self.start_folder().is_some_and(|start| folders.iter().any(|it| start == tokens::mask(&it.to_string_lossy())))
     }
 
     fn open(&self, number: u32) -> io::Result<File> {

@@ -1,6 +1,7 @@
 //! The state folder, which keeps what has to last between runs. No box can see it. docs/state.md describes the formats.
 
 mod binary;
+mod copies;
 mod index_cache;
 pub mod live;
 pub mod log;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 pub use ::project::records::{Crash, Error};
 use ::project::records::{Records, failed, make_folder, open_folder, stored};
 pub use binary::RUNNING_BINARY;
+pub use copies::{CopyLock, CopyRecord, CopyStatus, PrivateCopy};
 pub use login::LoginSync;
 pub use looping::LoopLock;
 pub use path_history::PathHistory;
@@ -42,6 +44,10 @@ impl State {
     /// Returns the folder in which backends without mounts make each run's temp folder.
     pub fn scratch(&self) -> PathBuf {
         self.root.join("tmp")
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.root
     }
 
     /// Returns whether `path` lies in the state folder.

@@ -1,19 +1,36 @@
 //! One project's folder within the state folder, which has its private home, its agents' folders and its logs.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use policy::Private;
+use project::records::name_of;
+use project::records::stored::StoredPath;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sys::disk::{self, FileType};
 
 use super::{Error, State, failed, make_folder, open_folder, stored};
 
+const ROOT_FILE: &str = "root.json";
+
+/// The state of a project, or of one of its private copies.
+#[derive(Clone)]
 pub struct Project {
     pub(super) state: State,
     pub(super) folder: PathBuf,
+    /// The project's own folder, which has the logs. It differs from `folder` only for a copy.
+    pub(super) shared: PathBuf,
+    /// The project's root. It is `None` for a project that was found by listing the state folder.
+    root: Option<PathBuf>,
+}
+
+/// Says which project a state folder is for, since its name has only a hash of the path.
+#[derive(Serialize, Deserialize)]
+struct RootRecord {
+    root: StoredPath,
 }
 
 /// The mount points and links that runs have made in the private folders, to show granted paths there.
@@ -38,29 +55,49 @@ impl ProjectLock {
 impl State {
     /// Returns the state of the project at `root`. Nothing is created until it is needed.
     pub fn project(&self, root: &Path) -> Project {
-        Project { state: self.clone(), folder: self.root.join("projects").join(project::records::name_of(root)) }
+        Project { root: Some(root.to_owned()), ..self.project_named(name_of(root).as_ref()) }
+    }
+
+    fn project_named(&self, name: &OsStr) -> Project {
+        let folder = self.root.join("projects").join(name);
+        Project { state: self.clone(), shared: folder.clone(), folder, root: None }
     }
 
     /// Returns every project that has a state folder.
     pub fn projects(&self) -> Vec<Project> {
-        let folder = self.root.join("projects");
-        let names = disk::list(&folder).unwrap_or_default();
-        names.into_iter().map(|(name, _)| Project { state: self.clone(), folder: folder.join(name) }).collect()
+        let names = disk::list(&self.root.join("projects")).unwrap_or_default();
+        names.into_iter().map(|(name, _)| self.project_named(&name)).collect()
     }
 }
 
 impl Project {
     /// Returns the name of the project's state folder. It contains no dot.
     pub fn name(&self) -> String {
-        self.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        self.shared.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn logs(&self) -> PathBuf {
-        self.folder.join("logs")
+        self.shared.join("logs")
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.folder != self.shared
+    }
+
+    /// Returns the project's root, if it is known. The first release did not record it, but it is then one of the
+    /// folders above those in `started_in`.
+    pub fn root(&self, started_in: impl Iterator<Item = PathBuf>) -> Option<PathBuf> {
+        let recorded = self.load::<RootRecord>(ROOT_FILE.as_ref()).ok().map(|record| record.root.into());
+        let mut folders = recorded.into_iter().chain(started_in);
+        folders.find_map(|folder| Some(folder.ancestors().find(|above| name_of(above) == self.name())?.to_owned()))
     }
 
     pub fn is_empty(&self) -> bool {
-        disk::is_empty_folder(&self.folder)
+        disk::is_empty_folder(&self.folder) && self.copies().is_empty()
     }
 
     /// Removes the project's home, agents' folders, logs and checkpoints, and returns the folder that held them.
@@ -99,8 +136,16 @@ impl Project {
     pub fn enter(&self, private: &[Private], mount_points: &[PathBuf]) -> Result<ProjectLock, Error> {
         let project_lock = ProjectLock(open_folder(&self.folder)?);
         let needed = mount_points.iter().flat_map(|path| path.strip_prefix(&self.folder)).map(Path::to_owned).collect();
-        self.update_mount_points(needed, project_lock.try_alone(), private)?;
+        // A helper job has no private folder, and leaves those of the other boxes as they are.
+        if !private.is_empty() {
+            self.update_mount_points(needed, project_lock.try_alone(), private)?;
+        }
         project_lock.0.lock_shared().map_err(failed(&self.folder))?;
+        if let Some(root) = self.root.as_deref().filter(|_| !self.is_copy() && !self.folder.join(ROOT_FILE).exists()) {
+            // Only `clean` reads this, so it is not worth a flush, or a failed run.
+            let record = stored::encode(&RootRecord { root: root.into() });
+            let _ = record.and_then(|bytes| std::fs::write(self.folder.join(ROOT_FILE), bytes));
+        }
         for folder in private {
             make_folder(&folder.stored)?;
             folder.seeds.iter().try_for_each(|(name, content)| copy_seed(&folder.stored, name, content))?;

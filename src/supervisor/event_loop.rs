@@ -207,6 +207,6 @@ impl Supervisor<'_> {
 fn no_listener(cause: &str) -> String {
     format!(
         "cannot get a seccomp listener ({cause}), so the box can't remove or replace a guarded file, and git fails when \
-         it has to; to guard fewer files: --guards git, and --rw .git/config"
+         it has to; to avoid that: --copy, or --guards git with --rw .git/config"
     )
 }

@@ -29,6 +29,8 @@ pub struct RunLog {
     /// This field comes after `log` so that it is dropped later. A reader who finds the socket gone has the whole log.
     pub control_socket: ControlSocket,
     folder: String,
+    /// The name of the private copy that the run works in.
+    copy: Option<String>,
     command: String,
     started: Instant,
     is_helper: bool,
@@ -49,12 +51,13 @@ impl RunLog {
         let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
         Ok(Self {
             control_socket: state.open_control_socket(
-                &project.name(),
+                project,
                 &place.run,
                 !matches!(role, Role::Run | Role::RunWithLog(_)),
             )?,
             log: Arc::new(if let Role::HelperJob = role { Log::unwritten(place) } else { Log::open(place, secrets)? }),
             folder: policy.folder.display().to_string(),
+            copy: project.folder().file_name().filter(|_| project.is_copy()).map(|name| name.display().to_string()),
             command: tokens::mask(&command.chars().take(1000).collect::<String>()),
             started: Instant::now(),
             is_helper: matches!(role, Role::HelperJob),
@@ -85,7 +88,7 @@ impl RunLog {
         let run = &self.log.place.run;
         self.log.record(
             "start",
-            json!({"run": run, "folder": self.folder, "command": command, "backend": backend, "policy": summary}),
+            json!({"run": run, "folder": self.folder, "copy": self.copy, "command": command, "backend": backend, "policy": summary}),
         );
         let logins =
             policy.logins.iter().filter(|login| login.host.exists()).map(|login| login.host.display().to_string());
@@ -108,7 +111,8 @@ impl RunLog {
     }
 
     pub fn status(&self, refusals: u64) -> Reply {
-        let (project, command, seconds) = (self.folder.clone(), self.command.clone(), self.started.elapsed().as_secs());
+        let project = self.copy.as_ref().map_or(self.folder.clone(), |name| format!("{} (copy {name})", self.folder));
+        let (command, seconds) = (self.command.clone(), self.started.elapsed().as_secs());
         Reply::Status(Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals })
     }
 

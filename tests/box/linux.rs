@@ -11,6 +11,7 @@ pub mod checkpoints;
 pub mod choosing;
 pub mod claude;
 pub mod configuration;
+pub mod copies;
 pub mod crashes;
 pub mod credentials;
 pub mod doctor;

@@ -36,6 +36,7 @@ const PAGES: &[(&str, &str)] = &files![
     "docs/checkpoints.md",
     "docs/command-line.md",
     "docs/configuration.md",
+    "docs/copies.md",
     "docs/files.md",
     "docs/first-hour.md",
     "docs/git.md",
@@ -154,8 +155,8 @@ fn the_readmes_commands_work_and_print_what_it_shows() {
         write(path, text);
     }
     follow(page("README.md")).shows("Backend: full").shows("Done: ").shows("the data").leaks_nothing();
-    // The first run's turn stays, and the loop's is undone.
-    assert_eq!(read("turns"), "turn");
+    // One turn was taken in place, and two came from the copy.
+    assert_eq!(read("turns"), "turn\nturn\nturn");
     assert!(!exists(".git/hooks/pre-commit"));
 }
 

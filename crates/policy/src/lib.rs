@@ -66,6 +66,8 @@ pub struct Policy {
     /// The environment variables that are the same on every backend.
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
+    /// A private copy to mount over the project. The rules for the project's paths then apply to the copy.
+    pub copy: Option<CopyMounts>,
     pub logins: Vec<Login>,
     pub services: Vec<Service>,
     pub limits: Limits,
@@ -112,6 +114,23 @@ pub struct Private {
     pub variable: Option<String>,
     /// Files to copy into it, with their contents. A file is skipped if the same content was copied before.
     pub seeds: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// The paths are `OsString`s because they are sent to init, and need not be UTF-8.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct CopyMounts {
+    pub project: OsString,
+    pub stored: OsString,
+    pub overlays: Vec<Overlay>,
+}
+
+/// Shows each of the `folders` of `lower` in `target`, where it is an empty folder. The box's changes go to `upper`.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Overlay {
+    pub lower: OsString,
+    pub upper: OsString,
+    pub target: OsString,
+    pub folders: Vec<String>,
 }
 
 /// An agent's login file on the host, and the box's copy of it.

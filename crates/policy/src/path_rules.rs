@@ -50,6 +50,8 @@ pub enum Origin {
     Secret,
     ProjectSecret,
     Guard,
+    /// The box works in a copy of this path.
+    Copied,
 }
 
 /// These names are leaked, so that an [`Origin`] is `Copy`. A run has only a few different ones.
@@ -79,6 +81,7 @@ impl fmt::Display for Origin {
             Self::Secret => "a built-in secret",
             Self::ProjectSecret => "a project secret",
             Self::Guard => "a guarded file",
+            Self::Copied => "the box has a copy",
         })
     }
 }
@@ -220,7 +223,7 @@ impl Rule {
 
     /// Whether the rule must be enforced even if the box then can't add or remove files in the folders above it.
     pub fn is_always_closed(self) -> bool {
-        matches!(self.origin, Origin::Secret | Origin::Private)
+        matches!(self.origin, Origin::Secret | Origin::Private | Origin::Copied)
     }
 }
 

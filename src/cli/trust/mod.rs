@@ -3,7 +3,6 @@
 mod crashes;
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use project::guard;
@@ -109,7 +108,7 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
     for line in &reviewed.diff {
         // Tabs are not escaped. A tab only moves the cursor forwards, so it can't hide any text.
         let line: Vec<String> = line.split('\t').map(report::printable).collect();
-        let _ = writeln!(std::io::stdout(), "{}", line.join("\t"));
+        super::output::write(line.join("\t") + "\n");
     }
     match reviewed.action {
         Action::Show if reviewed.is_private => {

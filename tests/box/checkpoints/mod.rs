@@ -3,10 +3,12 @@
 mod files;
 mod history;
 mod safety;
+mod store;
 
 use self::files::*;
 use self::history::*;
 use self::safety::*;
+use self::store::*;
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
@@ -55,6 +57,15 @@ pub const TESTS: &[Group] = tests! {
         a_checkpoint_that_fails_on_a_full_disk_says_so,
         a_checkpoint_has_the_runs_memory_but_at_least_1g,
         a_signal_or_stop_ends_a_checkpoint_that_hangs,
+        submodules_and_nested_repositories_come_back_with_their_history,
+        what_no_checkpoint_can_hold_is_named_when_it_is_gone,
+        a_file_that_the_user_saves_during_an_undo_is_kept,
+        a_damaged_store_is_noticed_and_filled_again,
+        a_checkpoint_that_fills_the_disk_gives_the_room_back,
+        versions_of_a_large_file_take_the_room_of_about_one,
+        old_checkpoints_expire_except_a_loops_start_and_those_of_the_first_release,
+        clean_removes_the_state_of_a_project_that_is_gone_only_when_asked,
+        output_that_cannot_be_written_is_an_error_but_a_closed_pipe_is_not,
     }
     [Git, Python] => {
         checkpoints_and_services_go_on_after_an_upgrade,
@@ -186,7 +197,10 @@ fn format_1_is_written_and_read_and_a_checkpoint_that_lacks_a_part_is_refused() 
     run_saved("echo new >README");
     let path = host(&format!("ls {STORE}/list/1.json")).stdout.trim().to_owned();
     let written: serde_json::Map<_, _> = serde_json::from_str(&read(&path)).unwrap();
-    assert_eq!(Vec::from_iter(written.keys()), ["version", "id", "time", "run", "moment", "folder", "git_dirs"]);
+    assert_eq!(
+        Vec::from_iter(written.keys()),
+        ["version", "id", "time", "run", "moment", "folder", "git_dirs", "expires"]
+    );
     let start = r#"{"version": 1, "id": 1, "time": "2030-01-02T03:04:05.006Z", "run": "r", "moment": "start""#;
     write(&path, &format!(r#"{start}, "folder": null}}"#));
     on_backend("diff 1").run().refused(&["1.json", "git_dirs"]);

@@ -30,7 +30,7 @@ fn unknown_content_is_put_back_and_trust_takes_it_in() {
     let mut inside = ralph("").session();
     inside.sh(&format!("echo boxed >{TASKS}")).ok();
     wait_until_host_has(TASKS, "mine");
-    inside.finish().mentions(&["put back", TASKS]).mentions(&["ralph-box trust"]).mentions(&["--guards git"]);
+    inside.finish().mentions(&["put back", TASKS]).mentions(&["ralph-box trust"]).mentions(&["--guards git", "--copy"]);
     trust(TASKS).shows("+boxed");
     boxed(&format!("cat {TASKS}")).prints("boxed").notes_nothing();
 }

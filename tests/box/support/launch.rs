@@ -96,7 +96,9 @@ impl Launch {
         let mut flags: Vec<_> = self.flags.iter().map(String::as_str).collect();
         let place = match flags.first().copied() {
             Some("why" | "policy" | "loop") => Some(1),
-            Some("trust" | "init" | "srt" | "ps" | "log" | "allow" | "stop" | "clean" | "diff" | "undo") => None,
+            Some("trust" | "init" | "srt" | "ps" | "log" | "allow" | "stop" | "clean" | "diff" | "undo" | "copy") => {
+                None
+            }
             _ => Some(0),
         };
         if let Some(place) = place.filter(|_| backend() != AUTO) {

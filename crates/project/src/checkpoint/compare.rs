@@ -6,17 +6,19 @@ use std::io::{self, BufRead, Read, Write};
 use policy::tokens;
 
 use super::names::{GitName, join, text_of};
-use super::project_repo::{LOOK_UP, ProjectRepo, missing_objects};
+use super::project_repo::ProjectRepo;
 use super::snapshot::{RepoState, Snapshot};
 use super::store_git::{Git, GitCommand, TreeChange};
 use super::tasks::{ChangeSummary, DiffResult};
+use super::transfer::{LOOK_UP, missing_objects};
 use super::unrestored;
 
 const BRANCHES: &[u8] = b"refs/heads/";
 /// A longer line is searched in pieces.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
-pub fn changes(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSummary> {
+/// Compares only the files.
+pub fn changed_files(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSummary> {
     let mut changes = ChangeSummary::default();
     for change in git.diff_trees(&from.files, &to.files)? {
         if !from.left_out.covers(&change.name) {
@@ -29,6 +31,14 @@ pub fn changes(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSu
             .push(text_of(&change.name));
         }
     }
+    Ok(changes)
+}
+
+pub fn changes(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSummary> {
+    let mut changes = changed_files(git, from, to)?;
+    // A checkpoint of the first release has no nested repositories, so only those that `from` has are compared.
+    let are_nested_same =
+        from.nested.iter().all(|(path, then)| to.nested.get(path).is_some_and(|now| now.work() == then.work()));
     let (from, to) = (&from.repo, &to.repo);
     let shallow = git.scratch_file("both-shallow", &[from.shallow(git)?, to.shallow(git)?].concat())?;
     // Counts the commits that are reachable from `tip` but not from `known`.
@@ -50,9 +60,8 @@ pub fn changes(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSu
     let before = from.refs.get(&to.branch).or(from.head());
     let is_known = !from.failed_to_save(&to.branch) || before.is_some();
     changes.commits = to.head().filter(|_| is_known).map(|head| count(head, before)).transpose()?.unwrap_or(0);
-    changes.is_empty = changes.changed.is_empty()
-        && changes.deleted.is_empty()
-        && (&from.branch, &from.refs, &from.unsaved, &from.staged) == (&to.branch, &to.refs, &to.unsaved, &to.staged);
+    changes.is_empty =
+        changes.changed.is_empty() && changes.deleted.is_empty() && from.work() == to.work() && are_nested_same;
     Ok(changes)
 }
 
@@ -93,7 +102,11 @@ pub fn difference(
 
 pub fn print_patch(git: &Git, from: &Snapshot, now: &Snapshot, as_stat: bool) -> io::Result<()> {
     let form = if as_stat { "--stat --summary" } else { "--patch" };
-    let command = git.store(&format!("diff-tree -r -M {form} {} {}", from.files, now.files));
+    print_output(git.store(&format!("diff-tree -r -M {form} {} {}", from.files, now.files)))
+}
+
+/// Passes a command's output on to the launcher. It is no error if that stops reading.
+pub fn print_output(command: GitCommand) -> io::Result<()> {
     match command.stream(|patch| io::copy(patch, &mut io::stdout()).and_then(|_| io::stdout().flush())) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,

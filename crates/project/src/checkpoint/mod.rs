@@ -1,14 +1,17 @@
-//! The checkpoint helper: the code that saves, compares and restores a project by running git.
+//! The checkpoint helper: the code that saves, compares and restores a project by running git. Private copies are made,
+//! compared and applied with the same snapshots, in [`copy`].
 //!
 //! It runs in a box of its own, because everything that it reads in the project may have been written by a hostile
 //! agent. The launcher starts it with one [`Task`], and reads the result as a line of JSON on standard output.
 
 mod args;
 mod compare;
+pub mod copy;
 mod escaping;
 mod ignore;
 mod modes;
 mod names;
+mod nested;
 mod nofollow;
 mod pipes;
 mod project_repo;
@@ -16,10 +19,16 @@ mod restore_files;
 mod restore_repo;
 mod save_files;
 mod snapshot;
+mod snapshot_format;
 mod store_git;
 mod store_index;
+mod store_objects;
+mod store_packing;
 mod tasks;
+mod transfer;
+mod unrestorable;
 mod unrestored;
+mod write_files;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -30,11 +39,13 @@ use serde::Serialize;
 use sys::report;
 
 pub use self::args::HelperArgs;
-use self::modes::Modes;
-use self::project_repo::ProjectRepo;
-use self::snapshot::{PathSet, Snapshot};
+use self::project_repo::Depth;
+use self::save_files::take_snapshot;
+use self::snapshot::Snapshot;
+use self::snapshot::SnapshotName::Checkpoint;
 use self::store_git::Git;
-pub use self::tasks::{ChangeSummary, DiffResult, FLAG, Task, UndoResult, UnrestoredRef};
+pub use self::store_objects::remove_temporary_objects;
+pub use self::tasks::{ChangeSummary, DiffResult, FLAG, Progress, Task, UndoResult, UnrestoredRef};
 
 /// Runs the helper with the arguments that follow [`FLAG`], and returns its exit status. After a failure, the last
 /// line on standard error gives the cause.
@@ -48,62 +59,68 @@ pub fn serve(words: &[OsString]) -> u8 {
 fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
     // Files in the store are private to the user. An undo goes back to the user's umask to write in the project.
     let user_umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    if !matches!(task, Task::Compare { .. } | Task::Tokens { .. }) {
+    if !matches!(task, Task::Compare { .. } | Task::Tokens { .. } | Task::Pack { .. }) {
         pipes::watch(&args)?;
     }
-    let git = &Git::open(args)?;
-    let load = |id: u32| Snapshot::load(git, id);
+    let git = &Git::open(args, user_umask)?;
+    let load = |id: u32| Snapshot::load(git, Checkpoint(id));
     match *task {
         Task::Take { id, last } => {
-            let _lock = git.lock()?;
-            take_snapshot(git, last, None, user_umask)?.commit(git, id)?;
-            git.pack_periodically(id);
-            print_result(&())
+            store_objects::write(git, || commit_checkpoint(git, &take_snapshot(git, Depth::History, last, None)?, id))?;
+            print_result(&store_packing::is_due(git))
         }
         Task::Compare { from, to } => print_result(&compare::changes(git, &load(from)?, &load(to)?)?),
         Task::Tokens { from, to } => print_result(&compare::files_with_tokens(git, &load(from)?, &load(to)?)?),
         Task::Diff { from, last, as_stat } => {
-            let (lock, from) = (git.lock()?, load(from)?);
-            let mut now = take_snapshot(git, last, Some(&from), user_umask)?;
-            let (newly_ignored, inaccessible) = save_files::adjust_for_diff(git, &mut now, &from)?;
-            drop(lock);
+            let from = load(from)?;
+            let ((newly_ignored, inaccessible), now) = store_objects::write(git, || {
+                let mut now = take_snapshot(git, Depth::History, last, Some(&from))?;
+                Ok((save_files::adjust_for_diff(git, &mut now, &from)?, now))
+            })?;
             print_result(&compare::difference(git, &from, &now, &newly_ignored, &inaccessible)?)?;
             compare::print_patch(git, &from, &now, as_stat)
         }
-        Task::Prepare { id, last, target } => {
-            let (_lock, target) = (git.lock()?, load(target)?);
-            restore_repo::repair(git, &target, user_umask)?;
-            let mut now = take_snapshot(git, last, Some(&target), user_umask)?;
-            save_files::extend_for_undo(git, &mut now, &target)?;
-            now.repo.undone_branch = target.repo.branch;
-            now.commit(git, id)?;
-            print_result(&())
+        Task::Prepare { id, last, target } => print_result(&prepare_undo(git, id, last, &load(target)?)?),
+        Task::Restore { from, target } => print_result(&finish_undo(git, &load(from)?, &load(target)?)?),
+        Task::Pack { ref keep } => {
+            // A failure is a result here, because the new pack must stay if some of the old files are gone.
+            let packed = store_objects::write(git, || Ok(store_packing::pack(git, keep)))?;
+            print_result(&packed?)
         }
-        Task::Restore { from, target } => {
-            let (_lock, now, target) = (git.lock()?, load(from)?, load(target)?);
-            rustix::process::umask(user_umask);
-            let mut restored = restore_files::restore(git, &now, &target)?;
-            if let Err(cause) = restore_repo::restore(git, &now, &target, &mut restored) {
-                restored.failures.push(format!("the repository: {cause}"));
-            }
-            print_result(&restored)
-        }
+        Task::MakeCopy(ref options) => print_result(&copy::make(git, options)?),
+        Task::SaveCopy { as_stat } => copy::save(git, as_stat),
+        Task::Merge { id, last, ref options } => copy::merge(git, id, last, options),
+        Task::Apply { from } => print_result(&copy::apply(git, &load(from)?)?),
     }
 }
 
-/// Copies the project's current state into the store, without committing it as a checkpoint. `last` is the newest
-/// checkpoint. Paths that `earlier` left out are left out here too, so that a diff or undo does not treat them as new.
-fn take_snapshot(git: &Git, last: Option<u32>, earlier: Option<&Snapshot>, umask: Mode) -> io::Result<Snapshot> {
-    let mut left_out = PathSet::of(&git.args.hidden);
-    left_out.0.extend(earlier.iter().flat_map(|earlier| earlier.left_out.0.iter().cloned()));
-    let (project, mut modes) = (ProjectRepo::open(git)?, Modes::load(git, umask));
-    // The last checkpoint only tells us which objects need no copying, so it is no error if it is damaged.
-    let last = last.and_then(|id| Snapshot::load(git, id).ok()).map(|last| last.repo).unwrap_or_default();
-    let (repo, status) =
-        in_parallel(|| project.as_ref().map(|project| project.save(&last)).transpose(), || save_files::status(git));
-    let repo = repo?.unwrap_or_default();
-    let (files, ignore) = save_files::save(git, status?, project.as_ref(), &repo, &mut left_out, &mut modes)?;
-    Ok(Snapshot { files, ignore, left_out, modes, repo })
+fn commit_checkpoint(git: &Git, snapshot: &Snapshot, id: u32) -> io::Result<()> {
+    snapshot.commit(git, Checkpoint(id)).map(|()| store_objects::note_saved_again(git))
+}
+
+fn prepare_undo(git: &Git, id: u32, last: Option<u32>, target: &Snapshot) -> io::Result<Vec<String>> {
+    store_objects::write(git, || {
+        let lost_configs = restore_repo::repair(git, target)?;
+        let mut now = take_snapshot(git, Depth::History, last, Some(target))?;
+        save_files::extend_for_undo(git, &mut now, target)?;
+        now.repo.undone_branch.clone_from(&target.repo.branch);
+        for (path, repo) in &mut now.nested {
+            repo.undone_branch = target.nested.get(path).map(|then| then.branch.clone()).unwrap_or_default();
+        }
+        commit_checkpoint(git, &now, id).map(|()| lost_configs)
+    })
+}
+
+fn finish_undo(git: &Git, now: &Snapshot, target: &Snapshot) -> io::Result<UndoResult> {
+    let _lock = git.lock()?;
+    rustix::process::umask(git.user_umask);
+    let mut restored = restore_files::restore(git, now, target)?;
+    // A file may have been in the way of a nested repository until now.
+    restore_repo::repair(git, target)?;
+    restore_repo::restore_all(git, now, target, &mut restored);
+    restored.lost = unrestorable::gone(git, target.unrestorable.iter());
+    restored.lost_ignored = unrestorable::gone_ignored(git, target);
+    Ok(restored)
 }
 
 /// Runs `one` on a new thread and `other` on this one, and waits for both.

@@ -12,14 +12,15 @@ use super::nofollow;
 use super::store_git::Git;
 
 /// Maps paths to their modes. The empty path holds the default mode, which applies to every path that is not listed.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Modes(BTreeMap<GitName, RawMode>);
 
 impl Modes {
     /// Loads the cached modes of the files in the store's index. A file's mode is read only when the index shows that
-    /// the file has changed. So if the cache is missing, the index is removed too, and every file is read again.
+    /// the file has changed. So if the cache is missing or cut short, the index is removed too, and every file is read again.
     pub fn load(git: &Git, umask: Mode) -> Self {
-        std::fs::read(cache_path(git)).map(|bytes| Self::parse(&bytes)).unwrap_or_else(|_| {
+        let cached = std::fs::read(cache_path(git)).ok().filter(|bytes| bytes.ends_with(&[0]));
+        cached.map(|bytes| Self::parse(&bytes)).unwrap_or_else(|| {
             nofollow::try_remove(&git.args.store.join("index"));
             Self([(GitName::new(), 0o777 & !umask.as_raw_mode())].into())
         })

@@ -15,6 +15,11 @@ pub fn path_of(name: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(name))
 }
 
+/// Returns the path of `name` in `folder`, which is empty for the project's root.
+pub fn in_folder(folder: &[u8], name: &[u8]) -> GitName {
+    if folder.is_empty() { name.to_vec() } else { [folder, b"/", name].concat() }
+}
+
 /// Converts a name for a message or for JSON. Bytes that are not UTF-8 are replaced.
 pub fn text_of(name: &[u8]) -> String {
     String::from_utf8_lossy(name).into_owned()

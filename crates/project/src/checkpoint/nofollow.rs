@@ -7,7 +7,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use rustix::fs::FileType;
 use rustix::fs::{Mode, OFlags, Stat};
@@ -57,11 +57,15 @@ pub fn git_config_is(git_dir: &Path, key: &str, value: &str) -> bool {
     git_config(git_dir).last(key).is_some_and(|set| set == value)
 }
 
+/// The path in the folder's `.git` file, as it is written there.
+pub fn gitfile_target(folder: &Path) -> Option<PathBuf> {
+    let gitfile = read(&folder.join(".git"), SMALL_FILE);
+    Some(super::names::path_of(gitfile.trim_ascii_end().strip_prefix(b"gitdir: ")?).to_owned())
+}
+
 /// Looks only at the folder's `.git` file, because the repository that it points to may be hidden from this box.
 pub fn is_linked_worktree(folder: &Path) -> bool {
-    let gitfile = read(&folder.join(".git"), SMALL_FILE);
-    let target = gitfile.trim_ascii_end().strip_prefix(b"gitdir: ").map(super::names::path_of);
-    target.and_then(Path::parent).is_some_and(|parent| parent.ends_with("worktrees"))
+    gitfile_target(folder).is_some_and(|target| target.parent().is_some_and(|parent| parent.ends_with("worktrees")))
 }
 
 /// Lists a folder. The list is empty if the path is not a folder or can't be read.
@@ -81,8 +85,8 @@ pub fn replace(path: &Path, content: &mut dyn Read) -> io::Result<()> {
     make_folders(path.parent().unwrap_or(path))?;
     let temporary = path.with_added_extension("draft");
     try_remove(&temporary);
-    io::copy(content, &mut create(&temporary, Mode::from_raw_mode(0o666))?)?;
-    fs::rename(temporary, path)
+    let written = io::copy(content, &mut create(&temporary, Mode::from_raw_mode(0o666))?);
+    written.and_then(|_| fs::rename(&temporary, path)).inspect_err(|_| try_remove(&temporary))
 }
 
 pub fn make_folders(path: &Path) -> io::Result<()> {

@@ -4,21 +4,24 @@
 //! filter or file monitor, and knows no remote.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::fs;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 use sys::report;
 
-use super::names::{GitName, join, split, text_of};
-use super::nofollow;
+use super::names::{GitName, join, name_of, split, text_of};
 use super::snapshot::{ALL_REFS, NO_OBJECT, OLDER_STASH, RepoState, STASH, parse_refs};
 use super::store_git::{self, Git, GitCommand};
+use super::transfer::{Check, HistoryBounds, LOOK_UP, PACK, WALK, missing_objects, transfer};
+use super::{nested, nofollow};
 use crate::git::Repository;
 
 /// The saved files that are in the common git directory, which all worktrees share.
-pub const COMMON_FILES: [&str; 2] = ["shallow", "info/exclude"];
+pub const COMMON_FILES: [&str; 3] = ["shallow", "info/exclude", CONFIG];
+/// Git's config is guarded, so it is restored only if it is missing.
+pub const CONFIG: &str = "config";
 /// The name under which a checkpoint of a linked worktree saves the main worktree's HEAD. Git needs that file to open
 /// the repository, so it is restored if it is missing or damaged, and otherwise left alone.
 pub const MAIN_HEAD: &str = "main-HEAD";
@@ -36,51 +39,78 @@ const WORKTREE_FILES: [&str; 9] = [
 ];
 /// The folders in which git keeps the state of a rebase, cherry-pick or revert in progress.
 pub const WORKTREE_FOLDERS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
-/// Fewer objects than this are stored loose, so that a long loop does not create a thousand small packs.
-const MIN_PACK_OBJECTS: usize = 200;
 const REF_FORMAT: &str = "--format=%(objectname) %(refname) %(symref)";
 
-/// The project's own git repository, as opposed to the store.
+/// One of the project's git repositories, as opposed to the store.
 pub struct ProjectRepo<'a> {
     pub git: &'a Git,
-    pub repository: &'a Repository,
+    pub repository: Repository,
+    /// The name of the scratch folder that git takes for the repository's common directory.
+    substitute: String,
+}
+
+/// How much of a repository a snapshot holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    /// The refs with their history, and the staged files.
+    History,
+    /// Only where each ref points. That is enough to tell what has changed in a copy, and much quicker.
+    Refs,
 }
 
 impl<'a> ProjectRepo<'a> {
-    /// Returns `None` if there is no repository that git can open.
+    /// Opens the project's own repository. Returns `None` if there is none that git can open.
     pub fn open(git: &'a Git) -> io::Result<Option<Self>> {
-        let Some(repository) = &git.args.repository else { return Ok(None) };
+        git.args.repository.clone().map_or(Ok(None), |repository| Self::open_at(git, repository))
+    }
+
+    /// Opens the repository that a snapshot has at `path`.
+    pub fn open_saved(git: &'a Git, path: &[u8], repo: &RepoState) -> io::Result<Self> {
+        let opened = nested::location(git, path, repo).map_or(Ok(None), |repository| Self::open_at(git, repository))?;
+        opened.ok_or_else(|| io::Error::other("git cannot open it"))
+    }
+
+    pub fn open_at(git: &'a Git, repository: Repository) -> io::Result<Option<Self>> {
         let common = &repository.common_dir;
         if !has_head(&repository.git_dir) || !["objects", "refs"].iter().all(|name| common.join(name).is_dir()) {
             return Ok(None);
         }
         if store_git::object_format(common) != git.format {
-            report::print(
-                "the repository and its checkpoints use different hash algorithms, so only files are saved; to remove all checkpoints: ralph-box clean --all",
-            );
+            if repository.root == git.args.root {
+                report::print(
+                    "the repository and its checkpoints use different hash algorithms, so only files are saved; to remove all checkpoints: ralph-box clean --all",
+                );
+            }
             return Ok(None);
         }
         // Git reads the config from the common directory. So it gets a substitute directory, which has our config and
         // links to everything else.
-        let substitute = git.scratch("common");
-        if substitute.exists() {
-            return Ok(Some(Self { git, repository }));
+        let substitute = format!("common-{}", hex::encode(&Sha256::digest(name_of(common))[..12]));
+        let folder = git.scratch(&substitute);
+        if !folder.exists() {
+            fs::create_dir(&folder)?;
+            let reftable = if uses_reftable(&repository) { "\trefStorage = reftable\n" } else { "" };
+            fs::write(folder.join("config"), store_git::format_config(&git.format) + reftable)?;
+            for name in ["objects", "refs", "packed-refs", "reftable", "logs", "worktrees"] {
+                std::os::unix::fs::symlink(common.join(name), folder.join(name))?;
+            }
         }
-        fs::create_dir(&substitute)?;
-        let reftable = if uses_reftable(repository) { "\trefStorage = reftable\n" } else { "" };
-        fs::write(substitute.join("config"), store_git::format_config(&git.format) + reftable)?;
-        for name in ["objects", "refs", "packed-refs", "reftable", "logs", "worktrees"] {
-            std::os::unix::fs::symlink(common.join(name), substitute.join(name))?;
-        }
-        Ok(Some(Self { git, repository }))
+        Ok(Some(Self { git, repository, substitute }))
     }
 
     /// Builds a git command that works on this repository.
     pub fn command(&self, words: &str) -> GitCommand {
-        self.git
-            .worktree(words)
-            .env("GIT_DIR", &self.repository.git_dir)
-            .env("GIT_COMMON_DIR", self.git.scratch("common"))
+        let mut command = self.git.worktree(words).env("GIT_DIR", &self.repository.git_dir);
+        // A nested repository's worktree may be gone. The commands that then run don't look at any.
+        if self.repository.root.is_dir() {
+            command.inner.env("GIT_WORK_TREE", &self.repository.root).current_dir(&self.repository.root);
+        }
+        command.env("GIT_COMMON_DIR", self.git.scratch(&self.substitute))
+    }
+
+    /// The ref that is checked out. It is empty if HEAD is detached.
+    pub fn branch(&self) -> GitName {
+        self.command("symbolic-ref -q HEAD").bytes().unwrap_or_default().trim_ascii_end().to_vec()
     }
 
     /// Maps each ref to its object. It includes `HEAD` and the older stashes, but no other symbolic ref.
@@ -119,8 +149,8 @@ impl<'a> ProjectRepo<'a> {
     /// Copies the repository into the store. `last` is its state at the previous checkpoint.
     ///
     /// Damaged parts are reported and left out, so that a box can't prevent a checkpoint by damaging one of them.
-    pub fn save(&self, last: &RepoState) -> io::Result<RepoState> {
-        let branch = self.command("symbolic-ref -q HEAD").bytes().unwrap_or_default().trim_ascii_end().to_vec();
+    pub fn save(&self, last: &RepoState, depth: Depth) -> io::Result<RepoState> {
+        let branch = self.branch();
         let (refs, unsaved) =
             self.refs().and_then(|refs| self.broken_refs(&refs).map(|broken| (refs, broken))).unwrap_or_else(|cause| {
                 warn("the refs", &cause);
@@ -132,13 +162,31 @@ impl<'a> ProjectRepo<'a> {
             warn(&text_of(name), &io::Error::other("its objects are in another repository; grant that one with --ro"));
         }
         let mut repo = RepoState { branch, refs, unsaved, git_files: self.save_git_files()?, ..RepoState::default() };
-        self.save_commits(&mut repo, last)?;
+        if depth == Depth::History {
+            self.save_commits(&mut repo, last)?;
+        }
         repo.staged = match repo.git_files.get("index") {
             None => String::new(),
             index if index == last.git_files.get("index") && !last.staged.is_empty() => last.staged.clone(),
-            Some(_) => self.save_staged().inspect_err(|cause| warn("what is staged", cause)).unwrap_or_default(),
+            Some(_) => self.save_staged(depth).inspect_err(|cause| warn("what is staged", cause)).unwrap_or_default(),
         };
         Ok(repo)
+    }
+
+    /// Lists the tracked files. A damaged index gives an empty list.
+    pub fn tracked_files(&self) -> Vec<GitName> {
+        self.command("ls-files -z").names().unwrap_or_default()
+    }
+
+    /// A digest of the index's entries, which does not change when git only refreshes them.
+    pub fn staged_digest(&self) -> io::Result<String> {
+        self.save_staged(Depth::Refs)
+    }
+
+    /// Whether this is a partial clone, in which some objects have never been fetched.
+    pub fn is_partial(&self) -> bool {
+        let packs = nofollow::list_folder(&self.repository.common_dir.join("objects/pack"));
+        packs.iter().any(|name| name.as_encoded_bytes().ends_with(b".promisor"))
     }
 
     /// Lists the tracked files that `rules` ignore, each ending in a zero byte. A damaged index gives an empty list.
@@ -198,25 +246,8 @@ impl<'a> ProjectRepo<'a> {
         if wanted.is_empty() {
             return Ok(());
         }
-        let shallow = self.git.scratch_file("shallow", &repo.shallow(self.git)?)?;
-        let packs = nofollow::list_folder(&self.repository.common_dir.join("objects/pack"));
-        let is_partial = packs.iter().any(|name| name.as_encoded_bytes().ends_with(b".promisor"));
-        let walk = format!("{WALK} --missing={}", if is_partial { "allow-any" } else { "error" });
-        let copy = |tips: &[&String]| {
-            let lines = tips.iter().map(|tip| (*tip).clone()).chain(known.iter().map(|tip| format!("^{tip}")));
-            let lines = join(lines, b'\n');
-            let objects = self
-                .with_project_objects(self.git.store(&walk))
-                .env("GIT_SHALLOW_FILE", &shallow)
-                .input(&lines)?
-                .bytes()?;
-            self.copy(&objects)?;
-            // The store hashes each object that it receives, so a forged object is still missing under its claimed id.
-            match missing_objects(self.git.store(LOOK_UP), &objects)?.is_empty() {
-                true => Ok(()),
-                false => Err(io::Error::other("an object does not match its name")),
-            }
-        };
+        let bounds = HistoryBounds { known, shallow: repo.shallow(self.git)?, is_partial: self.is_partial() };
+        let copy = |tips: &[&String]| self.copy_history(tips, &bounds, Check::Hashes);
         if let Err(cause) = copy(&wanted.iter().collect::<Vec<_>>()) {
             // Try the refs one at a time, to find the damaged ones and save the others.
             let broken: BTreeSet<&String> = wanted.iter().filter(|tip| copy(&[tip]).is_err()).collect();
@@ -228,63 +259,54 @@ impl<'a> ProjectRepo<'a> {
         Ok(())
     }
 
+    /// Copies the commits from `tips` down to `bounds` into the store, with their trees and blobs.
+    pub fn copy_history(&self, tips: &[&String], bounds: &HistoryBounds<'_>, check: Check) -> io::Result<()> {
+        let walk = format!("{WALK} --missing={}", if bounds.is_partial { "allow-any" } else { "error" });
+        let lines = tips.iter().map(|tip| (*tip).clone()).chain(bounds.known.iter().map(|tip| format!("^{tip}")));
+        let objects = self
+            .with_project_objects(self.git.store(&walk))
+            .env("GIT_SHALLOW_FILE", self.git.scratch_file(&format!("{}-shallow", self.substitute), &bounds.shallow)?)
+            .input(&join(lines, b'\n'))?
+            .bytes()?;
+        self.copy(&objects, check)?;
+        // The store hashes each object that it receives, so a forged object is still missing under its claimed id.
+        match missing_objects(self.git.store(LOOK_UP), &objects)?.is_empty() {
+            true => Ok(()),
+            false => Err(io::Error::other("an object does not match its name")),
+        }
+    }
+
     /// Copies the staged blobs, and returns a digest of the index's entries.
-    fn save_staged(&self) -> io::Result<String> {
+    fn save_staged(&self, depth: Depth) -> io::Result<String> {
         let (entries, blobs) = self.staged()?;
-        self.copy(&blobs)?;
+        if depth == Depth::History {
+            self.copy(&blobs, Check::Hashes)?;
+        }
         Ok(hex::encode(Sha256::digest(entries)))
     }
 
     /// Copies objects from the repository to the store, unless they are there already. `objects` has one id per line.
-    fn copy(&self, objects: &[u8]) -> io::Result<()> {
+    fn copy(&self, objects: &[u8], check: Check) -> io::Result<()> {
         let mut wanted = missing_objects(self.git.store(LOOK_UP), objects)?;
         if !wanted.is_empty() {
             // In a partial clone, some of the objects have never been fetched.
             let absent = missing_objects(self.command(LOOK_UP), &join(&wanted, b'\n'))?;
             wanted.retain(|object| !absent.contains(object));
         }
-        transfer(&self.git.args.store, &wanted, self.command(PACK), |words| self.git.store(words))
+        let receiver = |words: &str| match check {
+            Check::Hashes => self.git.store(words),
+            Check::Fsck => self.git.store("index-pack --stdin --fsck-objects"),
+        };
+        transfer(&self.git.args.store, &wanted, self.command(PACK), receiver)
     }
 
     /// Lets a command on the store read the repository's objects as well.
     fn with_project_objects(&self, command: GitCommand) -> GitCommand {
         // The path is relative and goes through our link, because git would split the real path at any colon in it.
-        let mut command = command.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", "common/objects");
+        let mut command = command.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", format!("{}/objects", self.substitute));
         command.inner.current_dir(self.git.scratch(""));
         command
     }
-}
-
-/// Looks up the objects on standard input, and prints `ID missing` for each that is not there.
-pub const LOOK_UP: &str = "cat-file --buffer --batch-check=%(objectname)";
-/// Lists every object that is reachable from the commits on standard input.
-pub const WALK: &str = "rev-list --objects --no-object-names --stdin";
-/// Packs the objects on standard input. It searches for no new deltas, which would be slow.
-pub const PACK: &str = "pack-objects -q --stdout --window=0 --delta-base-offset";
-
-/// Returns the objects that the `cat-file` command `look_up` does not find. `objects` has one id per line.
-pub fn missing_objects(look_up: GitCommand, objects: &[u8]) -> io::Result<BTreeSet<Vec<u8>>> {
-    let found = look_up.input(objects)?.bytes()?;
-    Ok(split(&found, b'\n').filter_map(|line| line.strip_suffix(b" missing")).map(<[u8]>::to_vec).collect())
-}
-
-/// Copies objects between repositories. `pack` packs them in the source, and `receiver` builds a command for the
-/// destination. The pack is written to a temporary file in `folder`, because the box's temp folder may be in memory.
-pub fn transfer(
-    folder: &Path,
-    objects: &BTreeSet<Vec<u8>>,
-    pack: GitCommand,
-    receiver: impl Fn(&str) -> GitCommand,
-) -> io::Result<()> {
-    if objects.is_empty() {
-        return Ok(());
-    }
-
-    let mut file: File = tempfile::tempfile_in(folder)?;
-    pack.input(&join(objects, b'\n'))?.stream(|output| io::copy(output, &mut file))?;
-    file.rewind()?;
-    let words = if objects.len() < MIN_PACK_OBJECTS { "unpack-objects -q" } else { "index-pack --stdin" };
-    receiver(words).input_from(file).bytes().map(drop)
 }
 
 /// Whether the `HEAD` file starts with a ref or an object id, as git requires of a repository.

@@ -1,38 +1,42 @@
-//! Restores a checkpoint's objects, refs and index to the project's repository.
+//! Restores a checkpoint's objects, refs and index to the project's repositories.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
-use rustix::fs::Mode;
-
 use super::names::{GitName, join, name_of, path_of, text_of};
 use super::nofollow::{self, FileType, make_folders, replace, try_remove};
-use super::project_repo::{
-    self, LOOK_UP, MAIN_HEAD, PACK, ProjectRepo, WALK, WORKTREE_FOLDERS, missing_objects, transfer,
-};
-use super::snapshot::{RepoState, STASH, Snapshot};
+use super::project_repo::{self, CONFIG, MAIN_HEAD, ProjectRepo, WORKTREE_FOLDERS};
+use super::snapshot::{PathSet, RepoState, STASH, Snapshot};
 use super::store_git::{self, Git};
 use super::tasks::UndoResult;
-use super::unrestored;
+use super::transfer::{LOOK_UP, PACK, WALK, missing_objects, transfer};
+use super::{nested, unrestored};
 use crate::git::Repository;
 
 const REFLOG_MESSAGE: &str = "ralph-box undo";
 
-/// Recreates the files that git needs to open a damaged repository, so that the rest of it can be saved before an undo.
-/// It deletes nothing: a corrupt file is renamed to `NAME.damaged`.
-pub fn repair(git: &Git, target: &Snapshot, umask: Mode) -> io::Result<()> {
-    let Some(repository) = git.args.repository.as_ref().filter(|_| target.repo.is_repository()) else {
-        return Ok(());
-    };
-    let store_umask = rustix::process::umask(umask);
-    // If this fails, the undo can still restore the files. It reports the repository as a failure later.
-    let _ = create_missing_files(git, repository, &target.repo);
-    rustix::process::umask(store_umask);
-    if ProjectRepo::open(git)?.is_some_and(|project| project.refs().is_err()) {
-        rename_damaged(&repository.common_dir.join("packed-refs"));
+/// Recreates the files that git needs to open each damaged repository, so that the rest of it can be saved before an
+/// undo. It deletes nothing: a corrupt file is renamed to `NAME.damaged`. Returns the config files that were missing, and
+/// that a checkpoint of the first release does not have.
+pub fn repair(git: &Git, target: &Snapshot) -> io::Result<Vec<String>> {
+    let mut lost = Vec::new();
+    let hidden = PathSet::of(&git.args.hidden);
+    for (path, repo) in target.repos().filter(|(path, _)| !hidden.covers(path)) {
+        let Some(repository) = nested::location(git, path, repo) else { continue };
+        let config = repository.common_dir.join("config");
+        let is_lost = nofollow::kind(&config).is_none() && !repo.git_files.contains_key(CONFIG);
+        lost.extend(is_lost.then(|| text_of(&nested::relative_to_root(git, &config))));
+        let umask = rustix::process::umask(git.user_umask);
+        // If this fails, the undo can still restore the files. It reports the repository as a failure later.
+        let _ = create_missing_files(git, &repository, repo);
+        rustix::process::umask(umask);
+        let packed_refs = repository.common_dir.join("packed-refs");
+        if ProjectRepo::open_at(git, repository)?.is_some_and(|project| project.refs().is_err()) {
+            rename_damaged(&packed_refs);
+        }
     }
-    Ok(())
+    Ok(lost)
 }
 
 fn create_missing_files(git: &Git, repository: &Repository, repo: &RepoState) -> io::Result<()> {
@@ -50,39 +54,67 @@ fn create_missing_files(git: &Git, repository: &Repository, repo: &RepoState) ->
     if let Some(blob) = repo.git_files.get(MAIN_HEAD).filter(|_| !project_repo::has_head(common_dir)) {
         git.store("cat-file blob").arg(blob).stream(|content| replace(&common_dir.join("HEAD"), content))?;
     }
-    // SHA-1 gets the old format, because some tools can't open a repository that sets `extensions.objectFormat`.
-    let config = if git.format == "sha1" {
-        "[core]\n\trepositoryformatversion = 0\n".into()
-    } else {
-        store_git::format_config(&git.format)
-    };
-    let mut missing = vec![(common_dir.join("config"), config.into_bytes())];
+    let is_submodule = git_dir == common_dir && *git_dir != root.join(".git");
+    let mut missing = Vec::new();
     if git_dir != common_dir {
         missing.push((git_dir.join("commondir"), b"../..\n".to_vec()));
         missing.push((git_dir.join("gitdir"), join([name_of(&root.join(".git"))], b'\n')));
     }
-    missing.push((root.join(".git"), [b"gitdir: ", &name_of(git_dir)[..], b"\n"].concat()));
+    let pointer = if is_submodule { nested::relative_path(root, git_dir) } else { git_dir.clone() };
+    missing.push((root.join(".git"), [b"gitdir: ", &name_of(&pointer)[..], b"\n"].concat()));
+    // The config comes last, because the guards accept a submodule's only once its worktree points back.
+    let config = match repo.git_files.get(CONFIG) {
+        Some(blob) => git.store("cat-file blob").arg(blob).bytes()?,
+        // SHA-1 gets the old format, because some tools can't open a repository that sets `extensions.objectFormat`.
+        None if git.format == "sha1" => "[core]\n\trepositoryformatversion = 0\n".into(),
+        None => store_git::format_config(&git.format).into(),
+    };
+    missing.push((common_dir.join(CONFIG), config));
     missing.retain(|(path, _)| nofollow::kind(path).is_none());
     missing.iter().try_for_each(|(path, content)| replace(path, &mut content.as_slice()))
 }
 
-/// Changes the repository from the state `now` to `target`. Objects come first, since the index and refs need them.
-pub fn restore(git: &Git, now: &Snapshot, target: &Snapshot, restored: &mut UndoResult) -> io::Result<()> {
-    let (now, target) = (&now.repo, &target.repo);
-    if !target.is_repository() {
-        return Ok(());
+/// Changes each repository from its state in `now` to that in `target`. A failure in one does not stop the others.
+pub fn restore_all(git: &Git, now: &Snapshot, target: &Snapshot, restored: &mut UndoResult) {
+    let hidden = PathSet::of(&git.args.hidden);
+    for (path, repo) in target.repos().filter(|(path, _)| !hidden.covers(path)) {
+        let (now, mut own) = (now.repo_at(path).cloned().unwrap_or_default(), UndoResult::default());
+        let outcome = ProjectRepo::open_saved(git, path, repo).and_then(|project| {
+            restore(&project, &now, repo, &mut own)?;
+            match path.is_empty() || nested::at(git, path).as_ref() == Some(&project.repository) {
+                true => Ok(()),
+                false => Err(io::Error::other("its .git is now another one, which must be moved away")),
+            }
+        });
+        own.failures.extend(outcome.err().map(|cause| format!("the repository: {cause}")));
+        restored.add_repository(&text_of(path), own);
     }
-    let project = &ProjectRepo::open(git)?.ok_or_else(|| io::Error::other("git cannot open it"))?;
+}
+
+/// Changes a repository from the state `now` to `target`. Objects come first, since the index and refs need them.
+fn restore(
+    project: &ProjectRepo<'_>,
+    now: &RepoState,
+    target: &RepoState,
+    restored: &mut UndoResult,
+) -> io::Result<()> {
+    let git = project.git;
     let tips = join(target.refs.values(), b'\n');
     let lost = missing_objects(project.command(LOOK_UP), &tips)?;
     let walk = git.store(WALK).arg("--missing=allow-any");
     let objects =
         walk.env("GIT_SHALLOW_FILE", git.scratch_file("shallow", &target.shallow(git)?)?).input(&tips)?.bytes()?;
     restore_objects(project, &objects)?;
+    // No box is running, so a lock file was left by a git that was killed.
+    try_remove(&project.git_file_path("index.lock"));
     restore_git_files(project, now, target)?;
     // An empty digest means that the saved index is missing or damaged, so its blobs can't be listed.
     if !target.staged.is_empty() {
         restore_objects(project, &project.staged()?.1)?;
+    }
+    if !lost.is_empty() {
+        // The index may have cached trees that no commit has. This writes them again, and fails during a merge.
+        let _ = project.command("write-tree").bytes();
     }
     let outcome = restore_refs(project, now, target, &lost, restored);
     restored.unrestored = unrestored::find(target, &current_refs(project, now)?);
@@ -98,7 +130,7 @@ fn current_refs(project: &ProjectRepo<'_>, now: &RepoState) -> io::Result<BTreeM
 }
 
 /// Copies objects from the store to the repository, where they are missing or corrupt. `objects` has one id per line.
-fn restore_objects(project: &ProjectRepo<'_>, objects: &[u8]) -> io::Result<()> {
+pub fn restore_objects(project: &ProjectRepo<'_>, objects: &[u8]) -> io::Result<()> {
     let git = project.git;
     // Unlike a plain look-up, asking for the type finds an object that was emptied or overwritten.
     let mut wanted = missing_objects(project.command("cat-file --buffer --batch-check"), objects)?;
@@ -116,8 +148,8 @@ fn restore_objects(project: &ProjectRepo<'_>, objects: &[u8]) -> io::Result<()> 
 }
 
 /// Restores the index and the other saved files of the git directory, and removes those that `target` did not have.
-fn restore_git_files(project: &ProjectRepo<'_>, now: &RepoState, target: &RepoState) -> io::Result<()> {
-    let stays = |name: &str| name == MAIN_HEAD || name.starts_with("sharedindex.");
+pub fn restore_git_files(project: &ProjectRepo<'_>, now: &RepoState, target: &RepoState) -> io::Result<()> {
+    let stays = |name: &str| name == MAIN_HEAD || name == CONFIG || name.starts_with("sharedindex.");
     for name in now.git_files.keys().filter(|name| !target.git_files.contains_key(*name) && !stays(name)) {
         try_remove(&project.git_file_path(name));
     }
@@ -126,11 +158,10 @@ fn restore_git_files(project: &ProjectRepo<'_>, now: &RepoState, target: &RepoSt
         .map(|name| project.git_file_path(name))
         .filter(|it| nofollow::is_folder(it))
         .for_each(|it| try_remove(&it));
-    try_remove(&project.git_file_path("index.lock"));
     let changed: Vec<_> = target
         .git_files
         .iter()
-        .filter(|(name, blob)| *name != MAIN_HEAD && now.git_files.get(*name) != Some(blob))
+        .filter(|(name, blob)| *name != MAIN_HEAD && *name != CONFIG && now.git_files.get(*name) != Some(blob))
         .collect();
     project.git.read_each(changed.iter().map(|(_, blob)| blob), |position, content| {
         let ((name, _), (_, content)) = changed.get(position).zip(content).ok_or(io::ErrorKind::InvalidData)?;
@@ -183,7 +214,9 @@ fn restore_refs(
         if object == current.get(branch) && *branch != target.branch {
             continue;
         }
-        if is_checked_out_elsewhere(project, branch) {
+        if now.refs.get(branch).zip(current.get(branch)).is_some_and(|(saved, current)| saved != current) {
+            restored.failures.push(format!("{}: it was moved at the same time, and was left there", text_of(branch)));
+        } else if is_checked_out_elsewhere(project, branch) {
             restored.failures.push(format!("{}: another worktree has checked it out", text_of(branch)));
             is_detached |= *branch == target.branch;
         } else if object != current.get(branch) {
@@ -191,7 +224,7 @@ fn restore_refs(
         }
     }
 
-    let Repository { git_dir, common_dir, .. } = project.repository;
+    let Repository { git_dir, common_dir, .. } = &project.repository;
     let locks = moves.keys().map(|name| common_dir.join(path_of(&[name, b".lock".as_slice()].concat())));
     let shared = ["packed-refs.lock", "reftable/tables.list.lock"].map(|name| common_dir.join(name));
     // No box is running, so any lock file was left by a git that was killed.
@@ -251,7 +284,7 @@ fn store_stash(project: &ProjectRepo<'_>, commit: &str) -> io::Result<()> {
 }
 
 fn is_checked_out_elsewhere(project: &ProjectRepo<'_>, branch: &[u8]) -> bool {
-    let Repository { git_dir, common_dir, .. } = project.repository;
+    let Repository { git_dir, common_dir, .. } = &project.repository;
     let is_bare = nofollow::git_config_is(common_dir, "core.bare", "true");
     let worktrees = common_dir.join("worktrees");
     let linked = nofollow::list_folder(&worktrees).into_iter().map(|name| worktrees.join(name));

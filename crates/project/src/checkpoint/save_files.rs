@@ -1,6 +1,6 @@
-//! Saves the project's files as a tree in the store.
+//! Takes a snapshot, and saves the project's files as a tree in the store.
 //!
-//! Nested repositories are treated as ordinary folders, so that git never reads a config that a box wrote in one.
+//! The files of a nested repository are saved like any others, so that git never reads a config that a box wrote there.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,48 +11,102 @@ use sha2::{Digest, Sha256};
 use sys::disk::{self, FileType};
 
 use super::modes::Modes;
-use super::names::{GitName, join, split};
-use super::project_repo::ProjectRepo;
-use super::snapshot::{PathSet, RepoState, Snapshot};
+use super::names::{GitName, in_folder, join, split};
+use super::project_repo::{Depth, ProjectRepo};
+use super::snapshot::{PathSet, RepoState, Snapshot, SnapshotName};
 use super::store_git::Git;
 use super::store_index::{StoreIndex, ignored_files};
-use super::{escaping, ignore, in_parallel, nofollow};
+use super::{escaping, ignore, in_parallel, nested, nofollow, store_objects, unrestorable};
 
 /// Lists the files that are not in the index and not ignored, and also every `.gitignore` that is ignored.
 const LIST_NEW: &str = "ls-files -z --others --exclude-standard --exclude=!.gitignore";
+/// Lists the ignored files. A folder in which everything is ignored is listed in place of its files.
+pub const LIST_IGNORED: &str = "ls-files -z --others --ignored --directory --exclude-standard";
+/// A snapshot notes at most this many ignored paths.
+const MAX_IGNORED: usize = 10_000;
 
 /// How the project's files differ from the store's index.
-pub struct WorktreeStatus {
+struct WorktreeStatus {
     /// Files in the index that may have been modified or deleted.
     dirty: Vec<GitName>,
     /// Files that are not in the index. This includes every ignore file that applies, even one that ignores itself.
     new: Vec<GitName>,
-    /// The ignore files that are in the index.
-    known_ignore_files: Vec<GitName>,
+    /// All the files in the index.
+    known: Vec<GitName>,
 }
 
-pub fn status(git: &Git) -> io::Result<WorktreeStatus> {
-    // Git reads global ignore rules from this file in its home, so put the user's and the repository's rules there.
+/// Makes git's `--exclude-standard` use the user's and the repository's ignore rules.
+pub fn use_global_ignore_rules(git: &Git) -> io::Result<()> {
+    // Git reads global ignore rules from this file in its home.
     fs::create_dir_all(git.scratch("home/.config/git"))?;
-    git.scratch_file("home/.config/git/ignore", &ignore::global(git)?)?;
-    let index = StoreIndex::persistent(git);
-    let (known, new) = in_parallel(
-        || Ok((index.dirty()?, index.entries("ls-files -z *.gitignore")?)),
-        || index.command(LIST_NEW).names(),
-    );
-    let (dirty, known_ignore_files) = known?;
-    Ok(WorktreeStatus { dirty, new: new?, known_ignore_files })
+    git.scratch_file("home/.config/git/ignore", &ignore::global(git)?).map(drop)
 }
 
-/// Updates the store's index, and returns the id of its tree and the combined ignore rules.
-pub fn save(
+fn status(git: &Git) -> io::Result<WorktreeStatus> {
+    use_global_ignore_rules(git)?;
+    let index = StoreIndex::persistent(git);
+    let compare = || {
+        let (known, new) =
+            in_parallel(|| Ok((index.dirty()?, index.entries("ls-files -z")?)), || index.command(LIST_NEW).names());
+        let (dirty, known) = known?;
+        Ok(WorktreeStatus { dirty, new: new?, known })
+    };
+    // The index is only a cache, so one that git can't read is made again.
+    compare().or_else(|_: io::Error| nofollow::remove_file(&git.args.store.join("index")).and_then(|()| compare()))
+}
+
+/// Copies the project's current state into the store, without committing it. `last` is the newest checkpoint. Paths that
+/// `earlier` left out are left out here too, so that a diff or undo does not treat them as new.
+pub fn take_snapshot(git: &Git, depth: Depth, last: Option<u32>, earlier: Option<&Snapshot>) -> io::Result<Snapshot> {
+    let mut left_out = PathSet::of(&git.args.hidden);
+    left_out.0.extend(earlier.iter().flat_map(|earlier| earlier.left_out.0.iter().cloned()));
+    let (project, mut modes) = (ProjectRepo::open(git)?, Modes::load(git, git.user_umask));
+    // The last checkpoint only tells us which objects need no copying, so it is no error if it is damaged.
+    let last = last.filter(|_| !store_objects::is_damaged(git));
+    let last = last.and_then(|id| Snapshot::load(git, SnapshotName::Checkpoint(id)).ok());
+    let last_repo = last.as_ref().map(|last| last.repo.clone()).unwrap_or_default();
+    let (repo, status) =
+        in_parallel(|| project.as_ref().map(|project| project.save(&last_repo, depth)).transpose(), || status(git));
+    let (repo, WorktreeStatus { mut dirty, new, known }) = (repo?.unwrap_or_default(), status?);
+
+    let index = StoreIndex::persistent(git);
+    let (mut new, ignore) = new_files_and_rules(git, &mut dirty, new, &known, &mut left_out)?;
+    let rules = git.scratch_file("ignore", &ignore)?;
+    let tracked = TrackedIgnored::find(git, project.as_ref(), &repo, &ignore, &left_out)?;
+    // A tracked name may be a submodule, so it counts as a folder.
+    let as_folders: Vec<GitName> = split(&tracked.names, 0).map(|name| in_folder(name, b".git")).collect();
+    let names = known.iter().chain(&new).chain(&as_folders).map(Vec::as_slice);
+    let context = nested::Context { depth, last: last.as_ref(), earlier, left_out: &left_out, rules: &rules };
+    let nested = nested::save(git, names, &context)?;
+    if !tracked.is_cached {
+        let kept: BTreeSet<&[u8]> = split(&tracked.names, 0).collect();
+        let mut unwanted = index.ignored_files(&rules)?;
+        unwanted.retain(|name| !kept.contains(name.as_slice()));
+        unwanted.extend(known.iter().filter(|name| left_out.covers(name)).cloned());
+        dirty.retain(|name| !unwanted.contains(name));
+        index.remove(&unwanted)?;
+    }
+    new.extend(split(&tracked.names, 0).map(<[u8]>::to_vec).chain(nested.tracked_ignored));
+    index.update(dirty, new, &mut left_out, &mut modes)?;
+    tracked.cache(git)?;
+
+    let (ignored, files) = in_parallel(|| index.command(LIST_IGNORED).names(), || index.command("write-tree").line());
+    let (ignored, unrestorable) =
+        (ignored?.into_iter().take(MAX_IGNORED).collect(), nested.unsaved.into_iter().collect());
+    let mut snapshot =
+        Snapshot { files: files?, ignore, left_out, modes, repo, nested: nested.repos, unrestorable, ignored };
+    snapshot.unrestorable.extend(unrestorable::list(git, &snapshot));
+    Ok(snapshot)
+}
+
+/// Returns the new files, including those in nested repositories, and the combined ignore rules.
+fn new_files_and_rules(
     git: &Git,
-    WorktreeStatus { mut dirty, mut new, known_ignore_files }: WorktreeStatus,
-    project: Option<&ProjectRepo<'_>>,
-    repo: &RepoState,
+    dirty: &mut Vec<GitName>,
+    mut new: Vec<GitName>,
+    known: &[GitName],
     left_out: &mut PathSet,
-    modes: &mut Modes,
-) -> io::Result<(String, Vec<u8>)> {
+) -> io::Result<(Vec<GitName>, Vec<u8>)> {
     let index = StoreIndex::persistent(git);
     // Drop two kinds of entry, and list the new files again. If a nested repository has replaced a file, the file's
     // entry hides it from git. An escaped entry never matches a file on disk, so it is added again every time.
@@ -64,42 +118,59 @@ pub fn save(
         new = index.command(LIST_NEW).names()?;
     }
     let mut new = index.expand_nested_repositories(new, left_out, || index.command(LIST_NEW))?;
-    let rules = ignore::combine(
-        git,
-        known_ignore_files.iter().chain(&new).filter(|name| ignore::is_ignore_file(name)).collect(),
-    )?;
+    let rules = ignore::combine(git, known.iter().chain(&new).filter(|name| ignore::is_ignore_file(name)).collect())?;
     let rules_file = git.scratch_file("ignore", &rules)?;
     let new_ignore_files: Vec<GitName> = new.extract_if(.., |name| ignore::is_ignore_file(name)).collect();
     let ignored = ignored_files(git, &new_ignore_files, &rules_file)?;
     new.extend(new_ignore_files.into_iter().filter(|name| !ignored.contains(name)));
+    Ok((new, rules))
+}
 
-    // Files that the project tracks are saved even if they are ignored. Finding them means matching every name against
-    // the rules, which takes as long as the rest of the checkpoint. So the list is cached under a hash of its inputs.
-    let cache = git.args.store.join("tracked-though-ignored");
-    let key = Sha256::digest([repo.staged.as_bytes(), &[0], &join(&left_out.0, 0), &[0], &rules].concat());
-    let cached = fs::read(&cache).ok().and_then(|bytes| Some(bytes.strip_prefix(key.as_slice())?.to_vec()));
-    let tracked = match &cached {
-        Some(tracked) => tracked.clone(),
-        None => {
-            nofollow::try_remove(&cache);
-            let tracked = project.map(|project| project.tracked_ignored_files(&rules_file)).unwrap_or_default();
-            let kept: BTreeSet<&[u8]> = split(&tracked, 0).collect();
-            let mut unwanted = index.ignored_files(&rules_file)?;
-            unwanted.retain(|name| !kept.contains(name.as_slice()));
-            if !left_out.0.is_empty() {
-                unwanted.extend(index.entries("ls-files -z")?.into_iter().filter(|name| left_out.covers(name)));
-            }
-            dirty.retain(|name| !unwanted.contains(name));
-            index.remove(&unwanted)?;
-            tracked
+/// The files that the project's repository tracks although they are ignored. They are saved too.
+///
+/// Finding them means matching every name against the rules, which takes as long as the rest of the checkpoint. So the
+/// list is cached under a hash of its inputs.
+struct TrackedIgnored {
+    /// Each ends in a zero byte.
+    names: Vec<u8>,
+    key: Vec<u8>,
+    is_cached: bool,
+}
+
+impl TrackedIgnored {
+    const CACHE: &str = "tracked-though-ignored";
+
+    fn find(
+        git: &Git,
+        project: Option<&ProjectRepo<'_>>,
+        repo: &RepoState,
+        rules: &[u8],
+        left_out: &PathSet,
+    ) -> io::Result<Self> {
+        let cache = git.args.store.join(Self::CACHE);
+        let key = Sha256::digest([repo.staged.as_bytes(), &[0], &join(&left_out.0, 0), &[0], rules].concat()).to_vec();
+        if let Some(names) = fs::read(&cache).ok().and_then(|bytes| Some(bytes.strip_prefix(key.as_slice())?.to_vec()))
+        {
+            return Ok(Self { names, key, is_cached: true });
         }
-    };
-    new.extend(split(&tracked, 0).map(<[u8]>::to_vec));
-    index.update(dirty, new, left_out, modes)?;
-    if cached.is_none() {
-        nofollow::replace(&cache, &mut [key.as_slice(), &tracked].concat().as_slice())?;
+        nofollow::try_remove(&cache);
+        let rules = git.scratch_file("ignore", rules)?;
+        Ok(Self {
+            names: project.map(|it| it.tracked_ignored_files(&rules)).unwrap_or_default(),
+            key,
+            is_cached: false,
+        })
     }
-    Ok((index.command("write-tree").line()?, rules))
+
+    /// Call this only once the index has been brought in line with the same inputs.
+    fn cache(self, git: &Git) -> io::Result<()> {
+        match self.is_cached {
+            true => Ok(()),
+            false => {
+                nofollow::replace(&git.args.store.join(Self::CACHE), &mut [self.key, self.names].concat().as_slice())
+            }
+        }
+    }
 }
 
 /// Prepares `now` for an undo. It adds the files that are ignored now but were not at `target`, because the undo may

@@ -1,16 +1,14 @@
-//! The contents of one checkpoint, and how they are stored as a commit. docs/checkpoints.md describes the format.
+//! A snapshot is the state of a project at one moment. A checkpoint is one, and so is each side of a copy's merge.
+//! `snapshot_format` stores it as a commit.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::PathBuf;
+use std::{fmt, io};
 
 use super::modes::Modes;
-use super::names::{GitName, join, name_of, split, text_of};
-use super::nofollow;
+use super::names::{GitName, name_of, split, text_of};
 use super::store_git::Git;
 
-/// The blobs in a checkpoint's commit. Besides these, it has the trees `files` and `git`.
-const PARTS: [&str; 8] = ["ignore", "left-out", "branch", "refs", "staged", "undone", "unsaved", "modes"];
 /// In [`RepoState::unsaved`], this replaces the object id of a ref that points to no valid object.
 pub const NO_OBJECT: &str = "-";
 /// In [`RepoState::unsaved`], this name means that the refs could not be listed at all.
@@ -20,6 +18,7 @@ pub const STASH: &[u8] = b"refs/stash";
 pub const OLDER_STASH: &str = "stash/";
 
 /// The state of a project at one moment. Its objects are in the store, whether or not it has been committed.
+#[derive(Clone)]
 pub struct Snapshot {
     /// The id of the tree that holds the project's files.
     pub files: String,
@@ -29,11 +28,42 @@ pub struct Snapshot {
     pub left_out: PathSet,
     pub modes: Modes,
     pub repo: RepoState,
+    /// The submodules and other repositories inside the project, by the path of their worktree.
+    pub nested: BTreeMap<GitName, RepoState>,
+    /// Things that existed but that no snapshot can hold, such as Git LFS's objects. An undo names those that are gone.
+    pub unrestorable: BTreeSet<GitName>,
+    /// The ignored files, and the ignored folders, each with a final slash.
+    pub ignored: BTreeSet<GitName>,
 }
 
-/// The state of the project's repository. Every field is empty if the project had none.
-#[derive(Default, Clone)]
+/// The ref of a snapshot in the store.
+#[derive(Clone, Copy)]
+pub enum SnapshotName {
+    Checkpoint(u32),
+    /// In a copy's store, the copy as it was made.
+    CopyStart,
+    /// In a copy's store, the copy as it was last looked at.
+    CopyNow,
+    /// In the project's store, what the project will be once a copy has been applied.
+    Merged,
+}
+
+impl fmt::Display for SnapshotName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Checkpoint(id) => write!(out, "refs/checkpoints/{id}"),
+            Self::CopyStart => out.write_str("refs/copy/start"),
+            Self::CopyNow => out.write_str("refs/copy/now"),
+            Self::Merged => out.write_str("refs/copy/merged"),
+        }
+    }
+}
+
+/// The state of one repository. Every field is empty if the project had none.
+#[derive(Default, Clone, PartialEq)]
 pub struct RepoState {
+    /// For a nested repository, its git directory. The path is relative to the project's root if it is beneath it.
+    pub git_dir: GitName,
     /// The ref that was checked out. It is empty if HEAD was detached.
     pub branch: GitName,
     /// Maps each ref to its object. It includes `HEAD`, if that pointed to a commit.
@@ -49,7 +79,7 @@ pub struct RepoState {
 }
 
 /// A set of paths, each of which also covers everything beneath it.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct PathSet(pub BTreeSet<GitName>);
 
 impl PathSet {
@@ -62,6 +92,12 @@ impl PathSet {
         self.0.first()?;
         let ends = name.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(end, _)| end).chain([name.len()]);
         ends.map(|end| &name[..end]).find(|above| self.0.contains(*above))
+    }
+
+    /// Whether the set has a path beneath `folder`, which is empty for the project's root.
+    pub fn has_beneath(&self, folder: &[u8]) -> bool {
+        let prefix = if folder.is_empty() { Vec::new() } else { [folder, b"/"].concat() };
+        self.0.range(prefix.clone()..).next().is_some_and(|name| name.starts_with(&prefix))
     }
 
     pub fn covers(&self, name: &[u8]) -> bool {
@@ -94,6 +130,11 @@ impl RepoState {
         self.refs.get(b"HEAD".as_slice())
     }
 
+    /// The parts that an agent's work changes, for comparing two states.
+    pub fn work(&self) -> impl PartialEq {
+        (&self.branch, &self.refs, &self.unsaved, &self.staged)
+    }
+
     /// The commits at which a shallow clone's history ends.
     pub fn shallow(&self, git: &Git) -> io::Result<Vec<u8>> {
         let blob = self.git_files.get("shallow");
@@ -102,74 +143,18 @@ impl RepoState {
 }
 
 impl Snapshot {
-    pub fn load(git: &Git, id: u32) -> io::Result<Self> {
-        let (mut files, mut parts) = (None, [const { Vec::new() }; PARTS.len()]);
-        let names = PARTS.iter().chain(&["files"]).map(|part| format!("{}:{part}", ref_of(id)));
-        git.read_each(names, |position, found| {
-            match (parts.get_mut(position), found) {
-                (Some(part), Some((_, content))) => _ = content.read_to_end(part)?,
-                (None, Some((tree, _))) => files = Some(tree.to_owned()),
-                (Some(_), None) => return Err(io::Error::other(format!("checkpoint {id} is damaged"))),
-                // A project with no files has no `files` entry, because git does not store empty folders.
-                (None, None) => {}
-            }
-            Ok(())
-        })?;
-        let files = files.map_or_else(|| git.store("hash-object -t tree --stdin").line(), Ok)?;
-        let entries = git.store("ls-tree -r -z").arg(ref_of(id)).arg("git").names()?;
-        let git_files = entries.iter().filter_map(|line| {
-            let (metadata, name) = str::from_utf8(line).ok()?.split_once("\tgit/")?;
-            Some((name.to_owned(), metadata.rsplit(' ').next()?.to_owned()))
-        });
-        let [ignore, left_out, branch, refs, staged, undone_branch, unsaved, modes] = parts;
-        let repo = RepoState {
-            branch,
-            refs: parse_refs(&refs),
-            unsaved: parse_refs(&unsaved),
-            staged: text_of(&staged),
-            git_files: git_files.collect(),
-            undone_branch,
-        };
-        Ok(Self {
-            files,
-            ignore,
-            left_out: split(&left_out, 0).map(<[u8]>::to_vec).collect(),
-            modes: Modes::parse(&modes),
-            repo,
-        })
+    /// Lists every repository with the path of its worktree. The project's own comes first, with an empty path.
+    pub fn repos(&self) -> impl Iterator<Item = (&[u8], &RepoState)> {
+        let nested = self.nested.iter().map(|(path, repo)| (path.as_slice(), repo));
+        [(b"".as_slice(), &self.repo)].into_iter().filter(|(_, repo)| repo.is_repository()).chain(nested)
     }
 
-    /// Writes the commit for checkpoint `id`, and flushes its ref to disk.
-    pub fn commit(&self, git: &Git, id: u32) -> io::Result<()> {
-        let repo = &self.repo;
-        let [refs, unsaved] = [&repo.refs, &repo.unsaved]
-            .map(|refs| join(refs.iter().map(|(name, object)| [object.as_bytes(), b" ", name].concat()), b'\n'));
-        let (left_out, modes) = (join(&self.left_out.0, 0), self.modes.bytes());
-        let parts: [&[u8]; PARTS.len()] = [
-            &self.ignore,
-            &left_out,
-            &repo.branch,
-            &refs,
-            repo.staged.as_bytes(),
-            &repo.undone_branch,
-            &unsaved,
-            &modes,
-        ];
-        let name = ref_of(id);
-        let mut script =
-            format!("commit {name}\ncommitter ralph-box <> now\ndata 0\nM 040000 {} files\n", self.files).into_bytes();
-        for (name, blob) in &repo.git_files {
-            script.extend(format!("M 100644 {blob} git/{name}\n").bytes());
-        }
-        for (name, content) in PARTS.iter().zip(parts) {
-            script.extend(
-                [format!("M 100644 inline {name}\ndata {}\n", content.len()).as_bytes(), content, b"\n"].concat(),
-            );
-        }
-        // A helper that was killed while it wrote a checkpoint with this id may have left the ref locked.
-        nofollow::try_remove(&git.args.store.join(format!("{name}.lock")));
-        git.store("fast-import --quiet --force --date-format=now").input(&script)?.bytes()?;
-        std::fs::File::open(git.args.store.join(name))?.sync_all()
+    pub fn repo_at(&self, path: &[u8]) -> Option<&RepoState> {
+        if path.is_empty() { Some(&self.repo).filter(|repo| repo.is_repository()) } else { self.nested.get(path) }
+    }
+
+    pub fn set_repo(&mut self, path: &[u8], repo: RepoState) {
+        if path.is_empty() { self.repo = repo } else { drop(self.nested.insert(path.to_vec(), repo)) }
     }
 }
 
@@ -180,8 +165,4 @@ pub fn parse_refs(lines: &[u8]) -> BTreeMap<GitName, String> {
         _ => None,
     };
     split(lines, b'\n').filter_map(parse).collect()
-}
-
-fn ref_of(id: u32) -> String {
-    format!("refs/checkpoints/{id}")
 }

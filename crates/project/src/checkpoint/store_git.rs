@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
+use rustix::fs::Mode;
 use tempfile::TempDir;
 
 use super::args::HelperArgs;
@@ -13,7 +14,7 @@ use super::{escaping, in_parallel, nofollow};
 
 /// These are passed with `-c`, so they override every configuration file. Most of them stop git from running a program
 /// or trusting a cache that a box could have written.
-const SETTINGS: [&str; 15] = [
+const SETTINGS: [&str; 16] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "core.attributesFile=/dev/null",
@@ -27,6 +28,8 @@ const SETTINGS: [&str; 15] = [
     // With `batch`, git silently loses objects when the disk is full. `Snapshot::commit` does the final flush.
     "core.fsyncMethod=writeout-only",
     "gc.auto=0",
+    // A merge must not move the user's new file because a copy has renamed the folder that it is in.
+    "merge.directoryRenames=false",
     "protocol.allow=never",
     "user.name=ralph-box",
     "user.email=ralph-box@localhost",
@@ -42,14 +45,14 @@ const VARIABLES: [(&str, &str); 6] = [
 ];
 /// The store's `info/attributes`. It overrides every `.gitattributes`, so that files are saved and shown unconverted.
 const ATTRIBUTES: &str = "* -text -eol -ident -filter -working-tree-encoding !diff\n";
-/// The store's loose objects are packed once in this many checkpoints.
-const CHECKPOINTS_PER_PACK: u32 = 50;
 
 /// The open store, from which git commands are built.
 pub struct Git {
     pub args: HelperArgs,
     /// The store's object format: `sha1` or `sha256`.
     pub format: String,
+    /// The umask for files in the project. Those in the store are private to the user.
+    pub user_umask: Mode,
     scratch: TempDir,
 }
 
@@ -62,6 +65,7 @@ pub struct GitCommand {
 }
 
 /// An entry that differs between two trees.
+#[derive(Clone)]
 pub struct TreeChange {
     pub name: GitName,
     /// Whether only the second tree has it.
@@ -72,11 +76,19 @@ pub struct TreeChange {
     pub entry: Option<(u32, String)>,
 }
 
+impl TreeChange {
+    /// Whether the second tree has a submodule's commit here.
+    pub fn is_gitlink(&self) -> bool {
+        self.entry.as_ref().is_some_and(|(mode, _)| *mode == 0o160_000)
+    }
+}
+
 impl Git {
     /// Opens the store, and creates its bare repository on first use.
-    pub fn open(args: HelperArgs) -> io::Result<Self> {
+    pub fn open(args: HelperArgs, user_umask: Mode) -> io::Result<Self> {
         let store = &args.store;
-        if !store.join("config").exists() {
+        let has_content = |name: &str| store.join(name).metadata().is_ok_and(|file| file.len() > 0);
+        if !["HEAD", "info/attributes", "config"].into_iter().all(has_content) {
             // Git could create the subfolders itself, but on a full disk it would only report that they are missing.
             ["objects/pack", "refs/checkpoints"]
                 .iter()
@@ -89,7 +101,7 @@ impl Git {
             let config = format!("{}\tpreciousObjects = true\n[core]\n\tbare = true\n", format_config(format));
             nofollow::replace(&store.join("config"), &mut config.as_bytes())?;
         }
-        Ok(Self { format: object_format(store).into(), args, scratch: tempfile::tempdir()? })
+        Ok(Self { format: object_format(store).into(), args, user_umask, scratch: tempfile::tempdir()? })
     }
 
     /// Locks the store until the result is dropped. An earlier helper may still be dying after its launcher was
@@ -122,7 +134,8 @@ impl Git {
         command.env("PATH", self.scratch("no-programs")).env("GIT_DIR", &self.args.store);
         command.current_dir(&self.args.store).args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         command.args(words.split(' '));
-        GitCommand { inner: command, subcommand: words.split(' ').next().unwrap_or_default().into(), input: None }
+        let subcommand = words.split(' ').find(|word| *word != "-c" && !word.contains('='));
+        GitCommand { inner: command, subcommand: subcommand.unwrap_or_default().into(), input: None }
     }
 
     /// Builds a command that has the project's files as its worktree. It uses the store's index, not the project's.
@@ -130,6 +143,21 @@ impl Git {
         let mut git = self.store(words).env("GIT_WORK_TREE", &self.args.root);
         git.inner.current_dir(&self.args.root);
         git
+    }
+
+    pub fn hash_kind(&self) -> gix_hash::Kind {
+        if self.format == "sha1" { gix_hash::Kind::Sha1 } else { gix_hash::Kind::Sha256 }
+    }
+
+    /// Hashes `header` and then `content` with the store's algorithm, and returns the result in hex.
+    pub fn hash(&self, header: &[u8], content: &mut dyn Read) -> io::Result<String> {
+        let mut hashing = gix_hash::io::Write::new(io::sink(), self.hash_kind());
+        io::copy(&mut header.chain(content), &mut hashing)?;
+        hashing.hash.try_finalize().map(|id| id.to_string()).map_err(|cause| io::Error::other(cause.to_string()))
+    }
+
+    pub fn empty_tree(&self) -> io::Result<String> {
+        self.store("hash-object -t tree --stdin").line()
     }
 
     /// Lists the files that differ between two trees in the store.
@@ -169,27 +197,6 @@ impl Git {
             }
             Ok(())
         })
-    }
-
-    /// Packs the loose objects, so that versions of a file or of the index are stored as deltas. A failure is
-    /// ignored, because the next packing picks up the same objects.
-    pub fn pack_periodically(&self, id: u32) {
-        let pack = || {
-            let objects = self.args.store.join("objects");
-            let mut loose = Vec::new();
-            for prefix in nofollow::list_folder(&objects).into_iter().filter(|name| name.len() == 2) {
-                let names = nofollow::list_folder(&objects.join(&prefix)).into_iter();
-                let names = names.map(|rest| [prefix.as_encoded_bytes(), rest.as_encoded_bytes()].concat());
-                loose.extend(names.filter(|name| name.iter().all(u8::is_ascii_hexdigit)));
-            }
-            self.store("pack-objects -q --non-empty --window-memory=256m objects/pack/pack")
-                .input(&join(loose, b'\n'))?
-                .bytes()?;
-            self.store("prune-packed -q").bytes()
-        };
-        if id.is_multiple_of(CHECKPOINTS_PER_PACK) {
-            let _ = pack();
-        }
     }
 }
 
@@ -250,6 +257,13 @@ impl GitCommand {
     pub fn bytes(self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream(|output| output.read_to_end(&mut bytes)).map(|_| bytes)
+    }
+
+    /// Runs a command whose failure is an answer, and returns its standard output together with how it ended.
+    pub fn bytes_and_outcome(self) -> (Vec<u8>, io::Result<()>) {
+        let mut bytes = Vec::new();
+        let outcome = self.stream(|output| output.read_to_end(&mut bytes)).map(drop);
+        (bytes, outcome)
     }
 
     /// Runs the command, and returns its output as text without the final newline.

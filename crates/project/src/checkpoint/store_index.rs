@@ -15,6 +15,7 @@ use super::modes::Modes;
 use super::names::{GitName, join, name_of, path_of, split, text_of};
 use super::snapshot::PathSet;
 use super::store_git::{Git, GitCommand};
+use super::transfer::MIN_PACK_OBJECTS;
 use super::{escaping, nofollow};
 
 // Git's modes for the entries of a tree.
@@ -27,7 +28,7 @@ const PLACEHOLDER: &[u8] = b".ralph-box-opener";
 
 pub struct StoreIndex<'a> {
     git: &'a Git,
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 /// Returns those of `names` that the ignore file `rules` matches. The files need not exist.
@@ -35,8 +36,7 @@ pub fn ignored_files(git: &Git, names: &[GitName], rules: &Path) -> io::Result<B
     if names.is_empty() {
         return Ok(BTreeSet::new());
     }
-    let index = StoreIndex { git, path: git.scratch("names") };
-    let _ = fs::remove_file(&index.path);
+    let index = StoreIndex::empty(git);
     index.add_placeholders(names)?;
     index.ignored_files(rules)
 }
@@ -45,6 +45,13 @@ impl<'a> StoreIndex<'a> {
     /// The index that is kept in the store between checkpoints.
     pub fn persistent(git: &'a Git) -> Self {
         Self { git, path: git.args.store.join("index") }
+    }
+
+    /// A temporary index with no entry. It replaces the one that this function made before.
+    pub fn empty(git: &'a Git) -> Self {
+        let path = git.scratch("names");
+        let _ = fs::remove_file(&path);
+        Self { git, path }
     }
 
     /// Makes a temporary copy of the persistent index, for changes that must not affect the next checkpoint.
@@ -146,11 +153,19 @@ impl<'a> StoreIndex<'a> {
         modes: &mut Modes,
     ) -> io::Result<()> {
         let (mut gone, mut existing, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
+        // Checking the folders above a file takes longer than all else here, and the files of one folder come together.
+        let mut checked_folder = PathBuf::new();
+        let mut stat = |file: &Path| {
+            if file.parent() != Some(&checked_folder) {
+                nofollow::checked(file)?.parent().unwrap_or(file).clone_into(&mut checked_folder);
+            }
+            rustix::fs::lstat(file)
+        };
         for (name, is_known) in
             known.into_iter().map(|name| (name, true)).chain(new.into_iter().map(|name| (name, false)))
         {
             let file = self.git.full_path(&name);
-            match nofollow::stat(&file).map(|stat| (disk::type_of(&stat), stat)) {
+            match stat(&file).map(|stat| (disk::type_of(&stat), stat)) {
                 // Some names come from the project's index, where a box may have put a path such as `../x`.
                 _ if left_out.covers(&name) || !is_safe_path(self.git, &name) => gone.extend(is_known.then_some(name)),
                 Ok((FileType::Symlink, stat)) => existing.push((name, stat)),
@@ -175,7 +190,11 @@ impl<'a> StoreIndex<'a> {
         modes.update(self.git, &existing, &gone)?;
         let to_escape: Vec<_> =
             existing.extract_if(.., |(name, stat)| escaping::needs_escaping(name, is_link(stat))).collect();
-        self.feed("update-index -z --add --remove --replace --stdin", existing.iter().map(|(name, _)| name))?;
+        // Git writes the files that it counts as big into one pack, which is much quicker than a loose object for each.
+        let as_pack =
+            if existing.len() < MIN_PACK_OBJECTS { "" } else { "-c core.bigFileThreshold=1 -c pack.compression=1 " };
+        let add = format!("{as_pack}update-index -z --add --remove --replace --stdin");
+        self.feed(&add, existing.iter().map(|(name, _)| name))?;
         to_escape.chunks(100).try_for_each(|files| self.add_escaped(files))
     }
 
@@ -204,7 +223,7 @@ fn is_link(stat: &Stat) -> bool {
 }
 
 /// Whether `name` is a relative path that stays inside the project and outside every git directory.
-fn is_safe_path(git: &Git, name: &[u8]) -> bool {
+pub fn is_safe_path(git: &Git, name: &[u8]) -> bool {
     // On a case-insensitive file system, `.Git` is the git directory.
     let is_git_dir = |path: &Path| {
         let inode = |path: &Path| nofollow::stat(&git.args.root.join(path)).ok().map(|stat| stat.st_ino);

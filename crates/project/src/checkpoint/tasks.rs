@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::copy::{CopyOptions, MergeOptions};
+
 /// As the first argument, this makes the binary act as the checkpoint helper.
 pub const FLAG: &str = "--checkpoint-task";
 
 /// The numbers are checkpoint ids. `last` is the newest checkpoint, whose objects need not be copied again.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    /// Saves the project as checkpoint `id`.
+    /// Saves the project as checkpoint `id`, and returns whether the store has grown so much that it should be packed.
     Take { id: u32, last: Option<u32> },
     /// Returns a [`ChangeSummary`] of two checkpoints.
     Compare { from: u32, to: u32 },
@@ -17,9 +19,23 @@ pub enum Task {
     /// Compares the project with a checkpoint. It returns a [`DiffResult`], followed by the patch.
     Diff { from: u32, last: Option<u32>, as_stat: bool },
     /// The first half of an undo: takes a checkpoint that includes every file that restoring `target` would overwrite.
+    /// It returns the git config files that are lost.
     Prepare { id: u32, last: Option<u32>, target: u32 },
     /// The second half of an undo: changes the project from `from`, which `Prepare` has just taken, to `target`.
     Restore { from: u32, target: u32 },
+    /// Removes the checkpoints that are not in `keep`, and packs the store.
+    Pack { keep: Vec<u32> },
+    /// Makes a private copy of the project, and returns a [`MadeCopy`](super::copy::MadeCopy).
+    MakeCopy(CopyOptions),
+    /// Saves a copy's present state in its own store. It returns a [`CopyChanges`](super::copy::CopyChanges), followed
+    /// by the patch if `as_stat` is set.
+    SaveCopy { as_stat: Option<bool> },
+    /// The first half of an apply: saves the project as checkpoint `id`, and works out what it is to become. It returns
+    /// an [`ApplyPlan`](super::copy::ApplyPlan), followed by the patch of the guarded files.
+    Merge { id: u32, last: Option<u32>, options: MergeOptions },
+    /// The second half of an apply: changes the project from `from`, which `Merge` has just taken. It returns the
+    /// failures, and if there are any, it has changed nothing.
+    Apply { from: u32 },
 }
 
 impl Task {
@@ -29,6 +45,10 @@ impl Task {
             Self::Take { .. } | Self::Prepare { .. } => "take a checkpoint",
             Self::Compare { .. } | Self::Tokens { .. } | Self::Diff { .. } => "compare with the checkpoint",
             Self::Restore { .. } => "finish the undo",
+            Self::Pack { .. } => "pack the checkpoints",
+            Self::MakeCopy(_) => "make the copy",
+            Self::SaveCopy { .. } => "compare the copy with its start",
+            Self::Merge { .. } | Self::Apply { .. } => "apply the copy",
         }
     }
 }
@@ -67,8 +87,10 @@ pub struct DiffResult {
 }
 
 /// A ref or stash that differs from the checkpoint, and that an undo does not restore.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct UnrestoredRef {
+    /// The path of the nested repository that it is in, or nothing for the project's own.
+    pub repository: String,
     pub name: String,
     /// The object that it pointed to at the checkpoint.
     pub object: String,
@@ -103,4 +125,28 @@ pub struct UndoResult {
     pub hidden: Vec<String>,
     /// The files and refs that could not be restored, each followed by the cause.
     pub failures: Vec<String>,
+    /// What the project had at the checkpoint, has lost since, and no checkpoint can hold.
+    pub lost: Vec<String>,
+    /// The ignored files that are gone, apart from dependencies and build output.
+    pub lost_ignored: Vec<String>,
+}
+
+impl UndoResult {
+    /// Adds the outcome for the repository at `path`, which is empty for the project's own.
+    pub(super) fn add_repository(&mut self, path: &str, own: Self) {
+        let named = |text: String| if path.is_empty() { text } else { format!("{path}: {text}") };
+        let placed = |reference| UnrestoredRef { repository: path.into(), ..reference };
+        self.refs.extend(own.refs.into_iter().map(named));
+        self.failures.extend(own.failures.into_iter().map(named));
+        self.unrestored.extend(own.unrestored.into_iter().map(placed));
+        self.unmoved.extend(own.unmoved.into_iter().map(placed));
+    }
+}
+
+/// How far a slow task has come. The helper may print any number of these lines before its result.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    pub files_done: usize,
+    pub files: usize,
 }

@@ -23,7 +23,7 @@ pub fn find(then: &RepoState, now: &BTreeMap<GitName, String>) -> Vec<Unrestored
 }
 
 pub fn new(name: &[u8], object: &str, is_gone: bool) -> UnrestoredRef {
-    UnrestoredRef { name: text_of(name), object: object.into(), is_gone, is_only_in_store: false }
+    UnrestoredRef { name: text_of(name), object: object.into(), is_gone, ..UnrestoredRef::default() }
 }
 
 /// The stash commits among `refs`, oldest first.

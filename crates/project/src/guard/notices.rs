@@ -211,7 +211,8 @@ impl Notices {
     fn lift_advice(&self, path: &Path) -> Option<String> {
         let hint = self.lift_hints.get(path)?;
         let alternative = if hint.guards_git_helps { ", or --guards git" } else { "" };
-        Some(format!("; to lift the guard: --rw {}{alternative}", self.typed(&hint.guarded_path)))
+        let copy = if self.has_copies { "" } else { "; to work where nothing is guarded: --copy" };
+        Some(format!("; to lift the guard: --rw {}{alternative}{copy}", self.typed(&hint.guarded_path)))
     }
 
     /// Leaves some paths out of the final reminder. Use it for those that have only a quarantined file and no held

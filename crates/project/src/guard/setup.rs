@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use policy::{Guarded, Mounter, Policy};
+use policy::{Files, Guarded, Mounter, Policy};
 use sys::disk::{self, FileType};
 use sys::report::Level;
 
@@ -27,6 +27,8 @@ const MANY_MOUNTS: usize = 200;
 /// Everything that [`Sweeper::begin`] needs.
 pub struct Setup<'a> {
     pub policy: &'a Policy,
+    /// The rules for the host's files. They are the policy's, except that a project is denied if the box has a copy.
+    pub files: Arc<Files>,
     /// The paths that should be read-only, but that the backend can't protect. The guards undo changes to them instead.
     pub undone: &'a [PathBuf],
     /// How many of the host's other files have a mount over them.
@@ -43,10 +45,11 @@ impl Sweeper {
     /// Sets up the guards before the box starts. With mounts, it brings the copies up to date and has init mount them.
     /// Without mounts, it reads the host's files so that it can put them back.
     pub fn begin(setup: Setup<'_>) -> Result<Self, Error> {
-        let Setup { policy, undone, covered, repository, records, is_trusted_since, watcher, overmounts } = setup;
+        let Setup { policy, mut files, undone, covered, repository, records, is_trusted_since, watcher, overmounts } =
+            setup;
         // These are shared with the policy. `Arc::make_mut` copies them before any change, so the policy stays as it
         // is.
-        let (mut files, guards) = (policy.files.clone(), policy.guards.clone());
+        let guards = policy.guards.clone();
         let mut guarded_paths = guards.entries.clone();
         let read_link =
             |path: &PathBuf, what| Some((path.clone(), Symlink::read(path, what, overmounts.is_none(), &guards)?));

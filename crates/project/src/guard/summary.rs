@@ -89,7 +89,7 @@ impl Sweeper {
         let Some((_, rule)) = behind.first().and_then(|first| judge.files.rule_for(first)) else { return };
         let (behind, root) = (notices.list(&behind), notices.typed(&repository.root));
         let advice = match rule.origin {
-            Origin::Guard => "which are guarded and read-only here; to guard only git's own files: --guards git".into(),
+            Origin::Guard => "which are guarded and read-only here; to avoid that: --copy, or --guards git to guard only git's own files".into(),
             Origin::Project => {
                 format!("since the rest of the repository is read-only to a box in a subfolder; to let it: --rw {root}")
             }

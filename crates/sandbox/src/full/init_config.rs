@@ -14,6 +14,7 @@ use crate::linux::ruleset::Access;
 pub struct InitConfig {
     /// The mounts, parents before their children.
     pub mounts: Vec<Mount>,
+    pub copy: Option<policy::CopyMounts>,
     pub has_landlock: bool,
     /// The paths that the user granted by name. The box may connect to those that are sockets.
     pub named: Vec<OsString>,

@@ -12,7 +12,7 @@ use super::forbidden::{Stage, forbidden};
 use super::init_config::{InitConfig, Mount, Source};
 use super::mount_rootfs::{self, Rootfs};
 use super::overmount_server::OvermountServer;
-use super::{command_setup, netns, plan};
+use super::{command_setup, mount_copy, netns, plan};
 use crate::init::{Init, InitHooks};
 use crate::linux::listener_passing::ListenerPassing;
 use crate::linux::trace::Tracer;
@@ -27,7 +27,7 @@ impl UserIds {
         Self(rustix::process::geteuid(), rustix::process::getegid())
     }
 
-    fn map(self) -> Result<(), Error> {
+    pub fn map(self) -> Result<(), Error> {
         let map = || -> io::Result<()> {
             std::fs::write("/proc/self/setgroups", "deny")?;
             std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", self.0.as_raw()))?;
@@ -38,9 +38,8 @@ impl UserIds {
 }
 
 /// Runs only those steps of [`run`] that a machine might forbid.
-pub fn probe(ids: UserIds) -> Result<(), Error> {
+pub fn probe() -> Result<(), Error> {
     let base = plan::base();
-    ids.map()?;
     netns::create()?;
     Rootfs::build(&base, mount_rootfs::ptys()?)?.complete(&base, &base, &[])?.enter()
 }
@@ -74,9 +73,10 @@ pub fn run(
     config.direct.iter().try_for_each(|&address| netns::open(address, channel))?;
     let copy = |channel: &Channel| channel.try_clone().map_err(failed("talk to the launcher"));
     let tracer = notifications.for_trace.then(|| copy(channel)).transpose()?.map(Tracer::new);
-    let new_server = || Ok::<_, Error>(OvermountServer::new(copy(overmounts)?, copy(channel)?));
-    let mut server = notifications.for_guards.then(new_server).transpose()?;
     init.wait_for(InitRequest::Mount)?;
+    let overlays = config.copy.as_ref().map(mount_copy::mount).transpose()?.unwrap_or_default();
+    let new_server = || Ok::<_, Error>(OvermountServer::new(copy(overmounts)?, copy(channel)?, &config, overlays));
+    let mut server = notifications.for_guards.then(new_server).transpose()?;
     let mut rootfs = rootfs.complete(&base, &config.mounts, &config.pins)?;
     server.iter_mut().try_for_each(|server| server.begin(&mut rootfs))?;
     rootfs.enter()?;

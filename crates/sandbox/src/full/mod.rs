@@ -7,6 +7,7 @@ mod etc;
 mod forbidden;
 mod init_config;
 mod init_setup;
+mod mount_copy;
 mod mount_rootfs;
 mod mount_staging;
 mod mount_syscalls;
@@ -39,8 +40,16 @@ pub fn plan(policy: &Policy) -> impl Plan + use<> {
 
 /// Whether this machine allows full isolation. It tries the steps that could be forbidden in a child process.
 pub fn is_possible() -> bool {
+    works_in_namespaces(|| init_setup::probe().is_ok())
+}
+
+pub fn can_mount(overlay: &policy::Overlay) -> bool {
+    works_in_namespaces(|| mount_copy::mount_folders(overlay).is_ok())
+}
+
+fn works_in_namespaces(steps: impl FnOnce() -> bool) -> bool {
     let ids = UserIds::own();
-    let ended = sys::fork_into_namespaces(|| i32::from(init_setup::probe(ids).is_err()))
+    let ended = sys::fork_into_namespaces(|| i32::from(!(ids.map().is_ok() && steps())))
         .and_then(|child| Ok(rustix::process::waitpid(Some(child), rustix::process::WaitOptions::empty())?));
     ended.is_ok_and(|ended| ended.is_some_and(|(_, status)| status.exit_status() == Some(0)))
 }

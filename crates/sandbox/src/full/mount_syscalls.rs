@@ -74,7 +74,10 @@ pub fn tmpfs(mode: &str) -> io::Result<OwnedFd> {
 
 pub fn filesystem(kind: &str, options: &[(&str, &str)], flags: MountFlags) -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    options.iter().try_for_each(|(key, value)| rustix::mount::fsconfig_set_string(&context, *key, *value))?;
+    options.iter().try_for_each(|&(key, value)| match value {
+        "" => rustix::mount::fsconfig_set_flag(&context, key),
+        _ => rustix::mount::fsconfig_set_string(&context, key, value),
+    })?;
     rustix::mount::fsconfig_create(&context)?;
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }

@@ -13,8 +13,11 @@ use libc::c_long;
 use policy::{CallResult, FileCall, Operand, Overmount};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
 use sys::{Channel, Listener, Response, disk};
 
+use super::init_config::InitConfig;
+use super::mount_copy;
 use super::mount_rootfs::Rootfs;
 use crate::linux::caller::Caller;
 use crate::linux::trace::Tracer;
@@ -48,14 +51,18 @@ pub struct OvermountServer {
     initial_names: OsString,
     /// A rename is also forwarded if a path contains one of these names, since it may cross a mount's boundary.
     folders: HashSet<OsString>,
+    /// The devices of a private copy's overlays.
+    overlays: Vec<u64>,
     waiting: HashMap<u64, Caller>,
     count: u64,
 }
 
 impl OvermountServer {
-    pub fn new(launcher: Channel, events: Channel) -> Self {
-        let (names, folders) = (HashSet::new(), HashSet::new());
-        Self { launcher, events, names, initial_names: OsString::new(), folders, waiting: HashMap::new(), count: 0 }
+    pub fn new(launcher: Channel, events: Channel, config: &InitConfig, overlays: Vec<u64>) -> Self {
+        let overlaid = config.copy.iter().flat_map(|copy| &copy.overlays).flat_map(|overlay| &overlay.folders);
+        let names = overlaid.filter_map(|folder| Path::new(folder).file_name()).map(OsStr::to_owned).collect();
+        let (initial_names, folders, waiting) = Default::default();
+        Self { launcher, events, names, initial_names, folders, overlays, waiting, count: 0 }
     }
 
     /// Receives and makes the launcher's first mounts. This must precede the pivot, which hides the host's files.
@@ -134,7 +141,17 @@ impl OvermountServer {
 
     fn forward(&mut self, caller: Caller) {
         self.count += 1;
-        match self.decode(&caller).map(|call| self.events.send(&Event::Call(self.count, call), None)) {
+        let call = self.decode(&caller);
+        if let Some(FileCall::Rmdir(from) | FileCall::Rename { from, .. }) = &call
+            && let Some(folder) = mount_copy::overlaid(from.path.as_ref(), &self.overlays)
+        {
+            // An emptied overlay is unmounted, so that `rm -r` works. `EXDEV` makes `mv` copy it and then remove it.
+            return caller.answer(match std::fs::read_dir(disk::path_of(&folder)).map(Iterator::count) {
+                Ok(0) => unmount(disk::path_of(&folder), UnmountFlags::DETACH).map(|()| Response::Proceed),
+                _ => Err(if let Some(FileCall::Rmdir(_)) = call { Errno::NOTEMPTY } else { Errno::XDEV }),
+            });
+        }
+        match call.map(|call| self.events.send(&Event::Call(self.count, call), None)) {
             Some(Ok(())) => drop(self.waiting.insert(self.count, caller)),
             _ => caller.answer(Ok(Response::Proceed)),
         }

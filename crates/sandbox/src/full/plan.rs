@@ -77,6 +77,7 @@ impl FullPlan {
         Self {
             config: InitConfig {
                 mounts,
+                copy: policy.copy.clone(),
                 has_landlock: host.has_landlock,
                 named: named.map(|(path, _)| path.into()).collect(),
                 command: Command { arguments: policy.command.clone(), env, folder: policy.folder.clone().into() },

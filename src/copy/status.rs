@@ -1,0 +1,116 @@
+//! Says how much has changed in a copy. Asking git takes several launches' time, so the answer is kept, and a quick walk
+//! tells whether it still holds.
+
+use std::io::BufRead;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use policy::{Isolation, Origin, Span, Tier};
+use project::checkpoint::Task;
+use project::checkpoint::copy::CopyChanges;
+
+use super::{Error, command, next_steps};
+use crate::checkpoint::{Helper, Store};
+use crate::config::{self, Config, Layer};
+use crate::report::{self, pluralize};
+use crate::resolve::HostEnv;
+use crate::state::{CopyLock, CopyStatus, PrivateCopy};
+
+/// As the first argument, this makes the binary print a copy's status as JSON. The copy's name and the isolation follow.
+pub const STATUS_FLAG: &str = "--copy-status";
+
+/// The configuration for looking at a copy or a store. That needs none of the user's rules.
+pub fn plain_config(isolation: Option<Isolation>) -> Result<Config, config::Error> {
+    let flags = (Origin::FLAG, Layer { isolation, ..Layer::default() });
+    Config::from_layers(config::built_in("default")?.into_iter().chain([flags]).collect(), Vec::new())
+}
+
+/// Saves the copy's present state, and calls `show` with its changes and a reader for the patch. There is a patch only
+/// if `as_stat` is set.
+pub fn changes<R>(
+    config: &Config,
+    host_env: &HostEnv,
+    copy: &PrivateCopy,
+    as_stat: Option<bool>,
+    show: impl FnOnce(CopyChanges, &mut dyn BufRead) -> R,
+) -> Result<R, Error> {
+    let store = Store::of_copy(copy);
+    let rules: Vec<_> = copy.record()?.lent.into_iter().map(|path| (path, Tier::Denied)).collect();
+    Ok(Helper { rules: &rules, ..Helper::new(config, host_env, &store) }
+        .run_with_output(&Task::SaveCopy { as_stat }, show)?)
+}
+
+pub fn summarize(changes: &CopyChanges) -> CopyStatus {
+    CopyStatus {
+        files: changes.changed.len() + changes.deleted.len(),
+        commits: changes.commits,
+        others: changes.branches.len() + changes.leftovers.len(),
+        ignored_folders: changes.ignored_folders.iter().map(PathBuf::from).collect(),
+    }
+}
+
+pub fn status(config: &Config, host_env: &HostEnv, copy: &PrivateCopy) -> Result<CopyStatus, Error> {
+    cached(copy).map_or_else(|| changes(config, host_env, copy, None, |changes, _| summarize(&changes)), Ok)
+}
+
+/// Prints the line that ends a run in a copy.
+pub fn report_after_run(config: &Config, copy: &PrivateCopy, lock: &CopyLock) {
+    // This process has run a box, and can't run another. So a new one runs the helper.
+    let ask = || {
+        let isolation = serde_json::to_string(&config.isolation().0).ok()?;
+        let mut child = Command::new(sys::own_binary().ok()?);
+        let output =
+            child.args([STATUS_FLAG, &copy.name, &isolation]).stdin(Stdio::null()).stderr(Stdio::inherit()).output();
+        serde_json::from_slice(&output.ok()?.stdout).ok().inspect(|status| copy.save_status(status, lock))
+    };
+    if report::LEVEL.get().is_some_and(|&level| level < report::Level::Notice) {
+        return;
+    }
+    let created = copy.record().ok().and_then(|record| humantime::parse_rfc3339(&record.created).ok());
+    let hours =
+        created.and_then(|time| SystemTime::now().duration_since(time).ok()).map_or(0, |age| age.as_secs() / 3600);
+    let age = if hours > 0 { format!(", made {} ago,", Span(Duration::from_hours(hours))) } else { String::new() };
+    let name = &copy.name;
+    report::print(match cached(copy).or_else(ask).as_ref().map(describe) {
+        Some(None) => format!("the copy {name}{age} has no changes; to remove it: {}", command("drop", name)),
+        Some(Some(changes)) => format!("the copy {name}{age} has {changes}; {}", next_steps(name)),
+        None => format!("the work is in the copy {name}; {}", next_steps(name)),
+    });
+}
+
+/// Lists the changes in a few words. Returns `None` if there are none.
+pub fn describe(status: &CopyStatus) -> Option<String> {
+    let parts = [
+        (status.commits > 0).then(|| pluralize(status.commits, "new commit")),
+        (status.files > 0).then(|| pluralize(status.files as u64, "changed file")),
+        (status.others > 0).then(|| "other work, such as a branch".into()),
+    ];
+    parts.into_iter().flatten().reduce(|one, other| format!("{one} and {other}"))
+}
+
+/// Returns the kept status, unless something in the copy has changed since. No program can set a file's change time back.
+fn cached(copy: &PrivateCopy) -> Option<CopyStatus> {
+    let (status, since) = copy.status()?;
+    let root = copy.files();
+    let is_older = |file: &std::fs::Metadata| (file.ctime(), file.ctime_nsec()) < since;
+    let is_skipped = |folder: &Path| {
+        folder
+            .strip_prefix(&root)
+            .is_ok_and(|it| status.ignored_folders.contains(it) || it == ".git/objects" || it == ".git/lfs")
+    };
+    is_older(&root.symlink_metadata().ok()?).then_some(())?;
+    let mut waiting = vec![root.clone()];
+    while let Some(folder) = waiting.pop() {
+        for entry in folder.read_dir().ok()? {
+            let entry = entry.ok()?;
+            let subfolder = entry.file_type().ok()?.is_dir().then(|| entry.path());
+            if !subfolder.as_deref().is_some_and(is_skipped) {
+                is_older(&entry.metadata().ok()?).then_some(())?;
+                waiting.extend(subfolder);
+            }
+        }
+    }
+    Some(status)
+}

@@ -1,0 +1,166 @@
+//! The folders of a project's private copies, with their records and locks.
+//!
+//! A copy exists exactly while its folder has a record. The record is written last and removed first, so a folder
+//! without one is only what a killed command has left.
+
+use std::collections::BTreeSet;
+use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use project::checkpoint::copy::{self, AppliedCommits, Overlays};
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+use sys::disk;
+
+use super::{Error, Project, failed, make_folder, stored};
+
+const RECORD: &str = "copy.json";
+const STATUS: &str = "status.json";
+
+/// One copy, which need not exist.
+#[derive(Clone)]
+pub struct PrivateCopy {
+    pub name: String,
+    /// The copy's own state: its home, its agents' folders, its loop and its checkpoints.
+    pub state: Project,
+}
+
+/// What the launcher remembers about a copy. The paths are relative to the project's root.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CopyRecord {
+    pub created: String,
+    /// Whether its generated files name the copy's own path, because it was made for a box without mounts.
+    pub is_relocated: bool,
+    pub overlays: Overlays,
+    /// The secrets and denied paths that it was made without.
+    #[serde(with = "stored::paths")]
+    pub left_out: BTreeSet<PathBuf>,
+    /// The paths that were denied in its last run.
+    #[serde(with = "stored::paths")]
+    pub denied: BTreeSet<PathBuf>,
+    /// The paths that were read-only in its last run.
+    #[serde(with = "stored::paths")]
+    pub read_only: BTreeSet<PathBuf>,
+    /// The secrets that `--auth` has put into it. The next run without that flag takes them out again.
+    #[serde(with = "stored::paths")]
+    pub lent: BTreeSet<PathBuf>,
+    pub applied: Vec<AppliedCommits>,
+    /// Its digest when `apply --branch` last saved all its work.
+    pub saved_digest: Option<String>,
+}
+
+/// How much has changed in a copy. This is a cache, which holds until a file in the copy changes.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CopyStatus {
+    pub files: usize,
+    pub commits: u64,
+    /// The number of other branches and stashes with new commits, and of things that no apply can bring.
+    pub others: usize,
+    pub ignored_folders: BTreeSet<PathBuf>,
+}
+
+/// Keeps every other box, apply and drop away from a copy until it is dropped.
+pub struct CopyLock {
+    _file: File,
+    path: PathBuf,
+}
+
+impl Drop for CopyLock {
+    fn drop(&mut self) {
+        let _ = disk::remove(&self.path);
+    }
+}
+
+impl Project {
+    /// The copies are not in the project's state folder, because the layers of an overlay may not contain each other.
+    fn copies_folder(&self) -> PathBuf {
+        self.state.root.join("copies").join(self.name())
+    }
+
+    /// `name` must be a single component, without a dot.
+    pub fn copy(&self, name: &str) -> PrivateCopy {
+        let mut state = self.clone();
+        state.folder = self.copies_folder().join(name);
+        PrivateCopy { name: name.into(), state }
+    }
+
+    /// Lists the copies by name, including the folders that killed commands have left.
+    pub fn copy_folders(&self) -> Vec<PrivateCopy> {
+        let names =
+            disk::list(&self.copies_folder()).unwrap_or_default().into_iter().flat_map(|(name, _)| name.into_string());
+        let names: BTreeSet<String> = names.filter(|name| !name.contains('.')).collect();
+        names.iter().map(|name| self.copy(name)).collect()
+    }
+
+    pub fn copies(&self) -> Vec<PrivateCopy> {
+        self.copy_folders().into_iter().filter(PrivateCopy::exists).collect()
+    }
+}
+
+impl PrivateCopy {
+    pub fn folder(&self) -> &Path {
+        &self.state.folder
+    }
+
+    /// The folder that stands in for the project's root.
+    pub fn files(&self) -> PathBuf {
+        self.folder().join(copy::FILES)
+    }
+
+    pub fn exists(&self) -> bool {
+        disk::kind(&self.folder().join(RECORD)).is_some()
+    }
+
+    pub fn record(&self) -> Result<CopyRecord, Error> {
+        let path = self.folder().join(RECORD);
+        stored::decode(&path, &std::fs::read(&path).map_err(failed(&path))?)
+    }
+
+    pub fn save(&self, record: &CopyRecord) -> Result<(), Error> {
+        stored::save(&self.folder().join(RECORD), record)
+    }
+
+    /// Returns the cached status, and the change time of its file.
+    pub fn status(&self) -> Option<(CopyStatus, (i64, i64))> {
+        let path = self.folder().join(STATUS);
+        let (file, bytes) = (path.metadata().ok()?, std::fs::read(&path).ok()?);
+        Some((stored::decode(&path, &bytes).ok()?, (file.ctime(), file.ctime_nsec())))
+    }
+
+    /// Call this only while no box can change the copy. A failure costs the next command some time, and nothing else.
+    pub fn save_status(&self, status: &CopyStatus, _: &CopyLock) {
+        let _ = stored::encode(status).and_then(|bytes| std::fs::write(self.folder().join(STATUS), bytes));
+    }
+
+    /// Returns `None` if the copy is in use.
+    pub fn lock(&self) -> Result<Option<CopyLock>, Error> {
+        let path = self.folder().with_extension("lock");
+        make_folder(path.parent().unwrap_or(&path))?;
+        loop {
+            let file = disk::open_file(&path, OFlags::WRONLY | OFlags::CREATE).map_err(failed(&path))?;
+            match file.try_lock() {
+                // The last holder may have removed the file since we opened it.
+                Ok(()) if file.metadata().map_err(failed(&path))?.nlink() == 0 => {}
+                Ok(()) => return Ok(Some(CopyLock { _file: file, path })),
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(cause)) => return Err(failed(&path)(cause)),
+            }
+        }
+    }
+
+    /// Removes the copy, or what is left of one.
+    pub fn remove(&self, _: &CopyLock) -> Result<(), Error> {
+        let record = self.folder().join(RECORD);
+        disk::remove(&record)
+            .or_else(|cause| if disk::means_absent(cause) { Ok(()) } else { Err(cause) })
+            .map_err(failed(&record))?;
+        disk::remove_tree(self.folder());
+        // Another try gives the cause.
+        if self.folder().exists() {
+            std::fs::remove_dir_all(self.folder()).map_err(failed(self.folder()))
+        } else {
+            Ok(())
+        }
+    }
+}
