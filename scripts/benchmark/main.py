@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import copies
 import guards
 import world
 from world import HOST
@@ -217,7 +218,8 @@ def main() -> None:
     tools = boxes(authority, installed)
     tools = {name: drop * is_outer + box for name, box in tools.items()}
     results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
-    for benchmark in [] if is_outer else [guards.packages, guards.windows]:
+    others = [guards.packages, guards.windows, copies.copies]
+    for benchmark in [] if is_outer else others:
         if any(word in benchmark.__name__ for word in words or [""]):
             results.append(benchmark(tools["ralph-box"]))
     sys.exit(status if all(results) else 1)
