@@ -44,7 +44,7 @@ pub(super) fn expire(helper: Helper<'_>) -> Result<usize, Error> {
 /// Frees the objects that no listed checkpoint needs. The store must be locked.
 pub(super) fn pack(helper: Helper<'_>) -> Result<(), Error> {
     let store = &super::Store::alone(helper.store.project.clone());
-    Helper { store, rules: &[], ..helper }.run(&Task::Pack { keep: store.ids() })
+    Helper { store, rules: &[], ..helper }.run(&Task::Pack { keep: store.list_ids()? })
 }
 
 /// Does all that `ralph-box clean` does to one store, and returns how many checkpoints have expired.

@@ -82,7 +82,12 @@ impl<'a> Helper<'a> {
             repository: store.repository.clone(),
             access,
             copy: self.copy.map(Path::to_owned),
-            rules: self.rules.to_vec(),
+            rules: self
+                .rules
+                .iter()
+                .cloned()
+                .chain(store.lent.iter().map(|path| (path.clone(), Tier::Denied)))
+                .collect(),
         }
     }
 }

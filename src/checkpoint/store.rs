@@ -1,6 +1,7 @@
 //! Finds a project's checkpoint store, and keeps the list of its checkpoints. The git objects in the store are read and
 //! written only by the helper.
 
+use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -26,6 +27,8 @@ pub struct Store {
     /// The root of the project that the checkpoints belong to.
     pub root: PathBuf,
     pub(super) repository: Option<Repository>,
+    /// For a copy's store, the secrets that `--auth` has lent to the copy. No snapshot may hold them.
+    pub(super) lent: BTreeSet<PathBuf>,
 }
 
 /// One entry in the list of checkpoints. The `version` in its file also covers the layout of the checkpoint's commit.
@@ -77,13 +80,15 @@ impl Store {
 
     pub fn of_copy(copy: &PrivateCopy) -> Self {
         let root = copy.files();
-        Self { repository: copy::repository(&root), root, ..Self::alone(copy.state.clone()) }
+        // A copy whose record can't be read is refused wherever it is used.
+        let lent = copy.record().map(|record| record.lent).unwrap_or_default();
+        Self { repository: copy::repository(&root), root, lent, ..Self::alone(copy.state.clone()) }
     }
 
     /// The store in this state folder, for work that needs no project.
     pub fn alone(project: Project) -> Self {
         let folder = project.folder().join(FOLDER);
-        Self { root: folder.clone(), folder, project, repository: None }
+        Self { root: folder.clone(), folder, project, repository: None, lent: BTreeSet::new() }
     }
 
     /// The store of a copy that is about to be made from the current project.
@@ -215,11 +220,15 @@ impl Store {
     }
 
     pub(super) fn ids(&self) -> Vec<u32> {
-        let names = disk::list(&self.list_folder()).unwrap_or_default();
+        self.list_ids().unwrap_or_default()
+    }
+
+    pub(super) fn list_ids(&self) -> Result<Vec<u32>, Error> {
+        let names = disk::list(&self.list_folder()).map_err(store_error(&self.folder))?;
         let mut ids: Vec<u32> =
             names.iter().filter_map(|(name, _)| name.to_str()?.strip_suffix(".json")?.parse().ok()).collect();
         ids.sort_unstable();
-        ids
+        Ok(ids)
     }
 
     pub(super) fn read(&self, id: u32) -> Result<CheckpointInfo, Error> {

@@ -9,6 +9,7 @@ use project::checkpoint::copy::{ApplyPlan, MergeOptions};
 use super::{Error, changes, status};
 use crate::checkpoint::{self, Helper, Store};
 use crate::config::Config;
+use crate::report;
 use crate::resolve::HostEnv;
 use crate::state::{CopyLock, CopyRecord, PrivateCopy};
 
@@ -73,17 +74,28 @@ pub fn apply(
         rules.extend(plan.guarded.iter().map(|path| (path.clone(), Tier::ReadWrite)));
         record.applied.retain(|earlier| !plan.applied.contains(earlier));
         record.applied.extend(plan.applied.iter().cloned());
-        copy.save(&record)?;
+        if let Some(first) = record.unfinished {
+            report::print(format_args!(
+                "an earlier apply was cut short; to go back to before that one: ralph-box undo {first}"
+            ));
+        }
+        copy.save(&CopyRecord { unfinished: record.unfinished.or(Some(id)), ..record.clone() })?;
         store.add_before_apply(id, host_env, &copy.name)?;
     }
     let failures: Vec<String> = Helper { rules: &rules, ..helper }.run(&Task::Apply { from: id })?;
     if !failures.is_empty() {
+        copy.save(&record)?;
         return Ok(Applied::Failed(failures));
     }
     match (checkpoint, changes.leftovers.is_empty()) {
         (Some(_), true) => copy.remove(lock)?,
         (None, true) => copy.save(&CopyRecord { saved_digest: Some(changes.digest), ..record })?,
-        (_, false) => {}
+        (Some(_), false) => {
+            copy.forget_status();
+            Helper::new(config, host_env, &Store::of_copy(copy)).run::<()>(&Task::AdvanceCopy)?;
+            copy.save(&CopyRecord { unfinished: None, applied: Vec::new(), ..record })?;
+        }
+        (None, false) => {}
     }
     Ok(Applied::Done { plan, checkpoint, leftovers: changes.leftovers })
 }

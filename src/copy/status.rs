@@ -5,11 +5,13 @@ use std::io::BufRead;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread::Builder;
 use std::time::{Duration, SystemTime};
 
-use policy::{Isolation, Origin, Span, Tier};
+use policy::{Isolation, Origin, Span};
 use project::checkpoint::Task;
-use project::checkpoint::copy::CopyChanges;
+use project::checkpoint::copy::{CopyChanges, FILES, overlay_folder};
+use sys::disk;
 
 use super::{Error, command, next_steps};
 use crate::checkpoint::{Helper, Store};
@@ -20,6 +22,8 @@ use crate::state::{CopyLock, CopyStatus, PrivateCopy};
 
 /// As the first argument, this makes the binary print a copy's status as JSON. The copy's name and the isolation follow.
 pub const STATUS_FLAG: &str = "--copy-status";
+/// A thread takes as long to start as a few folders take to read.
+const MIN_FOLDERS_PER_THREAD: usize = 16;
 
 /// The configuration for looking at a copy or a store. That needs none of the user's rules.
 pub fn plain_config(isolation: Option<Isolation>) -> Result<Config, config::Error> {
@@ -36,10 +40,23 @@ pub fn changes<R>(
     as_stat: Option<bool>,
     show: impl FnOnce(CopyChanges, &mut dyn BufRead) -> R,
 ) -> Result<R, Error> {
-    let store = Store::of_copy(copy);
-    let rules: Vec<_> = copy.record()?.lent.into_iter().map(|path| (path, Tier::Denied)).collect();
-    Ok(Helper { rules: &rules, ..Helper::new(config, host_env, &store) }
-        .run_with_output(&Task::SaveCopy { as_stat }, show)?)
+    let (store, overlays) = (Store::of_copy(copy), copy.record()?.overlays.files);
+    let complete = |mut changes: CopyChanges, patch: &mut dyn BufRead| {
+        // The helper sees an overlaid folder as empty, which is right only as long as git ignores it.
+        let is_ignored = |folder: &Path| {
+            folder.starts_with(".git") || changes.ignored_folders.iter().any(|it| folder.starts_with(it))
+        };
+        let upper = overlay_folder(copy.folder(), FILES).join("upper");
+        let has_work = |folder: &Path| {
+            disk::is_empty_folder(&copy.files().join(folder)) && !disk::is_empty_folder(&upper.join(folder))
+        };
+        let unseen: Vec<_> = overlays.iter().filter(|it| !is_ignored(it.as_ref()) && has_work(it.as_ref())).collect();
+        changes
+            .leftovers
+            .extend(unseen.into_iter().map(|folder| format!("changes in {folder}, which only the project ignores")));
+        show(changes, patch)
+    };
+    Ok(Helper::new(config, host_env, &store).run_with_output(&Task::SaveCopy { as_stat }, complete)?)
 }
 
 pub fn summarize(changes: &CopyChanges) -> CopyStatus {
@@ -52,7 +69,8 @@ pub fn summarize(changes: &CopyChanges) -> CopyStatus {
 }
 
 pub fn status(config: &Config, host_env: &HostEnv, copy: &PrivateCopy) -> Result<CopyStatus, Error> {
-    cached(copy).map_or_else(|| changes(config, host_env, copy, None, |changes, _| summarize(&changes)), Ok)
+    // The quick walk is not used here. It starts threads, which can outlive it for a moment and then make a fork fail.
+    changes(config, host_env, copy, None, |changes, _| summarize(&changes))
 }
 
 /// Prints the line that ends a run in a copy.
@@ -101,16 +119,31 @@ fn cached(copy: &PrivateCopy) -> Option<CopyStatus> {
             .is_ok_and(|it| status.ignored_folders.contains(it) || it == ".git/objects" || it == ".git/lfs")
     };
     is_older(&root.symlink_metadata().ok()?).then_some(())?;
-    let mut waiting = vec![root.clone()];
-    while let Some(folder) = waiting.pop() {
-        for entry in folder.read_dir().ok()? {
-            let entry = entry.ok()?;
-            let subfolder = entry.file_type().ok()?.is_dir().then(|| entry.path());
-            if !subfolder.as_deref().is_some_and(is_skipped) {
-                is_older(&entry.metadata().ok()?).then_some(())?;
-                waiting.extend(subfolder);
+    // Returns the subfolders, or `None` if anything has changed.
+    let check = |folders: &[PathBuf]| {
+        let mut subfolders = Vec::new();
+        for folder in folders {
+            for entry in folder.read_dir().ok()? {
+                let entry = entry.ok()?;
+                let subfolder = entry.file_type().ok()?.is_dir().then(|| entry.path());
+                if !subfolder.as_deref().is_some_and(is_skipped) {
+                    is_older(&entry.metadata().ok()?).then_some(())?;
+                    subfolders.extend(subfolder);
+                }
             }
         }
+        Some(subfolders)
+    };
+    let (mut level, threads) = (vec![root.clone()], std::thread::available_parallelism().map_or(1, usize::from));
+    while !level.is_empty() {
+        let mut shares = level.chunks(level.len().div_ceil(threads).max(MIN_FOLDERS_PER_THREAD));
+        level = std::thread::scope(|scope| {
+            let own = shares.next()?;
+            let others: Vec<_> = shares.map(|share| Builder::new().spawn_scoped(scope, || check(share))).collect();
+            let others = others.into_iter().map(|thread| thread.ok()?.join().ok()?);
+            [check(own)].into_iter().chain(others).collect::<Option<Vec<_>>>()
+        })?
+        .concat();
     }
     Some(status)
 }

@@ -46,6 +46,8 @@ pub struct CopyRecord {
     #[serde(with = "stored::paths")]
     pub lent: BTreeSet<PathBuf>,
     pub applied: Vec<AppliedCommits>,
+    /// The checkpoint from before an apply that has begun to change the project, and has not ended.
+    pub unfinished: Option<u32>,
     /// Its digest when `apply --branch` last saved all its work.
     pub saved_digest: Option<String>,
 }
@@ -131,6 +133,10 @@ impl PrivateCopy {
     /// Call this only while no box can change the copy. A failure costs the next command some time, and nothing else.
     pub fn save_status(&self, status: &CopyStatus, _: &CopyLock) {
         let _ = stored::encode(status).and_then(|bytes| std::fs::write(self.folder().join(STATUS), bytes));
+    }
+
+    pub fn forget_status(&self) {
+        let _ = disk::remove(&self.folder().join(STATUS));
     }
 
     /// Returns `None` if the copy is in use.

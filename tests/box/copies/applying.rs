@@ -53,7 +53,9 @@ fn the_work_is_merged_with_what_the_user_has_done_meanwhile() {
 
 fn a_conflict_changes_nothing_and_a_branch_gets_the_work() {
     project_in_use();
-    in_copy("echo agent >README; git commit -qm one README; echo loose >src/a; echo new >new");
+    in_copy(
+        "echo agent >README; touch junk; git add junk; git commit -qm one README junk; rm junk; echo loose >src/a; echo new >new",
+    );
     host("echo user >README");
     assert_refused(&["conflict: README"]).mentions(&["ralph-box copy apply --branch"]);
     let before = project_state();
@@ -93,6 +95,10 @@ fn a_new_branch_applies_to_the_users_and_other_branches_and_stashes_are_kept() {
     apply().shows("copy/default/origin-main, copy/default/stash-0");
     host("git branch --format='%(refname:short) %(subject)' | cut -d: -f1; git status -s")
         .prints("copy/default/origin-main aside\ncopy/default/stash-0 WIP on main\nmain work");
+
+    host("git branch -qD copy/default/origin-main copy/default/stash-0; git branch copy");
+    in_copy("git commit -qm tagged --allow-empty; git tag -am v1 v1; git reset -q HEAD~; git tag plain");
+    apply().shows("stashes: copy-default-tag-v1\n");
 }
 
 fn a_copy_stays_while_it_has_something_that_apply_cannot_bring() {
@@ -102,8 +108,9 @@ fn a_copy_stays_while_it_has_something_that_apply_cannot_bring() {
     );
     apply().shows("Kept the copy").shows("the history of a new repository in new");
     assert!(exists("a") && exists("new/b") && !exists("new/.git"));
-    in_copy("rm -rf new/.git; echo c >c; git add c; git commit -qm two");
+    in_copy("rm -rf new/.git a; echo c >c; git add c; git commit -qm two");
     apply().shows("with 1 commit").lacks("Kept");
+    assert!(!exists("a"));
     host("git log --format=%s").prints("two\none\nfirst");
 }
 

@@ -75,6 +75,7 @@ fn drop_keeps_work_that_is_nowhere_else_and_clean_removes_no_copy() {
         "echo work >work",
         "git commit -qm work",
         "git stash -q",
+        "git switch -qc side; git commit -qm a; git switch -q main; : >.git/HEAD",
         "git switch -qc side; git commit -qm a; git switch -q main",
     ] {
         in_copy(work);

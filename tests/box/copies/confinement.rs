@@ -58,6 +58,8 @@ fn a_copy_lacks_secrets_at_any_depth_unless_auth_names_them() {
 
     ralph("--copy --auth .env --auth real").sh("git add -A; cat .env real").prints(&CANARY.repeat(2));
     copy("diff").run().ok().leaks_nothing();
+    ralph("--copy --checkpoint").sh("true").ok();
+    ralph("diff --copy").run().ok().leaks_nothing();
     in_copy(&format!("{search}; git grep --cached {CANARY} || cp .env.example .env")).prints("");
     apply();
     assert_eq!(read(".env"), CANARY);

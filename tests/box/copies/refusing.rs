@@ -29,6 +29,11 @@ fn a_path_that_the_project_ignores_hides_or_protects_is_a_conflict_even_if_commi
             ["node_modules/x", "ignores"],
         ),
         ("", "echo box >a/b/c/d/tls.key", ["a/b/c/d/tls.key", "hidden"]),
+        (
+            "--auth denied",
+            "git add -f denied; git commit -qm a; git rm -q --cached denied; git commit -qm b",
+            ["denied", "hidden"],
+        ),
         ("--deny denied", "echo box >denied", ["denied", "denied"]),
     ] {
         ralph(&format!("--copy {flags}")).sh(work).ok();
@@ -47,6 +52,7 @@ fn a_guarded_file_is_shown_and_needs_trust() {
     host("git config core.hooksPath scripts/hooks");
     for (work, path) in [
         ("echo planted >.envrc", ".envrc"),
+        ("mkdir build; echo planted >build/.envrc", "build/.envrc"),
         ("echo planted >.husky/pre-push", ".husky"),
         ("echo planted >scripts/hooks/post-merge", "scripts/hooks"),
         ("mkdir -p a/b/c/d/.vscode; printf 'planted\\0' >a/b/c/d/.vscode/tasks.json", "a/b/c/d/.vscode/tasks.json"),
@@ -121,6 +127,7 @@ fn forged_and_malformed_objects_do_not_reach_the_project() {
     for work in [
         tree_with(".."),
         tree_with(".git"),
+        "git config -f .gitmodules -- submodule.x.url -oops; git add -A; git commit -qm a".into(),
         format!("{}; cp -f $(loose $(echo forged | git hash-object -w --stdin)) $(loose $blob)", tree_with("file")),
         format!("{}; rm -f $(loose $blob)", tree_with("file")),
     ] {

@@ -4,7 +4,7 @@ use super::*;
 
 pub const TESTS: &[Group] = tests! {
     [Git] => {
-        a_new_file_in_a_folder_of_ignored_files_comes_back,
+        work_among_ignored_files_is_not_overlooked,
         the_home_starts_from_the_projects_and_stays_apart,
     }
     [Git] full_only => {
@@ -33,6 +33,7 @@ fn a_large_ignored_folder_takes_no_room_and_is_the_boxs_own() {
     ralph("--copy --isolation landlock").refuses(&["made under full isolation"]);
     host("rm -r node_modules");
     in_copy("ls node_modules").prints("file\nnew");
+    host("rm -r ~/.local/state/ralph-box");
 }
 
 fn an_overlaid_folder_can_be_removed_moved_and_made_again() {
@@ -48,12 +49,23 @@ fn an_overlaid_folder_can_be_removed_moved_and_made_again() {
     host("ls node_modules/many | wc -l").prints("600");
 }
 
-fn a_new_file_in_a_folder_of_ignored_files_comes_back() {
+fn work_among_ignored_files_is_not_overlooked() {
     project_in_use();
-    host("mkdir logs; cd logs; seq -f %g.log 600 | xargs touch");
-    in_copy("echo work >logs/README");
+    host("mkdir logs data; (cd logs; seq -f %g.log 600 | xargs touch); cd data; seq 600 | xargs touch");
+    write(".git/info/exclude", "data/*\n!data/*.py\n");
+    fill("node_modules");
+    for (file, count) in [("logs/README", "1 changed file"), ("data/load.py", "2 changed files")] {
+        in_copy(&format!("echo work >{file}")).notes(&[count]);
+    }
     apply();
-    assert_eq!(read("logs/README"), "work");
+    assert_eq!(["logs/README", "data/load.py"].map(read), ["work"; 2]);
+
+    for file in ["new.log", "node_modules/new"] {
+        in_copy(&format!("echo work >{file}; sed -i /{:.3}/d .gitignore", file.trim_start_matches("new.")));
+        apply().shows("Kept the copy").shows("which only the project ignores");
+        copy("drop").run().exits(1);
+        copy("drop --force").run().ok();
+    }
 }
 
 fn cargo_rebuilds_nothing_in_a_fresh_copy() {

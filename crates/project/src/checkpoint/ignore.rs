@@ -1,17 +1,21 @@
 //! Combines a project's ignore files into one. A checkpoint saves the result, so that an undo can apply the rules of
 //! that time even if a box has changed the files since.
 
-use std::io;
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{fs, io};
 
 use sys::{disk, report};
 
-use super::names::{GitName, split};
+use super::names::{GitName, in_folder, join, path_of, split};
 use super::nofollow;
-use super::store_git::Git;
+use super::store_git::{Git, GitCommand};
 
 pub const FILE: &[u8] = b".gitignore";
 /// The limit on the size of all rules together, counting the folder name that is put before each rule.
 const MAX_RULES_BYTES: usize = 8 << 20;
+/// How many levels [`excluded_folders`] goes down.
+const MAX_EXCLUDED_DEPTH: usize = 3;
 
 pub fn is_ignore_file(name: &[u8]) -> bool {
     name.strip_suffix(FILE).is_some_and(|folder| folder.is_empty() || folder.ends_with(b"/"))
@@ -76,6 +80,33 @@ fn relative_to_root(folder: &[u8], text: &[u8]) -> Vec<u8> {
         rules.extend([sign, b"/", &folder, prefix, pattern, b"\n"].concat());
     }
     rules
+}
+
+/// Returns the folders among `listed`, which is the output of `LIST_IGNORED`, in which every file is certain to be
+/// ignored. Git also lists a folder whose present files merely happen to be, and then its subfolders are examined.
+pub fn excluded_folders<'n>(
+    root: &Path,
+    listed: impl Iterator<Item = &'n GitName>,
+    command: impl Fn(&str) -> GitCommand,
+) -> io::Result<BTreeSet<GitName>> {
+    let mut waiting: BTreeSet<GitName> = listed.filter_map(|name| Some(name.strip_suffix(b"/")?.to_vec())).collect();
+    let mut excluded = BTreeSet::new();
+    for _ in 0..MAX_EXCLUDED_DEPTH {
+        if waiting.is_empty() {
+            break;
+        }
+        // With "./", a name that starts with a colon is not taken for a pattern. The command fails if none is ignored.
+        let paths = join(waiting.iter().map(|name| [b"./", name.as_slice()].concat()), 0);
+        let (found, _) = command("check-ignore -z --no-index --stdin").input(&paths)?.bytes_and_outcome();
+        excluded.extend(split(&found, 0).filter_map(|name| Some(name.strip_prefix(b"./")?.to_vec())));
+        let inside = waiting.difference(&excluded).flat_map(|name| {
+            let entries = fs::read_dir(root.join(path_of(name))).into_iter().flatten().flatten();
+            let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            folders.map(move |entry| in_folder(name, entry.file_name().as_encoded_bytes()))
+        });
+        waiting = inside.collect();
+    }
+    Ok(excluded)
 }
 
 #[cfg(test)]

@@ -40,7 +40,7 @@ use sys::report;
 
 pub use self::args::HelperArgs;
 use self::project_repo::Depth;
-use self::save_files::take_snapshot;
+use self::save_files::{Uncompared, take_snapshot};
 use self::snapshot::Snapshot;
 use self::snapshot::SnapshotName::Checkpoint;
 use self::store_git::Git;
@@ -73,7 +73,7 @@ fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
         Task::Tokens { from, to } => print_result(&compare::files_with_tokens(git, &load(from)?, &load(to)?)?),
         Task::Diff { from, last, as_stat } => {
             let from = load(from)?;
-            let ((newly_ignored, inaccessible), now) = store_objects::write(git, || {
+            let (Uncompared { newly_ignored, inaccessible, .. }, now) = store_objects::write(git, || {
                 let mut now = take_snapshot(git, Depth::History, last, Some(&from))?;
                 Ok((save_files::adjust_for_diff(git, &mut now, &from)?, now))
             })?;
@@ -89,6 +89,7 @@ fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
         }
         Task::MakeCopy(ref options) => print_result(&copy::make(git, options)?),
         Task::SaveCopy { as_stat } => copy::save(git, as_stat),
+        Task::AdvanceCopy => print_result(&copy::advance(git)?),
         Task::Merge { id, last, ref options } => copy::merge(git, id, last, options),
         Task::Apply { from } => print_result(&copy::apply(git, &load(from)?)?),
     }

@@ -74,6 +74,9 @@ pub fn save<'a>(git: &Git, names: impl Iterator<Item = &'a [u8]>, context: &Cont
 /// Returns the repository whose worktree is at `path` now. A box can write any path into a `.git` file, so such a file
 /// counts only if it leads to where git keeps the project's submodules.
 pub fn at(git: &Git, path: &[u8]) -> Option<Repository> {
+    if path.is_empty() {
+        return git.args.repository.clone();
+    }
     let root = git.full_path(path);
     let git_dir = match root.join(".git") {
         dot_git if nofollow::is_folder(&dot_git) => dot_git,

@@ -3,6 +3,7 @@
 //! A box can replace a file that git reads, such as `.gitignore`, with a named pipe. Git would then block forever when
 //! it opens the file. A background thread finds such pipes and keeps opening them for writing, which unblocks git.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -16,19 +17,21 @@ use super::args::HelperArgs;
 
 /// The search walks the whole project, so it starts only if the task is still running after this time.
 const SEARCH_DELAY: Duration = Duration::from_secs(1);
+/// Dependency and build folders are large and usually ignored, so they are searched only after this time.
+const FULL_SEARCH_DELAY: Duration = Duration::from_secs(10);
 const UNBLOCK_INTERVAL: Duration = Duration::from_millis(5);
 /// With more pipes than this, the task fails.
 const MAX_PIPES: usize = 100;
 
 /// Starts the thread, which runs until the process exits. If a pipe can't be unblocked, it exits the process.
 pub fn watch(args: &HelperArgs) -> io::Result<()> {
-    let root = args.root.clone();
+    let (root, args) = (args.root.clone(), args.clone());
     let git_dirs: Vec<PathBuf> = args.repository.iter().map(|it| it.common_dir.clone()).collect();
     let keep_unblocked = move || {
         let (started, mut pipes) = (Instant::now(), Vec::new());
         std::thread::sleep(SEARCH_DELAY);
         loop {
-            let found = search(&root, &git_dirs);
+            let found = search(&root, &git_dirs, |name| started.elapsed() < FULL_SEARCH_DELAY && args.is_skipped(name));
             let shown = |pipe: &Path| report::typed(pipe, &root);
             if let Some(pipe) = found.first().filter(|_| pipes.is_empty()) {
                 report::print(format_args!("skipped {}, a named pipe that stalls git; remove it", shown(pipe)));
@@ -54,7 +57,7 @@ fn unblock(pipe: &Path) -> bool {
 }
 
 /// Finds only the pipes that git might open. Any other pipe may be in use by one of the user's programs.
-fn search(root: &Path, git_dirs: &[PathBuf]) -> Vec<PathBuf> {
+fn search(root: &Path, git_dirs: &[PathBuf], is_skipped: impl Fn(&OsStr) -> bool) -> Vec<PathBuf> {
     let outer = git_dirs.iter().filter(|folder| **folder != root.join(".git")).map(|folder| (folder.clone(), true));
     let (mut folders, mut pipes): (Vec<_>, _) = (outer.chain([(root.to_owned(), false)]).collect(), Vec::new());
     while let Some((folder, in_git_dir)) = folders.pop().filter(|_| pipes.len() <= MAX_PIPES) {
@@ -63,7 +66,8 @@ fn search(root: &Path, git_dirs: &[PathBuf]) -> Vec<PathBuf> {
             let git_reads_it =
                 in_git_dir || [".gitignore", ".gitattributes", ".gitmodules"].iter().any(|own| name == *own);
             if kind.is_dir() {
-                folders.push((entry.path(), in_git_dir || name == ".git"));
+                folders
+                    .extend((in_git_dir || !is_skipped(&name)).then(|| (entry.path(), in_git_dir || name == ".git")));
             } else if git_reads_it
                 && !kind.is_file()
                 && entry.path().metadata().is_ok_and(|it| it.file_type().is_fifo())

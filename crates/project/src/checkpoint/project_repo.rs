@@ -268,7 +268,15 @@ impl<'a> ProjectRepo<'a> {
             .env("GIT_SHALLOW_FILE", self.git.scratch_file(&format!("{}-shallow", self.substitute), &bounds.shallow)?)
             .input(&join(lines, b'\n'))?
             .bytes()?;
-        self.copy(&objects, check)?;
+        match check {
+            Check::Hashes => self.copy(&objects)?,
+            // An object that the store has already may have come there unchecked, as a part of a snapshot's files.
+            Check::Fsck => {
+                let (all, pack) = (split(&objects, b'\n').map(<[u8]>::to_vec).collect(), self.git.store(PACK));
+                let receiver = |_: &str| self.git.store("index-pack --stdin --fsck-objects");
+                transfer(&self.git.args.store, &all, self.with_project_objects(pack), receiver)?;
+            }
+        }
         // The store hashes each object that it receives, so a forged object is still missing under its claimed id.
         match missing_objects(self.git.store(LOOK_UP), &objects)?.is_empty() {
             true => Ok(()),
@@ -280,24 +288,20 @@ impl<'a> ProjectRepo<'a> {
     fn save_staged(&self, depth: Depth) -> io::Result<String> {
         let (entries, blobs) = self.staged()?;
         if depth == Depth::History {
-            self.copy(&blobs, Check::Hashes)?;
+            self.copy(&blobs)?;
         }
         Ok(hex::encode(Sha256::digest(entries)))
     }
 
     /// Copies objects from the repository to the store, unless they are there already. `objects` has one id per line.
-    fn copy(&self, objects: &[u8], check: Check) -> io::Result<()> {
+    fn copy(&self, objects: &[u8]) -> io::Result<()> {
         let mut wanted = missing_objects(self.git.store(LOOK_UP), objects)?;
         if !wanted.is_empty() {
             // In a partial clone, some of the objects have never been fetched.
             let absent = missing_objects(self.command(LOOK_UP), &join(&wanted, b'\n'))?;
             wanted.retain(|object| !absent.contains(object));
         }
-        let receiver = |words: &str| match check {
-            Check::Hashes => self.git.store(words),
-            Check::Fsck => self.git.store("index-pack --stdin --fsck-objects"),
-        };
-        transfer(&self.git.args.store, &wanted, self.command(PACK), receiver)
+        transfer(&self.git.args.store, &wanted, self.command(PACK), |words| self.git.store(words))
     }
 
     /// Lets a command on the store read the repository's objects as well.
@@ -307,6 +311,12 @@ impl<'a> ProjectRepo<'a> {
         command.inner.current_dir(self.git.scratch(""));
         command
     }
+}
+
+/// Whether this saved file is one that git keeps for a merge, a rebase or the like.
+pub fn is_of_operation(name: &str) -> bool {
+    (name != "index" && WORKTREE_FILES.contains(&name))
+        || WORKTREE_FOLDERS.iter().any(|folder| name.starts_with(folder))
 }
 
 /// Whether the `HEAD` file starts with a ref or an object id, as git requires of a repository.

@@ -81,7 +81,7 @@ pub fn restore_all(git: &Git, now: &Snapshot, target: &Snapshot, restored: &mut 
         let (now, mut own) = (now.repo_at(path).cloned().unwrap_or_default(), UndoResult::default());
         let outcome = ProjectRepo::open_saved(git, path, repo).and_then(|project| {
             restore(&project, &now, repo, &mut own)?;
-            match path.is_empty() || nested::at(git, path).as_ref() == Some(&project.repository) {
+            match nested::at(git, path).as_ref() == Some(&project.repository) {
                 true => Ok(()),
                 false => Err(io::Error::other("its .git is now another one, which must be moved away")),
             }

@@ -192,23 +192,33 @@ pub fn extend_for_undo(git: &Git, now: &mut Snapshot, target: &Snapshot) -> io::
     index.command("write-tree").line().map(|tree| now.files = tree)
 }
 
-/// Prepares `now` for a diff, so that it differs from `earlier` only where an undo would act. Returns two lists: new
-/// paths that only the current rules ignore, and files of `earlier` that are now hidden or unreadable.
-pub fn adjust_for_diff(git: &Git, now: &mut Snapshot, earlier: &Snapshot) -> io::Result<(Vec<GitName>, Vec<GitName>)> {
+/// The files that a diff does not compare.
+pub struct Uncompared {
+    /// New paths that only the current rules ignore.
+    pub newly_ignored: Vec<GitName>,
+    /// Files that only the earlier rules ignore.
+    pub unignored: BTreeSet<GitName>,
+    /// Files of the earlier snapshot that are now hidden or unreadable.
+    pub inaccessible: Vec<GitName>,
+}
+
+/// Prepares `now` for a diff, so that it differs from `earlier` only where an undo would act.
+pub fn adjust_for_diff(git: &Git, now: &mut Snapshot, earlier: &Snapshot) -> io::Result<Uncompared> {
     let index = StoreIndex::temporary_copy(git)?;
     index.update(Vec::new(), only_in(git, earlier, now)?, &mut now.left_out, &mut now.modes)?;
     let rules = git.scratch_file("earlier-ignore", &earlier.ignore)?;
     let mut newly_ignored =
         index.command("ls-files -z --others --directory --no-empty-directory --exclude-from").arg(&rules).names()?;
     newly_ignored.retain(|name| !now.left_out.covers(name) && !escaping::needs_escaping(name, true));
-    index.remove(&ignored_files(git, &only_in(git, now, earlier)?, &rules)?)?;
+    let unignored = ignored_files(git, &only_in(git, now, earlier)?, &rules)?;
+    index.remove(&unignored)?;
     let unknown =
         git.diff_trees(&now.files, &earlier.files)?.into_iter().filter(|change| now.left_out.covers(&change.name));
     let unknown: Vec<_> = unknown.filter_map(|change| Some((change.entry?, change.name))).collect();
     let inaccessible = unknown.iter().map(|(_, name)| name.clone()).collect();
     index.set(unknown.into_iter())?;
     now.files = index.command("write-tree").line()?;
-    Ok((newly_ignored, inaccessible))
+    Ok(Uncompared { newly_ignored, unignored, inaccessible })
 }
 
 /// Gives the owner access to a file and the folders above it, which a box may have removed with `chmod`. Returns

@@ -34,7 +34,7 @@ const SETTINGS: [&str; 16] = [
     "user.name=ralph-box",
     "user.email=ralph-box@localhost",
 ];
-const VARIABLES: [(&str, &str); 6] = [
+const VARIABLES: [(&str, &str); 7] = [
     ("GIT_CONFIG_NOSYSTEM", "1"),
     ("GIT_ATTR_NOSYSTEM", "1"),
     ("GIT_NO_REPLACE_OBJECTS", "1"),
@@ -42,6 +42,8 @@ const VARIABLES: [(&str, &str); 6] = [
     // A ref whose object is gone counts as deleted.
     ("GIT_REF_PARANOIA", "0"),
     ("LC_ALL", "C"),
+    // Without this, glibc gives zlib's memory back to the kernel after each object, which doubles the time to write many.
+    ("MALLOC_TOP_PAD_", "4000000"),
 ];
 /// The store's `info/attributes`. It overrides every `.gitattributes`, so that files are saved and shown unconverted.
 const ATTRIBUTES: &str = "* -text -eol -ident -filter -working-tree-encoding !diff\n";
@@ -53,6 +55,9 @@ pub struct Git {
     pub format: String,
     /// The umask for files in the project. Those in the store are private to the user.
     pub user_umask: Mode,
+    /// While a copy's start is being saved, the copy's own `objects` folders. Git need not write what it finds in those.
+    /// Nothing is flushed to the disk then, just as the copy's files are not.
+    pub borrowed: Option<Vec<PathBuf>>,
     scratch: TempDir,
 }
 
@@ -101,7 +106,13 @@ impl Git {
             let config = format!("{}\tpreciousObjects = true\n[core]\n\tbare = true\n", format_config(format));
             nofollow::replace(&store.join("config"), &mut config.as_bytes())?;
         }
-        Ok(Self { format: object_format(store).into(), args, user_umask, scratch: tempfile::tempdir()? })
+        Ok(Self {
+            format: object_format(store).into(),
+            args,
+            user_umask,
+            borrowed: None,
+            scratch: tempfile::tempdir()?,
+        })
     }
 
     /// Locks the store until the result is dropped. An earlier helper may still be dying after its launcher was
@@ -133,6 +144,12 @@ impl Git {
         command.env_clear().envs(VARIABLES).env("HOME", self.scratch("home")).env("TMPDIR", self.scratch.path());
         command.env("PATH", self.scratch("no-programs")).env("GIT_DIR", &self.args.store);
         command.current_dir(&self.args.store).args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+        if let Some(folders) = &self.borrowed {
+            // Git splits this variable at colons, except in a path that is quoted as JSON would quote it.
+            let quoted = folders.iter().map(|folder| serde_json::json!(folder.to_string_lossy()).to_string());
+            command.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", Vec::from_iter(quoted).join(":"));
+            command.args(["-c", "core.fsync=none"]);
+        }
         command.args(words.split(' '));
         let subcommand = words.split(' ').find(|word| *word != "-c" && !word.contains('='));
         GitCommand { inner: command, subcommand: subcommand.unwrap_or_default().into(), input: None }

@@ -191,8 +191,12 @@ impl<'a> StoreIndex<'a> {
         let to_escape: Vec<_> =
             existing.extract_if(.., |(name, stat)| escaping::needs_escaping(name, is_link(stat))).collect();
         // Git writes the files that it counts as big into one pack, which is much quicker than a loose object for each.
-        let as_pack =
-            if existing.len() < MIN_PACK_OBJECTS { "" } else { "-c core.bigFileThreshold=1 -c pack.compression=1 " };
+        let has_most = self.git.borrowed.as_ref().is_some_and(|folders| !folders.is_empty());
+        let as_pack = if existing.len() < MIN_PACK_OBJECTS || has_most {
+            ""
+        } else {
+            "-c core.bigFileThreshold=1 -c pack.compression=1 "
+        };
         let add = format!("{as_pack}update-index -z --add --remove --replace --stdin");
         self.feed(&add, existing.iter().map(|(name, _)| name))?;
         to_escape.chunks(100).try_for_each(|files| self.add_escaped(files))

@@ -5,7 +5,7 @@
 //! checkpoint too. The store therefore keeps a list of the files as the last task left them, and each file that differs
 //! from that list is read in full.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
@@ -109,7 +109,7 @@ fn is_temporary(name: &str) -> bool {
     name.contains("tmp") || name.ends_with(".keep")
 }
 
-/// Removes temporary and damaged files. Returns the files that are left, and those that the last task recorded.
+/// Removes temporary files, and sets damaged ones aside. Returns the files that are left, and those that the last task recorded.
 fn remove_damaged(git: &Git) -> io::Result<(ObjectFiles, ObjectFiles)> {
     let (mut files, recorded) = (ObjectFiles::list(&git.args.store), ObjectFiles::recorded(git));
     files.0.extract_if(.., |name, _| is_temporary(name)).for_each(|(name, _)| remove(git, &name));
@@ -118,6 +118,10 @@ fn remove_damaged(git: &Git) -> io::Result<(ObjectFiles, ObjectFiles)> {
     let missing: Vec<&String> = recorded.names().filter(|name| !files.0.contains_key(*name)).collect();
     let bad_packed: Vec<&String> = packed.into_iter().filter(|name| !has_valid_checksum(git, name)).collect();
     let bad_loose = unreadable(git, &loose);
+    if !bad_loose.is_empty() {
+        // If git can't even read nothing, the fault is not in the objects.
+        git.read_each([""; 0], |_, _| Ok(()))?;
+    }
     if missing.is_empty() && bad_packed.is_empty() && bad_loose.is_empty() {
         return Ok((files, recorded));
     }
@@ -128,16 +132,34 @@ fn remove_damaged(git: &Git) -> io::Result<(ObjectFiles, ObjectFiles)> {
     ));
     File::create(git.args.store.join(DAMAGE_MARKER))?;
     nofollow::try_remove(&git.args.store.join("index"));
-    bad_loose.into_iter().for_each(|name| remove(git, name));
-    for name in bad_packed.into_iter().chain(missing).filter(|name| name.starts_with("pack/")) {
-        let path = object_path(git, name);
-        let pack = File::open(path.with_extension("pack"));
-        ["idx", "rev"].into_iter().for_each(|kind| _ = fs::remove_file(path.with_extension(kind)));
-        // This keeps each object that can still be read. It fails if any can't.
-        let _ = pack.and_then(|pack| git.store("unpack-objects -r -q").input_from(pack).bytes());
-        let _ = fs::remove_file(path.with_extension("pack"));
-    }
+    bad_loose.into_iter().try_for_each(|name| set_aside(git, name))?;
+    let packs = bad_packed.into_iter().chain(missing).filter(|name| name.starts_with("pack/"));
+    let packs: BTreeSet<&str> = packs.filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
+    packs.into_iter().try_for_each(|stem| repair_pack(git, stem))?;
     Ok((ObjectFiles::list(&git.args.store), recorded))
+}
+
+/// Makes a pack's indexes again or, if the pack itself is damaged, keeps each object in it that can still be read.
+fn repair_pack(git: &Git, stem: &str) -> io::Result<()> {
+    ["idx", "rev"].into_iter().for_each(|kind| remove(git, &format!("{stem}.{kind}")));
+    let name = format!("{stem}.pack");
+    let pack = match File::open(object_path(git, &name)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
+        pack => pack?,
+    };
+    if has_valid_checksum(git, &name) {
+        return git.store("index-pack").arg(object_path(git, &name)).bytes().map(drop);
+    }
+    // This always reports the damage as a failure.
+    let _ = git.store("unpack-objects -r -q").input_from(pack).bytes();
+    set_aside(git, &name)
+}
+
+/// A damaged file is not deleted, since it may hold the only copy of something.
+fn set_aside(git: &Git, name: &str) -> io::Result<()> {
+    let folder = git.args.store.join("lost-found");
+    fs::create_dir_all(&folder)?;
+    fs::rename(object_path(git, name), folder.join(name.replace('/', "-")))
 }
 
 /// Finds the loose objects that git can't read to their end. Git stops at the first, so the list is halved until each

@@ -59,8 +59,8 @@ fn needed_objects(git: &Git, keep: &[u32]) -> io::Result<Vec<u8>> {
     roots.extend(snapshots.map(|name| name.to_string().into_bytes()));
     roots.extend(StoreIndex::persistent(git).command("write-tree").line().map(String::into_bytes));
     let mut seen_indexes = BTreeSet::new();
-    // A checkpoint that can't be loaded can't be restored either.
-    for snapshot in keep.iter().flat_map(|id| Snapshot::load(git, SnapshotName::Checkpoint(*id))) {
+    for id in keep {
+        let snapshot = Snapshot::load(git, SnapshotName::Checkpoint(*id))?;
         for (_, repo) in snapshot.repos() {
             tips.entry(repo.shallow(git)?).or_default().extend(repo.refs.values().map(|tip| tip.clone().into_bytes()));
             if !repo.staged.is_empty() && seen_indexes.insert(repo.staged.clone()) {

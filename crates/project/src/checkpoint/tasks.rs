@@ -30,6 +30,8 @@ pub enum Task {
     /// Saves a copy's present state in its own store. It returns a [`CopyChanges`](super::copy::CopyChanges), followed
     /// by the patch if `as_stat` is set.
     SaveCopy { as_stat: Option<bool> },
+    /// Makes a copy's present state its start, once it has been applied and is still kept.
+    AdvanceCopy,
     /// The first half of an apply: saves the project as checkpoint `id`, and works out what it is to become. It returns
     /// an [`ApplyPlan`](super::copy::ApplyPlan), followed by the patch of the guarded files.
     Merge { id: u32, last: Option<u32>, options: MergeOptions },
@@ -48,7 +50,7 @@ impl Task {
             Self::Pack { .. } => "pack the checkpoints",
             Self::MakeCopy(_) => "make the copy",
             Self::SaveCopy { .. } => "compare the copy with its start",
-            Self::Merge { .. } | Self::Apply { .. } => "apply the copy",
+            Self::Merge { .. } | Self::Apply { .. } | Self::AdvanceCopy => "apply the copy",
         }
     }
 }

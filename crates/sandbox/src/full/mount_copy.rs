@@ -28,13 +28,16 @@ pub fn mount_folders(overlay: &Overlay) -> io::Result<u64> {
     disk::remove_tree(&work);
     disk::make_folder(&work)?;
     let layers = [open(&overlay.lower)?, open(&overlay.upper)?, open(&work)?];
-    let [lower, upper, work] = layers.each_ref().map(|layer| disk::path_of(layer).display().to_string());
-    let options = [("lowerdir", &*lower), ("upperdir", &upper), ("workdir", &work), ("index", "off")];
+    let [lower, upper, workdir] = layers.each_ref().map(|layer| disk::path_of(layer).display().to_string());
+    let options = [("lowerdir", &*lower), ("upperdir", &upper), ("workdir", &workdir), ("index", "off")];
     let whole = filesystem(
         "overlay",
         &[&options[..], &[("userxattr", ""), ("volatile", "")]].concat(),
         NO_SETUID | NO_DEVICES,
     )?;
+    // The kernel makes folders there that nobody can open, on which the user's `du` and `rm -r` would fail.
+    disk::set_mode(&work.join("work"), rustix::fs::Mode::RWXU)?;
+    disk::remove_tree(&work.join("work/incompat"));
     attach(&whole, &layers[0])?;
     for folder in &overlay.folders {
         // If it is gone or has files, an earlier box has removed the overlay's folder.

@@ -88,10 +88,12 @@ impl Change<'_> {
         restore_objects(&self.project, &walk.input(&join(tips, b'\n'))?.bytes()?)?;
 
         // The copy's LFS objects are in its files, or in the upper folder if it has an overlay for them.
-        let (own, path) = (open_copy(git)?, nested::relative_to_root(git, &self.project.repository.root));
-        let repository = if path.is_empty() { own.args.repository.clone() } else { nested::at(&own, &path) };
-        let Some(git_dir) = repository.map(|it| nested::relative_to_root(&own, &it.git_dir)) else { return Ok(()) };
-        let tops = [own.args.root.clone(), overlay_folder(folder(git)?, FILES).join("upper")];
+        let (copy_store, path) = (open_copy(git)?, nested::relative_to_root(git, &self.project.repository.root));
+        let Some(git_dir) = nested::at(&copy_store, &path).map(|it| nested::relative_to_root(&copy_store, &it.git_dir))
+        else {
+            return Ok(());
+        };
+        let tops = [copy_store.args.root.clone(), overlay_folder(folder(git)?, FILES).join("upper")];
         let target = self.project.repository.common_dir.join("lfs/objects");
         tops.iter().try_for_each(|top| copy_lfs_objects(&top.join(path_of(&git_dir)).join("lfs/objects"), &target))
     }

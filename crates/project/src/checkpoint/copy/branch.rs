@@ -1,21 +1,24 @@
 //! Makes the commit for `copy apply --branch`: the copy's commits, and one more with the work that it did not commit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::trees;
 use crate::checkpoint::names::GitName;
 use crate::checkpoint::project_repo::ProjectRepo;
-use crate::checkpoint::store_git::{Git, TreeChange};
+use crate::checkpoint::store_git::Git;
 use crate::checkpoint::store_index::StoreIndex;
 
-/// Returns the tip of the branch. `changes` are those of the copy's files that belong to this repository, by their path
-/// in it. `copy` is the repository in the copy, unless the box has removed it.
+/// Paths, each with its mode and blob, or `None` for a file that is gone.
+pub type Files = BTreeMap<GitName, Option<(u32, String)>>;
+
+/// Returns the tip of the branch. `touched` are the files of this repository that the copy has worked on, as they are now.
+/// `copy` is the repository in the copy, unless the box has removed it.
 pub fn tip(
     git: &Git,
     copy: Option<&ProjectRepo<'_>>,
     head: Option<&String>,
-    changes: Vec<TreeChange>,
+    mut touched: Files,
     copy_name: &str,
 ) -> io::Result<Option<String>> {
     let tree = trees::tree_of(git, head)?;
@@ -29,12 +32,11 @@ pub fn tip(
             uncommitted.iter().for_each(|name| _ = committed.remove(name));
         }
     }
-    let (written, removed): (Vec<_>, Vec<_>) = changes.into_iter().partition(|change| change.entry.is_some());
+    touched.retain(|name, _| !committed.contains(name));
     let index = StoreIndex::empty(git);
     index.command("read-tree").arg(&tree).bytes()?;
-    index.remove(removed.iter().map(|change| &change.name))?;
-    let written = written.into_iter().filter(|change| !committed.contains(&change.name));
-    index.set(written.filter_map(|change| Some((change.entry?, change.name))))?;
+    index.remove(touched.iter().filter(|(_, entry)| entry.is_none()).map(|(name, _)| name))?;
+    index.set(touched.into_iter().filter_map(|(name, entry)| Some((entry?, name))))?;
     match index.command("write-tree --missing-ok").line()? {
         same if same == tree => Ok(head.cloned()),
         tree => trees::commit(git, &tree, head, &format!("Uncommitted work from the copy {copy_name}")).map(Some),

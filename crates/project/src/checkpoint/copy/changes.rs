@@ -4,45 +4,70 @@ use std::collections::BTreeSet;
 use std::io;
 
 use sha2::{Digest, Sha256};
+use sys::report;
 
 use super::CopyChanges;
-use crate::checkpoint::names::{GitName, join, text_of};
+use crate::checkpoint::names::{GitName, in_folder, join, text_of};
 use crate::checkpoint::project_repo::{Depth, ProjectRepo};
 use crate::checkpoint::save_files::{adjust_for_diff, take_snapshot};
 use crate::checkpoint::snapshot::{OLDER_STASH, PathSet, RepoState, STASH, Snapshot, SnapshotName};
 use crate::checkpoint::store_git::Git;
-use crate::checkpoint::{compare, nofollow, print_result, store_objects};
+use crate::checkpoint::{compare, ignore, nofollow, print_result, store_objects};
 
 /// A box can make any number of branches, and each takes a git command to examine.
 const MAX_OTHER_REFS: usize = 200;
+const TAGS: &[u8] = b"refs/tags/";
 
 /// Prints the changes and, if `as_stat` is set, their patch. The copy is `git`'s project.
 pub fn save(git: &Git, as_stat: Option<bool>) -> io::Result<()> {
     let start = Snapshot::load(git, SnapshotName::CopyStart)?;
-    let now = store_objects::write(git, || {
+    let (unignored, now) = store_objects::write(git, || {
         let mut now = take_snapshot(git, Depth::Refs, None, Some(&start))?;
-        adjust_for_diff(git, &mut now, &start)?;
-        now.commit(git, SnapshotName::CopyNow).map(|()| now)
+        let unignored = adjust_for_diff(git, &mut now, &start)?.unignored;
+        now.commit(git, SnapshotName::CopyNow).map(|()| (unignored, now))
     })?;
-    print_result(&describe(git, &start, &now)?)?;
+    let mut changes = describe(git, &start, &now)?;
+    if !unignored.is_empty() {
+        let names = report::some_of(&Vec::from_iter(unignored.iter().map(|name| text_of(name))), 3);
+        changes.leftovers.push(format!("{names}, which only the project ignores"));
+    }
+    print_result(&changes)?;
     as_stat.map_or(Ok(()), |as_stat| compare::print_patch(git, &start, &now, as_stat))
 }
 
+/// Moves the start up to what has been applied, so that the next apply merges only what comes after.
+pub fn advance(git: &Git) -> io::Result<()> {
+    let (start, now) = (Snapshot::load(git, SnapshotName::CopyStart)?, Snapshot::load(git, SnapshotName::CopyNow)?);
+    let mut next = Snapshot { files: now.files.clone(), ..start.clone() };
+    for (path, repo) in now.repos().filter(|(path, _)| start.repo_at(path).is_some()) {
+        next.set_repo(path, repo.clone());
+    }
+    store_objects::write(git, || next.commit(git, SnapshotName::CopyStart))
+}
+
 /// Describes a copy that is still as `snapshot` has it.
-pub fn none(snapshot: &Snapshot) -> CopyChanges {
+pub fn none(git: &Git, snapshot: &Snapshot) -> io::Result<CopyChanges> {
     let mut digest = Sha256::new_with_prefix(&snapshot.files);
     snapshot.repos().flat_map(|(_, repo)| repo.refs.values()).for_each(|object| digest.update(object));
-    let folders = snapshot.ignored.iter().filter_map(|name| name.strip_suffix(b"/"));
-    CopyChanges {
-        ignored_folders: folders.map(text_of).collect(),
+    let folders = ignore::excluded_folders(&git.args.root, snapshot.ignored.iter(), |words| git.worktree(words))?;
+    Ok(CopyChanges {
+        ignored_folders: folders.iter().map(|name| text_of(name)).collect(),
         digest: hex::encode(digest.finalize()),
         ..CopyChanges::default()
-    }
+    })
 }
 
 fn describe(git: &Git, start: &Snapshot, now: &Snapshot) -> io::Result<CopyChanges> {
     let files = compare::changed_files(git, start, now)?;
-    let mut changes = CopyChanges { changed: files.changed, deleted: files.deleted, ..none(now) };
+    let mut changes = CopyChanges { changed: files.changed, deleted: files.deleted, ..none(git, now)? };
+    for (path, _) in start.repos() {
+        let dot_git = in_folder(path, b".git");
+        let is_damaged = match now.repo_at(path).zip(start.repo_at(path)) {
+            Some((now, then)) => now.unsaved.keys().any(|name| !then.unsaved.contains_key(name)),
+            None => !nofollow::list_folder(&git.full_path(&dot_git).join("objects")).is_empty(),
+        };
+        changes.leftovers.extend(is_damaged.then(|| format!("{}, which git can't read in full", text_of(&dot_git))));
+    }
     for (path, repo) in now.repos() {
         let place = if path.is_empty() { String::new() } else { format!(" in {}", text_of(path)) };
         let Some(then) = start.repo_at(path) else {
@@ -70,19 +95,27 @@ fn describe(git: &Git, start: &Snapshot, now: &Snapshot) -> io::Result<CopyChang
     Ok(changes)
 }
 
-/// Lists the branches and stashes with commits that are neither checked out nor from the start. Each comes with its
+/// Lists the branches, stashes and tags with commits that are neither checked out nor from the start. Each comes with its
 /// tip, and has the name that a branch for it would have.
-pub fn other_work<'a>(project: &ProjectRepo<'_>, start: &RepoState, now: &'a RepoState) -> Vec<(GitName, &'a String)> {
+pub fn other_work(project: &ProjectRepo<'_>, start: &RepoState, now: &RepoState) -> Vec<(GitName, String)> {
     let known: BTreeSet<&String> = start.refs.values().chain(now.head()).collect();
-    let named = now.refs.iter().filter(|(_, tip)| !known.contains(tip)).filter_map(|(name, tip)| {
-        let name = match name.strip_prefix(OLDER_STASH.as_bytes()) {
-            Some(number) => [b"stash-", text_of(number).trim_start_matches('0').as_bytes()].concat(),
-            None if name == STASH => b"stash-0".to_vec(),
-            None => name.strip_prefix(b"refs/heads/")?.to_vec(),
+    // A fetch brings many tags, so one counts only if no other kind of ref has its commits.
+    let untagged = now.refs.iter().filter(|(name, _)| !name.starts_with(TAGS)).map(|(_, tip)| tip);
+    let known_for_tags: BTreeSet<&String> = untagged.chain(known.iter().copied()).collect();
+    let work = now.refs.iter().filter(|(_, tip)| !known.contains(tip)).filter_map(|(name, tip)| {
+        let (name, known) = match (name.strip_prefix(OLDER_STASH.as_bytes()), name.strip_prefix(TAGS)) {
+            (Some(number), _) => ([b"stash-", text_of(number).trim_start_matches('0').as_bytes()].concat(), &known),
+            (_, Some(tag)) => ([b"tag-", tag].concat(), &known_for_tags),
+            _ if name == STASH => (b"stash-0".to_vec(), &known),
+            _ => (name.strip_prefix(b"refs/heads/")?.to_vec(), &known),
         };
-        Some((name, tip))
+        (count_commits(project, tip, known.iter().copied()) > 0).then_some(())?;
+        Some((
+            name,
+            project.command("rev-parse --verify").arg(format!("{tip}^{{commit}}")).line().unwrap_or(tip.clone()),
+        ))
     });
-    named.filter(|(_, tip)| count_commits(project, tip, known.iter().copied()) > 0).take(MAX_OTHER_REFS).collect()
+    work.take(MAX_OTHER_REFS).collect()
 }
 
 /// Counts the commits that `tip` has and `known` lack. History that git can't read counts as one, since it is not

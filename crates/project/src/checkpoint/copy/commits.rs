@@ -7,7 +7,7 @@ use std::io;
 use super::trees::{self, History};
 use super::{AppliedCommits, MergeOptions};
 use crate::checkpoint::names::{GitName, join, split, text_of};
-use crate::checkpoint::project_repo::{ProjectRepo, WORKTREE_FOLDERS};
+use crate::checkpoint::project_repo::{ProjectRepo, WORKTREE_FOLDERS, is_of_operation};
 use crate::checkpoint::snapshot::RepoState;
 use crate::checkpoint::store_git::Git;
 use crate::checkpoint::store_index::StoreIndex;
@@ -50,15 +50,17 @@ pub fn merge(
         history.contains(ours.head(), &it.project_head) && history.contains(copy.head(), &it.copy_head)
     };
     let base = options.applied.iter().rfind(is_done).map(|applied| &applied.copy_head).or(start.head());
-    let is_finishing = !operation(ours).is_empty() && operation(ours) == operation(start) && operation(copy).is_empty();
+    let has_ended_operation =
+        !operation(ours).is_empty() && operation(ours) == operation(start) && operation(copy).is_empty();
     let has_moved = copy.head().is_some() && copy.head() != base;
     if !operation(copy).is_empty() && (has_moved || operation(copy) != operation(start)) {
         return Ok(Err(Conflict::Other("the copy is in the middle of a merge or rebase; finish that in the copy")));
     }
-    let Some(theirs) = copy.head().filter(|_| has_moved || is_finishing) else {
+    let Some(theirs) = copy.head().filter(|_| has_moved || has_ended_operation) else {
         return Ok(Ok(Outcome { repo, commits: 0, applied: None }));
     };
-    let is_finishing = is_finishing && ours.head() == base;
+    // The project takes over the end of its merge or rebase only if the user has not gone on with it.
+    let is_finishing = has_ended_operation && ours.head() == base;
     if !operation(ours).is_empty() && !is_finishing {
         return Ok(Err(Conflict::Other("the project is in the middle of a merge or rebase; finish that first")));
     }
@@ -88,9 +90,7 @@ pub fn merge(
         {
             repo.branch.clone_from(&copy.branch);
         }
-        repo.git_files.retain(|name, _| {
-            !name.contains('/') && !name.contains("MERGE") && !name.ends_with("_HEAD") || name == "info/exclude"
-        });
+        repo.git_files.retain(|name, _| !is_of_operation(name));
     }
     repo.refs.extend(
         [HEAD, &repo.branch]
@@ -173,20 +173,22 @@ fn index_at(project: &ProjectRepo<'_>, ours: &RepoState, head: &String, is_afres
 
 /// Adds a branch to `repo` for each of the copy's other branches and stashes, and returns their names. They go beneath
 /// `copy/NAME/`, so that a box can't choose a name that hides one of the user's refs.
-pub fn add_branches(repo: &mut RepoState, copy_name: &str, others: &[(GitName, &String)]) -> Vec<String> {
+pub fn add_branches(repo: &mut RepoState, copy_name: &str, others: &[(GitName, String)]) -> Vec<String> {
+    // Git can't have both a branch and a folder of branches with one name.
+    let is_blocked = ["copy".into(), format!("copy/{copy_name}")].iter().any(|it| repo.refs.contains_key(&ref_of(it)));
+    let prefix = if is_blocked { format!("copy-{copy_name}-") } else { format!("copy/{copy_name}/") };
     let mut added = Vec::new();
     for (name, tip) in others {
-        let name = text_of(name).replace('/', "-");
-        let candidates = (1..).map(|number| match number {
-            1 => format!("copy/{copy_name}/{name}"),
-            _ => format!("copy/{copy_name}/{name}-{number}"),
-        });
-        let mut candidates = candidates.map(|branch| (format!("refs/heads/{branch}").into_bytes(), branch));
-        if let Some((name, branch)) = candidates.find(|(name, _)| repo.refs.get(name).is_none_or(|taken| taken == *tip))
-        {
-            repo.refs.insert(name, (*tip).clone());
+        let name = format!("{prefix}{}", text_of(name).replace('/', "-"));
+        let mut candidates = [name.clone()].into_iter().chain((2..).map(|number| format!("{name}-{number}")));
+        if let Some(branch) = candidates.find(|it| repo.refs.get(&ref_of(it)).is_none_or(|taken| taken == tip)) {
+            repo.refs.insert(ref_of(&branch), tip.clone());
             added.push(branch);
         }
     }
     added
+}
+
+pub fn ref_of(branch: &str) -> GitName {
+    format!("refs/heads/{branch}").into()
 }

@@ -38,7 +38,7 @@ const OF_LINKED: [&str; 5] = ["commondir", "gitdir", "locked", "reftable", "modu
 /// A git directory's `objects` folder, and its place in the copy.
 pub struct Objects {
     from: PathBuf,
-    to: PathBuf,
+    pub to: PathBuf,
     /// The files that have been dealt with.
     done: BTreeSet<PathBuf>,
 }

@@ -12,13 +12,13 @@ use super::files::Relocation;
 use super::git_dir::{self, Objects};
 use super::plan::{Choice, OverlayChooser, Plan};
 use super::{CopyOptions, FILES, HOME, MadeCopy, Overlays, SETTINGS, changes, folder, open_copy, overlay_folder};
-use crate::checkpoint::names::{GitName, in_folder, join, path_of, split};
+use crate::checkpoint::names::{GitName, in_folder, join, path_of};
 use crate::checkpoint::project_repo::{Depth, ProjectRepo};
 use crate::checkpoint::save_files::{LIST_IGNORED, take_snapshot, use_global_ignore_rules};
-use crate::checkpoint::snapshot::{PathSet, SnapshotName};
+use crate::checkpoint::snapshot::{PathSet, Snapshot, SnapshotName};
 use crate::checkpoint::store_git::{Git, GitCommand};
 use crate::checkpoint::store_index::StoreIndex;
-use crate::checkpoint::{in_parallel, nested, nofollow, store_objects};
+use crate::checkpoint::{ignore, in_parallel, nested, nofollow, store_objects};
 use crate::git::Repository;
 
 /// How often the objects are listed again, in case the host's git is moving them.
@@ -70,6 +70,7 @@ pub fn make(git: &Git, options: &CopyOptions) -> io::Result<MadeCopy> {
     // The refs and the index are copied before the objects, so that whatever they name exists by then.
     contained.iter().chain(&absorbed).try_for_each(|repository| fs::create_dir_all(copied(repository).root))?;
     git_plan.copy(&relocation)?;
+    let borrowed = objects.iter().map(|objects| objects.to.clone()).collect();
     let (objects_copied, files_copied) =
         in_parallel(|| copy_objects(git, &mut git_plan, objects, &relocation), || plan.copy(&relocation));
     objects_copied.and(files_copied)?;
@@ -78,17 +79,28 @@ pub fn make(git: &Git, options: &CopyOptions) -> io::Result<MadeCopy> {
     report_unreadable(root, &[plan.unreadable, git_plan.unreadable].concat());
 
     rustix::process::umask(umask);
-    let own = open_copy(git)?;
+    let mut copy_store = open_copy(git)?;
     for repository in contained.iter().chain(&absorbed) {
-        skip_hidden_files(&own, &nested::relative_to_root(git, &repository.root), &walk.hidden)?;
+        skip_hidden_files(&copy_store, &nested::relative_to_root(git, &repository.root), &walk.hidden)?;
     }
-    // The start is saved from the copy and not from the project, which the user may be editing.
-    let start = store_objects::write(&own, || {
-        let start = take_snapshot(&own, Depth::Refs, None, None)?;
-        start.commit(&own, SnapshotName::CopyStart).map(|()| start)
-    })?;
+    copy_store.borrowed = Some(borrowed);
+    let start = store_objects::write(&copy_store, || save_start(&copy_store))?;
     let overlays = Overlays { files: walk.overlays.chosen, home: home_overlays };
-    Ok(MadeCopy { overlays, hidden: walk.left_out, changes: changes::none(&start) })
+    Ok(MadeCopy { overlays, hidden: walk.left_out, changes: changes::none(&copy_store, &start)? })
+}
+
+/// Saves the copy's start. That is read from the copy and not from the project, which the user may be editing.
+fn save_start(copy_store: &Git) -> io::Result<Snapshot> {
+    let start = take_snapshot(copy_store, Depth::Refs, None, None)?;
+    start.commit(copy_store, SnapshotName::CopyStart)?;
+    // A box can destroy the borrowed objects, so the store takes its own. They are compressed already, so this is quick.
+    if copy_store.borrowed.as_ref().is_some_and(|folders| !folders.is_empty()) {
+        let pack =
+            copy_store.store("pack-objects -q --revs --window=0 --compression=1 --delta-base-offset objects/pack/pack");
+        pack.input(format!("{}\n", SnapshotName::CopyStart).as_bytes())?.bytes()?;
+        copy_store.store("prune-packed -q").bytes()?;
+    }
+    Ok(start)
 }
 
 /// Decides on each of the project's files and folders.
@@ -174,15 +186,8 @@ impl Walk<'_> {
         }
         // With an index that git can't read, everything is copied.
         let listed = command(LIST_IGNORED).names().unwrap_or_default();
-        // Git also lists a folder whose files merely happen to be ignored. A new file there would be the box's work.
-        const PROBE: &[u8] = b"/ralph-box-probe";
-        let probes = listed.iter().filter_map(|it| Some([b"./", it.strip_suffix(b"/")?, PROBE].concat()));
-        let probes = join(probes, 0);
-        if !probes.is_empty() {
-            let (found, _) = command("check-ignore -z --no-index --stdin").input(&probes)?.bytes_and_outcome();
-            let folders = split(&found, 0).filter_map(|it| it.strip_prefix(b"./")?.strip_suffix(PROBE));
-            self.ignored.0.extend(folders.map(|folder| in_folder(name, folder)));
-        }
+        let excluded = ignore::excluded_folders(&self.git.full_path(name), listed.iter(), command)?;
+        self.ignored.0.extend(excluded.iter().map(|folder| in_folder(name, folder)));
         Ok(())
     }
 }
@@ -213,10 +218,9 @@ fn copy_objects(git: &Git, plan: &mut Plan, mut objects: Vec<Objects>, relocatio
 
 /// Tells git in the copy's repository at `path` not to miss the tracked files that were left out. Otherwise the next
 /// `git commit -a` would delete them.
-fn skip_hidden_files(own: &Git, path: &[u8], hidden: &PathSet) -> io::Result<()> {
-    let repository = if path.is_empty() { own.args.repository.clone() } else { nested::at(own, path) };
-    let repository = repository.filter(|_| hidden.has_beneath(path));
-    let Some(project) = repository.map_or(Ok(None), |it| ProjectRepo::open_at(own, it))? else { return Ok(()) };
+fn skip_hidden_files(copy_store: &Git, path: &[u8], hidden: &PathSet) -> io::Result<()> {
+    let repository = nested::at(copy_store, path).filter(|_| hidden.has_beneath(path));
+    let Some(project) = repository.map_or(Ok(None), |it| ProjectRepo::open_at(copy_store, it))? else { return Ok(()) };
     let missing: BTreeSet<GitName> =
         project.tracked_files().into_iter().filter(|it| hidden.covers(&in_folder(path, it))).collect();
     if missing.is_empty() {

@@ -26,7 +26,7 @@ struct Difference {
 struct Merger<'a> {
     git: &'a Git,
     /// The copy and its store.
-    own: &'a Git,
+    copy_store: &'a Git,
     options: &'a MergeOptions,
     start: &'a Snapshot,
     copy: &'a Snapshot,
@@ -34,18 +34,31 @@ struct Merger<'a> {
     result: Snapshot,
     plan: ApplyPlan,
     differences: Vec<Difference>,
+    /// The paths that any of the new commits writes.
+    committed: BTreeSet<GitName>,
 }
 
 /// Saves the project as checkpoint `id` and merges the copy into it. It prints the plan, and then the patch of the
 /// guarded files.
 pub fn merge(git: &Git, id: u32, last: Option<u32>, options: &MergeOptions) -> io::Result<()> {
-    let own = &open_copy(git)?;
-    let (start, copy) = (&Snapshot::load(own, SnapshotName::CopyStart)?, &Snapshot::load(own, SnapshotName::CopyNow)?);
+    let copy_store = &open_copy(git)?;
+    let (start, copy) =
+        (&Snapshot::load(copy_store, SnapshotName::CopyStart)?, &Snapshot::load(copy_store, SnapshotName::CopyNow)?);
     let (plan, differences, guarded_files) = store_objects::write(git, || {
         let mut project = take_snapshot(git, Depth::History, last, None)?;
         let (result, plan) = (project.clone(), ApplyPlan::default());
-        let mut merger =
-            Merger { git, own, options, start, copy, project: &project, result, plan, differences: Vec::new() };
+        let mut merger = Merger {
+            git,
+            copy_store,
+            options,
+            start,
+            copy,
+            project: &project,
+            result,
+            plan,
+            differences: Vec::new(),
+            committed: BTreeSet::new(),
+        };
         let guarded_files = merger.run()?;
         let Merger { result, plan, differences, .. } = merger;
         result.commit(git, SnapshotName::Merged)?;
@@ -64,9 +77,9 @@ impl Merger<'_> {
     /// Returns the guarded files that change.
     fn run(&mut self) -> io::Result<BTreeSet<GitName>> {
         let git = self.git;
-        let trees = self.own.store(WALK).input(&join([&self.start.files, &self.copy.files], b'\n'))?.bytes()?;
+        let trees = self.copy_store.store(WALK).input(&join([&self.start.files, &self.copy.files], b'\n'))?.bytes()?;
         let wanted = missing_objects(git.store(LOOK_UP), &trees)?;
-        transfer(&git.args.store, &wanted, self.own.store(PACK), |words| git.store(words))?;
+        transfer(&git.args.store, &wanted, self.copy_store.store(PACK), |words| git.store(words))?;
         match &self.options.branch {
             Some(branch) => self.check_branch(branch)?,
             None => self.merge_files()?,
@@ -88,6 +101,10 @@ impl Merger<'_> {
         // Moving a submodule to another commit changes no file.
         changes.retain(|change| self.project.repo_at(&change.name).is_none() || !change.is_gitlink());
         let review = review::review(git, self.project, &changes)?;
+        let in_history = self.committed.iter().filter(|name| self.project.repo_at(name).is_none()).map(|name| {
+            TreeChange { name: name.clone(), is_new: !present.contains(name), old_object: String::new(), entry: None }
+        });
+        self.plan.conflicts.extend(review::review(git, self.project, &in_history.collect::<Vec<_>>())?.refused);
         self.plan.guarded = review.guarded.iter().map(|name| path_of(name).to_owned()).collect();
         let (from, to) =
             if self.options.branch.is_some() { (self.start, self.copy) } else { (self.project, &self.result) };
@@ -153,7 +170,8 @@ impl Merger<'_> {
     fn merge_repository(&mut self, path: &[u8], start: &RepoState) -> io::Result<()> {
         let git = self.git;
         // If the box has removed a repository, only its files are left to apply.
-        let in_copy = self.copy.repo_at(path).map(|repo| ProjectRepo::open_saved(self.own, path, repo)).transpose()?;
+        let in_copy =
+            self.copy.repo_at(path).map(|repo| ProjectRepo::open_saved(self.copy_store, path, repo)).transpose()?;
         let copy = self.copy.repo_at(path).unwrap_or(start);
         let others = in_copy.as_ref().map(|it| changes::other_work(it, start, copy)).unwrap_or_default();
         let has_commits = !others.is_empty() || copy.head().is_some_and(|head| Some(head) != start.head());
@@ -167,7 +185,7 @@ impl Merger<'_> {
         if let Some(source) =
             in_copy.as_ref().map_or(Ok(None), |it| ProjectRepo::open_at(git, it.repository.clone()))?
         {
-            let tips: Vec<&String> = copy.head().into_iter().chain(others.iter().map(|(_, tip)| *tip)).collect();
+            let tips: Vec<&String> = copy.head().into_iter().chain(others.iter().map(|(_, tip)| tip)).collect();
             let bounds = HistoryBounds {
                 known: ours.refs.values().collect(),
                 shallow: ours.shallow(git)?,
@@ -182,20 +200,21 @@ impl Merger<'_> {
 
         let mut repo = ours.clone();
         if let Some(branch) = &self.options.branch {
-            let (head, changes) = (copy.head().or(start.head()), self.changes_in(path)?);
-            let tip = branch::tip(git, in_copy.as_ref(), head, changes, &self.options.name)?;
+            let head = copy.head().or(start.head());
+            let touched = self.touched_files(path, start.head(), head)?;
+            let tip = branch::tip(git, in_copy.as_ref(), head, touched, &self.options.name)?;
             if let Some(tip) = tip.filter(|tip| path.is_empty() || Some(tip) != start.head()) {
                 self.add_difference(path, start.head(), &tip)?;
-                repo.refs.insert(format!("refs/heads/{branch}").into(), tip);
+                repo.refs.insert(commits::ref_of(branch), tip);
             }
         } else if in_copy.is_some() {
             match commits::merge(&project, Sides { start, copy, project: ours }, self.options)? {
                 Err(conflict) => self.add_conflict(path, conflict),
                 Ok(outcome) => {
-                    outcome
-                        .applied
-                        .iter()
-                        .try_for_each(|it| self.add_difference(path, ours.head(), &it.project_head))?;
+                    if let Some(applied) = &outcome.applied {
+                        self.add_difference(path, ours.head(), &applied.project_head)?;
+                        self.add_committed(path, ours, &applied.project_head)?;
+                    }
                     self.plan.changes.commits += outcome.commits;
                     self.plan.applied.extend(outcome.applied);
                     repo = outcome.repo;
@@ -208,18 +227,32 @@ impl Merger<'_> {
         Ok(())
     }
 
-    /// The copy's changes to the files of the repository at `path`, by their path in it.
-    fn changes_in(&self, path: &[u8]) -> io::Result<Vec<TreeChange>> {
+    /// Lists the files of the repository at `path` that the copy has changed, or has committed a change to between `from`
+    /// and `to`. Each has its path in that repository, and its mode and blob unless the copy lacks it now.
+    fn touched_files(&self, path: &[u8], from: Option<&String>, to: Option<&String>) -> io::Result<branch::Files> {
+        let git = self.git;
+        let committed = git.diff_trees(&trees::tree_of(git, from)?, &trees::tree_of(git, to)?)?;
+        let committed = committed.iter().filter(|change| !change.is_gitlink()).map(|it| in_folder(path, &it.name));
+        let changed = git.diff_trees(&self.start.files, &self.copy.files)?.into_iter().map(|change| change.name);
+        let all = git.diff_trees(&git.empty_tree()?, &self.copy.files)?;
+        let present: branch::Files = all.into_iter().map(|change| (change.name, change.entry)).collect();
         let owner = |name: &[u8]| {
             self.start.repos().map(|(path, _)| path).filter(|it| path_of(name).starts_with(path_of(it))).last()
         };
-        let own = self
-            .git
-            .diff_trees(&self.start.files, &self.copy.files)?
-            .into_iter()
-            .filter(|it| owner(&it.name) == Some(path));
         let skipped = if path.is_empty() { 0 } else { path.len() + 1 };
-        Ok(own.filter_map(|change| Some(TreeChange { name: change.name.get(skipped..)?.to_vec(), ..change })).collect())
+        let names = changed.chain(committed).filter(|name| owner(name) == Some(path));
+        Ok(names
+            .filter_map(|name| Some((name.get(skipped..)?.to_vec(), present.get(&name).cloned().flatten())))
+            .collect())
+    }
+
+    /// Notes the paths that each new commit writes. A file that a later commit removes would still be in the history.
+    fn add_committed(&mut self, path: &[u8], ours: &RepoState, head: &str) -> io::Result<()> {
+        let (history, known) = (trees::History::of(self.git, ours)?, ours.refs.values().map(|tip| format!("^{tip}")));
+        let commits = history.command("rev-list --stdin").input(&join(known.chain([head.into()]), b'\n'))?.bytes()?;
+        let list = history.command("diff-tree --stdin -r -c --root -z --name-only --no-commit-id --diff-filter=d");
+        self.committed.extend(list.input(&commits)?.names()?.iter().map(|name| in_folder(path, name)));
+        Ok(())
     }
 
     fn add_difference(&mut self, path: &[u8], from: Option<&String>, to: &str) -> io::Result<()> {

@@ -30,7 +30,7 @@ use policy::Wildcard;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::apply::apply;
-pub(super) use self::changes::save;
+pub(super) use self::changes::{advance, save};
 pub(super) use self::make::make;
 pub(super) use self::merge::merge;
 use super::store_git::Git;

@@ -51,7 +51,7 @@ pub fn review(git: &Git, project: &Snapshot, changes: &[TreeChange]) -> io::Resu
         } else {
             let listed = guarded.covering(name).or(guarded.has_beneath(name).then_some(name)).map(<[u8]>::to_vec);
             let guard =
-                listed.or_else(|| named_guard(git, &guarded_names, name)).or_else(|| git_dir_guard(git, &names, name));
+                listed.or_else(|| named_guard(&guarded_names, name)).or_else(|| git_dir_guard(git, &names, name));
             if let Some(guard) = guard.filter(|guard| !writable.0.contains(guard)) {
                 review.guarded.insert(guard);
                 review.guarded_files.insert(change.name.clone());
@@ -72,7 +72,7 @@ fn fold(path: &Path) -> PathBuf {
 
 /// Returns the path with a guarded name that is `name` or contains it, at any depth. A file or link in place of a folder
 /// such as `.vscode` counts too, since a link there would lead the host's tools to files that the box chose.
-fn named_guard(git: &Git, guarded_names: &[PathBuf], name: &[u8]) -> Option<GitName> {
+fn named_guard(guarded_names: &[PathBuf], name: &[u8]) -> Option<GitName> {
     let (path, folded) = (path_of(name), fold(path_of(name)));
     let (mut start, mut rest) = (0, folded.iter());
     loop {
@@ -80,7 +80,7 @@ fn named_guard(git: &Git, guarded_names: &[PathBuf], name: &[u8]) -> Option<GitN
         if let Some(guarded) = guarded_names.iter().find(|it| below.starts_with(it) || it.starts_with(below)) {
             return Some(name_of(&path.iter().take(start + guarded.iter().count()).collect::<PathBuf>()));
         }
-        rest.next().filter(|folder| !git.args.is_skipped(folder) && rest.as_path() != "")?;
+        rest.next().filter(|_| rest.as_path() != "")?;
         start += 1;
     }
 }
