@@ -5,6 +5,7 @@
 
 mod apply;
 mod status;
+mod status_cache;
 
 use std::time::SystemTime;
 

@@ -1,11 +1,8 @@
-//! Says how much has changed in a copy. Asking git takes several launches' time, so the answer is kept, and a quick walk
-//! tells whether it still holds.
+//! Says how much has changed in a copy.
 
 use std::io::BufRead;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::thread::Builder;
 use std::time::{Duration, SystemTime};
 
 use policy::{Isolation, Origin, Span};
@@ -13,7 +10,7 @@ use project::checkpoint::Task;
 use project::checkpoint::copy::{CopyChanges, FILES, overlay_folder};
 use sys::disk;
 
-use super::{Error, command, next_steps};
+use super::{Error, command, next_steps, status_cache};
 use crate::checkpoint::{Helper, Store};
 use crate::config::{self, Config, Layer};
 use crate::report::{self, pluralize};
@@ -22,8 +19,6 @@ use crate::state::{CopyLock, CopyStatus, PrivateCopy};
 
 /// As the first argument, this makes the binary print a copy's status as JSON. The copy's name and the isolation follow.
 pub const STATUS_FLAG: &str = "--copy-status";
-/// A thread takes as long to start as a few folders take to read.
-const MIN_FOLDERS_PER_THREAD: usize = 16;
 
 /// The configuration for looking at a copy or a store. That needs none of the user's rules.
 pub fn plain_config(isolation: Option<Isolation>) -> Result<Config, config::Error> {
@@ -69,7 +64,7 @@ pub fn summarize(changes: &CopyChanges) -> CopyStatus {
 }
 
 pub fn status(config: &Config, host_env: &HostEnv, copy: &PrivateCopy) -> Result<CopyStatus, Error> {
-    // The quick walk is not used here. It starts threads, which can outlive it for a moment and then make a fork fail.
+    // The cache is not used here. Its check starts threads, which can linger for a moment and then make a fork fail.
     changes(config, host_env, copy, None, |changes, _| summarize(&changes))
 }
 
@@ -91,7 +86,7 @@ pub fn report_after_run(config: &Config, copy: &PrivateCopy, lock: &CopyLock) {
         created.and_then(|time| SystemTime::now().duration_since(time).ok()).map_or(0, |age| age.as_secs() / 3600);
     let age = if hours > 0 { format!(", made {} ago,", Span(Duration::from_hours(hours))) } else { String::new() };
     let name = &copy.name;
-    report::print(match cached(copy).or_else(ask).as_ref().map(describe) {
+    report::print(match status_cache::read(copy).or_else(ask).as_ref().map(describe) {
         Some(None) => format!("the copy {name}{age} has no changes; to remove it: {}", command("drop", name)),
         Some(Some(changes)) => format!("the copy {name}{age} has {changes}; {}", next_steps(name)),
         None => format!("the work is in the copy {name}; {}", next_steps(name)),
@@ -106,44 +101,4 @@ pub fn describe(status: &CopyStatus) -> Option<String> {
         (status.others > 0).then(|| "other work, such as a branch".into()),
     ];
     parts.into_iter().flatten().reduce(|one, other| format!("{one} and {other}"))
-}
-
-/// Returns the kept status, unless something in the copy has changed since. No program can set a file's change time back.
-fn cached(copy: &PrivateCopy) -> Option<CopyStatus> {
-    let (status, since) = copy.status()?;
-    let root = copy.files();
-    let is_older = |file: &std::fs::Metadata| (file.ctime(), file.ctime_nsec()) < since;
-    let is_skipped = |folder: &Path| {
-        folder
-            .strip_prefix(&root)
-            .is_ok_and(|it| status.ignored_folders.contains(it) || it == ".git/objects" || it == ".git/lfs")
-    };
-    is_older(&root.symlink_metadata().ok()?).then_some(())?;
-    // Returns the subfolders, or `None` if anything has changed.
-    let check = |folders: &[PathBuf]| {
-        let mut subfolders = Vec::new();
-        for folder in folders {
-            for entry in folder.read_dir().ok()? {
-                let entry = entry.ok()?;
-                let subfolder = entry.file_type().ok()?.is_dir().then(|| entry.path());
-                if !subfolder.as_deref().is_some_and(is_skipped) {
-                    is_older(&entry.metadata().ok()?).then_some(())?;
-                    subfolders.extend(subfolder);
-                }
-            }
-        }
-        Some(subfolders)
-    };
-    let (mut level, threads) = (vec![root.clone()], std::thread::available_parallelism().map_or(1, usize::from));
-    while !level.is_empty() {
-        let mut shares = level.chunks(level.len().div_ceil(threads).max(MIN_FOLDERS_PER_THREAD));
-        level = std::thread::scope(|scope| {
-            let own = shares.next()?;
-            let others: Vec<_> = shares.map(|share| Builder::new().spawn_scoped(scope, || check(share))).collect();
-            let others = others.into_iter().map(|thread| thread.ok()?.join().ok()?);
-            [check(own)].into_iter().chain(others).collect::<Option<Vec<_>>>()
-        })?
-        .concat();
-    }
-    Some(status)
 }

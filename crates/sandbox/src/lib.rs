@@ -38,7 +38,7 @@ use sys::disk::{self, FileType};
 use self::error::failed;
 pub use self::error::{Error, ProfileError};
 #[cfg(target_os = "linux")]
-pub use self::full::can_mount;
+pub use self::full::{affinity::move_to_other_cpu, can_mount};
 pub use self::limits::{ResourceLimits, memory_beneath, prepare_limits};
 pub use self::messages::{AccessKind, Event, ExitStatus, InitRequest, LimitExceeded, PathAccess};
 use self::messages::{channel_pair, ignore_disconnect};

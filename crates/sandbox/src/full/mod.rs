@@ -1,7 +1,7 @@
 //! Full isolation on Linux, which uses namespaces, Landlock and seccomp, and drops all capabilities. `plan` decides
 //! what to mount. `init_setup` and `command_setup` list the steps of init and of the command's process in order.
 
-mod affinity;
+pub mod affinity;
 mod command_setup;
 mod etc;
 mod forbidden;
