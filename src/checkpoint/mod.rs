@@ -152,7 +152,8 @@ pub fn undo(
     let store = &store.with_recorded_repository(target);
     let _lock = store.lock()?;
     refuse_while_running(host_env, store)?;
-    let (helper, (id, last)) = (Helper::new(config, host_env, store), store.next_id()?);
+    let rules: Vec<_> = target.trusted().into_iter().map(|path| (path, policy::Tier::ReadWrite)).collect();
+    let (helper, (id, last)) = (Helper { rules: &rules, ..Helper::new(config, host_env, store) }, store.next_id()?);
     let lost_configs: Vec<String> = helper.run(&Task::Prepare { id, last, target: target.id })?;
     store.add(id, host_env, store::Trigger::BeforeUndo { to: target.id }, true)?;
     on_saved(id);

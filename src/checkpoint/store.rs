@@ -66,6 +66,9 @@ pub(super) enum Trigger {
     BeforeApply {
         #[serde(rename = "before_apply_of")]
         copy: String,
+        /// The guarded paths that `--trust` let the apply change. An undo may change them back.
+        #[serde(default)]
+        trusted: BTreeSet<PathBuf>,
     },
 }
 
@@ -166,8 +169,14 @@ impl Store {
     }
 
     /// Adds the checkpoint that an apply has taken.
-    pub fn add_before_apply(&self, id: u32, host_env: &HostEnv, copy: &str) -> Result<(), Error> {
-        self.add(id, host_env, Trigger::BeforeApply { copy: copy.into() }, true)
+    pub fn add_before_apply(
+        &self,
+        id: u32,
+        host_env: &HostEnv,
+        copy: &str,
+        trusted: &BTreeSet<PathBuf>,
+    ) -> Result<(), Error> {
+        self.add(id, host_env, Trigger::BeforeApply { copy: copy.into(), trusted: trusted.clone() }, true)
     }
 
     pub(super) fn unlist(&self, id: u32) -> Result<(), Error> {
@@ -254,6 +263,16 @@ impl From<state::Error> for Error {
     }
 }
 
+impl CheckpointInfo {
+    /// The guarded paths that an undo to this checkpoint may change.
+    pub(super) fn trusted(&self) -> Vec<PathBuf> {
+        match &self.trigger {
+            Trigger::BeforeApply { trusted, .. } => trusted.iter().cloned().collect(),
+            Trigger::Run { .. } | Trigger::BeforeUndo { .. } => Vec::new(),
+        }
+    }
+}
+
 impl fmt::Display for CheckpointInfo {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}Z  ", self.time.split('.').next().unwrap_or_default())?;
@@ -263,7 +282,7 @@ impl fmt::Display for CheckpointInfo {
                 write!(out, "after iteration {number} of run {run}")
             }
             Trigger::BeforeUndo { to } => write!(out, "before the undo to {to}"),
-            Trigger::BeforeApply { copy } => write!(out, "before the copy {copy} was applied"),
+            Trigger::BeforeApply { copy, .. } => write!(out, "before the copy {copy} was applied"),
         }
     }
 }

@@ -156,7 +156,7 @@ fn diff(host_env: &HostEnv, name: &str, as_stat: bool, backend: &Backend) -> Res
         let named = |what: &str, names: &[String]| (!names.is_empty()).then(|| format!("{what}: {}", some_of(names)));
         let lines = [
             (changes.commits > 0).then(|| format!("New commits: {}", changes.commits)),
-            named("Other branches with new commits", &changes.branches),
+            named("Other branches and stashes with new commits", &changes.branches),
             named("Not shown, and can't be applied", &changes.leftovers),
         ];
         if lines.iter().all(Option::is_none) && changes.changed.is_empty() && changes.deleted.is_empty() {
@@ -218,6 +218,7 @@ fn apply(host_env: &HostEnv, name: &str, request: &ApplyRequest, policy: &Policy
 
     match &request.branch {
         Some(branch) => say(format_args!("Made the branch {branch} from the copy {name}")),
+        None if plan.changes.commits == 0 => say(format_args!("Applied the copy {name}")),
         None => say(format_args!("Applied the copy {name}, with {}", pluralize(plan.changes.commits, "commit"))),
     }
     let guarded = (!plan.guarded.is_empty()).then(|| guarded(&plan));

@@ -38,7 +38,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         say(format_args!("Removed: {}; to get that back: {undo} {saved}", some_of(&restored.removed_paths)));
     }
     if !restored.refs.is_empty() {
-        say(format_args!("Refs: {}", some_of(&restored.refs)));
+        say(format_args!("Refs restored: {}", some_of(&restored.refs)));
     }
     restored.unrestored.iter().for_each(|reference| say(describe_unrestored(reference, &store)));
     let typed = |name: &String| host_env.typed(&store.root.join(name));

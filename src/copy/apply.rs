@@ -80,7 +80,7 @@ pub fn apply(
             ));
         }
         copy.save(&CopyRecord { unfinished: record.unfinished.or(Some(id)), ..record.clone() })?;
-        store.add_before_apply(id, host_env, &copy.name)?;
+        store.add_before_apply(id, host_env, &copy.name, &plan.guarded)?;
     }
     let failures: Vec<String> = Helper { rules: &rules, ..helper }.run(&Task::Apply { from: id })?;
     if !failures.is_empty() {

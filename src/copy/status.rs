@@ -98,7 +98,10 @@ pub fn describe(status: &CopyStatus) -> Option<String> {
     let parts = [
         (status.commits > 0).then(|| pluralize(status.commits, "new commit")),
         (status.files > 0).then(|| pluralize(status.files as u64, "changed file")),
-        (status.others > 0).then(|| "other work, such as a branch".into()),
+        (status.others > 0).then(|| "other work that `copy diff` names".into()),
     ];
-    parts.into_iter().flatten().reduce(|one, other| format!("{one} and {other}"))
+    match &parts {
+        [Some(commits), Some(files), Some(others)] => Some(format!("{commits}, {files} and {others}")),
+        _ => parts.into_iter().flatten().reduce(|one, other| format!("{one} and {other}")),
+    }
 }

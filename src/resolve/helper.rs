@@ -87,8 +87,10 @@ pub(super) fn resolve(
     // A path that the user makes writable now is not held to what an earlier run said of it.
     let is_lifted =
         |path: &Path| builder.files.rule_on(path).is_some_and(|it| it.tier == Tier::ReadWrite && it.origin.is_user());
-    let rules =
-        helper.rules.iter().map(|(path, tier)| (helper.root.join(path), *tier)).filter(|(path, _)| !is_lifted(path));
+    // Nor does what was trusted earlier open a path that the user closes now.
+    let is_closed = |path: &Path, tier| tier == Tier::ReadWrite && !builder.files.writable(path);
+    let rules = helper.rules.iter().map(|(path, tier)| (helper.root.join(path), *tier));
+    let rules = rules.filter(|(path, tier)| !is_lifted(path) && !is_closed(path, *tier));
     rules.collect::<Vec<_>>().into_iter().for_each(|(path, tier)| builder.files.add(path, tier, Origin::FLAG));
     let user_git = git::grant_user_config(&mut builder);
     command.insert(0, binary::own_binary(&mut builder, ORIGIN, |builder, own| builder.is_exposed(own))?.into());

@@ -33,7 +33,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use ca_bundles::Interception;
-pub use copy::{CopyUpdate, overlay};
+pub use copy::CopyUpdate;
+#[cfg(target_os = "linux")]
+pub use copy::overlay;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::{HelperJob, ProjectAccess};

@@ -6,6 +6,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         a_path_that_the_project_ignores_hides_or_protects_is_a_conflict_even_if_committed,
         a_guarded_file_is_shown_and_needs_trust,
+        undo_takes_back_the_guarded_files_that_an_apply_changed,
         a_commit_from_a_copy_does_not_count_as_the_users,
         nothing_in_a_copy_runs_while_it_is_compared_or_applied,
         links_and_odd_names_lead_apply_nowhere,
@@ -71,6 +72,25 @@ fn a_guarded_file_is_shown_and_needs_trust() {
         assert_refused(&["guarded"]);
         copy("drop --force").run().ok();
     }
+}
+
+fn undo_takes_back_the_guarded_files_that_an_apply_changed() {
+    write(".envrc", "mine\n");
+    commit_project();
+    in_copy(
+        "echo theirs >.envrc; mkdir -p a/.vscode .vscode; echo theirs | tee a/.vscode/tasks.json >.vscode/tasks.json",
+    );
+    let before = project_state();
+    copy("apply --trust").run().ok();
+    ralph("undo").run().ok().lacks("guarded");
+    assert_eq!(project_state(), before);
+
+    // The apply gives no right to another guarded file, or to one that the user now makes read-only.
+    in_copy("echo theirs >.envrc; mkdir -p a/.vscode; echo theirs >a/.vscode/tasks.json");
+    copy("apply --trust").run().ok();
+    write(".mcp.json", "{}");
+    ralph("undo --ro a").run().exits(1).mentions(&["left .mcp.json as it is"]);
+    assert_eq!([".envrc", ".mcp.json", "a/.vscode/tasks.json"].map(read), ["mine", "{}", "theirs"]);
 }
 
 fn a_commit_from_a_copy_does_not_count_as_the_users() {
