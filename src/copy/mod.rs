@@ -131,7 +131,7 @@ fn make(config: &Config, host_env: &HostEnv, copy: &PrivateCopy, lock: &CopyLock
     };
     let helper = Helper { copy: Some(copy.folder()), ..Helper::new(config, host_env, &store) };
     let made: MadeCopy = helper.run(&Task::MakeCopy(options))?;
-    copy.save_status(&status::summarize(&made.changes), lock);
+    status_cache::write(copy, &status::summarize(&made.changes), lock);
     Ok(copy.save(&CopyRecord {
         created: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         is_relocated: !has_mounts,

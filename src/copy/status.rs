@@ -76,7 +76,7 @@ pub fn report_after_run(config: &Config, copy: &PrivateCopy, lock: &CopyLock) {
         let mut child = Command::new(sys::own_binary().ok()?);
         let output =
             child.args([STATUS_FLAG, &copy.name, &isolation]).stdin(Stdio::null()).stderr(Stdio::inherit()).output();
-        serde_json::from_slice(&output.ok()?.stdout).ok().inspect(|status| copy.save_status(status, lock))
+        serde_json::from_slice(&output.ok()?.stdout).ok().inspect(|status| status_cache::write(copy, status, lock))
     };
     if report::LEVEL.get().is_some_and(|&level| level < report::Level::Notice) {
         return;

@@ -1,63 +1,70 @@
-//! Asking git for a copy's status takes several launches' time. So the answer is kept, and a quick walk over the copy's
-//! change times, which no program can set back, tells whether it still holds.
+//! Asking git for a copy's status takes several launches' time. So the answer is kept, with a list of the copy's paths.
+//! It holds until one of them gets a new change time, which no program can set back. A new file changes its folder's.
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::Builder;
 
-use crate::state::{CopyStatus, PrivateCopy};
+use rustix::fs::{AtFlags, OFlags, statat};
+use sys::disk::{self, FileType};
 
-/// A thread takes as long to start as a few folders take to read.
-const MIN_FOLDERS_PER_THREAD: usize = 16;
+use crate::state::{CopyLock, CopyStatus, PrivateCopy};
+
+/// The file in the copy's folder that lists the paths, with a NUL between them.
+const PATHS: &str = "status.paths";
+/// How many paths a thread takes at a time. Checking them takes about as long as starting a thread.
+const BATCH: usize = 128;
+
+/// Keeps `status`. A failure costs the next run some time, and nothing else.
+pub fn write(copy: &PrivateCopy, status: &CopyStatus, lock: &CopyLock) {
+    copy.forget_status();
+    if list_paths(&copy.files(), status).is_some_and(|paths| std::fs::write(copy.folder().join(PATHS), paths).is_ok()) {
+        copy.save_status(status, lock);
+    }
+}
 
 /// Returns the kept status, unless something in the copy has changed since.
 pub fn read(copy: &PrivateCopy) -> Option<CopyStatus> {
     let (status, since) = copy.status()?;
-    let root = copy.files();
-    let is_older = |file: &std::fs::Metadata| (file.ctime(), file.ctime_nsec()) < since;
-    let is_skipped = |folder: &Path| {
-        folder
-            .strip_prefix(&root)
-            .is_ok_and(|it| status.ignored_folders.contains(it) || it == ".git/objects" || it == ".git/lfs")
+    let root = disk::open(&copy.files(), OFlags::RDONLY | OFlags::DIRECTORY).ok()?;
+    let paths = std::fs::read(copy.folder().join(PATHS)).ok()?;
+    let is_older = |path: &[u8]| {
+        statat(&root, path, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|file| (file.st_ctime, i128::from(file.st_ctime_nsec)) < (since.0, since.1.into()))
     };
-    is_older(&root.symlink_metadata().ok()?).then_some(())?;
-    let check = |folder: &Path, subfolders: &mut Vec<PathBuf>| {
-        for entry in folder.read_dir().ok()? {
-            let entry = entry.ok()?;
-            let subfolder = entry.file_type().ok()?.is_dir().then(|| entry.path());
-            if !subfolder.as_deref().is_some_and(is_skipped) {
-                is_older(&entry.metadata().ok()?).then_some(())?;
-                subfolders.extend(subfolder);
-            }
-        }
-        Some(())
-    };
-    let mut level = vec![root.clone()];
-    while !level.is_empty() {
-        level = check_in_parallel(&level, check)?;
-    }
-    Some(status)
+    all_in_parallel(&paths.split(|&byte| byte == 0).collect::<Vec<_>>(), is_older).then_some(status)
 }
 
-/// Calls `check` on each folder, and returns the subfolders that it has added. Returns `None` if any call does.
-fn check_in_parallel(
-    folders: &[PathBuf],
-    check: impl Fn(&Path, &mut Vec<PathBuf>) -> Option<()> + Sync,
-) -> Option<Vec<PathBuf>> {
+/// Lists the paths that the status depends on, relative to `root`.
+fn list_paths(root: &Path, status: &CopyStatus) -> Option<Vec<u8>> {
+    let is_skipped = |it: &Path| status.ignored_folders.contains(it) || it == ".git/objects" || it == ".git/lfs";
+    let (mut paths, mut folders) = (b".".to_vec(), vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        for (name, kind) in disk::list(&root.join(&folder)).ok()? {
+            let (path, is_folder) = (folder.join(name), kind == FileType::Directory);
+            if !(is_folder && is_skipped(&path)) {
+                paths.push(0);
+                paths.extend(path.as_os_str().as_bytes());
+                folders.extend(is_folder.then_some(path));
+            }
+        }
+    }
+    Some(paths)
+}
+
+fn all_in_parallel(paths: &[&[u8]], check: impl Fn(&[u8]) -> bool + Sync) -> bool {
     let next = AtomicUsize::new(0);
     let work = || {
-        let mut subfolders = Vec::new();
-        while let Some(folder) = folders.get(next.fetch_add(1, Ordering::Relaxed)) {
-            check(folder, &mut subfolders)?;
-        }
-        Some(subfolders)
+        std::iter::from_fn(|| paths.chunks(BATCH).nth(next.fetch_add(1, Ordering::Relaxed)))
+            .flatten()
+            .all(|path| check(path))
     };
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
         let mut others = Vec::new();
-        for _ in 1..cpus.min(folders.len() / MIN_FOLDERS_PER_THREAD) {
+        for _ in 1..cpus.min(paths.len() / BATCH) {
             // A power-saving scheduler queues a new thread behind its parent. So the parent waits until the thread has
             // run, left that CPU, and closed this channel.
             let (has_moved, wait) = mpsc::channel::<()>();
@@ -66,14 +73,13 @@ fn check_in_parallel(
             others.push(Builder::new().spawn_scoped(scope, move || {
                 #[cfg(target_os = "linux")]
                 if rustix::thread::sched_getcpu() == parent_cpu {
-                    sandbox::move_to_other_cpu(rustix::thread::gettid()).ok()?;
+                    let _ = sandbox::move_to_other_cpu(rustix::thread::gettid());
                 }
                 drop(has_moved);
                 work()
             }));
             wait.recv().ok();
         }
-        let others = others.into_iter().map(|thread| thread.ok()?.join().ok()?);
-        Some([work()].into_iter().chain(others).collect::<Option<Vec<_>>>()?.concat())
+        work() && others.into_iter().all(|thread| thread.is_ok_and(|thread| thread.join().unwrap_or(false)))
     })
 }

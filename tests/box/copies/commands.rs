@@ -5,6 +5,7 @@ use super::*;
 pub const TESTS: &[Group] = tests! {
     [Git] => {
         a_copy_has_the_project_as_it_is_and_lasts_between_runs,
+        the_line_after_a_run_notices_each_kind_of_change_in_a_large_copy,
         list_diff_and_path_show_each_copy,
         an_unknown_or_malformed_name_gets_the_list_of_copies,
         drop_keeps_work_that_is_nowhere_else_and_clean_removes_no_copy,
@@ -13,6 +14,21 @@ pub const TESTS: &[Group] = tests! {
         a_program_called_copy_still_runs,
     }
 };
+
+fn the_line_after_a_run_notices_each_kind_of_change_in_a_large_copy() {
+    host("mkdir -p a/b; for n in $(seq 600); do echo old >a/b/$n; done");
+    commit_project();
+    for (work, line) in [
+        ("true", "has no changes"),
+        ("touch -r a/b/7 $TMPDIR/time; echo new >a/b/7; touch -r $TMPDIR/time a/b/7", "has 1 changed file"),
+        ("mkdir a/c; echo new >a/c/1", "has 2 changed files"),
+        ("true", "has 2 changed files"),
+        ("echo new >a/c/2", "has 3 changed files"),
+        ("rm a/b/600", "has 4 changed files"),
+    ] {
+        in_copy(work).notes(&[line]);
+    }
+}
 
 fn a_copy_has_the_project_as_it_is_and_lasts_between_runs() {
     project_in_use();
