@@ -1,5 +1,5 @@
-/* Written by scripts/link-order/update. The kernel maps a binary 64 KB at a time, so a launch takes fewer page
-   faults and less memory if its functions lie side by side. A stale list costs only that. `_R` is the standard library. */
+/* Written by scripts/link-order/update. The kernel maps a binary 64 KB at a time, so a box takes less memory
+   if the functions of a launch lie side by side. A stale list costs only that. `_R` is the standard library. */
 SECTIONS { .text.launch : {
 *(.text._R*)
 *(.text*._ZN102_$LT$core..iter..adapters..map..Map$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4fold17h*)

@@ -20,8 +20,8 @@ WAIT_ALL, INT3, REGISTERS, RIP = 0x40000000, 0xCC, 27, 16
 PROJECT = """git init -q project; cd project; mkdir src; echo text >src/file; git add -A
 git -c user.name=user -c user.email=user@example.com commit -qm first; echo TOKEN=made-up >.env; sleep 3"""
 LAUNCH = ["--allow", "example.com", "--", "/bin/true"]
-SCRIPT = """/* Written by scripts/link-order/update. The kernel maps a binary 64 KB at a time, so a launch takes fewer page
-   faults and less memory if its functions lie side by side. A stale list costs only that. `_R` is the standard library. */
+SCRIPT = """/* Written by scripts/link-order/update. The kernel maps a binary 64 KB at a time, so a box takes less memory
+   if the functions of a launch lie side by side. A stale list costs only that. `_R` is the standard library. */
 SECTIONS {{ .text.launch : {{
 *(.text._R*)
 {}
