@@ -20,8 +20,8 @@ fn is_due(newer: usize, age: Duration) -> bool {
 }
 
 /// Takes the expired checkpoints off the list, and returns how many there were. The store must be locked.
-pub(super) fn expire(helper: Helper<'_>) -> Result<usize, Error> {
-    let (store, mut count) = (helper.store, 0);
+pub(super) fn expire(store: &super::Store) -> Result<usize, Error> {
+    let mut count = 0;
     // A record that can't be read is left for the user to look at.
     for (newer, record) in store
         .ids()
@@ -55,7 +55,7 @@ pub fn clean(helper: Helper<'_>) -> Result<usize, Error> {
     }
     let _lock = store.lock()?;
     checkpoint::remove_temporary_objects(&store.folder);
-    let expired = expire(helper)?;
+    let expired = expire(store)?;
     if disk::list(&store.folder.join("refs/checkpoints")).is_ok_and(|refs| refs.len() > store.ids().len()) {
         pack(helper)?;
     }

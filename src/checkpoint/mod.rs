@@ -86,7 +86,7 @@ fn take(helper: Helper<'_>, run: &str, when: RunTrigger, expires: bool) -> Resul
     let (id, last) = store.next_id()?;
     let has_grown: bool = helper.run(&Task::Take { id, last })?;
     store.add(id, helper.host_env, store::Trigger::Run { run: run.into(), when }, expires)?;
-    expiry::expire(helper)?;
+    expiry::expire(store)?;
     if has_grown || id.is_multiple_of(expiry::CHECKPOINTS_PER_PACK) {
         // The checkpoint is whole without this.
         match expiry::pack(helper) {

@@ -107,8 +107,8 @@ pub fn enter(config: &Config, host_env: &mut HostEnv, name: &str) -> Result<Copy
     }
     reopen(&copy);
     // The current folder may be newer than the copy, or a box may have removed it there.
-    let (root, overlays) = (host_env.project_root(), copy.record()?.overlays.files);
-    if !overlays.iter().any(|folder| host_env.folder.starts_with(root.join(folder))) {
+    let (root, overlays) = (host_env.project_root(), copy.record()?.overlays);
+    if !host_env.folder.strip_prefix(&root).is_ok_and(|folder| overlays.covers(folder)) {
         let _ = disk::make_folder(&policy::renamed(&host_env.folder, &root, &copy.files()));
     }
     host_env.copy = Some(copy);

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use policy::{Isolation, Origin, Span};
 use project::checkpoint::Task;
-use project::checkpoint::copy::{CopyChanges, FILES, overlay_folder};
+use project::checkpoint::copy::{CopyChanges, FILES, upper_folder};
 use sys::disk;
 
 use super::{Error, command, next_steps, status_cache};
@@ -41,7 +41,7 @@ pub fn changes<R>(
         let is_ignored = |folder: &Path| {
             folder.starts_with(".git") || changes.ignored_folders.iter().any(|it| folder.starts_with(it))
         };
-        let upper = overlay_folder(copy.folder(), FILES).join("upper");
+        let upper = upper_folder(copy.folder(), FILES);
         let has_work = |folder: &Path| {
             disk::is_empty_folder(&copy.files().join(folder)) && !disk::is_empty_folder(&upper.join(folder))
         };

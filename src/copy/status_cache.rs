@@ -12,24 +12,21 @@ use sys::disk::{self, FileType};
 
 use crate::state::{CopyLock, CopyStatus, PrivateCopy};
 
-/// The file in the copy's folder that lists the paths, with a NUL between them.
-const PATHS: &str = "status.paths";
 /// How many paths a thread takes at a time. Checking them takes about as long as starting a thread.
 const BATCH: usize = 128;
 
 /// Keeps `status`. A failure costs the next run some time, and nothing else.
 pub fn write(copy: &PrivateCopy, status: &CopyStatus, lock: &CopyLock) {
     copy.forget_status();
-    if list_paths(&copy.files(), status).is_some_and(|paths| std::fs::write(copy.folder().join(PATHS), paths).is_ok()) {
-        copy.save_status(status, lock);
+    if let Some(paths) = list_paths(&copy.files(), status) {
+        copy.save_status(status, &paths, lock);
     }
 }
 
 /// Returns the kept status, unless something in the copy has changed since.
 pub fn read(copy: &PrivateCopy) -> Option<CopyStatus> {
-    let (status, since) = copy.status()?;
+    let (status, paths, since) = copy.status()?;
     let root = disk::open(&copy.files(), OFlags::RDONLY | OFlags::DIRECTORY).ok()?;
-    let paths = std::fs::read(copy.folder().join(PATHS)).ok()?;
     let is_older = |path: &[u8]| {
         statat(&root, path, AtFlags::SYMLINK_NOFOLLOW)
             .is_ok_and(|file| (file.st_ctime, i128::from(file.st_ctime_nsec)) < (since.0, since.1.into()))

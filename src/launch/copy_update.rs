@@ -2,7 +2,7 @@
 //! so no link in it is followed.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use policy::Tier;
 use project::records::failed;
@@ -21,9 +21,8 @@ pub fn carry_out(update: &CopyUpdate) -> Result<(), Error> {
         .iter()
         .map(|path| files.join(path))
         .for_each(|lent| _ = (disk::remove_tree(&lent), disk::remove(&lent)));
-    let is_overlaid = |path: &PathBuf| record.overlays.files.iter().any(|folder| path.starts_with(folder));
     let mut lent = paths(Tier::Auth);
-    lent.retain(|path| disk::stat(&files.join(path)).is_err() && !is_overlaid(path));
+    lent.retain(|path| disk::stat(&files.join(path)).is_err() && !record.overlays.covers(path));
     let new = CopyRecord { denied: paths(Tier::Denied), read_only: paths(Tier::ReadOnly), lent, ..record.clone() };
     // The record comes first, so that no secret is ever in the copy without being listed.
     if (&new.denied, &new.read_only, &new.lent) != (&record.denied, &record.read_only, &record.lent) {

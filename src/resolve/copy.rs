@@ -75,14 +75,16 @@ impl<'a> CopyRules<'a> {
     /// Adds the rules at the copy's own path, and makes the copy the project for the steps that follow.
     pub fn put_back(&self, builder: &mut PolicyBuilder<'_>, indexes: &mut Indexes) {
         let files = self.copy.files();
-        let is_overlaid = |path: &Path| self.record.overlays.files.iter().any(|folder| path.starts_with(folder));
         // All of the copy is the box's, even if the run starts in a subfolder.
         let top = self.rules.iter().find(|(path, rule)| path == Path::new("") && rule.origin.is_user());
         builder.files.add(files.clone(), top.map_or(Tier::ReadWrite, |(_, rule)| rule.tier), Origin::Project);
         for (path, rule) in self.rules.iter().filter(|(path, _)| path != Path::new("")) {
             // What the copy lacks needs no rule, and the box may make a file of that name.
             let is_there = disk::kind(&files.join(path)).is_some_and(|kind| kind != FileType::Symlink);
-            if rule.tier == Tier::Auth || (is_there && !self.record.lent.contains(path)) || is_overlaid(path) {
+            if rule.tier == Tier::Auth
+                || (is_there && !self.record.lent.contains(path))
+                || self.record.overlays.covers(path)
+            {
                 builder.files.add(files.join(path), rule.tier, rule.origin);
             }
         }
@@ -150,6 +152,6 @@ impl<'a> CopyRules<'a> {
 
 /// Describes the overlay that shows `folders` of `lower` in the `part` of a copy.
 pub fn overlay(copy: &PrivateCopy, part: &str, lower: &Path, folders: Vec<String>) -> Overlay {
-    let upper = copy::overlay_folder(copy.folder(), part).join("upper").into();
+    let upper = copy::upper_folder(copy.folder(), part).into();
     Overlay { lower: lower.into(), upper, target: copy.folder().join(part).into(), folders }
 }

@@ -17,6 +17,8 @@ use super::{Error, Project, failed, make_folder, stored};
 
 const RECORD: &str = "copy.json";
 const STATUS: &str = "status.json";
+/// The paths that the status depends on, with a NUL between them.
+const STATUS_PATHS: &str = "status.paths";
 
 /// One copy, which need not exist.
 #[derive(Clone)]
@@ -123,16 +125,18 @@ impl PrivateCopy {
         stored::save(&self.folder().join(RECORD), record)
     }
 
-    /// Returns the cached status, and the change time of its file.
-    pub fn status(&self) -> Option<(CopyStatus, (i64, i64))> {
+    /// Returns the cached status, the paths that it depends on, and the change time of its file.
+    pub fn status(&self) -> Option<(CopyStatus, Vec<u8>, (i64, i64))> {
         let path = self.folder().join(STATUS);
         let (file, bytes) = (path.metadata().ok()?, std::fs::read(&path).ok()?);
-        Some((stored::decode(&path, &bytes).ok()?, (file.ctime(), file.ctime_nsec())))
+        let paths = std::fs::read(self.folder().join(STATUS_PATHS)).ok()?;
+        Some((stored::decode(&path, &bytes).ok()?, paths, (file.ctime(), file.ctime_nsec())))
     }
 
     /// Call this only while no box can change the copy. A failure costs the next command some time, and nothing else.
-    pub fn save_status(&self, status: &CopyStatus, _: &CopyLock) {
-        let _ = stored::encode(status).and_then(|bytes| std::fs::write(self.folder().join(STATUS), bytes));
+    pub fn save_status(&self, status: &CopyStatus, paths: &[u8], _: &CopyLock) {
+        let _ = std::fs::write(self.folder().join(STATUS_PATHS), paths)
+            .and_then(|()| std::fs::write(self.folder().join(STATUS), stored::encode(status)?));
     }
 
     pub fn forget_status(&self) {

@@ -168,9 +168,7 @@ impl Git {
 
     /// Hashes `header` and then `content` with the store's algorithm, and returns the result in hex.
     pub fn hash(&self, header: &[u8], content: &mut dyn Read) -> io::Result<String> {
-        let mut hashing = gix_hash::io::Write::new(io::sink(), self.hash_kind());
-        io::copy(&mut header.chain(content), &mut hashing)?;
-        hashing.hash.try_finalize().map(|id| id.to_string()).map_err(|cause| io::Error::other(cause.to_string()))
+        hash(self.hash_kind(), &mut header.chain(content))
     }
 
     pub fn empty_tree(&self) -> io::Result<String> {
@@ -305,4 +303,11 @@ pub fn format_config(format: &str) -> String {
 
 fn unparsable(subcommand: &str) -> io::Error {
     io::Error::other(format!("cannot parse the output of git {subcommand}"))
+}
+
+/// Returns the hash of `content` in hex.
+pub fn hash(kind: gix_hash::Kind, content: &mut dyn Read) -> io::Result<String> {
+    let mut hashing = gix_hash::io::Write::new(io::sink(), kind);
+    io::copy(content, &mut hashing)?;
+    hashing.hash.try_finalize().map(|id| id.to_string()).map_err(|cause| io::Error::other(cause.to_string()))
 }

@@ -1,19 +1,16 @@
 //! Changes the project to the snapshot that `merge` has made. If any step fails, or the user changes one of the same
 //! things meanwhile, the earlier steps are taken back.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
-use sha2::{Digest, Sha256};
-
 use super::trees::History;
-use super::{FILES, folder, open_copy, overlay_folder};
+use super::{FILES, folder, open_copy, upper_folder};
 use crate::checkpoint::names::{GitName, join, path_of, text_of};
 use crate::checkpoint::project_repo::ProjectRepo;
 use crate::checkpoint::restore_repo::{restore_git_files, restore_objects};
 use crate::checkpoint::snapshot::{RepoState, Snapshot, SnapshotName};
-use crate::checkpoint::store_git::Git;
+use crate::checkpoint::store_git::{Git, hash};
 use crate::checkpoint::transfer::WALK;
 use crate::checkpoint::{nested, nofollow, write_files};
 
@@ -93,7 +90,7 @@ impl Change<'_> {
         else {
             return Ok(());
         };
-        let tops = [copy_store.args.root.clone(), overlay_folder(folder(git)?, FILES).join("upper")];
+        let tops = [copy_store.args.root.clone(), upper_folder(folder(git)?, FILES)];
         let target = self.project.repository.common_dir.join("lfs/objects");
         tops.iter().try_for_each(|top| copy_lfs_objects(&top.join(path_of(&git_dir)).join("lfs/objects"), &target))
     }
@@ -135,17 +132,9 @@ fn copy_lfs_objects(source: &Path, target: &Path) -> io::Result<()> {
         else {
             continue;
         };
-        if sha256(&mut content)? == id {
+        if hash(gix_hash::Kind::Sha256, &mut content)? == id {
             nofollow::replace(&place, &mut nofollow::open(&file)?)?;
         }
     }
     Ok(())
-}
-
-fn sha256(file: &mut File) -> io::Result<String> {
-    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
-    while let length @ 1.. = file.read(&mut buffer)? {
-        digest.update(&buffer[..length]);
-    }
-    Ok(hex::encode(digest.finalize()))
 }

@@ -118,19 +118,15 @@ impl Merger<'_> {
     }
 
     fn check_branch(&self, branch: &str) -> io::Result<()> {
-        let name = format!("refs/heads/{branch}");
+        let name = commits::ref_of(branch);
         if self.project.repo_at(b"").and(self.start.repo_at(b"")).is_none() {
             Err(io::Error::other("--branch needs a project that is a git repository"))
         } else if branch == "HEAD"
             || branch.starts_with('-')
-            || self.git.store("check-ref-format").arg(&name).bytes().is_err()
+            || self.git.store("check-ref-format").arg(path_of(&name)).bytes().is_err()
         {
             Err(io::Error::other(format!("`{branch}` is not a valid name for a branch")))
-        } else if self
-            .project
-            .repos()
-            .any(|(_, repo)| repo.refs.contains_key(name.as_bytes()) || repo.branch == name.as_bytes())
-        {
+        } else if self.project.repos().any(|(_, repo)| repo.refs.contains_key(&name) || repo.branch == name) {
             Err(io::Error::other(format!("the project has a branch `{branch}` already")))
         } else {
             Ok(())

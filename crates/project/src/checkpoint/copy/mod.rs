@@ -45,9 +45,9 @@ pub const HOME: &str = "home";
 /// The parts of a project's state that a copy starts with, besides the home.
 pub const SETTINGS: [&str; 3] = ["agents", "git", "fixtures.json"];
 
-/// The folder that holds the `upper` and `work` folders of the overlay for [`FILES`] or [`HOME`].
-pub fn overlay_folder(copy: &Path, part: &str) -> PathBuf {
-    copy.join("overlays").join(part)
+/// The upper folder of the overlay for [`FILES`] or [`HOME`]. Its work folder is beside it.
+pub fn upper_folder(copy: &Path, part: &str) -> PathBuf {
+    copy.join("overlays").join(part).join("upper")
 }
 
 /// The copy's repository. A copy starts with a `.git` folder, so a `.git` file is the box's, and is not followed.
@@ -70,6 +70,13 @@ pub struct CopyOptions {
 pub struct Overlays {
     pub files: Vec<String>,
     pub home: Vec<String>,
+}
+
+impl Overlays {
+    /// Whether `path`, which is relative to the project's root, is in one of the project's overlaid folders.
+    pub fn covers(&self, path: &Path) -> bool {
+        self.files.iter().any(|folder| path.starts_with(folder))
+    }
 }
 
 #[derive(Serialize, Deserialize)]

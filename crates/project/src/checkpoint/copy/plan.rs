@@ -90,8 +90,8 @@ impl Plan {
     /// Gives the folders their modes and times.
     pub fn finish(&self) -> io::Result<()> {
         let closed: BTreeSet<&PathBuf> = self.unreadable.iter().collect();
-        let open = self.folders.iter().rev().filter(|(from, _)| !closed.contains(from));
-        open.into_iter().try_for_each(|(from, to)| files::finish_folder(from, to))
+        let mut open = self.folders.iter().rev().filter(|(from, _)| !closed.contains(from));
+        open.try_for_each(|(from, to)| files::finish_folder(from, to))
     }
 }
 

@@ -60,8 +60,6 @@ pub fn review(git: &Git, project: &Snapshot, changes: &[TreeChange]) -> io::Resu
         };
         review.refused.push(format!("{}: {reason}", text_of(name)));
     }
-    review.refused.sort();
-    review.refused.dedup();
     Ok(review)
 }
 
