@@ -191,6 +191,7 @@ impl<'a> Init<'a> {
     /// Init's event loop. Returns the command's exit status, or `None` if the launcher is gone.
     fn serve(&self, command: Pid, children: &Signals, hooks: &mut impl InitHooks) -> Result<Option<ExitStatus>, Error> {
         let (mut socket_requests, mut poller) = (self.socket_requests, self.launch.resource_limits.poller());
+        let mut is_exiting = false;
         loop {
             if let Some(exceeded_limit) = poller.as_mut().and_then(|poller| poller.check(|| hooks.temp_bytes())) {
                 hooks.signal_all(Signal::KILL);
@@ -199,7 +200,7 @@ impl<'a> Init<'a> {
             }
             let timeout = Timespec::try_from(poller.as_ref().map_or(REAP_INTERVAL, |poller| poller.due_in())).ok();
             let own = [self.channel.as_fd(), children.as_fd(), socket_requests.unwrap_or(self.channel).as_fd()];
-            let watched = own.into_iter().chain(hooks.poll_fds());
+            let watched = own.into_iter().chain(if is_exiting { Vec::new() } else { hooks.poll_fds() });
             let mut fds: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             match poll(&mut fds, timeout.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
@@ -208,7 +209,9 @@ impl<'a> Init<'a> {
             let [has_request, has_sigchld, has_socket_request] =
                 [0, 1, 2].map(|which| !fds[which].revents().is_empty());
             let has_socket_request = has_socket_request && socket_requests.is_some();
-            // A seccomp listener also reports a hang-up when the command has exited, which needs no handling.
+            // A seccomp listener hangs up once the command begins to exit. Polling it again would return at once, and
+            // init would spin on the CPU that the command needs to finish exiting.
+            is_exiting |= fds[3..].iter().any(|fd| fd.revents() == PollFlags::HUP);
             if fds[3..].iter().any(|fd| fd.revents().contains(PollFlags::IN)) {
                 hooks.on_readable()?;
             }
