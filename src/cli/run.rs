@@ -93,7 +93,7 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
             .for_each(report::print);
     }
     if let Some((private_copy, lock)) = host_env.copy.as_ref().zip(copy_lock) {
-        copy::report_after_run(&config, private_copy, &lock);
+        copy::report_after_run(&config, &host_env.project_root(), private_copy, &lock);
     }
     // The process exits next, which frees the memory much faster than dropping each string would.
     std::mem::forget(config);

@@ -4,6 +4,7 @@
 //! itself, is done by the checkpoint helper, whose code for it is in `project::checkpoint::copy`.
 
 mod apply;
+mod overlay_changes;
 mod status;
 mod status_cache;
 
@@ -123,6 +124,9 @@ fn make(config: &Config, host_env: &HostEnv, copy: &PrivateCopy, lock: &CopyLock
     let store = Store::for_new_copy(host_env, copy);
     make_folder(&store.folder)?;
     let has_mounts = sandbox::choose(config.isolation().0) == Kind::Full;
+    if !has_mounts {
+        copy.keep_files_in_sight(&host_env.real_home, lock)?;
+    }
     let parts = [(FILES, root), (HOME, host_env.project().home())];
     let can_overlay = parts.iter().filter(|(part, lower)| has_mounts && can_overlay(copy, part, lower));
     let options = CopyOptions {
@@ -136,6 +140,7 @@ fn make(config: &Config, host_env: &HostEnv, copy: &PrivateCopy, lock: &CopyLock
         created: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         is_relocated: !has_mounts,
         overlays: made.overlays,
+        overlays_checked: Some(SystemTime::now()),
         left_out: made.hidden,
         ..CopyRecord::default()
     })?)

@@ -10,7 +10,7 @@ use project::checkpoint::Task;
 use project::checkpoint::copy::{CopyChanges, FILES, upper_folder};
 use sys::disk;
 
-use super::{Error, command, next_steps, status_cache};
+use super::{Error, command, next_steps, overlay_changes, status_cache};
 use crate::checkpoint::{Helper, Store};
 use crate::config::{self, Config, Layer};
 use crate::report::{self, pluralize};
@@ -69,7 +69,7 @@ pub fn status(config: &Config, host_env: &HostEnv, copy: &PrivateCopy) -> Result
 }
 
 /// Prints the line that ends a run in a copy.
-pub fn report_after_run(config: &Config, copy: &PrivateCopy, lock: &CopyLock) {
+pub fn report_after_run(config: &Config, root: &Path, copy: &PrivateCopy, lock: &CopyLock) {
     // This process has run a box, and can't run another. So a new one runs the helper.
     let ask = || {
         let isolation = serde_json::to_string(&config.isolation().0).ok()?;
@@ -81,7 +81,9 @@ pub fn report_after_run(config: &Config, copy: &PrivateCopy, lock: &CopyLock) {
     if report::LEVEL.get().is_some_and(|&level| level < report::Level::Notice) {
         return;
     }
-    let created = copy.record().ok().and_then(|record| humantime::parse_rfc3339(&record.created).ok());
+    let record = copy.record().ok();
+    record.iter().for_each(|record| overlay_changes::report(root, copy, record));
+    let created = record.and_then(|record| humantime::parse_rfc3339(&record.created).ok());
     let hours =
         created.and_then(|time| SystemTime::now().duration_since(time).ok()).map_or(0, |age| age.as_secs() / 3600);
     let age = if hours > 0 { format!(", made {} ago,", Span(Duration::from_hours(hours))) } else { String::new() };

@@ -138,7 +138,10 @@ pub(super) fn resolve(
         }
     }
     let copy_tier = if helper.access == ProjectAccess::Copy { Tier::ReadWrite } else { Tier::ReadOnly };
-    helper.copy.iter().for_each(|copy| builder.files.add(copy.clone(), copy_tier, ORIGIN));
+    if let Some(copy) = &helper.copy {
+        let outside = Some(copy::files_folder(copy)).filter(|files| !files.starts_with(copy));
+        outside.into_iter().chain([copy.clone()]).for_each(|folder| builder.files.add(folder, copy_tier, ORIGIN));
+    }
     builder.files.remove(&helper.store);
     builder.files.add(helper.store.clone(), helper.store_tier, ORIGIN);
     let policy = Policy {

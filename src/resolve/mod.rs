@@ -11,6 +11,7 @@ mod crashes;
 mod credentials;
 mod environment;
 mod git;
+mod git_conditions;
 mod globs;
 mod guards;
 mod helper;
@@ -201,6 +202,9 @@ pub fn resolve(
     }
     let command = agents::add(&mut builder, request)?;
     let user_git = git::grant_user_config(&mut builder);
+    if request.lacks_mounts {
+        git_conditions::rewrite(&mut builder);
+    }
     toolchains::add(&mut builder, &command);
     registry_settings::add(&mut builder);
     ceiling::apply(&mut builder, request, &command)?;

@@ -7,14 +7,18 @@ use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use project::checkpoint::copy::{self, AppliedCommits, Overlays};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sys::disk;
 
 use super::{Error, Project, failed, make_folder, stored};
 
+/// The folder in the home for the files of copies that boxes see at their own paths. The default policy hides it.
+const IN_SIGHT: &str = "ralph-box-copies";
 const RECORD: &str = "copy.json";
 const STATUS: &str = "status.json";
 /// The paths that the status depends on, with a NUL between them.
@@ -35,6 +39,8 @@ pub struct CopyRecord {
     /// Whether its generated files name the copy's own path, because it was made for a box without mounts.
     pub is_relocated: bool,
     pub overlays: Overlays,
+    /// The user has been told of their changes to the overlaid folders up to this time.
+    pub overlays_checked: Option<SystemTime>,
     /// The secrets and denied paths that it was made without.
     #[serde(with = "stored::paths")]
     pub left_out: BTreeSet<PathBuf>,
@@ -109,11 +115,31 @@ impl PrivateCopy {
 
     /// The folder that stands in for the project's root.
     pub fn files(&self) -> PathBuf {
-        self.folder().join(copy::FILES)
+        copy::files_folder(self.folder())
+    }
+
+    /// Makes the folder for the files of a new copy in `home`, if its path in the state folder would have a dot folder.
+    /// A box without mounts sees that path, and web servers and linters skip whatever lies below such a folder.
+    pub fn keep_files_in_sight(&self, home: &Path, _: &CopyLock) -> Result<(), Error> {
+        let has_dot = |path: &Path| path.iter().any(|name| name.as_encoded_bytes().starts_with(b"."));
+        let project = self.folder().parent().and_then(Path::file_name).unwrap_or_default();
+        let parent = home.join(IN_SIGHT).join(project.to_string_lossy().trim_start_matches('.'));
+        let (link, files) = (self.folder().join(copy::FILES), parent.join(&self.name));
+        // What is there already belongs to another state folder, or to the user.
+        if !has_dot(&link) || has_dot(&files) || files.symlink_metadata().is_ok() || disk::make_folder(&parent).is_err()
+        {
+            return Ok(());
+        }
+        disk::set_mode(&parent, Mode::RWXU).map_err(failed(&parent))?;
+        // The link comes first, so that `remove` finds what a killed command has left.
+        std::os::unix::fs::symlink(&files, &link).map_err(failed(&link))?;
+        disk::make_folder(&files).map_err(failed(&files))
     }
 
     pub fn exists(&self) -> bool {
+        // The user may have deleted the files by hand.
         disk::kind(&self.folder().join(RECORD)).is_some()
+            && !disk::stat(&self.files()).is_err_and(|it| it == Errno::NOENT)
     }
 
     pub fn record(&self) -> Result<CopyRecord, Error> {
@@ -165,6 +191,15 @@ impl PrivateCopy {
         disk::remove(&record)
             .or_else(|cause| if disk::means_absent(cause) { Ok(()) } else { Err(cause) })
             .map_err(failed(&record))?;
+        let files = self.files();
+        if !files.starts_with(self.folder()) && disk::is_folder(&files) {
+            disk::remove_tree(&files);
+            if files.exists() {
+                std::fs::remove_dir_all(&files).map_err(failed(&files))?;
+            }
+            // These go only if they are empty.
+            files.ancestors().skip(1).take(2).for_each(|above| _ = std::fs::remove_dir(above));
+        }
         disk::remove_tree(self.folder());
         // Another try gives the cause.
         if self.folder().exists() {

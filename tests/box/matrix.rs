@@ -183,6 +183,8 @@ const ALSO_UNDER_LANDLOCK: &[&str] = &[
     "copies::kinds::a_linked_worktree_with_a_submodule_becomes_a_repository_of_its_own",
     "copies::kinds::a_loop_works_in_a_copy_with_the_projects_prompt",
     "copies::kinds::a_run_in_a_subfolder_gets_the_whole_project",
+    "copies::warm::gits_conditional_includes_hold_as_in_the_project",
+    "copies::warm::no_dot_folder_is_above_a_copy_and_no_other_box_sees_it",
     "copies::warm::installed_packages_and_a_virtual_environment_work_at_once",
     "copies::warm::the_home_starts_from_the_projects_and_stays_apart",
     "explanations::trace_lists_what_was_hidden_and_its_flags_work",

@@ -96,8 +96,9 @@ fn a_box_sees_neither_its_copys_records_nor_another_copy() {
     commit_project();
     ralph("--copy=other").sh(&format!("echo {CANARY} >theirs")).ok();
     in_copy("true");
-    let own = copy_path();
-    let files = format!("{own}/../copy.json {own}/../checkpoints/config {own}/../../other/files/theirs");
+    let theirs = ralph("copy path other").run().ok().stdout;
+    let records = host("echo ~/.local/state/ralph-box/copies/*/default").stdout;
+    let files = format!("{0}/copy.json {0}/checkpoints/config {1}/theirs", records.trim(), theirs.trim());
     host(&format!("cat {files}"));
     in_copy(&format!("for file in {files}; do cat $file 2>/dev/null || echo no; done")).prints("no\nno\nno");
 }

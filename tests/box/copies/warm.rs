@@ -6,10 +6,13 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         work_among_ignored_files_is_not_overlooked,
         the_home_starts_from_the_projects_and_stays_apart,
+        no_dot_folder_is_above_a_copy_and_no_other_box_sees_it,
+        gits_conditional_includes_hold_as_in_the_project,
     }
     [Git] full_only => {
         a_large_ignored_folder_takes_no_room_and_is_the_boxs_own,
         an_overlaid_folder_can_be_removed_moved_and_made_again,
+        a_build_on_the_host_beneath_an_overlay_is_named_once,
     }
     [Cargo, Git, Program("cc")] full_only => {
         cargo_rebuilds_nothing_in_a_fresh_copy,
@@ -107,4 +110,45 @@ fn the_home_starts_from_the_projects_and_stays_apart() {
     for flags in ["", "--copy=other"] {
         ralph(flags).sh("cat ~/note ~/.cache/tool/1; git config user.name").prints("project\nTester");
     }
+}
+
+fn no_dot_folder_is_above_a_copy_and_no_other_box_sees_it() {
+    commit_project();
+    in_copy("pwd -P; echo work >new").lacks("/.");
+    let show = format!("cat {}/new", copy_path());
+    host(&show).prints("work");
+    ralph("--ro").flag(HOME).flag("--isolation").flag("full").sh(&format!("! {show}")).ok().lacks("work");
+    apply();
+    assert_eq!((read("new").as_str(), exists("~/ralph-box-copies")), ("work", false));
+
+    // A copy whose files the user has deleted starts afresh.
+    in_copy("echo work >other");
+    host(&format!("rm -r {}", copy_path()));
+    in_copy("cat new; ! test -e other").prints("work");
+}
+
+fn gits_conditional_includes_hold_as_in_the_project() {
+    commit_project();
+    write("~/.gitconfig-work", "[user]\nemail = work@example.com\n");
+    for (condition, email) in [
+        ("gitdir:~/project/", "work"),
+        ("gitdir/i:~/PROJ*/", "work"),
+        ("gitdir:project/.git", "work"),
+        ("gitdir:~/other/", "home"),
+    ] {
+        let text = format!("[user]\nemail = home@example.com\n[includeIf \"{condition}\"]\npath = .gitconfig-work\n");
+        write("~/.gitconfig", &text);
+        for run in [host, boxed, in_copy] {
+            run("git config user.email").prints(&format!("{email}@example.com"));
+        }
+    }
+}
+
+fn a_build_on_the_host_beneath_an_overlay_is_named_once() {
+    project_in_use();
+    host("mkdir -p node_modules/debug; head -c 20000000 /dev/zero >node_modules/debug/old");
+    in_copy("touch node_modules/debug/boxed").lacks("you have changed");
+    write("node_modules/debug/new", "built");
+    in_copy("cat node_modules/debug/new").prints("built").mentions(&["you have changed node_modules"]);
+    in_copy("true").lacks("you have changed");
 }

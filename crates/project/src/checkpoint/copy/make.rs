@@ -11,7 +11,9 @@ use sys::report;
 use super::files::Relocation;
 use super::git_dir::{self, Objects};
 use super::plan::{Choice, OverlayChooser, Plan};
-use super::{CopyOptions, FILES, HOME, MadeCopy, Overlays, SETTINGS, changes, folder, open_copy, upper_folder};
+use super::{
+    CopyOptions, FILES, HOME, MadeCopy, Overlays, SETTINGS, changes, files_folder, folder, open_copy, upper_folder,
+};
 use crate::checkpoint::names::{GitName, in_folder, join, path_of};
 use crate::checkpoint::project_repo::{Depth, ProjectRepo};
 use crate::checkpoint::save_files::{LIST_IGNORED, take_snapshot, use_global_ignore_rules};
@@ -26,7 +28,7 @@ const MAX_PASSES: usize = 10;
 
 pub fn make(git: &Git, options: &CopyOptions) -> io::Result<MadeCopy> {
     let (copy, root) = (folder(git)?, &git.args.root);
-    let files = copy.join(FILES);
+    let files = files_folder(copy);
     let upper = |part: &str| options.can_overlay.iter().any(|it| it == part).then(|| upper_folder(copy, part));
     let relocation = Relocation(root, &files);
     use_global_ignore_rules(git)?;

@@ -45,6 +45,12 @@ pub const HOME: &str = "home";
 /// The parts of a project's state that a copy starts with, besides the home.
 pub const SETTINGS: [&str; 3] = ["agents", "git", "fixtures.json"];
 
+/// The folder with the files of the copy in `copy`. If they are kept elsewhere, [`FILES`] is a link to them. No box can
+/// change that link.
+pub fn files_folder(copy: &Path) -> PathBuf {
+    std::fs::read_link(copy.join(FILES)).unwrap_or_else(|_| copy.join(FILES))
+}
+
 /// The upper folder of the overlay for [`FILES`] or [`HOME`]. Its work folder is beside it.
 pub fn upper_folder(copy: &Path, part: &str) -> PathBuf {
     copy.join("overlays").join(part).join("upper")
@@ -142,7 +148,7 @@ pub struct ApplyPlan {
 
 /// Opens the copy's own store, with the copy's files as the project.
 fn open_copy(git: &Git) -> io::Result<Git> {
-    let root = folder(git)?.join(FILES);
+    let root = files_folder(folder(git)?);
     let HelperArgs { git: program, excludes, skipped_folders, .. } = git.args.clone();
     let (store, repository) = (folder(git)?.join(STORE), repository(&root));
     let args = HelperArgs { git: program, store, root, repository, excludes, skipped_folders, ..HelperArgs::default() };
