@@ -40,6 +40,16 @@ pub fn pluralize(count: impl Into<u64>, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Joins the cells of each row into a line, with the columns aligned.
+pub fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Vec<String> {
+    let widths: Vec<usize> =
+        (0..COLUMNS).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)).collect();
+    let line = |row: &[String; COLUMNS]| -> String {
+        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect()
+    };
+    rows.iter().map(|row| line(row).trim_end().into()).collect()
+}
+
 /// Answers whether a line printed now would land in the middle of a full-screen program.
 pub type ScreenBusy = Arc<dyn Fn() -> bool + Send + Sync>;
 

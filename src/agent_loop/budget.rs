@@ -1,59 +1,27 @@
-//! A loop's budget, how much of it is used, and the reasons for which a loop stops.
+//! A loop's budget, and the reasons for which a loop stops.
 
 use std::time::Duration;
 
 use policy::Span;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Checkpoint;
-use crate::config::looping::{Dollars, Loop};
+use super::state::Spending;
+use crate::config::amounts::Dollars;
 use crate::report::pluralize;
 
 /// The limits on a whole loop, from the `--max-...` options.
 pub struct Budget {
     pub iterations: u32,
     pub time: Duration,
+    /// Whether waiting for the model's API uses up `time`. It does if the user has set a time.
+    pub counts_waiting: bool,
     pub failures: u32,
     pub stalls: u32,
     pub cost: Option<f64>,
     pub tokens: Option<u64>,
 }
 
-/// The counters and all else that `--resume` needs. It is saved after each iteration in the state folder, which no box
-/// can reach.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LoopState {
-    /// The id of the loop's log.
-    pub run: String,
-    /// The loop's own flags, which a resumed loop keeps unless they are given again.
-    #[serde(rename = "options")]
-    pub flags: Loop,
-    /// The folder in which the loop was started.
-    pub folder: Option<String>,
-    /// How many checkboxes the plan had at the start.
-    #[serde(rename = "boxes")]
-    pub initial_checkboxes: usize,
-    pub iterations: u32,
-    pub seconds: f64,
-    pub tokens: u64,
-    pub cost: Option<f64>,
-    pub refusals: u64,
-    /// How many iterations in a row have failed.
-    pub failures: u32,
-    /// How many iterations in a row have changed nothing.
-    pub stalls: u32,
-    #[serde(rename = "first")]
-    pub first_checkpoint: Option<Checkpoint>,
-    #[serde(rename = "latest")]
-    pub latest_checkpoint: Option<Checkpoint>,
-    /// The text to append to the next prompt after a failed check.
-    pub feedback: String,
-    pub is_set_up: bool,
-    pub is_done: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StopReason {
     Done,
@@ -70,6 +38,7 @@ pub enum StopReason {
 }
 
 /// The end of a loop: its reason, its exit status, and the explanation for the user.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Stop {
     pub reason: StopReason,
     pub status: u8,
@@ -89,58 +58,55 @@ impl StopReason {
     }
 }
 
-impl Budget {
-    /// Fails if a budget is spent, so that no further iteration may start.
-    pub fn check(&self, used: &LoopState, elapsed: Duration) -> Result<(), Stop> {
-        let spent = |reason: StopReason, flag: &str, amount: String| {
-            Err(reason.because(format!("the budget of {amount} is spent; to go on: --resume, with a higher {flag}")))
-        };
-        if let Some(max) = self.tokens.filter(|&max| used.tokens >= max) {
-            return spent(StopReason::MaxTokens, "--max-tokens", format!("{max} tokens"));
-        }
-        // Allow for rounding: in floating point, ten costs of 0.1 add up to a little less than 1.
-        if let Some(max) = self.cost.filter(|&max| used.cost.unwrap_or(0.0) + 1e-9 >= max) {
-            return spent(StopReason::MaxCost, "--max-cost", Dollars(max).to_string());
-        }
-        if elapsed >= self.time {
-            return spent(StopReason::MaxTime, "--max-time", Span(self.time).to_string());
-        }
-        if used.iterations >= self.iterations {
-            return spent(StopReason::MaxIterations, "--max-iterations", pluralize(self.iterations, "iteration"));
-        }
-        Ok(())
+impl<E: Into<super::Error>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let reason = if error.is_interruption() { StopReason::Interrupted } else { StopReason::Error };
+        Self { status: error.status(), ..reason.because(error.to_string()) }
     }
 }
 
-/// How long to wait after hitting a rate limit `times` in a row. `resets_in` is the wait that the API asked for, if
-/// any. Without it, the wait starts at 30 seconds and doubles up to 15 minutes.
-pub fn rate_limit_wait(resets_in: Option<Duration>, times: u32) -> Duration {
-    let doubled = |first: u64| Duration::from_secs((first << times.saturating_sub(1).min(10)).min(15 * 60));
-    // Always wait a little, so that a reset time in the past does not make the loop spin.
-    resets_in.map_or(doubled(30), |resets_in| resets_in.max(doubled(1)))
+impl Stop {
+    pub fn interrupted(why: &str) -> Self {
+        StopReason::Interrupted.because(format!("{why}; to go on: --resume"))
+    }
+
+    fn spent(reason: StopReason, flag: &str, amount: String) -> Self {
+        reason.because(format!("the budget of {amount} is spent; to go on: --resume, with a higher {flag}"))
+    }
+}
+
+/// Each of these returns the stop for a budget that is spent.
+impl Budget {
+    pub fn check_spending(&self, spent: Spending) -> Option<Stop> {
+        if let Some(max) = self.tokens.filter(|&max| spent.tokens >= max) {
+            return Some(Stop::spent(StopReason::MaxTokens, "--max-tokens", format!("{max} tokens")));
+        }
+        // Allow for rounding: in floating point, ten costs of 0.1 add up to a little less than 1.
+        let max = self.cost.filter(|&max| spent.cost.unwrap_or(0.0) + 1e-9 >= max)?;
+        Some(Stop::spent(StopReason::MaxCost, "--max-cost", Dollars(max).to_string()))
+    }
+
+    pub fn check_time(&self, left: Duration) -> Option<Stop> {
+        left.is_zero().then(|| Stop::spent(StopReason::MaxTime, "--max-time", Span(self.time).to_string()))
+    }
+
+    pub fn check_iterations(&self, count: u32) -> Option<Stop> {
+        let spent =
+            || Stop::spent(StopReason::MaxIterations, "--max-iterations", pluralize(self.iterations, "iteration"));
+        (count >= self.iterations).then(spent)
+    }
 }
 
 /// Formats the totals of one iteration or of the whole loop. Only network refusals are counted, because the kernel
 /// refuses access to a file without telling us.
-pub fn format_usage(time: Duration, tokens: u64, cost: Option<f64>, commits: u64, refusals: u64) -> String {
+pub fn format_usage(seconds: u64, spent: Spending, commits: u64, refusals: u64) -> String {
     let parts = [
-        Some(Span(Duration::from_secs(time.as_secs())).to_string()),
-        Some(pluralize(tokens, "token")),
-        cost.map(|cost| Dollars(cost).to_string()),
+        Some(Span(Duration::from_secs(seconds)).to_string()),
+        Some(pluralize(spent.tokens, "token")),
+        spent.cost.map(|cost| Dollars(cost).to_string()),
         Some(pluralize(commits, "commit")),
         Some(pluralize(refusals, "network refusal")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_limit_is_waited_out_and_never_polled_in_a_spin() {
-        let wait = |resets_in: Option<u64>, times| rate_limit_wait(resets_in.map(Duration::from_secs), times).as_secs();
-        assert_eq!([wait(Some(18_000), 1), wait(Some(0), 1), wait(Some(0), 5)], [18_000, 1, 16]);
-        assert_eq!([wait(None, 1), wait(None, 2), wait(None, u32::MAX)], [30, 60, 900]);
-    }
 }

@@ -2,10 +2,10 @@
 
 use proxy::fuzz::same_in_pieces;
 
-use super::checkboxes::Checkboxes;
 use super::lines::{LineSplitter, strip_controls};
 use super::marker;
 use super::output::Turn;
+use super::plan::{Order, Plan};
 use crate::config::agent::Output;
 
 /// Treats `bytes` as an agent's output in every format, and then as a plan. It panics if a parser breaks a promise.
@@ -23,8 +23,16 @@ pub fn output(bytes: &[u8]) {
             assert!(strip_controls(&shown).chars().all(|letter| !crate::report::is_control(letter) || letter == '\t'));
         }
         assert!(turn.cost.is_none_or(|cost| cost.is_finite() && cost >= 0.0));
-        assert!(!marker::ends_answer(&turn.answer, "DONE", turn.answer.text().as_bytes()), "an echo counted as done");
+        for until in [Some("DONE"), None] {
+            assert!(!marker::is_given(&turn.answer, until, turn.answer.text().as_bytes()), "an echo counted as done");
+        }
     }
-    let Checkboxes { ticked, total } = Checkboxes::in_plan(&[bytes, b"\n- [ ] more"].concat());
-    assert!(ticked < total, "earlier text hides an open checkbox");
+    if let Ok(plan) = Plan::parse([bytes, b"\n- [ ] more"].concat()) {
+        assert!(!plan.checkboxes().are_all_ticked(), "earlier text hides an open checkbox");
+    }
+    if let Ok(plan) = Plan::parse(bytes.into())
+        && let Ok(order) = Order::of(&plan)
+    {
+        assert!(Plan::parse(plan.with_ticks(&order.by_priority)).is_ok(), "a tick broke the plan");
+    }
 }

@@ -1,5 +1,8 @@
 //! Splits a box's output into lines and makes them safe to show. Memory use is bounded, however much the box prints.
 
+use std::io::{PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+
 use policy::tokens;
 
 use crate::report;
@@ -34,6 +37,31 @@ impl LineSplitter {
                 self.is_cut = !is_complete;
             }
         }
+    }
+}
+
+/// Another process's standard output or standard error.
+pub struct OutputPipe {
+    pipe: Option<PipeReader>,
+    lines: LineSplitter,
+}
+
+impl OutputPipe {
+    pub fn new(pipe: PipeReader) -> Self {
+        Self { pipe: Some(pipe), lines: LineSplitter::default() }
+    }
+
+    /// Returns `None` once the stream has ended.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.pipe.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Reads once, and passes each completed line to `on_line`. It closes the pipe at the end of the stream.
+    pub fn read(&mut self, on_line: impl FnMut(&str, bool)) {
+        let mut bytes = [0; 1 << 16];
+        let length = self.pipe.as_mut().and_then(|pipe| pipe.read(&mut bytes).ok()).unwrap_or(0);
+        self.pipe.take_if(|_| length == 0);
+        self.lines.feed(&bytes[..length], on_line);
     }
 }
 

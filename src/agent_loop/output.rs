@@ -3,7 +3,7 @@
 //! Most agents print one JSON event per line, each agent in its own format. Only error events are searched for a rate
 //! limit or a failed login, because the model's text or a tool's output may mention either without meaning it.
 
-use policy::ApiError;
+use proxy::usage::ApiError;
 use sandbox::ExitStatus;
 use serde_json::Value;
 
@@ -15,9 +15,10 @@ const MAX_LOGIN_RETRIES: u64 = 3;
 /// Phrases that identify a rate limit in an error event that has no HTTP status.
 const RATE_LIMIT_PHRASES: [&str; 6] =
     ["status: 429", "too many requests", "usage limit", "rate limit", "daily quota", "resource_exhausted"];
-/// Phrases that identify a failed login, or an account with no credit, in such an event.
-const LOGIN_PHRASES: [&str; 5] =
-    ["401 unauthorized", "api key not valid", "not logged in", "check your plan and billing", "could not be refreshed"];
+/// Phrases that identify a failed login in such an event.
+const LOGIN_PHRASES: [&str; 4] = ["401 unauthorized", "api key not valid", "not logged in", "could not be refreshed"];
+/// Phrases that identify an outage in such an event.
+const OUTAGE_PHRASES: [&str; 4] = ["overloaded", "high demand", "service unavailable", "internal server error"];
 /// gemini's exit status when it can't log in, for example after a refused token refresh. It prints no event for that.
 const GEMINI_LOGIN_STATUS: u8 = 41;
 /// The starts of aider's own status lines. They follow the model's answer, and are not part of it.
@@ -89,8 +90,10 @@ impl Turn {
     fn claude(&mut self, event: &Value) -> Option<String> {
         match (text(&event["type"]), text(&event["subtype"])) {
             ("assistant", _) => {
-                if matches!(text(&event["error"]), "authentication_failed" | "billing_error") {
-                    self.api_error = Some(ApiError::Login);
+                match text(&event["error"]) {
+                    "authentication_failed" => self.api_error = Some(ApiError::Login),
+                    "billing_error" => self.api_error = Some(ApiError::NoCredit),
+                    _ => {}
                 }
                 let describe = |block: &Value| match text(&block["type"]) {
                     "text" => Some(text(&block["text"]).to_owned()),
@@ -132,8 +135,8 @@ impl Turn {
                 self.error = Some(event["result"].as_str().unwrap_or(subtype).into());
                 self.api_error = match (event["api_error_status"].as_u64(), text(&event["api_error"])) {
                     (Some(429), _) | (_, "usage_limit_reached") => Some(ApiError::Limit { until: self.resets_at }),
-                    (Some(401), _) | (_, "no_credential") => Some(ApiError::Login),
-                    _ => self.api_error,
+                    (_, "no_credential") => Some(ApiError::Login),
+                    (status, _) => status.and_then(ApiError::of_status).or(self.api_error),
                 };
                 None
             }
@@ -226,9 +229,13 @@ impl Turn {
     fn fail(&mut self, message: &str, status: Option<u64>) -> Option<String> {
         let lower = message.to_lowercase();
         let has = |words: &[&str]| status.is_none() && words.iter().any(|word| lower.contains(word));
-        let login = (status == Some(401) || has(&LOGIN_PHRASES)).then_some(ApiError::Login);
-        self.api_error =
-            login.or((status == Some(429) || has(&RATE_LIMIT_PHRASES)).then_some(ApiError::Limit { until: None }));
+        self.api_error = match status.and_then(ApiError::of_status) {
+            _ if ApiError::is_about_credit(message) => Some(ApiError::NoCredit),
+            _ if has(&LOGIN_PHRASES) => Some(ApiError::Login),
+            _ if has(&RATE_LIMIT_PHRASES) => Some(ApiError::Limit { until: None }),
+            _ if has(&OUTAGE_PHRASES) => Some(ApiError::Outage),
+            by_status => by_status,
+        };
         (self.is_over, self.error) = (true, Some(message.into()));
         Some(message.into())
     }
@@ -284,7 +291,14 @@ mod tests {
             (Output::Codex, r#"{"type":"turn.failed","error":{"message":"401 Unauthorized"}}"#, Some(ApiError::Login)),
             (Output::Codex, r#"{"type":"item.completed","item":{"type":"agent_message","text":"rate limit"}}"#, None),
             (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":429}}}"#, limit),
-            (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":500,"message":"rate limit"}}}"#, None),
+            (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":400,"message":"rate limit"}}}"#, None),
+            (Output::Opencode, r#"{"type":"error","error":{"data":{"statusCode":503}}}"#, Some(ApiError::Outage)),
+            (
+                Output::Codex,
+                r#"{"type":"turn.failed","error":{"message":"You are out of credits."}}"#,
+                Some(ApiError::NoCredit),
+            ),
+            (Output::Claude, r#"{"type":"result","is_error":true,"api_error_status":529}"#, Some(ApiError::Outage)),
             (Output::Claude, r#"{"type":"result","subtype":"success","is_error":true,"api_error_status":429}"#, limit),
             (Output::Claude, r#"{"type":"result","is_error":false,"result":"status: 429, rate limit"}"#, None),
             (Output::Text, r#"{"type":"result","is_error":true,"api_error_status":429}"#, None),

@@ -4,14 +4,16 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use policy::{Limits, Policy, Size, Span};
+use policy::{Cpus, Limits, Policy, Size, Span};
 use sys::disk;
 
 use super::Error;
 use super::budget::Budget;
-use super::checkboxes::Checkboxes;
+use super::marker;
+use super::plan::{Plan, Problem};
 use crate::config::Config;
-use crate::config::looping::{Dollars, Loop};
+use crate::config::amounts::{Dollars, Price};
+use crate::config::looping::{Loop, Shard};
 use crate::report::pluralize;
 use crate::resolve::{HostEnv, loop_inputs};
 
@@ -21,39 +23,71 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 pub struct LoopSettings {
     pub prompt: InputFile,
     pub plan: Option<InputFile>,
-    /// The marker with which the agent says that it is done.
-    pub until: String,
+    /// The user's own marker, with which the agent says that it is done.
+    pub until: Option<String>,
     pub check: Option<String>,
+    pub checks_each: bool,
+    /// `None` unless the loop is parallel.
+    pub parallel: Option<ParallelSettings>,
+    pub price: Option<Price>,
     pub budget: Budget,
     pub iteration_timeout: Option<Duration>,
     /// The `--notify` command, and the folder that its relative paths start from if that is not the current one.
     pub notify: Option<(String, Option<PathBuf>)>,
 }
 
+pub struct ParallelSettings {
+    pub jobs: u32,
+    pub branch: Option<String>,
+    pub shard: Option<Shard>,
+}
+
 /// The prompt or the plan, which is read again in each iteration. Its path was resolved at the start and reading
 /// follows no symbolic link, so a box can't redirect it to a secret.
+#[derive(Clone)]
 pub struct InputFile {
     flag: &'static str,
     pub path: PathBuf,
-    name: String,
+    pub name: String,
 }
 
 impl InputFile {
     pub fn read(&self) -> Result<Vec<u8>, Error> {
-        let problem = match disk::read(&self.path, MAX_FILE_BYTES) {
-            Ok(bytes) if bytes.trim_ascii().is_empty() => "it is empty".into(),
-            Ok(bytes) => return Ok(bytes),
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => "no such file".into(),
-            Err(cause) => format!("cannot read it ({cause})"),
-        };
-        Err(Error::InputFile { flag: self.flag, name: self.name.clone(), problem })
+        let bytes = self.read_any()?;
+        if bytes.trim_ascii().is_empty() { Err(self.error("it is empty".into())) } else { Ok(bytes) }
+    }
+
+    /// An empty plan is no error here, since some prompts have the agent remove each finished task.
+    pub fn read_plan(&self) -> Result<Plan, Error> {
+        Plan::parse(self.read_any()?).map_err(|problem| self.unusable(problem))
+    }
+
+    pub fn unusable(&self, problem: Problem) -> Error {
+        Error::Plan { name: self.name.clone(), problem }
+    }
+
+    fn read_any(&self) -> Result<Vec<u8>, Error> {
+        disk::read(&self.path, MAX_FILE_BYTES).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::NotFound => self.error("no such file".into()),
+            _ => self.error(format!("cannot read it ({cause})")),
+        })
+    }
+
+    fn error(&self, problem: String) -> Error {
+        Error::InputFile { flag: self.flag, name: self.name.clone(), problem }
     }
 }
 
 impl LoopSettings {
-    /// Counts the checkboxes that the plan has now. Returns `None` if there is no plan, or if it can't be read.
-    pub fn read_checkboxes(&self) -> Option<Checkboxes> {
-        self.plan.as_ref()?.read().ok().map(|plan| Checkboxes::in_plan(&plan))
+    pub fn marker(&self) -> &str {
+        self.until.as_deref().unwrap_or(marker::DEFAULT)
+    }
+
+    /// Raises the default limit on iterations, so that a long plan can be finished.
+    pub fn allow_for_tasks(&mut self, config: &Config, tasks: usize) {
+        if value(config, |options| options.max_iterations).is_none() {
+            self.budget.iterations = self.budget.iterations.max((5 * tasks).try_into().unwrap_or(u32::MAX));
+        }
     }
 
     pub fn new(config: &Config, host_env: &HostEnv, policy: &Policy) -> Result<Self, Error> {
@@ -75,16 +109,23 @@ impl LoopSettings {
             plan: value_with_base(config, |options| options.plan.clone())
                 .map(|plan| input_file("--plan", plan))
                 .transpose()?,
-            until: value(config, |options| options.until.clone())
-                .map_or("<promise>COMPLETE</promise>".into(), |it| it.0),
+            until: value(config, |options| options.until.clone()).map(|marker| marker.0),
             check: value(config, |options| options.check.clone()).map(|script| script.to_string()),
+            checks_each: value(config, |options| options.check_each) == Some(true),
+            parallel: config.is_parallel_loop().then(|| ParallelSettings {
+                jobs: value(config, |options| options.jobs).map_or(1, |jobs| jobs.0),
+                branch: value(config, |options| options.branch.clone()),
+                shard: value(config, |options| options.shard),
+            }),
+            price: value(config, |options| options.price),
             budget: Budget {
                 iterations: count(|options| options.max_iterations, 50),
                 time: value(config, |options| options.max_time).map_or(Duration::from_hours(4), |span| span.0),
+                counts_waiting: value(config, |options| options.max_time).is_some(),
                 failures: count(|options| options.max_failures, 5),
                 stalls: count(|options| options.max_stalls, 3),
                 cost: value(config, |options| options.max_cost).map(|dollars| dollars.0),
-                tokens: value(config, |options| options.max_tokens).map(u64::from),
+                tokens: value(config, |options| options.max_tokens).map(|count| count.0),
             },
             iteration_timeout: value(config, |options| options.iteration_timeout).map(|span| span.0),
             notify: notify.map(|(script, base)| (script.to_string(), base.map(Path::to_owned))),
@@ -104,11 +145,15 @@ fn value_with_base<T>(config: &Config, field: fn(&Loop) -> Option<T>) -> Option<
 
 impl fmt::Display for LoopSettings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Budget { iterations, time, failures, stalls, cost, tokens } = self.budget;
-        write!(out, "done when the answer ends in {}", self.until)?;
-        self.plan.iter().try_for_each(|plan| write!(out, " or every checkbox in {} is ticked", plan.name))?;
+        let Budget { iterations, time, counts_waiting, failures, stalls, cost, tokens } = self.budget;
+        match (&self.plan, &self.parallel) {
+            (Some(plan), Some(_)) => write!(out, "done when every task in {} is merged", plan.name)?,
+            (Some(plan), None) => write!(out, "done when every checkbox in {} is ticked", plan.name)?,
+            (None, _) => write!(out, "done when the answer ends in {}", self.marker())?,
+        }
         self.check.iter().try_for_each(|check| write!(out, ", and `{check}` passes"))?;
-        write!(out, "; stops at {}, {}", pluralize(iterations, "iteration"), Span(time))?;
+        let of_work = if counts_waiting { "" } else { " of work" };
+        write!(out, "; stops at {}, {}{of_work}", pluralize(iterations, "iteration"), Span(time))?;
         cost.iter().try_for_each(|&cost| write!(out, ", {}", Dollars(cost)))?;
         tokens.iter().try_for_each(|tokens| write!(out, ", {tokens} tokens"))?;
         write!(out, ", {failures} failures or {stalls} stalls in a row")?;
@@ -131,7 +176,7 @@ pub fn default_limits() -> Limits {
     let pids = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum.unwrap_or(u64::MAX).min(4096);
     Limits {
         memory: Some(Size(memory)),
-        cpus: u32::try_from(cpus).ok().and_then(std::num::NonZero::new),
+        cpus: Some(Cpus(cpus as u64 * 100)),
         pids: u32::try_from(pids).ok().and_then(std::num::NonZero::new),
         timeout: None,
     }

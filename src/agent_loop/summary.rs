@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::budget::{LoopState, Stop, StopReason, format_usage};
-use crate::checkpoint::{ChangeSummary, Review};
-use crate::report::pluralize;
+use super::budget::{Stop, StopReason, format_usage};
+use super::state::{LoopState, Spending};
+use crate::checkpoint::Review;
+use crate::copy;
+use crate::report::{pluralize, some_of, typed};
 use crate::resolve::HostEnv;
 
 const NOTIFY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,9 +27,9 @@ pub struct LoopSummary {
     text: String,
     iterations: u32,
     seconds: u64,
-    tokens: u64,
-    cost: Option<f64>,
-    commits: u64,
+    #[serde(flatten)]
+    spent: Spending,
+    pub commits: u64,
     refusals: u64,
     /// The messages for the most recent distinct refusals, each with the flag that would allow it.
     refused: Vec<String>,
@@ -36,19 +38,28 @@ pub struct LoopSummary {
     /// The name of the private copy that the loop worked in.
     copy: Option<String>,
     /// `None` if the project could not be compared with its start.
-    review: Option<Review>,
+    pub review: Option<Review>,
+    /// How the latest check failed, if it did.
+    check_failure: Option<String>,
+    /// The guarded files whose changes wait for `ralph-box trust`.
+    pub held: Vec<String>,
+    /// A parallel loop's branch, once it has a task.
+    branch: Option<String>,
+    /// The commit at which that loop began.
+    start: Option<String>,
+    pub set_aside: Vec<SetAside>,
+}
+
+#[derive(Serialize)]
+pub struct SetAside {
+    pub task: String,
+    pub why: String,
+    pub copy: String,
 }
 
 impl LoopSummary {
-    /// `since_start` holds the changes since the first checkpoint, and the files that gained something like a token.
-    pub fn new(
-        stop: Stop,
-        state: &LoopState,
-        host_env: &HostEnv,
-        refused: Vec<String>,
-        since_start: Option<(ChangeSummary, Vec<String>)>,
-        deleted_secrets: Vec<String>,
-    ) -> Self {
+    pub fn new(stop: Stop, state: &LoopState, host_env: &HostEnv, refused: Vec<String>) -> Self {
+        let branch = state.parallel.as_ref().map(|parallel| &parallel.branch);
         Self {
             version: 1,
             run: state.run.clone(),
@@ -59,19 +70,22 @@ impl LoopSummary {
             text: stop.text,
             iterations: state.iterations,
             seconds: state.seconds as u64,
-            tokens: state.tokens,
-            cost: state.cost,
-            commits: since_start.as_ref().map_or(0, |(changes, _)| changes.commits),
+            spent: state.spent,
+            commits: 0,
             refusals: state.refusals,
             refused,
             checkpoint: state.first_checkpoint.as_ref().map(|first| first.id.clone()),
-            review: since_start.map(|(changes, tokens)| Review::new(changes, tokens, deleted_secrets)),
+            review: None,
+            check_failure: state.progress.check_failure.as_deref().map(policy::tokens::mask),
+            held: Vec::new(),
+            branch: branch.filter(|branch| branch.is_made).map(|branch| branch.name.clone()),
+            start: branch.and_then(|branch| branch.start.clone()),
+            set_aside: Vec::new(),
         }
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let totals =
-            format_usage(Duration::from_secs(self.seconds), self.tokens, self.cost, self.commits, self.refusals);
+        let totals = format_usage(self.seconds, self.spent, self.commits, self.refusals);
         let mut lines = vec![
             format!("{}: {}", if self.reason == StopReason::Done { "Done" } else { "Stopped" }, self.text),
             format!("{}, {totals}", pluralize(self.iterations, "iteration")),
@@ -80,13 +94,27 @@ impl LoopSummary {
         lines.extend(
             self.refused.iter().filter(|_| self.reason != StopReason::Done).map(|notice| format!("  {notice}")),
         );
+        lines.extend(self.check_failure.iter().map(|failure| format!("The latest check failed: {failure}")));
+        lines.extend(self.set_aside.iter().map(|SetAside { task, why, copy }| {
+            format!("Task {task} is set aside, since {why}; to see its work: {}", copy::command("diff", copy))
+        }));
         lines.extend(self.review.as_ref().map_or(vec!["The changes could not be listed".into()], Review::lines));
+        if !self.held.is_empty() {
+            lines.push(format!(
+                "Held for your review: {}; to see the changes: ralph-box trust --show",
+                some_of(&self.held, 10)
+            ));
+        }
+        lines.extend(self.branch.iter().zip(&self.start).map(|(branch, start)| {
+            let branch = typed(branch.as_ref(), "-".as_ref());
+            format!("To see the work: git log -p {start:.12}..{branch}; to take it: git merge {branch}")
+        }));
         lines
             .extend((self.refusals > 0).then(|| "To list the refused hosts, each with its flag: ralph-box log".into()));
         let next_steps =
             |id| format!("To see the changes: ralph-box diff {id}; to take them back: ralph-box undo {id}");
         let in_copy =
-            self.copy.as_ref().map(|name| format!("The work is in the copy {name}; {}", crate::copy::next_steps(name)));
+            self.copy.as_ref().map(|name| format!("The work is in the copy {name}; {}", copy::next_steps(name)));
         lines.extend(in_copy.or(self.checkpoint.as_ref().map(next_steps)));
         lines
     }

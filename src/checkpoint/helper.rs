@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use policy::{Span, Tier};
+use project::checkpoint::copy::loop_branch::BranchAction;
 use project::checkpoint::{FLAG, Progress, Task};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
@@ -64,6 +65,7 @@ impl<'a> Helper<'a> {
             Task::Pack { .. } => ProjectAccess::InState(Tier::ReadWrite),
             Task::MakeCopy(_) => ProjectAccess::Copy,
             Task::Merge { .. } | Task::Apply { .. } => ProjectAccess::Apply,
+            Task::Branch(_, BranchAction::Advance { .. }) => ProjectAccess::Apply,
             _ if store.project.is_copy() => {
                 ProjectAccess::InState(if is_undo { Tier::ReadWrite } else { Tier::ReadOnly })
             }
@@ -73,7 +75,7 @@ impl<'a> Helper<'a> {
         HelperJob {
             project: store.project.clone(),
             store: store.folder.clone(),
-            store_tier: if let Task::Restore { .. } | Task::Apply { .. } = task {
+            store_tier: if let Task::Restore { .. } | Task::Apply { .. } | Task::Branch(..) = task {
                 Tier::ReadOnly
             } else {
                 Tier::ReadWrite

@@ -13,8 +13,8 @@ use std::io::{self, BufRead};
 use std::path::PathBuf;
 
 use policy::Span;
-use project::checkpoint::Task;
 pub use project::checkpoint::{ChangeSummary, DiffResult, UndoResult, UnrestoredRef};
+use project::checkpoint::{Taken, Task};
 use serde::{Deserialize, Serialize};
 
 pub use self::expiry::clean;
@@ -64,27 +64,36 @@ pub enum RunTrigger {
 
 /// Takes the checkpoint at the start of the run with the id `run`. That of a loop never expires.
 pub fn take_start(config: &Config, host_env: &HostEnv, run: &str, is_loop: bool) -> Result<Checkpoint, Error> {
-    take(Helper::new(config, host_env, &Store::of(host_env)), run, RunTrigger::Start, !is_loop)
+    take(Helper::new(config, host_env, &Store::of(host_env)), run, RunTrigger::Start, !is_loop, None)
+        .map(|(taken, _)| taken)
 }
 
-/// Takes a loop's checkpoint after an iteration. It fails if the helper needs longer than `timeout`.
+/// Takes a loop's checkpoint after an iteration, and compares it with `since`. It fails if the helper needs longer than
+/// `timeout`.
 pub fn take_after(
     config: &Config,
     host_env: &HostEnv,
-    run: &str,
-    iteration: u32,
+    (run, iteration): (&str, u32),
+    since: Option<&Checkpoint>,
     timeout: Option<Span>,
-) -> Result<Checkpoint, Error> {
+) -> Result<(Checkpoint, Option<ChangeSummary>), Error> {
     // During a run the box may create or remove a `.git`, so this must look for the first checkpoint's store.
     let store = &Store::find(host_env);
-    take(Helper { timeout, ..Helper::new(config, host_env, store) }, run, RunTrigger::AfterIteration(iteration), true)
+    let helper = Helper { timeout, ..Helper::new(config, host_env, store) };
+    take(helper, run, RunTrigger::AfterIteration(iteration), true, since.and_then(|it| it.id.parse().ok()))
 }
 
-fn take(helper: Helper<'_>, run: &str, when: RunTrigger, expires: bool) -> Result<Checkpoint, Error> {
+fn take(
+    helper: Helper<'_>,
+    run: &str,
+    when: RunTrigger,
+    expires: bool,
+    since: Option<u32>,
+) -> Result<(Checkpoint, Option<ChangeSummary>), Error> {
     let store = helper.store;
     let _lock = store.lock()?;
     let (id, last) = store.next_id()?;
-    let has_grown: bool = helper.run(&Task::Take { id, last })?;
+    let Taken { has_grown, changes } = helper.run(&Task::Take { id, last, since })?;
     store.add(id, helper.host_env, store::Trigger::Run { run: run.into(), when }, expires)?;
     expiry::expire(store)?;
     if has_grown || id.is_multiple_of(expiry::CHECKPOINTS_PER_PACK) {
@@ -94,46 +103,36 @@ fn take(helper: Helper<'_>, run: &str, when: RunTrigger, expires: bool) -> Resul
             outcome => outcome.unwrap_or_else(crate::report::print),
         }
     }
-    Ok(Checkpoint { id: id.to_string() })
+    Ok((Checkpoint { id: id.to_string() }, changes))
 }
 
-/// Lists the changes between two checkpoints.
+/// Lists the changes between two checkpoints, and the files that gained something that looks like an access token.
 pub fn compare(
     config: &Config,
     host_env: &HostEnv,
     from: &Checkpoint,
     to: &Checkpoint,
-    timeout: Option<Span>,
-) -> Result<ChangeSummary, Error> {
+) -> Result<(ChangeSummary, Vec<String>), Error> {
     let store = Store::find(host_env);
     let task = Task::Compare { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
-    Helper { timeout, ..Helper::new(config, host_env, &store) }.run(&task)
-}
-
-/// Lists the files that gained a line with something that looks like an access token.
-pub fn files_with_tokens(
-    config: &Config,
-    host_env: &HostEnv,
-    from: &Checkpoint,
-    to: &Checkpoint,
-) -> Result<Vec<String>, Error> {
-    let store = Store::find(host_env);
-    let task = Task::Tokens { from: store.named(&from.id)?.id, to: store.named(&to.id)?.id };
     Helper::new(config, host_env, &store).run(&task)
 }
 
-/// Compares the project with the checkpoint `from`. It calls `show` with the result and a reader for the patch.
+/// Compares the checkpoint `to`, or else the project, with the checkpoint `from`. It calls `show` with the result and a reader for the patch.
 pub fn diff(
     config: &Config,
     host_env: &HostEnv,
     store: &Store,
-    from: &CheckpointInfo,
+    (from, to): (&CheckpointInfo, Option<&CheckpointInfo>),
     as_stat: bool,
     show: impl FnOnce(DiffResult, &mut dyn BufRead),
 ) -> Result<(), Error> {
     // The lock is released before the patch is shown, because a pager may stay open for a long time.
     let lock = store.lock()?;
-    let task = Task::Diff { from: from.id, last: store.next_id()?.1, as_stat };
+    let task = match to {
+        Some(to) => Task::DiffBetween { from: from.id, to: to.id, as_stat },
+        None => Task::Diff { from: from.id, last: store.next_id()?.1, as_stat },
+    };
     Helper::new(config, host_env, store).run_with_output(&task, |difference, patch| {
         drop(lock);
         show(difference, patch);

@@ -25,6 +25,9 @@ pub struct Review {
     deleted_branches: Vec<String>,
     /// The files that gained text that looks like an access token.
     tokens: Vec<String>,
+    /// The guarded files that a parallel loop's branch changes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub guarded: Vec<String>,
 }
 
 impl Review {
@@ -45,11 +48,13 @@ impl Review {
             rewritten_branches: changes.rewritten_branches,
             deleted_branches: changes.deleted_branches,
             tokens,
+            guarded: Vec::new(),
         }
     }
 
     pub fn lines(&self) -> Vec<String> {
         let kinds = [
+            ("guarded files, which your tools may run once you check the branch out", &self.guarded),
             ("lockfiles", &self.lockfiles),
             ("CI", &self.ci),
             ("agent instructions", &self.instructions),

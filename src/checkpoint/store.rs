@@ -220,8 +220,14 @@ impl Store {
         }
         let last = logged.max(saved).map(|(_, run)| run).unwrap_or_default();
         let is_start = |record: &CheckpointInfo| matches!(&record.trigger, Trigger::Run { run, when: RunTrigger::Start } if *run == last);
-        let start = records.into_iter().find(is_start);
-        start.ok_or_else(|| Error::NotFound(format!("the last run, {last}, took no checkpoint at its start")))
+        let earlier = records.iter().rfind(|it| matches!(it.trigger, Trigger::Run { when: RunTrigger::Start, .. }));
+        let hint = earlier.map(|it| format!(" (the latest run that did starts at checkpoint {})", it.id));
+        records.into_iter().find(is_start).ok_or_else(|| {
+            Error::NotFound(format!(
+                "the last run, {last}, took no checkpoint at its start{}",
+                hint.unwrap_or_default()
+            ))
+        })
     }
 
     fn last(&self) -> Option<CheckpointInfo> {

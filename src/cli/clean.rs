@@ -92,6 +92,8 @@ fn remove_old_logs(state: &State, live: &[Live], freed: &mut Freed) -> usize {
         let parts: Vec<_> = log.parts().into_iter().map(|number| log.part(number)).collect();
         let age = parts.last().and_then(|last| last.metadata().ok()?.modified().ok()?.elapsed().ok());
         if age.is_some_and(|age| age > MAX_LOG_AGE) {
+            freed.at(&log.transcripts(), || disk::remove_tree(&log.transcripts()));
+            freed.at(&log.report(), || _ = disk::remove(&log.report()));
             count += usize::from(parts.iter().all(|part| freed.at(part, || disk::remove(part).is_ok())));
         }
     }

@@ -7,12 +7,14 @@ use super::{Error, output, outside, say};
 use crate::checkpoint::{self, CheckpointInfo, DiffResult, Store, UnrestoredRef};
 use crate::report;
 
-/// Shows what has changed since a checkpoint.
+/// Shows what has changed since a checkpoint, or between two.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box diff")]
 pub struct Arguments {
     /// Its number [default: the start of the last run]
     checkpoint: Option<String>,
+    /// A later checkpoint to compare it with [default: the project as it is now]
+    other: Option<String>,
     /// Count each file's changed lines, in place of the patch
     #[arg(long)]
     stat: bool,
@@ -33,9 +35,11 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         return list(&store).map(|()| 0);
     }
     let from = choose(&store, arguments.checkpoint.as_deref())?;
+    let to = arguments.other.as_deref().map(|name| choose(&store, Some(name))).transpose()?;
     let config = arguments.policy.config(&host_env, &[])?;
-    checkpoint::diff(&config, &host_env, &store, &from, arguments.stat, |difference, patch| {
+    checkpoint::diff(&config, &host_env, &store, (&from, to.as_ref()), arguments.stat, |difference, patch| {
         say(format_args!("Since checkpoint {}: {from}", from.id));
+        to.iter().for_each(|to| say(format_args!("Up to checkpoint {}: {to}", to.id)));
         describe(&difference).iter().for_each(say);
         difference.unrestored.iter().for_each(|reference| say(describe_unrestored(reference, &store)));
         output::print_patch(patch);

@@ -14,10 +14,9 @@ use crate::config::schema::GuardScope;
 use crate::config::{Config, Layer};
 use crate::report::Level;
 use crate::resolve::HostEnv;
-use crate::state::CopyLock;
 use crate::{copy, launch};
 
-#[derive(Args, Default)]
+#[derive(Args, Default, PartialEq)]
 pub struct PolicyFlags {
     /// Hide a path
     #[arg(long, value_name = "PATH")]
@@ -87,21 +86,11 @@ impl PolicyFlags {
         Ok(config)
     }
 
-    /// Like [`Self::config`], for a run or a loop. If that is to work in a private copy, `host_env` becomes the copy's,
-    /// and its lock is returned too.
-    pub fn config_for_run(
-        &self,
-        run: &RunFlags,
-        host_env: &mut HostEnv,
-        command: &[OsString],
-    ) -> Result<(Config, Option<CopyLock>), Error> {
+    /// Loads the layers for a run or a loop. The registries are still to be added, once it is in its copy.
+    pub fn load_for_run(&self, run: &RunFlags, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
         let mut layer = self.layer_with_secrets()?;
         layer.project.copy = run.copy.as_ref().map(|_| true).or(run.no_copy.then_some(false));
-        let mut config = Config::load(&host_env.config_paths(), program_of(command), layer)?;
-        let name = run.copy.as_deref().unwrap_or(copy::DEFAULT_NAME);
-        let lock = config.uses_copy().then(|| copy::enter(&config, host_env, name)).transpose()?;
-        launch::registries::add(&mut config, host_env)?;
-        Ok((config, lock))
+        Ok(Config::load(&host_env.config_paths(), program_of(command), layer)?)
     }
 
     fn load(&self, host_env: &HostEnv, command: &[OsString]) -> Result<Config, Error> {
@@ -168,10 +157,10 @@ pub struct InCopy {
 pub struct RunFlags {
     /// Work in a private copy of the project, which `ralph-box copy apply` takes back [default name: default]
     #[arg(long, value_name = "NAME", num_args = 0..=1, require_equals = true, default_missing_value = copy::DEFAULT_NAME)]
-    copy: Option<String>,
+    pub copy: Option<String>,
     /// Work in the project itself, even if the configuration asks for a copy
     #[arg(long, overrides_with = "copy")]
-    no_copy: bool,
+    pub no_copy: bool,
     /// Keep running when the parent process ends
     #[arg(long)]
     pub keep_running: bool,
@@ -184,6 +173,11 @@ pub struct RunFlags {
 }
 
 impl RunFlags {
+    /// The copy to work in, if the flags or the configuration ask for one.
+    pub fn copy_name(&self) -> &str {
+        self.copy.as_deref().unwrap_or(copy::DEFAULT_NAME)
+    }
+
     pub fn level(&self) -> Level {
         match (self.quiet, self.verbose) {
             (true, _) => Level::Warning,

@@ -87,6 +87,7 @@ impl Error {
     fn status(&self) -> u8 {
         match self {
             Self::Launch(error) => error.status(),
+            Self::Loop(error) => error.status(),
             Self::Mistyped { .. } => NOT_FOUND,
             _ => 125,
         }

@@ -41,11 +41,7 @@ pub fn print_patch(patch: &mut dyn BufRead) {
 
 /// Prints rows with their columns aligned.
 pub fn print_table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) {
-    let widths: Vec<usize> =
-        (0..COLUMNS).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)).collect();
-    for row in rows {
-        say(row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end());
-    }
+    report::align(rows).iter().for_each(say);
 }
 
 /// Fails if some output could not be written.

@@ -3,16 +3,20 @@
 use std::ffi::OsString;
 
 use clap::Parser;
+use policy::{Meter, Origin};
+use project::guard::Watcher;
 use sandbox::ExitStatus;
 
 use super::flags::{PolicyFlags, RunFlags};
 use super::{Error, NOT_FOUND, help};
+use crate::config::amounts::TokenCount;
+use crate::config::{Config, Layer};
 use crate::explain::Explained;
 use crate::launch::{self, HeadStart, Job};
-use crate::resolve::{HostEnv, RunRequest, shell};
+use crate::resolve::{self, HostEnv, RunRequest, shell};
 use crate::state::log::LogLocation;
 use crate::supervisor::Role;
-use crate::{checkpoint, copy, report};
+use crate::{agent_loop, checkpoint, copy, report};
 
 /// Runs a command in a box: it can work on the project, reach the listed hosts, and nothing else.
 #[derive(Parser)]
@@ -35,6 +39,9 @@ pub struct Arguments {
     /// At the end, list the hidden paths and dropped variables that the command may have wanted
     #[arg(long)]
     trace: bool,
+    /// End the box once the proxy has counted this many tokens of a model, such as 200k or 50m
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<TokenCount>,
     #[command(flatten)]
     run: RunFlags,
     /// Run this text with /bin/sh
@@ -61,8 +68,14 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
     let starts_at_once = !arguments.checkpoint && !arguments.policy.asks_for_landlock();
     let head_start = starts_at_once.then(|| HeadStart::begin(&request)).into();
     let mut host_env = HostEnv::read()?;
-    let (mut config, copy_lock) = arguments.policy.config_for_run(&arguments.run, &mut host_env, &request.command)?;
+    let mut config = arguments.policy.load_for_run(&arguments.run, &host_env, &request.command)?;
+    let copy_lock =
+        config.uses_copy().then(|| copy::enter(&config, &mut host_env, arguments.run.copy_name())).transpose()?;
+    launch::registries::add(&mut config, &host_env)?;
     launch::secrets::fetch(&mut config, &host_env, &request)?;
+    if let Some(TokenCount(most)) = arguments.max_tokens {
+        add_meter(&mut config, &host_env, &request, most)?;
+    }
     let (level, keep_running) = (arguments.run.level(), arguments.run.keep_running);
     let log = LogLocation::new(host_env.project().logs());
     if arguments.checkpoint {
@@ -97,5 +110,25 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
     }
     // The process exits next, which frees the memory much faster than dropping each string would.
     std::mem::forget(config);
+    let tokens = summary.traffic.usage.tokens.total;
+    match arguments.max_tokens {
+        Some(TokenCount(most)) if tokens >= most => {
+            report::print(format_args!(
+                "the budget of {most} tokens is spent ({tokens} were counted); to give it more: --max-tokens"
+            ));
+            return Ok(ExitStatus::Exited(124));
+        }
+        Some(TokenCount(most)) => report::notice(format_args!("used {tokens} of {most} tokens")),
+        None => {}
+    }
     Ok(summary.ending)
+}
+
+/// Gives the box a budget of tokens, and refuses one that could not be enforced.
+fn add_meter(config: &mut Config, host_env: &HostEnv, request: &RunRequest, most: u64) -> Result<(), Error> {
+    let mut layer = Layer::default();
+    layer.network.meter = Some(Meter { most: Some(most) });
+    config.layers.push((Origin::FLAG, layer));
+    let policy = resolve::resolve(config, request, host_env, &host_env.state(), &Watcher::new())?.policy;
+    if policy.network.reaches_a_model() { Ok(()) } else { Err(agent_loop::Error::NoModelHost.into()) }
 }

@@ -1,6 +1,7 @@
 //! The configuration of a run: its layers (policies, profiles, files and flags), and how they combine.
 
 pub mod agent;
+pub mod amounts;
 mod document;
 pub mod embedded;
 pub mod import;
@@ -146,6 +147,11 @@ impl Config {
     /// Whether a run works in a private copy.
     pub fn uses_copy(&self) -> bool {
         self.value(|layer| layer.project.copy).is_some_and(|(copy, _)| copy)
+    }
+
+    /// Whether a loop gives each task to a worker with a private copy of its own.
+    pub fn is_parallel_loop(&self) -> bool {
+        self.layers.iter().any(|(_, layer)| layer.looping.is_parallel())
     }
 
     /// Returns the layer whose ceiling forbids `--yolo`, if there is one.

@@ -52,8 +52,7 @@ pub fn apply(
         return Ok(copy.remove(lock).map(|()| Applied::Nothing)?);
     }
 
-    let denied = record.left_out.union(&record.denied).map(|path| (path.clone(), Tier::Denied));
-    let mut rules: Vec<_> = denied.chain(record.read_only.iter().map(|path| (path.clone(), Tier::ReadOnly))).collect();
+    let mut rules = record.rules();
     let helper = Helper { copy: Some(copy.folder()), ..Helper::new(config, host_env, &store) };
     let (id, last) = store.next_id()?;
     let options =

@@ -34,7 +34,7 @@ pub fn spawn(job: &Job<'_>, streams: Streams) -> Result<Child, Error> {
             streams.input.as_ref().map(rustix::stdio::dup2_stdin).transpose()?;
             streams.output.as_ref().map(rustix::stdio::dup2_stdout).transpose()?;
             streams.error.as_ref().map(rustix::stdio::dup2_stderr).transpose()?;
-            sys::close_all_but(&[writer.as_fd()])
+            sys::close_all_but(&Vec::from_iter(job.usage.map(AsFd::as_fd).into_iter().chain([writer.as_fd()])))
         };
         let outcome = prepare().map_err(Error::Spawn).and_then(|()| super::run(job));
         let outcome = outcome.map_err(|error| (error.status(), error.to_string()));

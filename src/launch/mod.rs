@@ -13,8 +13,9 @@ use std::cell::Cell;
 use policy::{Isolation, Origin};
 use sandbox::{ExitStatus, Kind, LimitExceeded, PathAccess};
 use serde::{Deserialize, Serialize};
+use sys::Channel;
 
-pub use self::child::{Streams, output, spawn};
+pub use self::child::{Child, Streams, output, spawn};
 pub use self::head_start::HeadStart;
 use crate::config::{self, Config};
 use crate::report::Level;
@@ -73,6 +74,8 @@ pub struct Job<'a> {
     pub level: Level,
     pub keep_running: bool,
     pub role: Role<'a>,
+    /// Gets the box's use of models while it runs.
+    pub usage: Option<&'a Channel>,
     /// The first backend that is tried takes it.
     pub head_start: Cell<Option<HeadStart>>,
 }
@@ -86,6 +89,7 @@ impl<'a> Job<'a> {
             level: Level::Notice,
             keep_running: false,
             role: Role::Run,
+            usage: None,
             head_start: Cell::new(None),
         }
     }

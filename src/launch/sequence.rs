@@ -101,7 +101,8 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         relayed.map_or_else(|cause| (None, Err(failed("relay the terminal")(cause))), |it| (it, Ok(())));
     let screen_busy = relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy);
     let reporter = Arc::new(Reporter::new(level, screen_busy));
-    let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone()));
+    let usage = job.usage.and_then(|channel| channel.try_clone().ok());
+    let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone(), usage));
     let (network, interception) = (policy.network.clone(), resolution.interception.take());
     let mut proxy = ProxyProcess::new(network, interception, (sockets, published), traffic.clone(), running.clone());
     let mut monitor = monitor.start(running.clone(), reporter.clone(), record.log.clone());

@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use policy::Tier;
 use project::checkpoint::copy::{self, AppliedCommits, Overlays};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -58,6 +59,14 @@ pub struct CopyRecord {
     pub unfinished: Option<u32>,
     /// Its digest when `apply --branch` last saved all its work.
     pub saved_digest: Option<String>,
+}
+
+impl CopyRecord {
+    /// The paths that the copy's work may not change in the project, each with the tier that it had in the copy.
+    pub fn rules(&self) -> Vec<(PathBuf, Tier)> {
+        let denied = self.left_out.union(&self.denied).map(|path| (path.clone(), Tier::Denied));
+        denied.chain(self.read_only.iter().map(|path| (path.clone(), Tier::ReadOnly))).collect()
+    }
 }
 
 /// How much has changed in a copy. This is a cache, which holds until a file in the copy changes.

@@ -19,6 +19,7 @@ use super::{Error, Project, State, failed, open_folder};
 
 /// How long to wait for a message. A suspended launcher never answers.
 const TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_MESSAGE_BYTES: u64 = 32 << 20;
 const LOCK: &str = ".lock";
 
 /// A request to a launcher.
@@ -27,6 +28,7 @@ pub enum ControlRequest {
     Status,
     Allow(String),
     Stop,
+    StopAfterIteration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,6 +45,37 @@ pub struct Status {
     pub seconds: u64,
     pub memory: u64,
     pub refusals: u64,
+    #[serde(rename = "loop", default)]
+    pub looping: Option<LoopStatus>,
+}
+
+/// The field names are those of `ps --json`, which docs/record.md documents.
+#[derive(Serialize, Deserialize)]
+pub struct LoopStatus {
+    pub iterations: u32,
+    /// The plan's ticked checkboxes and all of them. In a parallel loop, the merged tasks and all of them.
+    pub ticked: Option<usize>,
+    pub total: Option<usize>,
+    pub tokens: u64,
+    pub cost: Option<f64>,
+    pub branch: Option<String>,
+    pub state: String,
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WorkerStatus {
+    /// The id of its task, in a parallel loop.
+    pub task: Option<String>,
+    /// The title of its task, or else of the plan's first open one.
+    pub title: Option<String>,
+    pub iteration: u32,
+    pub tokens: u64,
+    pub cost: Option<f64>,
+    /// What it does, or waits for.
+    pub state: String,
+    /// Its latest lines.
+    pub output: Vec<String>,
 }
 
 /// The launcher's end of a control socket. The socket is removed when this is dropped.
@@ -59,6 +92,7 @@ impl ControlSocket {
             let _ = stream
                 .set_nonblocking(false)
                 .and_then(|()| read(&stream))
+                .inspect(|_| _ = stream.set_write_timeout(Some(TIMEOUT)))
                 .and_then(|ask| send(&mut stream, &answer(ask)));
         }
     }
@@ -101,10 +135,18 @@ impl Live {
 }
 
 impl State {
-    pub fn open_control_socket(&self, project: &Project, run: &str, is_step: bool) -> Result<ControlSocket, Error> {
+    /// `step` tells apart the boxes that one run has at a time.
+    pub fn open_control_socket(
+        &self,
+        project: &Project,
+        run: &str,
+        step: Option<u32>,
+        is_in_copy: bool,
+    ) -> Result<ControlSocket, Error> {
         let folder = self.root.join("live");
         open_folder(&folder)?;
-        let marks = format!(".{}.{}", if is_step { "step" } else { "" }, if project.is_copy() { "c" } else { "" });
+        let marks =
+            format!(".{}.{}", step.map(|step| step.to_string()).unwrap_or_default(), if is_in_copy { "c" } else { "" });
         let path = folder.join(format!("{run}.{}{}", project.name(), marks.trim_end_matches('.')));
         remove(&path);
         let listener = with_short_path(&path, |path| UnixListener::bind(path)).map_err(failed(&folder))?;
@@ -168,6 +210,6 @@ fn read<T: serde::de::DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
     // This fails on macOS if the other end has closed already, but then the read does not block anyway.
     let _ = stream.set_read_timeout(Some(TIMEOUT));
     let mut bytes = Vec::new();
-    stream.take(1 << 16).read_to_end(&mut bytes)?;
+    stream.take(MAX_MESSAGE_BYTES).read_to_end(&mut bytes)?;
     Ok(serde_json::from_slice(&bytes)?)
 }

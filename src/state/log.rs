@@ -2,7 +2,7 @@
 //! log.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
@@ -59,6 +59,16 @@ impl LogLocation {
         })
     }
 
+    /// The file with a loop's report.
+    pub fn report(&self) -> PathBuf {
+        self.folder.join(format!("{}.report", self.run))
+    }
+
+    /// The folder with the transcripts of a loop's agents.
+    pub fn transcripts(&self) -> PathBuf {
+        self.folder.join(format!("{}.transcripts", self.run))
+    }
+
     /// Returns the numbers of the parts that exist, in order.
     pub fn parts(&self) -> Vec<u32> {
         let number = |name: &str| match name.strip_prefix(&self.run)?.strip_suffix(".jsonl")? {
@@ -74,12 +84,26 @@ impl LogLocation {
         parts
     }
 
+    /// Returns the events in one part.
+    pub fn events(&self, part: u32) -> impl Iterator<Item = Value> + use<> {
+        let lines = File::open(self.part(part)).into_iter().flat_map(|file| BufReader::new(file).lines());
+        lines.map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok())
+    }
+
     /// Returns the folder in which the run's first box started. The `start` event has to be searched for, since a loop
     /// writes a few lines before it.
     pub fn start_folder(&self) -> Option<String> {
-        let lines = File::open(self.part(0)).into_iter().flat_map(|file| BufReader::new(file).lines());
-        let mut events = lines.map_while(Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok());
-        events.find(|event| event["event"] == "start")?["folder"].as_str().map(String::from)
+        self.events(0).find(|event| event["event"] == "start")?["folder"].as_str().map(String::from)
+    }
+
+    /// Returns the newest event of this kind, if it is near the end of the log.
+    pub fn last_event(&self, kind: &str) -> Option<Value> {
+        let (mut file, mut end) = (File::open(self.part(self.parts().pop()?)).ok()?, Vec::new());
+        let start = file.metadata().ok()?.len().saturating_sub(64 << 10);
+        file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut end)).ok()?;
+        let mut events =
+            end.rsplit(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice::<Value>(line).ok());
+        events.find(|event| event["event"] == kind)
     }
 
     pub fn started_in(&self, folders: &[&Path]) -> bool {
@@ -103,6 +127,11 @@ impl Log {
         make_folder(&place.folder)?;
         let file = place.open(0).map_err(failed(&place.folder))?;
         Ok(Self { place, secrets, part: Mutex::new(Some((file, 0))) })
+    }
+
+    /// Opens the same log again, for a child process that has closed this one's file.
+    pub fn reopen(&self) -> Result<Self, Error> {
+        Self::open(self.place.clone(), self.secrets.clone())
     }
 
     /// Returns a log that discards all its events.
@@ -146,14 +175,27 @@ impl Log {
         file.write_all(line)
     }
 
+    /// Replaces the run's secrets, and whatever looks like a token, with `***`.
+    pub fn masked(&self, text: &str) -> String {
+        let secrets = self.secrets.iter().filter(|secret| secret.is_distinct());
+        let text = secrets.fold(text.to_owned(), |text, secret| text.replace(secret.reveal(), "***"));
+        // The search takes quadratic time, so a long text is cut into pieces, between words where possible.
+        let (mut masked, mut rest) = (String::new(), text.as_str());
+        while rest.len() > MAX_TEXT {
+            let most = rest.floor_char_boundary(MAX_TEXT);
+            let (piece, later) = rest.split_at(rest[..most].rfind(['"', ',', '\\']).map_or(most, |end| end + 1));
+            masked.push_str(&tokens::mask(piece));
+            rest = later;
+        }
+        masked + &tokens::mask(rest)
+    }
+
     fn mask(&self, value: &mut Value) {
         match value {
             Value::String(text) => {
-                for secret in self.secrets.iter().filter(|secret| secret.is_distinct()) {
-                    *text = text.replace(secret.reveal(), "***");
-                }
+                // A secret that the cut would split must still be found.
+                *text = self.masked(&text[..text.floor_char_boundary(4 * MAX_TEXT)]);
                 text.truncate(text.floor_char_boundary(MAX_TEXT));
-                *text = tokens::mask(text);
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.mask(item)),
             Value::Object(fields) => fields.values_mut().for_each(|field| self.mask(field)),

@@ -121,8 +121,8 @@ impl Supervisor<'_> {
     /// Sets a deadline once the token budget is spent. By then the proxy is already refusing requests to the models.
     /// Returns the time until the next check, or `None` if there is no budget.
     fn check_token_budget(&mut self) -> Option<Duration> {
-        let usage = self.traffic.traffic().usage;
-        if self.proxy.network().meter?.is_spent(usage)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
+        let tokens = self.traffic.traffic().usage.tokens.total;
+        if self.proxy.network().meter?.is_spent(tokens)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
             self.seen.reason = Some("tokens");
             self.deadline = self.deadline.into_iter().chain([Instant::now() + BUDGET_GRACE]).min();
         }
@@ -153,7 +153,8 @@ impl Supervisor<'_> {
 
     fn answer(&mut self, ask: ControlRequest) -> Reply {
         match ask {
-            ControlRequest::Status => self.record.status(self.traffic.traffic().refusals),
+            ControlRequest::Status => Reply::Status(self.record.status(self.traffic.traffic().refusals)),
+            ControlRequest::StopAfterIteration => Reply::Refused("it is not a loop".into()),
             ControlRequest::Allow(text) => {
                 self.record.allow(&text, &self.proxy.network().clone(), |rule| self.proxy.allow(rule))
             }

@@ -18,8 +18,11 @@ pub enum Role<'a> {
     Run,
     /// The box is a whole run, and its log has been chosen already.
     RunWithLog(&'a LogLocation),
-    /// The box is a step of the loop that has this log. Only the first step warns about what is not enforced.
-    Step { log: &'a LogLocation, is_first: bool },
+    /// No box, but a loop whose workers each have a private copy. So it does not change the project's files.
+    ParallelLoop(&'a LogLocation),
+    /// The box is a step of the loop that has this log. Only the first step warns about what is not enforced. No two
+    /// workers that run at one time have the same number.
+    Step { log: &'a LogLocation, worker: u32, is_first: bool },
     /// The box does a job for ralph-box itself. It has no log and prints no warnings.
     HelperJob,
 }
@@ -38,7 +41,7 @@ pub struct RunLog {
 
 impl RunLog {
     pub fn open(policy: &Policy, state: &State, project: &Project, role: Role<'_>) -> Result<Self, state::Error> {
-        let place = if let Role::Step { log, .. } | Role::RunWithLog(log) = role {
+        let place = if let Role::Step { log, .. } | Role::RunWithLog(log) | Role::ParallelLoop(log) = role {
             log.clone()
         } else {
             LogLocation::new(project.logs())
@@ -49,12 +52,14 @@ impl RunLog {
         let wrapper_words = if policy.command.get(1).is_some_and(|word| word == "--services") { 2 } else { 0 };
         let words: Vec<_> = policy.command.iter().skip(wrapper_words).map(|word| word.to_string_lossy()).collect();
         let command = secrets.iter().fold(words.join(" "), |text, secret| text.replace(secret.reveal(), "***"));
+        let step = match role {
+            Role::Step { worker, .. } => Some(worker),
+            Role::HelperJob => Some(0),
+            Role::Run | Role::RunWithLog(_) | Role::ParallelLoop(_) => None,
+        };
+        let is_in_copy = project.is_copy() || matches!(role, Role::ParallelLoop(_));
         Ok(Self {
-            control_socket: state.open_control_socket(
-                project,
-                &place.run,
-                !matches!(role, Role::Run | Role::RunWithLog(_)),
-            )?,
+            control_socket: state.open_control_socket(project, &place.run, step, is_in_copy)?,
             log: Arc::new(if let Role::HelperJob = role { Log::unwritten(place) } else { Log::open(place, secrets)? }),
             folder: policy.folder.display().to_string(),
             copy: project.folder().file_name().filter(|_| project.is_copy()).map(|name| name.display().to_string()),
@@ -110,10 +115,10 @@ impl RunLog {
         );
     }
 
-    pub fn status(&self, refusals: u64) -> Reply {
+    pub fn status(&self, refusals: u64) -> Status {
         let project = self.copy.as_ref().map_or(self.folder.clone(), |name| format!("{} (copy {name})", self.folder));
         let (command, seconds) = (self.command.clone(), self.started.elapsed().as_secs());
-        Reply::Status(Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals })
+        Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals, looping: None }
     }
 
     /// Answers `ralph-box allow`. It parses the rule in `text` and passes it to `add`, unless `network` does not admit

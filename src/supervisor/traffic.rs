@@ -3,10 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use policy::{Usage, tokens};
+use policy::tokens;
 use proxy::messages::Report;
+use proxy::usage::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use sys::Channel;
 
 use crate::report::{Level, Reporter};
 use crate::state::log::Log;
@@ -43,11 +45,13 @@ pub struct TrafficLog {
     reporter: Arc<Reporter>,
     printed: Mutex<HashSet<String>>,
     traffic: Mutex<Traffic>,
+    /// Gets the box's [`Usage`] whenever that changes.
+    usage: Option<Channel>,
 }
 
 impl TrafficLog {
-    pub fn new(log: Arc<Log>, reporter: Arc<Reporter>) -> Self {
-        Self { log, reporter, printed: Mutex::default(), traffic: Mutex::default() }
+    pub fn new(log: Arc<Log>, reporter: Arc<Reporter>, usage: Option<Channel>) -> Self {
+        Self { log, reporter, usage, printed: Mutex::default(), traffic: Mutex::default() }
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
@@ -88,7 +92,10 @@ impl TrafficLog {
                 json!({"host": host.to_string(), "method": method, "path": path, "status": status, "secrets": secrets}),
             ),
             Report::Notice(problem) => self.print_once(&problem),
-            Report::Usage(usage) => self.traffic().usage = usage,
+            Report::Usage(usage) => {
+                self.traffic().usage = usage;
+                self.usage.iter().for_each(|channel| channel.send_or_drop(&usage));
+            }
             Report::LookUp(..) | Report::Allowed | Report::Failed(_) => {}
         }
     }

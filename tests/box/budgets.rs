@@ -31,14 +31,14 @@ pub const TESTS: &[Group] = tests! {
 };
 
 /// A loop of a script that passes as claude. It may call `result`, with the fields of its last event.
-fn as_claude(flags: &str, script: &str) -> Outcome {
+pub fn as_claude(flags: &str, script: &str) -> Outcome {
     let result = r#"result() { echo "{\"type\":\"result\",\"subtype\":\"success\",$1}"; }"#;
     write_program("~/bin/claude", &format!("{result}\n{COUNT}\n{script}"));
     host("rm -f ~/.local/state/ralph-box/projects/*/home/turns");
     looped(flags).env("PATH", &format!("{HOME}/bin:/usr/bin:/bin")).exec(&["claude"])
 }
 
-fn finishes() -> String {
+pub fn finishes() -> String {
     format!(r#"result '"is_error":false,"result":"{DONE}"'"#)
 }
 
@@ -93,13 +93,13 @@ fn a_reported_rate_limit_is_waited_out_and_costs_no_iteration() {
     let start = Instant::now();
     as_claude("--max-iterations 1 --max-failures 1", &limited(4)).ok().notes(&["rate limit: waiting"]);
     assert!(start.elapsed() >= Duration::from_secs(3));
-    as_claude("", &limited(18_000)).exits(2).shows("past --max-time").shows("0 iterations");
+    as_claude("--max-time 4h", &limited(18_000)).exits(2).shows("past --max-time").shows("0 iterations");
 }
 
 fn a_failed_login_stops_at_once() {
     let fails = |status| format!(r#"result '"is_error":true,"api_error_status":{status},"result":"No"'; exit 1"#);
     as_claude("--max-failures 2", &fails(401)).exits(1).shows("login failed (No)").shows("0 iterations");
-    as_claude("--max-failures 2", &fails(500)).exits(1).shows("2 iterations in a row failed");
+    as_claude("--max-failures 2", &fails(400)).exits(1).shows("2 iterations in a row failed");
 }
 
 fn a_lingering_agent_is_ended_and_its_result_kept() {
@@ -115,13 +115,20 @@ fn a_tools_output_is_neither_an_answer_nor_a_limit() {
     as_claude("--max-iterations 2", &script).exits(2).shows("2 iterations,").lacks("waiting").lacks("\"type\"");
 }
 
-/// scripts/soak does the same with 1,000 iterations and 1 GB.
+/// `scripts/bench soak` does the same with 1,000 iterations and 1 GB.
 fn memory_stays_flat_however_much_is_printed() {
     let peak = |bytes: u32| -> u64 {
         let script = format!("head -c {bytes} /dev/zero | tr '\\0' a; yes $(seq -s, 300) | head -c {bytes}");
-        let notify = format!("grep VmHWM /proc/$PPID/status >{OUTSIDE}/peak");
-        with_script(looped("-q --max-iterations 2 --notify").flag(&notify), &script).exits(2);
-        read(&format!("{OUTSIDE}/peak")).split_whitespace().nth(1).unwrap().parse().unwrap()
+        host("rm -f printed");
+        let running = looped("-q").spawn(&["sh", "-c", &format!("{script}; : >printed; sleep 98765")]);
+        eventually("the output's end", || exists("printed"));
+        // These are the loop's process and its worker.
+        let both = format!("{0} $(cat /proc/{0}/task/{0}/children)", running.pid());
+        let peaks = host(&format!("for pid in {both}; do awk '/VmHWM/ {{print $2}}' /proc/$pid/status; done")).stdout;
+        running.signal(Signal::TERM);
+        running.finish().exits(130);
+        assert_eq!(peaks.lines().count(), 2);
+        peaks.lines().map(|kilobytes| kilobytes.parse::<u64>().unwrap()).sum()
     };
     let (small, large) = (peak(5_000_000), peak(25_000_000));
     assert!(large < small + 10_000, "{small} kB, then {large} kB");
@@ -167,7 +174,7 @@ fn a_429_at_the_proxy_is_waited_out_and_a_401_stops() {
     with_script(launch(), &ask).exits(1).shows("login failed");
     // The agent's own second try has passed.
     write(&format!("{OUTSIDE}/failure"), "429");
-    with_script(launch(), &format!("{ask}; {ask}; echo more")).exits(2).lacks("waiting");
+    with_script(launch(), &format!("{{ {ask}; {ask}; }} >/dev/null")).exits(2).lacks("waiting");
 }
 
 fn every_stop_names_the_refused_hosts_with_their_flags() {

@@ -44,6 +44,7 @@ fn too_many_processes_are_refused_or_end_the_box() {
 
 fn the_box_keeps_to_its_processors() {
     ralph("--cpus 1").sh("taskset ffff nproc 2>/dev/null || nproc").prints("1").notes(&["cpus 1 (affinity)"]);
+    ralph("--cpus 0.5").sh("nproc").prints("1").notes(&["cpus 0.5 (affinity, so rounded up)"]);
     ralph("--cpus 4096").sh("nproc").prints(host("nproc").stdout.trim());
 }
 
@@ -53,7 +54,7 @@ fn a_zero_or_unreadable_limit_is_refused() {
         "--memory 8",
         "--memory lots",
         "--cpus 0",
-        "--cpus 1.5",
+        "--cpus nan",
         "--pids 0",
         "--timeout 0s",
         "--timeout 5",

@@ -28,6 +28,7 @@ pub mod landlock;
 pub mod limits;
 pub mod load;
 pub mod looping;
+pub mod loops;
 pub mod loops_of_agents;
 pub mod manual;
 pub mod metadata;

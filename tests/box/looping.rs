@@ -8,7 +8,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         each_iteration_gets_the_prompt_byte_for_byte_in_a_fresh_box,
         the_agent_cannot_change_the_next_prompt_or_aim_it_at_a_secret,
-        only_the_marker_as_the_last_line_ends_the_loop,
+        only_the_marker_in_the_agents_own_answer_ends_the_loop,
         a_ticked_plan_ends_the_loop,
         a_sample_in_indented_code_is_not_a_task,
         a_failed_check_goes_into_the_next_prompt,
@@ -74,13 +74,12 @@ fn the_agent_cannot_change_the_next_prompt_or_aim_it_at_a_secret() {
     looped("--max-iterations 1").exec(&["cat"]).exits(2).shows("linked");
 }
 
-fn only_the_marker_as_the_last_line_ends_the_loop() {
+fn only_the_marker_in_the_agents_own_answer_ends_the_loop() {
     write("PROMPT.md", &format!("When you are done, say:\n{DONE}\n"));
     let not_done = [
         "echo All done. COMPLETE".into(),
         "cat".into(),
-        format!("echo '{DONE}'; echo or not"),
-        format!("echo 'I will say {DONE}'"),
+        format!("echo 'I will say {DONE} later'"),
         format!("echo '{DONE}' >&2"),
         format!("echo '{DONE}'; exit 3"),
     ];
@@ -90,6 +89,11 @@ fn only_the_marker_as_the_last_line_ends_the_loop() {
     for _ in 0..2 {
         let run = with_script(looped(""), &format!("printf 'Fine.\n{DONE}\r\n\n'"));
         run.ok().shows("Done: ").shows("1 iteration,").notes(&["50 iterations, 4h", "5 failures or 3 stalls"]);
+    }
+    for answer in ["All done. M", "**M**", "`M`", "M\nIn short, it works."] {
+        let script = format!("echo '{}'", answer.replace('M', DONE));
+        with_script(looped(""), &script).ok();
+        with_script(looped("--max-iterations 1 --until").flag(DONE), &script).exits(2);
     }
     with_script(looped("--until=FINISHED"), "printf FINISHED").ok();
 }
@@ -110,11 +114,11 @@ fn a_ticked_plan_ends_the_loop() {
 }
 
 fn a_sample_in_indented_code_is_not_a_task() {
-    let run = || with_script(looped("--plan PLAN.md"), &format!("echo '{DONE}'")).ok();
+    let run = || with_script(looped("--plan PLAN.md --max-iterations 1"), &format!("echo '{DONE}'"));
     write("PLAN.md", "Write tasks like this:\n\n    - [ ] sample\n\n- [x] one\n");
-    run().shows("every checkbox in the plan was already ticked").shows("0 iterations");
+    run().ok().shows("every checkbox in the plan was already ticked").shows("0 iterations");
     write("PLAN.md", "- [x] one\n\n    - [ ] nested\n");
-    run().shows("but the plan has only 1 of 2 checkboxes ticked").shows("1 iteration,");
+    run().exits(2).notes(&["but the plan does not (1 of 2 checkboxes ticked)"]);
 }
 
 fn a_failed_check_goes_into_the_next_prompt() {
@@ -203,6 +207,10 @@ fn bad_input_is_refused_before_anything_runs() {
         ("--max-tokens 3", "`models`"),
         ("--notify ./notify", "a box can write"),
         ("--notify no-such-program", "no such program"),
+        ("--max-tokens 2b", "200k"),
+        ("--price input=1", "million tokens"),
+        ("--max-cost 3 --price 2", "`models`"),
+        ("--check-each", "needs a check"),
         ("--resume", "no unfinished loop"),
     ] {
         looped(flags).refuses(&[words]);
@@ -223,7 +231,8 @@ fn a_project_has_one_loop_and_other_terminals_can_see_and_stop_it() {
     looped("").refuses(&["a loop is running"]);
     write("~/other/PROMPT.md", "Other work.");
     looped("--max-iterations 1").in_folder("~/other").exec(&["true"]).exits(2);
-    assert_eq!(ralph("ps").run().shows("sleep 98765").stdout.lines().count(), 2);
+    let listed = ralph("ps").run().shows("sleep 98765").stdout;
+    assert_eq!(listed.lines().take_while(|line| !line.is_empty()).count(), 2);
     let follower = std::thread::spawn(|| ralph("log --follow").run());
     ralph("stop").run().ok();
     running.finish().exits(130).shows("`ralph-box stop`");

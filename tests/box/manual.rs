@@ -45,6 +45,7 @@ const PAGES: &[(&str, &str)] = &files![
     "docs/limits.md",
     "docs/loop.md",
     "docs/network.md",
+    "docs/parallel.md",
     "docs/platforms.md",
     "docs/recipes.md",
     "docs/record.md",
@@ -149,7 +150,7 @@ fn install_agent(work: &str, answer: &str) {
 fn the_readmes_commands_work_and_print_what_it_shows() {
     commit_project();
     plant(&[".env", "~/.ssh/id_ed25519"]);
-    install_agent("echo turn >>turns", DONE);
+    install_agent("echo turn >>turns; case $* in *stream-json*) echo '- [x] one' >PLAN.md ;; esac", DONE);
     write_program("job", "cat ~/data/file");
     for (path, text) in [("PROMPT.md", "Work."), ("PLAN.md", "- [ ] one"), ("~/data/file", "the data")] {
         write(path, text);

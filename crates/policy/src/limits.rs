@@ -13,9 +13,9 @@ pub struct Limits {
     /// End the box if it uses more memory, such as 8g
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
-    /// Let the box use this many processors
-    #[arg(long, value_name = "N", value_parser = count)]
-    pub cpus: Option<NonZeroU32>,
+    /// Let the box use this many processors, such as 2 or 1.5
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<Cpus>,
     /// Let the box have this many processes and threads
     #[arg(long, value_name = "N", value_parser = count)]
     pub pids: Option<NonZeroU32>,
@@ -52,7 +52,7 @@ impl Limits {
     pub fn listed(self) -> Vec<(&'static str, String)> {
         let all = [
             ("memory", self.memory.map(|size| size.to_string())),
-            ("cpus", self.cpus.map(|count| count.to_string())),
+            ("cpus", self.cpus.map(|cpus| cpus.get().to_string())),
             ("pids", self.pids.map(|count| count.to_string())),
             ("timeout", self.timeout.map(|span| span.to_string())),
         ];
@@ -62,6 +62,41 @@ impl Limits {
 
 pub fn count(text: &str) -> Result<NonZeroU32, &'static str> {
     text.parse().map_err(|_| "write a whole number above 0")
+}
+
+/// A number of processors, in hundredths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Cpus(pub u64);
+
+impl Cpus {
+    pub fn get(self) -> f64 {
+        self.0 as f64 / 100.0
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().unwrap_or(f64::NAN).try_into()
+    }
+}
+
+impl TryFrom<f64> for Cpus {
+    type Error = &'static str;
+
+    fn try_from(count: f64) -> Result<Self, Self::Error> {
+        let is_sound = count.is_finite() && count >= 0.01;
+        is_sound.then(|| Self((count * 100.0).round() as u64)).ok_or("write a number above 0, like 2 or 1.5")
+    }
+}
+
+impl Serialize for Cpus {
+    /// Writes a whole number as an integer, for scripts that read it as one.
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        if self.0.is_multiple_of(100) { out.serialize_u64(self.0 / 100) } else { out.serialize_f64(self.get()) }
+    }
 }
 
 /// A size in bytes. Every unit is a power of 1024, so `8g`, `8GB` and `8GiB` are equal.

@@ -1,12 +1,13 @@
 //! Opens every connection out of the box: it has `host_check` judge the target, connects to it, and reports the outcome
 //! to the launcher. It also holds the state that all connections share: the policy with its secrets, and the CA.
 
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use policy::{Host, HostPattern, Network, Target, Usage};
+use policy::{Host, HostPattern, Network, Target};
 use tokio::net::TcpStream;
 
 use crate::ca::Ca;
@@ -16,6 +17,7 @@ use crate::launcher::{Launcher, cut};
 use crate::messages::Report;
 use crate::server_stream::{Peer, ServerStream};
 use crate::upstream::UpstreamProxies;
+use crate::usage::{ApiError, Tokens, Usage};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Limits a lookup when there is an upstream proxy. On such a network, this machine's resolver may never answer.
@@ -33,6 +35,8 @@ pub enum Payload {
 pub struct Connector {
     network: Mutex<Arc<Network>>,
     usage: Mutex<Usage>,
+    /// The tokens that have been counted for each result that was fetched from a model's host, by its path.
+    fetched: Mutex<HashMap<String, Tokens>>,
     upstream: UpstreamProxies,
     pub ca: Option<Ca>,
     pub launcher: Arc<Launcher>,
@@ -41,7 +45,7 @@ pub struct Connector {
 impl Connector {
     pub fn new(network: Network, ca: Option<Ca>, launcher: Arc<Launcher>) -> Self {
         let (upstream, network) = (UpstreamProxies::new(&network.upstream), Mutex::new(Arc::new(network)));
-        Self { network, usage: Mutex::default(), upstream, ca, launcher }
+        Self { network, usage: Mutex::default(), fetched: Mutex::default(), upstream, ca, launcher }
     }
 
     pub fn network(&self) -> Arc<Network> {
@@ -59,9 +63,16 @@ impl Connector {
         self.launcher.report(&Report::Usage(*usage));
     }
 
+    /// Notes that the result at `path` has used `tokens`, and returns how many had been counted for it before.
+    pub fn note_fetched(&self, path: &str, tokens: Tokens) -> Tokens {
+        let mut fetched = lock(&self.fetched);
+        let counted = fetched.entry(cut(path)).or_default();
+        std::mem::replace(counted, counted.combine(tokens, u64::max))
+    }
+
     /// Returns `None` if the box has no token budget.
     pub fn is_out_of_tokens(&self) -> Option<bool> {
-        self.network().meter?.is_spent(*lock(&self.usage))
+        self.network().meter?.is_spent(lock(&self.usage).tokens.total)
     }
 
     pub async fn connect(&self, target: &Target, payload: Payload) -> Result<ServerStream, ConnectError> {
@@ -119,6 +130,9 @@ impl Connector {
     /// Reports that `target` could not be reached, and returns the error.
     pub fn report_unreachable(&self, target: &Target, failure: ConnectError) -> ConnectError {
         self.launcher.report(&Report::Unreachable { target: target.clone(), why: cut(&failure) });
+        if self.network().meter_for(target).is_some() {
+            self.update_usage(|usage| usage.api_error = Some(ApiError::Unreachable));
+        }
         failure
     }
 

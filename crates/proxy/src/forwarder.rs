@@ -22,8 +22,9 @@ use crate::host_check::ConnectError;
 use crate::http_util::{self, Body, Reply, error_reply, set_upgrade, strip_hop_headers};
 use crate::launcher::cut;
 use crate::messages::Report;
+use crate::meter::Exchange;
 use crate::server_stream::{Peer, ServerStream};
-use crate::{CLIENT_TIMEOUT, Stream, ca, meter, request_check, secret_injection};
+use crate::{CLIENT_TIMEOUT, Stream, ca, request_check, secret_injection};
 
 pub struct Forwarder {
     connector: Arc<Connector>,
@@ -69,7 +70,7 @@ impl Forwarder {
             .filter(|name| !is_inspected || name.as_bytes().eq_ignore_ascii_case(b"websocket"));
         let is_metered = network.meter_for(&self.target).is_some();
         match self.connector.is_out_of_tokens().filter(|_| is_metered) {
-            Some(true) => return error_reply(StatusCode::PAYMENT_REQUIRED, "the loop's budget of tokens is spent"),
+            Some(true) => return error_reply(StatusCode::PAYMENT_REQUIRED, "the budget of tokens is spent"),
             // On this status, agents fall back from a WebSocket to ordinary requests, which can be metered.
             Some(false) if upgrade.is_some() => {
                 return error_reply(StatusCode::UPGRADE_REQUIRED, "a WebSocket can't be metered");
@@ -79,7 +80,6 @@ impl Forwarder {
         if is_metered {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
-        let request_size = hyper::body::Body::size_hint(request.body()).lower();
         let client_side = upgrade.is_some().then(|| hyper::upgrade::on(&mut request));
         set_upgrade(request.headers_mut(), upgrade);
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -101,9 +101,13 @@ impl Forwarder {
         let mut injected = secret_injection::inject(request.headers_mut(), credentials);
 
         let (method, path) = (request.method().to_string(), request.uri().path().to_owned());
+        let exchange = is_metered.then(|| Exchange::begin(&request, &self.connector)).flatten();
         let mut reply = match self.send(request, &mut injected).await {
             Ok(reply) => reply,
-            Err(failure) => return http_util::connect_error_reply(&failure),
+            Err(failure) => {
+                exchange.into_iter().for_each(Exchange::cancel);
+                return http_util::connect_error_reply(&failure);
+            }
         };
         if is_inspected {
             let (host, status) = (self.target.host.clone(), reply.status().as_u16());
@@ -122,12 +126,10 @@ impl Forwarder {
                 drop(permit);
             });
         }
-        let reply = if is_metered && method == "POST" {
-            meter::watch(reply, request_size, self.connector.clone())
-        } else {
-            reply
-        };
-        injected.redact(reply)
+        injected.redact(match exchange {
+            Some(exchange) => exchange.watch(reply),
+            None => reply,
+        })
     }
 
     async fn send(

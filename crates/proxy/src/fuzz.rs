@@ -124,9 +124,9 @@ pub fn meter(bytes: &[u8]) {
     same_in_pieces(bytes, |pieces| {
         let mut counter = TokenCounter::default();
         for piece in pieces {
-            let before = counter.tokens();
+            let before = counter.tokens().total;
             counter.feed(piece);
-            assert!(counter.tokens() >= before);
+            assert!(counter.tokens().total >= before);
         }
         counter.tokens()
     });

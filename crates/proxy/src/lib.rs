@@ -42,6 +42,7 @@ mod socket_broker;
 mod socks;
 mod tunnel;
 mod upstream;
+pub mod usage;
 
 use std::time::Duration;
 

@@ -4,11 +4,12 @@ use std::io;
 use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 
-use policy::{Host, HostPattern, Network, Target, Usage};
+use policy::{Host, HostPattern, Network, Target};
 use serde::{Deserialize, Serialize};
 use sys::Channel;
 
 use crate::ca::CaKey;
+use crate::usage::Usage;
 
 /// The most names that the launcher looks up for the proxy at one time.
 pub const MAX_LOOKUPS: usize = 256;

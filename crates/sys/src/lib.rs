@@ -34,7 +34,7 @@ pub use notify::{Listener, Notification, Response};
 #[cfg(target_os = "linux")]
 pub use process::fork_into_namespaces;
 pub use process::{close_all_but, fork, note_start, own_binary};
-pub use signals::{Caught, Signals, is_ignored, take_default_action};
+pub use signals::{Caught, Signals, ignore, is_ignored, take_default_action};
 
 fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }

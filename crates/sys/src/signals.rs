@@ -76,6 +76,11 @@ pub fn is_ignored(signal: Signal) -> bool {
     }
 }
 
+/// Ignores `signal` here and in every child, as `nohup` does.
+pub fn ignore(signal: Signal) -> io::Result<()> {
+    set_handler(signal, SigHandler::SigIgn).map(drop)
+}
+
 /// Stops or ends this process as `signal` would without a handler. After a stop, it returns when the process resumes.
 pub fn take_default_action(signal: i32) {
     // SAFETY: all zeros is the default action and an empty set. The action that is restored came from the kernel.
@@ -92,7 +97,7 @@ pub fn take_default_action(signal: i32) {
 }
 
 fn set_handler(signal: Signal, handler: SigHandler) -> io::Result<SigAction> {
-    // SAFETY: the only handler ever passed is `write_to_pipe`, which is async-signal-safe.
+    // SAFETY: the only function ever passed is `write_to_pipe`, which is async-signal-safe.
     Ok(unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) }?)
 }
 

@@ -19,6 +19,8 @@ use crate::config::import::{self, Imported};
 use crate::config::{Config, Document, Layer, PROJECT_FILE};
 use crate::resolve::HostEnv;
 
+const LOOP_FILES: [(&str, &str); 2] =
+    [("PROMPT.md", include_str!("prompt.txt")), ("PLAN.md", include_str!("plan.txt"))];
 const SERVERS: &str = include_str!("servers.toml");
 
 /// Writes a .ralph-box.toml for this project, for you to read and trust.
@@ -31,6 +33,9 @@ pub struct Arguments {
     /// First run the install command in a box with public hosts open and no secrets, and list the hosts that it uses
     #[arg(long)]
     learn: bool,
+    /// Also write a PROMPT.md and a PLAN.md for a loop; files that are there already are kept
+    #[arg(long = "loop")]
+    with_loop: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,15 +55,46 @@ pub enum Error {
 pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     let here = HostEnv::read()?;
     let host_env = HostEnv { folder: here.project_root(), ..here.clone() };
-    let path = host_env.folder.join(PROJECT_FILE);
     if host_env.real_home.starts_with(&host_env.folder) {
         return Err(Error::AtHome(host_env.folder.display().to_string()).into());
     }
-    if path.symlink_metadata().is_ok() {
-        return Err(Error::Exists(here.typed(&path)).into());
+    let path = host_env.folder.join(PROJECT_FILE);
+    match path.symlink_metadata() {
+        Err(_) => write_project_file(arguments, &here, &host_env, &path)?,
+        Ok(_) if arguments.with_loop && !arguments.learn && arguments.from.is_none() => {}
+        Ok(_) => return Err(Error::Exists(here.typed(&path)).into()),
     }
+    if arguments.with_loop {
+        write_loop_files(&here)?;
+    }
+    Ok(0)
+}
+
+/// These go into the current folder, where a loop looks for its prompt.
+fn write_loop_files(here: &HostEnv) -> Result<(), Error> {
+    for (name, text) in LOOP_FILES {
+        match create(&here.folder.join(name), text) {
+            Ok(()) => say(format_args!("Wrote {name}")),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                say(format_args!("Kept {name}, which is there already"))
+            }
+            Err(cause) => return Err(Error::Write { path: name.into(), cause }),
+        }
+    }
+    say("Put your tasks in PLAN.md. Then run, with your own check and agent:");
+    say("  ralph-box loop --plan PLAN.md --check 'npm test' -- claude");
+    Ok(())
+}
+
+/// `host_env` is that of the project's root, and `here` that of the current folder.
+fn write_project_file(
+    arguments: &Arguments,
+    here: &HostEnv,
+    host_env: &HostEnv,
+    path: &Path,
+) -> Result<(), super::Error> {
     let imported = arguments.from.as_deref().map(import::convert).transpose()?.unwrap_or_default();
-    let findings = detect::findings(&host_env)?;
+    let findings = detect::findings(host_env)?;
     let flags = Layer { profiles: findings.stacks.clone(), ..Layer::default() };
     let config = Config::load(&host_env.config_paths(), "".as_ref(), flags)?;
 
@@ -77,23 +113,23 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
     }
     allow(writer.table("network"), "Imported.", imported.allow);
     if arguments.learn {
-        let denials = Document::new(&path, writer.to_string()).tightening_layer()?;
-        for (command, hosts) in learn::hosts(&host_env, &config, denials, &findings.installs)? {
+        let denials = Document::new(path, writer.to_string()).tightening_layer()?;
+        for (command, hosts) in learn::hosts(host_env, &config, denials, &findings.installs)? {
             allow(writer.table("setup"), &format!("Used by `{command}`."), hosts);
         }
     }
     writer.table("network").example("allow", &["example.com"]);
 
     let text = writer.to_string() + &suggestions(&findings);
-    Document::new(&path, text.clone()).layer()?;
-    create(&path, &text).map_err(|cause| Error::Write { path: here.typed(&path), cause })?;
+    Document::new(path, text.clone()).layer()?;
+    create(path, &text).map_err(|cause| Error::Write { path: here.typed(path), cause })?;
     left_out.iter().for_each(|entry| say(format_args!("Left out: {entry}")));
     let stacks = match findings.stacks.as_slice() {
         [] => "with no profile, since no supported language was found".into(),
         stacks => format!("for {}", stacks.join(", ")),
     };
-    say(format_args!("Wrote {} {stacks}. Read it, then run: ralph-box trust", here.typed(&path)));
-    Ok(0)
+    say(format_args!("Wrote {} {stacks}. Read it, then run: ralph-box trust", here.typed(path)));
+    Ok(())
 }
 
 /// Returns the content of the file, except for the allowed hosts, which the caller adds.

@@ -52,7 +52,9 @@ pub fn review_leftovers(
                 Action::Accept | Action::AcceptShown => {
                     say(format_args!("Trusted {}, as a crashed run left it", host_env.typed(path)));
                 }
-                Action::Show | Action::Discard => all.extend(review::leftover(crash.originals(), path, action)?),
+                Action::List | Action::Show | Action::Discard => {
+                    all.extend(review::leftover(crash.originals(), path, action)?)
+                }
             }
         }
         for path in &waiting {
@@ -70,7 +72,7 @@ pub fn review_leftovers(
             ));
         }
         match action {
-            Action::Show => {}
+            Action::List | Action::Show => {}
             _ if waiting.is_empty() && missing.is_empty() => crash.dismiss()?,
             Action::Discard => {}
             Action::Accept | Action::AcceptShown => crash.accept(&chosen)?,

@@ -114,7 +114,7 @@ fn print(reviewed: &Reviewed, host_env: &HostEnv) {
         Action::Show if reviewed.is_private => {
             say(format_args!("These are the agent's own settings. To accept them: ralph-box trust {path}"));
         }
-        Action::Show => {}
+        Action::List | Action::Show => {}
         Action::Accept | Action::AcceptShown => say(format_args!("Trusted {path}")),
         Action::Discard => say(format_args!("Discarded {path}")),
     }

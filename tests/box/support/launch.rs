@@ -133,14 +133,19 @@ impl Launch {
 
     #[track_caller]
     pub fn exec(&self, argv: &[impl AsRef<OsStr>]) -> Outcome {
-        Running::spawn(self.command().arg("--").args(argv)).finish()
+        self.spawn(argv).finish()
+    }
+
+    #[track_caller]
+    pub fn spawn(&self, argv: &[impl AsRef<OsStr>]) -> Running {
+        Running::spawn(self.command().arg("--").args(argv))
     }
 
     /// Starts `sh -e` on a script, and returns once the box runs.
     #[track_caller]
     pub fn start(&self, script: &str) -> Running {
         let script = format!("echo {STARTED}{script}");
-        let running = Running::spawn(self.command().args(["--", "sh", "-ec", &script]));
+        let running = self.spawn(&["sh", "-ec", &script]);
         running.wait_for_stdout(STARTED);
         running
     }

@@ -1,5 +1,6 @@
 //! Compares two snapshots, for `ralph-box diff` and for the loop.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
@@ -7,6 +8,7 @@ use policy::tokens;
 
 use super::names::{GitName, join, text_of};
 use super::project_repo::ProjectRepo;
+use super::siblings::Siblings;
 use super::snapshot::{RepoState, Snapshot};
 use super::store_git::{Git, GitCommand, TreeChange};
 use super::tasks::{ChangeSummary, DiffResult};
@@ -62,7 +64,20 @@ pub fn changes(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<ChangeSu
     changes.commits = to.head().filter(|_| is_known).map(|head| count(head, before)).transpose()?.unwrap_or(0);
     changes.is_empty =
         changes.changed.is_empty() && changes.deleted.is_empty() && from.work() == to.work() && are_nested_same;
+    changes.has_own_git_work = !are_nested_same || has_own_work(git, from, to);
     Ok(changes)
+}
+
+/// Leaves out what others can do to the repository meanwhile: a fetch, and the commits of other worktrees.
+fn has_own_work(git: &Git, from: &RepoState, to: &RepoState) -> bool {
+    let siblings = LazyCell::new(|| Siblings::read(git));
+    let is_own_move = |name: &GitName| {
+        let (then, now) = (from.refs.get(name), to.refs.get(name));
+        let is_fetched = name.starts_with(b"refs/remotes/") || name.starts_with(b"refs/prefetch/");
+        then != now && !is_fetched && (name == b"HEAD" || !siblings.have_moved(then, now))
+    };
+    (&from.branch, &from.unsaved, &from.staged) != (&to.branch, &to.unsaved, &to.staged)
+        || from.refs.keys().chain(to.refs.keys()).any(is_own_move)
 }
 
 pub fn difference(
@@ -79,7 +94,7 @@ pub fn difference(
     };
     let unsaved = now.repo.unsaved.iter().filter(|(name, _)| now.repo.unsaved_object(name).is_some());
     let current = now.repo.refs.iter().chain(unsaved.clone()).map(|(name, object)| (name.clone(), object.clone()));
-    let mut unrestored = unrestored::find(&from.repo, &current.collect());
+    let mut unrestored = unrestored::find(git, &from.repo, &current.collect());
     if !unrestored.is_empty() {
         let objects = join(unrestored.iter().map(|reference| &reference.object), b'\n');
         let absent =
@@ -113,9 +128,9 @@ pub fn print_output(command: GitCommand) -> io::Result<()> {
     }
 }
 
-/// Lists the files that gained a line with something that looks like an access token.
-pub fn files_with_tokens(git: &Git, from: &Snapshot, to: &Snapshot) -> io::Result<Vec<String>> {
-    let changes = git.diff_trees(&from.files, &to.files)?;
+/// Lists the files that gained a line with something that looks like an access token, between two trees.
+pub fn files_with_tokens(git: &Git, from: &str, to: &str) -> io::Result<Vec<String>> {
+    let changes = git.diff_trees(from, to)?;
     let written: Vec<(&TreeChange, &String)> =
         changes.iter().filter_map(|it| Some((it, &it.entry.as_ref()?.1))).collect();
     let mut found = Vec::new();

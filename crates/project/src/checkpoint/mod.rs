@@ -18,6 +18,7 @@ mod project_repo;
 mod restore_files;
 mod restore_repo;
 mod save_files;
+mod siblings;
 mod snapshot;
 mod snapshot_format;
 mod store_git;
@@ -45,7 +46,7 @@ use self::snapshot::Snapshot;
 use self::snapshot::SnapshotName::Checkpoint;
 use self::store_git::Git;
 pub use self::store_objects::remove_temporary_objects;
-pub use self::tasks::{ChangeSummary, DiffResult, FLAG, Progress, Task, UndoResult, UnrestoredRef};
+pub use self::tasks::{ChangeSummary, DiffResult, FLAG, Progress, Taken, Task, UndoResult, UnrestoredRef};
 
 /// Runs the helper with the arguments that follow [`FLAG`], and returns its exit status. After a failure, the last
 /// line on standard error gives the cause.
@@ -56,21 +57,36 @@ pub fn serve(words: &[OsString]) -> u8 {
     parsed.and_then(|(task, args)| run_task(&task, args)).inspect_err(|cause| report::print(cause)).map_or(125, |()| 0)
 }
 
-fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
+fn run_task(task: &Task, mut args: HelperArgs) -> io::Result<()> {
     // Files in the store are private to the user. An undo goes back to the user's umask to write in the project.
     let user_umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    if !matches!(task, Task::Compare { .. } | Task::Tokens { .. } | Task::Pack { .. }) {
+    if !matches!(task, Task::Compare { .. } | Task::Pack { .. }) {
         pipes::watch(&args)?;
+    }
+    // Work on a loop's branch leaves the checkpoints alone, and gets an empty store.
+    let temporary = matches!(task, Task::Branch(..)).then(tempfile::tempdir).transpose()?;
+    if let Some(store) = &temporary {
+        args.store = store.path().canonicalize()?;
     }
     let git = &Git::open(args, user_umask)?;
     let load = |id: u32| Snapshot::load(git, Checkpoint(id));
     match *task {
-        Task::Take { id, last } => {
-            store_objects::write(git, || commit_checkpoint(git, &take_snapshot(git, Depth::History, last, None)?, id))?;
-            print_result(&store_packing::is_due(git))
+        Task::Take { id, last, since } => {
+            let now = store_objects::write(git, || {
+                let now = take_snapshot(git, Depth::History, last, None)?;
+                commit_checkpoint(git, &now, id).map(|()| now)
+            })?;
+            let changes = since.map(|since| compare::changes(git, &load(since)?, &now));
+            let changes = changes.transpose().inspect_err(|cause| report::print(cause)).ok().flatten();
+            print_result(&Taken { has_grown: store_packing::is_due(git), changes })
         }
-        Task::Compare { from, to } => print_result(&compare::changes(git, &load(from)?, &load(to)?)?),
-        Task::Tokens { from, to } => print_result(&compare::files_with_tokens(git, &load(from)?, &load(to)?)?),
+        Task::Compare { from, to } => {
+            let (from, to) = (load(from)?, load(to)?);
+            print_result(&(
+                compare::changes(git, &from, &to)?,
+                compare::files_with_tokens(git, &from.files, &to.files)?,
+            ))
+        }
         Task::Diff { from, last, as_stat } => {
             let from = load(from)?;
             let (Uncompared { newly_ignored, inaccessible, .. }, now) = store_objects::write(git, || {
@@ -79,6 +95,12 @@ fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
             })?;
             print_result(&compare::difference(git, &from, &now, &newly_ignored, &inaccessible)?)?;
             compare::print_patch(git, &from, &now, as_stat)
+        }
+        Task::DiffBetween { from, to, as_stat } => {
+            let (from, to) = (load(from)?, load(to)?);
+            // The commands that restore a ref are about the project as it is now, so none is suggested here.
+            print_result(&DiffResult { unrestored: Vec::new(), ..compare::difference(git, &from, &to, &[], &[])? })?;
+            compare::print_patch(git, &from, &to, as_stat)
         }
         Task::Prepare { id, last, target } => print_result(&prepare_undo(git, id, last, &load(target)?)?),
         Task::Restore { from, target } => print_result(&finish_undo(git, &load(from)?, &load(target)?)?),
@@ -92,6 +114,7 @@ fn run_task(task: &Task, args: HelperArgs) -> io::Result<()> {
         Task::AdvanceCopy => print_result(&copy::advance(git)?),
         Task::Merge { id, last, ref options } => copy::merge(git, id, last, options),
         Task::Apply { from } => print_result(&copy::apply(git, &load(from)?)?),
+        Task::Branch(ref branch, ref action) => copy::loop_branch::run(git, branch, action),
     }
 }
 

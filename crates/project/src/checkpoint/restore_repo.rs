@@ -117,7 +117,7 @@ fn restore(
         let _ = project.command("write-tree").bytes();
     }
     let outcome = restore_refs(project, now, target, &lost, restored);
-    restored.unrestored = unrestored::find(target, &current_refs(project, now)?);
+    restored.unrestored = unrestored::find(git, target, &current_refs(project, now)?);
     outcome
 }
 

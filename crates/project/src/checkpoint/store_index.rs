@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, Stat};
@@ -84,6 +85,17 @@ impl<'a> StoreIndex<'a> {
         } else {
             self.entries("ls-files -z")
         }
+    }
+
+    /// Drops the entries of files that have changed in the second in which the index was written. Git compares whole
+    /// seconds, so it would miss such a change if the file has kept its size and its modification time.
+    pub fn forget_just_changed(&self) -> io::Result<()> {
+        let (Ok(index), Ok(mut names)) = (self.path.metadata(), self.entries("ls-files -z")) else { return Ok(()) };
+        names.retain(|name| {
+            let file = self.git.full_path(name).symlink_metadata();
+            file.is_ok_and(|file| file.ctime() == index.mtime() && file.ctime_nsec() >= index.mtime_nsec())
+        });
+        self.remove(names)
     }
 
     /// Runs a command with `records` on its standard input, each ending in a zero byte.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::copy::loop_branch::{BranchAction, LoopBranch};
 use super::copy::{CopyOptions, MergeOptions};
 
 /// As the first argument, this makes the binary act as the checkpoint helper.
@@ -10,14 +11,14 @@ pub const FLAG: &str = "--checkpoint-task";
 /// The numbers are checkpoint ids. `last` is the newest checkpoint, whose objects need not be copied again.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    /// Saves the project as checkpoint `id`, and returns whether the store has grown so much that it should be packed.
-    Take { id: u32, last: Option<u32> },
-    /// Returns a [`ChangeSummary`] of two checkpoints.
+    /// Saves the project as checkpoint `id`, and compares it with the checkpoint `since`. It returns a [`Taken`].
+    Take { id: u32, last: Option<u32>, since: Option<u32> },
+    /// Returns a [`ChangeSummary`] of two checkpoints, and the files that gained text that looks like an access token.
     Compare { from: u32, to: u32 },
-    /// Lists the files that gained text that looks like an access token.
-    Tokens { from: u32, to: u32 },
     /// Compares the project with a checkpoint. It returns a [`DiffResult`], followed by the patch.
     Diff { from: u32, last: Option<u32>, as_stat: bool },
+    /// Like `Diff`, for two checkpoints.
+    DiffBetween { from: u32, to: u32, as_stat: bool },
     /// The first half of an undo: takes a checkpoint that includes every file that restoring `target` would overwrite.
     /// It returns the git config files that are lost.
     Prepare { id: u32, last: Option<u32>, target: u32 },
@@ -38,6 +39,8 @@ pub enum Task {
     /// The second half of an apply: changes the project from `from`, which `Merge` has just taken. It returns the
     /// failures, and if there are any, it has changed nothing.
     Apply { from: u32 },
+    /// Works on a parallel loop's branch.
+    Branch(LoopBranch, BranchAction),
 }
 
 impl Task {
@@ -45,14 +48,23 @@ impl Task {
     pub fn description(&self) -> &'static str {
         match self {
             Self::Take { .. } | Self::Prepare { .. } => "take a checkpoint",
-            Self::Compare { .. } | Self::Tokens { .. } | Self::Diff { .. } => "compare with the checkpoint",
+            Self::Compare { .. } | Self::Diff { .. } | Self::DiffBetween { .. } => "compare with the checkpoint",
             Self::Restore { .. } => "finish the undo",
             Self::Pack { .. } => "pack the checkpoints",
             Self::MakeCopy(_) => "make the copy",
             Self::SaveCopy { .. } => "compare the copy with its start",
             Self::Merge { .. } | Self::Apply { .. } | Self::AdvanceCopy => "apply the copy",
+            Self::Branch(..) => "use the loop's branch",
         }
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Taken {
+    /// Whether the store has grown so much that it should be packed.
+    pub has_grown: bool,
+    /// `None` if no comparison was asked for, or if the earlier checkpoint can't be read.
+    pub changes: Option<ChangeSummary>,
 }
 
 /// The changes between two checkpoints. Paths are relative to the project's root.
@@ -61,6 +73,8 @@ pub struct ChangeSummary {
     /// Whether the files, the index and the refs are all the same.
     #[serde(rename = "is_none")]
     pub is_empty: bool,
+    /// Whether the index or a ref has changed, other than by a fetch or by another worktree.
+    pub has_own_git_work: bool,
     /// The number of commits that the checked-out branch has gained.
     pub commits: u64,
     /// Files that were added or modified, or that have become hidden or unreadable.

@@ -4,16 +4,21 @@
 use std::collections::BTreeMap;
 
 use super::names::{GitName, text_of};
+use super::siblings::Siblings;
 use super::snapshot::{OLDER_STASH, RepoState, STASH};
+use super::store_git::Git;
 use super::tasks::UnrestoredRef;
 
 /// Compares a checkpoint with the current refs, `now`. Stashes are listed oldest first, so that running the suggested
-/// commands in order rebuilds the stash list.
-pub fn find(then: &RepoState, now: &BTreeMap<GitName, String>) -> Vec<UnrestoredRef> {
+/// commands in order rebuilds the stash list. Another worktree's commits are left out, since the command would
+/// drop them.
+pub fn find(git: &Git, then: &RepoState, now: &BTreeMap<GitName, String>) -> Vec<UnrestoredRef> {
     let is_restored =
         |name: &GitName| *name == then.branch || (name.starts_with(b"refs/heads/") && !now.contains_key(name));
     let refs = then.refs.iter().filter(|(name, _)| name.starts_with(b"refs/") && *name != STASH && !is_restored(name));
-    let moved = refs.filter(|(name, object)| now.get(*name) != Some(object));
+    let siblings = Siblings::read(git);
+    let moved =
+        refs.filter(|(name, old)| now.get(*name) != Some(old) && !siblings.have_moved(Some(old), now.get(*name)));
     let kept = stashes(now);
     let dropped = stashes(&then.refs).into_iter().filter(|commit| !kept.contains(commit));
     moved

@@ -19,6 +19,8 @@ const MAX_TRUSTED: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
+    /// Only names each change, which does not count as having printed it.
+    List,
     /// Prints each change.
     Show,
     /// Accepts the changes that have been printed before, and prints the rest.
@@ -99,7 +101,7 @@ fn review_path(
                 mirror.record.notes.shown.insert(shown);
                 still_held.push(change.clone());
             }
-            None => still_held.push(change.clone()),
+            Some(Action::List) | None => still_held.push(change.clone()),
         }
         if let Some(action) = action.filter(|_| !change.is_only_a_folder()) {
             let diff = if matches!(action, Action::Show | Action::Accept) { diff(&change) } else { Vec::new() };

@@ -43,7 +43,7 @@ impl Cgroup {
             set("pids.max", pids.get().min(1 << 22).to_string())?;
         }
         if let Some(cpus) = limits.cpus.take_if(|_| has("cpu.max")) {
-            set("cpu.max", format!("{} {CPU_PERIOD}", u64::from(cpus.get().min(1 << 16)) * CPU_PERIOD))?;
+            set("cpu.max", format!("{} {CPU_PERIOD}", cpus.0.min(100 << 16) * CPU_PERIOD / 100))?;
         }
         Ok((Some(group), limits))
     }

@@ -4,7 +4,6 @@
 mod cgroup;
 mod poller;
 
-use std::num::NonZeroU32;
 use std::os::fd::BorrowedFd;
 
 use policy::Limits;
@@ -39,6 +38,7 @@ impl ResourceLimits {
             let means = match key {
                 _ if remaining.listed().iter().all(|(left, _)| *left != key) => "cgroup",
                 "cpus" if kind == Kind::Seatbelt => "not enforced on macOS",
+                "cpus" if value.contains('.') => "affinity, so rounded up",
                 "cpus" => "affinity",
                 "pids" if uses_nproc => "RLIMIT_NPROC",
                 _ => "watched, so it can be exceeded for a moment",
@@ -64,7 +64,7 @@ impl ResourceLimits {
             rustix::process::setrlimit(Resource::Nproc, Rlimit { current: Some(most), maximum: Some(most) })
                 .map_err(failed("limit the processes"))?;
         }
-        self.remaining.cpus.map_or(Ok(()), set_affinity)
+        self.remaining.cpus.map_or(Ok(()), |cpus| set_affinity(cpus.get().ceil() as u32))
     }
 
     pub(super) fn poller(&self) -> Option<UsagePoller> {
@@ -78,25 +78,25 @@ impl ResourceLimits {
 }
 
 #[cfg(target_os = "linux")]
-fn set_affinity(cpus: NonZeroU32) -> Result<(), Error> {
+fn set_affinity(cpus: u32) -> Result<(), Error> {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
     use super::linux::seccomp::{self, Denylist};
 
     let allowed = sched_getaffinity(None).map_err(failed("count the processors"))?;
-    if allowed.count() <= cpus.get() {
+    if allowed.count() <= cpus {
         return Ok(());
     }
     // The choice starts at the current CPU, so that different boxes tend to get different CPUs.
     let (mut chosen, first) = (CpuSet::new(), sched_getcpu());
     let all = (0..CpuSet::MAX_CPU).map(|step| (first + step) % CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-    all.take(cpus.get() as usize).for_each(|cpu| chosen.set(cpu));
+    all.take(cpus as usize).for_each(|cpu| chosen.set(cpu));
     sched_setaffinity(None, &chosen).map_err(failed("limit the processors"))?;
     let refused = [(libc::SYS_sched_setaffinity, Vec::new())].into();
     Denylist { refused, absent: Vec::new() }.apply().map_err(seccomp::failure)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn set_affinity(_: NonZeroU32) -> Result<(), Error> {
+fn set_affinity(_: u32) -> Result<(), Error> {
     Ok(())
 }

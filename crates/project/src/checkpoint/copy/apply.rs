@@ -83,17 +83,21 @@ impl Change<'_> {
         let tips = self.to.refs.values().cloned().chain(self.from.refs.values().map(|known| format!("^{known}")));
         let walk = History::of(git, self.from)?.command(WALK).arg("--missing=allow-any");
         restore_objects(&self.project, &walk.input(&join(tips, b'\n'))?.bytes()?)?;
-
-        // The copy's LFS objects are in its files, or in the upper folder if it has an overlay for them.
-        let (copy_store, path) = (open_copy(git)?, nested::relative_to_root(git, &self.project.repository.root));
-        let Some(git_dir) = nested::at(&copy_store, &path).map(|it| nested::relative_to_root(&copy_store, &it.git_dir))
-        else {
-            return Ok(());
-        };
-        let tops = [copy_store.args.root.clone(), upper_folder(folder(git)?, FILES)];
-        let target = self.project.repository.common_dir.join("lfs/objects");
-        tops.iter().try_for_each(|top| copy_lfs_objects(&top.join(path_of(&git_dir)).join("lfs/objects"), &target))
+        add_lfs_objects(&self.project)
     }
+}
+
+/// Gives the project the copy's Git LFS objects. They are in its files, or in the upper folder of an overlay.
+pub fn add_lfs_objects(project: &ProjectRepo<'_>) -> io::Result<()> {
+    let git = project.git;
+    let (copy_store, path) = (open_copy(git)?, nested::relative_to_root(git, &project.repository.root));
+    let Some(git_dir) = nested::at(&copy_store, &path).map(|it| nested::relative_to_root(&copy_store, &it.git_dir))
+    else {
+        return Ok(());
+    };
+    let tops = [copy_store.args.root.clone(), upper_folder(folder(git)?, FILES)];
+    let target = project.repository.common_dir.join("lfs/objects");
+    tops.iter().try_for_each(|top| copy_lfs_objects(&top.join(path_of(&git_dir)).join("lfs/objects"), &target))
 }
 
 /// Changes a repository's index and refs. The index goes first, so that running a killed apply again finishes it.

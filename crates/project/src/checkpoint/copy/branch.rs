@@ -3,14 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use super::commits::ref_of;
 use super::trees;
-use crate::checkpoint::names::GitName;
+use crate::checkpoint::names::{GitName, path_of};
 use crate::checkpoint::project_repo::ProjectRepo;
 use crate::checkpoint::store_git::Git;
 use crate::checkpoint::store_index::StoreIndex;
 
 /// Paths, each with its mode and blob, or `None` for a file that is gone.
 pub type Files = BTreeMap<GitName, Option<(u32, String)>>;
+
+pub fn check_name(git: &Git, branch: &str) -> io::Result<()> {
+    let is_valid = branch != "HEAD"
+        && !branch.starts_with('-')
+        && git.store("check-ref-format").arg(path_of(&ref_of(branch))).bytes().is_ok();
+    if is_valid { Ok(()) } else { Err(io::Error::other(format!("`{branch}` is not a valid name for a branch"))) }
+}
 
 /// Returns the tip of the branch. `touched` are the files of this repository that the copy has worked on, as they are now.
 /// `copy` is the repository in the copy, unless the box has removed it.

@@ -12,6 +12,7 @@ use crate::checkpoint::project_repo::{Depth, ProjectRepo};
 use crate::checkpoint::save_files::{adjust_for_diff, take_snapshot};
 use crate::checkpoint::snapshot::{OLDER_STASH, PathSet, RepoState, STASH, Snapshot, SnapshotName};
 use crate::checkpoint::store_git::Git;
+use crate::checkpoint::store_index::StoreIndex;
 use crate::checkpoint::{compare, ignore, nofollow, print_result, store_objects};
 
 /// A box can make any number of branches, and each takes a git command to examine.
@@ -22,6 +23,7 @@ const TAGS: &[u8] = b"refs/tags/";
 pub fn save(git: &Git, as_stat: Option<bool>) -> io::Result<()> {
     let start = Snapshot::load(git, SnapshotName::CopyStart)?;
     let (unignored, now) = store_objects::write(git, || {
+        StoreIndex::persistent(git).forget_just_changed()?;
         let mut now = take_snapshot(git, Depth::Refs, None, Some(&start))?;
         let unignored = adjust_for_diff(git, &mut now, &start)?.unignored;
         now.commit(git, SnapshotName::CopyNow).map(|()| (unignored, now))

@@ -100,15 +100,16 @@ impl Merger<'_> {
         changes.iter_mut().for_each(|change| change.is_new &= !present.contains(&change.name));
         // Moving a submodule to another commit changes no file.
         changes.retain(|change| self.project.repo_at(&change.name).is_none() || !change.is_gitlink());
-        let review = review::review(git, self.project, &changes)?;
+        let Snapshot { ignore, left_out, .. } = self.project;
+        let review = review::review(git, ignore, left_out, &changes)?;
         let in_history = self.committed.iter().filter(|name| self.project.repo_at(name).is_none()).map(|name| {
             TreeChange { name: name.clone(), is_new: !present.contains(name), old_object: String::new(), entry: None }
         });
-        self.plan.conflicts.extend(review::review(git, self.project, &in_history.collect::<Vec<_>>())?.refused);
+        self.plan.conflicts.extend(review::review(git, ignore, left_out, &in_history.collect::<Vec<_>>())?.refused);
         self.plan.guarded = review.guarded.iter().map(|name| path_of(name).to_owned()).collect();
         let (from, to) =
             if self.options.branch.is_some() { (self.start, self.copy) } else { (self.project, &self.result) };
-        self.plan.tokens = compare::files_with_tokens(git, from, to)?;
+        self.plan.tokens = compare::files_with_tokens(git, &from.files, &to.files)?;
         let files = compare::changed_files(git, from, to)?;
         (self.plan.changes.changed, self.plan.changes.deleted) = (files.changed, files.deleted);
         self.plan.conflicts.extend(review.refused.into_iter().filter(|_| self.options.branch.is_none()));
@@ -121,15 +122,10 @@ impl Merger<'_> {
         let name = commits::ref_of(branch);
         if self.project.repo_at(b"").and(self.start.repo_at(b"")).is_none() {
             Err(io::Error::other("--branch needs a project that is a git repository"))
-        } else if branch == "HEAD"
-            || branch.starts_with('-')
-            || self.git.store("check-ref-format").arg(path_of(&name)).bytes().is_err()
-        {
-            Err(io::Error::other(format!("`{branch}` is not a valid name for a branch")))
         } else if self.project.repos().any(|(_, repo)| repo.refs.contains_key(&name) || repo.branch == name) {
             Err(io::Error::other(format!("the project has a branch `{branch}` already")))
         } else {
-            Ok(())
+            branch::check_name(self.git, branch)
         }
     }
 
@@ -244,10 +240,8 @@ impl Merger<'_> {
 
     /// Notes the paths that each new commit writes. A file that a later commit removes would still be in the history.
     fn add_committed(&mut self, path: &[u8], ours: &RepoState, head: &str) -> io::Result<()> {
-        let (history, known) = (trees::History::of(self.git, ours)?, ours.refs.values().map(|tip| format!("^{tip}")));
-        let commits = history.command("rev-list --stdin").input(&join(known.chain([head.into()]), b'\n'))?.bytes()?;
-        let list = history.command("diff-tree --stdin -r -c --root -z --name-only --no-commit-id --diff-filter=d");
-        self.committed.extend(list.input(&commits)?.names()?.iter().map(|name| in_folder(path, name)));
+        let written = trees::History::of(self.git, ours)?.written_paths(head, ours.refs.values())?;
+        self.committed.extend(written.iter().map(|name| in_folder(path, name)));
         Ok(())
     }
 

@@ -9,6 +9,7 @@
 //! - `merge` works out the result, with `commits` for history and `branch` for `--branch`. `review` finds the paths that
 //!   may not change, or that need the user's trust.
 //! - `apply` changes the project.
+//! - `loop_branch` takes the commits of a parallel loop's copies onto one branch.
 
 mod apply;
 mod branch;
@@ -16,6 +17,7 @@ mod changes;
 mod commits;
 mod files;
 mod git_dir;
+pub mod loop_branch;
 mod make;
 mod merge;
 mod plan;

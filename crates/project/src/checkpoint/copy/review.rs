@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::names::{GitName, name_of, path_of, text_of};
-use crate::checkpoint::snapshot::{PathSet, Snapshot};
+use crate::checkpoint::snapshot::PathSet;
 use crate::checkpoint::store_git::{Git, TreeChange};
 use crate::checkpoint::store_index::{MODE_SYMLINK, ignored_files, is_safe_path};
 use crate::checkpoint::{escaping, nofollow};
@@ -21,7 +21,8 @@ pub struct Review {
 }
 
 /// `changes` have paths relative to the project's root. They are changes to its files or to what it has committed.
-pub fn review(git: &Git, project: &Snapshot, changes: &[TreeChange]) -> io::Result<Review> {
+/// `ignore` and `left_out` are as in a snapshot of the project.
+pub fn review(git: &Git, ignore: &[u8], left_out: &PathSet, changes: &[TreeChange]) -> io::Result<Review> {
     let args = &git.args;
     let [read_only, guarded, writable] = [&args.read_only, &args.guarded, &args.writable].map(|it| PathSet::of(it));
     let is_odd = |change: &TreeChange| {
@@ -29,7 +30,7 @@ pub fn review(git: &Git, project: &Snapshot, changes: &[TreeChange]) -> io::Resu
         escaping::needs_escaping(&change.name, is_link) || !is_safe_path(git, &change.name)
     };
     let new: Vec<GitName> = changes.iter().filter(|it| it.is_new && !is_odd(it)).map(|it| it.name.clone()).collect();
-    let ignored = ignored_files(git, &new, &git.scratch_file("ignore", &project.ignore)?)?;
+    let ignored = ignored_files(git, &new, &git.scratch_file("ignore", ignore)?)?;
     let names: BTreeSet<&[u8]> = changes.iter().map(|change| change.name.as_slice()).collect();
     let guarded_names: Vec<PathBuf> = args.guarded_names.iter().map(|name| fold(name)).collect();
 
@@ -42,7 +43,7 @@ pub fn review(git: &Git, project: &Snapshot, changes: &[TreeChange]) -> io::Resu
         };
         let reason = if is_odd(change) {
             "git allows no such name"
-        } else if project.left_out.covers(name) || (change.entry.is_some() && project.left_out.has_beneath(name)) {
+        } else if left_out.covers(name) || (change.entry.is_some() && left_out.has_beneath(name)) {
             "it is hidden, denied or in another worktree"
         } else if ignored.contains(name) {
             "the project ignores it"

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::checkpoint::names::{GitName, split, text_of};
+use crate::checkpoint::names::{GitName, join, split, text_of};
 use crate::checkpoint::snapshot::RepoState;
 use crate::checkpoint::store_git::{Git, GitCommand};
 
@@ -56,7 +56,20 @@ pub struct History<'a> {
 
 impl<'a> History<'a> {
     pub fn of(git: &'a Git, repo: &RepoState) -> io::Result<Self> {
-        Ok(Self { git, shallow: git.scratch_file("shallow", &repo.shallow(git)?)? })
+        Self::ending_at(git, &repo.shallow(git)?)
+    }
+
+    /// `shallow` is the content of git's file of that name.
+    pub fn ending_at(git: &'a Git, shallow: &[u8]) -> io::Result<Self> {
+        Ok(Self { git, shallow: git.scratch_file("shallow", shallow)? })
+    }
+
+    /// Lists the paths that are written by the commits up to `head` that no `known` commit has.
+    pub fn written_paths<'b>(&self, head: &str, known: impl Iterator<Item = &'b String>) -> io::Result<Vec<GitName>> {
+        let range = known.map(|tip| format!("^{tip}")).chain([head.into()]);
+        let commits = self.command("rev-list --stdin").input(&join(range, b'\n'))?.bytes()?;
+        let list = self.command("diff-tree --stdin -r -c --root -z --name-only --no-commit-id --diff-filter=d");
+        list.input(&commits)?.names()
     }
 
     pub fn command(&self, words: &str) -> GitCommand {

@@ -1,5 +1,7 @@
 //! `ralph-box log`: prints or follows a run's log.
 
+mod overview;
+
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::time::Duration;
@@ -11,7 +13,7 @@ use crate::report::{self, printable};
 use crate::state::log::{LogLocation, VERSION};
 use crate::state::{self, State};
 
-/// Prints the log of a run.
+/// Prints the log of a run or the report of a loop, or lists the runs.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box log")]
 pub struct Arguments {
@@ -20,25 +22,51 @@ pub struct Arguments {
     /// Keep printing until the run ends
     #[arg(short, long)]
     follow: bool,
-    /// Print the JSON lines as they are stored
+    /// Also print each connection and request that was allowed
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print JSON; for a log, every line as it is stored
     #[arg(long)]
     json: bool,
+    /// List this project's runs
+    #[arg(long, conflicts_with_all = ["run", "follow", "report"])]
+    list: bool,
+    /// Print a loop's report [default: that of this project's latest loop]
+    #[arg(long, conflicts_with = "follow")]
+    report: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let host_env = outside("log")?;
     let state = host_env.state();
+    if arguments.list {
+        overview::list(&host_env, arguments.json);
+        return Ok(0);
+    }
     let place = match &arguments.run {
         Some(name) => {
             state.logs().into_iter().rfind(|log| run_matches(&log.run, name)).ok_or(format!("no run is called {name}"))
         }
         None => {
-            let (mut logs, live) = (host_env.logs(), state.live());
+            let (logs, live) = (host_env.logs(), state.live());
             let running = logs.iter().rfind(|log| arguments.follow && live.iter().any(|live| live.run == log.run));
-            running.cloned().or(logs.pop()).ok_or("this project has no log".to_owned())
+            let (latest, latest_loop) = (running.or(logs.last()), overview::latest_loop(&logs));
+            if let Some(earlier) = latest_loop.filter(|it| !arguments.report && !arguments.json && Some(*it) != latest)
+            {
+                report::print(format_args!(
+                    "this is not the latest loop, {}; for that: ralph-box log --report",
+                    earlier.run
+                ));
+            }
+            match arguments.report {
+                true => latest_loop.cloned().ok_or("this project has no log of a loop".to_owned()),
+                false => latest.cloned().ok_or("this project has no log".to_owned()),
+            }
         }
     };
-    print(&place.map_err(Error::NoRun)?, &state, arguments).map(|()| 0)
+    let place = place.map_err(Error::NoRun)?;
+    if arguments.report { overview::report(&place, &state, arguments.json) } else { print(&place, &state, arguments) }
+        .map(|()| 0)
 }
 
 fn print(place: &LogLocation, state: &State, arguments: &Arguments) -> Result<(), Error> {
@@ -65,6 +93,8 @@ fn print(place: &LogLocation, state: &State, arguments: &Arguments) -> Result<()
                 }
                 let lines = if arguments.json {
                     vec![String::from_utf8_lossy(line.trim_ascii_end()).into_owned()]
+                } else if is_routine(&fields) && !arguments.verbose {
+                    Vec::new()
                 } else {
                     describe(fields)
                 };
@@ -92,6 +122,12 @@ fn print(place: &LogLocation, state: &State, arguments: &Arguments) -> Result<()
     }
 }
 
+/// Whether the event is about a connection that was allowed. A night's work has thousands.
+fn is_routine(fields: &Map<String, Value>) -> bool {
+    let text = |key: &str| fields.get(key).and_then(Value::as_str);
+    matches!((text("event"), text("verdict")), (Some("closed" | "request"), _) | (Some("connection"), Some("allowed")))
+}
+
 /// Formats one event as its time, its name, and either its text or its non-empty fields. The policy is long, so only
 /// `--json` prints it.
 fn describe(mut fields: Map<String, Value>) -> Vec<String> {
@@ -108,7 +144,8 @@ fn describe(mut fields: Map<String, Value>) -> Vec<String> {
     if let Some(Value::String(text)) = fields.get("text") {
         // Repeat the prefix on each line, so that a box's output can't imitate another event.
         let lines = text.strip_suffix('\n').unwrap_or(text).split('\n');
-        return lines.map(|line| format!("{head}  {line}")).collect();
+        let task = fields.get("task").and_then(Value::as_str).map(|id| format!("[{id}] ")).unwrap_or_default();
+        return lines.map(|line| format!("{head}  {task}{line}")).collect();
     }
     let rest = fields.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, text(value)));
     let rest: String =
