@@ -54,6 +54,8 @@ pub enum Report {
     },
     /// The model's API has refused the turn, which therefore is no iteration.
     Refused(ApiError),
+    /// A budget can't be measured, so no other task may go on either.
+    Unmeasured(Stop),
     Progress(Progress),
     /// How the plan stands, with the title of its first open task.
     Plan(Checkboxes, Option<String>),
@@ -85,6 +87,8 @@ pub struct Permit {
     pub tokens_left: Option<u64>,
     /// The worker's share of the money that is left.
     pub dollars: Option<f64>,
+    /// What a token has cost in this loop so far, in dollars.
+    pub token_cost: Option<f64>,
     /// The hosts that `ralph-box allow` has added.
     pub allowed: Vec<HostPattern>,
     /// Whether a model has ever answered in this loop.

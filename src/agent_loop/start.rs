@@ -49,6 +49,8 @@ pub fn run(options: LoopOptions, host_env: &HostEnv) -> Result<u8, Error> {
     let mut state = if options.resume { load_unfinished(&lock, host_env)? } else { LoopState::default() };
     state.folder = Some(host_env.folder.to_string_lossy().into_owned());
     state.flags = options.flags.clone().over(std::mem::take(&mut state.flags));
+    // A parallel loop stays one, even if the key that made it so has left the configuration.
+    state.flags.branch = state.flags.branch.take().or(state.parallel.as_ref().map(|it| it.branch.name.clone()));
     (state.words, state.command) = (Words::of(&options.words), Words::of(&options.command));
 
     // 1. Refuse bad input before anything is spent.

@@ -122,7 +122,11 @@ impl Supervisor<'_> {
     /// Returns the time until the next check, or `None` if there is no budget.
     fn check_token_budget(&mut self) -> Option<Duration> {
         let tokens = self.traffic.traffic().usage.tokens.total;
-        if self.proxy.network().meter?.is_spent(tokens)? && !std::mem::replace(&mut self.seen.is_out_of_tokens, true) {
+        // A loop's check may start with no tokens left, and need none.
+        if self.proxy.network().meter?.is_spent(tokens)?
+            && tokens > 0
+            && !std::mem::replace(&mut self.seen.is_out_of_tokens, true)
+        {
             self.seen.reason = Some("tokens");
             self.deadline = self.deadline.into_iter().chain([Instant::now() + BUDGET_GRACE]).min();
         }

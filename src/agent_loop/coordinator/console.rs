@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
@@ -12,6 +12,8 @@ use crate::report::printable;
 
 /// With this much waiting, the workers' output is left in their pipes, and so they wait too.
 const MAX_PENDING_BYTES: usize = 256 << 10;
+/// A reader that takes nothing for this long has stalled.
+const STALL_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -22,6 +24,9 @@ pub enum Stream {
 #[derive(Default)]
 pub struct Console {
     pending: VecDeque<(Stream, VecDeque<u8>)>,
+    /// Since when the text that is pending has not moved.
+    waiting_since: Option<Instant>,
+    is_leaving_out: bool,
 }
 
 impl Stream {
@@ -33,6 +38,8 @@ impl Stream {
 impl Console {
     /// `line` must already be safe to show.
     pub fn push(&mut self, stream: Stream, line: &str) {
+        self.is_leaving_out = false;
+        self.waiting_since.get_or_insert_with(Instant::now);
         if self.pending.back().is_none_or(|(last, _)| *last != stream) {
             self.pending.push_back((stream, VecDeque::new()));
         }
@@ -45,6 +52,18 @@ impl Console {
     /// Adds one of ralph-box's own messages.
     pub fn say(&mut self, message: &str) {
         self.push(Stream::Error, &format!("ralph-box: {}", printable(message)));
+    }
+
+    /// Notes that a line is dropped.
+    pub fn leave_out(&mut self) {
+        if !self.is_leaving_out {
+            self.say("some output is left out here, since nothing was reading it; to see it: ralph-box log");
+        }
+        self.is_leaving_out = true;
+    }
+
+    pub fn has_stalled(&self) -> bool {
+        self.waiting_since.is_some_and(|time| time.elapsed() > STALL_TIME)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,6 +90,7 @@ impl Console {
                 Err(_) => bytes.clear(),
             }
             self.pending.pop_front_if(|(_, bytes)| bytes.is_empty());
+            self.waiting_since = self.pending.front().map(|_| Instant::now());
         }
     }
 }

@@ -107,7 +107,9 @@ pub fn run(prepared: Prepared<'_>) -> Result<u8, Error> {
         is_checkpointed: false,
         saved_at: Instant::now(),
     };
-    coordinator.work()?;
+    if let Err(cause) = coordinator.work() {
+        coordinator.halt(cause.into());
+    }
     Ok(coordinator.finish())
 }
 
@@ -177,9 +179,12 @@ impl Coordinator<'_> {
             readable(self.signals.as_fd()),
             self.console.watched(),
         ];
-        // Once the loop is ending, output that nobody reads is dropped, so that no worker waits to write it.
-        let (is_full, is_halted) = (self.console.is_full(), self.is_halted);
-        let of_workers = self.workers.iter().flat_map(|worker| worker.watched(!is_full || is_halted));
+        // The workers wait for a slow reader. If it has stalled or the loop is ending, their output is dropped instead,
+        // since a worker that waits takes no orders.
+        let is_full = self.console.is_full();
+        let must_wait = is_full && !self.is_halted && !self.console.has_stalled();
+        let timeout = if must_wait { timeout.min(Duration::from_secs(1)) } else { timeout };
+        let of_workers = self.workers.iter().flat_map(|worker| worker.watched(!must_wait));
         let ready = wait::ready(&Vec::from_iter(own.into_iter().chain(of_workers)), Some(timeout))?;
 
         if self.parent.take_if(|_| ready[0]).is_some() {
@@ -194,7 +199,8 @@ impl Coordinator<'_> {
             let (worker, is_quiet) = (&mut self.workers[index], self.context.level == Level::Warning);
             let task = worker.task.and_then(|position| self.context.plan.tasks.get(position));
             let report = worker.read(ready, |stream, line| match task {
-                _ if is_full || (is_quiet && stream == Stream::Output) => {}
+                _ if is_quiet && stream == Stream::Output => {}
+                _ if is_full => self.console.leave_out(),
                 Some(task) => self.console.push(stream, &labelled(line, &task.id)),
                 None => self.console.push(stream, line),
             });

@@ -95,6 +95,12 @@ impl Coordinator<'_> {
             time_left: self.clock.time_left(budget),
             tokens_left: budget.tokens.map(|max| max.saturating_sub(tokens)),
             dollars,
+            token_cost: self
+                .state
+                .spent
+                .cost
+                .filter(|_| tokens > 0)
+                .map(|cost| cost / self.state.spent.tokens.max(1) as f64),
             allowed: self.allowed.clone(),
             has_reached_model: tokens > 0,
             finished: self.schedule.iter().flat_map(|schedule| schedule.finished.iter().copied()).collect(),

@@ -29,6 +29,7 @@ impl Coordinator<'_> {
                 worker.is_in_iteration = false;
                 self.wait_for_api(error);
             }
+            Report::Unmeasured(stop) => self.end_turns(stop),
             Report::Progress(progress) => self.save_progress(task, progress),
             Report::Plan(checkboxes, title) => self.plan = Some((checkboxes, title)),
             Report::Iteration { row, progress, is_merged } => {
@@ -50,6 +51,10 @@ impl Coordinator<'_> {
         self.add_spending(worker.task, worker.spending);
         let stop =
             worker.finished.unwrap_or(StopReason::Error.because("a worker ended unexpectedly; to go on: --resume"));
+        let is_fault = matches!(stop.reason, StopReason::Error | StopReason::Login | StopReason::Setup);
+        if is_fault && self.stop.as_ref().is_some_and(|first| first.text != stop.text) {
+            self.announce("warning", stop.text.clone(), json!({}));
+        }
         match (worker.task, stop.reason) {
             (None, StopReason::Done) => self.stop = Some(stop),
             (Some(_), StopReason::Done) => {}

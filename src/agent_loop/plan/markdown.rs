@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use pulldown_cmark::{CodeBlockKind, Event, Parser, Tag};
 
-use super::{Checkbox, Task, title_of};
+use super::{Checkbox, MAX_TASKS, Problem, Task, title_of};
 
 /// The agent can write the plan, and it is parsed outside any box. The Markdown parser needs up to 64 times the text's
 /// size in memory, and its time grows with the depth of nesting times the number of lines. So both are limited.
@@ -30,7 +30,7 @@ struct Outline {
 }
 
 /// Returns the tasks, and whether a code fence is left open. The Markdown begins at the byte `start` of `plan`.
-pub fn tasks(plan: &str, start: usize) -> (Vec<Task>, bool) {
+pub fn tasks(plan: &str, start: usize) -> Result<(Vec<Task>, bool), Problem> {
     let plan = &plan[start..];
     let (code, comments) = samples(plan);
     let (mut code, mut comments) = (code.into_iter().peekable(), comments.into_iter().peekable());
@@ -57,8 +57,11 @@ pub fn tasks(plan: &str, start: usize) -> (Vec<Task>, bool) {
             None => outline.read(line, text, start + text_start),
         }
         outline.keep(line);
+        if outline.tasks.len() > MAX_TASKS {
+            return Err(Problem::TooManyTasks(MAX_TASKS));
+        }
     }
-    (outline.tasks, open_fence.is_some())
+    Ok((outline.tasks, open_fence.is_some()))
 }
 
 impl Outline {

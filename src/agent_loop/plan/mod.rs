@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::order::Order;
 
+/// The agent can write the plan, and each task takes far more memory than its text.
+const MAX_TASKS: usize = 50_000;
 const MAX_TITLE_CHARS: usize = 120;
 
 /// Why a plan can't be used. Each text follows the file's name.
@@ -86,7 +88,7 @@ impl Plan {
         Ok(match inside_brace.is_some_and(|rest| !rest.starts_with(['{', '%'])) {
             true => Self { tasks: prd::tasks(&text, start)?, bytes, ..Self::default() },
             false => {
-                let (tasks, has_open_fence) = markdown::tasks(&text, start);
+                let (tasks, has_open_fence) = markdown::tasks(&text, start)?;
                 Self { bytes, is_markdown: true, has_open_fence, tasks }
             }
         })

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use super::{Plan, Problem};
 use crate::config::looping::Shard;
 
-const MAX_TASKS: usize = 2000;
+/// Ordering takes quadratic time.
+const MAX_ORDERED_TASKS: usize = 2000;
 /// A task's text goes into an environment variable, which Linux limits to 128 KiB.
 const MAX_TASK_BYTES: usize = 64 << 10;
 
@@ -23,7 +24,7 @@ impl Order {
         match tasks.len() {
             _ if plan.has_open_fence => return Err(Problem::OpenFence),
             0 => return Err(Problem::Empty),
-            count if count > MAX_TASKS => return Err(Problem::TooManyTasks(MAX_TASKS)),
+            count if count > MAX_ORDERED_TASKS => return Err(Problem::TooManyTasks(MAX_ORDERED_TASKS)),
             _ => {}
         }
         for (position, task) in tasks.iter().enumerate() {

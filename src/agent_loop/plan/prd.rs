@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Checkbox, Problem, Task, title_of};
+use super::{Checkbox, MAX_TASKS, Problem, Task, title_of};
 
 #[derive(Deserialize)]
 struct Document<'a> {
@@ -33,6 +33,9 @@ fn raw<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<&'de RawValu
 /// The JSON begins at the byte `start` of `text`.
 pub fn tasks(text: &str, start: usize) -> Result<Vec<Task>, Problem> {
     let document: Document<'_> = serde_json::from_str(&text[start..]).map_err(|it| Problem::Json(it.to_string()))?;
+    if document.stories.len() > MAX_TASKS {
+        return Err(Problem::TooManyTasks(MAX_TASKS));
+    }
     let offset = |part: &RawValue| part.get().as_ptr().addr() - text.as_ptr().addr();
     let name = |value: &Value| title_of(&value.as_str().map_or_else(|| value.to_string(), String::from));
     let task = |(position, whole): (usize, &RawValue)| {

@@ -85,6 +85,9 @@ impl Worker<'_, '_> {
             transcript: transcript.map(|path| path.display().to_string()),
             ..Row::default()
         };
+        if let Some(stop) = turn.unmeasured.clone().filter(|_| self.task().is_some()) {
+            self.link.send(&Report::Unmeasured(stop));
+        }
         self.report(row, verdict.is_done);
         match stop {
             _ if verdict.is_done => Err(StopReason::Done.because(self.why_done(&turn))),

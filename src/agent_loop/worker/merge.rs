@@ -76,7 +76,7 @@ impl Worker<'_, '_> {
                 let files = some_of(&printed.lines().map(String::from).collect::<Vec<_>>(), 3);
                 let advice = format!(
                     "Your work conflicts with that of other tasks. A merge is under way, so resolve the conflicts in \
-                     these files, and keep what both sides need:\n\n{printed}"
+                     these files. Keep what both sides need, and stage each with `git add` or `git rm`:\n\n{printed}"
                 );
                 // A conflict with new work is nobody's fault.
                 return Ok(Some(self.reject(format!("a conflict in {files}"), &advice, !is_new_tip)));

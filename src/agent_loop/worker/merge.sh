@@ -24,6 +24,11 @@ untracked() {
     (GIT_INDEX_FILE=.git/ralph-box-untracked && export GIT_INDEX_FILE && git -c core.splitIndex=false "$@")
 }
 
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
 # Turns paths into patterns that match only them.
 patterns() {
     LC_ALL=C sed 's/[][*?\\ ]/\\&/g; s,^,/,'
@@ -36,6 +41,7 @@ write_plan() {
 
 start() {
     rm -rf .git/rebase-merge .git/rebase-apply .git/sequencer
+    git for-each-ref --format='^%(objectname)' refs/heads refs/stash >.git/ralph-box-known
     git checkout -qf -B "$branch" "$tip"
     [ ! -f .gitmodules ] || git submodule -q update --force --no-fetch --recursive || true
     write_plan
@@ -59,12 +65,26 @@ stage_plan() {
     fi
 }
 
-exit_if_markers_are_left() {
-    git diff -z --name-only --diff-filter=U >>.git/ralph-box-conflicts
-    [ -s .git/ralph-box-conflicts ] || return 0
-    left=$(xargs -0 git grep -lE '^(<<<<<<<|>>>>>>>) ' -- <.git/ralph-box-conflicts | sort -u)
+# A file with conflict markers is resolved once they are gone. Any other conflict, as in a binary or a deleted file, is
+# resolved only when the agent has staged its choice.
+exit_if_conflicts_are_left() {
+    touch .git/ralph-box-marked
+    unmerged=$(git diff --name-only --diff-filter=U)
+    [ -n "$unmerged" ] || [ -s .git/ralph-box-marked ] || return 0
+    marked=$(printf '%s\n' "$unmerged" | sort -u - .git/ralph-box-marked | while IFS= read -r file; do
+        ! grep -qsE '^(<<<<<<<|>>>>>>>) ' -- "$file" || printf '%s\n' "$file"
+    done)
+    printf '%s\n' "$marked" >>.git/ralph-box-marked
+    left=$({ printf '%s\n' "$marked" && printf '%s\n' "$unmerged" | grep -avxFf .git/ralph-box-marked; } | grep -a . || true)
     [ -z "$left" ] || { printf '%s\n' "$left" && exit 3; }
-    rm .git/ralph-box-conflicts
+    rm .git/ralph-box-marked
+}
+
+# The copy is removed after the merge, so work that is only on another branch would be lost.
+exit_if_work_is_elsewhere() {
+    ! git diff --name-only "$tip" HEAD | grep -qvxF -- "$plan" || return 0
+    elsewhere=$(git rev-list -1 --ignore-missing --branches --glob='refs/stas[h]' --stdin ^HEAD <.git/ralph-box-known)
+    [ -z "$elsewhere" ] || fail "this branch has no change, but another branch or a stash has; bring the work here, or delete it"
 }
 
 commit_work() {
@@ -86,23 +106,26 @@ commit_work() {
     fi
     if [ -n "$(git status --porcelain --untracked-files=no --ignore-submodules=untracked)" ]; then
         git status --short --untracked-files=no >&2
-        echo "these changes can't be committed; a change inside a submodule can't be a part of a task" >&2
-        exit 1
+        fail "these changes can't be committed; a change inside a submodule can't be a part of a task"
     fi
+}
+
+abort_own_rebase() {
+    [ ! -f .git/ralph-box-rebasing ] || git rebase --abort 2>/dev/null || true
+    rm -f .git/ralph-box-rebasing
 }
 
 # A rebase keeps the branch's history straight. But it would meet again the conflicts that a merge has resolved.
 put_on_tip() {
     ! git merge-base --is-ancestor "$tip" HEAD || return 0
     if [ -z "$(git rev-list --merges "$tip..HEAD")" ]; then
-        ! git rebase -q --merge "$tip" >/dev/null 2>&1 || return 0
-        git rebase --abort 2>/dev/null || true
+        touch .git/ralph-box-rebasing
+        git rebase -q --merge "$tip" >/dev/null 2>&1 || true
+        abort_own_rebase
     fi
     ! git merge -q --ff --no-edit -m "Merge the other tasks into: $title" "$tip" >&2 || return 0
-    [ -f .git/MERGE_HEAD ] || exit 1
-    git diff --name-only --diff-filter=U
-    git diff -z --name-only --diff-filter=U >.git/ralph-box-conflicts
-    exit 3
+    exit_if_conflicts_are_left
+    fail "git can't merge the other tasks into this one"
 }
 
 if ! git var GIT_COMMITTER_IDENT >/dev/null 2>&1; then
@@ -115,10 +138,14 @@ git unpack-objects -q <.git/ralph-box-pack
 if [ "$action" = start ]; then
     start
 else
-    [ ! -d .git/rebase-merge ] && [ ! -d .git/rebase-apply ] || git rebase --abort
-    exit_if_markers_are_left
+    abort_own_rebase
+    if [ -d .git/rebase-merge ] || [ -d .git/rebase-apply ]; then
+        fail "a rebase is under way; finish it, or abort it"
+    fi
+    exit_if_conflicts_are_left
     commit_work
     put_on_tip
     commit_work
+    exit_if_work_is_elsewhere
     git rev-parse HEAD
 fi

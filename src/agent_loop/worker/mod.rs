@@ -162,19 +162,21 @@ impl Worker<'_, '_> {
         self.announce("check", format!("check: {script}"), json!({}));
         let step = self.new_step(StepKind::Shell, shell(&script), self.context.settings.iteration_timeout);
         let result = self.run_step(step)?;
-        // An interrupted check may exit with 0 without having finished.
+        // A check that was interrupted, or ended for its tokens, may exit with 0 without having finished.
+        let is_out_of_tokens = self.link.permit.tokens_left.is_some_and(|left| result.spent.tokens >= left.max(1));
         self.link.ask(Activity::Saving)?;
         let (progress, output) = (&mut self.assignment.progress, result.output.text());
-        progress.check_failure = result.failure().map(|failure| {
-            progress.feedback += &format!(
-                "\n\nThe work is not done yet: the check `{script}` {failure}. The end of its output:\n\n{output}"
-            );
-            let last_line = output.lines().rfind(|line| !line.trim().is_empty());
-            format!(
-                "`{script}` {failure}{}",
-                last_line.map(|it| format!(" ({})", short_error(it.trim()))).unwrap_or_default()
-            )
-        });
+        progress.check_failure =
+            result.failure().or(is_out_of_tokens.then(|| "ran out of tokens".into())).map(|failure| {
+                progress.feedback += &format!(
+                    "\n\nThe work is not done yet: the check `{script}` {failure}. The end of its output:\n\n{output}"
+                );
+                let last_line = output.lines().rfind(|line| !line.trim().is_empty());
+                format!(
+                    "`{script}` {failure}{}",
+                    last_line.map(|it| format!(" ({})", short_error(it.trim()))).unwrap_or_default()
+                )
+            });
         Ok(Some(progress.check_failure.is_none()))
     }
 

@@ -193,7 +193,10 @@ impl Worker<'_, '_> {
     fn spending(&self, turn: &Turn, metered: Tokens) -> Spending {
         let tokens = if metered.total > 0 { metered } else { Tokens { total: turn.tokens, ..Tokens::default() } };
         let reported = turn.cost.filter(|&cost| cost > 0.0 || tokens.total == 0);
-        Spending { tokens: tokens.total, cost: reported.or(self.price_of(tokens)) }
+        // An agent that is killed reports nothing. Its tokens are then taken to cost what the earlier ones did.
+        let estimate = self.link.permit.token_cost.filter(|_| !turn.is_over && tokens.total > 0);
+        let cost = reported.or(self.price_of(tokens)).or(estimate.map(|cost| cost * tokens.total as f64));
+        Spending { tokens: tokens.total, cost }
     }
 
     fn price_of(&self, tokens: Tokens) -> Option<f64> {

@@ -43,7 +43,8 @@ impl Worker<'_, '_> {
             // Exit status 0 does not show that the API played no part, because an agent that prints no events may exit
             // with 0 after the API has refused it.
             let ended_otherwise = result.summary.excess.is_some()
-                || outcome.claims_done
+                // After a failed check or merge, the ticks are an earlier turn's.
+                || (outcome.claims_done && (outcome.has_marker || self.assignment.progress.feedback.is_empty()))
                 || outcome.out_of.is_some()
                 || (turn.has_events && outcome.failure.is_none())
                 || self.link.stop.is_some();

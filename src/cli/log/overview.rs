@@ -25,10 +25,10 @@ pub fn list(host_env: &HostEnv, as_json: bool) {
         let words = first["command"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let ending = match is_loop(log) {
             _ if live.iter().any(|live| live.run == log.run) => Some("running".into()),
-            true => read(log)
-                .ok()
-                .and_then(|it| it.end)
-                .map(|(_, summary)| summary["reason"].as_str().unwrap_or("ended").into()),
+            true => read(log).ok().and_then(|report| report.end).map(|(lines, summary)| {
+                let is_done = lines.first().is_some_and(|line| line.starts_with("Done"));
+                summary["reason"].as_str().unwrap_or(if is_done { "done" } else { "stopped" }).into()
+            }),
             false => log.last_event("exit").map(|exit| match (exit["status"].as_u64(), exit["signal"].as_u64()) {
                 (Some(status), _) => format!("exit {status}"),
                 (_, Some(signal)) => format!("signal {signal}"),

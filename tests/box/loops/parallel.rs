@@ -9,6 +9,7 @@ pub const TESTS: &[Group] = tests! {
         tasks_run_side_by_side_stage_by_stage_and_the_checkout_is_untouched,
         stories_follow_their_priorities_and_dependencies,
         a_conflict_and_a_check_that_fails_after_the_merge_go_back_to_the_worker,
+        no_work_is_dropped_without_the_agents_choice,
         a_task_that_keeps_failing_is_set_aside_and_the_others_go_on,
         the_users_untracked_files_stay_off_the_branch_unless_a_task_changes_them,
         two_shards_share_a_plan_and_their_branches_merge,
@@ -82,6 +83,24 @@ fn a_conflict_and_a_check_that_fails_after_the_merge_go_back_to_the_worker() {
     host("git show night:prd.json | grep -c '\"passes\": true'").prints("4");
 }
 
+fn no_work_is_dropped_without_the_agents_choice() {
+    project_with("a b");
+    let once = |work: &str| format!("{COUNT}; [ $n != 1 ] || {{ {work}; }}");
+    for (work, cause, merged) in [
+        (r"printf '\0%s' $id >binary", "a conflict in binary", 1),
+        ("[ $id = a ] && rm README || echo more >>README", "a conflict in README", 1),
+        ("git switch -qc side; : >$id; git add $id; git commit -qm $id; git switch -q -", "another branch", 0),
+        ("echo $id >README; git stash -q", "a stash", 0),
+        (r"git commit -qm $id --allow-empty; git rebase -q -x false HEAD~1; : >$id", "a rebase is under way", 0),
+    ] {
+        let run = with_script(in_parallel("--jobs 2 --max-failures 2"), &finishing(&once(work)));
+        run.exits(1).shows(&format!("{merged} of 2 tasks merged")).shows(cause);
+        host("git branch -qD night || :");
+    }
+    let chooses = format!(r"{}; git add binary", once(r"printf '\0%s' $id >binary"));
+    with_script(in_parallel("--jobs 2"), &finishing(&chooses)).ok().shows("3 iterations,");
+}
+
 fn a_task_that_keeps_failing_is_set_aside_and_the_others_go_on() {
     project_with("a b ca d e");
     let script = finishing("case $id in a) date +%N >broken ;; d) exit 3 ;; e) exit ;; *) : >$id ;; esac");
@@ -138,6 +157,11 @@ fn the_workers_share_one_budget() {
         .exits(2)
         .shows(", $8.00,")
         .lacks("set aside");
+    let silent = format!(r#"result '"result":"{DONE}"'"#);
+    as_claude("--plan prd.json --jobs 1 --max-cost 8", &silent)
+        .exits(2)
+        .shows("reported no cost")
+        .shows("1 iteration,");
 }
 
 fn a_plan_that_cannot_work_is_refused_before_anything_runs() {

@@ -75,9 +75,11 @@ fn kills_at_random_moments_lose_and_repeat_no_task() {
 
 fn a_task_that_was_waiting_to_be_merged_is_not_done_again() {
     project_with("a b");
-    let running = in_parallel("--jobs 2 --check").flag("sleep 98765").start(&finishing(": >$id"));
+    write("~/.config/ralph-box/config.toml", "[loop]\njobs = 2\nbranch = 'night'");
+    let running = looped("--plan prd.json --check").flag("sleep 98765").start(&finishing(": >$id"));
     eventually("the queue", || ralph("ps").run().stdout.contains("merge queue"));
     kill(running);
+    host("rm ~/.config/ralph-box/config.toml");
     with_script(looped("--resume --check true"), "echo ran").ok().lacks("ran\n");
     assert_eq!(merged_subjects().len(), 2);
 }

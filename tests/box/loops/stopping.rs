@@ -15,6 +15,8 @@ pub const TESTS: &[Group] = tests! {
     [Git, Curl, Hosts] => {
         an_outage_is_waited_for_and_is_no_failure,
         a_price_gives_a_cost_to_an_agent_that_reports_none_or_zero,
+        a_turn_that_is_killed_costs_what_the_earlier_ones_did,
+        work_that_the_last_tokens_finish_is_still_checked,
         a_plain_run_is_ended_at_its_budget_of_tokens,
         a_reply_that_the_box_abandons_is_counted,
     }
@@ -104,6 +106,19 @@ fn a_price_gives_a_cost_to_an_agent_that_reports_none_or_zero() {
     as_claude(flags, &reporting("0")).exits(2).shows("3 iterations,");
     as_claude(flags, &reporting("0.5")).exits(2).shows("2 iterations,").shows("$1.00");
     as_claude("--max-cost 1", &reporting("0")).exits(2).shows("reported no cost").shows("1 iteration,");
+}
+
+fn a_turn_that_is_killed_costs_what_the_earlier_ones_did() {
+    let script = format!(r#"{ASK}; [ $n = 1 ] || exit 1; result '"total_cost_usd":1'"#);
+    as_claude("--max-cost 2", &script).exits(2).shows("2 iterations,").shows("21170 tokens, $2.00");
+}
+
+fn work_that_the_last_tokens_finish_is_still_checked() {
+    let launch = |check: &str| looped("--max-tokens 10k --allow api.anthropic.com --check").flag(check);
+    with_script(launch("sleep 3"), &finishing(ASK)).ok().shows("the check passes");
+    with_script(launch(&format!("trap 'exit 0' TERM; {ASK}; sleep 600")), &finishing(""))
+        .exits(2)
+        .shows("ran out of tokens");
 }
 
 fn a_plain_run_is_ended_at_its_budget_of_tokens() {

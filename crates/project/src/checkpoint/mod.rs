@@ -71,15 +71,7 @@ fn run_task(task: &Task, mut args: HelperArgs) -> io::Result<()> {
     let git = &Git::open(args, user_umask)?;
     let load = |id: u32| Snapshot::load(git, Checkpoint(id));
     match *task {
-        Task::Take { id, last, since } => {
-            let now = store_objects::write(git, || {
-                let now = take_snapshot(git, Depth::History, last, None)?;
-                commit_checkpoint(git, &now, id).map(|()| now)
-            })?;
-            let changes = since.map(|since| compare::changes(git, &load(since)?, &now));
-            let changes = changes.transpose().inspect_err(|cause| report::print(cause)).ok().flatten();
-            print_result(&Taken { has_grown: store_packing::is_due(git), changes })
-        }
+        Task::Take { id, last, since } => print_result(&store_objects::write(git, || take(git, id, last, since))?),
         Task::Compare { from, to } => {
             let (from, to) = (load(from)?, load(to)?);
             print_result(&(
@@ -116,6 +108,23 @@ fn run_task(task: &Task, mut args: HelperArgs) -> io::Result<()> {
         Task::Apply { from } => print_result(&copy::apply(git, &load(from)?)?),
         Task::Branch(ref branch, ref action) => copy::loop_branch::run(git, branch, action),
     }
+}
+
+fn take(git: &Git, id: u32, last: Option<u32>, since: Option<u32>) -> io::Result<Taken> {
+    let (earlier, now) = in_parallel(
+        || since.map(|since| Snapshot::load(git, Checkpoint(since))).transpose(),
+        || take_snapshot(git, Depth::History, last, None),
+    );
+    let now = now?;
+    let (committed, taken) = in_parallel(
+        || commit_checkpoint(git, &now, id),
+        || {
+            let changes = earlier.and_then(|it| it.map(|earlier| compare::changes(git, &earlier, &now)).transpose());
+            let changes = changes.inspect_err(|cause| report::print(cause)).ok().flatten();
+            Taken { has_grown: store_packing::is_due(git), changes }
+        },
+    );
+    committed.map(|()| taken)
 }
 
 fn commit_checkpoint(git: &Git, snapshot: &Snapshot, id: u32) -> io::Result<()> {

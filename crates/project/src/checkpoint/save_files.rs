@@ -63,11 +63,13 @@ pub fn take_snapshot(git: &Git, depth: Depth, last: Option<u32>, earlier: Option
     let (project, mut modes) = (ProjectRepo::open(git)?, Modes::load(git, git.user_umask));
     // The last checkpoint only tells us which objects need no copying, so it is no error if it is damaged.
     let last = last.filter(|_| !store_objects::is_damaged(git));
-    let last = last.and_then(|id| Snapshot::load(git, SnapshotName::Checkpoint(id)).ok());
-    let last_repo = last.as_ref().map(|last| last.repo.clone()).unwrap_or_default();
-    let (repo, status) =
-        in_parallel(|| project.as_ref().map(|project| project.save(&last_repo, depth)).transpose(), || status(git));
-    let (repo, WorktreeStatus { mut dirty, new, known }) = (repo?.unwrap_or_default(), status?);
+    let save_repo = || {
+        let last = last.and_then(|id| Snapshot::load(git, SnapshotName::Checkpoint(id)).ok());
+        let last_repo = last.as_ref().map(|last| last.repo.clone()).unwrap_or_default();
+        Ok((project.as_ref().map(|project| project.save(&last_repo, depth)).transpose()?.unwrap_or_default(), last))
+    };
+    let (repo, status) = in_parallel(save_repo, || status(git));
+    let ((repo, last), WorktreeStatus { mut dirty, new, known }) = (repo?, status?);
 
     let index = StoreIndex::persistent(git);
     let (mut new, ignore) = new_files_and_rules(git, &mut dirty, new, &known, &mut left_out)?;
