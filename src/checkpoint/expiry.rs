@@ -21,21 +21,17 @@ fn is_due(newer: usize, age: Duration) -> bool {
 
 /// Takes the expired checkpoints off the list, and returns how many there were. The store must be locked.
 pub(super) fn expire(store: &super::Store) -> Result<usize, Error> {
-    let mut count = 0;
+    let (ids, mut count) = (store.ids(), 0);
     // A record that can't be read is left for the user to look at.
-    for (newer, record) in store
-        .ids()
-        .into_iter()
-        .rev()
-        .enumerate()
-        .skip(ALWAYS_KEPT)
-        .filter_map(|(newer, id)| Some((newer, store.read(id).ok()?)))
+    for (newer, record) in (0..ids.len()).rev().zip(&ids).filter_map(|(newer, id)| Some((newer, store.read(*id).ok()?)))
     {
         let age =
             humantime::parse_rfc3339(&record.time).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
-        if record.expires && is_due(newer, age.unwrap_or_default()) {
-            store.unlist(record.id)?;
-            count += 1;
+        match (record.expires, is_due(newer, age.unwrap_or_default())) {
+            (false, _) => {}
+            (true, true) => store.unlist(record.id).map(|()| count += 1)?,
+            // The others are newer still.
+            (true, false) => break,
         }
     }
     Ok(count)

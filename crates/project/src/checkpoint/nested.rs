@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::names::{GitName, in_folder, name_of, path_of};
+use super::names::{GitName, in_folder, name_of};
 use super::nofollow;
 use super::project_repo::{Depth, ProjectRepo};
 use super::snapshot::{PathSet, RepoState, Snapshot};
@@ -39,12 +39,13 @@ pub struct Context<'a> {
 
 /// Saves each repository whose worktree is one of `names` or a folder above one.
 pub fn save<'a>(git: &Git, names: impl Iterator<Item = &'a [u8]>, context: &Context<'_>) -> io::Result<Nested> {
-    let mut folders: BTreeSet<&Path> = BTreeSet::new();
+    let mut folders: BTreeSet<&[u8]> = [b"".as_slice()].into();
     for name in names {
-        let _ = path_of(name).ancestors().skip(1).all(|folder| folders.insert(folder));
+        let ends = (0..name.len()).rev().filter(|&end| name[end] == b'/');
+        let _ = ends.map(|end| &name[..end]).all(|folder| folders.insert(folder));
     }
     let earlier = context.earlier.map(|earlier| &earlier.nested);
-    let mut waiting: BTreeSet<GitName> = folders.into_iter().map(name_of).collect();
+    let mut waiting: BTreeSet<GitName> = folders.into_iter().map(<[u8]>::to_vec).collect();
     waiting.extend(earlier.into_iter().flat_map(|earlier| earlier.keys().cloned()));
     let mut nested = Nested::default();
     while let Some(path) = waiting.pop_first() {

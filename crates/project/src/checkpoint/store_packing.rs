@@ -10,6 +10,7 @@ use super::snapshot::{RepoState, Snapshot, SnapshotName};
 use super::store_git::Git;
 use super::store_index::StoreIndex;
 use super::store_objects::{self, ObjectFiles};
+use super::transfer::LOOK_UP;
 
 /// This file holds the store's size in bytes after the last packing, or after its first checkpoint.
 const PACKED_SIZE: &str = "packed-size";
@@ -59,8 +60,8 @@ fn needed_objects(git: &Git, keep: &[u32]) -> io::Result<Vec<u8>> {
     roots.extend(snapshots.map(|name| name.to_string().into_bytes()));
     roots.extend(StoreIndex::persistent(git).command("write-tree").line().map(String::into_bytes));
     let mut seen_indexes = BTreeSet::new();
-    for id in keep {
-        let snapshot = Snapshot::load(git, SnapshotName::Checkpoint(*id))?;
+    for id in with_distinct_repositories(git, keep)? {
+        let snapshot = Snapshot::load(git, SnapshotName::Checkpoint(id))?;
         for (_, repo) in snapshot.repos() {
             tips.entry(repo.shallow(git)?).or_default().extend(repo.refs.values().map(|tip| tip.clone().into_bytes()));
             if !repo.staged.is_empty() && seen_indexes.insert(repo.staged.clone()) {
@@ -76,6 +77,16 @@ fn needed_objects(git: &Git, keep: &[u32]) -> io::Result<Vec<u8>> {
         objects.extend(walk.input(&join(tips, b'\n'))?.bytes()?);
     }
     Ok(objects)
+}
+
+/// Leaves out each checkpoint whose repositories are as in an earlier one. Loading one takes two git commands.
+fn with_distinct_repositories(git: &Git, ids: &[u32]) -> io::Result<Vec<u32>> {
+    const PARTS: [&str; 4] = ["refs", "staged", "git/shallow", "nested"];
+    let names = ids.iter().flat_map(|id| PARTS.map(|part| format!("{}:{part}", SnapshotName::Checkpoint(*id))));
+    let found = git.store(LOOK_UP).input(&join(names, b'\n'))?.bytes()?;
+    let found: Vec<_> = split(&found, b'\n').map(|line| Some(line).filter(|it| !it.ends_with(b" missing"))).collect();
+    let (mut parts, mut seen) = (found.chunks(PARTS.len()), BTreeSet::new());
+    Ok(ids.iter().copied().filter(|_| parts.next().is_none_or(|parts| seen.insert(parts))).collect())
 }
 
 /// Lists the objects in a saved index.
