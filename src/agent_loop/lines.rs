@@ -93,6 +93,13 @@ pub fn short_error(text: &str) -> String {
     tokens::mask(text.lines().next().unwrap_or_default()).chars().take(200).collect()
 }
 
+/// Picks the line of a failed check's output that most likely says why. Node's tools end with a stack trace.
+pub fn likely_cause(output: &str) -> Option<&str> {
+    let lines = || output.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("at "));
+    let names_failure = |line: &&str| ["error", "fail"].iter().any(|word| line.to_lowercase().contains(word));
+    lines().rfind(names_failure).or(lines().next_back())
+}
+
 /// Removes escape sequences, control characters other than tab, and characters that change the direction of text.
 pub fn strip_controls(line: &str) -> std::borrow::Cow<'_, str> {
     let is_shown = |letter: &char| !report::is_control(*letter) || *letter == '\t';
@@ -105,6 +112,13 @@ pub fn strip_controls(line: &str) -> std::borrow::Cow<'_, str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stack_trace_is_not_the_cause_of_a_failure() {
+        let node = "a.js:1\nSyntaxError: bad\n    at wrap (node:errors:1)\n\nNode.js v20.20.2\n";
+        assert_eq!(likely_cause(node), Some("SyntaxError: bad"));
+        assert_eq!(likely_cause("one\nexpected 2, got 3\n\n"), Some("expected 2, got 3"));
+    }
 
     #[test]
     fn the_end_of_a_line_that_was_too_long_is_not_a_line() {

@@ -59,7 +59,11 @@ impl InputFile {
 
     /// An empty plan is no error here, since some prompts have the agent remove each finished task.
     pub fn read_plan(&self) -> Result<Plan, Error> {
-        Plan::parse(self.read_any()?).map_err(|problem| self.unusable(problem))
+        let plan = Plan::parse(self.read_any()?).map_err(|problem| self.unusable(problem))?;
+        match plan.is_markdown && self.path.extension().is_some_and(|it| it == "json") {
+            true => Err(self.unusable(Problem::Json("it must begin with `{`, with no comment or code fence".into()))),
+            false => Ok(plan),
+        }
     }
 
     pub fn unusable(&self, problem: Problem) -> Error {

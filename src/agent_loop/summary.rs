@@ -48,6 +48,8 @@ pub struct LoopSummary {
     /// The commit at which that loop began.
     start: Option<String>,
     pub set_aside: Vec<SetAside>,
+    /// The user's uncommitted files that the branch changes too.
+    pub uncommitted: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -81,6 +83,7 @@ impl LoopSummary {
             branch: branch.filter(|branch| branch.is_made).map(|branch| branch.name.clone()),
             start: branch.and_then(|branch| branch.start.clone()),
             set_aside: Vec::new(),
+            uncommitted: Vec::new(),
         }
     }
 
@@ -109,6 +112,10 @@ impl LoopSummary {
             let branch = typed(branch.as_ref(), "-".as_ref());
             format!("To see the work: git log -p {start:.12}..{branch}; to take it: git merge {branch}")
         }));
+        if !self.uncommitted.is_empty() {
+            let files = some_of(&self.uncommitted, 5);
+            lines.push(format!("Before you merge, commit or stash your own changes to {files}"));
+        }
         lines
             .extend((self.refusals > 0).then(|| "To list the refused hosts, each with its flag: ralph-box log".into()));
         let next_steps =

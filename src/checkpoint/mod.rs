@@ -28,7 +28,7 @@ use crate::{launch, state};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "this project has no checkpoints; a loop takes them, and so does a run with --checkpoint. A project is known by its path, so if it was moved or renamed, move it back"
+        "this project has no checkpoints; a loop takes them, and so does a run with --checkpoint, but the work of a parallel loop is on a branch (ralph-box log --report). A project is known by its path, so if it was moved or renamed, move it back"
     )]
     NoCheckpoints,
     #[error("the work on a checkpoint was interrupted; to finish it, run the command again")]

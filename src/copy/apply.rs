@@ -90,8 +90,7 @@ pub fn apply(
         (Some(_), true) => copy.remove(lock)?,
         (None, true) => copy.save(&CopyRecord { saved_digest: Some(changes.digest), ..record })?,
         (Some(_), false) => {
-            copy.forget_status();
-            Helper::new(config, host_env, &Store::of_copy(copy)).run::<()>(&Task::AdvanceCopy)?;
+            super::start_from_saved(config, host_env, copy)?;
             copy.save(&CopyRecord { unfinished: None, applied: Vec::new(), ..record })?;
         }
         (None, false) => {}

@@ -17,7 +17,9 @@ use sandbox::Kind;
 use sys::disk;
 
 pub use self::apply::{Applied, ApplyRequest, apply};
-pub use self::status::{STATUS_FLAG, changes, describe, plain_config, report_after_run, status, summarize};
+pub use self::status::{
+    STATUS_FLAG, changes, describe, plain_config, report_after_run, start_from_saved, status, summarize,
+};
 use crate::checkpoint::{self, Helper, Store};
 use crate::config::Config;
 use crate::resolve::HostEnv;

@@ -54,6 +54,12 @@ pub fn changes<R>(
     Ok(Helper::new(config, host_env, &store).run_with_output(&Task::SaveCopy { as_stat }, complete)?)
 }
 
+/// Makes the state that [`changes`] last saved the copy's start, so that only later work counts as a change.
+pub fn start_from_saved(config: &Config, host_env: &HostEnv, copy: &PrivateCopy) -> Result<(), Error> {
+    copy.forget_status();
+    Ok(Helper::new(config, host_env, &Store::of_copy(copy)).run(&Task::AdvanceCopy)?)
+}
+
 pub fn summarize(changes: &CopyChanges) -> CopyStatus {
     CopyStatus {
         files: changes.changed.len() + changes.deleted.len(),

@@ -79,9 +79,9 @@ impl Coordinator<'_> {
         summary.held = held.iter().filter(|it| !it.is_private).map(|it| host_env.typed(&it.path)).collect();
 
         if let Some(parallel) = &self.state.parallel {
-            let BranchChanges { changes, tokens, guarded } =
+            let BranchChanges { changes, tokens, guarded, uncommitted } =
                 branch::ask(context, &parallel.branch, BranchAction::Compare)?;
-            summary.commits = changes.commits;
+            (summary.commits, summary.uncommitted) = (changes.commits, uncommitted);
             summary.review.insert(Review::new(changes, tokens, Vec::new())).guarded = guarded;
         } else if let (Some(first), Some(latest), true) =
             (&self.state.first_checkpoint, &self.state.progress.latest_checkpoint, self.is_checkpointed)

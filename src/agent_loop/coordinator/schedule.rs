@@ -49,6 +49,9 @@ impl Schedule {
                 "the tasks start from a commit, so they lack your uncommitted changes to {files}"
             ));
         }
+        if opened.plan.is_none() {
+            report::print("git does not track the plan, so it will stay unticked; the report lists what is merged");
+        }
         state.branch.start.get_or_insert(opened.tip);
         for task in state.tasks.values_mut() {
             if task.progress.merging.offered.take().is_some_and(|commit| opened.merged.contains(&commit)) {

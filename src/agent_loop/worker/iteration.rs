@@ -1,6 +1,7 @@
 //! One iteration: the agent's turn, the check or the merge, and the decision whether to go on.
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use policy::Span;
@@ -92,7 +93,7 @@ impl Worker<'_, '_> {
         match stop {
             _ if verdict.is_done => Err(StopReason::Done.because(self.why_done(&turn))),
             Some(stop) => Err(stop),
-            None => self.ensure_progress(turn),
+            None => self.ensure_progress(turn, verdict.text),
         }
     }
 
@@ -117,9 +118,14 @@ impl Worker<'_, '_> {
                 && open_files::are_all_being_written(&self.host_env, &changes.changed);
             return Some((changes.commits, is_unchanged));
         };
-        let digest = copy::changes(&self.context.shell_config, &self.host_env, copy, None, |changes, _| changes.digest);
-        let digest = digest.inspect_err(|error| self.announce("warning", error.to_string(), json!({}))).ok()?;
-        Some((0, self.digest.replace(digest.clone()) == Some(digest)))
+        let changes = copy::changes(&self.context.shell_config, &self.host_env, copy, None, |changes, _| changes);
+        let changes = changes.inspect_err(|error| self.announce("warning", error.to_string(), json!({}))).ok()?;
+        // An agent that is stuck writes down why, again and again. That brings its task no closer to the branch.
+        let plan = self.context.plan_in_project();
+        let is_note =
+            |file: &String| Some(Path::new(file)) == plan.as_deref() || Path::new(file).ends_with("progress.txt");
+        let has_only_notes = !changes.recent.is_empty() && changes.recent.iter().all(is_note);
+        Some((0, self.digest.replace(changes.digest.clone()) == Some(changes.digest) || has_only_notes))
     }
 
     /// Takes a checkpoint, and returns the changes since the previous one. A failure gives a warning and `None`. It
@@ -180,7 +186,7 @@ impl Worker<'_, '_> {
 
     /// After an iteration that did not finish the work, stops the worker if it keeps failing, has stalled, or has a
     /// budget that can't be measured.
-    fn ensure_progress(&self, turn: TurnOutcome) -> Result<(), Stop> {
+    fn ensure_progress(&self, turn: TurnOutcome, rejection: Option<String>) -> Result<(), Stop> {
         let (budget, progress) = (&self.context.settings.budget, &self.assignment.progress);
         let [failures, stalls] = [progress.failures, progress.stalls].map(|count| pluralize(count, "iteration"));
         match turn.failure {
@@ -189,8 +195,11 @@ impl Worker<'_, '_> {
                     .because(format!("{failures} in a row failed; in the last, the agent {failure}")))
             }
             Some(_) => Ok(()),
-            None if progress.merging.rejections >= budget.failures => Err(StopReason::Failing
-                .because(format!("its merge failed {}", pluralize(progress.merging.rejections, "time")))),
+            None if progress.merging.rejections >= budget.failures => {
+                let times = pluralize(progress.merging.rejections, "time");
+                let last = rejection.map(|text| format!(" ({text})")).unwrap_or_default();
+                Err(StopReason::Failing.because(format!("its work was sent back {times}{last}")))
+            }
             None if progress.stalls >= budget.stalls => {
                 let met = (self.refusals > 0)
                     .then(|| format!(", and the last met {}", pluralize(self.refusals, "network refusal")));

@@ -18,8 +18,8 @@ use crate::agent_loop::branch;
 use crate::agent_loop::budget::{Stop, StopReason};
 use crate::agent_loop::lines::short_error;
 use crate::agent_loop::messages::Activity;
-use crate::report::some_of;
-use crate::resolve::shell;
+use crate::copy;
+use crate::report::{self, some_of};
 
 const SCRIPT: &str = include_str!("merge.sh");
 /// The script's exit status if it has left conflicts to resolve.
@@ -28,7 +28,8 @@ const CONFLICT: u8 = 3;
 impl Worker<'_, '_> {
     /// Brings a new copy to the tip of the branch.
     pub(super) fn start_task(&mut self) -> Result<(), Stop> {
-        if self.assignment.progress.merging.base.is_none() {
+        let is_new = self.assignment.progress.merging.base.is_none();
+        if is_new {
             self.link.ask(Activity::Copying)?;
             let (tip, result) = self.run_script("start", self.context.plan.with_ticks(&self.link.permit.finished))?;
             if let Some(failure) = result.failure() {
@@ -38,9 +39,13 @@ impl Worker<'_, '_> {
                 );
             }
             self.assignment.progress.merging.base = Some(tip);
-            self.save_progress();
         }
         self.measure();
+        if let Some(copy) = self.host_env.copy.as_ref().filter(|_| is_new) {
+            // From here on, `copy diff` shows the task's work, and not how the branch differs from the checkout.
+            copy::start_from_saved(&self.context.shell_config, &self.host_env, copy).unwrap_or_else(report::print);
+        }
+        self.save_progress();
         Ok(())
     }
 
@@ -146,19 +151,12 @@ impl Worker<'_, '_> {
             })?;
 
         let title = self.task().map(|task| self.context.plan.name_of(task)).unwrap_or_default();
-        let words: [OsString; 6] = [
-            "merge.sh".into(),
-            action.into(),
-            tip.as_str().into(),
-            branch.name.into(),
-            self.context.plan_in_project().unwrap_or_default().into(),
-            title.into(),
-        ];
-        let step = self.new_step(
-            StepKind::Git,
-            [shell(SCRIPT), words.into()].concat(),
-            self.context.settings.iteration_timeout,
-        );
+        let plan_path = self.context.plan_in_project().unwrap_or_default().into();
+        let words = ["/bin/sh", "-s", action, &tip, &branch.name].map(OsString::from);
+        let command = words.into_iter().chain([plan_path, title.into()]).collect();
+        let mut step = self.new_step(StepKind::Git, command, self.context.settings.iteration_timeout);
+        // As an argument, the script would fill the log. The braces make the shell read all of it before it runs any.
+        step.input = format!("{{\n{SCRIPT}}} </dev/null\n").into();
         let result = self.run_step(step)?;
         self.link.stop.clone().map_or(Ok((tip, result)), Err)
     }

@@ -39,11 +39,18 @@ write_plan() {
     [ -z "$plan" ] || cat .git/ralph-box-plan >"$plan" || true
 }
 
+untracked_in_submodules() {
+    # shellcheck disable=SC2016
+    [ ! -f .gitmodules ] || git submodule -q foreach --recursive \
+        'git ls-files --others --exclude-standard | while IFS= read -r file; do printf "%s\n" "$displaypath/$file"; done'
+}
+
 start() {
     rm -rf .git/rebase-merge .git/rebase-apply .git/sequencer
     git for-each-ref --format='^%(objectname)' refs/heads refs/stash >.git/ralph-box-known
     git checkout -qf -B "$branch" "$tip"
     [ ! -f .gitmodules ] || git submodule -q update --force --no-fetch --recursive || true
+    untracked_in_submodules >.git/ralph-box-in-submodules || true
     write_plan
     mkdir -p .git/info
     git ls-files -z --others --exclude-standard >.git/ralph-box-list
@@ -104,8 +111,10 @@ commit_work() {
             git commit -qm "$title"
         fi
     fi
-    if [ -n "$(git status --porcelain --untracked-files=no --ignore-submodules=untracked)" ]; then
-        git status --short --untracked-files=no >&2
+    left=$(git status --porcelain --untracked-files=no --ignore-submodules=untracked)
+    new=$(untracked_in_submodules | grep -avxFf .git/ralph-box-in-submodules || true)
+    if [ -n "$left$new" ]; then
+        printf '%s\n' "$left" "$new" >&2
         fail "these changes can't be committed; a change inside a submodule can't be a part of a task"
     fi
 }

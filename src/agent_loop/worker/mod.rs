@@ -21,7 +21,7 @@ use sys::Channel;
 use self::link::Link;
 use self::steps::StepKind;
 use super::budget::{Stop, StopReason};
-use super::lines::short_error;
+use super::lines::{likely_cause, short_error};
 use super::messages::{self, Activity, Report};
 use super::plan::{Plan, Task};
 use super::state::{Progress, Spending};
@@ -171,10 +171,9 @@ impl Worker<'_, '_> {
                 progress.feedback += &format!(
                     "\n\nThe work is not done yet: the check `{script}` {failure}. The end of its output:\n\n{output}"
                 );
-                let last_line = output.lines().rfind(|line| !line.trim().is_empty());
                 format!(
                     "`{script}` {failure}{}",
-                    last_line.map(|it| format!(" ({})", short_error(it.trim()))).unwrap_or_default()
+                    likely_cause(output).map(|it| format!(" ({})", short_error(it))).unwrap_or_default()
                 )
             });
         Ok(Some(progress.check_failure.is_none()))

@@ -7,6 +7,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         a_worker_moves_no_ref_but_by_its_merge,
         the_branch_takes_no_secret_and_no_forged_history,
+        a_new_file_in_a_submodule_is_not_dropped,
         a_guarded_file_on_the_branch_is_named_and_is_not_the_users,
     }
 };
@@ -54,11 +55,21 @@ fn the_branch_takes_no_secret_and_no_forged_history() {
             &finishing(&format!("{work}; git commit -qm next --allow-empty")),
         )
         .exits(1)
-        .notes(&["refused", cause]);
+        .notes(&["iteration 1", "refused", cause]);
         host("! git rev-parse -q --verify night; git fsck");
     }
     with_script(in_parallel("--auth .env"), &finishing("test -s .env && : >fine")).ok();
     host("git diff --name-only HEAD night").prints("fine\nprd.json");
+}
+
+fn a_new_file_in_a_submodule_is_not_dropped() {
+    project_with("a");
+    host(
+        "git clone -q . ~/lib; git -c protocol.file.allow=always submodule -q add ~/lib; git commit -qm lib; : >lib/mine",
+    );
+    let run = with_script(in_parallel("--max-failures 1"), &finishing(": >lib/new; : >a"));
+    run.exits(1).shows("a change inside a submodule");
+    with_script(in_parallel(""), &finishing(": >a")).ok();
 }
 
 fn a_guarded_file_on_the_branch_is_named_and_is_not_the_users() {

@@ -103,17 +103,21 @@ fn no_work_is_dropped_without_the_agents_choice() {
 
 fn a_task_that_keeps_failing_is_set_aside_and_the_others_go_on() {
     project_with("a b ca d e");
-    let script = finishing("case $id in a) date +%N >broken ;; d) exit 3 ;; e) exit ;; *) : >$id ;; esac");
+    host("echo mine >>README");
+    let script = finishing(
+        "case $id in a) date +%N >broken ;; d) exit 3 ;; e) echo stuck >>progress.txt; echo >>prd.json; exit ;; *) : >$id ;; esac",
+    );
     let run = with_script(in_parallel("--jobs 2 --max-failures 2 --check").flag("! ls broken"), &script).exits(1);
-    let run =
-        run.shows("1 of 5 tasks merged, and 3 set aside").shows("Task a is set aside, since its merge failed 2 times");
+    let run = run
+        .shows("1 of 5 tasks merged, and 3 set aside")
+        .shows("Task a is set aside, since its work was sent back 2 times (the check failed");
     run.shows("the agent exited with 3").shows("3 iterations in a row changed nothing").shows("waits for a");
     assert_eq!(merged_subjects(), ["b: Story b"]);
     let copy = json_of("log --report --json")["summary"]["set_aside"][0]["copy"].take();
-    ralph("copy diff").flag(copy.as_str().unwrap()).run().ok().shows("b/broken");
+    ralph("copy diff").flag(copy.as_str().unwrap()).run().ok().shows("b/broken").lacks("README");
 
     with_script(looped("--resume"), &finishing("rm -f broken; : >$id")).ok().shows("5 of 5 tasks merged");
-    host("git ls-tree --name-only night | xargs").prints("PROMPT.md README a b c d e prd.json");
+    host("git ls-tree --name-only night | xargs").prints("PROMPT.md README a b c d e prd.json progress.txt");
 }
 
 fn the_users_untracked_files_stay_off_the_branch_unless_a_task_changes_them() {
@@ -125,7 +129,9 @@ fn the_users_untracked_files_stay_off_the_branch_unless_a_task_changes_them() {
     write_program(".git/hooks/pre-commit", "exit 1");
     let script = finishing("cat 'my [notes]'; [ $id = a ] || echo more >>draft; git add -A");
     let run = with_script(in_parallel("--jobs 2 --deny private"), &script).ok().shows("[a] mine");
-    run.notes(&["[a]", "merged, but it changed no file"]);
+    run.shows("commit or stash your own changes to draft")
+        .notes(&["[a]", "merged, but it changed no file"])
+        .notes(&["does not track the plan"]);
     host("git diff --name-status HEAD night").prints("A\tdraft");
 }
 

@@ -22,6 +22,7 @@ const TAGS: &[u8] = b"refs/tags/";
 /// Prints the changes and, if `as_stat` is set, their patch. The copy is `git`'s project.
 pub fn save(git: &Git, as_stat: Option<bool>) -> io::Result<()> {
     let start = Snapshot::load(git, SnapshotName::CopyStart)?;
+    let earlier = Snapshot::load(git, SnapshotName::CopyNow).ok();
     let (unignored, now) = store_objects::write(git, || {
         StoreIndex::persistent(git).forget_just_changed()?;
         let mut now = take_snapshot(git, Depth::Refs, None, Some(&start))?;
@@ -29,6 +30,10 @@ pub fn save(git: &Git, as_stat: Option<bool>) -> io::Result<()> {
         now.commit(git, SnapshotName::CopyNow).map(|()| (unignored, now))
     })?;
     let mut changes = describe(git, &start, &now)?;
+    if let Some(earlier) = earlier.filter(|earlier| earlier.files != now.files) {
+        let recent = git.diff_trees(&earlier.files, &now.files).unwrap_or_default();
+        changes.recent = recent.iter().map(|change| text_of(&change.name)).collect();
+    }
     if !unignored.is_empty() {
         let names = report::some_of(&Vec::from_iter(unignored.iter().map(|name| text_of(name))), 3);
         changes.leftovers.push(format!("{names}, which only the project ignores"));

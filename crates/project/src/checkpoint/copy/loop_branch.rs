@@ -75,6 +75,8 @@ pub struct BranchChanges {
     /// The files that gained text that looks like an access token.
     pub tokens: Vec<String>,
     pub guarded: Vec<String>,
+    /// The changed files that the user has changed too, and not committed. They would stop `git merge`.
+    pub uncommitted: Vec<String>,
 }
 
 struct Opened<'a> {
@@ -226,8 +228,12 @@ impl<'a> Opened<'a> {
         let names =
             |is_there| all.iter().filter(|it| it.entry.is_some() == is_there).map(|it| text_of(&it.name)).collect();
         let commits = self.count(start, &self.tip)?;
+        let lists = ["diff -z --name-only --ignore-submodules HEAD --", "ls-files -z --others --exclude-standard"];
+        let own: BTreeSet<_> =
+            lists.iter().flat_map(|it| self.project.command(it).names().unwrap_or_default()).collect();
         Ok(BranchChanges {
             changes: ChangeSummary { commits, changed: names(true), deleted: names(false), ..ChangeSummary::default() },
+            uncommitted: all.iter().filter(|it| own.contains(&it.name)).map(|it| text_of(&it.name)).collect(),
             tokens: compare::files_with_tokens(git, start, &self.tip)?,
             guarded: review::review(git, b"", &PathSet::default(), &all)?
                 .guarded_files

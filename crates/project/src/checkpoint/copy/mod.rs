@@ -111,6 +111,8 @@ pub struct CopyChanges {
     pub leftovers: Vec<String>,
     /// The ignored folders. A change in one can't change this result.
     pub ignored_folders: Vec<String>,
+    /// The files that have changed since the copy was last saved.
+    pub recent: Vec<String>,
     /// It changes whenever the copy's files or refs do.
     pub digest: String,
 }
