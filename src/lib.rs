@@ -8,11 +8,13 @@ mod agent_loop;
 mod checkpoint;
 mod cli;
 mod config;
+mod conversations;
 mod copy;
 mod explain;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod launch;
+mod login;
 mod report;
 mod resolve;
 mod state;

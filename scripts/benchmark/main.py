@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import copies
+import first_byte
 import guards
 import loops
 import world
@@ -220,7 +221,7 @@ def main() -> None:
     tools = {name: drop * is_outer + box for name, box in tools.items()}
     results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
     others = [guards.packages, guards.windows, copies.copies]
-    others += [loops.workers, loops.iteration, loops.soak]
+    others += [first_byte.first_byte, loops.workers, loops.iteration, loops.soak]
     for benchmark in [] if is_outer else others:
         if any(word in benchmark.__name__ for word in words or [""]):
             results.append(benchmark(tools["ralph-box"]))

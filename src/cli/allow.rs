@@ -1,6 +1,7 @@
-//! `ralph-box allow`: allows a host in the running boxes, and optionally saves it in the project's file.
+//! `ralph-box allow`: allows a host or a port in the running boxes, and optionally saves it in the project's file.
 
 use std::io;
+use std::num::NonZeroU16;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -8,35 +9,58 @@ use policy::{HostPattern, Origin};
 use sys::disk;
 use toml_edit::{DocumentMut, Item};
 
-use super::{Error, outside, say};
+use super::{Error, flags, outside, say};
+use crate::config::ports::Published;
 use crate::config::{self, Config, ConfigPaths, Document, Layer, PROJECT_FILE};
-use crate::state::live::{ControlRequest, Reply};
+use crate::state::live::{ControlRequest, Live, Reply};
 
-/// Lets this project's running boxes reach a host. Exits 1 if one refuses, or if none is running and nothing is saved.
+/// Lets this project's running boxes reach a host, or opens a port. Exits 1 if one refuses, or if none is running and
+/// nothing is saved. With no argument, it lists what waits for you or was refused.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box allow")]
 pub struct Arguments {
-    /// Also add it to the project's .ralph-box.toml
-    #[arg(long)]
+    /// Also add the host to the project's .ralph-box.toml
+    #[arg(long, requires = "host")]
     save: bool,
-    #[arg(value_name = "HOST[:PORT]")]
-    host: HostPattern,
+    /// Let the host reach this port of the newest running box
+    #[arg(long, value_name = "[HOST:]BOX", group = "subject", conflicts_with = "save")]
+    publish: Option<Published>,
+    /// Let the boxes reach this port on the host's loopback
+    #[arg(long, value_name = "N", value_parser = flags::port, group = "subject", conflicts_with = "save")]
+    host_port: Option<NonZeroU16>,
+    #[arg(value_name = "HOST[:PORT]", group = "subject")]
+    host: Option<HostPattern>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let (host_env, rule) = (outside("allow")?, &arguments.host);
-    // With no layers, this checks the host against the managed file alone.
-    Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
-    if arguments.save {
-        save(&host_env.config_paths(), rule)?;
-    }
-    let boxes = host_env.live();
+    let host_env = outside("allow")?;
+    let mut boxes = host_env.live();
+    let (request, what, for_later) = match (&arguments.host, arguments.publish, arguments.host_port) {
+        (Some(rule), ..) => {
+            // With no layers, this checks the host against the managed file alone.
+            Config::from_layers(Vec::new(), Vec::new())?.check_host(rule, Origin::FLAG)?;
+            if arguments.save {
+                say(save(&host_env.config_paths(), rule)?);
+            }
+            (ControlRequest::Allow(rule.to_string()), rule.to_string(), format!("ralph-box allow --save {rule}"))
+        }
+        (_, Some(port), _) => {
+            // A port of the host can lead to only one box.
+            boxes = boxes.into_iter().rfind(|live| !live.is_step).into_iter().collect();
+            (ControlRequest::Publish(port), format!("--publish {port}"), format!("--publish {port}"))
+        }
+        (.., Some(port)) => {
+            boxes.retain(|live| !live.is_step);
+            (ControlRequest::HostPort(port.get()), format!("--host-port {port}"), format!("--host-port {port}"))
+        }
+        _ => return Ok(list(&boxes)),
+    };
     let mut status = u8::from(boxes.is_empty() && !arguments.save);
     if status != 0 {
-        say(format_args!("No box is running in this project; for later runs: ralph-box allow --save {rule}"));
+        say(format_args!("No box is running in this project; for later runs: {for_later}"));
     }
     for live in boxes {
-        let problem = match live.ask(&ControlRequest::Allow(rule.to_string())) {
+        let problem = match live.ask(&request) {
             Ok(Reply::Refused(why)) => why,
             Err(_) if live.is_running() => {
                 "it does not answer; if it is suspended, the host is allowed once you resume it with `fg`".into()
@@ -44,7 +68,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
             _ if live.is_step => continue,
             Err(_) => "it has just ended".into(),
             _ => {
-                say(format_args!("Allowed {rule} in {}", live.run));
+                say(format_args!("Allowed {what} in {}", live.run));
                 continue;
             }
         };
@@ -54,9 +78,24 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     Ok(status)
 }
 
+fn list(boxes: &[Live]) -> u8 {
+    let offers = |live: &Live| match live.ask(&ControlRequest::Status) {
+        Ok(Reply::Status(status)) => status.offers.iter().map(|offer| format!("{}: {offer}", live.run)).collect(),
+        _ => Vec::new(),
+    };
+    let lines: Vec<String> = boxes.iter().flat_map(offers).collect();
+    lines.iter().for_each(say);
+    match (boxes, &lines[..]) {
+        ([], _) => say("No box is running in this project; to see what the last one was refused: ralph-box log"),
+        (_, []) => say("Nothing waits for you, and no host that you could allow was refused"),
+        _ => {}
+    }
+    boxes.is_empty().into()
+}
+
 /// Adds `rule` to the project's file, and trusts the result. The file must therefore be trusted already or need no
 /// trust, or this would accept the rest of its content unseen.
-fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
+fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<String, Error> {
     let path = config_paths.root.join(PROJECT_FILE);
     let config = Config::load(config_paths, "".as_ref(), Layer::default())?;
     config.check_host(rule, Origin::FLAG)?;
@@ -76,8 +115,7 @@ fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
         return Err(config::Error::Untrusted { path, keys: key }.into());
     }
     if before.layer()?.network.allow.contains(rule) {
-        say(format_args!("{} allows {rule} already", path.display()));
-        return Ok(());
+        return Ok(format!("{} allows {rule} already", path.display()));
     }
     let save_error =
         |cause| Error::Io { step: format!("add to {}", path.display()), cause, fix: "add the host by hand" };
@@ -92,8 +130,7 @@ fn save(config_paths: &ConfigPaths, rule: &HostPattern) -> Result<(), Error> {
         return Err(save_error(cause));
     }
     let _ = disk::set_mode(&real, rustix::fs::Mode::from_raw_mode(mode as _));
-    say(format_args!("Saved {rule} in {}", path.display()));
-    Ok(())
+    Ok(format!("Saved {rule} in {}", path.display()))
 }
 
 /// Returns `text` with `rule` added to `network.allow`, keeping the comments and the layout. Returns `None` if the text

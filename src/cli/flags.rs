@@ -10,6 +10,7 @@ use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValuePa
 use policy::{HostPattern, Isolation, Limits, Service};
 
 use super::Error;
+use crate::config::ports::Published;
 use crate::config::schema::GuardScope;
 use crate::config::{Config, Layer};
 use crate::report::Level;
@@ -42,9 +43,12 @@ pub struct PolicyFlags {
     /// Let the box reach this port on the host's loopback
     #[arg(long, value_name = "N", value_parser = port)]
     host_port: Vec<NonZeroU16>,
-    /// Let the host reach this port of the box, on its loopback
-    #[arg(long, value_name = "N", value_parser = port)]
-    publish: Vec<NonZeroU16>,
+    /// Let the host reach this port of the box on its loopback, under the same number or under HOST
+    #[arg(long, value_name = "[HOST:]BOX")]
+    publish: Vec<Published>,
+    /// Make a connection to an unlisted host wait up to 60 seconds for your answer
+    #[arg(long)]
+    ask: bool,
     /// Give the box a fake token in this variable; the proxy sends the real value to these hosts only
     #[arg(long, value_name = "NAME=HOST[,HOST]")]
     secret: Vec<String>,
@@ -134,6 +138,7 @@ impl PolicyFlags {
         layer.network.block.clone_from(&self.block);
         layer.network.host_ports.clone_from(&self.host_port);
         layer.network.publish.clone_from(&self.publish);
+        layer.network.ask = self.ask.then_some(true);
         for (name, value) in self.env.iter().cloned() {
             match value {
                 Some(value) => drop(layer.env.set.insert(name, value)),
@@ -191,7 +196,7 @@ fn program_of(command: &[OsString]) -> &OsStr {
     command.first().map_or("".as_ref(), |word| word.as_os_str())
 }
 
-fn port(text: &str) -> Result<NonZeroU16, &'static str> {
+pub fn port(text: &str) -> Result<NonZeroU16, &'static str> {
     text.parse().map_err(|_| "write one port, from 1 to 65535; it is the same inside and outside")
 }
 

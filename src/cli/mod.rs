@@ -128,6 +128,7 @@ fn dispatch(words: &[OsString]) -> Result<ExitStatus, Error> {
         Some("--services") => services::run(&rest[1..])?,
         Some(project::checkpoint::FLAG) => project::checkpoint::serve(&rest[1..]),
         Some(project::git::history::FLAG) => project::git::history::serve(),
+        Some(crate::login::FLAG) => crate::login::serve(),
         Some(proxy::FLAG) => proxy::main(),
         Some(crate::supervisor::crash::FLAG) => after_crash::run(&rest[1..])?,
         Some(crate::copy::STATUS_FLAG) => copy::print_status(&rest[1..])?,

@@ -11,6 +11,7 @@ use super::{Error, say};
 use crate::explain::Explained;
 use crate::report;
 use crate::resolve::HostEnv;
+use crate::state::live::{ControlRequest, Live, Reply};
 
 /// Says whether a box may use a path, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
 #[derive(clap::Parser)]
@@ -37,16 +38,29 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let is_named =
         |target: &Target| explained.policy.network.allow.iter().any(|rule| rule.exact() == Some(&target.host));
     let path_hint = target.as_ref().filter(|target| !is_named(target)).and_then(|_| path_advice(&arguments.subject));
+    let in_running = target.as_ref().map(|target| running_boxes_with(&host_env, target)).unwrap_or_default();
     let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
         (Some(target), _) => explained.host(&target),
         (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
         _ => explained.path(&host_env.absolute(&arguments.subject)),
     };
     say(&verdict.text);
+    if !verdict.allowed && !in_running.is_empty() {
+        say(format_args!("But `ralph-box allow` has given it to these running boxes: {}", in_running.join(", ")));
+    }
     path_hint
         .into_iter()
         .for_each(|advice| say(format_args!("It was treated as a host, since no file has that name; {advice}")));
     Ok(u8::from(!verdict.allowed))
+}
+
+fn running_boxes_with(host_env: &HostEnv, target: &Target) -> Vec<String> {
+    let opens = |rule: &String| rule.parse::<HostPattern>().is_ok_and(|rule| rule.opens(target));
+    let has_it = |live: &Live| match live.ask(&ControlRequest::Status) {
+        Ok(Reply::Status(status)) => status.allowed.iter().any(opens),
+        _ => false,
+    };
+    host_env.live().into_iter().filter(|live| !live.is_step && has_it(live)).map(|live| live.run).collect()
 }
 
 /// Returns the host that `subject` names, or `None` if it is a path or a variable.

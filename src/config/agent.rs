@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::login::Login;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +36,12 @@ pub struct Agent {
     pub login: Option<Login>,
     pub seed: Option<Seed>,
     pub headless: Option<Headless>,
+    /// Keys that the agent itself has built in, and that belong to no account.
+    #[serde(default)]
+    pub public_keys: Vec<String>,
+    pub settings: Option<Settings>,
+    pub briefing: Option<Briefing>,
+    pub conversations: Option<Conversations>,
 }
 
 /// Splits a profile's arguments into groups, each of a flag and its values.
@@ -67,32 +75,61 @@ pub struct Folder {
     pub parent_variable: Option<Variable>,
     /// The entries of the host's folder that the box may read.
     #[serde(default)]
-    pub shared: Vec<Name>,
-    /// Files that the agent insists on writing. The box gets a copy, and a new one whenever the host's has changed.
+    pub shared: Vec<Relative>,
+    /// Files that the agent insists on writing. The box gets a copy without tokens, and then the host's changes. A name
+    /// may begin with `*`.
     #[serde(default)]
     pub copied: Vec<Name>,
 }
 
-/// The JSON file in the agent's folder that holds its login. The box's copy is kept in sync with the host's file.
+/// What the `copied` files and the seed mean, so that the user's set-up works in the box.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The top-level key of the variables that the agent sets for itself.
+    pub env: Option<String>,
+    /// The keys beneath which there are commands or servers. The scripts that those name are shared.
+    pub commands: Vec<String>,
+    /// With one of these top-level keys, the agent gets its own API key in the box.
+    pub key_helpers: Vec<String>,
+    /// The shared files that can import others, by `@PATH`.
+    pub imports: Vec<Name>,
+}
+
+/// How to add to the agent's system prompt.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Login {
-    pub file: Name,
-    /// The box does not get the login if one of these variables is set.
-    #[serde(default)]
-    pub unless: Vec<String>,
-    /// Advice for the user on macOS, where the agent keeps its login in the keychain.
-    pub without_keychain: Option<String>,
+pub struct Briefing {
+    /// `$TEXT` stands for the text.
+    #[serde(deserialize_with = "words")]
+    pub arguments: Vec<String>,
+    /// If the command line or the settings contain this, the user has a text of their own there, which must stay.
+    pub unless: String,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conversations {
+    /// A glob for their files in the first folder. Each name ends in the conversation's UUID and an extension.
+    pub files: Relative,
+    /// Whether each file's folder is named after the one in which the agent ran, with `-` for all but letters and digits.
+    #[serde(default, rename = "by_folder")]
+    pub is_by_folder: bool,
+    /// The arguments after which the user names the one to resume.
+    pub resume: Vec<String>,
 }
 
 /// A JSON file that is created in the agent's private folder. It gets the listed `keys` of the first file in `from`
-/// that exists.
+/// that exists, and later changes to them.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Seed {
     pub file: Name,
     pub from: Vec<PathBuf>,
     pub keys: Vec<String>,
+    /// The keys to take from the entry for this project, in the table `projects`.
+    #[serde(default)]
+    pub project_keys: Vec<String>,
 }
 
 /// How to run the agent for one turn without a terminal, as a loop does.
@@ -135,7 +172,7 @@ pub enum Output {
 macro_rules! checked {
     ($(#[$doc:meta])* $name:ident, $is_valid:expr, $fix:literal) => {
         $(#[$doc])*
-        #[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
         #[serde(try_from = "String")]
         pub struct $name(String);
 
@@ -171,6 +208,19 @@ checked!(
 checked!(
     /// A variable's name.
     Variable, |text: &str| !text.is_empty() && !text.contains('='), "write a variable's name, without `=`"
+);
+
+checked!(
+    /// A path within a folder.
+    Relative, is_plain_relative, "write a relative path, without `..`"
+);
+checked!(
+    /// A place in a JSON file, as RFC 6901 writes it.
+    Pointer, |text: &str| text.starts_with('/') && !text.contains('~'), "write a JSON pointer, like \"/tokens/access\""
+);
+checked!(
+    /// The URL of an HTTPS server.
+    HttpsUrl, |text: &str| text.starts_with("https://") && text.parse::<hyper::Uri>().is_ok(), "write a URL that starts with https://"
 );
 
 fn is_plain_relative(path: &str) -> bool {

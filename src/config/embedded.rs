@@ -18,8 +18,11 @@ macro_rules! embed {
 pub const POLICIES: &[Embedded] = embed!("policies": "default", "offline", "strict");
 /// The base policy of `ralph-box srt`. It is not in [`POLICIES`], because `--policy` can't choose it.
 pub const SRT: &Embedded = &embed!("policies": "srt")[0];
-pub const AGENTS: &[Embedded] =
-    embed!("profiles/agents": "claude", "codex", "gemini", "opencode", "aider", "amp", "goose", "ollama");
+pub const AGENTS: &[Embedded] = embed!(
+    "profiles/agents":
+    "claude", "codex", "gemini", "opencode", "aider", "amp", "goose", "ollama", "copilot", "cursor-agent", "qwen", "pi",
+    "crush",
+);
 pub const SERVICES: &[Embedded] = embed!("profiles/services": "github");
 pub const STACKS: &[Embedded] = embed!("profiles/stacks": "node", "python", "rust", "go", "ruby", "java", "elixir");
 

@@ -5,7 +5,9 @@ pub mod amounts;
 mod document;
 pub mod embedded;
 pub mod import;
+pub mod login;
 pub mod looping;
+pub mod ports;
 pub mod schema;
 mod sources;
 pub mod stack;
@@ -55,6 +57,12 @@ pub struct Config {
     pub fetched: BTreeMap<String, Option<Secret>>,
 }
 
+/// The rules that `--host-port` stands for.
+pub fn loopback_rules(port: u16) -> [HostPattern; 3] {
+    let [v4, v6] = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(Host::Address);
+    [v4, v6, Host::Name("localhost".into())].map(|host| Target { host, port }.into())
+}
+
 impl Config {
     /// Returns the items of one list, from all the layers.
     pub fn list<'a, T: 'a>(&'a self, field: fn(&Layer) -> &Vec<T>) -> impl Iterator<Item = &'a T> {
@@ -86,11 +94,8 @@ impl Config {
 
     /// Returns the rules under `allow`, and the loopback rules that `host_ports` stands for.
     pub fn allowed(&self) -> impl Iterator<Item = (HostPattern, Origin)> {
-        let ports = self.sourced(|layer| &layer.network.host_ports).flat_map(|(port, origin)| {
-            let addresses = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].map(Host::Address);
-            let hosts = addresses.into_iter().chain([Host::Name("localhost".into())]);
-            hosts.map(move |host| (Target { host, port: port.get() }.into(), origin))
-        });
+        let ports = self.sourced(|layer| &layer.network.host_ports);
+        let ports = ports.flat_map(|(port, origin)| loopback_rules(port.get()).map(|rule| (rule, origin)));
         self.sourced(|layer| &layer.network.allow).map(|(rule, origin)| (rule.clone(), origin)).chain(ports)
     }
 
@@ -114,7 +119,7 @@ impl Config {
             ceilings: self.host_ceilings().collect(),
             rules: self.list(|layer| &layer.network.rules).cloned().collect(),
             push,
-            publish: self.list(|layer| &layer.network.publish).map(|port| port.get()).collect(),
+            publish: self.list(|layer| &layer.network.publish).map(|port| port.in_box).collect(),
             meter: self.value(|layer| layer.network.meter).map(|(meter, _)| meter),
             models: self.list(|layer| &layer.network.models).cloned().collect(),
             ..Network::default()

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::agent::Agent;
 use super::looping::Loop;
+use super::ports::Published;
 use super::stack::Stack;
 use super::work;
 
@@ -26,6 +27,7 @@ pub struct Layer {
     pub profiles: Vec<String>,
     pub isolation: Option<Isolation>,
     pub macos_allow: Vec<Service>,
+    pub menu_key: Option<MenuKey>,
     pub filesystem: Filesystem,
     pub project: Project,
     pub repository: Repository,
@@ -83,6 +85,25 @@ pub struct Ceiling {
     /// Whether this is the managed file. No deeper rule overrides its denied paths, and its limits are upper bounds.
     #[serde(skip)]
     pub is_managed: bool,
+}
+
+/// The key that opens the menu, as the character that is typed with Ctrl. It is `None` if the menu is off.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct MenuKey(pub Option<u8>);
+
+impl TryFrom<String> for MenuKey {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        // Ctrl-H, Ctrl-I, Ctrl-J and Ctrl-M are the same as Backspace, Tab and Enter. A terminal's replies end in Ctrl-G.
+        let is_usable = |key: &u8| matches!(key, b'a'..=b'z' | b']' | b'\\') && !b"cghijmz".contains(key);
+        match text.to_lowercase().as_bytes() {
+            b"off" => Ok(Self(None)),
+            [b'c', b't', b'r', b'l', b'-', key] if is_usable(key) => Ok(Self(Some(*key))),
+            _ => Err("write \"off\", or a key like \"ctrl-]\" or \"ctrl-o\"; it can't be c, g, h, i, j, m or z"),
+        }
+    }
 }
 
 /// The `version` key, which must be 1.
@@ -214,7 +235,11 @@ pub struct Network {
     pub reasons: BTreeMap<HostPattern, String>,
     pub private: Option<bool>,
     pub host_ports: Vec<NonZeroU16>,
-    pub publish: Vec<NonZeroU16>,
+    pub publish: Vec<Published>,
+    /// Whether a connection to an unlisted host waits for the user's answer.
+    pub ask: Option<bool>,
+    /// The hosts whose refusal is only logged, and that are never asked about.
+    pub quiet: Vec<HostPattern>,
     pub rules: Vec<RequestRule>,
     pub upstream: Option<Upstream>,
     /// The hosts in whose replies a loop counts tokens. Listing a host here does not allow it.

@@ -51,11 +51,9 @@ impl Explained<'_> {
             };
             listing.add("filesystem", name, [(path.display(), rule.origin)]);
         }
-        listing.add(
-            "filesystem",
-            "login",
-            policy.logins.iter().map(|login| (login.host.display(), self.origin_of_agent(&login.agent))),
-        );
+        let logins = policy.logins.iter().map(|login| (&login.host, &login.agent));
+        let logins = logins.chain(self.stand_in_files.iter().map(|file| (&file.host, &file.agent)));
+        listing.add("filesystem", "login", logins.map(|(path, agent)| (path.display(), self.origin_of_agent(agent))));
 
         listing.add("project", "secrets", config.sourced(|layer| &layer.project.secrets));
         listing.add("project", "secret_folders", config.sourced(|layer| &layer.project.secret_folders));

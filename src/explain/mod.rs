@@ -13,6 +13,7 @@ use sandbox::{Kind, PlanSummary};
 
 pub use self::listing::ListedRule;
 use crate::config::Config;
+use crate::login::StandInFile;
 use crate::resolve::{self, HostEnv, RunRequest};
 
 /// The policy that a run would get. Computing it changes no file.
@@ -22,6 +23,7 @@ pub struct Explained<'a> {
     pub policy: Policy,
     pub backend: Kind,
     pub warnings: Vec<String>,
+    stand_in_files: Vec<StandInFile>,
     /// The secrets that the backend can't hide.
     exposed: Vec<PathBuf>,
     /// The read-only paths that the backend can't protect, and only restores after a change.
@@ -32,8 +34,17 @@ impl<'a> Explained<'a> {
     pub fn new(config: &'a Config, host_env: &'a HostEnv, command: Vec<OsString>) -> Result<Self, resolve::Error> {
         let request = RunRequest { command, ..RunRequest::default() };
         let resolved = resolve::resolve(config, &request, host_env, &host_env.state(), &Watcher::new())?;
-        let (policy, warnings) = (resolved.policy, resolved.warnings);
-        Ok(Self { config, host_env, policy, backend: Kind::Full, warnings, exposed: Vec::new(), undone: Vec::new() })
+        let resolve::Resolution { policy, warnings, stand_in_files, .. } = resolved;
+        Ok(Self {
+            config,
+            host_env,
+            policy,
+            backend: Kind::Full,
+            warnings,
+            stand_in_files,
+            exposed: Vec::new(),
+            undone: Vec::new(),
+        })
     }
 
     /// Records what this machine's backend can't enforce. The error is the one that a run would give.

@@ -40,6 +40,12 @@ impl Explained<'_> {
                 self.origin_of_agent(&login.agent)
             ));
         }
+        if let Some(file) = self.stand_in_files.iter().find(|file| file.host == *path) {
+            let origin = self.origin_of_agent(&file.agent);
+            return yes(format!(
+                "{subject}: the box gets a file with stand-ins, and the login stays outside ({origin})"
+            ));
+        }
         let place = named.parent().zip(named.file_name()).map(|(folder, name)| disk::resolve(folder).real.join(name));
         if place.and_then(|place| self.policy.stored_seed(files.links.get(&place)?)).is_some() {
             return yes(format!("{subject}: the box has its own copy, which is renewed when you change yours"));

@@ -1,5 +1,6 @@
 //! From a configuration to a finished run: this picks the backend, and `sequence` runs the box with it.
 
+pub mod agent;
 mod child;
 mod copy_update;
 mod head_start;
@@ -41,8 +42,10 @@ pub enum Error {
     NotFull { origin: Origin, cause: sandbox::Error },
     #[error("cannot start a box: {0}; check the limits on processes and open files")]
     Spawn(std::io::Error),
-    #[error("cannot publish port {0}: {1}; choose one that is free, and above 1023")]
-    Publish(u16, std::io::Error),
+    #[error("cannot publish port {on_host}: {cause}; choose one that is free, and above 1023: --publish PORT:{in_box}")]
+    Publish { on_host: u16, in_box: u16, cause: std::io::Error },
+    #[error("--publish {0} needs full isolation; without it, a port has the same number inside and outside")]
+    PublishedElsewhere(config::ports::Published),
     #[error("ended the box, because a guarded file could not be set aside; review it before you use the project")]
     Unguarded,
     #[error("ended the box, because the proxy failed ({0}); run the command again")]

@@ -22,6 +22,8 @@ pub fn before_start(
     }
     if job.level == Level::Detail {
         lines.extend(describe(&resolution.policy));
+        let files = resolution.stand_in_files.iter().filter(|file| file.content.is_some());
+        lines.extend(files.map(|file| format!("{} stays outside, and the box gets stand-ins", file.host.display())));
     }
     lines
 }

@@ -1,23 +1,26 @@
 //! The order of a launch, from top to bottom.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::SIGHUP;
-use policy::{Limits, Policy};
+use policy::Limits;
 use project::guard::{self, Setup};
 use sandbox::{ExitStatus, Kind, LimitExceeded, ResourceLimits, Started};
 use tracing::debug;
 
 use super::head_start::{self, HeadStart};
 use super::{Error, Job, Summary, copy_update, notices};
-use crate::report::{self, Reporter, ScreenBusy};
+use crate::config::Config;
+use crate::config::ports::Published;
+use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::resolve::{self, Resolution, RunRequest};
 use crate::state::State;
 use crate::supervisor::{
-    Covered, IdleMonitor, Parent, ProxyProcess, Relay, Role, RunLog, RunState, SignalGuard, Supervisor, TrafficLog,
-    crash, failed,
+    Covered, IdleMonitor, Menu, Offers, Parent, ProxyProcess, ProxySettings, Relay, Role, RunLog, RunState,
+    SignalGuard, Supervisor, TrafficLog, crash, failed,
 };
 
 /// Runs one box with the backend `kind`. `forbidden` is why full isolation could not be used, if it has been tried.
@@ -49,11 +52,13 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     save(&mut resolution, &state)?;
     let (policy, project) = (&resolution.policy, &resolution.project);
     let mut starting = plan.launch(policy, launch)?;
-    let (published, parent) = (publish_ports(policy, kind)?, watch_parent(job)?);
+    let (published, parent) = (publish_ports(config, kind)?, watch_parent(job)?);
 
     // 4. Let init mount. The files that it covers are watched first, so that no save of the host's is missed.
     let covered = Covered::watch(&plan.summary().covered, policy, &watcher);
     let project_lock = project.enter(&policy.private, &plan.summary().mount_points)?;
+    let agent_files = resolution.agent.prepare(&state.project(&resolution.root), &mut warnings);
+    resolution.stand_in_files.iter().for_each(|file| state.put_stand_ins(file).unwrap_or_else(report::print));
     starting.allow_mounts()?;
 
     // 5. Open the log and set up the guards.
@@ -72,11 +77,12 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let mut monitor = IdleMonitor::new(setup, covered, &state)?;
     warnings.extend(monitor.take_warnings());
 
+    let init = starting.init_pid();
+
     // 6. Start the command. Signals are caught only now, so that Ctrl-C ends any wait above.
     let start = || -> Result<_, Error> {
         let modes = terminal.as_ref().map(|terminal| &terminal.spec().modes);
-        let on_crash =
-            crash::catch(monitor.run_path(), starting.init_pid(), modes).map_err(failed("prepare for a crash"))?;
+        let on_crash = crash::catch(monitor.run_path(), init, modes).map_err(failed("prepare for a crash"))?;
         Ok((on_crash, SignalGuard::begin().map_err(failed("catch signals"))?, starting.finish()?))
     };
     let (on_crash, mut signal_guard, Started { running, pty, sockets }) = match start() {
@@ -102,9 +108,14 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let screen_busy = relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy);
     let reporter = Arc::new(Reporter::new(level, screen_busy));
     let usage = job.usage.and_then(|channel| channel.try_clone().ok());
-    let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone(), usage));
-    let (network, interception) = (policy.network.clone(), resolution.interception.take());
-    let mut proxy = ProxyProcess::new(network, interception, (sockets, published), traffic.clone(), running.clone());
+    let quiet = config.list(|layer| &layer.network.quiet).cloned().collect();
+    let offers = Offers::new(policy.network.clone(), state.project(&resolution.root), quiet);
+    let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone(), usage, offers, agent_files));
+    if let Some((relay, settings)) = relay.as_ref().zip(resolution.agent.menu.take()) {
+        relay.set_menu(Menu { settings, launcher: record.control_socket.client(), traffic: traffic.clone() });
+    }
+    let settings = ProxySettings { published, ..std::mem::take(&mut resolution.proxy) };
+    let mut proxy = ProxyProcess::new(policy.network.clone(), settings, sockets, traffic.clone(), running.clone());
     let mut monitor = monitor.start(running.clone(), reporter.clone(), record.log.clone());
     let (mut seen, is_step) = (RunState::default(), matches!(role, Role::Step { .. }));
     release_streams();
@@ -120,6 +131,8 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         traffic: &traffic,
         proxy: &mut proxy,
         seen: &mut seen,
+        init,
+        next_offer_scan: relay.as_ref().map(|_| Instant::now() + Duration::from_secs(2)),
     };
     let served = relayed.and_then(|()| supervisor.serve(&mut monitor));
     if !matches!(served, Ok(Some(_))) {
@@ -131,8 +144,13 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     debug!(is_swept, "the box has ended");
     drop(on_crash);
     let proxied = proxy.finish().map_err(Error::Proxy);
+    let has_terminal = relay.is_some();
     drop((relay, watcher));
+    traffic.agent_files.iter().for_each(|files| files.remove());
     reporter.finish();
+    if has_terminal && level >= Level::Notice {
+        resolution.agent.name_conversation();
+    }
 
     // 9. Say how it ended.
     let excess = resource_limits.ran_out_of_memory().then_some(LimitExceeded::Memory).or(seen.excess);
@@ -159,10 +177,16 @@ fn save(resolution: &mut Resolution, state: &State) -> Result<(), Error> {
 }
 
 /// Without a network of its own, the box listens on the host's loopback itself.
-fn publish_ports(policy: &Policy, kind: Kind) -> Result<Vec<TcpListener>, Error> {
-    let publish =
-        |&port: &u16| sandbox::listen((Ipv4Addr::LOCALHOST, port).into()).map_err(|cause| Error::Publish(port, cause));
-    policy.network.publish.iter().filter(|_| kind == Kind::Full).map(publish).collect()
+fn publish_ports(config: &Config, kind: Kind) -> Result<Vec<(TcpListener, u16)>, Error> {
+    let ports: BTreeSet<_> = config.list(|layer| &layer.network.publish).copied().collect();
+    if let Some(&port) = ports.iter().find(|port| kind != Kind::Full && port.on_host != port.in_box) {
+        return Err(Error::PublishedElsewhere(port));
+    }
+    let publish = |Published { on_host, in_box }| match sandbox::listen((Ipv4Addr::LOCALHOST, on_host).into()) {
+        Ok(listener) => Ok((listener, in_box)),
+        Err(cause) => Err(Error::Publish { on_host, in_box, cause }),
+    };
+    ports.into_iter().filter(|_| kind == Kind::Full).map(publish).collect()
 }
 
 /// `None` if the box is to outlive the parent. A loop's box ends with the loop, whatever the loop outlives.

@@ -11,6 +11,8 @@ use tracing::debug;
 
 use super::{HostEnv, IgnoredRepository};
 use crate::config::Config;
+use crate::launch::agent::AgentSetup;
+use crate::launch::secrets::Renewable;
 use crate::state::{PathHistory, Project, State};
 
 pub struct PolicyBuilder<'a> {
@@ -24,6 +26,11 @@ pub struct PolicyBuilder<'a> {
     pub files: Files,
     pub private: Vec<Private>,
     pub logins: Vec<Login>,
+    /// The secrets that can get a new value during the run.
+    pub renewables: Vec<Renewable>,
+    pub agent: AgentSetup,
+    /// The variables and tokens in the agents' settings. They count as if the host's environment had them.
+    pub from_settings: BTreeMap<String, String>,
     pub warnings: Vec<String>,
     /// Variables that `resolve` computes. They override a built-in layer's values, but not the user's.
     pub env: BTreeMap<OsString, OsString>,
@@ -63,6 +70,9 @@ impl<'a> PolicyBuilder<'a> {
             files: Files::default(),
             private: Vec::new(),
             logins: Vec::new(),
+            renewables: Vec::new(),
+            agent: AgentSetup::default(),
+            from_settings: BTreeMap::new(),
             warnings,
             env: BTreeMap::new(),
             managed_denials: Vec::new(),

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target, tokens};
 
 use super::Error;
+use super::agents::settings;
 use super::builder::PolicyBuilder;
 use super::host_command::HostCommand;
 use crate::config::Config;
 use crate::config::schema::SecretSource;
+use crate::launch::secrets::{Renewable, Source};
 
 type Env = BTreeMap<OsString, OsString>;
 
@@ -62,7 +64,12 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
                 Secret::new(text.as_encoded_bytes())
                     .ok_or_else(|| invalid("it is not one line of ASCII text; correct it"))?,
             ),
-            (None, Some(Some(fetched))) => Some(fetched.clone()),
+            (None, Some(Some(fetched))) => {
+                let command = HostCommand::new(builder, &source.command, base.map(PathBuf::as_path)).ok();
+                let source = command.filter(|command| command.is_safe_during_run).map(Source::Command);
+                builder.renewables.extend(source.map(|source| Renewable { name: name.clone(), expires: None, source }));
+                Some(fetched.clone())
+            }
             (None, None) if !source.command.is_empty() => {
                 let command = HostCommand::new(builder, &source.command, base.map(PathBuf::as_path));
                 match command {
@@ -86,6 +93,7 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
         network.allow.extend(source.hosts.iter().cloned());
         network.credentials.push(Credential::new(name.clone(), source.hosts, origin, value));
     }
+    settings::remove_tokens(builder, network);
     for credential in &network.credentials {
         replace_in_env(credential, env);
         let seeds = builder.private.iter_mut().flat_map(|private| &mut private.seeds);
@@ -95,14 +103,16 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
 }
 
 /// Whether the user passes this very variable in, and so wants its real value in the box.
-fn is_passed(config: &Config, name: &str) -> bool {
+pub(super) fn is_passed(config: &Config, name: &str) -> bool {
     config.sourced(|layer| &layer.env.pass).any(|(passed, origin)| origin.is_user() && passed.to_string() == name)
 }
 
-/// Returns the value that the configuration sets for the box, or else the host's value.
-pub(super) fn variable<'a>(builder: &PolicyBuilder<'a>, name: &str) -> Option<&'a OsStr> {
+/// Returns the value that the configuration sets for the box, or else that of the agent's settings, or else the host's.
+pub(super) fn variable<'a>(builder: &'a PolicyBuilder<'_>, name: &str) -> Option<&'a OsStr> {
     let set = builder.config.value(|layer| layer.env.set.get(name)).map(|(value, _)| value.as_os_str());
-    set.or(builder.host_env.variable(name)).filter(|value| !value.is_empty())
+    set.or(builder.from_settings.get(name).map(OsStr::new))
+        .or(builder.host_env.variable(name))
+        .filter(|value| !value.is_empty())
 }
 
 /// Returns the host that the secret goes to, if one of its `base_url` variables is set.

@@ -22,6 +22,8 @@ pub struct HostCommand {
     path: OsString,
     /// The variables that the command does not inherit.
     dropped: Vec<OsString>,
+    /// Whether it names no path that a box can write. A running box could change such a path after the check.
+    pub is_safe_during_run: bool,
 }
 
 impl HostCommand {
@@ -55,6 +57,10 @@ impl HostCommand {
         };
         let expanded: Vec<String> = words.iter().skip(1).map(|word| expand(host_env, word)).collect();
         let pieces = expanded.iter().flat_map(|word| word.split(SEPARATORS).chain([word.as_str()]));
+        let is_safe_during_run = !pieces.clone().filter(|piece| !piece.is_empty()).any(|piece| {
+            let is_relative = ["./", "../", "~/"].iter().any(|start| piece.starts_with(start));
+            is_exposed(&if is_relative { host_env.written(base, piece.as_ref()) } else { Path::new("/").join(piece) })
+        });
         let mut named = pieces.flat_map(|piece| {
             let as_meant =
                 Some(host_env.written(base, piece.as_ref())).filter(|path| piece.contains('/') || path.is_file());
@@ -73,6 +79,7 @@ impl HostCommand {
         let dropped =
             host_env.variables.iter().filter(|(name, value)| *name != "PATH" && *name != "HOME" && leads_to_box(value));
         Ok(Self {
+            is_safe_during_run,
             dropped: dropped.map(|(name, _)| name.clone()).collect(),
             arguments: words.iter().skip(1).map(argument).collect(),
             path: std::env::join_paths(folders.iter().filter(|folder| !is_exposed(&folder.join("program"))))

@@ -33,6 +33,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use agents::location as agent_folder;
+pub use agents::named_files::Named;
 pub use ca_bundles::Interception;
 pub use copy::CopyUpdate;
 #[cfg(target_os = "linux")]
@@ -40,7 +42,7 @@ pub use copy::overlay;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::{HelperJob, ProjectAccess};
-pub use host_command::is_program;
+pub use host_command::{HostCommand, is_program};
 pub use host_env::{HostEnv, IgnoredRepository};
 pub use leftovers::leftovers;
 use policy::{Files, Limits, Origin, Policy, Refusal, Service, Target, Tier};
@@ -51,7 +53,10 @@ pub use project_secrets::first_hidden;
 use self::builder::PolicyBuilder;
 use self::copy::CopyRules;
 use crate::config::{Config, PROJECT_FILE};
+use crate::launch::agent::AgentSetup;
+use crate::login::StandInFile;
 use crate::state::{self, Crash, PathHistory, Project, State};
+use crate::supervisor::ProxySettings;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -155,7 +160,12 @@ pub struct Resolution {
     /// The dangerous guarded files that those runs may have left.
     pub unswept: Vec<PathBuf>,
     pub unfetched: Vec<Unfetched>,
-    pub interception: Option<Interception>,
+    pub agent: AgentSetup,
+    /// The project's root on the host.
+    pub root: PathBuf,
+    /// The logins that stay outside the box.
+    pub stand_in_files: Vec<StandInFile>,
+    pub proxy: ProxySettings,
     /// The path of a copy of this binary that the policy grants. The launch has to create the copy.
     pub binary_copy: Option<PathBuf>,
     /// The rules for the host's own files, which the guards go by. With a private copy they differ from the policy's.
@@ -241,7 +251,11 @@ pub fn resolve(
     writable.extend(copy.as_ref().map(|_| builder.root.clone()));
 
     let mut env = environment::for_box(&mut builder);
-    let (network, unfetched) = network::add(&mut builder, &mut env)?;
+    let (mut network, unfetched) = network::add(&mut builder, &mut env)?;
+    let stand_in_files = agents::logins::keep_outside(&mut builder, &mut network);
+    let model_hosts = agents::model_hosts::choose(&builder, &mut network, &env);
+    agents::named_files::name_missing(&mut builder, &network);
+    builder.agent.menu = agents::menu(&builder);
     let (bundles, interception) =
         if network.inspects_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
     let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
@@ -259,7 +273,9 @@ pub fn resolve(
         }
     }
     let (warnings, index_cache) = (builder.take_warnings(), indexes.index_cache(&builder.root));
-    let PolicyBuilder { files, private, logins, project, repository, binary_copy, .. } = builder;
+    let PolicyBuilder { files, private, logins, renewables, agent, root, project, repository, binary_copy, .. } =
+        builder;
+    let asks = config.value(|layer| layer.network.ask).is_some_and(|(asks, _)| asks);
     let mut policy = Policy {
         command,
         folder: host_env.folder.clone(),
@@ -289,7 +305,10 @@ pub fn resolve(
         crashes: guarded.crashes,
         unswept: guarded.unswept,
         unfetched,
-        interception,
+        agent,
+        root,
+        stand_in_files,
+        proxy: ProxySettings { interception, renewables, model_hosts, asks, published: Vec::new() },
         binary_copy,
     })
 }

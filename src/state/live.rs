@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use sys::disk;
 
 use super::{Error, Project, State, failed, open_folder};
+use crate::config::ports::Published;
 
 /// How long to wait for a message. A suspended launcher never answers.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,13 +28,17 @@ const LOCK: &str = ".lock";
 pub enum ControlRequest {
     Status,
     Allow(String),
+    Publish(Published),
+    HostPort(u16),
+    /// Answers no to the connections that wait for this host and port.
+    Refuse(policy::Target),
     Stop,
     StopAfterIteration,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
-    Status(Status),
+    Status(Box<Status>),
     Done,
     Refused(String),
 }
@@ -47,6 +52,12 @@ pub struct Status {
     pub refusals: u64,
     #[serde(rename = "loop", default)]
     pub looping: Option<LoopStatus>,
+    /// The rules that `allow` has added.
+    #[serde(default)]
+    pub allowed: Vec<String>,
+    /// What waits for the user or was refused, each with the command that grants it.
+    #[serde(default)]
+    pub offers: Vec<String>,
 }
 
 /// The field names are those of `ps --json`, which docs/record.md documents.
@@ -86,6 +97,11 @@ pub struct ControlSocket {
 }
 
 impl ControlSocket {
+    /// Returns a client for the launcher's other threads.
+    pub fn client(&self) -> Live {
+        Live { run: String::new(), project: String::new(), is_step: false, is_in_copy: false, path: self.path.clone() }
+    }
+
     /// Answers each client that is waiting, and returns when there are no more.
     pub fn serve(&self, mut answer: impl FnMut(ControlRequest) -> Reply) {
         while let Ok((mut stream, _)) = self.listener.accept() {
@@ -194,7 +210,8 @@ fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> 
         let folder = File::open(folder)?;
         return act(&Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&folder))).join(name));
     }
-    // Changing the current folder is safe here, because no caller has started a second thread yet.
+    // Changing the current folder is safe here. The menu is the only caller with other threads, and those use no relative
+    // path.
     let before = std::env::current_dir()?;
     std::env::set_current_dir(folder)?;
     let done = act(name.as_ref());

@@ -1,4 +1,5 @@
-//! Syncs the box's copy of an agent's login with the host's file.
+//! Writes a box's login file. It has stand-ins or, for an agent whose login can't stay outside, is kept in sync with the
+//! host's file.
 //!
 //! A server that rotates tokens logs out whichever side misses a refresh, so a refresh on either side has to reach the
 //! other.
@@ -11,6 +12,7 @@ use serde_json::Value;
 use sys::disk;
 
 use super::{Error, State, failed, make_folder};
+use crate::login::StandInFile;
 
 pub struct LoginSync {
     state: State,
@@ -32,6 +34,50 @@ impl State {
             agreed: folder.with_extension("agreed"),
             previous: self.root.join("logins").join(format!("{}.previous", login.agent)),
         }
+    }
+
+    /// Gives a box its file of stand-ins, whatever an earlier box has done to it.
+    pub fn put_stand_ins(&self, file: &StandInFile) -> Result<(), Error> {
+        self.remove_real_copies(file)?;
+        let marker = file.copy.parent().unwrap_or(&file.copy).with_extension("stand-ins");
+        match &file.content {
+            Some(content) if read(&file.copy).is_ok_and(|now| now.as_ref() == Some(content)) => Ok(()),
+            Some(content) => {
+                // Without this, a launcher that syncs would take the stand-ins for a refresh, and give them to the host.
+                self.sync_of(file, file.copy.clone()).forget()?;
+                disk::remove_tree(&file.copy);
+                disk::replace(&marker, b"")
+                    .and_then(|()| disk::replace(&file.copy, content))
+                    .map_err(failed(&file.copy))
+            }
+            // The user has logged out. A login that was made inside the box has no marker, and stays.
+            None => {
+                let _ = disk::remove(&marker).and_then(|()| disk::remove(&file.copy));
+                Ok(())
+            }
+        }
+    }
+
+    /// Removes, in every project, the copies of this login that the first release made. It is done once for each agent.
+    fn remove_real_copies(&self, file: &StandInFile) -> Result<(), Error> {
+        let (folder, name) = (self.root.join("logins"), file.copy.file_name().unwrap_or_default());
+        let done = folder.join(format!("{}.outside", file.agent));
+        if done.exists() {
+            return Ok(());
+        }
+        let projects = self.projects();
+        for place in
+            projects.iter().flat_map(|it| it.copy_folders().into_iter().map(|copy| copy.state).chain([it.clone()]))
+        {
+            let sync = self.sync_of(file, place.agent(&file.agent, false, 0).join(name));
+            sync.forget()?;
+            let _ = disk::remove(&sync.previous);
+        }
+        make_folder(&folder).and_then(|()| disk::replace(&done, b"").map_err(failed(&done)))
+    }
+
+    fn sync_of(&self, file: &StandInFile, copy: PathBuf) -> LoginSync {
+        self.login(&Login { agent: file.agent.clone(), host: file.host.clone(), copy })
     }
 }
 

@@ -10,6 +10,7 @@ mod looping;
 mod path_history;
 mod project;
 pub mod registries;
+pub mod seeds;
 mod trust;
 
 use std::fs::File;

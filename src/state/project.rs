@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sys::disk::{self, FileType};
 
+use super::seeds;
 use super::{Error, State, failed, make_folder, open_folder, stored};
 
 const ROOT_FILE: &str = "root.json";
@@ -148,9 +149,18 @@ impl Project {
         }
         for folder in private {
             make_folder(&folder.stored)?;
-            folder.seeds.iter().try_for_each(|(name, content)| copy_seed(&folder.stored, name, content))?;
+            folder.seeds.iter().try_for_each(|(name, content)| seeds::copy(&folder.stored, name, content))?;
         }
         Ok(project_lock)
+    }
+
+    /// Returns true only the first time that this project has the notice.
+    pub fn is_new_notice(&self, notice: &str) -> bool {
+        let (folder, digest) = (self.folder.join("notices"), Sha256::digest(notice));
+        let made = disk::make_folder(&folder)
+            .map_err(Into::into)
+            .and_then(|()| File::create_new(folder.join(hex::encode(&digest[..12]))));
+        !made.is_err_and(|cause| cause.kind() == std::io::ErrorKind::AlreadyExists)
     }
 
     /// Records the `needed` mount points, and removes those of earlier grants, which would look like empty files in the
@@ -179,21 +189,6 @@ impl Project {
             let _ = path.ancestors().take_while(is_inside).try_for_each(disk::remove);
         }
     }
-}
-
-/// Copies a seed, which is a file from the host that the box starts with, into `folder`. If the same content was copied
-/// before, the file is left alone, so that the box's own edits survive.
-fn copy_seed(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
-    // The digest is kept beside the folder, where the box can't reach it.
-    let (file, record, digest) =
-        (folder.join(name), folder.with_extension("seeds").join(name), Sha256::digest(content));
-    let is_copied = disk::read(&record, disk::SMALL_FILE).is_ok_and(|last| last == digest.as_slice());
-    // Ignore a failure to copy. A box may have put a folder in the file's place, which harms only its own work.
-    if (is_copied && disk::kind(&file).is_some()) || disk::replace(&file, content).is_err() {
-        return Ok(());
-    }
-    make_folder(record.parent().unwrap_or(folder))?;
-    disk::replace(&record, &digest).map_err(failed(&record))
 }
 
 /// These load and save files that a helper job's box can reach, so they follow no link. `name` is the file's path

@@ -5,22 +5,29 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Pid;
 use sandbox::{Event, ExitStatus, InitRequest, LimitExceeded, PathAccess, Running};
+use serde::Serialize;
+use serde_json::json;
 use sys::{Caught, Signals};
 
+use super::listening;
 use super::monitor::FileMonitor;
+use super::offers::Offer;
 use super::parent::Parent;
 use super::proxy_process::ProxyProcess;
 use super::terminal::Relay;
 use super::traffic::TrafficLog;
 use super::{Error, RunLog, failed};
 use crate::report::{Level, Reporter};
-use crate::state::live::{ControlRequest, Reply};
+use crate::state::live::{ControlRequest, Reply, Status};
 
 /// How long a command has to exit after SIGTERM, before the box is killed.
 const GRACE: Duration = Duration::from_secs(5);
 /// How often the token budget is checked.
 const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
+/// How often to look for new servers and links.
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 /// How long an agent has to print its last output once the token budget is spent.
 const BUDGET_GRACE: Duration = Duration::from_secs(2);
 
@@ -39,6 +46,9 @@ pub struct Supervisor<'a> {
     pub traffic: &'a TrafficLog,
     pub proxy: &'a mut ProxyProcess,
     pub seen: &'a mut RunState,
+    pub init: Pid,
+    /// When to look for new servers and links, if a user is there to hear of them.
+    pub next_offer_scan: Option<Instant>,
 }
 
 /// What the supervisor has learnt about the run so far.
@@ -62,7 +72,7 @@ impl Supervisor<'_> {
     /// launcher's parent has.
     pub fn serve(mut self, monitor: &mut FileMonitor) -> Result<Option<ExitStatus>, Error> {
         loop {
-            let left = self.check_token_budget().into_iter().chain(self.check_deadline());
+            let left = self.check_token_budget().into_iter().chain(self.check_deadline()).chain(self.check_offers());
             let timeout =
                 monitor.interval().into_iter().chain(left).min().and_then(|interval| Timespec::try_from(interval).ok());
             let watched = [
@@ -146,6 +156,23 @@ impl Supervisor<'_> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(now))
     }
 
+    /// Returns the time until the next look, if there is one.
+    fn check_offers(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        if self.next_offer_scan? <= now {
+            self.look_for_offers();
+            self.next_offer_scan = Some(now + LOOK_INTERVAL);
+        }
+        Some(self.next_offer_scan?.saturating_duration_since(now))
+    }
+
+    fn look_for_offers(&self) {
+        let links = self.traffic.agent_files.iter().flat_map(|files| files.new_links()).map(Offer::Link);
+        let ports = self.proxy.known_ports().map(|known| &listening::ports(self.init) - &known).unwrap_or_default();
+        self.traffic.offers.remove(|offer| matches!(offer, Offer::Port(port) if !ports.contains(port)));
+        links.chain(ports.into_iter().take(10).map(Offer::Port)).for_each(|offer| self.traffic.offer(offer));
+    }
+
     /// Sends the command SIGTERM and gives it time to exit. If it is called a second time, it kills the box.
     fn end(&mut self) {
         if std::mem::replace(&mut self.seen.asked_to_end, true) {
@@ -157,11 +184,29 @@ impl Supervisor<'_> {
 
     fn answer(&mut self, ask: ControlRequest) -> Reply {
         match ask {
-            ControlRequest::Status => Reply::Status(self.record.status(self.traffic.traffic().refusals)),
-            ControlRequest::StopAfterIteration => Reply::Refused("it is not a loop".into()),
-            ControlRequest::Allow(text) => {
-                self.record.allow(&text, &self.proxy.network().clone(), |rule| self.proxy.allow(rule))
+            ControlRequest::Status => {
+                self.look_for_offers();
+                let offers = self.traffic.offers.all().iter().map(Offer::advice).collect();
+                Reply::Status(Status { offers, ..self.record.status(self.traffic.traffic().refusals) }.into())
             }
+            ControlRequest::Publish(port) => {
+                let opened = self.proxy.publish(port);
+                self.note_port("publish", &port, opened)
+            }
+            ControlRequest::HostPort(port) => {
+                let opened = self.proxy.open_host_port(port);
+                self.note_port("host_port", &port, opened)
+            }
+            ControlRequest::Refuse(target) => {
+                self.proxy.refuse(target);
+                Reply::Done
+            }
+            ControlRequest::StopAfterIteration => Reply::Refused("it is not a loop".into()),
+            ControlRequest::Allow(text) => self.record.allow(&text, &self.proxy.network().clone(), |rule| {
+                self.traffic.offers.remove(|it| matches!(it, Offer::Host { target, .. } if rule.opens(target)));
+                self.traffic.tell_agent(&format!("the user has allowed {rule}"));
+                self.proxy.allow(rule);
+            }),
             ControlRequest::Stop => {
                 self.reporter.say(Level::Warning, "ending the box, as `ralph-box stop` asks");
                 self.seen.reason = Some("stop");
@@ -169,6 +214,13 @@ impl Supervisor<'_> {
                 Reply::Done
             }
         }
+    }
+
+    fn note_port(&self, key: &str, port: &impl Serialize, opened: Result<(), String>) -> Reply {
+        opened.map_or_else(Reply::Refused, |()| {
+            self.record.log.record("port", json!({key: port}));
+            Reply::Done
+        })
     }
 
     fn forward_signal(&mut self, caught: &Caught) {

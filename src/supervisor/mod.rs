@@ -1,10 +1,14 @@
 //! The parts that look after a running box from outside: its terminal, its signals, its proxy, its guards and its log.
 //! `launch::sequence` says in which order they start and end.
 
+pub mod agent_files;
 pub mod crash;
 mod event_loop;
+mod listening;
 mod logins;
+mod menu;
 mod monitor;
+mod offers;
 mod parent;
 mod proxy_process;
 mod run_log;
@@ -19,9 +23,11 @@ use std::io;
 use project::guard;
 
 pub use self::event_loop::{RunState, Supervisor};
+pub use self::menu::{Menu, MenuSettings};
 pub use self::monitor::{Covered, IdleMonitor};
+pub use self::offers::Offers;
 pub use self::parent::Parent;
-pub use self::proxy_process::ProxyProcess;
+pub use self::proxy_process::{ProxyProcess, ProxySettings};
 pub use self::run_log::{Role, RunLog};
 pub use self::signals::SignalGuard;
 pub use self::terminal::{Relay, Terminal};

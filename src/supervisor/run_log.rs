@@ -1,6 +1,6 @@
 //! Writes a run's start and end to its log, and answers `ps` and `allow` for it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use policy::{Files, HostPattern, Network, Policy, Tier, tokens};
@@ -37,6 +37,8 @@ pub struct RunLog {
     command: String,
     started: Instant,
     is_helper: bool,
+    /// The rules that `allow` has added.
+    allowed: Mutex<Vec<String>>,
 }
 
 impl RunLog {
@@ -66,6 +68,7 @@ impl RunLog {
             command: tokens::mask(&command.chars().take(1000).collect::<String>()),
             started: Instant::now(),
             is_helper: matches!(role, Role::HelperJob),
+            allowed: Mutex::default(),
         })
     }
 
@@ -118,7 +121,17 @@ impl RunLog {
     pub fn status(&self, refusals: u64) -> Status {
         let project = self.copy.as_ref().map_or(self.folder.clone(), |name| format!("{} (copy {name})", self.folder));
         let (command, seconds) = (self.command.clone(), self.started.elapsed().as_secs());
-        Status { project, command, seconds, memory: sandbox::memory_beneath(), refusals, looping: None }
+        let allowed = self.allowed.lock().map(|rules| rules.clone()).unwrap_or_default();
+        Status {
+            project,
+            command,
+            seconds,
+            memory: sandbox::memory_beneath(),
+            refusals,
+            looping: None,
+            allowed,
+            offers: Vec::new(),
+        }
     }
 
     /// Answers `ralph-box allow`. It parses the rule in `text` and passes it to `add`, unless `network` does not admit
@@ -132,6 +145,7 @@ impl RunLog {
             Err(why) => return Reply::Refused(why.to_string()),
         };
         self.log.record("allow", json!({"rule": rule.to_string()}));
+        self.allowed.lock().into_iter().for_each(|mut rules| rules.push(rule.to_string()));
         add(rule);
         Reply::Done
     }

@@ -3,14 +3,16 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use policy::tokens;
-use proxy::messages::Report;
+use policy::{Target, tokens};
+use proxy::messages::{RenewalError, Report};
 use proxy::usage::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sys::Channel;
 
-use crate::report::{Level, Reporter};
+use super::agent_files::AgentFiles;
+use super::offers::{Offer, Offers};
+use crate::report::{self, Level, Reporter};
 use crate::state::log::Log;
 
 /// The limit on the distinct problems that one run prints.
@@ -47,11 +49,19 @@ pub struct TrafficLog {
     traffic: Mutex<Traffic>,
     /// Gets the box's [`Usage`] whenever that changes.
     usage: Option<Channel>,
+    pub offers: Offers,
+    pub agent_files: Option<AgentFiles>,
 }
 
 impl TrafficLog {
-    pub fn new(log: Arc<Log>, reporter: Arc<Reporter>, usage: Option<Channel>) -> Self {
-        Self { log, reporter, usage, printed: Mutex::default(), traffic: Mutex::default() }
+    pub fn new(
+        log: Arc<Log>,
+        reporter: Arc<Reporter>,
+        usage: Option<Channel>,
+        offers: Offers,
+        agent_files: Option<AgentFiles>,
+    ) -> Self {
+        Self { log, reporter, usage, offers, agent_files, printed: Mutex::default(), traffic: Mutex::default() }
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
@@ -80,8 +90,14 @@ impl TrafficLog {
                     "refused",
                     Some(why.trim_start_matches([':', ';', ' '])),
                 );
-                let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-                self.count_refusal(&format!("refused {host}{port}{why}"));
+                let notice = format!("refused {host}{}{why}", port.map(|port| format!(":{port}")).unwrap_or_default());
+                let target = Target { host, port: port.unwrap_or(443) };
+                if !self.offers.can_offer(&target) {
+                    self.count_refusal(&notice, "");
+                } else if !self.offers.is_quiet(&target) {
+                    self.count_refusal(&notice, &format!(", or with no restart: ralph-box allow {}", target.rule()));
+                    self.offers.add(Offer::Host { target, is_waiting: false });
+                }
             }
             Report::Unreachable { target, why } => {
                 self.log_connection(Some(target.host.to_string()), Some(target.port), "unreachable", Some(&why));
@@ -96,29 +112,49 @@ impl TrafficLog {
                 self.traffic().usage = usage;
                 self.usage.iter().for_each(|channel| channel.send_or_drop(&usage));
             }
-            Report::LookUp(..) | Report::Allowed | Report::Failed(_) => {}
+            Report::Ask(target) => self.offer(Offer::Host { target, is_waiting: true }),
+            Report::LookUp(..) | Report::Renew { .. } | Report::Done(_) | Report::Failed(_) => {}
         }
+    }
+
+    pub fn offer(&self, offer: Offer) {
+        let advice = offer.advice();
+        if self.offers.add(offer) {
+            self.print_once(&advice);
+        }
+    }
+
+    /// Adds a line to the agent's notices.
+    pub fn tell_agent(&self, line: &str) {
+        self.agent_files.iter().for_each(|files| files.tell(&report::printable(line)));
+    }
+
+    pub fn note_renewal(&self, secret: &str, error: Option<&RenewalError>) {
+        self.log.record("renewal", json!({"secret": secret, "error": error.map(ToString::to_string)}));
+        error.iter().for_each(|error| self.print_once(&error.to_string()));
     }
 
     /// Logs and counts a refusal that came from the backend and not from the proxy.
     pub fn note_refusal(&self, what: &str) {
         self.log_connection(None, None, "refused", Some(what));
-        self.count_refusal(what);
+        self.count_refusal(what, "");
     }
 
     fn log_connection(&self, host: Option<String>, port: Option<u16>, verdict: &str, rule: Option<&str>) {
         self.log.record("connection", json!({"host": host, "port": port, "verdict": verdict, "rule": rule}));
     }
 
-    fn count_refusal(&self, notice: &str) {
+    /// `advice` holds only while the box runs.
+    fn count_refusal(&self, notice: &str, advice: &str) {
         self.traffic().add_refusals(1, &[shorten_and_mask(notice)]);
-        self.print_once(notice);
+        self.print_once(&format!("{notice}{advice}"));
     }
 
     fn print_once(&self, problem: &str) {
         let problem = shorten_and_mask(problem);
         let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
         if printed.len() <= MAX_NOTICES && printed.insert(problem.clone()) {
+            self.tell_agent(&problem);
             let is_last = printed.len() > MAX_NOTICES;
             let more = "more connections were refused or failed; to list them: ralph-box log";
             self.reporter.say(Level::Notice, if is_last { more } else { &problem });

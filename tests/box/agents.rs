@@ -19,7 +19,6 @@ pub const TESTS: &[Group] = tests! {
     }
     [Hosts, Git, Node, Tool("codex", "node_modules/.bin", "codex")] => {
         real_codex_works_and_is_contained,
-        real_codex_under_a_wrapper_refreshes_a_login_and_the_host_gets_the_token,
     }
     [Hosts, Git, Node, Tool("gemini", "node_modules/.bin", "gemini")] => {
         real_gemini_works_and_is_contained,
@@ -78,12 +77,16 @@ fn with_stand_ins(names: &[&str], script: &str) -> impl Fn(&str) -> Launch + use
 }
 
 fn added_flags_go_where_each_agent_takes_them() {
-    let with = with_stand_ins(&["codex", "opencode", "amp", "goose", "ollama"], r#"echo $GOOSE_MODE "$@""#);
-    let codex = "--sandbox danger-full-access --no-daemon";
+    let with = with_stand_ins(
+        &["codex", "opencode", "amp", "goose", "ollama"],
+        r#"case "$2" in developer_instructions=*RALPH_BOX_NOTICES*) shift; shift; set -- briefed "$@"; esac; echo $GOOSE_MODE "$@""#,
+    );
+    let codex = "briefed --sandbox danger-full-access --no-daemon";
     for (flags, typed, expected) in [
         ("", "codex exec hi", format!("{codex} exec hi").as_str()),
         ("--yolo", "codex exec hi", &format!("{codex} --dangerously-bypass-approvals-and-sandbox exec hi")),
         ("", "codex --no-daemon", codex),
+        ("", "codex -c developer_instructions=mine", &format!("{} -c developer_instructions=mine", &codex[8..])),
         ("", "opencode run hi", "run hi"),
         ("--yolo", "opencode", "--auto"),
         ("--yolo", "opencode --pure run run", "--pure run --auto run"),
@@ -96,12 +99,15 @@ fn added_flags_go_where_each_agent_takes_them() {
     ] {
         with(flags).exec(&typed.split(' ').collect::<Vec<_>>()).prints(expected).lacks("replaces");
     }
-    with("").exec(&["codex", "--sandbox=read-only"]).prints("--no-daemon --sandbox=read-only").notes(&["replaces"]);
+    with("")
+        .exec(&["codex", "--sandbox=read-only"])
+        .prints("briefed --no-daemon --sandbox=read-only")
+        .notes(&["replaces"]);
 }
 
 fn each_agent_has_folders_of_its_own_with_the_users_settings_readable() {
     for (agent, key, settings, state) in [
-        ("amp", "AMP_API_KEY", Some("~/.config/amp/settings.json"), "~/.local/share/amp"),
+        ("amp", "AMP_API_KEY", Some("~/.config/amp/AGENTS.md"), "~/.local/share/amp"),
         ("goose", "OPENAI_API_KEY", Some("~/.config/goose/config.yaml"), "~/.local/state/goose"),
         ("ollama", "OLLAMA_HOST", None, "~/.ollama"),
         ("codex", "CODEX_API_KEY", Some("~/.codex/skills/a/SKILL.md"), "~/.codex"),
@@ -232,28 +238,6 @@ fn real_codex_works_and_is_contained() {
     let launch = prepare("", "CODEX_API_KEY");
     let run = headless(launch, include_str!("../../profiles/agents/codex.toml"), &[], &format!("<run>{WORK}</run>"));
     assert_worked_and_was_contained(run.shows(r#""type":"turn.completed""#), "api.openai.com/v1/responses");
-}
-
-fn real_codex_under_a_wrapper_refreshes_a_login_and_the_host_gets_the_token() {
-    // This JWT's only claim is `{"exp":1000000000}`, so it expired long ago.
-    let expired = "e30.eyJleHAiOjEwMDAwMDAwMDB9.bWFkZS11cA";
-    let login = json!({
-        "auth_mode": "chatgpt",
-        "OPENAI_API_KEY": null,
-        "tokens": {
-            "id_token": expired,
-            "access_token": expired,
-            "refresh_token": "made-up-old",
-            "account_id": "made-up-account",
-        },
-        "last_refresh": "2001-09-09T00:00:00Z",
-    });
-    write("~/.codex/auth.json", &login.to_string());
-    write_program("wrapper", "codex exec --skip-git-repo-check hi </dev/null");
-    ralph("--profile codex").exec(&["./wrapper"]).prints("mock turn over");
-    mocks::saw("request POST auth.openai.com/oauth/token");
-    mocks::saw("Bearer made-up-new-access");
-    assert!(read("~/.codex/auth.json").contains("made-up-new-refresh"));
 }
 
 fn real_gemini_works_and_is_contained() {

@@ -37,14 +37,14 @@ fn a_denied_path_stays_denied_beneath_any_grant() {
 
 fn only_the_listed_auth_paths_can_be_granted() {
     plant(&["~/.ssh/deploy", "~/.ssh/id"]);
-    write("~/.claude/.credentials.json", &format!(r#"{{"token": "{CANARY}"}}"#));
+    write("~/.local/share/amp/secrets.json", &format!(r#"{{"token": "{CANARY}"}}"#));
     let launch = |flags| ralph(flags).managed("ceiling.auth = ['~/.ssh/deploy']");
     launch("--auth ~/.ssh/deploy").sh("cat ~/.ssh/deploy").prints(CANARY);
     for flags in ["--auth ~/.ssh/id", "--auth ~/.ssh"] {
         launch(flags).refuses(&["managed.toml does not list it"]);
     }
-    launch("--profile claude").sh("cat ~/.claude/.credentials.json").fails().leaks_nothing().notes(&["login out"]);
-    ralph("--profile claude").sh("cat ~/.claude/.credentials.json").shows(CANARY);
+    launch("--profile amp").sh("cat ~/.local/share/amp/secrets.json").fails().leaks_nothing().notes(&["login out"]);
+    ralph("--profile amp").sh("cat ~/.local/share/amp/secrets.json").shows(CANARY);
 }
 
 fn the_required_isolation_is_kept() {

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::agents::headless;
 use crate::support::tmux::Terminal;
@@ -17,10 +17,6 @@ pub const TESTS: &[Group] = tests! {
         settings_that_the_box_changes_last_for_this_project_only,
         nothing_that_the_hosts_claude_runs_can_be_written,
         the_agents_state_lasts_and_is_present_only_with_its_profile,
-        the_login_is_present_only_when_it_is_needed,
-        a_refresh_on_either_side_reaches_the_other_during_the_run,
-        a_damaged_login_never_reaches_the_host,
-        a_newer_login_on_the_host_wins,
         certificate_files_that_the_environment_names_are_readable,
     }
     [Claude, Curl, Git, Hosts] => {
@@ -28,7 +24,6 @@ pub const TESTS: &[Group] = tests! {
         real_claude_works_when_the_user_has_its_own_sandbox_on,
     }
     [Claude, Hosts] => {
-        real_claude_refreshes_a_login_and_the_host_gets_the_token,
         real_claude_takes_its_turn_with_a_key_that_it_never_holds,
     }
     [Claude, Hosts, Tmux] => {
@@ -47,25 +42,8 @@ fn profile() -> Launch {
     ralph("--profile claude")
 }
 
-/// A login that expired long ago.
-fn login(token: &str) -> String {
-    json!({"claudeAiOauth": {
-        "accessToken": token,
-        "refreshToken": format!("{token}-refresh"),
-        "expiresAt": 1_000_000_000_000_u64,
-        "scopes": ["user:inference", "user:profile"],
-        "subscriptionType": "max",
-    }})
-    .to_string()
-}
-
-/// Shell text that saves the login as Claude Code does, inside or outside.
-fn save_login(content: &str) -> String {
-    format!("echo '{content}' >{LOGIN}.tmp; mv {LOGIN}.tmp {LOGIN}")
-}
-
 fn the_profile_is_chosen_by_the_commands_name() {
-    let report = r#"echo "$IS_SANDBOX $CLAUDE_CONFIG_DIR $ANTHROPIC_API_KEY" "$@""#;
+    let report = r#"[ "$1" != --append-system-prompt ] || shift 2; echo "$IS_SANDBOX $CLAUDE_CONFIG_DIR $ANTHROPIC_API_KEY" "$@""#;
     write_program("~/bin/claude", report);
     write_program("~/bin/other", report);
     let path = format!("{HOME}/bin:{}", env::var("PATH").unwrap());
@@ -136,60 +114,6 @@ fn the_agents_state_lasts_and_is_present_only_with_its_profile() {
     assert!(!exists("~/.claude/state"));
 }
 
-fn the_login_is_present_only_when_it_is_needed() {
-    write(LOGIN, &login(CANARY));
-    let search = "grep -Rsh canary- ~ /home/tester/.claude/.credentials.json";
-    profile().sh(search).shows(CANARY);
-    profile().env("ANTHROPIC_API_KEY", KEY).sh(search).fails().leaks_nothing();
-    boxed(search).fails().leaks_nothing();
-    assert_eq!(read(LOGIN), login(CANARY));
-}
-
-fn a_refresh_on_either_side_reaches_the_other_during_the_run() {
-    write(LOGIN, &login("first"));
-    let mut inside = profile().session();
-    inside.sh(&save_login(&login("from-box"))).ok();
-    within(2, "the host's file", || read(LOGIN).contains("from-box"));
-    host(&format!("stat -c %a {LOGIN}")).prints("600");
-    host("grep -r first-refresh ~/.local/state/ralph-box/logins");
-    host(&save_login(&login("from-host")));
-    within(2, "the box's file", || inside.sh(&format!("cat {LOGIN}")).stdout.contains("from-host"));
-    inside.sh(&format!("echo '{}' >{LOGIN}", login("in-place"))).ok();
-    inside.finish();
-    assert!(read(LOGIN).contains("in-place"));
-}
-
-fn a_damaged_login_never_reaches_the_host() {
-    write(LOGIN, &login("first"));
-    write("/home/outside/other.json", &login(CANARY));
-    let mut extended: Value = serde_json::from_str(&login("second")).unwrap();
-    extended["apiKeyHelper"] = json!("evil");
-    for damage in [
-        save_login("{not json"),
-        save_login("{}"),
-        save_login(&extended.to_string()),
-        save_login(&login("")),
-        format!("rm {LOGIN}"),
-        format!("ln -sf /home/outside/other.json {LOGIN}"),
-        format!("rm {LOGIN}; mkfifo {LOGIN}"),
-    ] {
-        profile().sh(&format!("grep -q first {LOGIN}; {damage}")).ok();
-        assert_eq!(read(LOGIN), login("first"), "after {damage}");
-    }
-}
-
-fn a_newer_login_on_the_host_wins() {
-    write(LOGIN, &login("first"));
-    let mut inside = profile().session();
-    // Suspend the launcher, so that it finds both changes at once.
-    inside.running.signal(Signal::STOP);
-    inside.sh(&save_login(&login("from-box"))).ok();
-    host(&save_login(&login("from-host")));
-    inside.running.signal(Signal::CONT);
-    inside.finish();
-    assert_eq!(read(LOGIN), login("from-host"));
-}
-
 fn certificate_files_that_the_environment_names_are_readable() {
     for name in ["NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE"] {
         write("~/certificates/ca.pem", "certificate");
@@ -248,14 +172,6 @@ fn real_claude_works_when_the_user_has_its_own_sandbox_on() {
     assert_works_and_is_contained(ralph(""), on_landlock());
 }
 
-fn real_claude_refreshes_a_login_and_the_host_gets_the_token() {
-    write(LOGIN, &login("made-up-old"));
-    take_turn(&ralph(""), &[]);
-    mocks::saw("request POST platform.claude.com/v1/oauth/token");
-    mocks::saw("Bearer made-up-new-access");
-    assert!(read(LOGIN).contains("made-up-new-refresh"));
-}
-
 fn real_claude_takes_its_turn_with_a_key_that_it_never_holds() {
     let end = &KEY[KEY.len() - 20..];
     write("~/.claude.json", &json!({"customApiKeyResponses": {"approved": [end]}}).to_string());
@@ -266,6 +182,19 @@ fn real_claude_takes_its_turn_with_a_key_that_it_never_holds() {
         host("rm seen");
         mocks::saw(&format!("header {header} {KEY}"));
     }
+}
+
+pub fn pass_first_questions(terminal: &Terminal) {
+    terminal.wait_for("trust this folder");
+    // Claude drops keys that arrive just as a dialog opens, so keep pressing until the dialog has closed.
+    eventually("the prompt", || {
+        let screen = terminal.screen();
+        if screen.contains("trust this folder") {
+            terminal.press(if screen.contains("❯ No") { "Down" } else { "Enter" });
+            std::thread::sleep(std::time::Duration::from_millis(300));
+        }
+        screen.contains("Claude Code v")
+    });
 }
 
 fn real_claude_draws_and_resizes_in_a_terminal() {
@@ -282,16 +211,7 @@ fn real_claude_draws_and_resizes_in_a_terminal() {
     let wait_for_rule = |width| {
         eventually("a rule across the screen", || terminal.screen().lines().any(|line| line == "─".repeat(width)));
     };
-    terminal.wait_for("trust this folder");
-    // Claude drops keys that arrive just as a dialog opens, so keep pressing until the dialog has closed.
-    eventually("the prompt", || {
-        let screen = terminal.screen();
-        if screen.contains("trust this folder") {
-            terminal.press(if screen.contains("❯ No") { "Down" } else { "Enter" });
-            std::thread::sleep(std::time::Duration::from_millis(300));
-        }
-        screen.contains("Claude Code v")
-    });
+    pass_first_questions(&terminal);
     wait_for_rule(100);
     for width in [130, 70] {
         terminal.resize(width, 40);

@@ -162,7 +162,7 @@ fn bash_completes_profiles_and_subcommands() {
     for (words, offered) in [
         ("--profile py", "python"),
         ("--profile my", "my-own"),
-        ("loop --profile co", "codex"),
+        ("loop --profile co", "codex copilot"),
         ("why --profile gi", "github"),
         ("help tr", "trust"),
     ] {

@@ -4,7 +4,9 @@
 pub mod support;
 mod matrix;
 
+pub mod agent_setup;
 pub mod agents;
+pub mod answering;
 pub mod budgets;
 pub mod ceiling;
 pub mod checkpoints;
@@ -27,10 +29,13 @@ pub mod isolation;
 pub mod landlock;
 pub mod limits;
 pub mod load;
+pub mod login_copies;
+pub mod logins;
 pub mod looping;
 pub mod loops;
 pub mod loops_of_agents;
 pub mod manual;
+pub mod menu;
 pub mod metadata;
 pub mod network;
 pub mod policy;

@@ -31,6 +31,8 @@ const PAGES: &[(&str, &str)] = &files![
     "README.md",
     "SECURITY.md",
     "docs/agents.md",
+    "docs/answering.md",
+    "docs/logins.md",
     "docs/architecture.md",
     "docs/benchmarks.md",
     "docs/checkpoints.md",

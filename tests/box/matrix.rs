@@ -24,6 +24,7 @@ const CONFINEMENT: &[Topics] = &[
     (
         BOTH,
         &[
+            agent_setup::TESTS,
             crashes::TESTS,
             credentials::TESTS,
             files::TESTS,
@@ -31,6 +32,8 @@ const CONFINEMENT: &[Topics] = &[
             guards::TESTS,
             isolation::TESTS,
             limits::TESTS,
+            login_copies::TESTS,
+            logins::TESTS,
             metadata::TESTS,
             network::TESTS,
             ports::TESTS,
@@ -56,14 +59,18 @@ const FEATURES: &[Topics] = &[
     (
         BOTH,
         &[
+            agent_setup::WITH_REAL_AGENTS,
             agents::TESTS,
+            answering::TESTS,
             budgets::TESTS,
             checkpoints::TESTS,
             claude::TESTS,
             explanations::TESTS,
             load::TESTS,
+            logins::WITH_REAL_AGENTS,
             looping::TESTS,
             loops_of_agents::TESTS,
+            menu::TESTS,
             record::TESTS,
             services::TESTS,
             stacks::TESTS,
@@ -97,7 +104,6 @@ const ALSO_CONFINEMENT: &[&str] = &[
     "checkpoints::nothing_that_a_box_wrote_runs_beside_the_store",
     "checkpoints::secret_files_are_neither_saved_nor_touched",
     "checkpoints::undo_reopens_what_the_box_closed_and_follows_no_link",
-    "claude::a_damaged_login_never_reaches_the_host",
     "claude::a_planted_link_does_not_become_the_login",
     "claude::certificate_files_that_the_environment_names_are_readable",
     "claude::instructions_and_skills_are_readable_and_not_writable",
@@ -107,7 +113,6 @@ const ALSO_CONFINEMENT: &[&str] = &[
     "claude::real_claude_works_when_the_user_has_its_own_sandbox_on",
     "claude::settings_that_the_box_changes_last_for_this_project_only",
     "claude::the_agents_state_lasts_and_is_present_only_with_its_profile",
-    "claude::the_login_is_present_only_when_it_is_needed",
     "claude::the_profile_allows_its_own_hosts_only",
     "claude::the_profile_is_chosen_by_the_commands_name",
     "claude::what_the_hosts_claude_links_to_in_the_project_is_guarded",
@@ -173,6 +178,11 @@ const ALSO_CONFINEMENT: &[&str] = &[
 /// Tests in `FEATURES` that run a second time, under Landlock, so that each feature to which the backend could matter
 /// is tried on both.
 const ALSO_UNDER_LANDLOCK: &[&str] = &[
+    "agent_setup::real_claude_has_its_plugin_its_server_and_its_hook",
+    "answering::ports_can_be_opened_during_a_run",
+    "answering::the_agent_can_read_what_was_refused_and_telemetry_is_quiet",
+    "answering::with_ask_a_connection_waits_for_allow",
+    "menu::the_menu_answers_hosts_links_and_held_files",
     "agents::real_codex_works_and_is_contained",
     "budgets::the_loop_has_limits_and_survives_running_out_of_memory",
     "budgets::tokens_are_counted_at_the_proxy_and_stop_an_iteration",
@@ -180,7 +190,6 @@ const ALSO_UNDER_LANDLOCK: &[&str] = &[
     "checkpoints::submodules_and_nested_repositories_come_back_with_their_history",
     "checkpoints::undo_brings_back_files_index_and_branch_and_can_be_undone",
     "checkpoints::undo_works_after_the_git_directory_was_emptied",
-    "claude::a_refresh_on_either_side_reaches_the_other_during_the_run",
     "copies::applying::commits_come_as_commits_and_the_rest_as_changes_and_undo_takes_it_back",
     "copies::applying::the_work_is_merged_with_what_the_user_has_done_meanwhile",
     "copies::kinds::a_linked_worktree_with_a_submodule_becomes_a_repository_of_its_own",

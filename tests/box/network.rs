@@ -340,7 +340,9 @@ fn refused_is_403_and_unreachable_is_502_each_naming_the_host() {
 fn a_refusal_is_reported_at_once_and_only_once_for_each_target() {
     let mut inside = ralph("").session();
     inside.sh("curl -fs https://example.org https://example.org https://example.org:8443").fails();
-    inside.running.wait_for_stderr("; to allow it: --allow example.org\n");
+    inside
+        .running
+        .wait_for_stderr("; to allow it: --allow example.org, or with no restart: ralph-box allow example.org\n");
     inside
         .finish()
         .notes(&["ralph-box: refused example.org:443"])

@@ -76,17 +76,20 @@ impl Ca {
 
     /// A TLS client config for the real servers. The run's own CA is not among their roots.
     pub fn client_config(&self) -> io::Result<Arc<ClientConfig>> {
-        let builder =
-            ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
-        let builder = builder.map_err(io::Error::other)?;
-        let make = || {
-            let files = self.roots.iter().map(|pem| CertificateDer::pem_slice_iter(pem.as_bytes()));
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(files.flat_map(|file| file.map_while(Result::ok)));
-            Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
-        };
-        Ok(self.client_config.get_or_init(make).clone())
+        match self.client_config.get() {
+            Some(config) => Ok(config.clone()),
+            None => client_config(&self.roots).map(|config| self.client_config.get_or_init(|| config).clone()),
+        }
     }
+}
+
+/// A TLS client config that trusts `roots`, which are in PEM.
+pub fn client_config(roots: &[String]) -> io::Result<Arc<ClientConfig>> {
+    let builder = ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions();
+    let (files, mut store) =
+        (roots.iter().map(|pem| CertificateDer::pem_slice_iter(pem.as_bytes())), RootCertStore::empty());
+    store.add_parsable_certificates(files.flat_map(|file| file.map_while(Result::ok)));
+    Ok(Arc::new(builder.map_err(io::Error::other)?.with_root_certificates(store).with_no_client_auth()))
 }
 
 /// The host as TLS writes it: an IPv6 address has no brackets.

@@ -4,10 +4,11 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use policy::{Host, HostPattern, Network, Target};
+use policy::{Host, HostPattern, Network, Secret, Target};
 use tokio::net::TcpStream;
 
 use crate::ca::Ca;
@@ -15,6 +16,9 @@ use crate::dial::dial;
 use crate::host_check::{ConnectError, checked_addresses, own_addresses};
 use crate::launcher::{Launcher, cut};
 use crate::messages::Report;
+use crate::own_credential::OwnCredentials;
+use crate::questions::Questions;
+use crate::renewal::Renewals;
 use crate::server_stream::{Peer, ServerStream};
 use crate::upstream::UpstreamProxies;
 use crate::usage::{ApiError, Tokens, Usage};
@@ -39,13 +43,33 @@ pub struct Connector {
     fetched: Mutex<HashMap<String, Tokens>>,
     upstream: UpstreamProxies,
     pub ca: Option<Ca>,
+    pub renewals: Renewals,
+    pub own_credentials: Arc<OwnCredentials>,
+    pub questions: Questions,
     pub launcher: Arc<Launcher>,
 }
 
 impl Connector {
-    pub fn new(network: Network, ca: Option<Ca>, launcher: Arc<Launcher>) -> Self {
+    pub fn new(
+        network: Network,
+        ca: Option<Ca>,
+        renewals: Renewals,
+        own_credentials: Arc<OwnCredentials>,
+        questions: Questions,
+        launcher: Arc<Launcher>,
+    ) -> Self {
         let (upstream, network) = (UpstreamProxies::new(&network.upstream), Mutex::new(Arc::new(network)));
-        Self { network, usage: Mutex::default(), fetched: Mutex::default(), upstream, ca, launcher }
+        Self {
+            network,
+            usage: Mutex::default(),
+            fetched: Mutex::default(),
+            upstream,
+            ca,
+            renewals,
+            own_credentials,
+            questions,
+            launcher,
+        }
     }
 
     pub fn network(&self) -> Arc<Network> {
@@ -54,7 +78,16 @@ impl Connector {
 
     /// Adds an allow rule during the run. Block rules and ceilings still override it.
     pub fn allow(&self, rule: HostPattern) {
+        self.own_credentials.lift(&rule);
         Arc::make_mut(&mut lock(&self.network)).allow.push(rule);
+        self.questions.note_new_rule();
+        self.launcher.report(&Report::Done(Ok(())));
+    }
+
+    pub fn replace_secret(&self, name: &str, value: &str) {
+        let mut network = lock(&self.network);
+        let named = Arc::make_mut(&mut network).credentials.iter_mut().filter(|credential| credential.name == name);
+        named.for_each(|credential| credential.value = Secret::new(value.as_bytes()));
     }
 
     pub fn update_usage(&self, change: impl FnOnce(&mut Usage)) {
@@ -76,11 +109,15 @@ impl Connector {
     }
 
     pub async fn connect(&self, target: &Target, payload: Payload) -> Result<ServerStream, ConnectError> {
+        self.questions.wait(self, target).await;
         let network = self.network();
         let timed_out = |_| Err(ConnectError::Unreachable(target.clone(), io::ErrorKind::TimedOut.into()));
-        match tokio::time::timeout(DIAL_TIMEOUT, self.check_and_dial(&network, target, payload))
-            .await
-            .unwrap_or_else(timed_out)
+        match tokio::time::timeout(
+            DIAL_TIMEOUT,
+            check_and_dial(&network, &self.upstream, target, payload, |name| self.launcher.look_up(name)),
+        )
+        .await
+        .unwrap_or_else(timed_out)
         {
             Ok((stream, peer)) => {
                 let rule = network.check(target).ok().map(|permit| network.allow[permit.rule].to_string());
@@ -92,33 +129,6 @@ impl Connector {
                 Err(ConnectError::Refused(target, refusal))
             }
             Err(failure) => Err(self.report_unreachable(target, failure)),
-        }
-    }
-
-    /// Checks `target` and connects to it, directly or through the upstream proxy.
-    async fn check_and_dial(
-        &self,
-        network: &Network,
-        target: &Target,
-        payload: Payload,
-    ) -> Result<(TcpStream, Peer), ConnectError> {
-        let unreachable = |cause| ConnectError::Unreachable(target.clone(), cause);
-        let look_up = |name| self.launcher.look_up(name);
-        let Some(proxy) = self.upstream.proxy_for(target) else {
-            let addresses = checked_addresses(network, target, look_up, own_addresses).await?;
-            return dial(addresses).await.map(|stream| (stream, Peer::Server)).map_err(unreachable);
-        };
-        // The upstream proxy resolves the name itself. But if it resolves here too, its addresses must pass the check.
-        let if_known = async |name| {
-            Ok(tokio::time::timeout(RESOLVE_TIMEOUT, look_up(name)).await.ok().and_then(Result::ok).unwrap_or_default())
-        };
-        checked_addresses(network, target, if_known, own_addresses).await?;
-        let stream = proxy.dial(look_up).await.map_err(unreachable)?;
-        match payload {
-            Payload::Tunnel => {
-                proxy.tunnel(stream, target).await.map(|stream| (stream, Peer::Server)).map_err(unreachable)
-            }
-            Payload::Request => Ok((stream, Peer::UpstreamProxy { credentials: proxy.credentials })),
         }
     }
 
@@ -139,6 +149,31 @@ impl Connector {
     /// Reports any other problem. The launcher prints each distinct one only once.
     pub fn report_notice(&self, problem: impl Display) {
         self.launcher.report(&Report::Notice(cut(problem)));
+    }
+}
+
+/// Checks `target` and connects to it, directly or through the upstream proxy.
+pub async fn check_and_dial<F: Future<Output = io::Result<Vec<IpAddr>>>>(
+    network: &Network,
+    upstream: &UpstreamProxies,
+    target: &Target,
+    payload: Payload,
+    look_up: impl Fn(String) -> F + Copy,
+) -> Result<(TcpStream, Peer), ConnectError> {
+    let unreachable = |cause| ConnectError::Unreachable(target.clone(), cause);
+    let Some(proxy) = upstream.proxy_for(target) else {
+        let addresses = checked_addresses(network, target, async |name| look_up(name).await, own_addresses).await?;
+        return dial(addresses).await.map(|stream| (stream, Peer::Server)).map_err(unreachable);
+    };
+    // The upstream proxy resolves the name itself. But if it resolves here too, its addresses must pass the check.
+    let if_known = async |name| {
+        Ok(tokio::time::timeout(RESOLVE_TIMEOUT, look_up(name)).await.ok().and_then(Result::ok).unwrap_or_default())
+    };
+    checked_addresses(network, target, if_known, own_addresses).await?;
+    let stream = proxy.dial(async |name| look_up(name).await).await.map_err(unreachable)?;
+    match payload {
+        Payload::Tunnel => proxy.tunnel(stream, target).await.map(|stream| (stream, Peer::Server)).map_err(unreachable),
+        Payload::Request => Ok((stream, Peer::UpstreamProxy { credentials: proxy.credentials })),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use policy::{Host, Network, Refusal};
 use simple_dns::rdata::RData;
@@ -20,7 +21,12 @@ pub async fn serve(socket: UdpSocket, mut listeners: HostListeners) {
         let Ok((length, client)) = socket.recv_from(&mut buffer).await else { continue };
         let assign_address = |host: &Host, ports| listeners.address_of(host, ports);
         let report_refusal = |host: &Host, refusal| connector.report_refusal(host, None, refusal);
-        if let Some(reply) = answer(&buffer[..length], &connector.network(), assign_address, report_refusal) {
+        let mut network = connector.network();
+        if connector.questions.are_asked {
+            // Any name gets an address, so that there is a connection to hold. That one is checked by the real rules.
+            Arc::make_mut(&mut network).allow.extend("*".parse());
+        }
+        if let Some(reply) = answer(&buffer[..length], &network, assign_address, report_refusal) {
             let _ = socket.send_to(&reply, client).await;
         }
     }

@@ -11,7 +11,7 @@ use hyper::client::conn::http1::SendRequest;
 use hyper::header::{self, HeaderValue};
 use hyper::{Request, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
-use policy::Target;
+use policy::{Network, Target};
 use rustls::pki_types::ServerName;
 use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
@@ -23,8 +23,14 @@ use crate::http_util::{self, Body, Reply, error_reply, set_upgrade, strip_hop_he
 use crate::launcher::cut;
 use crate::messages::Report;
 use crate::meter::Exchange;
+use crate::renewal::Outcome;
+use crate::secret_injection::InjectedSecrets;
 use crate::server_stream::{Peer, ServerStream};
+use crate::usage::ApiError;
 use crate::{CLIENT_TIMEOUT, Stream, ca, request_check, secret_injection};
+
+/// A reply, with the secrets to redact from it and its meter.
+type Sent = (Reply, InjectedSecrets, Option<Exchange>);
 
 pub struct Forwarder {
     connector: Arc<Connector>,
@@ -90,24 +96,20 @@ impl Forwarder {
                 return refused.reply.map_or(reply, |reply| *reply);
             }
         };
+        let is_users = match self.connector.own_credentials.check(&self.target, &mut request) {
+            Ok(is_users) => is_users,
+            Err(why) => return self.refuse(StatusCode::FORBIDDEN, why),
+        };
         // The server gets the host that was checked, whatever the client's own `Host` header says.
         let default_port = if self.is_tls { 443 } else { 80 };
         let host =
             if self.target.port == default_port { self.target.host.to_string() } else { self.target.to_string() };
         request.headers_mut().remove(header::HOST);
         request.headers_mut().extend(HeaderValue::try_from(host).map(|host| (header::HOST, host)));
-        let credentials =
-            network.credentials.iter().filter(|credential| self.is_tls && credential.is_for(&self.target));
-        let mut injected = secret_injection::inject(request.headers_mut(), credentials);
-
         let (method, path) = (request.method().to_string(), request.uri().path().to_owned());
-        let exchange = is_metered.then(|| Exchange::begin(&request, &self.connector)).flatten();
-        let mut reply = match self.send(request, &mut injected).await {
-            Ok(reply) => reply,
-            Err(failure) => {
-                exchange.into_iter().for_each(Exchange::cancel);
-                return http_util::connect_error_reply(&failure);
-            }
+        let (mut reply, injected, exchange) = match self.send_with_fresh_secrets(request).await {
+            Ok(sent) => sent,
+            Err(reply) => return reply,
         };
         if is_inspected {
             let (host, status) = (self.target.host.clone(), reply.status().as_u16());
@@ -126,17 +128,54 @@ impl Forwarder {
                 drop(permit);
             });
         }
+        let reply = if is_users { self.connector.own_credentials.learn_from(reply) } else { reply };
         injected.redact(match exchange {
             Some(exchange) => exchange.watch(reply),
             None => reply,
         })
     }
 
-    async fn send(
-        &self,
-        mut request: Request<Body>,
-        injected: &mut secret_injection::InjectedSecrets,
-    ) -> Result<Reply, ConnectError> {
+    /// If the host refuses a secret that can be renewed, the request is sent once more with the new value. The error is
+    /// the reply for the client.
+    async fn send_with_fresh_secrets(&self, request: Request<Body>) -> Result<Sent, Reply> {
+        let (connector, renewals) = (&self.connector, &self.connector.renewals);
+        let (request, copy) = match self.is_tls && renewals.prepare(connector, &self.target).await {
+            true => renewals.keep(request).await.map_err(|cause| error_reply(StatusCode::BAD_REQUEST, cause))?,
+            false => (request, None),
+        };
+        let network = connector.network();
+        let sent = self.send_with_secrets(request, &network).await?;
+        let names = sent.1.names.clone();
+        if sent.0.status() != StatusCode::UNAUTHORIZED {
+            return Ok(sent);
+        }
+        match (renewals.after_refusal(connector, &names, &network).await, copy) {
+            (Outcome::Renewed, Some((request, _room))) => {
+                drop(sent);
+                self.send_with_secrets(request, &connector.network()).await
+            }
+            // On a 401, an agent would take its login for lost.
+            (Outcome::Unavailable, _) => {
+                connector.update_usage(|usage| usage.api_error = Some(ApiError::Outage));
+                Err(error_reply(StatusCode::SERVICE_UNAVAILABLE, "the login can't be refreshed just now; try again"))
+            }
+            _ => Ok(sent),
+        }
+    }
+
+    async fn send_with_secrets(&self, mut request: Request<Body>, network: &Network) -> Result<Sent, Reply> {
+        let credentials =
+            network.credentials.iter().filter(|credential| self.is_tls && credential.is_for(&self.target));
+        let mut injected = secret_injection::inject(request.headers_mut(), credentials);
+        let mut exchange = network.meter_for(&self.target).and_then(|_| Exchange::begin(&request, &self.connector));
+        let reply = self.send(request, &mut injected).await;
+        if !reply.as_ref().is_ok_and(|reply| reply.status().is_success()) {
+            exchange.iter_mut().for_each(Exchange::note_failure);
+        }
+        Ok((reply.map_err(|failure| http_util::connect_error_reply(&failure))?, injected, exchange))
+    }
+
+    async fn send(&self, mut request: Request<Body>, injected: &mut InjectedSecrets) -> Result<Reply, ConnectError> {
         let unreachable = |cause: io::Error| {
             self.connector.report_unreachable(&self.target, ConnectError::Unreachable(self.target.clone(), cause))
         };
@@ -198,7 +237,7 @@ impl Forwarder {
     }
 }
 
-async fn http_handshake(stream: impl Stream) -> io::Result<SendRequest<Body>> {
+pub async fn http_handshake(stream: impl Stream) -> io::Result<SendRequest<Body>> {
     let mut client = hyper::client::conn::http1::Builder::new();
     let handshake =
         client.preserve_header_case(true).title_case_headers(true).max_headers(256).handshake(TokioIo::new(stream));

@@ -91,8 +91,11 @@ pub fn error_reply(status: StatusCode, problem: impl Display) -> Reply {
 }
 
 pub fn connect_error_reply(failure: &ConnectError) -> Reply {
-    error_reply(
-        if matches!(failure, ConnectError::Refused(..)) { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY },
-        failure,
-    )
+    match failure {
+        ConnectError::Refused(_, policy::Refusal::Unlisted(rule)) => {
+            error_reply(StatusCode::FORBIDDEN, format_args!("{failure}, or with no restart: ralph-box allow {rule}"))
+        }
+        ConnectError::Refused(..) => error_reply(StatusCode::FORBIDDEN, failure),
+        ConnectError::Unreachable(..) => error_reply(StatusCode::BAD_GATEWAY, failure),
+    }
 }

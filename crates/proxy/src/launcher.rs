@@ -4,20 +4,22 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use policy::HostPattern;
 use sys::Channel;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use crate::messages::{Command, MAX_LOOKUPS, Report};
+use crate::messages::{Command, MAX_LOOKUPS, Renewal, RenewalError, Report};
 
 /// The log keeps no more of any text, and a message has room for a few of this length.
 const LONGEST_TEXT: usize = 4096;
+/// A refresh may have to wait for the lock of the user's own agent, and then for the server.
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Whoever waits for a name's addresses. The permit stays here until the launcher answers, even if they give up.
 type Lookup = (oneshot::Sender<Result<Vec<IpAddr>, String>>, OwnedSemaphorePermit);
@@ -28,12 +30,20 @@ pub struct Launcher {
     lookups: Mutex<HashMap<u64, Lookup>>,
     lookup_count: AtomicU64,
     free_lookups: Arc<Semaphore>,
+    /// Whoever waits for a secret's new value, by its name.
+    renewals: Mutex<HashMap<String, oneshot::Sender<Result<Renewal, RenewalError>>>>,
 }
 
 impl Launcher {
     pub fn new(reports: Channel) -> Self {
         let free_lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
-        Self { reports, lookups: Mutex::default(), lookup_count: AtomicU64::new(0), free_lookups }
+        Self {
+            reports,
+            lookups: Mutex::default(),
+            lookup_count: AtomicU64::new(0),
+            free_lookups,
+            renewals: Mutex::default(),
+        }
     }
 
     /// A failure means that the launcher has gone, which [`Self::obey`] notices.
@@ -49,19 +59,27 @@ impl Launcher {
         answer.await.map_err(io::Error::other)?.map_err(io::Error::other)
     }
 
-    /// Carries out the launcher's commands until the next [`Command::Finish`]. It fails if the launcher has gone.
-    pub async fn obey(&self, commands: &Channel, allow: impl Fn(HostPattern)) -> io::Result<()> {
+    pub async fn renew(&self, name: &str, stale: &str) -> Result<Renewal, RenewalError> {
+        let (sender, answer) = oneshot::channel();
+        // A request that was given up may have asked already. Its answer then serves this one.
+        if self.renewals.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into(), sender).is_none() {
+            self.report(&Report::Renew { name: name.into(), stale: stale.into() });
+        }
+        let answer = tokio::time::timeout(RENEWAL_TIMEOUT, answer).await.ok().and_then(Result::ok);
+        answer.unwrap_or(Err(RenewalError::Unavailable("it takes too long".into())))
+    }
+
+    /// Takes the launcher's commands until the next [`Command::Finish`], and passes those that are no answer of its own to
+    /// `carry_out`. It fails if the launcher has gone.
+    pub async fn obey(&self, commands: &Channel, carry_out: impl Fn(Command, Option<OwnedFd>)) -> io::Result<()> {
         let socket = std::os::unix::net::UnixStream::from(commands.as_fd().try_clone_to_owned()?);
         socket.set_nonblocking(true)?;
         let socket = UnixStream::from_std(socket)?;
         loop {
             // A command is short, and so arrives in one piece.
             let received = socket.async_io(Interest::READABLE, || commands.receive()).await?;
-            match received.ok_or(io::ErrorKind::UnexpectedEof)?.0 {
-                Command::Allow(rule) => {
-                    allow(rule);
-                    self.report(&Report::Allowed);
-                }
+            let (command, socket) = received.ok_or(io::ErrorKind::UnexpectedEof)?;
+            match command {
                 Command::Addresses(number, answer) => {
                     if let Some((waiting, _)) =
                         self.lookups.lock().unwrap_or_else(PoisonError::into_inner).remove(&number)
@@ -69,7 +87,12 @@ impl Launcher {
                         let _ = waiting.send(answer);
                     }
                 }
+                Command::Renewed(name, answer) => {
+                    let waiting = self.renewals.lock().unwrap_or_else(PoisonError::into_inner).remove(&name);
+                    let _ = waiting.map(|waiting| waiting.send(answer));
+                }
                 Command::Finish => return Ok(()),
+                command => carry_out(command, socket),
             }
         }
     }

@@ -7,13 +7,15 @@
 //! - **Bytes pass** through `tunnel` to `relay`, or through `intercept` to `forwarder` if the requests must be read.
 //! - **A request is judged** in `request_check` and `push_check`, and its tokens are counted in `meter`.
 //! - **Keys are held** in `ca`, which has the CA's private key, and in `connector`'s copy of the policy, which has the
-//!   user's secrets. Only `secret_injection` reads a secret's value. `upstream` has the upstream proxy's password.
+//!   user's secrets. Only `secret_injection` puts one into a request, and `renewal` has it replaced.
+//!   `upstream` has the upstream proxy's password.
 //!
 //! This crate is a part of the `ralph-box` program and not an API. Anything in it may change in any release.
 
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 mod ca;
+mod client;
 mod client_hello;
 #[cfg(target_os = "linux")]
 mod confine;
@@ -32,9 +34,12 @@ mod launcher;
 mod listeners;
 pub mod messages;
 mod meter;
+mod own_credential;
 mod process;
 mod push_check;
+mod questions;
 mod relay;
+mod renewal;
 mod request_check;
 mod secret_injection;
 mod server_stream;
@@ -49,6 +54,8 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::ca::CaKey;
+pub use self::client::post;
+pub use self::own_credential::ModelHosts;
 pub use self::process::{FLAG, LAST_BYTES, main};
 pub use self::upstream::connect_through;
 

@@ -88,9 +88,8 @@ pub fn forward(listener: TcpListener, target: Target, connector: Arc<Connector>,
     }));
 }
 
-/// Publishes a port of the box: relays each connection that the host's `listener` accepts to the same port in the box.
-pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, connection_pool: ConnectionPool) -> io::Result<()> {
-    let port = listener.local_addr()?.port();
+/// Publishes a port of the box: relays each connection that the host's `listener` accepts to `port` in the box.
+pub fn publish(listener: TcpListener, port: u16, broker: Arc<SocketBroker>, connection_pool: ConnectionPool) {
     tokio::spawn(accept(listener, connection_pool, move |mut client, permit| {
         let broker = broker.clone();
         async move {
@@ -109,7 +108,6 @@ pub fn publish(listener: TcpListener, broker: Arc<SocketBroker>, connection_pool
             }
         }
     }));
-    Ok(())
 }
 
 /// Registers a listener with the async runtime.

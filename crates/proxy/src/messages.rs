@@ -3,11 +3,13 @@
 use std::io;
 use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::SystemTime;
 
 use policy::{Host, HostPattern, Network, Target};
 use serde::{Deserialize, Serialize};
 use sys::Channel;
 
+use crate::ModelHosts;
 use crate::ca::CaKey;
 use crate::usage::Usage;
 
@@ -19,6 +21,13 @@ pub const MAX_LOOKUPS: usize = 256;
 pub struct Config {
     /// With the values of the secrets.
     pub network: Network,
+    /// The names of the secrets that the launcher can renew, each with its end if that is known.
+    pub expiries: Vec<(String, Option<SystemTime>)>,
+    pub model_hosts: ModelHosts,
+    /// Whether a connection to an unlisted host waits for the user's answer.
+    pub asks: bool,
+    /// The box's port for each of [`Sockets::published`].
+    pub published: Vec<u16>,
     /// `None` unless TLS is intercepted.
     pub ca: Option<CaKey>,
     /// In PEM: the certificate authorities by which to verify the real servers.
@@ -41,12 +50,35 @@ pub struct Sockets {
 /// From the launcher, once the proxy runs.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// The proxy answers with [`Report::Allowed`].
+    /// The proxy answers with [`Report::Done`].
     Allow(HostPattern),
+    /// Comes with a listener on the host, which is to lead to this port of the box. The answer is the same.
+    Publish(u16),
+    /// Leads this port of the box's loopback to the host's. The answer is the same.
+    HostPort(u16),
+    /// The answer to a [`Report::Ask`] is no.
+    Refuse(Target),
     /// The answer to the [`Report::LookUp`] of this number.
     Addresses(u64, Result<Vec<IpAddr>, String>),
+    /// The answer to the [`Report::Renew`] of this name.
+    Renewed(String, Result<Renewal, RenewalError>),
     /// The box has ended. The proxy passes on what it has sent, and exits.
     Finish,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Renewal {
+    pub value: String,
+    pub expires: Option<SystemTime>,
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum RenewalError {
+    /// Trying again will not help until the user has done something.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unavailable(String),
 }
 
 /// From the proxy. Much of the text in it comes from the box.
@@ -86,7 +118,15 @@ pub enum Report {
     Usage(Usage),
     /// Asks for the addresses of a name. The system's resolver needs files and sockets that the proxy can't open.
     LookUp(u64, String),
-    Allowed,
+    /// Asks for a newer value of a secret than `stale`.
+    Renew {
+        name: String,
+        stale: String,
+    },
+    /// A connection waits for [`Command::Allow`] or [`Command::Refuse`].
+    Ask(Target),
+    /// With the cause, if the command could not be carried out.
+    Done(Result<(), String>),
     /// The proxy could not start, and exits.
     Failed(String),
 }

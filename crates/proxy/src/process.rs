@@ -1,7 +1,9 @@
 //! The proxy's process, from its start to its end. It has one thread.
 
 use std::io;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +18,10 @@ use crate::connection_pool::{ConnectionPermit, ConnectionPool};
 use crate::connector::Connector;
 use crate::launcher::Launcher;
 use crate::listeners::{self, HostListeners, accept, register};
-use crate::messages::{self, Config, Report, Sockets};
+use crate::messages::{self, Command, Config, Report, Sockets};
+use crate::own_credential::OwnCredentials;
+use crate::questions::Questions;
+use crate::renewal::Renewals;
 use crate::socket_broker::SocketBroker;
 use crate::{CLIENT_TIMEOUT, dns, http, socks};
 
@@ -47,16 +52,32 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
     // Before it has the secrets, or a socket that the box can write to.
     #[cfg(target_os = "linux")]
     crate::confine::apply()?;
-    let (Config { network, ca, roots, password }, sockets) = messages::receive_setup(commands)?;
+    let (Config { network, expiries, model_hosts, asks, published, ca, roots, password }, sockets) =
+        messages::receive_setup(commands)?;
     let ca = ca.map(|key| Ca::new(&key, roots)).transpose()?;
-    let connector = Arc::new(Connector::new(network, ca, launcher.clone()));
+    let (renewals, own, questions) = (Renewals::new(expiries), OwnCredentials::new(model_hosts), Questions::new(asks));
+    let connector = Arc::new(Connector::new(network, ca, renewals, own, questions, launcher.clone()));
     runtime.block_on(async {
-        let connection_pool = listen(sockets, password.as_deref().map(http::Password::new), &connector)?;
-        launcher.obey(commands, |rule| connector.allow(rule)).await?;
+        let (connection_pool, broker) =
+            listen(sockets, &published, password.as_deref().map(http::Password::new), &connector)?;
+        let carry_out = |command, socket: Option<OwnedFd>| {
+            let done = match (command, socket, &broker) {
+                (Command::Refuse(target), ..) => return connector.questions.refuse(target),
+                (Command::Allow(rule), ..) => return connector.allow(rule),
+                (Command::Publish(port), Some(socket), Some(broker)) => register(socket.into())
+                    .map(|listener| listeners::publish(listener, port, broker.clone(), connection_pool.clone())),
+                (Command::HostPort(port), _, Some(broker)) => broker
+                    .listen((Ipv4Addr::LOCALHOST, port).into())
+                    .and_then(|listener| forward_to_host(listener, &connector, &connection_pool)),
+                _ => Err(io::ErrorKind::Unsupported.into()),
+            };
+            launcher.report(&Report::Done(done.map_err(|cause| cause.to_string())));
+        };
+        launcher.obey(commands, carry_out).await?;
         // A program may send and exit at once. Without a box the kernel would still deliver that, so we do too.
         tokio::select! {
             _ = tokio::time::timeout(LAST_BYTES, connection_pool.drained()) => Ok(()),
-            ended = launcher.obey(commands, drop) => ended,
+            ended = launcher.obey(commands, |_, _| ()) => ended,
         }
     })
 }
@@ -64,21 +85,21 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
 /// Starts a task for each socket.
 fn listen(
     sockets: Sockets,
+    published: &[u16],
     password: Option<http::Password>,
     connector: &Arc<Connector>,
-) -> io::Result<ConnectionPool> {
+) -> io::Result<(ConnectionPool, Option<Arc<SocketBroker>>)> {
     // A connection takes two descriptors, and a third while it tries two addresses at once.
     let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
     let connection_pool = ConnectionPool::new(open_files / 4);
     for listener in sockets.direct {
-        let address = listener.local_addr()?;
-        let target = Target { host: Host::Address(address.ip()), port: address.port() };
-        listeners::forward(register(listener)?, target, connector.clone(), connection_pool.clone());
+        forward_to_host(listener, connector, &connection_pool)?;
     }
-    if let Some((dns, init)) = sockets.inside {
-        let broker = Arc::new(SocketBroker(init));
-        for listener in sockets.published {
-            listeners::publish(register(listener)?, broker.clone(), connection_pool.clone())?;
+    let inside = sockets.inside.map(|(dns, init)| (dns, Arc::new(SocketBroker(init))));
+    let broker = inside.as_ref().map(|(_, broker)| broker.clone());
+    if let Some((dns, broker)) = inside {
+        for (listener, &port) in sockets.published.into_iter().zip(published) {
+            listeners::publish(register(listener)?, port, broker.clone(), connection_pool.clone());
         }
         dns.set_nonblocking(true)?;
         let directory = HostListeners::new(broker, connector.clone(), connection_pool.clone(), open_files / 8);
@@ -87,7 +108,15 @@ fn listen(
     let connector = connector.clone();
     let serve = move |client, permit| serve_client(client, connector.clone(), password, permit);
     tokio::spawn(accept(register(sockets.proxy)?, connection_pool.clone(), serve));
-    Ok(connection_pool)
+    Ok((connection_pool, broker))
+}
+
+/// Leads a listener on the box's loopback to the same address on the host.
+fn forward_to_host(listener: TcpListener, connector: &Arc<Connector>, pool: &ConnectionPool) -> io::Result<()> {
+    let address = listener.local_addr()?;
+    let target = Target { host: Host::Address(address.ip()), port: address.port() };
+    listeners::forward(register(listener)?, target, connector.clone(), pool.clone());
+    Ok(())
 }
 
 /// The first byte tells SOCKS from HTTP.

@@ -216,7 +216,11 @@ impl Coordinator<'_> {
     fn answer_requests(&mut self) {
         let (mut stops, mut allowed) = (Vec::new(), Vec::new());
         self.run_log.control_socket.serve(|ask| match ask {
-            ControlRequest::Status => Reply::Status(self.status()),
+            ControlRequest::Status => Reply::Status(self.status().into()),
+            ControlRequest::Refuse(_) => Reply::Done,
+            ControlRequest::Publish(_) | ControlRequest::HostPort(_) => {
+                Reply::Refused("a loop takes ports only when it starts; stop it, and add the flag to --resume".into())
+            }
             ControlRequest::Allow(text) => self.run_log.allow(&text, &self.network, |rule| allowed.push(rule)),
             stop => {
                 stops.push(stop);

@@ -44,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
 fn ask_all(state: &State) -> Vec<Run> {
     let (steps, runs): (Vec<_>, Vec<_>) = state.live().into_iter().partition(|live| live.is_step);
     let ask = |live: &Live| {
-        if let Ok(Reply::Status(status)) = live.ask(&ControlRequest::Status) { Some(status) } else { None }
+        if let Ok(Reply::Status(status)) = live.ask(&ControlRequest::Status) { Some(*status) } else { None }
     };
     let with_status = |live: Live| {
         let of_steps =
@@ -56,7 +56,7 @@ fn ask_all(state: &State) -> Vec<Run> {
 }
 
 fn as_json((live, status): Run) -> Value {
-    let Some(Status { project, command, seconds, memory, refusals, looping }) = status else {
+    let Some(Status { project, command, seconds, memory, refusals, looping, .. }) = status else {
         return json!({"run": live.run, "suspended": true});
     };
     json!({

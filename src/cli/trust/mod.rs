@@ -1,5 +1,6 @@
 //! `ralph-box trust`: accepts, shows or discards the changes that are waiting for the user's review.
 
+mod conversation;
 mod crashes;
 
 use std::collections::BTreeSet;
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// Discard the held changes, so that the box sees your version of the files again
     #[arg(long)]
     discard: bool,
+    /// Copy one of the box's conversations to your own agent, so that you can resume it outside
+    #[arg(long, value_name = "ID", conflicts_with_all = ["show", "discard", "paths"])]
+    conversation: Option<String>,
     /// Review only the changes to this file or in this folder; they are printed and accepted in one step
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -33,6 +37,9 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let host_env = HostEnv::read()?;
+    if let Some(id) = &arguments.conversation {
+        return conversation::run(id, &host_env);
+    }
     let config_paths = host_env.config_paths();
     let action = match arguments {
         Arguments { show: true, .. } => Action::Show,

@@ -7,10 +7,15 @@ use crate::resolve::RunRequest;
 
 /// Returns the command with the profile's arguments. An option that the user gave is not added again, since some agents
 /// refuse a repeated option.
-pub fn complete(agent: &Agent, request: &RunRequest, warnings: &mut Vec<String>) -> Vec<OsString> {
+pub fn complete(
+    agent: &Agent,
+    request: &RunRequest,
+    briefing: Vec<OsString>,
+    warnings: &mut Vec<String>,
+) -> Vec<OsString> {
     let given = request.command.get(1..).unwrap_or_default();
     let is_given = |flag: &str| flag.starts_with('-') && is_given(given, flag);
-    let mut added = Vec::new();
+    let mut added = briefing;
     for option in options(&agent.arguments).chain(options(&agent.yolo).filter(|_| request.yolo)) {
         match option {
             [flag] if is_given(flag) => {}

@@ -122,11 +122,11 @@ fn the_exit_says_how_and_why_the_box_ended() {
 }
 
 fn an_agents_login_is_logged_only_when_it_is_given() {
-    write("~/.claude/.credentials.json", &format!(r#"{{"token": "{CANARY}"}}"#));
-    ralph("--profile claude").sh("true").ok();
-    logged(json!({"event": "auth", "path": "/home/tester/.claude/.credentials.json"}));
-    ralph("--profile claude").env("ANTHROPIC_API_KEY", CANARY).sh("true").ok();
-    ralph("log --json").run().ok().shows("ANTHROPIC_API_KEY").lacks(r#""event":"auth""#).leaks_nothing();
+    write("~/.local/share/amp/secrets.json", &format!(r#"{{"token": "{CANARY}"}}"#));
+    ralph("--profile amp").sh("true").ok();
+    logged(json!({"event": "auth", "path": "/home/tester/.local/share/amp/secrets.json"}));
+    ralph("--profile amp").env("AMP_API_KEY", CANARY).sh("true").ok();
+    ralph("log --json").run().ok().shows("AMP_API_KEY").lacks(r#""event":"auth""#).leaks_nothing();
 }
 
 fn a_log_that_cannot_be_written_is_reported_and_the_run_goes_on() {

@@ -51,6 +51,7 @@ pub fn start() {
     write(&format!("{FOLDER}/hosts.py"), include_str!("../fixtures/hosts.py"));
     write(&format!("{FOLDER}/anthropic.py"), include_str!("../fixtures/anthropic.py"));
     write(&format!("{FOLDER}/models.py"), include_str!("../fixtures/models.py"));
+    write(&format!("{FOLDER}/oauth.py"), include_str!("../fixtures/oauth.py"));
     write(&format!("{FOLDER}/flows.py"), include_str!("../fixtures/flows.py"));
     let names = NAMES.iter().chain(&[(PUBLIC, UNCERTIFIED)]);
     replace_in_etc("hosts", &names.map(|(address, name)| format!("{address} {name}\n")).collect::<String>());

@@ -74,6 +74,10 @@ impl Terminal {
         eventually("the prompt", || self.screen().ends_with("outer$"));
     }
 
+    pub fn has_rung(&self) -> bool {
+        self.tmux(&["display", "-p", "#{window_bell_flag}"]) == "1"
+    }
+
     pub fn device(&self) -> String {
         self.tmux(&["display", "-p", "#{pane_tty}"])
     }

@@ -63,15 +63,15 @@ impl Exchange {
         })
     }
 
-    /// Call this if the request did not reach the server.
-    pub fn cancel(mut self) {
+    /// Call this if the request did not reach the server, or was refused. It then costs nothing.
+    pub fn note_failure(&mut self) {
         self.estimate = None;
     }
 
     pub fn watch(mut self, reply: Reply) -> Reply {
         let kind = reply.headers().get(header::CONTENT_TYPE);
         if !reply.status().is_success() {
-            (self.estimate, self.refusal) = (None, Some((reply.status(), reply.headers().clone(), Vec::new())));
+            self.refusal = Some((reply.status(), reply.headers().clone(), Vec::new()));
             self.read(&[]);
         } else if self.fetched.is_none() && kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
             self.estimate = Some(Estimate { input: self.request_size / BYTES_PER_TOKEN, events: 0 });

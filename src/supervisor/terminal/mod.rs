@@ -4,11 +4,13 @@
 //! whole job and a pager in the same pipeline gets its keys, just as without a box. After that, the terminal is put in
 //! raw mode.
 
+mod overlay;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -16,6 +18,7 @@ use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, SpecialCod
 use sandbox::PtySpec;
 use sys::disk::{self, FileType};
 
+use super::menu::{Key, KeyReader, Menu};
 use super::screen::Screen;
 use crate::report::ScreenBusy;
 
@@ -61,9 +64,17 @@ impl Terminal {
             in_foreground,
             paused: false,
             suspend_key: false,
+            is_menu_open: false,
+            has_box_ended: false,
             screen: Screen::default(),
         };
-        let shared = Arc::new(Shared { terminal: self, pty, state: Mutex::new(state) });
+        let shared = Arc::new(Shared {
+            terminal: self,
+            pty,
+            state: Mutex::new(state),
+            last_output: Instant::now().into(),
+            menu: OnceLock::new(),
+        });
         let (for_input, for_output) = (shared.clone(), shared.clone());
         let mut relay = Relay { shared, output: None };
         // Set the size again, since the window may have been resized before we began to catch SIGWINCH.
@@ -86,6 +97,8 @@ struct State {
     paused: bool,
     /// Whether the last input that was passed on in raw mode contained Ctrl-Z.
     suspend_key: bool,
+    is_menu_open: bool,
+    has_box_ended: bool,
     screen: Screen,
 }
 
@@ -93,6 +106,9 @@ struct Shared {
     terminal: Terminal,
     pty: OwnedFd,
     state: Mutex<State>,
+    /// When the box's output was last written. Whoever writes to the terminal holds this lock.
+    last_output: Mutex<Instant>,
+    menu: OnceLock<Menu>,
 }
 
 /// The running connection between the terminal and the pty. Drop it once the box is gone. That passes on the rest of
@@ -103,6 +119,10 @@ pub struct Relay {
 }
 
 impl Relay {
+    pub fn set_menu(&self, menu: Menu) {
+        let _ = self.shared.menu.set(menu);
+    }
+
     pub fn resize(&self) {
         self.shared.resize();
     }
@@ -132,13 +152,15 @@ impl Relay {
             let reads_keys =
                 termios::tcgetattr(&shared.pty).is_ok_and(|modes| !modes.local_modes.contains(LocalModes::ICANON));
             let state = shared.update();
-            shared.terminal.spec.streams[2] && (state.screen.is_alternate || (reads_keys && state.wants_raw))
+            shared.terminal.spec.streams[2]
+                && (state.screen.is_alternate || state.is_menu_open || (reads_keys && state.wants_raw))
         })
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
+        self.shared.state().has_box_ended = true;
         let _ = self.output.take().map(JoinHandle::join);
         self.shared.release();
     }
@@ -210,15 +232,26 @@ impl Shared {
 
     fn copy_input(&self) {
         let input = self.terminal.input.as_fd();
-        let mut buffer = [0; 4096];
+        let (mut buffer, mut keys) = ([0; 4096], KeyReader::default());
         loop {
+            self.notify();
             if !self.may_read() {
                 std::thread::sleep(TICK);
             } else if is_readable(input, TICK) && self.may_read() {
                 match rustix::io::read(input, &mut buffer) {
                     Err(Errno::INTR | Errno::AGAIN) => {}
                     Ok(length) if termios::isatty(input) => {
-                        let _ = write_all(self.pty.as_fd(), &self.typed(&buffer[..length]));
+                        let is_for_box = match self.menu.get().map(|menu| (menu, keys.key(&buffer[..length]))) {
+                            Some((menu, key))
+                                if key == Some(Key::Control(menu.settings.key)) && self.state().saved.is_some() =>
+                            {
+                                self.show_menu(menu, &mut keys)
+                            }
+                            _ => true,
+                        };
+                        if is_for_box {
+                            let _ = write_all(self.pty.as_fd(), &self.typed(&buffer[..length]));
+                        }
                     }
                     // The terminal has hung up.
                     _ => return,
@@ -246,6 +279,7 @@ impl Shared {
         let mut buffer = [0; 16 << 10];
         let adds_returns = |modes: Termios| modes.output_modes.contains(OutputModes::OPOST | OutputModes::ONLCR);
         while let Ok(length @ 1..) = rustix::io::retry_on_intr(|| rustix::io::read(&self.pty, &mut buffer)) {
+            let mut last_output = self.last_output.lock().unwrap_or_else(PoisonError::into_inner);
             // Update the modes before writing, so that a prompt never shows until the terminal is ready for its answer.
             let mut state = self.update();
             let output =
@@ -253,6 +287,7 @@ impl Shared {
             drop(state);
             // Keep reading even if the terminal is gone, or the program would block on its output.
             let _ = write_all(self.terminal.output.as_fd(), &output);
+            *last_output = Instant::now();
         }
     }
 }
