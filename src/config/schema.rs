@@ -240,6 +240,8 @@ pub struct Network {
     pub ask: Option<bool>,
     /// The hosts whose refusal is only logged, and that are never asked about.
     pub quiet: Vec<HostPattern>,
+    /// The same, for a run's first seconds only.
+    pub quiet_at_start: Vec<HostPattern>,
     pub rules: Vec<RequestRule>,
     pub upstream: Option<Upstream>,
     /// The hosts in whose replies a loop counts tokens. Listing a host here does not allow it.

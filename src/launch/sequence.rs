@@ -108,8 +108,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let screen_busy = relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy);
     let reporter = Arc::new(Reporter::new(level, screen_busy));
     let usage = job.usage.and_then(|channel| channel.try_clone().ok());
-    let quiet = config.list(|layer| &layer.network.quiet).cloned().collect();
-    let offers = Offers::new(policy.network.clone(), state.project(&resolution.root), quiet);
+    let offers = Offers::new(config, policy.network.clone(), state.project(&resolution.root));
     let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone(), usage, offers, agent_files));
     if let Some((relay, settings)) = relay.as_ref().zip(resolution.agent.menu.take()) {
         relay.set_menu(Menu { settings, launcher: record.control_socket.client(), traffic: traffic.clone() });

@@ -36,9 +36,13 @@ impl LoginFile {
         let read = || match disk::read(path, disk::SMALL_FILE) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             // serde's message could quote a token.
-            bytes => serde_json::from_slice(&bytes?)
-                .map(|it| Some(Self(it)))
-                .map_err(|_| io::Error::other("it is no JSON object")),
+            bytes => {
+                let bytes = bytes?;
+                let parsed = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+                let problem =
+                    |at: serde_json::Error| format!("its JSON is faulty in line {}, column {}", at.line(), at.column());
+                parsed.map(|it| Some(Self(it))).map_err(|cause| io::Error::other(problem(cause)))
+            }
         };
         // Some agents write the file in place, so it may be half written.
         read().or_else(|_| {

@@ -21,11 +21,12 @@ pub fn copy(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
         return Ok(());
     }
     let parse = |bytes: &[u8]| serde_json::from_slice::<Map<String, Value>>(bytes).ok();
-    let merged =
-        parse(content).zip(disk::read(&file, MAX_BYTES).ok().and_then(|own| parse(&own))).and_then(|(new, mut own)| {
-            merge(&parse(&last).unwrap_or_default(), &new, &mut own);
-            serde_json::to_vec(&own).ok()
-        });
+    // If the box has not changed the first release's copy, nothing of that stays, not even a token.
+    let own = disk::read(&file, MAX_BYTES).ok().filter(|own| last != Sha256::digest(own).as_slice());
+    let merged = parse(content).zip(own.and_then(|own| parse(&own))).and_then(|(new, mut own)| {
+        merge(&parse(&last).unwrap_or_default(), &new, &mut own);
+        serde_json::to_vec(&own).ok()
+    });
     // Ignore a failure to copy. A box may have put a folder in the file's place, which harms only its own work.
     if disk::replace(&file, merged.as_deref().unwrap_or(content)).is_err() {
         return Ok(());

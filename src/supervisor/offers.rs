@@ -5,14 +5,18 @@ use std::fmt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use policy::{Host, HostPattern, Network, Refusal, Target};
 use serde::{Deserialize, Serialize};
 
+use crate::config::Config;
 use crate::state::{self, Project};
 
 /// Beyond this many, the oldest offers are dropped.
 const MAX_OFFERS: usize = 50;
+/// How long the hosts in `quiet_at_start` are quiet.
+const START_TIME: Duration = Duration::from_secs(8);
 const NEVER_ASKED: &str = "never-asked.json";
 
 #[derive(Clone, PartialEq)]
@@ -31,6 +35,8 @@ pub struct Offers {
     network: Network,
     project: Project,
     quiet: Vec<HostPattern>,
+    quiet_at_start: Vec<HostPattern>,
+    started: Instant,
     /// The hosts that the user has refused in this run.
     dismissed: Mutex<Vec<Target>>,
     list: Mutex<Vec<Offer>>,
@@ -39,12 +45,13 @@ pub struct Offers {
 }
 
 impl Offers {
-    /// `quiet` are the hosts of which the user does not want to hear.
-    pub fn new(network: Network, project: Project, quiet: Vec<HostPattern>) -> Self {
+    pub fn new(config: &Config, network: Network, project: Project) -> Self {
         Self {
             network,
             project,
-            quiet,
+            quiet: config.list(|layer| &layer.network.quiet).cloned().collect(),
+            quiet_at_start: config.list(|layer| &layer.network.quiet_at_start).cloned().collect(),
+            started: Instant::now(),
             dismissed: Mutex::default(),
             list: Mutex::default(),
             has_news: AtomicBool::new(false),
@@ -66,11 +73,6 @@ impl Offers {
 
     /// Returns whether it is new.
     pub fn add(&self, offer: Offer) -> bool {
-        let dismissed = self.dismissed.lock().unwrap_or_else(PoisonError::into_inner);
-        if matches!(&offer, Offer::Host { target, .. } if dismissed.contains(target)) {
-            return false;
-        }
-        drop(dismissed);
         let mut list = self.list();
         let is_same = |other: &&mut Offer| match (&offer, &**other) {
             (Offer::Host { target, .. }, Offer::Host { target: other, .. }) => target.rule() == other.rule(),
@@ -98,9 +100,13 @@ impl Offers {
             && matches!(self.network.check(target), Err(Refusal::Unlisted(_)))
     }
 
+    /// Whether the user does not want to hear of `target`.
     pub fn is_quiet(&self, target: &Target) -> bool {
         let is_listed = |rules: &[HostPattern]| rules.iter().any(|rule| rule.closes(&target.host, Some(target.port)));
-        is_listed(&self.quiet) || is_listed(&self.never_asked().hosts)
+        self.dismissed.lock().unwrap_or_else(PoisonError::into_inner).contains(target)
+            || is_listed(&self.quiet)
+            || (self.started.elapsed() < START_TIME && is_listed(&self.quiet_at_start))
+            || is_listed(&self.never_asked().hosts)
     }
 
     fn never_asked(&self) -> NeverAsked {

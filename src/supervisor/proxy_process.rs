@@ -179,7 +179,7 @@ impl ProxyProcess {
         }
         let listener = sandbox::listen((Ipv4Addr::LOCALHOST, port.on_host).into()).map_err(|cause| {
             format!(
-                "cannot listen on port {}: {cause}; choose another, as in --publish 8080:{}",
+                "cannot listen on port {}: {cause}; choose a free one: --publish PORT:{}",
                 port.on_host, port.in_box
             )
         })?;

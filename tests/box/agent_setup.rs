@@ -92,8 +92,12 @@ fn tokens_in_settings_are_left_out_and_named() {
         .ok()
         .shows(r#"API_KEY = "" # mine"#)
         .notes(&["--env API_KEY"]);
+    for faulty in [format!("model = typo\nOLD_TOKEN = '{CANARY}'"), format!("# OLD_TOKEN = '{CANARY}'")] {
+        write("~/.codex/config.toml", &faulty);
+        ralph("--profile codex").sh("cat ~/.codex/config.toml").ok().shows("OLD_TOKEN").leaks_nothing();
+    }
     write(SETTINGS, &format!("{{ oops {KEY}"));
-    profile("").sh(look).ok().lacks(KEY).notes(&["SETTINGS_TOKEN"]);
+    profile("").sh(look).ok().lacks(KEY).notes(&["settings.json", "syntax"]);
 }
 
 fn the_hosts_changes_to_settings_join_the_boxs() {

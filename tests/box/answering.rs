@@ -46,8 +46,10 @@ fn an_unanswered_question_is_a_refusal_and_is_not_asked_again() {
 
 fn the_agent_can_read_what_was_refused_and_telemetry_is_quiet() {
     let mut inside = ralph("--profile claude --ask").session();
-    inside.sh("curl -fs -m 20 https://logs.datadoghq.com; echo $?").lacks("28");
-    inside.finish().notes_nothing();
+    inside.sh("curl -fs -m 20 https://logs.datadoghq.com || echo status=$?").shows("status=").lacks("status=28");
+    inside.sh("curl -fs -m 20 https://github.com || echo status=$?").shows("status=").lacks("status=28");
+    eventually("a question", || inside.sh("curl -fs -m 1 https://github.com || echo status=$?").stdout.contains("=28"));
+    inside.finish().notes(&["github.com:443 waits"]).lacks("datadoghq.com:443");
     ralph("log").run().shows("logs.datadoghq.com");
 
     let mut inside = ralph("--profile claude").session();

@@ -184,7 +184,7 @@ fn real_claude_takes_its_turn_with_a_key_that_it_never_holds() {
     }
 }
 
-pub fn pass_first_questions(terminal: &Terminal) {
+fn pass_first_questions(terminal: &Terminal) {
     terminal.wait_for("trust this folder");
     // Claude drops keys that arrive just as a dialog opens, so keep pressing until the dialog has closed.
     eventually("the prompt", || {

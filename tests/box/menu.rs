@@ -105,7 +105,7 @@ fn real_claude_with_a_subscription_is_answered_from_the_menu() {
     crate::logins::log_in();
     let terminal = Terminal::open();
     terminal.enter(&format!("{} claude; echo status=$?", ralph("--yolo --ask").typed()));
-    crate::claude::pass_first_questions(&terminal);
+    terminal.wait_for("bypass permissions on");
     let look = "grep -Rsah 'stric[t]-[ar]' ~ /proc/[0-9]*/environ >seen";
     let commands = ["touch forbidden", "touch permitted", "curl -fsS https://example.org >fetched", look];
     terminal.type_text(&commands.map(|command| format!("<run>{command}</run>")).concat());

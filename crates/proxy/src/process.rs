@@ -62,7 +62,7 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
             listen(sockets, &published, password.as_deref().map(http::Password::new), &connector)?;
         let carry_out = |command, socket: Option<OwnedFd>| {
             let done = match (command, socket, &broker) {
-                (Command::Refuse(target), ..) => return connector.questions.refuse(target),
+                (Command::Refuse(target), ..) => return connector.questions.refuse(&target),
                 (Command::Allow(rule), ..) => return connector.allow(rule),
                 (Command::Publish(port), Some(socket), Some(broker)) => register(socket.into())
                     .map(|listener| listeners::publish(listener, port, broker.clone(), connection_pool.clone())),

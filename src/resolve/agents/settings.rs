@@ -75,7 +75,12 @@ fn rewrite(name: &Path, content: &[u8], change: impl FnMut(&Entry) -> Option<Str
     let new = match (toml, serde_json::from_str::<Value>(text)) {
         (Some(mut document), _) => {
             walk.visit_document_mut(&mut document);
-            document.to_string()
+            let mut with_comment = |line: &str| {
+                let (code, comment) =
+                    line.split_at(line.find("# ").or(line.starts_with('#').then_some(0)).unwrap_or(line.len()));
+                code.to_owned() + walk.text(comment).as_deref().unwrap_or(comment)
+            };
+            document.to_string().split_inclusive('\n').map(&mut with_comment).collect()
         }
         (_, Ok(mut value)) => {
             walk.json(&mut value);
@@ -128,10 +133,16 @@ pub fn remove_tokens(builder: &mut PolicyBuilder<'_>, network: &Network) {
                     && !network.credentials.iter().any(|it| token.contains(&it.stand_in))
                 {
                     text = text.replace(&token, "");
-                    notices.push(format!(
-                        "left {name} out of the box's {}; for a stand-in: --secret {name}=HOST; for the real value: --env {name}",
-                        file.display()
-                    ));
+                    let file = file.display();
+                    notices.push(match name.is_empty() {
+                        true => format!(
+                            "left a token out of the box's {file}; it is in a comment, or the file's syntax is faulty"
+                        ),
+                        false => format!(
+                            "left {name} out of the box's {file}; for a stand-in: --secret {name}=HOST; for the real \
+                             value: --env {name}"
+                        ),
+                    });
                 }
             }
             (text != entry.text).then_some(text)

@@ -12,7 +12,7 @@ const WORDS: [&str; 10] =
 const ENDINGS: [&str; 5] = ["apikey", "api_key", "token", "secret", "password"];
 /// A name that ends in one of these is about a token, but its value is none.
 const HARMLESS_WORDS: [&str; 8] = ["file", "path", "url", "var", "name", "type", "id", "header"];
-const SEPARATORS: [char; 8] = [' ', '\t', '\n', '"', '\'', '=', '&', '?'];
+const SEPARATORS: [char; 10] = [' ', '\u{a0}', '\r', '\t', '\n', '"', '\'', '=', '&', '?'];
 const MIN_LENGTH: usize = 8;
 
 /// Returns the tokens in `entry`, each with the name by which `--secret` and `--env` know it.
@@ -27,7 +27,6 @@ pub fn find(entry: &Entry) -> Vec<(String, String)> {
     let words = entry.keys.iter().rev().take(3).rev().filter(|key| !NAMED_TABLES.contains(&key.as_str()));
     let name = match words.cloned().collect::<Vec<_>>().join("_") {
         _ if table.starts_with("env") => key.to_owned(),
-        path if path.is_empty() => "SETTINGS_TOKEN".into(),
         path => path.to_uppercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "_"),
     };
     found.into_iter().map(|token| (name.clone(), token.to_owned())).collect()
@@ -35,12 +34,14 @@ pub fn find(entry: &Entry) -> Vec<(String, String)> {
 
 /// Finds the tokens in a command, a URL or a header.
 pub fn within(text: &str) -> Vec<&str> {
-    let (mut found, mut is_announced) = (Vec::new(), false);
+    let (mut found, mut is_announced, mut previous) = (Vec::new(), false, "");
     for piece in text.split_inclusive(SEPARATORS) {
         let word = piece.trim_end_matches(SEPARATORS);
         if word.is_empty() || word == ":" {
+            is_announced |= piece == "=" && has_word(previous);
             continue;
         }
+        previous = word;
         found.extend(
             (tokens::holds_known(word) || has_password(word) || (is_announced && is_literal(word))).then_some(word),
         );
@@ -99,6 +100,7 @@ mod tests {
             ("x.args", "--header", "Authorization: Bearer made-up-1"),
             ("x.url", "", "https://example.com/mcp?a=b&apiKey=made-up-1"),
             ("x.options.apiKey", "", "made-up-1"),
+            ("", "", "model = typo\rTRACKER_TOKEN\u{a0}= 'made-up-1'\r"),
             ("", "", r#"{ // mine\n "apiKey": "made-up-1" }"#),
         ] {
             assert_eq!(tokens_in(keys, previous, text), ["made-up-1"], "{keys} {text}");

@@ -146,8 +146,12 @@ impl Menu {
     fn save(&self, target: &Target) -> Result<String, String> {
         let run = |binary| Command::new(binary).args(["allow", "--save", "--", &target.rule()]).output();
         let output = sys::own_binary().and_then(run).map_err(|cause| cause.to_string())?;
-        let text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).trim().replace('\n', "; ");
-        if output.status.success() { Ok(text) } else { Err(text) }
+        let text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+        if output.status.success() {
+            Ok(text.lines().next().unwrap_or_default().into())
+        } else {
+            Err(text.trim().replace('\n', "; "))
+        }
     }
 
     fn open(&self, url: &str) -> Result<String, String> {
