@@ -28,9 +28,11 @@ pub const WITH_REAL_AGENTS: &[Group] = tests! {
     }
     [Hosts, Node, Tool("codex", "node_modules/.bin", "codex")] => {
         real_codex_works_with_a_login_that_it_never_holds,
+        ten_boxes_and_the_hosts_codex_refresh_at_once,
     }
     [Hosts, Tool("opencode", "node_modules/.bin", "opencode")] => {
         real_opencode_works_with_a_saved_key_that_it_never_holds,
+        real_opencode_works_with_a_chatgpt_login_that_it_never_holds,
     }
 };
 
@@ -203,7 +205,7 @@ fn real_claude_works_through_an_expiry_and_never_holds_a_token() {
     host("grep -qa looked seen; ! grep -aE 'strict-(access|refresh)' seen");
 }
 
-fn real_codex_works_with_a_login_that_it_never_holds() {
+fn log_codex_in() {
     // This JWT's only claim is `{"exp":1000000000}`, so it expired long ago.
     let expired = "e30.eyJleHAiOjEwMDAwMDAwMDB9.strict-access-0";
     let tokens = json!({
@@ -211,6 +213,22 @@ fn real_codex_works_with_a_login_that_it_never_holds() {
     });
     let login = json!({"auth_mode": "chatgpt", "OPENAI_API_KEY": null, "tokens": tokens, "last_refresh": "2001-09-09T00:00:00Z"});
     write("~/.codex/auth.json", &login.to_string());
+}
+
+/// Codex takes no lock, so one side may send a token that the other has just used.
+fn ten_boxes_and_the_hosts_codex_refresh_at_once() {
+    log_codex_in();
+    write(&format!("{OUTSIDE}/lenient"), "");
+    let turn = "codex exec --skip-git-repo-check hi </dev/null";
+    let boxes = [(); 10].map(|()| ralph("--profile codex").start(turn));
+    host(&format!("SSL_CERT_FILE={} {turn}", mocks::CA)).prints("mock turn over");
+    boxes.into_iter().for_each(|running| drop(running.finish().ok().shows("mock turn over")));
+    assert_eq!(mocks::log().matches("refresh granted").count(), 1);
+    assert!(read("~/.codex/auth.json").contains("strict-refresh-1"));
+}
+
+fn real_codex_works_with_a_login_that_it_never_holds() {
+    log_codex_in();
     write_program("wrapper", &format!("codex exec --skip-git-repo-check hi </dev/null; {LOOK}"));
     let boxes = [(); 2].map(|()| ralph("--profile codex").spawn(&["./wrapper"]));
     boxes.into_iter().for_each(|running| drop(running.finish().prints("mock turn over")));
@@ -228,4 +246,17 @@ fn real_opencode_works_with_a_saved_key_that_it_never_holds() {
     headless(ralph("--yolo"), profile, &[], "<run>cat ~/.local/share/opencode/auth.json >seen</run>").ok();
     mocks::saw(&format!("header x-api-key: {CANARY}"));
     host("grep -q api seen; ! grep canary- seen");
+}
+
+fn real_opencode_works_with_a_chatgpt_login_that_it_never_holds() {
+    let (file, expired) = ("~/.local/share/opencode/auth.json", 1_000_000_000_000_u64);
+    let login =
+        json!({"type": "oauth", "access": "strict-access-0", "refresh": "strict-refresh-0", "expires": expired});
+    write(file, &json!({"openai": login}).to_string());
+    let profile = include_str!("../../profiles/agents/opencode.toml");
+    headless(ralph("--yolo"), profile, &[], "hi").ok();
+    mocks::saw("request POST chatgpt.com/backend-api/codex/responses");
+    mocks::saw(".strict-access-1");
+    assert_refreshes(1);
+    host(&format!("grep -q strict-refresh-1 {file}; ! grep -r strict- ~/.local/state"));
 }
