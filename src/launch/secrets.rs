@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
@@ -25,7 +25,7 @@ pub fn fetch(config: &mut Config, host_env: &HostEnv, request: &RunRequest) -> R
         return Ok(());
     }
     for secret in resolve::resolve(config, request, host_env, &host_env.state(), &Watcher::new())?.unfetched {
-        let value = match start(&secret.command).and_then(|child| finish(child, &secret.command)) {
+        let value = match run(&secret.command) {
             Ok(value) => Some(value),
             Err(problem) if secret.is_optional => {
                 report::print(format_args!(
@@ -75,15 +75,13 @@ impl Renewable {
 }
 
 /// The command inherits standard error, so that it can ask for a passphrase or report a problem.
-fn start(command: &HostCommand) -> io::Result<Child> {
-    let started = command.command().stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
-    started.map_err(|cause| io::Error::other(format!("did not start ({cause})")))
+fn run(command: &HostCommand) -> io::Result<Secret> {
+    finish(start(&mut command.command())?, command)
 }
 
 /// Nobody may be there to unlock a password manager, so the command and its children are killed if they take too long.
 fn run_for_a_while(command: &HostCommand) -> io::Result<Secret> {
-    let mut process = command.command();
-    let child = process.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let child = start(command.command().process_group(0).stderr(Stdio::null()))?;
     let ((is_running, has_ended), group) = (mpsc::channel::<()>(), Pid::from_child(&child));
     std::thread::Builder::new().spawn(move || {
         if has_ended.recv_timeout(RENEWAL_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
@@ -92,6 +90,11 @@ fn run_for_a_while(command: &HostCommand) -> io::Result<Secret> {
     })?;
     let _is_running = is_running;
     finish(child, command)
+}
+
+fn start(command: &mut Command) -> io::Result<Child> {
+    let started = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+    started.map_err(|cause| io::Error::other(format!("did not start ({cause})")))
 }
 
 fn finish(mut child: Child, command: &HostCommand) -> io::Result<Secret> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nix::sys::signal::Signal::SIGHUP;
 use policy::Limits;
@@ -19,8 +19,8 @@ use crate::report::{self, Level, Reporter, ScreenBusy};
 use crate::resolve::{self, Resolution, RunRequest};
 use crate::state::State;
 use crate::supervisor::{
-    Covered, IdleMonitor, Menu, Offers, Parent, ProxyProcess, ProxySettings, Relay, Role, RunLog, RunState,
-    SignalGuard, Supervisor, TrafficLog, crash, failed,
+    Covered, IdleMonitor, Menu, OFFER_INTERVAL, Offers, Parent, ProxyProcess, ProxySettings, Relay, Role, RunLog,
+    RunState, SignalGuard, Supervisor, TrafficLog, crash, failed,
 };
 
 /// Runs one box with the backend `kind`. `forbidden` is why full isolation could not be used, if it has been tried.
@@ -57,7 +57,9 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     // 4. Let init mount. The files that it covers are watched first, so that no save of the host's is missed.
     let covered = Covered::watch(&plan.summary().covered, policy, &watcher);
     let project_lock = project.enter(&policy.private, &plan.summary().mount_points)?;
-    let agent_files = resolution.agent.prepare(&state.project(&resolution.root), &mut warnings);
+    // A private copy has state of its own, but what the user was told or has answered belongs to the project.
+    let whole_project = state.project(&resolution.root);
+    let agent_files = resolution.agent.prepare(&whole_project, &mut warnings);
     resolution.stand_in_files.iter().for_each(|file| state.put_stand_ins(file).unwrap_or_else(report::print));
     starting.allow_mounts()?;
 
@@ -108,7 +110,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
     let screen_busy = relay.as_ref().map_or_else(|| Arc::new(|| false) as ScreenBusy, Relay::screen_busy);
     let reporter = Arc::new(Reporter::new(level, screen_busy));
     let usage = job.usage.and_then(|channel| channel.try_clone().ok());
-    let offers = Offers::new(config, policy.network.clone(), state.project(&resolution.root));
+    let offers = Offers::new(config, policy.network.clone(), whole_project);
     let traffic = Arc::new(TrafficLog::new(record.log.clone(), reporter.clone(), usage, offers, agent_files));
     if let Some((relay, settings)) = relay.as_ref().zip(resolution.agent.menu.take()) {
         relay.set_menu(Menu { settings, launcher: record.control_socket.client(), traffic: traffic.clone() });
@@ -131,7 +133,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         proxy: &mut proxy,
         seen: &mut seen,
         init,
-        next_offer_scan: relay.as_ref().map(|_| Instant::now() + Duration::from_secs(2)),
+        next_offer_scan: relay.as_ref().map(|_| Instant::now() + OFFER_INTERVAL),
     };
     let served = relayed.and_then(|()| supervisor.serve(&mut monitor));
     if !matches!(served, Ok(Some(_))) {

@@ -128,10 +128,7 @@ fn base_url_host(
     let port = url
         .as_ref()
         .and_then(|url| [("https", 443), ("http", 80)].into_iter().find(|known| Some(known.0) == url.scheme_str()));
-    let target = url
-        .as_ref()
-        .zip(port)
-        .and_then(|(url, (_, port))| Target::parse(url.authority()?.as_str().rsplit('@').next()?, Some(port)).ok());
+    let target = url.as_ref().zip(port).and_then(|(url, (_, port))| target_of(url, port));
     let target = target.ok_or_else(|| Error::Url { name: holder.clone(), like: "https://gateway.example.com" })?;
     if (port.is_some_and(|(scheme, _)| scheme == "http") || target.host.is_loopback())
         && variable(builder, name).is_some()
@@ -141,9 +138,16 @@ fn base_url_host(
             "{holder} is plain HTTP or on this machine, so it may get only a stand-in for {name}; to put the real one in the box: --env {name}"
         ));
     }
-    // Programs connect to `localhost` by its address, and the proxy lets no name lead to the loopback.
-    let host = if target.host.is_loopback() { Host::Address([127, 0, 0, 1].into()) } else { target.host };
-    Ok(Some(Target { host, port: target.port }.into()))
+    Ok(Some(as_dialled(target).into()))
+}
+
+pub(super) fn target_of(url: &hyper::Uri, default_port: u16) -> Option<Target> {
+    Target::parse(url.authority()?.as_str().rsplit('@').next()?, Some(default_port)).ok()
+}
+
+/// Programs connect to `localhost` by its address, and the proxy lets no name lead to the loopback.
+pub(super) fn as_dialled(target: Target) -> Target {
+    if target.host.is_loopback() { Target { host: Host::Address([127, 0, 0, 1].into()), ..target } } else { target }
 }
 
 /// Puts the stand-in into the secret's variable, and into any other variable that contains the real value.

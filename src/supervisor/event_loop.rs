@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How often the token budget is checked.
 const BUDGET_INTERVAL: Duration = Duration::from_millis(200);
 /// How often to look for new servers and links.
-const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+pub const OFFER_INTERVAL: Duration = Duration::from_secs(2);
 /// How long an agent has to print its last output once the token budget is spent.
 const BUDGET_GRACE: Duration = Duration::from_secs(2);
 
@@ -161,7 +161,7 @@ impl Supervisor<'_> {
         let now = Instant::now();
         if self.next_offer_scan? <= now {
             self.look_for_offers();
-            self.next_offer_scan = Some(now + LOOK_INTERVAL);
+            self.next_offer_scan = Some(now + OFFER_INTERVAL);
         }
         Some(self.next_offer_scan?.saturating_duration_since(now))
     }

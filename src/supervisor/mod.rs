@@ -22,7 +22,7 @@ use std::io;
 
 use project::guard;
 
-pub use self::event_loop::{RunState, Supervisor};
+pub use self::event_loop::{OFFER_INTERVAL, RunState, Supervisor};
 pub use self::menu::{Menu, MenuSettings};
 pub use self::monitor::{Covered, IdleMonitor};
 pub use self::offers::Offers;

@@ -11,6 +11,7 @@ use super::settings::Entry;
 use super::settings_tokens;
 use crate::config::agent::Settings;
 use crate::resolve::builder::PolicyBuilder;
+use crate::resolve::credentials::{as_dialled, target_of};
 use crate::resolve::is_program;
 
 const SCRIPT_EXTENSIONS: [&str; 11] = ["sh", "bash", "zsh", "py", "js", "mjs", "cjs", "ts", "rb", "pl", "jar"];
@@ -83,8 +84,7 @@ pub fn find(builder: &PolicyBuilder<'_>, settings: &Settings, entries: &[Entry],
 
 fn server_of(url: &str) -> Option<Target> {
     let url: hyper::Uri = url.parse().ok()?;
-    let port = if url.scheme_str() == Some("http") { 80 } else { 443 };
-    Target::parse(url.authority()?.as_str().rsplit('@').next()?, Some(port)).ok()
+    target_of(&url, if url.scheme_str() == Some("http") { 80 } else { 443 })
 }
 
 /// Names what the finished rules still keep from the box.
@@ -107,14 +107,11 @@ pub fn name_missing(builder: &mut PolicyBuilder<'_>, network: &Network) {
             }
         }
         for server in servers {
-            let (target, flag) = match server.host.is_loopback() {
-                true => (
-                    Target { host: policy::Host::Address([127, 0, 0, 1].into()), port: server.port },
-                    format!("--host-port {}", server.port),
-                ),
-                false => (server.clone(), format!("--allow {}", server.rule())),
-            };
-            if network.check(&target).is_err() {
+            if network.check(&as_dialled(server.clone())).is_err() {
+                let flag = match server.host.is_loopback() {
+                    true => format!("--host-port {}", server.port),
+                    false => format!("--allow {}", server.rule()),
+                };
                 notices.push(format!(
                     "{agent}'s settings use the server {server}, which the box can't reach; to allow it: {flag}"
                 ));

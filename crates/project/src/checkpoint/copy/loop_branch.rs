@@ -154,8 +154,7 @@ impl<'a> Opened<'a> {
             git.store("cat-file blob").arg(path_of(&[self.tip.as_bytes(), b":", path].concat())).bytes().ok()
         };
         let hidden = PathSet::of(&git.args.hidden);
-        let changed =
-            self.project.command("diff -z --name-only --ignore-submodules HEAD --").names().unwrap_or_default();
+        let changed = self.uncommitted();
         let changed = changed.iter().filter(|name| Some(*name) != plan.as_ref() && !hidden.covers(name));
         Ok(OpenedBranch {
             tip: self.tip.clone(),
@@ -228,9 +227,8 @@ impl<'a> Opened<'a> {
         let names =
             |is_there| all.iter().filter(|it| it.entry.is_some() == is_there).map(|it| text_of(&it.name)).collect();
         let commits = self.count(start, &self.tip)?;
-        let lists = ["diff -z --name-only --ignore-submodules HEAD --", "ls-files -z --others --exclude-standard"];
-        let own: BTreeSet<_> =
-            lists.iter().flat_map(|it| self.project.command(it).names().unwrap_or_default()).collect();
+        let untracked = self.project.command("ls-files -z --others --exclude-standard").names().unwrap_or_default();
+        let own: BTreeSet<_> = self.uncommitted().into_iter().chain(untracked).collect();
         Ok(BranchChanges {
             changes: ChangeSummary { commits, changed: names(true), deleted: names(false), ..ChangeSummary::default() },
             uncommitted: all.iter().filter(|it| own.contains(&it.name)).map(|it| text_of(&it.name)).collect(),
@@ -241,6 +239,11 @@ impl<'a> Opened<'a> {
                 .map(|it| text_of(it))
                 .collect(),
         })
+    }
+
+    /// The tracked files that the user has changed in the checkout.
+    fn uncommitted(&self) -> Vec<GitName> {
+        self.project.command("diff -z --name-only --ignore-submodules HEAD --").names().into_iter().flatten().collect()
     }
 
     fn count(&self, from: &str, to: &str) -> io::Result<u64> {
