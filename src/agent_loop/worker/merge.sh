@@ -119,8 +119,15 @@ commit_work() {
     fi
 }
 
+# Git can't abort a rebase that was killed while it wrote its state. All the work had been committed by then.
+drop_broken_rebase() {
+    [ -d .git/rebase-merge ] || return 0
+    rm -rf .git/rebase-merge
+    git checkout -qf "$(cat .git/ralph-box-rebasing)" --
+}
+
 abort_own_rebase() {
-    [ ! -f .git/ralph-box-rebasing ] || git rebase --abort 2>/dev/null || true
+    [ ! -f .git/ralph-box-rebasing ] || git rebase --abort 2>/dev/null || drop_broken_rebase
     rm -f .git/ralph-box-rebasing
 }
 
@@ -128,7 +135,7 @@ abort_own_rebase() {
 put_on_tip() {
     ! git merge-base --is-ancestor "$tip" HEAD || return 0
     if [ -z "$(git rev-list --merges "$tip..HEAD")" ]; then
-        touch .git/ralph-box-rebasing
+        { git symbolic-ref -q --short HEAD || git rev-parse HEAD; } >.git/ralph-box-rebasing
         git rebase -q --merge "$tip" >/dev/null 2>&1 || true
         abort_own_rebase
     fi

@@ -11,6 +11,7 @@ pub const TESTS: &[Group] = tests! {
         a_loop_that_the_first_release_saved_is_resumed,
         kills_at_random_moments_lose_and_repeat_no_task,
         a_task_that_was_waiting_to_be_merged_is_not_done_again,
+        a_rebase_that_was_killed_as_it_began_does_not_block_the_merge,
         a_commit_of_the_users_on_the_branch_is_kept,
     }
     [Claude, Git, Hosts, Python, Program("redis-server"), Program("pg_ctlcluster")] full_only => {
@@ -46,6 +47,15 @@ fn a_loop_that_the_first_release_saved_is_resumed() {
     looped("--resume").run().refused(&["no agent was given"]);
     let run = with_script(looped("--resume --max-iterations 3 --check true"), "cat; echo FIN").ok();
     run.shows("the check `echo red; false` exited with 1").shows("3 iterations,").notes(&["3 iterations, 2h"]);
+}
+
+fn a_rebase_that_was_killed_as_it_began_does_not_block_the_merge() {
+    project_with("a");
+    let leave_half_a_rebase =
+        "git branch --show-current >.git/ralph-box-rebasing; git checkout -q --detach HEAD~; mkdir .git/rebase-merge";
+    let script = finishing(&format!("touch work; git add work; git commit -qm work; {leave_half_a_rebase}"));
+    with_script(in_parallel("--jobs 1 --max-iterations 1"), &script).ok();
+    assert_eq!(merged_subjects(), ["work"]);
 }
 
 fn kills_at_random_moments_lose_and_repeat_no_task() {
