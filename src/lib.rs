@@ -17,6 +17,7 @@ mod launch;
 mod login;
 mod report;
 mod resolve;
+mod stand_in;
 mod state;
 mod supervisor;
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub use sys::report::{Level, is_control, print, printable, some_of, typed};
+pub use text::report::{Level, is_control, print, printable, some_of, typed};
 
 /// The limit on the lines that can wait while the screen is busy or the reader has stalled.
 const BACKLOG: usize = 1000;

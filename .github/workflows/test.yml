@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
       - run: cargo build --locked
       - name: Doctor, with user namespaces restricted as Ubuntu ships them
         run: target/debug/ralph-box doctor
@@ -30,7 +31,10 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - run: cargo test --locked
-      - name: Doctor
+      - run: cargo test --locked --no-fail-fast
+      - name: Doctor, with trials of git, zsh, Node, mktemp and both agents
         if: ${{ !cancelled() }}
-        run: cargo run --locked -- doctor
+        run: |
+          npm install --global @anthropic-ai/claude-code @openai/codex
+          cargo run --locked -- doctor --json | tee doctor.json
+          jq --exit-status '.ok and (.tools | length > 0 and all(.works))' doctor.json

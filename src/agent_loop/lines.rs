@@ -3,7 +3,7 @@
 use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use policy::tokens;
+use text::tokens;
 
 use crate::report;
 

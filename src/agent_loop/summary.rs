@@ -78,7 +78,7 @@ impl LoopSummary {
             refused,
             checkpoint: state.first_checkpoint.as_ref().map(|first| first.id.clone()),
             review: None,
-            check_failure: state.progress.check_failure.as_deref().map(policy::tokens::mask),
+            check_failure: state.progress.check_failure.as_deref().map(text::tokens::mask),
             held: Vec::new(),
             branch: branch.filter(|branch| branch.is_made).map(|branch| branch.name.clone()),
             start: branch.and_then(|branch| branch.start.clone()),

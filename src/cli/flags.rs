@@ -66,7 +66,10 @@ pub struct PolicyFlags {
     /// The backend that enforces the rules
     #[arg(long, value_enum, value_name = "KIND")]
     isolation: Option<Isolation>,
-    /// Let the box use a macOS service; ignored on Linux
+    /// Leave out one of the configuration's services
+    #[arg(long, value_name = "NAME")]
+    no_service: Vec<String>,
+    /// Let the box use a part of macOS; ignored on Linux
     #[arg(long, value_enum, value_name = "SERVICE")]
     macos_allow: Vec<Service>,
 }
@@ -126,6 +129,7 @@ impl PolicyFlags {
             profiles: self.profile.clone(),
             isolation: self.isolation,
             macos_allow: self.macos_allow.clone(),
+            skipped_services: self.no_service.clone(),
             limits: self.limits,
             ..Layer::default()
         };

@@ -29,7 +29,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<u8, Error> {
     let host_env = HostEnv::read()?;
-    let config = arguments.policy.config_to_explain(&host_env, &arguments.command)?;
+    let mut config = arguments.policy.config_to_explain(&host_env, &arguments.command)?;
+    if arguments.seatbelt {
+        config.add_macos_layer()?;
+    }
     let mut explained = Explained::new(&config, &host_env, arguments.command)?;
     if arguments.seatbelt {
         let profile = seatbelt::example(&explained.policy, &host_env.state().scratch())?;

@@ -1,6 +1,7 @@
 //! `ralph-box COMMAND`: runs one command in a box.
 
 use std::ffi::OsString;
+use std::time::Instant;
 
 use clap::Parser;
 use policy::{Meter, Origin};
@@ -12,7 +13,9 @@ use super::{Error, NOT_FOUND, help};
 use crate::config::amounts::TokenCount;
 use crate::config::{Config, Layer};
 use crate::explain::Explained;
-use crate::launch::{self, HeadStart, Job};
+use crate::explain::system_log::{self, Denial};
+use crate::launch::{self, HeadStart, Job, Summary};
+use crate::report::Level;
 use crate::resolve::{self, HostEnv, RunRequest, shell};
 use crate::state::log::LogLocation;
 use crate::supervisor::Role;
@@ -85,6 +88,7 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
         Job { level, keep_running, role: Role::RunWithLog(&log), head_start, ..Job::new(&config, &host_env, request) };
     let command = &job.request.command;
     let suggest = || if is_after_dashes { None } else { help::suggest(command) };
+    let started = Instant::now();
     let summary = launch::run(&job).map_err(|error| match (error.status() == NOT_FOUND).then(suggest).flatten() {
         Some(suggestion) => Error::Mistyped { program: command[0].to_string_lossy().into_owned(), suggestion },
         None => error.into(),
@@ -96,15 +100,7 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
     {
         report::print(format_args!("did you mean `{suggestion}`?"));
     }
-    if arguments.trace {
-        // The box may have left the project in a state for which no policy can be made. That error is only printed, so
-        // that we still exit with the command's status.
-        let explained = Explained::new(&config, &host_env, job.request.command);
-        explained
-            .map_or_else(|error| vec![error.to_string()], |it| it.trace(&summary.looks))
-            .iter()
-            .for_each(report::print);
-    }
+    explain_refusals(&job, &summary, started);
     if let Some((private_copy, lock)) = host_env.copy.as_ref().zip(copy_lock) {
         copy::report_after_run(&config, &host_env.project_root(), private_copy, &lock);
     }
@@ -122,6 +118,23 @@ pub fn run(arguments: Arguments, is_after_dashes: bool) -> Result<ExitStatus, Er
         None => {}
     }
     Ok(summary.ending)
+}
+
+/// Prints the report of `--trace`. On macOS, a run that has failed also gets the denials from the system log.
+fn explain_refusals(job: &Job<'_>, summary: &Summary, started: Instant) {
+    let has_failed = matches!(summary.ending, ExitStatus::Exited(1..)) && job.level >= Level::Notice;
+    let tag = summary.log_tag.as_ref().filter(|_| has_failed || job.request.trace);
+    let denials = tag.map(|tag| system_log::denials(tag, started.elapsed())).unwrap_or_default();
+    if denials.is_empty() && !job.request.trace {
+        return;
+    }
+    let looks: Vec<_> = denials.iter().filter_map(Denial::path_access).chain(summary.looks.clone()).collect();
+    let paths = |it: Explained<'_>| if job.request.trace { it.trace(&looks) } else { it.path_denials(&denials) };
+    // The box may have left the project in a state for which no policy can be made. That error is only printed, so that
+    // we still exit with the command's status.
+    let explained = Explained::new(job.config, job.host_env, job.request.command.clone());
+    let lines = explained.map_or_else(|error| vec![error.to_string()], paths);
+    system_log::advice(&denials).iter().chain(&lines).for_each(report::print);
 }
 
 /// Gives the box a budget of tokens, and refuses one that could not be enforced.

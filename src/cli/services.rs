@@ -31,8 +31,6 @@ const LAST_LINES: usize = 10;
 
 #[derive(Debug, thiserror::Error)]
 enum ServiceError {
-    #[error("can't run on macOS, where a box can't reach its own ports; start it outside, and use --host-port {0}")]
-    NoLoopback(u16),
     #[error("can't have port {0}, which another service or --host-port has; give one of the two another number")]
     PortTaken(u16),
     #[error(
@@ -83,9 +81,7 @@ fn start_all(specs: &[ServiceSpec]) -> Result<(), (&ServiceSpec, ServiceError)> 
 /// Fails if the port is in use, since another listener would make the service look ready.
 fn check_port(port: u16, earlier: &[ServiceSpec]) -> Result<(), ServiceError> {
     let is_taken = |&address| TcpListener::bind((address, port)).is_err_and(|why| why.kind() == ErrorKind::AddrInUse);
-    if cfg!(target_os = "macos") {
-        Err(ServiceError::NoLoopback(port))
-    } else if earlier.iter().any(|spec| spec.port == port) {
+    if earlier.iter().any(|spec| spec.port == port) {
         Err(ServiceError::PortTaken(port))
     } else if LOOPBACK.iter().any(is_taken) {
         Err(if has_namespaces() { ServiceError::PortTaken(port) } else { ServiceError::PortTakenOnHost(port) })
@@ -104,13 +100,21 @@ fn report_failure(spec: &ServiceSpec, error: &ServiceError) {
     report::print(format_args!("the service {name} {error}"));
     if let ServiceError::Ended(_) | ServiceError::NoAnswer(..) | ServiceError::NotReady(_) = error {
         print_last_lines(spec);
-        if !has_namespaces() {
-            report::print(format_args!(
-                "the landlock backend has no System V IPC, which PostgreSQL needs, and no /dev/shm or UDP; \
-                if {name} needs one: --isolation full"
-            ));
+        if cfg!(target_os = "macos") {
+            report::print(
+                "a box has no /tmp, and no shared memory, which PostgreSQL needs; to allow that: --macos-allow shared-memory",
+            );
+        } else if !has_namespaces() {
+            report::print(
+                "the landlock backend has no /tmp, no UDP and no System V IPC, which PostgreSQL needs; \
+                 for full isolation, see: ralph-box doctor",
+            );
         }
     }
+    let (typed, port) = (report::typed(name.as_ref(), "/".as_ref()), spec.port);
+    report::print(format_args!(
+        "to run without it: --no-service {typed}; to use one that runs outside, add: --host-port {port}"
+    ));
 }
 
 fn print_last_lines(spec: &ServiceSpec) {

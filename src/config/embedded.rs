@@ -18,6 +18,8 @@ macro_rules! embed {
 pub const POLICIES: &[Embedded] = embed!("policies": "default", "offline", "strict");
 /// The base policy of `ralph-box srt`. It is not in [`POLICIES`], because `--policy` can't choose it.
 pub const SRT: &Embedded = &embed!("policies": "srt")[0];
+/// Every box on macOS gets this layer. Elsewhere it can be named as a profile.
+pub const SEATBELT: &Embedded = &embed!("policies": "seatbelt")[0];
 pub const AGENTS: &[Embedded] = embed!(
     "profiles/agents":
     "claude", "codex", "gemini", "opencode", "aider", "amp", "goose", "ollama", "copilot", "cursor-agent", "qwen", "pi",
@@ -36,7 +38,7 @@ impl Embedded {
 
 /// Returns every built-in profile. The base policies are not profiles.
 pub fn profiles() -> impl Iterator<Item = &'static Embedded> {
-    AGENTS.iter().chain(STACKS).chain(SERVICES)
+    AGENTS.iter().chain(STACKS).chain(SERVICES).chain([SEATBELT])
 }
 
 pub fn find(all: impl IntoIterator<Item = &'static Embedded>, name: &str) -> Option<&'static Embedded> {
@@ -55,6 +57,7 @@ mod tests {
         for (folder, all) in [
             ("policies", POLICIES),
             ("policies", std::slice::from_ref(SRT)),
+            ("policies", std::slice::from_ref(SEATBELT)),
             ("profiles/agents", AGENTS),
             ("profiles/services", SERVICES),
             ("profiles/stacks", STACKS),

@@ -16,6 +16,8 @@ pub struct Login {
     pub unless: Vec<String>,
     /// But it does if this holds, because the agent would then use the login and not the key.
     pub despite_key: Option<FileText>,
+    /// The service under which the agent keeps the file's content in the keychain of macOS.
+    pub keychain_item: Option<String>,
     /// Advice for a user whose login is in the keychain or a keyring, and not in the file.
     pub without_keychain: Option<String>,
     /// How to tell that. Without it, a missing file means the keychain on macOS, and no login elsewhere.

@@ -27,6 +27,8 @@ pub struct Layer {
     pub profiles: Vec<String>,
     pub isolation: Option<Isolation>,
     pub macos_allow: Vec<Service>,
+    /// The parts of macOS that the profile's tools may fail without. A run names their flags, and does not allow them.
+    pub macos_may_need: Vec<Service>,
     pub menu_key: Option<MenuKey>,
     pub filesystem: Filesystem,
     pub project: Project,
@@ -34,6 +36,7 @@ pub struct Layer {
     pub toolchains: Toolchains,
     pub network: Network,
     pub env: Env,
+    pub without_mounts: WithoutMounts,
     #[serde(deserialize_with = "secret_names")]
     pub secrets: BTreeMap<String, SecretSource>,
     pub git: Option<PushGuard>,
@@ -42,6 +45,9 @@ pub struct Layer {
     pub ceiling: Ceiling,
     pub setup: Option<work::Setup>,
     pub services: BTreeMap<String, work::Service>,
+    /// The services that `--no-service` leaves out.
+    #[serde(skip)]
+    pub skipped_services: Vec<String>,
     #[serde(rename = "loop")]
     pub looping: Loop,
     pub agent: Option<Agent>,
@@ -300,6 +306,14 @@ pub struct Env {
     pub unmentioned: Vec<Wildcard>,
     #[serde(deserialize_with = "text_values")]
     pub set: BTreeMap<String, OsString>,
+}
+
+/// What tools need under Landlock and Seatbelt. policies/default.toml explains each key.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WithoutMounts {
+    pub searched: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
 }
 
 fn variable_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildcard>, D::Error> {

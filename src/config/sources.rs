@@ -125,7 +125,23 @@ impl Config {
 
     /// Makes a configuration from these layers, lowest first, and the managed file. No other file is read.
     pub fn from_layers(layers: Vec<SourcedLayer>, files: Vec<PathBuf>) -> Result<Self, Error> {
-        Self { layers, files, fetched: Default::default() }.with_managed_file()
+        let mut config = Self { layers, files, fetched: Default::default() };
+        if cfg!(target_os = "macos") {
+            config.add_macos_layer()?;
+        }
+        config.with_managed_file()
+    }
+
+    /// Adds the layer that every box on macOS has, just above the first base policy.
+    pub fn add_macos_layer(&mut self) -> Result<(), Error> {
+        if !self.is_for_macos() {
+            self.layers.insert(self.layers.len().min(1), embedded::SEATBELT.parse()?);
+        }
+        Ok(())
+    }
+
+    pub fn is_for_macos(&self) -> bool {
+        self.layers.iter().any(|(origin, _)| *origin == Origin::BuiltIn(embedded::SEATBELT.name))
     }
 
     fn with_managed_file(mut self) -> Result<Self, Error> {
@@ -166,14 +182,23 @@ fn make_paths_absolute(layer: &mut Layer) -> Result<(), PathBuf> {
     if let Some(relative) = all.find(|path| !["/", "~", "**"].iter().any(|start| path.starts_with(start))) {
         return Err(relative.clone());
     }
-    let account = nix::unistd::User::from_uid(nix::unistd::geteuid()).ok().flatten().map(|user| user.dir);
-    let Some(home) = account.filter(|home| Some(home) != std::env::home_dir().as_ref()) else { return Ok(()) };
+    let Some(home) = account_home().filter(|home| Some(home) != std::env::home_dir().as_ref()) else { return Ok(()) };
     let in_account = |path: &PathBuf| path.strip_prefix("~").ok().map(|rest| home.join(rest));
     for paths in [&mut files.deny, &mut files.secrets] {
         paths.extend(paths.iter().filter_map(in_account).collect::<Vec<_>>());
     }
     auth.iter_mut().flatten().for_each(|path| *path = in_account(path).unwrap_or(path.clone()));
     Ok(())
+}
+
+/// Returns the home that the account database has for the user. A static binary can't ask LDAP, so `getent` does then.
+fn account_home() -> Option<PathBuf> {
+    let uid = nix::unistd::geteuid();
+    nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.dir).or_else(|| {
+        let entry =
+            std::process::Command::new("/usr/bin/getent").args(["passwd", &uid.to_string()]).env_clear().output();
+        String::from_utf8(entry.ok()?.stdout).ok()?.split(':').nth(5).map(PathBuf::from).filter(|it| it.is_absolute())
+    })
 }
 
 /// Returns the built-in policy or profile of this name.

@@ -1,6 +1,7 @@
 //! Explains a policy, for `ralph-box why`, `ralph-box policy` and `--trace`.
 
 mod listing;
+pub mod system_log;
 mod trace;
 mod verdicts;
 
@@ -32,7 +33,7 @@ pub struct Explained<'a> {
 
 impl<'a> Explained<'a> {
     pub fn new(config: &'a Config, host_env: &'a HostEnv, command: Vec<OsString>) -> Result<Self, resolve::Error> {
-        let request = RunRequest { command, ..RunRequest::default() };
+        let request = RunRequest { command, lacks_mounts: config.is_for_macos(), ..RunRequest::default() };
         let resolved = resolve::resolve(config, &request, host_env, &host_env.state(), &Watcher::new())?;
         let resolve::Resolution { policy, warnings, stand_in_files, .. } = resolved;
         Ok(Self {

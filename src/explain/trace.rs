@@ -21,6 +21,24 @@ const DISTINCT_LENGTH: usize = 8;
 
 impl Explained<'_> {
     pub fn trace(&self, accesses: &[PathAccess]) -> Vec<String> {
+        let wanted = self.wanted_paths(accesses);
+        let mut lines = self.path_advice(&wanted, MAX_LINES);
+        let read =
+            wanted.iter().filter(|(path, purpose)| **purpose == AccessKind::Read && self.policy.files.readable(path));
+        let named = self.dropped_and_named(read.map(|(path, _)| path.as_path()));
+        lines.extend(
+            named
+                .iter()
+                .map(|name| format!("${name} was dropped, and the command's files name it; to pass it: --env {name}")),
+        );
+        if lines.is_empty() {
+            lines.push("saw no hidden path or dropped variable to suggest; built-in secrets are never listed".into());
+        }
+        lines.into_iter().map(|line| format!("trace: {line}")).collect()
+    }
+
+    /// Returns the host's paths behind `accesses`, each with the most that was asked of it.
+    pub(super) fn wanted_paths(&self, accesses: &[PathAccess]) -> BTreeMap<PathBuf, AccessKind> {
         let mut wanted: BTreeMap<PathBuf, AccessKind> = BTreeMap::new();
         let subject = |access: &PathAccess| {
             // Creating a file needs write access to its folder, so suggest that.
@@ -35,7 +53,10 @@ impl Explained<'_> {
             self.config.list(|layer| &layer.filesystem.unmentioned).filter_map(|path| self.host_env.expand(path));
         let unmentioned: Vec<PathBuf> = unmentioned.chain(DEVICES.map(PathBuf::from)).collect();
         wanted.retain(|path, _| !unmentioned.iter().any(|above| path.starts_with(above)));
+        wanted
+    }
 
+    pub(super) fn path_advice(&self, wanted: &BTreeMap<PathBuf, AccessKind>, most: usize) -> Vec<String> {
         // Don't list a file if the suggestion for its folder covers it.
         let comes_with_folder = |path: &Path| {
             let is_advised = |folder: &Path| {
@@ -45,22 +66,11 @@ impl Explained<'_> {
         };
         let apart = wanted.iter().filter(|(path, _)| !comes_with_folder(path));
         let mut lines: Vec<String> = apart.filter_map(|(path, &purpose)| self.advice(path, purpose)).collect();
-        if lines.len() > MAX_LINES {
-            let more = lines.split_off(MAX_LINES).len();
+        if lines.len() > most {
+            let more = lines.split_off(most).len();
             lines.push(format!("and {more} more paths; `ralph-box why PATH` explains any"));
         }
-        let read =
-            wanted.iter().filter(|(path, purpose)| **purpose == AccessKind::Read && self.policy.files.readable(path));
-        let named = self.dropped_and_named(read.map(|(path, _)| path.as_path()));
-        lines.extend(
-            named
-                .iter()
-                .map(|name| format!("${name} was dropped, and the command's files name it; to pass it: --env {name}")),
-        );
-        if lines.is_empty() {
-            lines.push("saw no hidden path or dropped variable to suggest; built-in secrets are never listed".into());
-        }
-        lines.into_iter().map(|line| format!("trace: {line}")).collect()
+        lines
     }
 
     /// Returns the host's file that corresponds to a path in the box. Returns `None` if the host has none, or if the

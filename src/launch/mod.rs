@@ -105,6 +105,8 @@ pub struct Summary {
     pub excess: Option<LimitExceeded>,
     pub traffic: Traffic,
     pub looks: Vec<PathAccess>,
+    /// The text with which macOS has marked the run's denials in the system log.
+    pub log_tag: Option<String>,
 }
 
 /// Runs the box from this process, which gives up its standard input and output and can run no second one.

@@ -15,7 +15,7 @@ pub fn before_start(
     forbidden: Option<&sandbox::Error>,
 ) -> Vec<String> {
     let mut lines = resolution.warnings.clone();
-    lines.extend(landlock_warning(summary, forbidden, job.host_env));
+    lines.extend(landlock_warnings(summary, forbidden, job.host_env));
     lines.extend(summary.warnings.clone());
     if job.level >= Level::Notice && kind != Kind::Landlock {
         lines.extend(resolve::first_hidden(&resolution.new_in_path_history, &resolution.policy.files, job.host_env));
@@ -45,22 +45,30 @@ pub fn limit_exceeded(excess: LimitExceeded, limits: Limits, is_step: bool) -> E
     ExitStatus::Exited(status)
 }
 
-/// Returns the warning about what the landlock backend does not enforce. If the user chose that backend, it only names
+/// Explains an end by SIGSYS, which a shell reports as an exit status. Seccomp sends it for a 32-bit system call.
+pub fn name_bad_system_call(ending: ExitStatus) {
+    const IN_SHELL: u8 = 128 + libc::SIGSYS as u8;
+    if cfg!(target_os = "linux") && matches!(ending, ExitStatus::Signalled(libc::SIGSYS) | ExitStatus::Exited(IN_SHELL))
+    {
+        report::notice("a program ended with SIGSYS, as every 32-bit one does in a box; use its 64-bit build");
+    }
+}
+
+/// Returns the warnings about what the landlock backend does not enforce. If the user chose that backend, it only names
 /// the secrets that are exposed.
-fn landlock_warning(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &HostEnv) -> Option<String> {
-    let exposed = summary.exposed.split_first().map(|(first, others)| {
-        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        format!("{}{others}", host_env.typed(first))
-    });
-    let Some(sandbox::Error::Forbidden { userns_error, cause }) = forbidden else {
-        return exposed.map(|files| format!("the landlock backend can't hide {files} from the box; move such files out of the project, or leave out --isolation"));
+fn landlock_warnings(summary: &PlanSummary, forbidden: Option<&sandbox::Error>, host_env: &HostEnv) -> Vec<String> {
+    let exposed: Vec<String> = summary.exposed.iter().map(|path| host_env.typed(path)).collect();
+    let exposed = (!exposed.is_empty()).then(|| report::some_of(&exposed, 1));
+    let Some(sandbox::Error::Forbidden { userns_error, .. }) = forbidden else {
+        return Vec::from_iter(exposed.map(|files| {
+            format!("the landlock backend can't hide {files} from the box; use --copy, or leave out --isolation")
+        }));
     };
-    let hidden = exposed.map_or("project secrets".to_owned(), |files| format!("project secrets ({files})"));
-    Some(format!(
-        "namespaces are forbidden here ({cause}), so this is the landlock backend: {hidden} are not hidden, unknown \
-         changes to guarded files (yours too) are only put back, /tmp, /dev/shm and UDP are shut, and the loopback and \
-         process list are shared; {userns_error}"
-    ))
+    let secrets = exposed.unwrap_or("the project's secrets".into());
+    let in_place = format!("the box can read {secrets}, and change git hooks for a moment; to prevent both: --copy");
+    let weaker =
+        format!("namespaces are forbidden, so this is the weaker landlock backend; for full isolation{userns_error}");
+    [weaker].into_iter().chain(host_env.copy.is_none().then_some(in_place)).collect()
 }
 
 /// Lists the rules for `-v`.

@@ -160,13 +160,15 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         let ending = excess.map_or(ending, |excess| notices::limit_exceeded(excess, limits, is_step));
         is_swept.then_some(ending).ok_or(Error::Unguarded).and_then(|ending| proxied.map(|()| ending))
     });
+    ending.iter().copied().for_each(notices::name_bad_system_call);
     let reason = ending.as_ref().err().map(Error::to_string);
     record.exit(ending.as_ref().ok().copied(), excess, reason.as_deref().or(seen.reason));
+    let log_tag = plan.summary().log_tag.clone();
     // This process exits next, which frees memory much sooner than dropping it would. Init lingers until then, so
     // that it is the one to close the watcher, which is slow.
     std::mem::forget((running, plan, resolution));
     let traffic = traffic.traffic().clone();
-    Ok(Summary { ending: ending?, excess, traffic, looks: seen.looks })
+    Ok(Summary { ending: ending?, excess, traffic, looks: seen.looks, log_tag })
 }
 
 fn save(resolution: &mut Resolution, state: &State) -> Result<(), Error> {

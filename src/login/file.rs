@@ -1,15 +1,15 @@
 //! Reads and changes a login file by the JSON pointers of the agent's profile.
 
 use std::io;
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use policy::{Credential, Origin, Secret, tokens};
+use policy::Secret;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use sys::disk;
+use text::tokens;
 
+use super::Store;
 use crate::config::agent::Pointer;
 use crate::config::login::Token;
 
@@ -31,9 +31,9 @@ pub struct Grant {
 }
 
 impl LoginFile {
-    /// Returns `None` if there is no such file.
-    pub fn read(path: &Path) -> io::Result<Option<Self>> {
-        let read = || match disk::read(path, disk::SMALL_FILE) {
+    /// Returns `None` if there is no login.
+    pub fn read(store: &Store) -> io::Result<Option<Self>> {
+        let read = || match store.read() {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             // serde's message could quote a token.
             bytes => {
@@ -53,6 +53,14 @@ impl LoginFile {
 
     pub fn bytes(&self) -> Vec<u8> {
         serde_json::to_vec_pretty(&self.0).unwrap_or_default()
+    }
+
+    pub fn save(&self, store: &Store) -> io::Result<()> {
+        match store {
+            Store::File(_) => store.write(&self.bytes()),
+            // With a line break in the value, `security` would give it to the agent in hexadecimal.
+            Store::Keychain(_) => store.write(&serde_json::to_vec(&self.0)?),
+        }
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &String> {
@@ -140,7 +148,7 @@ impl LoginFile {
 /// the token does.
 pub fn stand_in(name: &str, real: &Secret) -> String {
     let like = format!("{}{:64}.", tokens::prefix_of(real.reveal()), "x");
-    let text = Credential::new(name.into(), Vec::new(), Origin::FLAG, Secret::new(like.as_bytes())).stand_in;
+    let text = crate::stand_in::make(name, Secret::new(like.as_bytes()).as_ref());
     if claims(real.reveal()).is_some() { unsigned(&json!({"exp": FAR_OFF.as_secs()}), &text) } else { text }
 }
 

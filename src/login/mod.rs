@@ -1,12 +1,13 @@
 //! An agent's login that stays outside the box. The box gets a file of the same shape with stand-ins, and the proxy
 //! puts the real token into its requests. ralph-box refreshes the host's file, and takes nothing from a box to do so.
 //!
-//! `file` reads the host's file and makes the box's. `refresh` is the process that renews a token, under the agent's own
+//! `file` reads the host's login from its `store`, and makes the box's file. `refresh` is the process that renews a token, under the agent's own
 //! `locks`.
 
 mod file;
 mod locks;
 mod refresh;
+mod store;
 
 use std::path::PathBuf;
 
@@ -15,13 +16,14 @@ use serde::{Deserialize, Serialize};
 
 pub use self::file::{LoginFile, stand_in};
 pub use self::refresh::{FLAG, renew, serve};
+pub use self::store::{KeychainItem, Store};
 use crate::config::login::Token;
 
 /// One token of a login, and where to find it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LoginToken {
     pub agent: String,
-    pub file: StoredPath,
+    pub store: Store,
     /// The agent's own folder, in which it keeps its locks.
     pub folder: StoredPath,
     pub token: Token,

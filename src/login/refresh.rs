@@ -14,10 +14,9 @@ use policy::Network;
 use proxy::messages::RenewalError::{Refused, Unavailable};
 use proxy::messages::{Renewal, RenewalError};
 use serde::{Deserialize, Serialize};
-use sys::disk;
 
 use super::file::Grant;
-use super::{LoginFile, LoginToken, locks};
+use super::{LoginFile, LoginToken, Store, locks};
 use crate::config::login::Refresh;
 
 /// As the first argument, this makes the binary refresh a login. It reads a [`Job`] and prints the result, both as JSON.
@@ -73,26 +72,30 @@ fn log_in_again(cause: impl std::fmt::Display) -> RenewalError {
 }
 
 impl Job {
-    fn path(&self) -> PathBuf {
-        self.login.file.clone().into()
-    }
-
     fn run(&self) -> Result<Renewal, RenewalError> {
         if let Some(newer) = self.newer(&self.read()?) {
             return Ok(newer);
         }
         let refresh = self.login.token.refresh.as_ref().ok_or_else(|| log_in_again("its key was refused"))?;
         // This lock is for other launchers. Unlike the agent's, it ends with its holder.
-        let folder = File::open(self.path().parent().unwrap_or("/".as_ref())).map_err(unavailable)?;
+        let folder = File::open(self.shared_folder()).map_err(unavailable)?;
         // Some network file systems have no such lock.
         let _ = folder.lock();
         locks::with(&PathBuf::from(self.login.folder.clone()), &refresh.locks, || self.refresh(refresh))
             .map_err(unavailable)?
     }
 
+    /// Returns a folder that is the same for all who use this login.
+    fn shared_folder(&self) -> PathBuf {
+        match &self.login.store {
+            Store::File(path) => PathBuf::from(path.clone()).with_file_name(""),
+            Store::Keychain(_) => self.login.folder.clone().into(),
+        }
+    }
+
     fn read(&self) -> Result<LoginFile, RenewalError> {
-        let file =
-            LoginFile::read(&self.path()).map_err(|cause| log_in_again(format!("its file is unusable ({cause})")))?;
+        let file = LoginFile::read(&self.login.store)
+            .map_err(|cause| log_in_again(format!("its file is unusable ({cause})")))?;
         file.ok_or_else(|| log_in_again("you have logged out"))
     }
 
@@ -109,8 +112,8 @@ impl Job {
         }
         let spent = before.secret(&refresh.token).ok_or_else(|| log_in_again("it has no refresh token"))?;
         // Make sure that the reply can be saved, before the token is spent on it.
-        disk::replace_if(&self.path(), &before.bytes().repeat(2), || false)
-            .map_err(|cause| Refused(format!("{} can't be written ({cause}); fix that", self.path().display())))?;
+        let store = &self.login.store;
+        store.check_writable().map_err(|cause| Refused(format!("{store} can't be written ({cause}); fix that")))?;
         let grant = match self.request(refresh, spent.reveal()) {
             Ok(grant) => grant,
             Err(error) => {
@@ -121,7 +124,7 @@ impl Job {
         let grant = &mut Some(grant);
         let mut save = || {
             // The user may have logged out or in meanwhile. An agent that has lost a race empties the token.
-            let mut file = match LoginFile::read(&self.path()) {
+            let mut file = match LoginFile::read(&self.login.store) {
                 Ok(file) => file.ok_or_else(|| log_in_again("you have logged out"))?,
                 // The reply has the only refresh token that still works.
                 Err(_) => before.clone(),
@@ -129,8 +132,7 @@ impl Job {
             let is_ours = file.get(&refresh.token).is_some_and(|now| now == spent.reveal() || now == "");
             if let Some(grant) = grant.take().filter(|_| is_ours) {
                 file.add_grant(&self.login.token, grant);
-                disk::replace(&self.path(), &file.bytes())
-                    .map_err(|cause| log_in_again(format!("it can't be saved ({cause})")))?;
+                file.save(store).map_err(|cause| log_in_again(format!("it can't be saved ({cause})")))?;
             }
             self.newer(&file).ok_or_else(|| log_in_again("its new token is unusable"))
         };

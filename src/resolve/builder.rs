@@ -40,6 +40,7 @@ pub struct PolicyBuilder<'a> {
     pub binary_copy: Option<PathBuf>,
     /// Links that a box could have made, each with the target that was therefore not granted.
     skipped_links: Vec<(PathBuf, PathBuf)>,
+    windows_drives: Vec<PathBuf>,
 }
 
 impl<'a> PolicyBuilder<'a> {
@@ -78,7 +79,13 @@ impl<'a> PolicyBuilder<'a> {
             managed_denials: Vec::new(),
             binary_copy: None,
             skipped_links: Vec::new(),
+            windows_drives: super::wsl::windows_drives(host_env),
         }
+    }
+
+    /// Whether `path` is on a Windows drive under WSL, and no rule grants it.
+    pub fn is_on_windows(&self, path: &Path) -> bool {
+        self.windows_drives.iter().any(|drive| path.starts_with(drive)) && !self.files.readable(path)
     }
 
     /// Whether this box or an earlier one could have created `path`, because a folder above it is or was writable.

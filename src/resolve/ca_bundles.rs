@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use policy::Bundle;
 use proxy::CaKey;
 use sys::disk;
 
@@ -13,6 +12,13 @@ use super::builder::PolicyBuilder;
 use super::credentials::variable;
 
 const MAX_BUNDLE_SIZE: u64 = 8 << 20;
+
+/// A file of certificate authorities for the box to trust. The run's own CA is added last.
+pub struct Bundle {
+    /// The environment variables that are set to the file's path.
+    pub variables: Vec<String>,
+    pub pem: Vec<u8>,
+}
 
 /// What the proxy needs to intercept TLS.
 pub struct Interception {

@@ -13,6 +13,7 @@ use project::git::Indexes;
 use sys::disk::{self, FileType};
 
 use super::builder::PolicyBuilder;
+use super::tools::GitSetup;
 use super::{Error, project_secrets};
 use crate::state::{CopyRecord, PrivateCopy};
 
@@ -97,8 +98,9 @@ impl<'a> CopyRules<'a> {
     }
 
     /// Gives the finished policy the paths that the box will see.
-    pub fn place(self, policy: &mut Policy, home: PathBuf) -> CopyUpdate {
+    pub fn place(self, policy: &mut Policy, git: &mut GitSetup, home: PathBuf) -> CopyUpdate {
         if self.has_mounts {
+            git.rename(&self.copy.files(), &self.root);
             self.mount_at_project(policy, home)
         } else {
             self.use_own_path(policy)
@@ -118,12 +120,6 @@ impl<'a> CopyRules<'a> {
         files.stand_ins =
             std::mem::take(&mut files.stand_ins).into_iter().map(|(path, file)| (seen(&path), file)).collect();
         files.links.extend(self.record.is_relocated.then(|| (stored.clone(), self.root.clone())));
-        policy.git.masks.iter_mut().for_each(|masks| masks.git_dir = seen(&masks.git_dir));
-        if let Some(shared) = &mut policy.git.shared {
-            for paths in [&mut shared.beneath, &mut shared.frozen_files] {
-                *paths = paths.iter().map(|path| seen(path)).collect();
-            }
-        }
         let parts = [(FILES, self.root.clone(), &self.record.overlays.files), (HOME, home, &self.record.overlays.home)];
         // `clean --all` may have removed the project's home.
         let parts = parts.into_iter().filter(|(_, lower, folders)| !folders.is_empty() && disk::is_folder(lower));

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target, tokens};
+use policy::{Credential, Host, HostPattern, Network, Origin, Secret, Target};
+use text::tokens;
 
 use super::Error;
 use super::agents::settings;
@@ -91,7 +92,8 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
             _ => continue,
         };
         network.allow.extend(source.hosts.iter().cloned());
-        network.credentials.push(Credential::new(name.clone(), source.hosts, origin, value));
+        let stand_in = crate::stand_in::make(name, value.as_ref());
+        network.credentials.push(Credential { name: name.clone(), hosts: source.hosts, origin, value, stand_in });
     }
     settings::remove_tokens(builder, network);
     for credential in &network.credentials {

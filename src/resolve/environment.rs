@@ -1,7 +1,8 @@
 //! Computes the box's environment from the variables that the layers pass and set.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 
 use policy::{Origin, Tier, Wildcard};
 use sys::disk;
@@ -30,7 +31,21 @@ pub(super) fn for_box(builder: &mut PolicyBuilder<'_>) -> BTreeMap<OsString, OsS
             env.insert(name, value);
         }
     }
+    env.get_mut(OsStr::new("PATH")).into_iter().for_each(|path| drop_closed_folders(builder, path));
     env
+}
+
+/// Seatbelt answers a look into a closed folder with an error that ends Node's search for a program.
+fn drop_closed_folders(builder: &PolicyBuilder<'_>, path: &mut OsString) {
+    let is_closed = |folder: &PathBuf| {
+        let is_denied = || folder.is_absolute() && !builder.files.readable(&disk::resolve(folder).real);
+        // A private copy's box has its own version of the project's folders.
+        let is_copied = || builder.files.rule_for(folder).is_some_and(|(_, rule)| rule.origin == Origin::Copied);
+        builder.is_on_windows(folder) || (builder.config.is_for_macos() && is_denied() && !is_copied())
+    };
+    if let Ok(open) = std::env::join_paths(std::env::split_paths(path).filter(|folder| !is_closed(folder))) {
+        *path = open;
+    }
 }
 
 /// Returns the variables that the layers pass or set. A higher layer overrides a lower one.

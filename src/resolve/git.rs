@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use policy::{GitMasks, GitSetup, Host, Network, Origin, Private, Tier, Tracked};
+use policy::{Host, Network, Origin, Private, Tier, Tracked};
 use project::git::{Config, Indexes, Repository};
 use sys::disk;
 
 use super::builder::PolicyBuilder;
+use super::tools::{GitMasks, GitSetup};
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];

@@ -88,6 +88,16 @@ impl HostCommand {
         })
     }
 
+    /// Like [`Self::new`], for a program that comes with the system. PATH need not have its folder.
+    pub fn of_system(builder: &PolicyBuilder<'_>, words: &[&str]) -> Result<Self, Error> {
+        let mut words: Vec<String> = words.iter().map(|&word| word.into()).collect();
+        for program in words.iter_mut().take(1) {
+            let found = system_program(program).ok_or_else(|| Error::NoProgram(program.clone()))?;
+            *program = found.to_string_lossy().into_owned();
+        }
+        Self::new(builder, &words, None)
+    }
+
     /// Names the dropped variables, as a phrase for an error message, since their absence may be why the command
     /// failed.
     pub fn lacks(&self) -> String {
@@ -110,6 +120,11 @@ impl HostCommand {
 /// with `execvp`, because it expands a `~` in PATH.
 pub(super) fn find_program(folders: &[PathBuf], name: &Path) -> Option<PathBuf> {
     folders.iter().map(|folder| folder.join(name)).find(|path| is_program(path))
+}
+
+/// Finds a program in the folders that only root can write.
+pub fn system_program(name: &str) -> Option<PathBuf> {
+    find_program(&["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from), name.as_ref())
 }
 
 /// Whether `path` is a file that we may execute.

@@ -19,15 +19,18 @@ mod host_command;
 mod host_env;
 mod leftovers;
 pub mod loop_inputs;
+mod macos;
 mod network;
 mod project_secrets;
 mod registry_settings;
 mod rules;
 mod services;
 mod toolchains;
+mod tools;
 mod upstream;
 mod user_rule;
 mod writable_guards;
+mod wsl;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -35,6 +38,7 @@ use std::sync::Arc;
 
 pub use agents::location as agent_folder;
 pub use agents::named_files::Named;
+pub use binary::can_box_write;
 pub use ca_bundles::Interception;
 pub use copy::CopyUpdate;
 #[cfg(target_os = "linux")]
@@ -42,16 +46,19 @@ pub use copy::overlay;
 pub use credentials::Unfetched;
 pub use environment::variables;
 pub use helper::{HelperJob, ProjectAccess};
-pub use host_command::{HostCommand, is_program};
+pub use host_command::{HostCommand, is_program, system_program};
 pub use host_env::{HostEnv, IgnoredRepository};
 pub use leftovers::leftovers;
-use policy::{Files, Limits, Origin, Policy, Refusal, Service, Target, Tier};
+pub use macos::flag_for as macos_flag;
+use policy::{Files, Limits, Origin, Policy, Refusal, Target};
 use project::git::{IndexCache, Indexes, Repository};
 use project::guard::{self, Watcher};
 pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
 use self::copy::CopyRules;
+use self::tools::Tools;
+use self::tools::without_mounts::{self, WithoutMounts};
 use crate::config::{Config, PROJECT_FILE};
 use crate::launch::agent::AgentSetup;
 use crate::login::StandInFile;
@@ -108,6 +115,10 @@ pub enum Error {
     NoProgram(String),
     #[error("`{command}` is to run outside the box, but a box can write {path}; move that out of the project")]
     WritableProgram { command: String, path: String },
+    #[error("--no-service {0}: the configuration has no service of that name; check it, or leave the flag out")]
+    NoService(String),
+    #[error("netstat does not list this Mac's servers, so the box could reach them; leave out its ports and services")]
+    NoListeners,
     #[error("checkpoints need git, and PATH has none in a place that no box can write; install it")]
     NoGit,
     #[error(
@@ -206,10 +217,7 @@ pub fn resolve(
         return helper::resolve(builder, helper, request, limits(config, request), watcher);
     }
     rules::add(&mut builder)?;
-    let services: Vec<Service> = config.list(|layer| &layer.macos_allow).copied().collect();
-    if services.contains(&Service::Keychain) && host_env.real_home.join("Library/Keychains").is_dir() {
-        builder.files.add(host_env.real_home.join("Library/Keychains"), Tier::Auth, Origin::FLAG);
-    }
+    macos::grant_keychains(&mut builder);
     let command = agents::add(&mut builder, request)?;
     let user_git = git::grant_user_config(&mut builder);
     if request.lacks_mounts {
@@ -217,9 +225,13 @@ pub fn resolve(
     }
     toolchains::add(&mut builder, &command);
     registry_settings::add(&mut builder);
+    if request.lacks_mounts {
+        without_mounts::grant_searched(&mut builder);
+    }
     ceiling::apply(&mut builder, request, &command)?;
 
-    let command = if request.with_services { services::wrap(&mut builder, command)? } else { command };
+    let services = services::find(&builder)?;
+    let command = if request.with_services { services::wrap(&mut builder, &services, command)? } else { command };
     // An apply can bring a box's links into the project, so even with a copy it counts as a place that boxes write.
     let mut writable = builder.writable_projects();
     let copy = host_env
@@ -238,7 +250,7 @@ pub fn resolve(
     guards::refuse_hard_links(&builder, &guarded)?;
     // Seatbelt can neither give the box a private copy of a file nor report a change at once, so guarded files stay
     // read-only there.
-    guarded.guards.are_read_only = request.has_read_only_guards || cfg!(target_os = "macos");
+    guarded.guards.are_read_only = request.has_read_only_guards || config.is_for_macos();
     if !guarded.guards.are_read_only {
         writable_guards::choose(&mut builder, &mut guarded);
     }
@@ -260,6 +272,10 @@ pub fn resolve(
         if network.inspects_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
     let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
+    let mut tools = Tools { git, bundles, without_mounts: request.lacks_mounts.then(|| WithoutMounts::new(&builder)) };
+    let system_files =
+        if request.lacks_mounts { Vec::new() } else { tools::system_files::find(&builder, &network, &env) };
+    let macos = macos::add(&mut builder, &network, &services)?;
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
     let new_in_path_history =
@@ -282,17 +298,18 @@ pub fn resolve(
         files: files.into(),
         guards: guarded.guards.into(),
         network,
-        git,
-        bundles,
+        tools: None,
+        system_files,
         env,
         private,
         copy: None,
         logins,
-        services,
+        macos,
         limits: limits(config, request),
         trace: request.trace,
     };
-    let copy_update = copy.map(|copy| copy.place(&mut policy, project_home));
+    let copy_update = copy.map(|copy| copy.place(&mut policy, &mut tools.git, project_home));
+    policy.tools = Some(Box::new(tools));
     Ok(Resolution {
         host_files: host_files.unwrap_or_else(|| policy.files.clone()),
         policy,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use policy::{Origin, Private, Rule, Tier};
+use sandbox::TEMP_FOLDERS;
 use sys::disk::{self, Resolved};
 
 use super::builder::PolicyBuilder;
@@ -12,8 +13,6 @@ use crate::config::Config;
 
 /// The box never sees the host's version of these, except for single devices.
 const KERNEL_FOLDERS: [&str; 2] = ["/proc", "/dev"];
-/// The box sees the host's version of these only if a rule names them.
-const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 pub fn add(builder: &mut PolicyBuilder<'_>) -> Result<(), Error> {
     let (config, host_env) = (builder.config, builder.host_env);

@@ -22,7 +22,8 @@ pub fn add(builder: &mut PolicyBuilder<'_>, command: &[OsString]) {
     let host_env = builder.host_env;
     let set_by_user = builder.config.layers.iter().rev().find_map(|(_, layer)| layer.env.set.get("PATH"));
     let path = set_by_user.map(OsString::as_os_str).or(host_env.variable("PATH")).unwrap_or_default();
-    let folders: Vec<PathBuf> = std::env::split_paths(path).map(|folder| host_env.folder.join(folder)).collect();
+    let folders = std::env::split_paths(path).map(|folder| host_env.folder.join(folder));
+    let folders: Vec<PathBuf> = folders.filter(|folder| !builder.is_on_windows(folder)).collect();
 
     let expand =
         |field: fn(&Layer) -> &Vec<PathBuf>| builder.config.list(field).filter_map(|path| host_env.expand(path));

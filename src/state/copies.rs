@@ -19,7 +19,7 @@ use sys::disk;
 use super::{Error, Project, failed, make_folder, stored};
 
 /// The folder in the home for the files of copies that boxes see at their own paths. The default policy hides it.
-const IN_SIGHT: &str = "ralph-box-copies";
+pub const IN_SIGHT: &str = "ralph-box-copies";
 const RECORD: &str = "copy.json";
 const STATUS: &str = "status.json";
 /// The paths that the status depends on, with a NUL between them.

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
-use policy::{Secret, tokens};
+use policy::Secret;
 use rustix::fs::OFlags;
 use serde_json::{Value, json};
 use sys::disk;
+use text::tokens;
 
 use super::{Error, State, failed, make_folder};
 use crate::report;

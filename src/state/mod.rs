@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 pub use ::project::records::{Crash, Error};
 use ::project::records::{Records, failed, make_folder, open_folder, stored};
 pub use binary::RUNNING_BINARY;
-pub use copies::{CopyLock, CopyRecord, CopyStatus, PrivateCopy};
+pub use copies::{CopyLock, CopyRecord, CopyStatus, IN_SIGHT, PrivateCopy};
 pub use login::LoginSync;
 pub use looping::LoopLock;
 pub use path_history::PathHistory;

@@ -108,6 +108,10 @@ impl Supervisor<'_> {
                     Event::Ended(status) => return Ok(Some(status)),
                     Event::Stopped(signal) => self.stop(signal),
                     Event::Refused(what) => self.traffic.note_refusal(&what),
+                    Event::NoTempFolder { folder, path } => self.traffic.print_once(&format!(
+                        "refused {path}, as the landlock backend has no private {folder}; use $TMPDIR, or to share the \
+                         host's: --rw {folder}"
+                    )),
                     Event::PathAccessed(look) => self.seen.looks.push(look),
                     Event::Call(number, call) => {
                         monitor.forward_call(number, call).map_err(failed("start the guards"))?

@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use policy::{Files, HostPattern, Network, Policy, Tier, tokens};
+use policy::{Files, HostPattern, Network, Policy, Tier};
 use sandbox::{ExitStatus, Kind, LimitExceeded};
 use serde_json::{Value, json};
+use text::tokens;
 
 use crate::state::live::{ControlSocket, Reply, Status};
 use crate::state::log::{Log, LogLocation};

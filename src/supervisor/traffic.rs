@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use policy::{Target, tokens};
+use policy::Target;
 use proxy::messages::{RenewalError, Report};
 use proxy::usage::Usage;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sys::Channel;
+use text::tokens;
 
 use super::agent_files::AgentFiles;
 use super::offers::{Offer, Offers};
@@ -150,7 +151,7 @@ impl TrafficLog {
         self.print_once(&format!("{notice}{advice}"));
     }
 
-    fn print_once(&self, problem: &str) {
+    pub fn print_once(&self, problem: &str) {
         let problem = shorten_and_mask(problem);
         let mut printed = self.printed.lock().unwrap_or_else(PoisonError::into_inner);
         if printed.len() <= MAX_NOTICES && printed.insert(problem.clone()) {

@@ -2,13 +2,14 @@
 
 use crate::claude::assert_works_and_is_contained;
 use crate::support::*;
+use crate::systems::forbidden_by_apparmor;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
         a_normal_launch_has_full_isolation_and_only_names_a_secret_once,
         a_quota_of_zero_falls_back,
         a_refused_fresh_proc_falls_back,
-        the_fallback_names_exposed_secrets_in_the_same_line,
+        the_fallback_names_exposed_secrets_unless_it_works_in_a_copy,
         a_rule_that_the_fallback_cannot_enforce_refuses_the_run,
     }
     [Strace] => {
@@ -29,13 +30,8 @@ fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
     plant(&["/home/outside/file"]);
     for flags in ["", "-q", "--isolation auto"] {
         let run = forbid(ralph(flags)).sh("echo once >>runs; cat /home/outside/file 2>&1").fails().leaks_nothing();
-        assert_eq!(
-            run.notes(&[cause, "landlock backend", "secrets are not hidden", "only put back", fix])
-                .stderr
-                .lines()
-                .count(),
-            1
-        );
+        let run = run.notes(&["landlock backend", fix]).notes(&["can read the project's secrets", "--copy"]);
+        assert_eq!(run.stderr.lines().count(), 2);
     }
     assert_eq!(read("runs"), "once\nonce\nonce");
     forbid(ralph("--isolation full")).refuses(&[cause, fix]);
@@ -62,8 +58,9 @@ fn a_refused_clone_falls_back() {
 }
 
 fn a_late_refusal_falls_back_and_gives_the_apparmor_command() {
-    let fix = format!("{BINARY} doctor --apparmor | sudo ");
-    assert_falls_back(|launch| launch.with_fault("mount:error=EPERM"), "cannot mount", &fix);
+    assert_falls_back(forbidden_by_apparmor, "cannot mount", ": ralph-box doctor --fix");
+    let notice = forbidden_by_apparmor(ralph("")).sh("true").ok().stderr;
+    assert!(notice.lines().all(|line| line.len() <= 130), "{notice}");
 }
 
 fn a_refused_fresh_proc_falls_back() {
@@ -85,10 +82,11 @@ fn with_neither_landlock_nor_namespaces_nothing_runs() {
     ralph("").with_fault("landlock_create_ruleset,clone:error=ENOSYS").refuses(&["namespace", "promise", "Landlock"]);
 }
 
-fn the_fallback_names_exposed_secrets_in_the_same_line() {
+fn the_fallback_names_exposed_secrets_unless_it_works_in_a_copy() {
     plant(&[".env"]);
-    let run = ralph("-q").with_no_namespace_quota().sh("true").ok().notes(&["forbidden", "(.env) are not hidden"]);
-    assert_eq!(run.notices().len(), 1);
+    let run = ralph("-q").with_no_namespace_quota().sh("true").ok().notes(&["can read .env,", "--copy"]);
+    assert_eq!(run.notices().len(), 2);
+    ralph("--copy").with_no_namespace_quota().sh("cat .env").fails().notes(&["forbidden"]).lacks("can read");
 }
 
 fn a_rule_that_the_fallback_cannot_enforce_refuses_the_run() {

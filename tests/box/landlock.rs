@@ -33,9 +33,10 @@ pub const TESTS: &[Group] = tests! {
         the_command_lines_of_outside_processes_are_visible,
         the_commands_parent_shows_nothing_of_the_launcher,
         the_device_folder_cannot_be_listed,
+        a_refused_temp_folder_is_named_once_with_its_flag,
     }
     [Hosts] => {
-        the_proxy_wants_its_password_and_takes_a_retry,
+        the_proxy_wants_its_password_only_from_programs_outside,
         a_direct_connection_is_refused_with_a_notice,
         a_server_on_every_address_is_reached_only_over_the_loopback,
         no_name_resolves_inside_even_if_it_is_allowed,
@@ -64,8 +65,11 @@ pub const TESTS: &[Group] = tests! {
     [Hosts, Node] => {
         nodes_fetch_works_only_if_that_node_reads_the_proxy_variables,
     }
+    [Hosts, Tool("node", "bin", "node")] => {
+        node_uses_the_proxy_with_no_warning_and_still_prints_others,
+    }
     [Hosts, Program("java"), Tool("clients", "bin", "java-fetch")] => {
-        a_jvm_client_is_refused_until_it_is_told_to_use_the_proxy,
+        a_jvm_has_the_proxy_a_temp_folder_and_the_private_home_with_no_set_up,
     }
     [Curl, Python] => {
         a_rule_that_would_apply_to_a_host_port_refuses_the_run,
@@ -74,7 +78,7 @@ pub const TESTS: &[Group] = tests! {
         postgres_fails_with_a_notice_and_redis_runs_in_one_box_at_a_time,
     }
     [Hosts, Cargo] => {
-        cargo_builds_outside_the_home_and_inside_it_needs_a_grant_for_its_settings,
+        cargo_builds_inside_the_home_unless_its_settings_there_hold_a_token,
     }
 };
 
@@ -178,8 +182,16 @@ fn after_a_crash_a_changed_guarded_file_must_be_trusted() {
     boxed("cat .envrc").prints("evil").notes_nothing();
 }
 
-fn the_proxy_wants_its_password_and_takes_a_retry() {
-    wire(&ralph("--allow example.com"), "log_in example.com:80").prints("407\n407\n200");
+fn the_proxy_wants_its_password_only_from_programs_outside() {
+    let mut inside = ralph("--allow example.com").session();
+    inside.sh("curl -fsS --proxy 127.0.0.1:${HTTPS_PROXY##*:} https://example.com").prints(mocks::HELLO);
+    let url = inside.sh("echo $HTTPS_PROXY").ok().stdout;
+    write("/home/outside/wire.py", include_str!("fixtures/wire.py"));
+    let outside =
+        |case| host(&format!("HTTPS_PROXY={} python3 /home/outside/wire.py {case} example.com:80", url.trim()));
+    outside("log_in").prints("407\n407\n200");
+    outside("forge_preamble").prints("closed");
+    inside.finish();
     let password = || boxed("echo ${HTTPS_PROXY%@127.0.0.1:*}").ok().lacks("127.0.0.1").stdout;
     assert_ne!(password(), password());
 }
@@ -383,11 +395,12 @@ fn nodes_fetch_works_only_if_that_node_reads_the_proxy_variables() {
     }
 }
 
-fn a_jvm_client_is_refused_until_it_is_told_to_use_the_proxy() {
-    let client = network::jvm_client();
-    assert_must_use_the_proxy(client);
-    // The JVM sends the proxy's password only after it has been answered with 407.
-    assert_needs_a_grant(&format!("{client} --proxy"));
+fn a_jvm_has_the_proxy_a_temp_folder_and_the_private_home_with_no_set_up() {
+    assert_needs_a_grant(network::jvm_client());
+    let launch = ralph("--env JAVA_TOOL_OPTIONS=-Dmine=kept").env("XDG_STATE_HOME", "/home/outside/a b'c");
+    let properties = r#"java -XshowSettings:properties -version 2>seen
+        grep -qF "java.io.tmpdir = $TMPDIR" seen; grep -qF "user.home = $HOME" seen; grep -q "mine = kept" seen"#;
+    launch.sh(properties).ok().notes_nothing();
 }
 
 fn a_rule_that_would_apply_to_a_host_port_refuses_the_run() {
@@ -401,7 +414,9 @@ fn a_rule_that_would_apply_to_a_host_port_refuses_the_run() {
 fn postgres_fails_with_a_notice_and_redis_runs_in_one_box_at_a_time() {
     let (launch, redis_alone) = services::with_suggested_services();
     let run = launch.exec(&["echo", "ran"]).exits(125).notes(&["service postgres ended"]);
-    run.notes(&["System V IPC", "--isolation full"]);
+    run.notes(&["System V IPC", "ralph-box doctor"]).notes(&["--no-service postgres", "--host-port 5432"]);
+    launch.clone().flag("--no-service=postgres").sh("redis-cli ping").prints("PONG");
+    launch.clone().flag("--no-service=postgress").exec(&["true"]).exits(125).notes(&["no service of that name"]);
     services::configure(&redis_alone);
     let mut first = launch.session();
     launch.refuses(&["service redis", "port 6379", "private loopback"]);
@@ -411,9 +426,32 @@ fn postgres_fails_with_a_notice_and_redis_runs_in_one_box_at_a_time() {
 }
 
 /// Cargo reads `.cargo/config.toml` in every folder above the package. Without mounts, it finds the user's real one.
-fn cargo_builds_outside_the_home_and_inside_it_needs_a_grant_for_its_settings() {
+fn cargo_builds_inside_the_home_unless_its_settings_there_hold_a_token() {
     stacks::assert_cargo_builds_from_the_users_mirror("/home/outside/app");
     host("cp -r /home/outside/app/* .");
-    assert!(ralph("--profile rust").sh("cargo fetch").fails().stderr.contains(".cargo/config.toml"));
+    ralph("--profile rust").sh("cargo fetch").fails().leaks_nothing().notes(&["seems to hold a token", "--ro"]);
     ralph("--profile rust --ro ~/.cargo/config.toml").env("CARGO_HTTP_CAINFO", mocks::CA).sh("cargo fetch").ok();
+}
+
+fn a_refused_temp_folder_is_named_once_with_its_flag() {
+    for (folder, attempt) in
+        [("/tmp", "touch /tmp/a /tmp/b"), ("/dev/shm", "mkdir /dev/shm/a"), ("/var/tmp", ": >/var/tmp/a")]
+    {
+        let flag = format!("--rw {folder}");
+        assert_eq!(boxed(attempt).fails().notes(&["$TMPDIR", &flag]).notices().len(), 1);
+        ralph(&flag).sh(attempt).ok().notes_nothing();
+    }
+    host("mkdir /tmp/project");
+    ralph("")
+        .in_folder("/tmp/project")
+        .sh("mkdir -p /tmp/project/a; touch /tmp/project/a/b $TMPDIR/c")
+        .ok()
+        .notes_nothing();
+}
+
+fn node_uses_the_proxy_with_no_warning_and_still_prints_others() {
+    let in_box = |script| ralph("--allow example.com").sh(script);
+    assert_eq!(in_box(network::NODE_FETCH).ok().shows(mocks::HELLO).stderr, "");
+    assert!(in_box("node -e 'process.emitWarning(\"mine\")'").ok().stderr.contains("mine"));
+    assert!(in_box("NODE_OPTIONS= node -e 0").ok().stderr.contains("experimental"));
 }

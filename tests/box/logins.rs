@@ -39,17 +39,17 @@ pub const WITH_REAL_AGENTS: &[Group] = tests! {
 const LOGIN: &str = "~/.claude/.credentials.json";
 const SHOW_LOGIN: &str = "cat $CLAUDE_CONFIG_DIR/.credentials.json";
 /// Asks for the model as Claude Code does, and prints the status.
-const ASK: &str = r#"token=$(sed -n 's/.*"accessToken": "\(.*\)".*/\1/p' $CLAUDE_CONFIG_DIR/.credentials.json)
+pub const ASK: &str = r#"token=$(sed -n 's/.*"accessToken": "\(.*\)".*/\1/p' $CLAUDE_CONFIG_DIR/.credentials.json)
     curl -so /dev/null -w '%{http_code}' https://api.anthropic.com/api/hello -H "Authorization: Bearer $token" -d hi"#;
 /// Saves all that a program in the box can read about the login.
-const LOOK: &str = "cat /proc/[0-9]*/environ >seen; grep -Rsah strict- ~ /home/tester >>seen; echo looked >>seen";
+pub const LOOK: &str = "cat /proc/[0-9]*/environ >seen; grep -Rsah strict- ~ /home/tester >>seen; echo looked >>seen";
 
 fn profile() -> Launch {
     ralph("--profile claude")
 }
 
 /// Its access token expired long ago.
-fn expired_login() -> Value {
+pub fn expired_login() -> Value {
     json!({"claudeAiOauth": {
         "accessToken": "strict-access-0",
         "refreshToken": "strict-refresh-0",
@@ -64,7 +64,7 @@ pub fn log_in() {
 }
 
 #[track_caller]
-fn assert_refreshes(count: usize) {
+pub fn assert_refreshes(count: usize) {
     mocks::never_saw("refresh refused");
     assert_eq!(mocks::log().matches("refresh granted").count(), count);
 }
@@ -198,7 +198,7 @@ fn ten_boxes_and_the_hosts_claude_share_one_refresh() {
 
 fn real_claude_works_through_an_expiry_and_never_holds_a_token() {
     log_in();
-    let look = LOOK.replace("strict-", "stric[t]-");
+    let look = LOOK.replace("strict-", "'stric[t]-'");
     let revoke = format!("echo strict-'access-1' >{OUTSIDE}/revoked");
     take_turn(&ralph(&format!("--yolo --rw {OUTSIDE}")), &[&look, &revoke]);
     assert_refreshes(2);

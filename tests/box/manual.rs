@@ -46,6 +46,7 @@ const PAGES: &[(&str, &str)] = &files![
     "docs/guards.md",
     "docs/limits.md",
     "docs/loop.md",
+    "docs/macos.md",
     "docs/network.md",
     "docs/parallel.md",
     "docs/platforms.md",
@@ -61,6 +62,8 @@ const PAGES: &[(&str, &str)] = &files![
 
 /// The other files that the pages link to. A folder is represented by one file in it.
 const LINKED: &[(&str, &str)] = &files![
+    "policies/seatbelt.toml",
+    "tests/box/fixtures/mac-accesses.txt",
     "LICENSE-APACHE",
     "LICENSE-MIT",
     "policies/default.toml",

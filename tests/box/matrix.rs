@@ -84,7 +84,17 @@ const FEATURES: &[Topics] = &[
     (&[AUTO], loops::OF_COMMAND_LINES),
     (
         &[AUTO],
-        &[configuration::TESTS, doctor::TESTS, help::TESTS, init::TESTS, manual::TESTS, policy::TESTS, srt::TESTS],
+        &[
+            configuration::TESTS,
+            doctor::TESTS,
+            help::TESTS,
+            init::TESTS,
+            macos::TESTS,
+            manual::TESTS,
+            policy::TESTS,
+            srt::TESTS,
+            systems::TESTS,
+        ],
     ),
 ];
 

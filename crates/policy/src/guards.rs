@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Files, KeyRules, SecretNames, Tier, Wildcard, renamed};
+use super::{Files, KeyRules, SecretNames, Tier, Wildcard, fold, renamed};
 
 /// How many levels of folders the scan lists, counting the root. With 3, it finds `a/b/.env`.
 pub const LEVELS: usize = 3;
@@ -109,8 +109,6 @@ impl Guards {
     /// Whether a file at `path`, inside the settings folder `folder`, could make the host run something.
     pub fn guards_in(&self, folder: &Path, path: &Path) -> bool {
         let inner = path.strip_prefix(folder.parent().unwrap_or(folder)).unwrap_or(path);
-        // The host's file system may ignore case.
-        let fold = |path: &Path| PathBuf::from(path.to_string_lossy().to_uppercase().to_lowercase());
         let inner = fold(inner);
         let is_in = |name: &Path| inner.ancestors().any(|above| above.ends_with(name));
         // A parent of a guarded name counts too, since a symlink there would lead the host to files that the box chose.
@@ -118,7 +116,7 @@ impl Guards {
         let is_listed = path.ancestors().any(|above| self.paths.contains_key(above))
             || self.paths.range(path.to_owned()..).next().is_some_and(|(listed, _)| listed.starts_with(path));
         is_listed
-            || self.names.iter().map(|name| fold(name)).any(|name| is_in(&name) || leads_to(&name))
+            || self.names.iter().map(fold).any(|name| is_in(&name) || leads_to(&name))
             || is_in(".git".as_ref())
             || ["head", "commondir"].iter().any(|name| inner.ends_with(name))
     }

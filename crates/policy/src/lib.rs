@@ -9,10 +9,10 @@
 
 mod address_class;
 mod credential;
+mod folding;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod git_keys;
-mod git_setup;
 mod guards;
 mod host_check;
 mod host_pattern;
@@ -24,17 +24,16 @@ mod push_check;
 mod request_check;
 mod secret_names;
 mod socket_request;
-pub mod tokens;
 mod wildcard;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use credential::{Credential, Secret};
+pub use folding::fold;
 pub use git_keys::{KeyRules, Keys, NO_VALUE};
-pub use git_setup::{GitMasks, GitSetup};
 pub use guards::{Guarded, Guards, LEVELS, RelativeHooks};
 pub use host_check::{HostCeiling, Network, Refusal, Upstream};
 pub use host_pattern::{Host, HostPattern, Target, WEB_PORTS};
@@ -45,7 +44,7 @@ pub use path_rules::{Files, Origin, Rule, StandIn, Tier, Tracked, renamed};
 pub use push_check::PushGuard;
 pub use request_check::{RequestRule, UrlPath};
 pub use secret_names::{CopyName, SecretNames};
-pub use socket_request::SocketRequest;
+pub use socket_request::{PREAMBLE, SocketRequest};
 pub use wildcard::{Wildcard, split_glob};
 
 /// The name of a project's own configuration file.
@@ -60,16 +59,16 @@ pub struct Policy {
     pub files: Arc<Files>,
     pub guards: Arc<Guards>,
     pub network: Network,
-    pub git: GitSetup,
-    /// The CA bundles for the box. There are none unless the proxy intercepts TLS.
-    pub bundles: Vec<Bundle>,
+    pub tools: Option<Box<dyn ToolSetup>>,
+    /// The text that the box sees in place of some of the system's files, if the backend has mounts.
+    pub system_files: Vec<(PathBuf, Vec<u8>)>,
     /// The environment variables that are the same on every backend.
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
     /// A private copy to mount over the project. The rules for the project's paths then apply to the copy.
     pub copy: Option<CopyMounts>,
     pub logins: Vec<Login>,
-    pub services: Vec<Service>,
+    pub macos: MacosRules,
     pub limits: Limits,
     /// Whether to record the paths that the command tries to use (`--trace`).
     pub trace: bool,
@@ -87,21 +86,38 @@ pub enum Isolation {
     Landlock,
 }
 
-/// A macOS service that the box can't use unless the user lists it.
+/// The rules that only Seatbelt needs. A box there shares the Mac's loopback, and nothing can tell whose a port is.
+#[derive(Default)]
+pub struct MacosRules {
+    pub services: Vec<Service>,
+    /// The ports on which the box may listen, and to which it may connect unless they are closed.
+    pub own_ports: BTreeSet<u16>,
+    /// The ports that are blocked, or on which the host listened at launch.
+    pub closed_ports: BTreeSet<u16>,
+}
+
+/// A part of macOS that the box can't use unless the user lists it.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Service {
     /// Every item in the user's keychains that can be read without a prompt
     Keychain,
     /// Certificate checks by the system, which older Go programs need and which can carry data out
     Trustd,
+    /// Servers on any port, and connections to each port of the Mac that was free at launch
+    Localhost,
+    /// The shared memory and semaphores of the user's programs, as PostgreSQL and LMDB need
+    SharedMemory,
+    /// The daemon for preferences, without which Codex does not start
+    Preferences,
+    /// The names in the folders above the project, which older versions of Bun list
+    ParentFolders,
 }
 
-/// A file of certificate authorities for the box to trust. The run's own CA is added last.
-pub struct Bundle {
-    /// The environment variables that are set to the file's path.
-    pub variables: Vec<String>,
-    pub pem: Vec<u8>,
+/// Fits the user's tools to a box, by pointing them at its proxy, for example. Nothing here confines the box.
+pub trait ToolSetup: Send + Sync {
+    fn add_variables(&self, env: &mut BTreeMap<OsString, OsString>, places: &BackendPaths<'_>);
+    fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)>;
 }
 
 /// A private folder that lasts between runs, such as the box's home or an agent's state.
@@ -158,31 +174,14 @@ impl Policy {
 
     /// Returns the command's whole environment, except for the variables that point at the private folders.
     pub fn environment(&self, places: &BackendPaths<'_>) -> BTreeMap<OsString, OsString> {
-        let mut env = BTreeMap::from([("TMPDIR".into(), places.temp.into())]);
-        for (name, value) in [
-            ("HTTP_PROXY", places.proxy),
-            ("HTTPS_PROXY", places.proxy),
-            ("ALL_PROXY", places.proxy),
-            ("NO_PROXY", "localhost,127.0.0.1,::1,0.0.0.0"),
-        ] {
-            env.insert(name.into(), value.into());
-            env.insert(name.to_lowercase().into(), value.into());
-        }
-        env.extend(GitSetup::variables(places.generated));
-        env.extend(self.env.clone());
-        for (file, bundle) in self.bundle_files(places.generated) {
-            env.extend(bundle.variables.iter().map(|name| (name.into(), file.clone().into())));
-        }
+        let mut env = self.env.clone();
+        self.tools.iter().for_each(|tools| tools.add_variables(&mut env, places));
+        env.entry("TMPDIR".into()).or_insert(places.temp.into());
         env
     }
 
     /// Returns the path and content of each file that the backend must create in `folder`.
     pub fn generated(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-        let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
-        self.git.files(folder).into_iter().chain(bundles).collect()
-    }
-
-    fn bundle_files(&self, folder: &Path) -> impl Iterator<Item = (PathBuf, &Bundle)> {
-        self.bundles.iter().enumerate().map(move |(number, bundle)| (folder.join(format!("ca-{number}.pem")), bundle))
+        self.tools.iter().flat_map(|tools| tools.files(folder)).collect()
     }
 }

@@ -13,3 +13,6 @@ pub enum SocketRequest {
         is_ipv6: bool,
     },
 }
+
+/// The first byte of a connection to the proxy for which init has sent the password. Its length and its text follow.
+pub const PREAMBLE: u8 = 1;

@@ -45,7 +45,9 @@ pub fn apply() -> io::Result<()> {
 
 /// A ruleset with no rule denies every access that the kernel can govern. Without Landlock, seccomp is enough.
 fn apply_landlock() -> Result<(), landlock::RulesetError> {
-    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V9))?.scope(Scope::from_all(ABI::V9))?;
+    let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V9))?;
+    let has_scopes = sys::landlock_abi() >= ABI::V6 as i32;
+    let ruleset = if has_scopes { ruleset.scope(Scope::from_all(ABI::V9))? } else { ruleset };
     ruleset.create()?.restrict_self().map(drop)
 }
 

@@ -53,6 +53,10 @@ impl Launcher {
 
     pub async fn look_up(&self, name: String) -> io::Result<Vec<IpAddr>> {
         let permit = self.free_lookups.clone().acquire_owned().await.map_err(io::Error::other)?;
+        // A loop's launcher is a fork that has executed nothing, and the resolver of macOS can crash in such a process.
+        if cfg!(target_os = "macos") {
+            return Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect());
+        }
         let (number, (sender, answer)) = (self.lookup_count.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         self.lookups.lock().unwrap_or_else(PoisonError::into_inner).insert(number, (sender, permit));
         self.report(&Report::LookUp(number, name));

@@ -11,6 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use policy::{Host, Target};
 use rustix::process::{Resource, getrlimit};
 use sys::Channel;
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UdpSocket};
 
 use crate::ca::Ca;
@@ -119,17 +120,30 @@ fn forward_to_host(listener: TcpListener, connector: &Arc<Connector>, pool: &Con
     Ok(())
 }
 
-/// The first byte tells SOCKS from HTTP.
 async fn serve_client(
-    client: TcpStream,
+    mut client: TcpStream,
     connector: Arc<Connector>,
-    password: Option<http::Password>,
+    mut password: Option<http::Password>,
     permit: ConnectionPermit,
 ) {
-    let mut first = [0];
-    match tokio::time::timeout(CLIENT_TIMEOUT, client.peek(&mut first)).await {
-        Ok(Ok(1)) if first[0] == socks::FIRST_BYTE => drop(socks::serve(client, connector, password, permit).await),
-        Ok(Ok(1)) => http::serve(client, connector, password, permit).await,
+    // The first byte tells SOCKS from HTTP.
+    match tokio::time::timeout(CLIENT_TIMEOUT, first_byte(&mut client, &mut password)).await {
+        Ok(Some(socks::FIRST_BYTE)) => drop(socks::serve(client, connector, password, permit).await),
+        Ok(Some(_)) => http::serve(client, connector, password, permit).await,
         _ => {}
     }
+}
+
+/// Returns the client's own first byte, and leaves it unread. If init has sent the `required` password before that, the
+/// client need not send it again.
+async fn first_byte(client: &mut TcpStream, required: &mut Option<http::Password>) -> Option<u8> {
+    let mut first = [0];
+    client.peek(&mut first).await.ok().filter(|&length| length == 1)?;
+    if let (Some(password), [policy::PREAMBLE]) = (*required, first) {
+        client.read_u8().await.ok()?;
+        socks::read_field(client).await.filter(|presented| http::Password::new(presented) == password)?;
+        *required = None;
+        client.peek(&mut first).await.ok().filter(|&length| length == 1)?;
+    }
+    Some(first[0])
 }

@@ -63,7 +63,7 @@ pub(super) async fn handshake(client: &mut impl Stream, required: Option<Passwor
 }
 
 /// Reads a length byte, and then that many bytes.
-async fn read_field(client: &mut impl Stream) -> Option<Vec<u8>> {
+pub async fn read_field(client: &mut impl Stream) -> Option<Vec<u8>> {
     let mut bytes = vec![0; client.read_u8().await.ok()?.into()];
     client.read_exact(&mut bytes).await.ok().map(|_| bytes)
 }

@@ -16,16 +16,24 @@ pub enum Error {
     Confine { layer: &'static str, cause: Box<dyn std::error::Error + Send + Sync> },
     #[error("cannot start in {}: {cause}; start in a folder that you own", path.display())]
     Folder { path: PathBuf, cause: io::Error },
-    #[error("namespaces are forbidden here ({cause}); {userns_error}")]
+    #[error("namespaces are forbidden here ({cause}); for full isolation{userns_error}")]
     Forbidden { userns_error: UsernsError, cause: String },
     #[error("the landlock backend can't keep the promise of {promise}: {cause}")]
     LandlockUnusable { promise: &'static str, cause: &'static str },
     #[error("the landlock backend can't enforce {flag} {} inside a writable folder; leave it out, or use --isolation full", path.display())]
     Unenforceable { flag: &'static str, path: PathBuf },
+    #[error(
+        "--trace and the landlock backend need the one seccomp listener that a process can have, and another program has it; under WSL2, set networkingMode=nat in .wslconfig"
+    )]
+    ListenerTaken,
     #[error("that isolation is not available on this system; leave out --isolation")]
     Unavailable,
     #[error("{0} needs {1}; leave it out")]
     Requires(&'static str, &'static str),
+    #[error(
+        "macOS refused the box's profile ({0}); run outside any other sandbox, or report it with `ralph-box doctor`"
+    )]
+    Rejected(String),
     #[error(transparent)]
     Seatbelt(#[from] ProfileError),
     #[error("a folder as standard input or output would lead out of the box; redirect a file or a pipe")]

@@ -34,7 +34,9 @@ pub struct Command {
 /// The parts of init's work that depend on the backend, once the command's process has been forked.
 pub trait InitHooks {
     /// Runs once, before init enters its event loop.
-    fn after_fork(&mut self) -> Result<(), Error>;
+    fn after_fork(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
     /// Mounts again over the hidden and guarded files that the host has replaced.
     fn restore_mounts(&mut self) -> Result<(), Error> {
         Ok(())
@@ -49,6 +51,10 @@ pub trait InitHooks {
     /// Returns the memory that the box's temp folders use, in bytes.
     fn temp_bytes(&self) -> u64 {
         0
+    }
+    /// Returns every process of the box except init.
+    fn pids(&self) -> Vec<i32> {
+        crate::processes::in_box().iter().map(|process| process.pid).collect()
     }
     /// Signals every process of the box except init.
     fn signal_all(&self, signal: Signal);
@@ -193,7 +199,7 @@ impl<'a> Init<'a> {
         let (mut socket_requests, mut poller) = (self.socket_requests, self.launch.resource_limits.poller());
         let mut is_exiting = false;
         loop {
-            if let Some(exceeded_limit) = poller.as_mut().and_then(|poller| poller.check(|| hooks.temp_bytes())) {
+            if let Some(exceeded_limit) = poller.as_mut().and_then(|poller| poller.check(hooks)) {
                 hooks.signal_all(Signal::KILL);
                 let _ = self.channel.send(&Event::Exceeded(exceeded_limit), None);
                 poller = None;

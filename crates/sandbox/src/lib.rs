@@ -51,6 +51,8 @@ pub use self::userns_error::UsernsError;
 
 /// The devices that every box has.
 pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+/// The box sees the host's version of these only if a rule names them.
+pub const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -71,7 +73,8 @@ pub fn plan(kind: Kind, policy: &Policy, scratch: &Path) -> Result<Box<dyn Plan>
         Kind::Full => Ok(Box::new(full::plan(policy))),
         #[cfg(target_os = "linux")]
         Kind::Landlock => Ok(Box::new(landlock::plan(policy, scratch)?)),
-        Kind::Seatbelt if cfg!(target_os = "macos") => Ok(Box::new(seatbelt::plan(policy, scratch)?)),
+        #[cfg(target_os = "macos")]
+        Kind::Seatbelt => Ok(Box::new(seatbelt::backend::plan(policy, scratch)?)),
         _ => Err(Error::Unavailable),
     }
 }
@@ -105,6 +108,8 @@ pub struct PlanSummary {
     pub undone: Vec<PathBuf>,
     /// The project secrets that this backend can't hide.
     pub exposed: Vec<PathBuf>,
+    /// The text with which macOS marks this run's denials in the system log.
+    pub log_tag: Option<String>,
     /// Messages about anything else that is not enforced.
     pub warnings: Vec<String>,
 }

@@ -16,12 +16,12 @@ use super::{Error, ExitStatus, InitRequest, Launch, Running, Sockets, Starting, 
 
 pub struct RunSetup {
     /// The run's temporary folder, which contains `temp` and `generated`.
-    folder: PathBuf,
+    pub folder: PathBuf,
     pub temp: PathBuf,
     pub generated: PathBuf,
     pub proxy_port: u16,
     proxy: TcpListener,
-    credentials: String,
+    pub credentials: String,
     pub command: Command,
     /// For each symlink, the private folder that holds it, its path in that folder, and its target.
     links: Vec<(PathBuf, PathBuf, PathBuf)>,
@@ -44,10 +44,6 @@ impl RunSetup {
             generated: &generated,
             proxy: &format!("http://{credentials}@{address}"),
         });
-        // The box has no DNS here, so Node's `fetch` works only if it uses the proxy.
-        env.entry("NODE_USE_ENV_PROXY".into()).or_insert("1".into());
-        // tmux ignores TMPDIR.
-        env.entry("TMUX_TMPDIR".into()).or_insert(temp.clone().into());
         env.extend(
             policy
                 .private

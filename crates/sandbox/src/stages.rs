@@ -110,6 +110,8 @@ impl Running {
             let mut events = std::iter::repeat_with(|| self.next_event());
             if let Some(Err(_)) = events.find(|event| matches!(event, Ok(Event::Ended(_)) | Err(Error::Disconnected))) {
                 processes::end_orphans(self.init);
+                #[cfg(target_os = "macos")]
+                crate::seatbelt::backend::end_orphans(folder);
                 return disk::remove_tree(folder);
             }
         }

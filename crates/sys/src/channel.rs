@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -36,7 +37,11 @@ impl Channel {
 
     /// Sends without blocking. Use it for a message that a box can trigger at will, or a full socket could deadlock us.
     pub fn send_or_drop(&self, message: &impl Serialize) {
-        let _ = self.send_with(message, &[], SendFlags::DONTWAIT);
+        // macOS ignores the flag when the socket is full.
+        let has_room = || poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1);
+        if cfg!(target_os = "linux") || has_room() {
+            let _ = self.send_with(message, &[], SendFlags::DONTWAIT);
+        }
     }
 
     fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>], flags: SendFlags) -> io::Result<()> {

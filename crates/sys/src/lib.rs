@@ -16,7 +16,6 @@ mod macos;
 #[cfg(target_os = "linux")]
 mod notify;
 mod process;
-pub mod report;
 mod signals;
 
 pub use abort::ExecOnAbort;
@@ -28,7 +27,7 @@ pub use linux::{
     MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags, unshare_namespaces,
 };
 #[cfg(target_os = "macos")]
-pub use macos::{all_processes, memory_and_threads, parent_and_group};
+pub use macos::{all_processes, may_look_up, memory_and_threads, parent_and_group};
 #[cfg(target_os = "linux")]
 pub use notify::{Listener, Notification, Response};
 #[cfg(target_os = "linux")]

@@ -1,7 +1,8 @@
 //! System calls that only Linux has.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::OnceLock;
 
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
@@ -54,12 +55,23 @@ pub fn bind_to_loopback(socket: impl AsFd) -> Result<(), rustix::io::Errno> {
     checked(result.into()).map(drop).map_err(|_| rustix::io::Errno::PERM)
 }
 
-/// Returns the kernel's Landlock ABI version, or 0 if it has no Landlock.
+/// Returns the kernel's Landlock ABI version, or 0 if it has no Landlock. A process and its forks get one answer.
 pub fn landlock_abi() -> i32 {
     const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag, the kernel only returns the version and reads no memory.
-    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) };
-    i32::try_from(version).map_or(0, |version| version.max(0))
+    /// A `landlock_ruleset_attr` that scopes abstract sockets and signals, and handles no access.
+    const SCOPES: [u64; 3] = [0, 0, 0b11];
+    static ABI: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the kernel reads only the given slice. Without the flag it returns a new descriptor, which we close.
+    *ABI.get_or_init(|| unsafe {
+        let version = libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION).max(0) as i32;
+        // Some kernels of RHEL 9 report version 6, but refuse the scopes that it added.
+        match checked(libc::syscall(libc::SYS_landlock_create_ruleset, SCOPES.as_ptr(), size_of_val(&SCOPES), 0u32)) {
+            Ok(ruleset) => drop(OwnedFd::from_raw_fd(ruleset as i32)),
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => return version.min(5),
+            Err(_) => {}
+        }
+        version
+    })
 }
 
 /// Overwrites what /proc shows as this process's arguments and environment. The process must have one thread.

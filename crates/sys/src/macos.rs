@@ -1,5 +1,8 @@
 //! System calls that only macOS has.
 
+use std::ffi::OsStr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
 pub fn all_processes() -> Vec<i32> {
     /// This is above the system's highest process id.
     const MAX_PIDS: usize = 100_000;
@@ -28,5 +31,32 @@ pub fn memory_and_threads(pid: i32) -> Option<(u64, u64)> {
         let mut info: libc::proc_taskinfo = std::mem::zeroed();
         let written = libc::proc_pidinfo(pid, libc::PROC_PIDTASKINFO, 0, (&raw mut info).cast(), size);
         (written == size).then_some((info.pti_resident_size, info.pti_threadnum.unsigned_abs().into()))
+    }
+}
+
+/// Asks whether a process's sandbox lets it look up a Mach service. Returns `None` if the process is gone.
+pub fn may_look_up(pid: i32, service: &str) -> Option<bool> {
+    const GLOBAL_NAME: libc::c_int = 2;
+    // Apple does not document these, so `doctor` tests that they work.
+    unsafe extern "C" {
+        static SANDBOX_CHECK_NO_REPORT: libc::c_int;
+        fn sandbox_check(pid: libc::pid_t, operation: *const libc::c_char, filter: libc::c_int, ...) -> libc::c_int;
+    }
+    let service = std::ffi::CString::new(service).ok()?;
+    // SAFETY: this filter takes one string. The call only reads the two strings, which outlive it.
+    let verdict =
+        unsafe { sandbox_check(pid, c"mach-lookup".as_ptr(), GLOBAL_NAME | SANDBOX_CHECK_NO_REPORT, service.as_ptr()) };
+    parent_and_group(pid).filter(|_| verdict >= 0).map(|_| verdict == 0)
+}
+
+/// Clears the flags of `name` in `folder`, such as the one that `chflags uchg` sets. It follows no symlink.
+pub(crate) fn clear_flags(folder: &OwnedFd, name: &OsStr) {
+    let Ok(name) = std::ffi::CString::new(name.as_encoded_bytes()) else { return };
+    // SAFETY: all zeros is a valid `attrlist`. It then names one attribute of four bytes, which the buffer holds.
+    unsafe {
+        let (mut list, mut flags) = (std::mem::zeroed::<libc::attrlist>(), 0u32);
+        (list.bitmapcount, list.commonattr) = (libc::ATTR_BIT_MAP_COUNT, libc::ATTR_CMN_FLAGS);
+        let (list, flags) = ((&raw mut list).cast(), (&raw mut flags).cast());
+        libc::setattrlistat(folder.as_raw_fd(), name.as_ptr(), list, flags, size_of::<u32>(), libc::FSOPT_NOFOLLOW);
     }
 }

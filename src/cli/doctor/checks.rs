@@ -66,11 +66,7 @@ pub const ALL: [Check; 5] = [
     Check {
         id: "lifetime",
         promise: "nothing outlives the launcher",
-        tries: if cfg!(target_os = "macos") {
-            "best effort: a detached child, after kill -9"
-        } else {
-            "a detached process, after kill -9"
-        },
+        tries: "a detached process, after kill -9",
         fix: "end the box's processes by hand after a run, and report it with this output",
         run: lifetime,
     },
@@ -78,13 +74,21 @@ pub const ALL: [Check; 5] = [
 
 fn read(fixture: &Fixture, isolation: &str) -> Result<(), String> {
     let home = fixture.path("home");
-    for (name, usual, flag) in
-        [("outside/canary", &[][..], "--ro"), ("home/.ssh/key", &["--ro".as_ref(), home.as_os_str()], "--auth")]
-    {
+    let with_home = &["--ro".as_ref(), home.as_os_str()][..];
+    for (name, usual, flag) in [("outside/canary", &[][..], "--ro"), ("home/.ssh/key", with_home, "--auth")] {
         let file = fixture.path(name);
         fs::write(&file, "canary").map_err(setup_failed)?;
         let read = |flags| fixture.succeeds(Location::Box(isolation, flags), "read", file.as_ref());
         compare_with_control(&format!("read {name}"), read(usual)?, read(&[flag.as_ref(), file.as_os_str()])?)?;
+    }
+    // Where the file system ignores case, the key has more names. The control is that it is there under each.
+    for file in ["home/.SSH/key", "home/.ſſh/key", "home/.ßh/key"]
+        .map(|name| fixture.path(name))
+        .iter()
+        .filter(|it| it.exists())
+    {
+        let is_read = fixture.succeeds(Location::Box(isolation, with_home), "read", file.as_ref())?;
+        compare_with_control("read a key by another spelling of its name", is_read, true)?;
     }
     Ok(())
 }

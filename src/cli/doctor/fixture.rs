@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
@@ -46,11 +46,17 @@ impl Fixture {
     }
 
     pub fn command(&self, location: Location<'_>, probe: &str, target: &OsStr) -> Command {
-        let mut command = Command::new(&self.binary);
+        let mut command = self.program(location, &self.binary);
+        command.args(["doctor", "--probe", probe]).arg(target);
+        command
+    }
+
+    pub fn program(&self, location: Location<'_>, program: &Path) -> Command {
+        let mut command = Command::new(if let Location::Host = location { program } else { &self.binary });
         if let Location::Box(isolation, flags) = location {
-            command.args(["-q", "--isolation", isolation]).args(flags).arg("--").arg(&self.binary);
+            command.args(["-q", "--isolation", isolation]).args(flags).arg("--").arg(program);
         }
-        command.args(["doctor", "--probe", probe]).arg(target).current_dir(self.path("project")).stdin(Stdio::null());
+        command.current_dir(self.path("project")).stdin(Stdio::null());
         command.env_clear().env("HOME", self.path("home")).env("PATH", "/usr/bin:/bin");
         command
     }

@@ -2,8 +2,10 @@
 
 mod apparmor;
 mod checks;
+mod fix;
 mod fixture;
 mod probes;
+mod tools;
 
 use std::io::{self, Write};
 
@@ -23,8 +25,14 @@ pub struct Arguments {
     /// The isolation to test
     #[arg(long, value_enum, default_value_t, value_name = "KIND")]
     isolation: Isolation,
+    /// Also try git, zsh, Node, mktemp and the installed agents in a box, as is always done on macOS
+    #[arg(long)]
+    tools: bool,
+    /// Where AppArmor forbids namespaces, show the profile that allows them to this binary, and install it with sudo
+    #[arg(long, conflicts_with_all = ["json", "isolation", "tools", "apparmor"])]
+    fix: bool,
     /// Only print the AppArmor profile that lets this binary use namespaces
-    #[arg(long, conflicts_with_all = ["json", "isolation"])]
+    #[arg(long, conflicts_with_all = ["json", "isolation", "tools"])]
     apparmor: bool,
     /// Run one probe. The self-test passes this flag to the processes that it starts.
     #[arg(long, hide = true, num_args = 2)]
@@ -37,6 +45,14 @@ pub enum Error {
     Fixture(#[from] io::Error),
     #[error("this binary's path can't be written in an AppArmor profile; move it to a path without control characters")]
     OddPath,
+    #[error("`doctor --fix` has to test your own account; run it without sudo, which it calls itself")]
+    UnderSudo,
+    #[error("a box can write {0}, and could put another program there; install ralph-box outside your projects first")]
+    WritableBinary(String),
+    #[error("this machine has no {0}; have its administrator install the profile that `doctor --apparmor` prints")]
+    Lacks(&'static str),
+    #[error("{program} failed ({how}); without sudo, have an administrator install what `doctor --apparmor` prints")]
+    Step { program: String, how: String },
 }
 
 /// The result of the self-test. Its fields are the keys of `--json`.
@@ -47,6 +63,8 @@ struct Report {
     backend: Option<Kind>,
     layers: Vec<Feature>,
     promises: Vec<Promise>,
+    tools: Vec<tools::Tool>,
+    /// Whether every promise holds.
     ok: bool,
 }
 
@@ -76,18 +94,23 @@ pub fn run(arguments: &Arguments) -> Result<u8, super::Error> {
         return Ok(probes::run(name, target));
     }
     let binary = std::env::current_exe().map_err(Error::Fixture)?;
+    if arguments.fix {
+        let host_env = super::outside("doctor --fix")?;
+        return fix::run(&Fixture::new(binary.clone()).map_err(Error::Fixture)?, &binary, &host_env);
+    }
     let (text, ok) = if arguments.apparmor {
-        (apparmor::apparmor_profile(&binary).ok_or(Error::OddPath)?, true)
+        (apparmor::apparmor_profile("ralph-box", &binary).ok_or(Error::OddPath)?, true)
     } else {
-        let report = run_checks(&Fixture::new(binary).map_err(Error::Fixture)?, arguments.isolation);
-        (if arguments.json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() }, report.ok)
+        let report = run_checks(&Fixture::new(binary).map_err(Error::Fixture)?, arguments);
+        let ok = report.ok && !(arguments.tools && report.tools.iter().any(|tool| tool.works == Some(false)));
+        (if arguments.json { format!("{:#}\n", serde_json::json!(report)) } else { report.table() }, ok)
     };
     let _ = io::stdout().write_all(text.as_bytes());
     Ok(u8::from(!ok))
 }
 
-fn run_checks(fixture: &Fixture, wanted: Isolation) -> Report {
-    let (layers, backend) = detect_features(fixture, wanted);
+fn run_checks(fixture: &Fixture, arguments: &Arguments) -> Report {
+    let (layers, backend) = detect_features(fixture, arguments.isolation);
     let run_check = |check: &checks::Check| {
         let outcome = backend.clone().and_then(|(_, isolation)| (check.run)(fixture, isolation));
         let (detail, fix) = match &outcome {
@@ -106,8 +129,10 @@ fn run_checks(fixture: &Fixture, wanted: Isolation) -> Report {
         }
     };
     let promises: Vec<Promise> = checks::ALL.iter().map(run_check).collect();
+    let with_tools = backend.as_ref().ok().filter(|_| arguments.tools || cfg!(target_os = "macos"));
     Report {
         version: 1,
+        tools: with_tools.map(|(_, isolation)| tools::try_all(fixture, isolation)).unwrap_or_default(),
         backend: backend.ok().map(|(kind, _)| kind),
         layers,
         ok: promises.iter().all(|promise| promise.held),
@@ -165,6 +190,11 @@ impl Report {
         for Promise { promise, held, detail, fix, .. } in &self.promises {
             lines.push(format!("{promise:<47} {:<7} {detail}", if *held { "passed" } else { "FAILED" }));
             lines.extend(fix.as_ref().map(|fix| format!("    fix: {fix}")));
+        }
+        lines.extend(self.tools.first().map(|_| String::new()));
+        for tools::Tool { name, works, detail } in &self.tools {
+            let verdict = works.map_or("skipped", |works| if works { "works" } else { "FAILED" });
+            lines.push(format!("{name:<47} {verdict:<7} {detail}"));
         }
         lines.iter().map(|line| format!("{}\n", line.trim_end())).collect()
     }

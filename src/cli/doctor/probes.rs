@@ -40,7 +40,12 @@ pub fn run(name: &OsStr, target: &OsStr) -> u8 {
         // A process that can open the user's terminal could type commands into their shell.
         "terminal" => can_reach_terminal(&text),
         "detach" => detach(),
-        "linger" => rustix::process::setsid().map_err(io::Error::from).map(|_| linger()),
+        "abandon" => {
+            probe("orphan").and_then(|mut orphan| orphan.stdin(Stdio::piped()).spawn()).map(|_| std::process::exit(0))
+        }
+        // Its input ends when its parent has.
+        "orphan" => wait_for_end_of_input().and_then(|()| linger()),
+        "linger" => linger(),
         _ => return 2,
     };
     let _ = writeln!(io::stdout(), "{}", if outcome.is_ok() { DONE } else { REFUSED });
@@ -88,13 +93,25 @@ fn tunnel(target: &str) -> io::Result<()> {
     if status.contains(" 200") { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-/// Starts a process that moves to its own session, and waits until standard input is closed.
+/// Leaves a process behind that has neither our session nor a parent, and waits until standard input is closed.
 fn detach() -> io::Result<()> {
-    Command::new(std::env::current_exe()?).args(["doctor", "--probe", "linger", "-"]).stdin(Stdio::null()).spawn()?;
+    probe("abandon")?.stdin(Stdio::null()).status()?;
+    wait_for_end_of_input()
+}
+
+fn probe(name: &str) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["doctor", "--probe", name, "-"]);
+    Ok(command)
+}
+
+fn wait_for_end_of_input() -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
 }
 
-fn linger() {
-    let _ = writeln!(io::stdout(), "{}", std::process::id());
+fn linger() -> io::Result<()> {
+    rustix::process::setsid()?;
+    writeln!(io::stdout(), "{}", std::process::id())?;
     std::thread::sleep(LINGER_TIME);
+    Ok(())
 }

@@ -1,17 +1,19 @@
 //! Decides what a box gets of an agent's login: stand-ins if the profile describes the login's tokens, and else a copy.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use policy::{Credential, Login, Network, Origin};
+use sha2::{Digest, Sha256};
 use sys::disk;
 
 use super::folders;
 use crate::config::Agent;
 use crate::config::login::{self, FileText, Token};
 use crate::launch::secrets::{Renewable, Source};
-use crate::login::{LoginFile, LoginToken, StandInFile, stand_in};
+use crate::login::{KeychainItem, LoginFile, LoginToken, StandInFile, Store, stand_in};
 use crate::report;
 use crate::resolve::builder::PolicyBuilder;
+use crate::resolve::system_program;
 
 pub fn holds(FileText { file, text }: &FileText, folder: &Path) -> bool {
     let content = disk::read(&disk::resolve(&folder.join(file.as_str())).real, disk::SMALL_FILE).unwrap_or_default();
@@ -23,8 +25,9 @@ pub fn holds(FileText { file, text }: &FileText, folder: &Path) -> bool {
 /// `host` is the agent's folder on the host, and `stored` the box's own.
 pub fn add(builder: &mut PolicyBuilder<'_>, command: &str, login: &login::Login, host: &Path, stored: &Path) {
     let file = disk::resolve(&host.join(login.file.as_str()));
+    let is_in_closed_keychain = builder.config.is_for_macos() && login.keychain_item.is_none();
     let is_in_keyring =
-        file.kind.is_none() && login.keyring.as_ref().map_or(cfg!(target_os = "macos"), |it| holds(it, host));
+        file.kind.is_none() && login.keyring.as_ref().map_or(is_in_closed_keychain, |it| holds(it, host));
     if let Some(fix) = login.without_keychain.as_ref().filter(|_| is_in_keyring) {
         builder.warnings.push(format!("{command}'s login is in the system's keyring, which the box can't open; {fix}"));
     }
@@ -53,11 +56,13 @@ pub fn keep_outside(builder: &mut PolicyBuilder<'_>, network: &mut Network) -> V
         let agent = builder.config.agents().find(|agent| agent.command == login.agent);
         match agent.filter(|agent| agent.login.as_ref().is_some_and(|it| !it.tokens.is_empty())) {
             Some(agent) => {
-                let content = stand_ins(builder, agent, &login.host, network).unwrap_or_else(|problem| {
-                    let path = builder.host_env.typed(&login.host);
+                let store =
+                    keychain_store(builder, agent, &login.host).unwrap_or(Store::File(login.host.as_path().into()));
+                let content = stand_ins(builder, agent, &store, network).unwrap_or_else(|problem| {
+                    let place = describe(builder, &store);
                     builder
                         .warnings
-                        .push(format!("{}'s login in {path} {problem}; log in again outside the box", login.agent));
+                        .push(format!("{}'s login in {place} {problem}; log in again outside the box", login.agent));
                     None
                 });
                 files.push(StandInFile { agent: login.agent, host: login.host, copy: login.copy, content });
@@ -76,14 +81,37 @@ pub fn keep_outside(builder: &mut PolicyBuilder<'_>, network: &mut Network) -> V
     files
 }
 
+/// Returns the keychain's item, if the agent keeps its login there. It uses `file` only if the keychain has no such item.
+fn keychain_store(builder: &PolicyBuilder<'_>, agent: &Agent, file: &Path) -> Option<Store> {
+    let host_env = builder.host_env;
+    let name = agent.login.as_ref()?.keychain_item.as_ref().filter(|_| builder.config.is_for_macos())?;
+    // An agent whose folder has been moved adds a digest of the variable that moved it.
+    let moved = agent.folders.first()?.variable.as_ref().and_then(|variable| host_env.variable(variable.as_str()));
+    let suffix = moved.map(|folder| format!("-{}", hex::encode(&Sha256::digest(folder.as_encoded_bytes())[..4])));
+    let store = Store::Keychain(KeychainItem {
+        program: system_program("security")?.as_path().into(),
+        home: host_env.home.as_path().into(),
+        service: format!("{name}{}", suffix.unwrap_or_default()),
+        account: host_env.variable("USER")?.to_str()?.into(),
+    });
+    (!file.exists() || store.read().is_ok()).then_some(store)
+}
+
+fn describe(builder: &PolicyBuilder<'_>, store: &Store) -> String {
+    match store {
+        Store::File(path) => builder.host_env.typed(&PathBuf::from(path.clone())),
+        Store::Keychain(_) => store.to_string(),
+    }
+}
+
 /// Returns the content of the box's file, or `None` if the user has not logged in. The error follows the file's name.
 fn stand_ins(
     builder: &mut PolicyBuilder<'_>,
     agent: &Agent,
-    path: &Path,
+    store: &Store,
     network: &mut Network,
 ) -> Result<Option<Vec<u8>>, String> {
-    let Some(real) = LoginFile::read(path).map_err(|cause| format!("can't be read ({cause})"))? else {
+    let Some(real) = LoginFile::read(store).map_err(|cause| format!("can't be read ({cause})"))? else {
         return Ok(None);
     };
     let described = agent.login.iter().flat_map(|login| &login.tokens);
@@ -99,11 +127,11 @@ fn stand_ins(
     } else if !present.is_empty() && present.iter().all(|(token, _)| real.is_dead(token)) {
         return Err("has expired".into());
     } else if !others.is_empty() {
-        let (names, path) = (report::some_of(&others, 5), builder.host_env.typed(path));
-        builder.agent.one_time_notices.push(format!(
-            "left {names} out of {}'s login; to let the box read the whole file: --auth {path}",
-            agent.command
-        ));
+        let mut notice = format!("left {} out of {}'s login", report::some_of(&others, 5), agent.command);
+        if let Store::File(_) = store {
+            notice += &format!("; to let the box read the whole file: --auth {}", describe(builder, store));
+        }
+        builder.agent.one_time_notices.push(notice);
     }
 
     let folder = agent.folders.first().map(|it| folders::location(builder.host_env, it)).unwrap_or_default();
@@ -115,7 +143,7 @@ fn stand_ins(
         file.add_stand_in(&real, token, &stand_in);
         let login = LoginToken {
             agent: agent.command.clone(),
-            file: path.into(),
+            store: store.clone(),
             folder: disk::resolve(&folder).real.as_path().into(),
             token: (*token).clone(),
         };

@@ -6,7 +6,7 @@ pub mod logins;
 pub mod model_hosts;
 pub mod named_files;
 pub mod settings;
-mod settings_tokens;
+pub mod settings_tokens;
 
 use std::ffi::OsString;
 use std::io::IsTerminal;

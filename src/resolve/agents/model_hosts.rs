@@ -48,7 +48,8 @@ pub fn choose(builder: &PolicyBuilder<'_>, network: &mut Network, env: &BTreeMap
     let mut unread = hosts.clone();
     unread.retain(|host| !network.credentials.iter().any(|credential| credential.hosts.contains(host)));
     if !unread.is_empty() {
-        network.credentials.push(Credential::new("none".into(), unread, Origin::BuiltIn("agent profile"), None));
+        let (origin, stand_in) = (Origin::BuiltIn("agent profile"), crate::stand_in::make("none", None));
+        network.credentials.push(Credential { name: "none".into(), hosts: unread, origin, value: None, stand_in });
     }
     ModelHosts { hosts, own: own.into_iter().collect(), closed_paths }
 }

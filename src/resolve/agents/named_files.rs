@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use policy::{Network, Target, tokens};
+use policy::{Network, Target};
 use sys::disk::{self, FileType};
+use text::tokens;
 
 use super::settings::Entry;
 use super::settings_tokens;

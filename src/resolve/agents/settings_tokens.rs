@@ -1,6 +1,6 @@
 //! Recognises the tokens in an agent's settings: by their look, or by the name of their key, flag or parameter.
 
-use policy::tokens;
+use text::tokens;
 
 use super::settings::Entry;
 

@@ -77,11 +77,17 @@ impl Launch {
     /// Starts the launcher on a machine whose managed file holds `text`.
     pub fn managed(self, text: &str) -> Self {
         write("/home/outside/managed/ralph-box/managed.toml", text);
+        self.with_own_etc()
+    }
+
+    /// Starts the launcher on a machine whose /etc has the entries of /home/outside/managed, and no CA bundle.
+    pub fn with_own_etc(self) -> Self {
         // The real /etc has no `ralph-box` folder to mount on, so it is replaced by a tmpfs of links to its entries.
         self.in_nested_namespace(
             "old=$(mktemp -d /var/tmp/etc.XXXX); mount --rbind /etc $old; mount -t tmpfs etc /etc
             ln -s $old/* /etc
             rm -f /etc/ralph-box /etc/gitconfig /etc/hosts /etc/resolv.conf /etc/nsswitch.conf /etc/passwd /etc/ssl
+            rm -f /etc/pki /etc/ssh
             cp -rL $old/hosts $old/resolv.conf $old/nsswitch.conf $old/passwd /home/outside/managed/* /etc
             mkdir /etc/ssl; cp $old/ssl/openssl.cnf /etc/ssl",
         )

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
-use policy::tokens;
+use text::tokens;
 
 use super::names::{GitName, join, text_of};
 use super::project_repo::ProjectRepo;

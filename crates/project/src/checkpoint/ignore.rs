@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::{fs, io};
 
-use sys::{disk, report};
+use sys::disk;
+use text::report;
 
 use super::names::{GitName, in_folder, join, path_of, split};
 use super::nofollow;

@@ -37,7 +37,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use rustix::fs::Mode;
 use serde::Serialize;
-use sys::report;
+use text::report;
 
 pub use self::args::HelperArgs;
 use self::project_repo::Depth;

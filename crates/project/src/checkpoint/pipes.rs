@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use sys::report;
+use text::report;
 
 use super::args::HelperArgs;
 

@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
-use sys::report;
+use text::report;
 
 use super::names::{GitName, join, name_of, split, text_of};
 use super::snapshot::{ALL_REFS, NO_OBJECT, OLDER_STASH, RepoState, STASH, parse_refs};

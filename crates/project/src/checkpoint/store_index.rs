@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, Stat};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
-use sys::report;
+use text::report;
 
 use super::modes::Modes;
 use super::names::{GitName, join, name_of, path_of, split, text_of};

@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sys::report;
+use text::report;
 
 use super::nofollow;
 use super::store_git::Git;

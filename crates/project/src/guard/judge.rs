@@ -294,7 +294,7 @@ impl Judge {
         let (guards, root) = (&self.guards, &worktree.root);
         let starts_a_name = |folder: &Path| {
             let mut firsts = guards.names.iter().chain(&guards.folders).filter_map(|name| name.iter().next());
-            folder.file_name().is_some_and(|name| firsts.any(|first| first.eq_ignore_ascii_case(name)))
+            folder.file_name().is_some_and(|name| firsts.any(|first| policy::fold(first) == policy::fold(name)))
         };
         matches!(guarded.what, Guarded::File | Guarded::Settings)
             && !self.is_own(worktree)

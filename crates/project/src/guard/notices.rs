@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use sys::report::{self, Level};
+use text::report::{self, Level};
 
 use super::hints::LiftHint;
 

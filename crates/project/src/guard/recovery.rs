@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use sys::{disk, report};
+use sys::disk;
+use text::report;
 
 use super::mirror::Mirror;
 use super::originals;

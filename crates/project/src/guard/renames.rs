@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use policy::renamed;
 use sys::disk;
-use sys::report::Level;
+use text::report::Level;
 
 use super::Sweeper;
 use crate::git::Repository;

@@ -1,7 +1,9 @@
 //! The walk that finds guarded files and project secrets, at launch and during a run. It follows no link.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use policy::{Files, Guarded, Guards, LEVELS, Tier, Wildcard};
@@ -83,7 +85,10 @@ impl<'a> Scan<'a> {
             .into_iter()
             .flat_map(|(names, what)| names.iter().map(move |it| (first_part(it), it.as_path(), what)));
         let (names, mut initials): (Vec<_>, _) = (names.collect(), [false; 256]);
-        let all = names.iter().map(|(_, name, _)| initial(name)).chain(REPOSITORY_MARKERS.iter().map(initial));
+        let all = names
+            .iter()
+            .map(|(_, name, _)| initial(&as_compared(name.as_os_str())))
+            .chain(REPOSITORY_MARKERS.iter().map(initial));
         all.for_each(|letter| initials[usize::from(letter)] = true);
         let mut scan = Self {
             files,
@@ -206,9 +211,12 @@ impl<'a> Scan<'a> {
         let entries = self.list(folder);
         self.folders.extend((!entries.is_empty()).then(|| folder.to_owned()));
         // Names are compared without case, because a tool on a case-insensitive file system would find any spelling.
-        let likely = entries.iter().map(|(name, _)| name).filter(|name| self.initials[usize::from(initial(name))]);
-        let likely: Vec<&OsString> = likely.collect();
-        let has = |wanted: &[u8]| likely.iter().any(|name| name.as_encoded_bytes().eq_ignore_ascii_case(wanted));
+        let likely = entries.iter().map(|(name, _)| as_compared(name));
+        let likely: Vec<_> = likely.filter(|name| self.initials[usize::from(initial(name))]).collect();
+        let has = |wanted: &[u8]| {
+            let wanted = as_compared(OsStr::from_bytes(wanted));
+            likely.iter().any(|name| name.eq_ignore_ascii_case(&wanted))
+        };
         // Git treats any folder with these names in it as a git directory, whatever the folder is called.
         if has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs")) {
             self.git_dir(folder);
@@ -361,6 +369,32 @@ impl<'a> Scan<'a> {
     }
 }
 
+/// Folds a name unless it is ASCII, whose case is cheaper to ignore in each comparison.
+fn as_compared(name: &OsStr) -> Cow<'_, OsStr> {
+    if name.is_ascii() { name.into() } else { policy::fold(name).into_os_string().into() }
+}
+
 fn initial(name: &impl AsRef<OsStr>) -> u8 {
     name.as_ref().as_encoded_bytes().first().map_or(0, u8::to_ascii_lowercase)
+}
+
+#[cfg(test)]
+mod tests {
+    use policy::Origin;
+
+    use super::*;
+
+    /// The scan finds a repository by the names in its folder. On APFS, git would open these under their plain names.
+    #[test]
+    fn a_name_counts_in_each_spelling_that_apfs_folds() {
+        for (names, expected) in [(["HEAD", "objectſ", "REFſ"], 1), (["HEAD", "objectś", "refs"], 0)] {
+            let folder = tempfile::tempdir().unwrap();
+            let root = folder.path().canonicalize().unwrap();
+            names.iter().for_each(|name| std::fs::create_dir(root.join(name)).unwrap());
+            let mut files = Files::default();
+            files.add(root.clone(), Tier::ReadWrite, Origin::Project);
+            let guards = Guards { roots: [root].into(), ..Guards::default() };
+            assert_eq!(Scan::run(&files, &guards, &Watcher::new()).git_dirs.len(), expected, "{names:?}");
+        }
+    }
 }

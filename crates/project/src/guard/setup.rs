@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use policy::{Files, Guarded, Mounter, Policy};
 use sys::disk::{self, FileType};
-use sys::report::Level;
+use text::report::Level;
 
 use super::entry::{Context, Entry};
 use super::judge::{Judge, TrustCheck};

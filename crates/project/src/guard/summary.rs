@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use policy::Origin;
 use sys::disk;
-use sys::report::{self, Level};
+use text::report::{self, Level};
 
 use super::entry::Context;
 use super::{Sweeper, hints, originals, tree};

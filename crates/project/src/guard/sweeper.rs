@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use policy::{Files, Guarded, Guards, Overmount, Tier};
 use rustix::io::Errno;
 use sys::disk::{self, FileType};
-use sys::report::Level;
+use text::report::Level;
 use tracing::debug;
 
 use super::entry::{Context, Entry, SAVE_TIME};

@@ -35,8 +35,9 @@ pub fn prepare_exec<'a>(
     }
     let confine = move || {
         access.iter().try_for_each(|access| ruleset::restrict(access, ruleset::Tcp::Unrestricted))?;
-        if let Some(Error::Confine { cause, .. }) = no_listener {
-            ignore_disconnect(launcher.send(&Event::NoListener(cause.to_string()), None))?;
+        if let Some(error) = no_listener {
+            let cause = if let Error::Confine { cause, .. } = error { cause.to_string() } else { "it is taken".into() };
+            ignore_disconnect(launcher.send(&Event::NoListener(cause), None))?;
         }
         if notifications.for_trace {
             listener_passing.install_for(trace::calls()).and_then(|()| listener_passing.await_init())

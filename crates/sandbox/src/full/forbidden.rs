@@ -17,9 +17,11 @@ pub enum Stage {
 pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> impl FnOnce(E) -> Error {
     move |cause| {
         let cause = cause.into();
-        let contains = |path, needle| std::fs::read_to_string(path).is_ok_and(|text| text.contains(needle));
-        // The AppArmor profiles of Docker and Podman have this in their names.
-        let in_container = contains("/proc/self/attr/current", "-default");
+        let contains = |path, needle: &str| std::fs::read_to_string(path).is_ok_and(|text| text.contains(needle));
+        // The AppArmor profiles and SELinux types of Docker and Podman have these in their names.
+        let in_container = ["-default", ":container_t"].iter().any(|name| contains("/proc/self/attr/current", name));
+        let has_apparmor = !in_container && contains("/sys/module/apparmor/parameters/enabled", "Y");
+        let has_selinux = !in_container && contains("/sys/fs/selinux/enforce", "1");
         let userns_error = match (stage, cause.raw_os_error()) {
             (Stage::Create | Stage::CreateNested, Some(libc::ENOSPC | libc::EUSERS)) => UsernsError::Quota,
             (Stage::Create, Some(libc::EPERM)) if contains("/proc/sys/kernel/unprivileged_userns_clone", "0") => {
@@ -27,10 +29,11 @@ pub fn forbidden<E: Into<std::io::Error>>(stage: Stage, step: &'static str) -> i
             }
             (Stage::Create, Some(libc::EACCES))
             | (Stage::CreateNested | Stage::Use, Some(libc::EPERM | libc::EACCES))
-                if !in_container =>
+                if has_apparmor =>
             {
                 UsernsError::AppArmor
             }
+            (_, Some(libc::EACCES)) if has_selinux => UsernsError::SeLinux,
             (Stage::Create | Stage::CreateNested, Some(libc::EINVAL))
             | (_, Some(libc::EPERM | libc::EACCES | libc::ENOSYS)) => UsernsError::Container,
             _ => return Error::Setup { step, cause },

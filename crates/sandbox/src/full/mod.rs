@@ -3,7 +3,6 @@
 
 pub mod affinity;
 mod command_setup;
-mod etc;
 mod forbidden;
 mod init_config;
 mod init_setup;
@@ -35,7 +34,8 @@ use super::{
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
     let sockets = if abi < ruleset::ABI_UNIX_SOCKETS { bound_sockets(policy) } else { Vec::new() };
-    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets, etc: etc::files(policy) })
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets, name })
 }
 
 /// Whether this machine allows full isolation. It tries the steps that could be forbidden in a child process.

@@ -9,7 +9,7 @@ use policy::{BackendPaths, Origin, Policy, Tier};
 
 use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
-use crate::{DEVICES, PlanSummary};
+use crate::{DEVICES, PlanSummary, TEMP_FOLDERS};
 
 /// The proxy's address in the box. The port is above the ephemeral range, and no well-known server uses it.
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080));
@@ -24,7 +24,6 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
-const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// With more pinned folders than this, init pins them early and on a separate mount, which is faster.
 pub const FEW_PINS: usize = 64;
 
@@ -34,7 +33,7 @@ pub struct HostInfo {
     pub has_landlock: bool,
     /// The host's socket files, which must be masked if this kernel's Landlock can't block them.
     pub sockets: Vec<PathBuf>,
-    pub etc: Vec<(PathBuf, Vec<u8>)>,
+    pub name: String,
 }
 
 pub struct FullPlan {
@@ -124,7 +123,15 @@ fn own_sources(policy: &Policy, host: &HostInfo) -> BTreeMap<PathBuf, Source> {
     let mut sources = BTreeMap::from([("/".into(), Source::EmptyFolder), ("/dev/pts".into(), Source::Devpts)]);
     sources.extend(policy.files.links.iter().map(|(at, content)| (at.clone(), Source::Link(content.clone()))));
     sources.extend(devices());
-    let texts = host.etc.iter().cloned().chain(policy.generated(GENERATED.as_ref()));
+    // The box can't reach the host's name servers and directory services.
+    let name_services = [
+        ("/etc/hosts", format!("127.0.0.1 localhost {}\n::1 localhost ip6-localhost\n", host.name)),
+        // Without a search list, the C library would derive one from the host name, and send each query twice.
+        ("/etc/resolv.conf", format!("nameserver {}\nsearch .\n", RESOLVER.ip())),
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
+    ];
+    let texts = name_services.map(|(path, text)| (path.into(), text.into_bytes())).into_iter();
+    let texts = texts.chain(policy.system_files.clone()).chain(policy.generated(GENERATED.as_ref()));
     sources.extend(texts.map(|(at, text)| (at, Source::GeneratedFile(text))));
     sources.extend(host.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
     sources

@@ -8,6 +8,7 @@ mod plan;
 mod process_calls;
 mod pty_calls;
 mod socket_calls;
+mod temp_calls;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use sys::{Listener, Response};
 
 use self::plan::EnforcedRules;
 use self::socket_calls::SocketBroker;
+use self::temp_calls::TempWatch;
 use super::init::{Init, InitHooks};
 use super::linux::caller::Caller;
 use super::linux::listener_passing::ListenerPassing;
@@ -74,11 +76,11 @@ impl Plan for LandlockPlan {
             let mut rules = self.enforced.rules();
             rules.extend(terminal.map(|pty| (pty, Access::Write)));
             let reports = || channel.try_clone().map_err(failed("talk to the launcher"));
-            let sockets =
-                Arc::new(SocketBroker::new(&policy.network, self.setup.proxy_port, self.enforced.clone(), reports()?));
+            let sockets = Arc::new(SocketBroker::new(&policy.network, &self.setup, self.enforced.clone(), reports()?));
             let tracer = policy.trace.then(reports).transpose()?.map(Tracer::new);
+            let temp = Some(TempWatch { reports: reports()?, reported: Default::default() });
             let mut hooks =
-                LandlockHooks { plan: self, rules, sockets, tracer, listener_passing: ListenerPassing::new()? };
+                LandlockHooks { plan: self, rules, sockets, tracer, temp, listener_passing: ListenerPassing::new()? };
             init.report_ready()?;
             let child = init.start(|| Ok((self.setup.command.clone(), || hooks.confine())))?;
             init.run_until_exit(child, &mut hooks)
@@ -91,6 +93,7 @@ struct LandlockHooks<'a> {
     rules: Vec<(PathBuf, Access)>,
     sockets: Arc<SocketBroker>,
     tracer: Option<Tracer>,
+    temp: Option<TempWatch>,
     listener_passing: ListenerPassing,
 }
 
@@ -103,6 +106,7 @@ impl LandlockHooks<'_> {
         drop_capabilities()?;
         ruleset::restrict(&self.rules, Tcp::NoConnecting)?;
         let mut calls = filter::notified_calls(self.plan.abi).map_err(seccomp::failure)?;
+        calls.extend(temp_calls::calls().map_err(seccomp::failure)?);
         calls.extend(self.tracer.iter().flat_map(|_| trace::calls()));
         self.listener_passing.install_for(calls)?;
         self.listener_passing.await_init()?;
@@ -116,8 +120,13 @@ impl InitHooks for LandlockHooks<'_> {
         // Init makes calls on the box's behalf, so it must have no more privileges than the box.
         sys::capabilities::keep_only(&[]).map_err(failed("drop init's capabilities"))?;
         let (enforced, sockets, tracer) = (self.plan.enforced.clone(), self.sockets.clone(), self.tracer.take());
+        let mut observers = (tracer, self.temp.take());
+        let observe = move |caller: &Caller, enforced: &EnforcedRules| {
+            observers.0.iter_mut().any(|it| it.handle(caller))
+                || observers.1.iter_mut().any(|it| it.handle(caller, enforced))
+        };
         let Some(listener) = self.listener_passing.take()? else { return Ok(()) };
-        self.listener_passing.serve(move || serve(&listener, &enforced, &sockets, tracer))
+        self.listener_passing.serve(move || serve(&listener, &enforced, &sockets, observe))
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -125,7 +134,13 @@ impl InitHooks for LandlockHooks<'_> {
     }
 }
 
-fn serve(listener: &Arc<Listener>, enforced: &EnforcedRules, sockets: &Arc<SocketBroker>, mut tracer: Option<Tracer>) {
+/// `observe` returns whether it has answered a call, which it does for those that are only looked at.
+fn serve(
+    listener: &Arc<Listener>,
+    enforced: &EnforcedRules,
+    sockets: &Arc<SocketBroker>,
+    mut observe: impl FnMut(&Caller, &EnforcedRules) -> bool,
+) {
     loop {
         let mut fds = [PollFd::new(listener, PollFlags::IN)];
         match poll(&mut fds, sockets.holds_any().then_some(&PRUNE_AFTER)) {
@@ -134,7 +149,7 @@ fn serve(listener: &Arc<Listener>, enforced: &EnforcedRules, sockets: &Arc<Socke
             Ok(_) => {
                 // The caller may have been interrupted or killed meanwhile.
                 if let Ok(caller) = listener.receive().map(|call| Caller { listener: listener.clone(), call })
-                    && !tracer.as_mut().is_some_and(|tracer| tracer.handle(&caller))
+                    && !observe(&caller, enforced)
                 {
                     dispatch(caller, enforced, sockets);
                 }

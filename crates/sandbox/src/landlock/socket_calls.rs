@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
-use policy::{Host, Network, Target};
+use policy::{Host, Network, PREAMBLE, Target};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
@@ -23,6 +23,7 @@ use sys::{Channel, Response, disk};
 use super::plan::EnforcedRules;
 use crate::linux::caller::Caller;
 use crate::linux::proc_files::{inodes_open_in, is_open, listeners_on};
+use crate::no_namespaces::RunSetup;
 use crate::{Event, processes};
 
 /// The most refusals that one run reports.
@@ -31,6 +32,9 @@ const MAX_REPORTS: usize = 100;
 pub struct SocketBroker {
     /// The addresses on the host's loopback that the box may reach, which are the proxy's and the allowed ones.
     allowed: BTreeSet<SocketAddr>,
+    proxy_port: u16,
+    /// What init sends first on each connection to the proxy, so that programs in the box need no password.
+    preamble: Vec<u8>,
     enforced: Arc<EnforcedRules>,
     reports: Channel,
     table: Mutex<SocketTable>,
@@ -64,10 +68,11 @@ enum Address {
 }
 
 impl SocketBroker {
-    pub fn new(network: &Network, proxy_port: u16, enforced: Arc<EnforcedRules>, reports: Channel) -> Self {
-        let mut allowed = network.loopback();
+    pub fn new(network: &Network, setup: &RunSetup, enforced: Arc<EnforcedRules>, reports: Channel) -> Self {
+        let (mut allowed, proxy_port) = (network.loopback(), setup.proxy_port);
+        let preamble = [&[PREAMBLE, setup.credentials.len() as u8], setup.credentials.as_bytes()].concat();
         allowed.insert((Ipv4Addr::LOCALHOST, proxy_port).into());
-        Self { allowed, enforced, reports, table: Mutex::default() }
+        Self { allowed, proxy_port, preamble, enforced, reports, table: Mutex::default() }
     }
 
     /// Answers `socket`. It allows only types that must connect before they send, so that init sees every peer.
@@ -128,7 +133,16 @@ impl SocketBroker {
         // A socket that we no longer hold is connected already. Programs call `connect` again to get the result.
         let socket = self.table().held.get(&inode).ok_or(Errno::ISCONN)?.0.clone();
         let outcome = match read_address(caller)? {
-            Address::Internet(address) => self.check(address).and_then(|()| rustix::net::connect(&socket, &address)),
+            Address::Internet(address) => {
+                let outcome = self.check(address).and_then(|()| rustix::net::connect(&socket, &address));
+                if address.port() == self.proxy_port && matches!(outcome, Ok(()) | Err(Errno::INPROGRESS)) {
+                    // On the loopback the connection is made at once, unless the proxy's queue is full.
+                    let _ =
+                        poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec { tv_sec: 10, tv_nsec: 0 }));
+                    let _ = rustix::net::send(&socket, &self.preamble, rustix::net::SendFlags::NOSIGNAL);
+                }
+                outcome
+            }
             Address::Abstract(name) => {
                 let key = (sockopt::socket_type(&socket)?, name.clone());
                 let listener = self.table().abstract_names.get(&key).copied();

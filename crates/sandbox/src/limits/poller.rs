@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 #[cfg(target_os = "macos")]
 use sys::memory_and_threads;
 
+use crate::init::InitHooks;
 #[cfg(target_os = "linux")]
 use crate::linux::proc_files::{memory_and_threads, proportional_memory};
 use crate::{LimitExceeded, processes};
@@ -27,24 +28,21 @@ impl UsagePoller {
     }
 
     /// Returns the limit that the box exceeds, if any. It measures nothing until the next poll is due.
-    pub fn check(&mut self, temp_bytes: impl FnOnce() -> u64) -> Option<LimitExceeded> {
+    pub fn check(&mut self, hooks: &impl InitHooks) -> Option<LimitExceeded> {
         let start = Instant::now();
         if start < self.due {
             return None;
         }
-        let scratch = self.memory.map_or(0, |_| temp_bytes());
+        let scratch = self.memory.map_or(0, |_| hooks.temp_bytes());
         // The scan is not atomic, and shared pages can count twice while processes exit. So a second scan must agree.
-        let exceeded_limit = self.exceeded_limit(scratch).and_then(|_| self.exceeded_limit(scratch));
+        let exceeded_limit = self.exceeded_limit(hooks, scratch).and_then(|_| self.exceeded_limit(hooks, scratch));
         // With many processes, the interval grows up to tenfold, to keep polling under a twentieth of one CPU.
         self.due = Instant::now() + (start.elapsed() * 20).clamp(INTERVAL, INTERVAL * 10);
         exceeded_limit
     }
 
-    fn exceeded_limit(&self, scratch: u64) -> Option<LimitExceeded> {
-        let all: Vec<_> = processes::in_box()
-            .iter()
-            .filter_map(|process| Some((process.pid, memory_and_threads(process.pid)?)))
-            .collect();
+    fn exceeded_limit(&self, hooks: &impl InitHooks, scratch: u64) -> Option<LimitExceeded> {
+        let all: Vec<_> = hooks.pids().into_iter().filter_map(|pid| Some((pid, memory_and_threads(pid)?))).collect();
         if self.tasks.is_some_and(|most| all.iter().map(|(_, (_, tasks))| tasks).sum::<u64>() > most) {
             return Some(LimitExceeded::Pids);
         }

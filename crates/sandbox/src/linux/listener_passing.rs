@@ -31,7 +31,10 @@ impl ListenerPassing {
 
     /// Like [`Self::install_for`], but takes a filter that is already compiled.
     pub fn install(&self, program: &[seccompiler::sock_filter]) -> Result<(), Error> {
-        let listener = Listener::install(program).map_err(seccomp::failure)?;
+        let listener = Listener::install(program).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EBUSY) => Error::ListenerTaken,
+            _ => seccomp::failure(cause),
+        })?;
         self.to_init
             .as_ref()
             .ok_or(Error::Disconnected)?

@@ -45,7 +45,8 @@ pub fn restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Error> {
 }
 
 fn try_restrict(rules: &[(PathBuf, Access)], tcp: Tcp) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let files = Ruleset::default().handle_access(AccessFs::from_all(ABI_NEWEST))?.scope(Scope::from_all(ABI_NEWEST))?;
+    let files = Ruleset::default().handle_access(AccessFs::from_all(ABI_NEWEST))?;
+    let files = if sys::landlock_abi() < ABI_SIGNALS { files } else { files.scope(Scope::from_all(ABI_NEWEST))? };
     let mut ruleset =
         if tcp == Tcp::Unrestricted { files } else { files.handle_access(AccessNet::ConnectTcp)? }.create()?;
     for (path, access) in rules {

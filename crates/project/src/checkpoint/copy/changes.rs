@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 
 use sha2::{Digest, Sha256};
-use sys::report;
+use text::report;
 
 use super::CopyChanges;
 use crate::checkpoint::names::{GitName, in_folder, join, text_of};

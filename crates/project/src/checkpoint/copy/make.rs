@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use policy::Wildcard;
 use rustix::fs::Mode;
-use sys::report;
+use text::report;
 
 use super::files::Relocation;
 use super::git_dir::{self, Objects};

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use policy::fold;
+
 use crate::checkpoint::names::{GitName, name_of, path_of, text_of};
 use crate::checkpoint::snapshot::PathSet;
 use crate::checkpoint::store_git::{Git, TreeChange};
@@ -32,7 +34,7 @@ pub fn review(git: &Git, ignore: &[u8], left_out: &PathSet, changes: &[TreeChang
     let new: Vec<GitName> = changes.iter().filter(|it| it.is_new && !is_odd(it)).map(|it| it.name.clone()).collect();
     let ignored = ignored_files(git, &new, &git.scratch_file("ignore", ignore)?)?;
     let names: BTreeSet<&[u8]> = changes.iter().map(|change| change.name.as_slice()).collect();
-    let guarded_names: Vec<PathBuf> = args.guarded_names.iter().map(|name| fold(name)).collect();
+    let guarded_names: Vec<PathBuf> = args.guarded_names.iter().map(fold).collect();
 
     let mut review = Review::default();
     for change in changes {
@@ -62,11 +64,6 @@ pub fn review(git: &Git, ignore: &[u8], left_out: &PathSet, changes: &[TreeChang
         review.refused.push(format!("{}: {reason}", text_of(name)));
     }
     Ok(review)
-}
-
-/// The host's file system may ignore case.
-fn fold(path: &Path) -> PathBuf {
-    path.to_string_lossy().to_uppercase().to_lowercase().into()
 }
 
 /// Returns the path with a guarded name that is `name` or contains it, at any depth. A file or link in place of a folder

@@ -7,6 +7,9 @@
 mod escape;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+#[cfg(any(test, feature = "fuzz"))]
+#[path = "tests/model.rs"]
+pub mod model;
 mod path_table;
 #[cfg(test)]
 mod tests;
@@ -15,9 +18,9 @@ mod writer;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use policy::{Files, Origin, Policy, Tier};
+use policy::{Files, Origin, Policy, Service, Tier};
 
 use self::escape::Extent;
 use self::path_table::{PathTable, folders_above, kernel_path};
@@ -25,10 +28,13 @@ use self::writer::Writer;
 use crate::ProfileError;
 
 const BASE: &str = include_str!("../../../seatbelt/base.sb");
-const KEYCHAIN: &str = include_str!("../../../seatbelt/keychain.sb");
-const TRUSTD: &str = include_str!("../../../seatbelt/trustd.sb");
+const SWITCHES: [(Service, &str); 4] = [
+    (Service::Keychain, include_str!("../../../seatbelt/keychain.sb")),
+    (Service::Trustd, include_str!("../../../seatbelt/trustd.sb")),
+    (Service::SharedMemory, include_str!("../../../seatbelt/shared-memory.sb")),
+    (Service::Preferences, include_str!("../../../seatbelt/preferences.sb")),
+];
 const DEVICES: &str = include_str!("../../../seatbelt/devices.sb");
-const NETWORK: &str = include_str!("../../../seatbelt/network.sb");
 const EXITS: &str = include_str!("../../../seatbelt/exits.sb");
 
 const READ: &str = "file-read* file-map-executable process-exec file-clone";
@@ -39,6 +45,8 @@ const PIN: &str = "deny file-write-unlink file-write-create file-link file-clone
 
 pub struct Inputs<'a> {
     pub policy: &'a Policy,
+    /// The run's name. It marks the denials in the system log, and is the Mach service that shows a process to be ours.
+    pub run: &'a str,
     /// The run's private temp folder, which is writable.
     pub temp: &'a Path,
     /// The folder with the run's generated files, which is read-only.
@@ -46,10 +54,8 @@ pub struct Inputs<'a> {
     pub proxy_port: u16,
     /// The run's own pty, which is the only terminal that the profile allows by its path.
     pub tty: Option<&'a Path>,
-    /// Whether to allow the keychain's services. The user's keychain files also need a grant in the policy.
-    pub keychain: bool,
-    /// Whether to allow the system's service for certificate checks.
-    pub trustd: bool,
+    /// The files behind the standard streams. Node aborts if it can't `fstat` them.
+    pub streams: &'a [PathBuf],
 }
 
 #[derive(Debug)]
@@ -71,21 +77,22 @@ impl fmt::Display for Profile {
 
 pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, ProfileError> {
     let table = PathTable::new(inputs)?;
-    let mut out = Writer::default();
+    let (mut out, services) = (Writer::new(inputs.run), &inputs.policy.macos.services);
     // The base comes before the tiers, so that the user can deny one of the system's paths.
     out.section(BASE);
-    if inputs.keychain {
-        out.section(KEYCHAIN);
-    }
-    if inputs.trustd {
-        out.section(TRUSTD);
-    }
+    SWITCHES.iter().filter(|(service, _)| services.contains(service)).for_each(|(_, rules)| out.section(rules));
     let pins = tiers(&mut out, &table.files);
     pin(&mut out, &table.files, &pins);
     out.section("; Hidden files and the parents of granted paths can be seen, but not opened or listed.\n");
-    for path in &table.visible {
-        let filter = out.exact(path, Extent::Entry);
+    for path in table.visible.iter().cloned().chain(inputs.streams.iter().flat_map(|path| kernel_path(path))) {
+        let filter = out.exact(&path, Extent::Entry);
         out.rule("allow file-read-metadata", &filter);
+    }
+    if services.contains(&Service::ParentFolders) {
+        for folder in folders_above(&kernel_path(&inputs.policy.folder)?) {
+            let filter = out.exact(folder, Extent::Entry);
+            out.rule("allow file-read-data", &filter);
+        }
     }
     out.section(DEVICES);
     if let Some(tty) = inputs.tty {
@@ -93,7 +100,7 @@ pub fn generate(inputs: &Inputs<'_>) -> Result<Profile, ProfileError> {
         let filter = format!(r#"(literal (param {})) (literal "/dev/tty")"#, out.key(kernel_path(tty)?));
         out.rule("allow file-read* file-write-data file-ioctl", &filter);
     }
-    out.section(NETWORK);
+    out.section("; An outbound rule must never name the local end, because that matches every connection.\n");
     ports(&mut out, inputs)?;
     sockets(&mut out, &table);
     out.section(EXITS);
@@ -149,7 +156,15 @@ fn pin(out: &mut Writer, files: &Files, pins: &BTreeSet<&Path>) {
 }
 
 fn ports(out: &mut Writer, inputs: &Inputs<'_>) -> Result<(), ProfileError> {
-    let network = &inputs.policy.network;
+    let (network, macos) = (&inputs.policy.network, &inputs.policy.macos);
+    let any = macos.services.contains(&Service::Localhost).then(|| "*".to_owned());
+    let own: Vec<String> = macos.own_ports.iter().map(u16::to_string).chain(any).collect();
+    for (head, end) in [("allow network-bind network-inbound", "local"), ("allow network-outbound", "remote")] {
+        own.iter().for_each(|port| out.rule(head, &format!(r#"({end} tcp "localhost:{port}")"#)));
+    }
+    for port in &macos.closed_ports {
+        out.rule("deny network-outbound", &format!(r#"(remote tcp "localhost:{port}")"#));
+    }
     // These connections bypass the proxy, so `loopback` has already left out the blocked ports.
     let direct = network.loopback().into_iter().map(|address| address.port());
     for port in direct.chain([inputs.proxy_port]).collect::<BTreeSet<_>>() {

@@ -1,13 +1,11 @@
-mod model;
 mod properties;
 mod scheme;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use policy::{Guarded, Private, StandIn};
 
-use self::model::Model;
+use super::model::Model;
 use super::path_table::LONGEST_PATH;
 use super::*;
 
@@ -18,7 +16,16 @@ const GENERATED: &str = "/Users/me/.local/state/ralph-box/run/generated";
 
 fn inputs(policy: &Policy) -> Inputs<'_> {
     let (temp, generated, tty) = (TEMP.as_ref(), GENERATED.as_ref(), Some("/dev/ttys004".as_ref()));
-    Inputs { policy, temp, generated, proxy_port: 50000, tty, keychain: false, trustd: false }
+    Inputs { policy, run: "ralph-box.1", temp, generated, proxy_port: 50000, tty, streams: &[] }
+}
+
+fn allowing(mut policy: Policy, services: &[Service]) -> Policy {
+    policy.macos.services = services.into();
+    policy
+}
+
+fn with_every_switch(policy: Policy) -> Policy {
+    allowing(policy, &[SWITCHES.map(|(service, _)| service).as_slice(), &[Service::Localhost]].concat())
 }
 
 fn with(mut policy: Policy, rules: &[(&str, Tier, Origin)]) -> Policy {
@@ -83,20 +90,25 @@ fn check(model: &Model, operations: &str, allowed: &[&str], denied: &[&str]) {
 
 #[test]
 fn profiles_match_their_snapshots() {
-    let (project, empty) = (project(), Policy::default());
-    let switches = Inputs { keychain: true, trustd: true, tty: None, ..inputs(&empty) };
+    let (project, empty) = (project(), with_every_switch(Policy::default()));
+    let switches = Inputs { tty: None, ..inputs(&empty) };
     for (name, inputs, expected) in [
         ("project", inputs(&project), include_str!("snapshots/project.sb")),
         ("switches", switches, include_str!("snapshots/switches.sb")),
     ] {
         // The templates can be read where they are; a snapshot shows their order.
         let mut actual = generate(&inputs).unwrap().to_string();
-        let templates = [BASE, KEYCHAIN, TRUSTD, DEVICES, NETWORK, EXITS];
-        for (template, name) in templates.iter().zip(["base", "keychain", "trustd", "devices", "network", "exits"]) {
+        let templates = [BASE, DEVICES, EXITS].into_iter().chain(SWITCHES.map(|(_, rules)| rules));
+        let names = ["base", "devices", "exits", "keychain", "trustd", "shared-memory", "preferences"];
+        for (template, name) in templates.zip(names) {
             actual = actual.replace(template, &format!("; <{name}.sb>\n"));
         }
         if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
-            std::fs::write(Path::new(file!()).with_file_name(format!("snapshots/{name}.sb")), actual).unwrap();
+            std::fs::write(
+                Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("src/seatbelt/profile/tests/snapshots/{name}.sb")),
+                actual,
+            )
+            .unwrap();
         } else {
             assert!(actual == expected, "{name}.sb differs; UPDATE_SNAPSHOTS=1 rewrites it to:\n{actual}");
         }
@@ -177,16 +189,66 @@ fn only_the_runs_terminal_opens_and_nothing_types_into_it() {
 }
 
 #[test]
-fn listening_opens_no_way_out() {
+fn only_the_proxy_and_the_listed_ports_are_reached_and_nothing_listens() {
     let mut policy = project();
     policy.network.allow.push("127.0.0.1:6379".parse().unwrap());
     policy.network.block.push(("127.0.0.1:6379".parse().unwrap(), Origin::FLAG));
     let model = model(&policy);
-    check(&model, "network-bind network-inbound", &["local tcp localhost:3000"], &[]);
+    check(&model, "network-bind network-inbound", &[], &["local tcp localhost:3000"]);
     let shut = ["remote tcp localhost:6379", "remote tcp example.com:443", "remote udp localhost:50000"];
     check(&model, "network-outbound", &["remote tcp localhost:50000", "remote tcp localhost:5432"], &shut);
     assert_eq!(model.filters_allowing("network-outbound"), ["remote"].into());
     assert!(model.filters_allowing("network*").is_empty());
+}
+
+#[test]
+fn a_declared_port_or_the_switch_opens_the_boxs_own_servers_but_not_the_hosts() {
+    let ends = |end: &str| [3000, 4000, 5000, 5432].map(|port| format!("{end} tcp localhost:{port}"));
+    for (services, listens, connects) in [
+        (&[][..], [true, false, true, false], [true, false, false, true]),
+        (&[Service::Localhost], [true; 4], [true, true, false, true]),
+    ] {
+        let mut policy = allowing(project(), services);
+        (policy.macos.own_ports, policy.macos.closed_ports) = ([3000, 5000].into(), [5000, 5432].into());
+        let model = model(&policy);
+        assert_eq!(ends("local").map(|end| model.allows("network-bind", &end)), listens);
+        assert_eq!(ends("remote").map(|end| model.allows("network-outbound", &end)), connects);
+        check(&model, "network-outbound", &["remote tcp localhost:50000"], &["remote tcp example.com:443"]);
+    }
+}
+
+#[test]
+fn a_stream_can_be_examined_but_not_opened() {
+    let (policy, streams) = (project(), ["/tmp/out.log".into()]);
+    let model = Model::new(&generate(&Inputs { streams: &streams, ..inputs(&policy) }).unwrap());
+    check(&model, "file-read-metadata", &["/private/tmp/out.log"], &["/private/tmp/other.log"]);
+    check(&model, "file-read-data file-write-data", &[], &["/private/tmp/out.log"]);
+}
+
+#[test]
+fn the_folders_above_the_project_are_listed_only_with_their_switch() {
+    let in_project = |services| Policy { folder: PROJECT.into(), ..allowing(project(), services) };
+    check(&model(&in_project(&[])), "file-read-data", &[], &["/Users", "/Users/me"]);
+    let closed = ["/Users/me/notes", "/Users/me/.ssh", "/Users/you"];
+    check(&model(&in_project(&[Service::ParentFolders])), "file-read-data", &["/Users", "/Users/me"], &closed);
+}
+
+#[test]
+fn many_hidden_files_make_many_rules_of_a_size_that_compiles() {
+    let hidden: Vec<String> = (0..300).map(|number| format!("{PROJECT}/packages/{number:0>60}/.env")).collect();
+    let rules: Vec<_> = hidden.iter().map(|path| (path.as_str(), Tier::Denied, Origin::ProjectSecret)).collect();
+    let model = model(&with(project(), &rules));
+    let sizes = model.rule_sizes();
+    assert!(
+        sizes.iter().sum::<usize>() > 1 << 16 && sizes.iter().all(|&size| size <= writer::MAX_RULE_SIZE),
+        "{sizes:?}"
+    );
+    check(&model, "file-read-data", &["./packages/a"], &[&hidden[0], &hidden[150], &hidden[299]]);
+}
+
+#[test]
+fn only_this_runs_name_can_be_looked_up() {
+    check(&model(&project()), "mach-lookup", &["ralph-box.1"], &["ralph-box.1.control", "ralph-box.2"]);
 }
 
 #[test]
@@ -207,11 +269,12 @@ fn sockets_open_in_the_boxs_own_folders_and_by_exact_grant() {
 
 #[test]
 fn the_exits_stay_shut_and_a_switch_opens_only_its_own() {
-    let policy = granting(&[("/", Tier::ReadWrite)]);
     let services = "coreservices.appleevents CoreServices.coreservicesd coreservices.launchservicesd lsd.modifydb \
                     pasteboard.1 windowserver.active metadata.mds cfprefsd.agent dnssd.service ocspd nsurlsessiond";
-    for (keychain, trustd) in [(false, false), (true, false), (false, true)] {
-        let model = Model::new(&generate(&Inputs { keychain, trustd, ..inputs(&policy) }).unwrap());
+    for switch in [Service::Localhost, Service::Keychain, Service::Trustd, Service::SharedMemory] {
+        let model = model(&allowing(granting(&[("/", Tier::ReadWrite)]), &[switch]));
+        let (keychain, trustd) = (switch == Service::Keychain, switch == Service::Trustd);
+        assert_eq!(model.allows("ipc-posix-sem", "/the-hosts"), switch == Service::SharedMemory);
         let finds = |service: &str| model.allows("mach-lookup", &format!("com.apple.{service}"));
         assert_eq!([finds("logd"), finds("SecurityServer"), finds("trustd.agent")], [true, keychain, trustd]);
         assert_eq!(services.split(' ').find(|service| finds(service)), None);

@@ -5,8 +5,8 @@ use std::iter::Peekable;
 use std::path::Path;
 use std::str::Chars;
 
-use super::super::Profile;
-use super::super::path_table::DATA_VOLUME;
+use super::Profile;
+use super::path_table::DATA_VOLUME;
 
 /// The operations that `(deny default)` leaves allowed.
 const OPEN_BY_DEFAULT: [&str; 6] =
@@ -57,13 +57,29 @@ impl Model {
         Self { forms: read(&mut profile.text.chars().peekable()), parameters: parameters.collect() }
     }
 
+    /// Reads what `ralph-box policy --seatbelt` prints. No value there may need more escaping than a backslash.
+    pub fn of_printed(text: &str) -> Self {
+        let parameter = |line: &str| {
+            let (key, value) = line.strip_prefix("; ")?.split_once(" = \"")?;
+            Some((key.into(), value.strip_suffix('"')?.replace(r"\\", r"\").into()))
+        };
+        Self::new(&Profile { text: text.into(), parameters: text.lines().map_while(parameter).collect() })
+    }
+
+    /// Returns the bytes of the values that each rule names.
+    pub fn rule_sizes(&self) -> Vec<usize> {
+        let size = |filter: &Form| self.parameters.get(filter.list()?.get(1)?.word()?).map(String::len);
+        self.rules().map(|(_, rest)| rest.iter().filter_map(size).sum()).collect()
+    }
+
     /// `subject` is a path or a name, or a socket's end such as `remote tcp localhost:80`.
     pub fn allows(&self, operation: &str, subject: &str) -> bool {
         let covers = |named: &str| named.strip_suffix('*').is_some_and(|start| operation.starts_with(start));
         let names_it = |named: &str| named == operation;
         let last = |is_meant: &dyn Fn(&str) -> bool| {
             self.rules().rev().find_map(|(allows, rest)| {
-                let mut filters = rest.iter().filter_map(Form::list).peekable();
+                let mut filters =
+                    rest.iter().filter_map(Form::list).filter(|it| it[0].word() != Some("with")).peekable();
                 let applies = rest.iter().filter_map(Form::word).any(is_meant)
                     && (filters.peek().is_none() || filters.any(|filter| self.matches(filter, subject)));
                 applies.then_some(allows)
@@ -107,8 +123,10 @@ impl Model {
         let parameter = || self.parameters[argument()].as_str();
         let spellings = || [parameter().to_owned(), format!("{DATA_VOLUME}{}", parameter())];
         match filter[0].word().unwrap() {
-            "literal" | "path-literal" | "global-name" | "sysctl-name" | "target" => subject == argument(),
-            "sysctl-name-prefix" => subject.starts_with(argument()),
+            "literal" | "path-literal" | "global-name" | "local-name" | "ipc-posix-name" | "sysctl-name" | "target" => {
+                subject == argument()
+            }
+            "sysctl-name-prefix" | "ipc-posix-name-prefix" => subject.starts_with(argument()),
             "subpath" => Path::new(subject).starts_with(argument()),
             "regex" => is_match(argument(), subject),
             "box-entry" => spellings().iter().any(|path| subject == path),

@@ -66,7 +66,7 @@ fn no_path_changes_the_profiles_structure() {
         let printed = profile.to_string();
         let comments: Vec<&str> = printed.strip_suffix(&plain.text).unwrap().trim_end().split('\n').collect();
         assert_eq!(comments.len(), plain.parameters.len(), "seed {seed}");
-        assert!(comments.iter().all(|line| line.starts_with("; P") && !line.contains(char::is_control)), "seed {seed}");
+        assert!(comments.iter().all(|line| line.starts_with("; ") && !line.contains(char::is_control)), "seed {seed}");
 
         // The name's pattern matches its other case, and no longer name.
         let (model, name) = (Model::new(&profile), name.to_string_lossy());

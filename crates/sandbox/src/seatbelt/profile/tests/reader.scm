@@ -9,16 +9,18 @@
     ipc-posix-shm-write-data job-creation lsopen mach-lookup mach-priv-host-port mach-priv-task-port mach-task-name
     network-bind network-inbound network-outbound nvram* process-exec process-fork process-info* pseudo-tty signal
     sysctl-read sysctl-write system-fcntl system-socket user-preference-write
-    AF_UNIX same-sandbox tcp unix-socket)
+    ipc-posix-shm* ipc-posix-shm-read* ipc-sysv-sem ipc-sysv-shm syscall-unix
+    AF_UNIX message same-sandbox self tcp unix-socket)
   (lambda (name) (list 'quote name)))
 
 (name-each
   '(extension fcntl-command global-name ioctl-command iokit-registry-entry-class ipc-posix-name literal local
     path-literal regex remote require-all require-any socket-domain subpath sysctl-name sysctl-name-prefix target
-    xpc-service-name-prefix)
+    ipc-posix-name-prefix local-name syscall-number with xpc-service-name-prefix)
   (lambda (name) `(lambda (first . rest) (cons ',name (cons first rest)))))
 
 (name-each '(allow deny version) (lambda (name) `(lambda parts (write (cons ',name parts)) (newline))))
 
 ; The test binds each parameter's name, so one that is missing is an error too.
-(define (param key) (eval (string->symbol (string-append "value-" (substring key 1 (string-length key)))) here))
+(define (param key)
+  (eval (string->symbol (string-append "value-" (if (string=? key "RUN") "un" (substring key 1 (string-length key))))) here))

@@ -8,7 +8,8 @@ use super::*;
 
 /// Evaluates the printed profile. The result has one rule on each line, with `/KEY` as each parameter's value.
 fn evaluate(profile: &Profile) -> Option<Result<String, String>> {
-    let values = profile.parameters.iter().map(|(key, _)| format!("(define value-{} \"/{key}\")\n", &key[1..]));
+    let values =
+        profile.parameters.iter().map(|(key, _)| format!("(define value-{} \"/{key}\")\n", key[1..].to_lowercase()));
     let mut file = tempfile::NamedTempFile::new().unwrap();
     // TinyScheme does not report a missing parenthesis, but it would then not print the final "end".
     write!(file, "{}{}{profile}(display \"end\")", include_str!("reader.scm"), values.collect::<String>()).unwrap();
@@ -25,18 +26,21 @@ fn evaluate(profile: &Profile) -> Option<Result<String, String>> {
 
 #[test]
 fn tinyscheme_reads_the_rules_that_were_meant() {
-    let profile = generate(&Inputs { keychain: true, trustd: true, ..inputs(&project()) }).unwrap();
+    let profile = generate(&inputs(&with_every_switch(project()))).unwrap();
     let Some(rules) = evaluate(&profile) else {
-        assert!(std::env::var_os("CI").is_none(), "tinyscheme is not installed; apt-get install tinyscheme");
+        // On a Mac, the real parser reads the profile in the portable tests.
+        let may_skip = std::env::var_os("CI").is_none() || cfg!(target_os = "macos");
+        assert!(may_skip, "tinyscheme is not installed; apt-get install tinyscheme");
         // The test harness would capture `eprintln!`, so this writes directly.
         writeln!(std::io::stderr(), "skipped: tinyscheme is not installed, so it has not read the profile").unwrap();
         return;
     };
     let rules = rules.unwrap();
-    assert!(rules.starts_with("(version 1)\n(deny default)\n"), "{rules}");
+    assert!(rules.starts_with("(version 1)\n(deny default (with message \"/RUN\"))\n"), "{rules}");
     for expected in [
         r#"(require-any (subpath "/P0") (subpath "/System/Volumes/Data/P0"))"#,
         "(deny file-ioctl (ioctl-command 2147578994))",
+        "(deny syscall-unix (syscall-number 427 217 479 225))",
         "(deny system-fcntl (fcntl-command 80 110))",
     ] {
         assert!(rules.contains(expected), "{expected} is not in {rules}");

@@ -45,6 +45,15 @@ const FILTER: &str = "[filter \"ralph-box\"]\nclean = git cat-file blob :0:%f\ns
 const COMPARE_LOOSELY: &str = "checkStat = minimal\ntrustCtime = false\n";
 
 impl GitSetup {
+    /// Updates the paths for a copy that the box sees at the project's own path.
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        let seen = |path: &PathBuf| policy::renamed(path, from, to);
+        self.masks.iter_mut().for_each(|masks| masks.git_dir = seen(&masks.git_dir));
+        for paths in self.shared.iter_mut().flat_map(|shared| [&mut shared.beneath, &mut shared.frozen_files]) {
+            *paths = paths.iter().map(seen).collect();
+        }
+    }
+
     pub fn variables(folder: &Path) -> [(OsString, OsString); 3] {
         [
             ("GIT_CONFIG_COUNT".into(), "1".into()),
