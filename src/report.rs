@@ -1,7 +1,7 @@
 //! Prints the launcher's own messages, at the level of detail that the flags ask for.
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
@@ -27,10 +27,40 @@ pub fn start_diagnostics() {
     }
 }
 
+fn is_quiet() -> bool {
+    LEVEL.get().is_some_and(|&level| level < Level::Notice)
+}
+
 /// Writes one line now, unless the user asked for quiet.
 pub fn notice(message: impl Display) {
-    if LEVEL.get().is_none_or(|&level| level >= Level::Notice) {
+    if !is_quiet() {
         print(message);
+    }
+}
+
+/// A line that a terminal shows while the user waits. It erases itself when it is dropped.
+#[derive(Default)]
+pub struct StatusLine {
+    is_shown: bool,
+}
+
+impl StatusLine {
+    /// Moves to the start of the line, and erases it.
+    const ERASE: &str = "\r\x1b[K";
+
+    pub fn show(&mut self, message: impl Display) {
+        if io::stderr().is_terminal() && !is_quiet() {
+            let _ = write!(io::stderr(), "{}ralph-box: {}", Self::ERASE, printable(&message.to_string()));
+            self.is_shown = true;
+        }
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        if self.is_shown {
+            let _ = write!(io::stderr(), "{}", Self::ERASE);
+        }
     }
 }
 

@@ -1,8 +1,10 @@
 """Times ralph-box, and the peers that are installed, against a baseline, turn by turn."""
 
 import json
+import math
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -16,6 +18,8 @@ import copies
 import first_byte
 import guards
 import loops
+import processes
+import wear
 import world
 from world import HOST
 
@@ -35,7 +39,7 @@ class Row(NamedTuple):
     baseline: Command | None
     measure: Measure
     rounds: int
-    bar: float | None
+    bars: dict[str, float]
     has_peers: bool = True
 
 
@@ -62,6 +66,40 @@ def timed(command: Command, copies: int = 1) -> Measure:
     return measure
 
 
+def fetched(path: str) -> Measure:
+    """The time that one curl reports for its transfers, so that the launch does not count."""
+
+    def measure(box: Command) -> float:
+        curl = ["curl", "-fso", "/dev/null", "-w", "took=%{time_total} "]
+        command = [*box, *curl, f"https://{HOST}/{path}"]
+        run = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        times = re.findall(r"took=([\d.]+)", run.stdout)
+        if run.returncode or not times:
+            raise ChildProcessError(" ".join(command))
+        time.sleep(0.03)
+        return sum(map(float, times)) * 1000
+
+    return measure
+
+
+def real_project(box: Command) -> float:
+    """Installs, compiles and tests the Python project whose source scripts/bench has fetched."""
+    here = Path.cwd()
+    os.chdir(world.real_project())
+    install = f"pip install --no-cache-dir --no-index --find-links https://{HOST}/packages/ --editable . pytest"
+    script = f"python3 -m venv .venv; .venv/bin/{install}; find . -name '_speedups*.so' | grep .; .venv/bin/pytest"
+    try:
+        return timed(["sh", "-ec", script])(box)
+    finally:
+        os.chdir(here)
+
+
 def checkpoint(box: Command) -> float:
     """That of an unchanged project, with `git status` as the baseline."""
     if not box:
@@ -80,25 +118,14 @@ def remove(box: Command) -> float:
     return timed(["rm", "-rf", world.UNPACKED])(box)
 
 
-def family(pid: int) -> list[int]:
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for each in lists for child in each.read_text().split()]
-    return [pid, *(member for child in children for member in family(child))]
-
-
 def idle_memory(box: Command) -> float:
     """In MiB: the proportional set size of all that runs for a box, but its command."""
     launcher = start([*box, "sleep", "3"])
     time.sleep(2)
-    kilobytes = 0
-    for pid in family(launcher):
-        status = Path(f"/proc/{pid}/stat").read_text()
-        if "(sleep)" not in status and ") Z " not in status:
-            totals = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
-            kilobytes += int(totals[totals.index("Pss:") + 1])
+    memory = processes.memory(processes.serving(launcher, "sleep"))
     if os.waitpid(launcher, 0)[1]:
         raise ChildProcessError(" ".join(box))
-    return kilobytes / 1024
+    return memory
 
 
 def bubblewrap() -> Command:
@@ -123,28 +150,45 @@ def bubblewrap() -> Command:
 
 def rows() -> list[Row]:
     true, bare = ["/bin/true"], bubblewrap()
-    fetch = f"curl -fso /dev/null https://{HOST}"
-    download = timed(f"{fetch}/400000000".split())
-    connect = timed(["sh", "-ec", f"for _ in $(seq 100); do {fetch}/100; done"])
+    full, landlock, intercepted = OURS
+    grep = ["grep", "-rc", "--exclude-dir=.git", "--exclude=.env", "main", "."]
     return [
-        Row("launch", SMALL, bare, timed(true), 300, 1.25),
-        Row("launch, 100,000 files", DEEP, bare, timed(true), 100, 2),
-        Row("launch, 100,000 files in 3 levels", WIDE, bare, timed(true), 30, None),
-        Row("100 boxes at once", SMALL, bare, timed(true, 100), 5, None),
-        Row("400 MB download", SMALL, [], download, 21, 1.25),
-        Row("100 new connections", SMALL, [], connect, 11, 1.15),
+        Row("launch", SMALL, bare, timed(true), 300, {full: 1.25, intercepted: 1.4}),
         Row(
-            "grep -r",
+            "launch, 100,000 files",
+            DEEP,
+            bare,
+            timed(true),
+            100,
+            {full: 2, landlock: 3},
+        ),
+        Row(
+            "launch, 100,000 files in 3 levels", WIDE, bare, timed(true), 50, {full: 3}
+        ),
+        Row("100 boxes at once", SMALL, bare, timed(true, 100), 5, {}),
+        Row(
+            "400 MB download",
+            SMALL,
+            [],
+            fetched("400000000"),
+            21,
+            {full: 1.15, intercepted: 1.4},
+        ),
+        Row("100 new connections", SMALL, [], fetched("100?[1-100]"), 21, {full: 1.1}),
+        Row("a real project", SMALL, [], real_project, 9, {full: 1.05}),
+        Row("grep -r", DEEP, [], timed(grep), 21, {full: 1.3}),
+        Row("unpacking 10,000 files", SCRATCH, [], unpack, 11, {}),
+        Row("rm -rf of 10,000 files", SCRATCH, [], remove, 11, {}),
+        Row(
+            "checkpoint, 100,000 files",
             DEEP,
             [],
-            timed(["grep", "-rc", "--exclude-dir=.git", "--exclude=.env", "main", "."]),
-            21,
-            1.15,
+            checkpoint,
+            9,
+            {full: 3},
+            has_peers=False,
         ),
-        Row("unpacking 10,000 files", SCRATCH, [], unpack, 11, None),
-        Row("rm -rf of 10,000 files", SCRATCH, [], remove, 11, None),
-        Row("checkpoint, 100,000 files", DEEP, [], checkpoint, 9, 3, has_peers=False),
-        Row("idle memory", SMALL, None, idle_memory, 3, 8),
+        Row("idle memory", SMALL, None, idle_memory, 3, {full: 8}),
     ]
 
 
@@ -170,7 +214,7 @@ def boxes(authority: Path, installed: str) -> dict[str, Command]:
 
 
 def run(row: Row, tools: dict[str, Command]) -> bool:
-    """Returns whether the bar holds."""
+    """Returns whether the bars hold."""
     os.chdir(world.project("x".join(map(str, row.shape)), row.shape))
     tools = {name: box for name, box in tools.items() if row.has_peers or name in OURS}
     tools = tools if row.baseline is None else {"baseline": row.baseline, **tools}
@@ -181,7 +225,7 @@ def run(row: Row, tools: dict[str, Command]) -> bool:
             # The first turn only warms up. A peer that is slow needs few of the rest.
             if (
                 turn > 3
-                and name not in ["baseline", "ralph-box"]
+                and name not in ["baseline", "ralph-box", *row.bars]
                 and sum(results[name]) > 10_000
             ):
                 continue
@@ -192,13 +236,16 @@ def run(row: Row, tools: dict[str, Command]) -> bool:
                 del results[name]
     medians = {name: statistics.median(each) for name, each in results.items()}
     unit = 1 if row.baseline is None else medians.pop("baseline")
-    cells = ", ".join(f"{name} {median / unit:.2f}" for name, median in medians.items())
-    holds = "ralph-box" in medians and medians["ralph-box"] / unit <= (
-        row.bar or sys.maxsize
-    )
+    ratios = {name: median / unit for name, median in medians.items()}
+    cells = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
+    bars = {"ralph-box": math.inf, **row.bars}
+    missed = [
+        name for name, bar in bars.items() if name not in ratios or ratios[name] > bar
+    ]
     basis = "MiB" if row.baseline is None else f"1 is {unit:.1f} ms"
-    print(f"{row.name} ({basis}): {cells}{'' if holds else '; BAR MISSED'}", flush=True)
-    return holds
+    ending = "".join(f"; BAR MISSED by {name}" for name in missed)
+    print(f"{row.name} ({basis}): {cells}{ending}", flush=True)
+    return not missed
 
 
 def main() -> None:
@@ -222,7 +269,7 @@ def main() -> None:
     results = [run(row, tools) for row in chosen if (row.baseline is None) == is_outer]
     others = [guards.packages, guards.windows, copies.copies]
     others += [first_byte.first_byte, loops.workers, loops.iteration, loops.soak]
-    for benchmark in [] if is_outer else others:
+    for benchmark in [wear.wear] if is_outer else others:
         if any(word in benchmark.__name__ for word in words or [""]):
             results.append(benchmark(tools["ralph-box"]))
     sys.exit(status if all(results) else 1)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-HOST = "bench.example.com"
+HOST, OTHER_HOST = "bench.example.com", "other.example.com"
 UNPACKED = "unpacked"
 
 
@@ -34,6 +34,18 @@ def project(name: str, shape: list[int]) -> Path:
     return root
 
 
+def real_project() -> Path:
+    """A fresh git project from the one source archive among the packages."""
+    shell(
+        """rm -rf real; mkdir real; cd real
+        tar -xzf ../../packages/*.tar.gz --strip-components 1 --no-same-owner
+        git init -qb main; git add -A
+        git -c user.name=Bench -c user.email=bench@example.com commit -qm first""",
+        Path.home(),
+    )
+    return Path.home() / "real"
+
+
 def archive() -> str:
     """A tar file in the current folder, which unpacks to 10,000 files in UNPACKED."""
     name = "files.tar"
@@ -53,9 +65,11 @@ def start_server(scratch: Path) -> Path:
         f"""exec 2>openssl.log
         {issue} -subj /CN=bench-ca -keyout ca.key -out ca.pem
         {issue} -subj /CN=bench -keyout host.key -out host.pem -CA ca.pem -CAkey ca.key \\
-            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{HOST}
-        printf '127.0.0.1 localhost\\n203.0.113.10 {HOST}\\n' >hosts
-        mount --bind hosts /etc/hosts""",
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{HOST},DNS:{OTHER_HOST}
+        printf '127.0.0.1 localhost\\n203.0.113.10 {HOST} {OTHER_HOST}\\n' >hosts
+        mount --bind hosts /etc/hosts
+        # This is the benchmark's own network namespace, which would run out of ports.
+        echo 1 >/proc/sys/net/ipv4/tcp_tw_reuse""",
         scratch,
     )
     far_end = f"""ip link add far type veth peer name near netns {os.getpid()}

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use policy::{Policy, Rule, Tier};
 use sandbox::seatbelt;
 use serde_json::{Value, json};
 
@@ -45,11 +46,34 @@ pub fn run(arguments: Arguments) -> Result<u8, Error> {
             let report: Value = json!({"version": 1, "backend": explained.backend, "layers": layers, "rules": entries});
             super::output::write(format_args!("{report:#}\n"));
         } else {
+            print_summary(&explained.policy, &host_env, entries.len());
             print_table(&entries);
         }
     }
     explained.warnings.iter().for_each(report::print);
     Ok(0)
+}
+
+/// Says what the box gets beyond reading the system's files and the user's tools.
+fn print_summary(policy: &Policy, host_env: &HostEnv, rule_count: usize) {
+    let paths = |is_wanted: fn(Rule) -> bool| -> Vec<String> {
+        policy.files.rules().filter(|(_, rule)| is_wanted(*rule)).map(|(path, _)| host_env.typed(path)).collect()
+    };
+    let secrets = policy.network.credentials.iter().filter(|secret| secret.name != "none");
+    for (what, list) in [
+        ("can write", paths(|rule| rule.tier == Tier::ReadWrite)),
+        ("can also read", paths(|rule| rule.tier == Tier::ReadOnly && rule.origin.is_user())),
+        ("has the credentials in", paths(|rule| rule.tier == Tier::Auth)),
+        ("can use, but not see,", secrets.map(|secret| secret.name.clone()).collect()),
+        ("can reach", policy.network.allow.iter().map(ToString::to_string).collect()),
+    ] {
+        if !list.is_empty() {
+            say(format_args!("The box {what} {}", report::some_of(&list, 6)));
+        }
+    }
+    let hosts = if policy.network.allow.is_empty() { "no host" } else { "no other host" };
+    say(format_args!("It can read the system and your tools, and reach {hosts}. These are all {rule_count} rules:"));
+    say("");
 }
 
 fn print_table(entries: &[ListedRule]) {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use policy::{HostPattern, Target};
 
@@ -13,7 +13,7 @@ use crate::report;
 use crate::resolve::HostEnv;
 use crate::state::live::{ControlRequest, Live, Reply};
 
-/// Says whether a box may use a path, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
+/// Says whether a box may use a path, a program, a host or a variable, and by which rule. Exits 0 if it may, and 1 if not.
 #[derive(clap::Parser)]
 #[command(name = "ralph-box why")]
 pub struct Arguments {
@@ -21,7 +21,7 @@ pub struct Arguments {
     policy: PolicyFlags,
     /// A word with a dot or a port is a host, unless a file has that name; write ./NAME for a missing file
     #[arg(value_name = "PATH|HOST[:PORT]|'$NAME'", value_parser = clap::builder::PathBufValueParser::new())]
-    subject: std::path::PathBuf,
+    subject: PathBuf,
     /// The command to ask about, since an agent's profile adds rules
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -42,7 +42,13 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
     let verdict = match (target, arguments.subject.to_str().and_then(|word| word.strip_prefix('$'))) {
         (Some(target), _) => explained.host(&target),
         (_, Some(name)) if !name.contains('/') => explained.variable(name.trim_matches(['{', '}'])),
-        _ => explained.path(&host_env.absolute(&arguments.subject)),
+        _ => match program_called(&arguments.subject, &host_env) {
+            Some(program) => {
+                say(format_args!("{} is the program {}.", arguments.subject.display(), host_env.typed(&program)));
+                explained.path(&program)
+            }
+            None => explained.path(&host_env.absolute(&arguments.subject)),
+        },
     };
     say(&verdict.text);
     if !verdict.allowed && !in_running.is_empty() {
@@ -52,6 +58,12 @@ pub fn run(arguments: &Arguments) -> Result<u8, Error> {
         .into_iter()
         .for_each(|advice| say(format_args!("It was treated as a host, since no file has that name; {advice}")));
     Ok(u8::from(!verdict.allowed))
+}
+
+/// Finds `subject` on PATH, if it is a bare word and no file here has that name.
+fn program_called(subject: &Path, host_env: &HostEnv) -> Option<PathBuf> {
+    let is_word = !subject.as_os_str().as_encoded_bytes().contains(&b'/') && subject.symlink_metadata().is_err();
+    which::which_in(subject, host_env.variable("PATH").filter(|_| is_word), &host_env.folder).ok()
 }
 
 fn running_boxes_with(host_env: &HostEnv, target: &Target) -> Vec<String> {

@@ -1,5 +1,7 @@
 //! Parses one TOML configuration file, finds the keys in it that widen a policy, and explains its errors.
 
+use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +13,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::{Error, Layer};
+
+const TOO_LARGE: &str = "it is over 1 MiB; use fewer rules, such as wildcards";
+/// The most characters of a key or a value that a message repeats.
+const MAX_QUOTED: usize = 200;
 
 /// The keys that can only take access away. Every other key counts as widening, so a newly added key needs trust by
 /// default.
@@ -44,10 +50,26 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
         .map_err(|cause| {
             invalid(match cause.kind() {
                 std::io::ErrorKind::NotFound => "no such file; check its name".into(),
-                std::io::ErrorKind::FileTooLarge => "it is over 1 MiB; use fewer rules, such as wildcards".into(),
+                std::io::ErrorKind::FileTooLarge => TOO_LARGE.into(),
                 _ => format!("cannot read it ({cause}); make it a file that you can read"),
             })
         })?;
+    as_text(path, bytes)
+}
+
+/// Reads the text from a pipe, such as the shell makes of `<(command)`.
+pub fn read_pipe(path: &Path) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    let problem = match File::open(path).and_then(|pipe| pipe.take(disk::SMALL_FILE + 1).read_to_end(&mut bytes)) {
+        Ok(length) if length as u64 <= disk::SMALL_FILE => return as_text(path, bytes),
+        Ok(_) => TOO_LARGE.into(),
+        Err(cause) => format!("cannot read it ({cause})"),
+    };
+    Err(Error::Invalid { path: path.to_owned(), problem })
+}
+
+fn as_text(path: &Path, bytes: Vec<u8>) -> Result<String, Error> {
+    let invalid = |problem: String| Error::Invalid { path: path.to_owned(), problem };
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| invalid("it is not UTF-8 text; save it as UTF-8".into()))?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
@@ -181,8 +203,8 @@ fn find_keys(value: &DeValue<'_>, span: &Range<usize>, keys: &mut Vec<String>) -
 
 /// Rewrites serde's `message` in the terms of TOML. `keys` is the path to the key that it is about.
 fn explain(message: &str, mut keys: Vec<String>) -> String {
-    let key = keys.pop().unwrap_or_default();
-    let table = if keys.is_empty() { String::new() } else { format!(" in [{}]", keys.join(".")) };
+    let key = shorten(&keys.pop().unwrap_or_default());
+    let table = if keys.is_empty() { String::new() } else { format!(" in [{}]", shorten(&keys.join("."))) };
     let Some(known) = known_keys(message) else {
         let message = [
             ("a sequence", "a list, like [\"a\"]"),
@@ -196,13 +218,20 @@ fn explain(message: &str, mut keys: Vec<String>) -> String {
         let message = message
             .split_once("expected struct")
             .map_or(message.clone(), |(found, _)| format!("{found}expected a table"));
-        return format!("`{key}`{table}: {}", message.replace("variant", "value").replace("field", "key"));
+        return format!("`{key}`{table}: {}", shorten(&message).replace("variant", "value").replace("field", "key"));
     };
     let hint = match valid_location(&key) {
         Some(home) => format!("it belongs {home}"),
         None => nearest(&key, known).map(|key| format!("did you mean `{key}`?")).unwrap_or("leave it out".into()),
     };
     format!("unknown key `{key}`{table}; {hint}")
+}
+
+/// Leaves out the middle of a long text. Serde's messages say at their end what was expected.
+pub fn shorten(text: &str) -> String {
+    let (start, end) =
+        (text.floor_char_boundary(MAX_QUOTED), text.floor_char_boundary(text.len().saturating_sub(MAX_QUOTED)));
+    if start < end { format!("{}…{}", &text[..start], &text[end..]) } else { text.to_owned() }
 }
 
 /// If `message` is about an unknown key, returns the keys that serde expected instead.

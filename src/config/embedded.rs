@@ -26,7 +26,8 @@ pub const AGENTS: &[Embedded] = embed!(
     "crush",
 );
 pub const SERVICES: &[Embedded] = embed!("profiles/services": "github");
-pub const STACKS: &[Embedded] = embed!("profiles/stacks": "node", "python", "rust", "go", "ruby", "java", "elixir");
+pub const STACKS: &[Embedded] =
+    embed!("profiles/stacks": "node", "python", "rust", "go", "ruby", "java", "elixir", "browser");
 
 impl Embedded {
     pub fn parse(&self) -> Result<(Origin, Layer), Error> {

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use policy::{Host, HostCeiling, HostPattern, Isolation, Limits, Network, Origin, PushGuard, Secret, Target};
 
 pub use self::agent::Agent;
-pub use self::document::{Document, nearest, read_text};
+pub use self::document::{Document, nearest, read_pipe, read_text, shorten};
 use self::schema::GuardScope;
 pub use self::schema::Layer;
 pub use self::sources::{ConfigPaths, PROJECT_FILE, built_in, profile_names, source, user_profile_names};

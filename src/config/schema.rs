@@ -61,6 +61,9 @@ pub struct Layer {
     /// The layer is a project's file. Its `policy` is added to the user's choice, and does not replace it.
     #[serde(skip)]
     pub is_project_file: bool,
+    /// The layer has the hosts that a package manager uses when nothing tells it otherwise.
+    #[serde(skip)]
+    pub is_public_registry: bool,
 }
 
 impl Layer {
@@ -160,6 +163,9 @@ pub struct Project {
     /// A folder in which git tracks one of these is searched for secrets, however deep it is.
     pub manifests: Vec<Wildcard>,
     pub skip: Vec<Wildcard>,
+    /// How much deeper than usual the search for guarded files goes. Only srt's settings can ask for that.
+    #[serde(skip)]
+    pub extra_levels: usize,
     pub guards: Option<GuardScope>,
     pub guarded: Vec<PathBuf>,
     /// Small folders of settings. The box gets a private copy of each as a whole.
@@ -229,6 +235,30 @@ pub struct Toolchains {
     pub shared: Vec<PathBuf>,
     pub managers: Vec<Vec<PathBuf>>,
     pub interpreters: Vec<String>,
+    pub settings: Vec<PathBuf>,
+    pub variables: Vec<ToolVariables>,
+    pub stores: Vec<ToolStore>,
+}
+
+/// Variables that are set if one of the paths exists.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ToolVariables {
+    pub with: Vec<PathBuf>,
+    pub set: BTreeMap<String, String>,
+}
+
+/// A folder in which a tool keeps what it has installed, each in a subfolder, and a file that lists those.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ToolStore {
+    /// The file in the project's root that shows that it uses the tool.
+    pub marker: PathBuf,
+    /// The possible paths of the folder. The first that exists is used.
+    pub from: Vec<PathBuf>,
+    /// The path of the list's copy, relative to the private home.
+    #[serde(deserialize_with = "super::stack::inner_path")]
+    pub list: PathBuf,
 }
 
 #[derive(Default, Deserialize)]
@@ -260,6 +290,9 @@ pub struct Network {
 #[serde(default, deny_unknown_fields)]
 pub struct SecretSource {
     pub hosts: Vec<HostPattern>,
+    /// The hosts that srt's `excludeDomains` names.
+    #[serde(skip)]
+    pub except: Vec<HostPattern>,
     /// The variables to take the value from. With neither this nor `command`, it is the variable of the secret's name.
     pub from: Vec<String>,
     /// A command that prints the value. It runs outside the box, if none of the variables is set.
@@ -278,6 +311,8 @@ pub struct Authorities {
     pub replacing: Vec<String>,
     /// Variables that name a bundle to use in addition to the system's.
     pub adding: Vec<String>,
+    /// The possible paths of the module that gives NSS a bundle.
+    pub nss_module: Vec<PathBuf>,
 }
 
 fn secret_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<BTreeMap<String, SecretSource>, D::Error> {

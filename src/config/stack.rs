@@ -49,8 +49,10 @@ pub enum Format {
     /// `key=value`, with or without sections.
     Ini,
     Toml,
-    /// `key: value`, at the top level only.
+    /// `key: value` or `key value`, at the top level only.
     Yaml,
+    /// A key is the path of an element that holds only text, from the root element on. It takes no `*`.
+    Xml,
 }
 
 /// How to ask a tool which registries it uses.
@@ -60,13 +62,16 @@ pub struct RegistryQuery {
     /// The query runs only if this program is on PATH.
     pub tool: String,
     /// Shell text that prints the registries' URLs.
-    pub ask: String,
+    pub ask: Option<String>,
+    /// Shell text that downloads a package. It may reach only the hosts found so far, and those that it is refused are
+    /// the ones that serve the downloads.
+    pub fetch: Option<String>,
     /// Other files that affect the answer. A change to one makes the stored answer invalid.
     #[serde(default)]
     pub depends_on: Vec<PathBuf>,
 }
 
-fn inner_path<'de, D: serde::Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+pub(super) fn inner_path<'de, D: serde::Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
     let path = PathBuf::deserialize(input)?;
     let is_name = |part| matches!(part, Component::Normal(name) if name != "~");
     if path.file_name().is_some() && path.components().all(is_name) {

@@ -11,6 +11,7 @@ use sandbox::{AccessKind, PathAccess};
 use super::Explained;
 use crate::resolve::macos_flag;
 
+const LOG_DELAY: Duration = Duration::from_millis(500);
 const MAX_ENTRIES: usize = 5000;
 const MAX_LINES: usize = 10;
 
@@ -22,6 +23,8 @@ pub struct Denial {
 
 /// Returns the denials of the run with this tag, which has lasted for `span`. If the log can't be read there are none.
 pub fn denials(tag: &str, span: Duration) -> BTreeSet<Denial> {
+    // Most commands end at their first denial, which takes a moment to reach the log.
+    std::thread::sleep(LOG_DELAY);
     let (last, predicate) =
         (format!("{}m", span.as_secs() / 60 + 1), format!("processID == 0 AND eventMessage CONTAINS \"{tag}\""));
     let mut log = Command::new("/usr/bin/log");
@@ -67,7 +70,13 @@ impl Denial {
             ("network-outbound", Some(53 | 80 | 443)) => {
                 return Some("macOS refused a direct connection; a program must use the proxy variables".into());
             }
-            ("network-outbound", Some(port)) => (format!("a connection to port {port}"), format!("--host-port {port}")),
+            // The log does not say to which address.
+            ("network-outbound", Some(port)) => {
+                return Some(format!(
+                    "macOS refused a connection to port {port}; another machine is reached through the proxy, and a \
+                     server on this Mac with --host-port {port}"
+                ));
+            }
             ("mach-lookup", _) if subject.starts_with("com.apple.trustd") => {
                 ("its certificate checks".into(), macos_flag(Service::Trustd))
             }

@@ -39,7 +39,7 @@ pub(super) fn launch<'a>(
     terminal: Option<&'a Terminal>,
     resource_limits: &'a ResourceLimits,
 ) -> Launch<'a> {
-    let notifications = Notifications { for_guards: !request.has_read_only_guards, for_trace: request.trace };
+    let notifications = Notifications { for_guards: !request.is_srt, for_trace: request.trace };
     let (pty, slow_to_close) = (terminal.map(Terminal::spec), watcher.fd());
     Launch { notifications, pty, slow_to_close, resource_limits, early_init: None }
 }

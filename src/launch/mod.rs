@@ -6,6 +6,7 @@ mod copy_update;
 mod head_start;
 mod notices;
 pub mod registries;
+mod registry_tool;
 pub mod secrets;
 mod sequence;
 
@@ -22,7 +23,7 @@ use crate::config::{self, Config};
 use crate::report::Level;
 use crate::resolve::{self, HostEnv, RunRequest};
 use crate::state;
-use crate::supervisor::{self, Role, Traffic};
+use crate::supervisor::{self, HostUpdates, Role, Traffic};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -79,6 +80,7 @@ pub struct Job<'a> {
     pub role: Role<'a>,
     /// Gets the box's use of models while it runs.
     pub usage: Option<&'a Channel>,
+    pub updates: Option<&'a HostUpdates<'a>>,
     /// The first backend that is tried takes it.
     pub head_start: Cell<Option<HeadStart>>,
 }
@@ -93,6 +95,7 @@ impl<'a> Job<'a> {
             keep_running: false,
             role: Role::Run,
             usage: None,
+            updates: None,
             head_start: Cell::new(None),
         }
     }

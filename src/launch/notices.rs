@@ -1,5 +1,7 @@
 //! The messages that a launch prints before the command starts, and when a limit has ended the box.
 
+use std::path::Path;
+
 use policy::{Limits, Policy, Tier};
 use sandbox::{ExitStatus, Kind, LimitExceeded, PlanSummary};
 
@@ -51,6 +53,16 @@ pub fn name_bad_system_call(ending: ExitStatus) {
     if cfg!(target_os = "linux") && matches!(ending, ExitStatus::Signalled(libc::SIGSYS) | ExitStatus::Exited(IN_SHELL))
     {
         report::notice("a program ended with SIGSYS, as every 32-bit one does in a box; use its 64-bit build");
+    }
+}
+
+/// Names the flags for the temp folders that a box lacks under Landlock, which refuses them without telling us.
+pub fn name_closed_temp_folders(ending: ExitStatus, policy: &Policy) {
+    let is_closed = |folder: &&str| policy.files.tier(Path::new(folder)) != Tier::ReadWrite;
+    let closed: Vec<&str> = ["/tmp", "/dev/shm"].into_iter().filter(is_closed).collect();
+    if matches!(ending, ExitStatus::Exited(1..124)) && !closed.is_empty() {
+        let (folders, flags) = (closed.join(" or "), closed.join(" or --rw "));
+        report::notice(format_args!("the box could not use {folders}; if the command needs that, add: --rw {flags}"));
     }
 }
 

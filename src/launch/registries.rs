@@ -1,25 +1,17 @@
 //! Gives the box each stack's package registry settings, and asks the stack's tools which registries to allow.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use policy::{Origin, Target, Wildcard};
-use sha2::{Digest, Sha256};
+use policy::Origin;
 use sys::disk;
-use tracing::debug;
 
-use super::{Error, Job};
-use crate::config::stack::{RegistryQuery, Stack};
-use crate::config::{self, Config, Layer};
+use super::Error;
+use super::registry_tool::Tool;
+use crate::config::stack::Stack;
+use crate::config::{Config, Layer};
 use crate::report;
-use crate::resolve::{HostEnv, RunRequest, shell};
-use crate::supervisor::Role;
-
-/// The folder in which a tool is asked. Every system has it, and it holds no project's configuration.
-const NEUTRAL_FOLDER: &str = "/usr/bin";
-const QUERY_TIMEOUT: &str = "30s";
+use crate::resolve::HostEnv;
 
 /// Adds the registries of the active stacks to `config`, and copies their settings into the private home.
 pub fn add(config: &mut Config, host_env: &HostEnv) -> Result<(), Error> {
@@ -53,10 +45,15 @@ fn look_up(config: &mut Config, host_env: &HostEnv, prepare: impl Fn(&RegistryLo
         let lookup =
             RegistryLookup { config, host_env, profile: layer, stack, excluded: &excluded, copies: copies.collect() };
         prepare(&lookup);
-        let known = found.len();
+        let (known, mut hosts) = (found.len(), BTreeSet::new());
         for query in &stack.registries {
-            let mut answer = Layer::default();
-            answer.network.allow = lookup.hosts(query)?.iter().flat_map(|host| host.parse()).collect();
+            let Some(tool) = Tool::find(&lookup, query) else { continue };
+            let mut answer = Layer { is_public_registry: !tool.has_settings(), ..Layer::default() };
+            let mut own = tool.registries()?;
+            hosts.extend(own.iter().cloned());
+            own.extend(tool.download_hosts(&hosts)?);
+            hosts.extend(own.iter().cloned());
+            answer.network.allow = own.iter().flat_map(|host| host.parse()).collect();
             if !answer.network.allow.is_empty() {
                 found.push((Origin::BuiltIn(format!("registry lookup ({})", query.tool).leak()), answer));
             }
@@ -89,14 +86,14 @@ fn excluded(config: &Config, host_env: &HostEnv) -> Result<Vec<PathBuf>, Error> 
     Ok(written.chain(denied).filter(|folder| !host_env.real_home.starts_with(folder)).collect())
 }
 
-struct RegistryLookup<'a> {
-    config: &'a Config,
-    host_env: &'a HostEnv,
-    profile: &'a Layer,
-    stack: &'a Stack,
-    excluded: &'a [PathBuf],
+pub struct RegistryLookup<'a> {
+    pub config: &'a Config,
+    pub host_env: &'a HostEnv,
+    pub profile: &'a Layer,
+    pub stack: &'a Stack,
+    pub excluded: &'a [PathBuf],
     /// The filtered content of each settings file, by its path in the private home.
-    copies: BTreeMap<&'a Path, Option<String>>,
+    pub copies: BTreeMap<&'a Path, Option<String>>,
 }
 
 impl RegistryLookup<'_> {
@@ -116,104 +113,5 @@ impl RegistryLookup<'_> {
                 report::print(format_args!("the box lacks your settings in ~/{}: {error}", place.display()));
             }
         }
-    }
-
-    /// Returns the host rules for the tool's registries. The list is empty if the tool is missing or reports none.
-    fn hosts(&self, query: &RegistryQuery) -> Result<Vec<String>, Error> {
-        let (host_env, state) = (self.host_env, self.host_env.state());
-        let folders = std::env::split_paths(host_env.variable("PATH").unwrap_or_default());
-        let folders: Vec<PathBuf> = folders
-            .filter(|folder| folder.is_absolute() && host_env.resolve_avoiding(folder, self.excluded).is_some())
-            .collect();
-        let Some(tool) = folders
-            .iter()
-            .map(|folder| folder.join(&query.tool))
-            .filter(|tool| crate::resolve::is_program(tool))
-            .find_map(|tool| host_env.resolve_avoiding(&tool, self.excluded))
-        else {
-            debug!(tool = ?query.tool, "not asking for a registry: PATH has no such tool out of every box's reach");
-            return Ok(Vec::new());
-        };
-        let mut variables = host_env.registry_variables(self.stack);
-        variables.insert("PATH".into(), std::env::join_paths(folders).unwrap_or_default());
-        let cache_key = self.cache_key(query, tool, &variables);
-        if let Some(hosts) = state.registries(&cache_key)? {
-            debug!(tool = ?query.tool, ?hosts, "using the stored registries");
-            return Ok(hosts);
-        }
-        // Another run may have stored the answer while we waited for the lock, so look again.
-        let _lock = state.lock_registries()?;
-        if let Some(hosts) = state.registries(&cache_key)? {
-            return Ok(hosts);
-        }
-        let hosts = hosts_in(&self.ask(query, variables)?);
-        debug!(tool = ?query.tool, ?hosts, "asked a tool for its registries");
-        if !hosts.is_empty() {
-            state.save_registries(cache_key, hosts.clone())?;
-        }
-        Ok(hosts)
-    }
-
-    /// Returns a digest of everything that can change the tool's answer.
-    fn cache_key(&self, query: &RegistryQuery, tool: PathBuf, variables: &BTreeMap<String, OsString>) -> String {
-        let files = query.depends_on.iter().filter_map(|path| self.host_env.expand(path)).chain([tool]);
-        let stamp = |path: &Path| path.metadata().ok().map(|file| (file.len(), file.ctime(), file.ctime_nsec()));
-        let stamps: Vec<_> = files.map(|path| (stamp(&path), path)).collect();
-        let env = &self.profile.env;
-        let passed: Vec<_> =
-            self.host_env.variables.iter().filter(|(name, _)| Wildcard::any(&env.pass, name)).collect();
-        let all = format!("{:?}", (&query.ask, stamps, variables, passed, &env.set, &self.copies));
-        hex::encode(Sha256::digest(all))
-    }
-
-    /// Runs the query in a box with no network, no project, and a home that holds only the copied settings.
-    fn ask(&self, query: &RegistryQuery, variables: BTreeMap<String, OsString>) -> Result<String, Error> {
-        let mut layer = Layer { isolation: Some(self.config.isolation().0), ..Layer::default() };
-        layer.project.writable = Some(false);
-        layer.limits.timeout = QUERY_TIMEOUT.parse().ok();
-        layer.filesystem.secrets = self.excluded.to_vec();
-        layer.filesystem.read_only.clone_from(&self.profile.filesystem.read_only);
-        layer.toolchains.managers.clone_from(&self.profile.toolchains.managers);
-        layer.env.pass.clone_from(&self.profile.env.pass);
-        layer.env.set = self.profile.env.set.clone().into_iter().chain(variables).collect();
-        let layers = config::built_in("default")?.into_iter().chain([(Origin::BuiltIn("registry lookup"), layer)]);
-        let config = Config::from_layers(layers.collect(), Vec::new())?;
-
-        let host_env =
-            HostEnv { folder: disk::resolve(NEUTRAL_FOLDER.as_ref()).real, copy: None, ..self.host_env.clone() };
-        let project = host_env.project();
-        disk::remove_tree(&project.home());
-        self.copies.iter().try_for_each(|(place, text)| project.copy_settings(place, text.as_deref()))?;
-        let command = shell(&query.ask);
-        let outcome = super::output(&Job {
-            role: Role::HelperJob,
-            ..Job::new(&config, &host_env, RunRequest { command, ..RunRequest::default() })
-        });
-        disk::remove_tree(&project.home());
-        // Ignore a box that fails to start. The real run will fail in the same way, and report why.
-        Ok(outcome.map(|(_, bytes)| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default())
-    }
-}
-
-/// Returns a rule for the host of each HTTP or HTTPS URL in `text`. A wildcard is never returned.
-fn hosts_in(text: &str) -> Vec<String> {
-    let rests = ["https://", "http://"].into_iter().flat_map(|scheme| text.split(scheme).skip(1));
-    let targets = rests.filter_map(|rest| {
-        let authority = rest.split(|character: char| character.is_whitespace() || "/?#".contains(character)).next()?;
-        let host = authority.rsplit('@').next()?.split(['"', '\'', '`', ',', '|', ')', '\\']).next()?;
-        Target::parse(host, Some(443)).ok()
-    });
-    targets.map(|target| target.rule()).collect::<BTreeSet<_>>().into_iter().collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_url_gives_its_host_and_never_a_wildcard() {
-        let text =
-            "`sparse+https://u:p,q@A.test/x` http://b.test:81,https://c.test|direct https://*.test file:///d.test";
-        assert_eq!(hosts_in(text), ["a.test", "b.test:81", "c.test"]);
     }
 }

@@ -74,6 +74,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         records: &state.records(),
         is_trusted_since: trust_check(state.clone()),
         watcher: watcher.clone(),
+        unwatched: std::mem::take(&mut resolution.unwatched),
         overmounts: starting.overmounts.take().map(|init| Box::new(init) as _),
     };
     let mut monitor = IdleMonitor::new(setup, covered, &state)?;
@@ -131,6 +132,7 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         record: &record,
         traffic: &traffic,
         proxy: &mut proxy,
+        updates: job.updates,
         seen: &mut seen,
         init,
         next_offer_scan: relay.as_ref().map(|_| Instant::now() + OFFER_INTERVAL),
@@ -161,6 +163,9 @@ pub fn run(job: &Job<'_>, kind: Kind, forbidden: Option<&sandbox::Error>) -> Res
         is_swept.then_some(ending).ok_or(Error::Unguarded).and_then(|ending| proxied.map(|()| ending))
     });
     ending.iter().copied().for_each(notices::name_bad_system_call);
+    if forbidden.is_some() && !is_step && level >= Level::Notice {
+        ending.iter().for_each(|ending| notices::name_closed_temp_folders(*ending, policy));
+    }
     let reason = ending.as_ref().err().map(Error::to_string);
     record.exit(ending.as_ref().ok().copied(), excess, reason.as_deref().or(seen.reason));
     let log_tag = plan.summary().log_tag.clone();
@@ -176,6 +181,12 @@ fn save(resolution: &mut Resolution, state: &State) -> Result<(), Error> {
     state.add_to_path_history(std::mem::take(&mut resolution.new_in_path_history))?;
     resolution.copy_update.iter().try_for_each(copy_update::carry_out)?;
     resolution.index_cache.iter().for_each(|index_cache| resolution.project.keep_index_cache(index_cache));
+    resolution.folder_cache.iter().for_each(|folder_cache| resolution.project.keep_folder_cache(folder_cache));
+    // A box may have damaged its home, which harms only its own browser.
+    let _ = resolution
+        .nss_modules
+        .as_ref()
+        .map(|text| resolution.project.copy_settings(resolve::NSS_MODULES.as_ref(), Some(text)));
     Ok(resolution.binary_copy.iter().try_for_each(|copy| state.copy_binary(copy))?)
 }
 

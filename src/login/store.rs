@@ -53,7 +53,7 @@ impl Store {
             // The agent may save the item at any time, so the trial uses another one.
             Self::Keychain(item) => {
                 let trial = KeychainItem { service: format!("{} (ralph-box's trial)", item.service), ..item.clone() };
-                let outcome = trial.write(b"{}");
+                let outcome = trial.write(&b"x".repeat(content.len() * 2));
                 let _ = trial.run(&["delete-generic-password", "-a", &trial.account, "-s", &trial.service], "");
                 outcome
             }
@@ -87,7 +87,7 @@ impl KeychainItem {
         let value = hex::encode(content);
         let words = ["add-generic-password", "-U", "-a", &self.account, "-s", &self.service, "-X", &value];
         let command = words.map(|word| format!("\"{}\"", word.replace('\\', r"\\").replace('"', "\\\""))).join(" ");
-        // Standard input keeps the value out of the list of processes. No box can read arguments there anyway.
+        // Standard input keeps the value out of the list of processes. A longer value has no other way in.
         let fits = command.len() <= MAX_COMMAND_LENGTH;
         if fits { self.run(&["-i"], &format!("{command}\n")) } else { self.run(&words, "") }?;
         if self.read()? == content { Ok(()) } else { Err(io::Error::other("the keychain did not keep it")) }

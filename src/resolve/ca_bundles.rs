@@ -65,8 +65,7 @@ pub fn find(
     };
     let (ca, certificate) = CaKey::generate().map_err(Error::Authority)?;
     let pem = |files: Vec<PathBuf>| {
-        let others = files.iter().filter_map(read).flat_map(|pem| pem.into_iter().chain([b'\n']));
-        others.chain(certificate.bytes()).collect()
+        files.iter().filter_map(read).chain([certificate.clone().into_bytes()]).collect::<Vec<_>>().join(&b'\n')
     };
     let bundles = by_files.into_iter().map(|(files, variables)| Bundle { variables, pem: pem(files) });
     Ok((bundles.collect(), Some(Interception { ca, roots })))

@@ -44,6 +44,7 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
             network.models.extend(moved.clone().filter(|_| layer.agent.is_some()));
             let (all, highest, base) = merged.entry(name).or_insert((SecretSource::default(), origin, None));
             all.hosts.extend(moved.map_or(source.hosts.clone(), |host| vec![host]));
+            all.except.extend(source.except.iter().cloned());
             if !source.command.is_empty() || !source.from.is_empty() {
                 (all.from, all.command, *base) = (source.from.clone(), source.command.clone(), layer.base.as_ref());
             }
@@ -93,7 +94,14 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &mut Network, env: &mut Env
         };
         network.allow.extend(source.hosts.iter().cloned());
         let stand_in = crate::stand_in::make(name, value.as_ref());
-        network.credentials.push(Credential { name: name.clone(), hosts: source.hosts, origin, value, stand_in });
+        network.credentials.push(Credential {
+            name: name.clone(),
+            hosts: source.hosts,
+            except: source.except,
+            origin,
+            value,
+            stand_in,
+        });
     }
     settings::remove_tokens(builder, network);
     for credential in &network.credentials {

@@ -13,6 +13,18 @@ use super::tools::{GitMasks, GitSetup};
 
 /// The keys that name a file which git reads, each with the name of its default in git's XDG folder.
 const NAMED_FILES: [(&str, &str); 2] = [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")];
+/// The other keys that name a file or a folder which git only reads.
+const READ_PATHS: [&str; 9] = [
+    "core.hookspath",
+    "init.templatedir",
+    "blame.ignorerevsfile",
+    "mailmap.file",
+    "diff.orderfile",
+    "fsck.skiplist",
+    "format.signaturefile",
+    "gpg.ssh.allowedsignersfile",
+    "http.sslcainfo",
+];
 /// The files that `git config --global` writes, relative to the home.
 const GLOBAL_CONFIGS: [&str; 2] = [".gitconfig", ".config/git/config"];
 /// Where the box has its copies of those, relative to the home.
@@ -47,9 +59,9 @@ pub fn grant_user_config(builder: &mut PolicyBuilder<'_>) -> UserGit {
             builder.grant_read(file, Origin::Git);
         }
     }
-    // A relative hooks path is in the project, and needs no grant.
-    for hooks in config.paths("core.hookspath", "".as_ref(), home).iter().filter(|hooks| hooks.is_absolute()) {
-        builder.grant_read(hooks, Origin::Git);
+    // A relative path is in the project, and needs no grant.
+    for path in READ_PATHS.iter().flat_map(|key| config.paths(key, "".as_ref(), home)).filter(|it| it.is_absolute()) {
+        builder.grant_read(&path, Origin::Git);
     }
     // The XDG variables are not passed in, so git in the box looks in the default place. Link that to the real one.
     if folder != home.join(".config/git") && folder.is_dir() {
@@ -91,7 +103,6 @@ fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Conf
     let (host_env, home) = (builder.host_env, &builder.host_env.home);
     let no_system = host_env.variable("GIT_CONFIG_NOSYSTEM");
     builder.env.extend(no_system.map(|value| ("GIT_CONFIG_NOSYSTEM".into(), value.into())));
-    let is_false = |value: &OsStr| ["0", "false", "no", "off"].iter().any(|word| value.eq_ignore_ascii_case(word));
     let (mut on, mut off) = (Vec::new(), Vec::new());
     for (name, mut files, is_on) in [
         ("GIT_CONFIG_SYSTEM", vec![SYSTEM_CONFIG.into()], no_system.is_none_or(is_false)),
@@ -115,9 +126,18 @@ fn read_user_config(builder: &mut PolicyBuilder<'_>, xdg_folder: &Path) -> (Conf
     (config, used, unused)
 }
 
+fn is_false(value: &OsStr) -> bool {
+    ["0", "false", "no", "off"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}
+
 /// Computes git's settings for the box. `config_is_writable` says whether git in the box can write the repository's
 /// configuration.
-pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes, config_is_writable: bool) -> GitSetup {
+pub fn setup(
+    builder: &mut PolicyBuilder<'_>,
+    user: &UserGit,
+    indexes: &mut Indexes,
+    config_is_writable: bool,
+) -> GitSetup {
     let (host_env, own) = (builder.host_env, &user.own);
     let path_of = |key| {
         own.paths(key, &builder.root, &host_env.home)
@@ -156,6 +176,14 @@ pub fn setup(builder: &PolicyBuilder<'_>, user: &UserGit, indexes: &mut Indexes,
         let file = disk::resolve(&path_of(NAMED_FILES[which].0).unwrap_or_else(|| user.named[which].clone())).real;
         builder.files.readable(&file).then(|| disk::read(&file, disk::SMALL_FILE).ok()).flatten().unwrap_or_default()
     });
+    if users("commit.gpgsign").is_some_and(|it| !is_false(it))
+        && settings.iter().any(|(key, _)| key == "commit.gpgSign")
+    {
+        let is_ssh = users("gpg.format").is_some_and(|format| format == "ssh");
+        let key = path_of("user.signingkey").filter(|_| is_ssh).map_or("~/.gnupg".into(), |key| host_env.typed(&key));
+        let notice = format!("commits in the box are not signed, as it lacks your key; to give it that: --auth {key}");
+        builder.agent.one_time_notices.push(notice);
+    }
     GitSetup { settings, excludes, attributes, ..masks(builder, indexes) }
 }
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use policy::{Guarded, Guards, KeyRules, Origin, RelativeHooks, Tier};
 use project::git::{self, Config, Indexes, Repository};
-use project::guard::{self, Found, Scan, Watcher};
+use project::guard::{self, FolderCache, Found, PlainFolders, Scan, Unwatched, Watcher};
 use sys::disk;
 
 use super::builder::PolicyBuilder;
@@ -32,6 +32,8 @@ pub struct GuardedFiles {
     pub crashes: Vec<Crash>,
     /// The dangerous files that those runs may have left.
     pub unswept: Vec<PathBuf>,
+    pub folder_cache: Option<FolderCache>,
+    pub unwatched: Unwatched,
 }
 
 pub fn add(
@@ -54,6 +56,7 @@ pub fn add(
     let project = [&*builder.root, &*host_env.folder].into_iter().filter(|_| host_env.copy.is_none());
     let mut guards = Guards {
         roots: granted.map(|(path, _)| path).chain(project).map(Path::to_owned).collect(),
+        extra_levels: config.layers.iter().map(|(_, layer)| layer.project.extra_levels).max().unwrap_or(0),
         skip: config.list(|layer| &layer.project.skip).cloned().collect(),
         secrets: project_secrets::names(config),
         names: names.into_iter().cloned().collect(),
@@ -71,7 +74,8 @@ pub fn add(
         ..Guards::default()
     };
 
-    let mut scan = Scan::run(&builder.files, &guards, watcher);
+    let plain_folders = PlainFolders::new(builder.project.folder_cache(), &guards);
+    let mut scan = Scan::run_skipping(&builder.files, &guards, watcher, Some(plain_folders));
     let relative_hooks = user_git.config.relative_paths(HOOKS_KEY).map(|value| (None, value)).collect();
     let mut walker = ReferenceWalker {
         builder,
@@ -115,6 +119,7 @@ pub fn add(
     let (found, secrets) = (std::mem::take(&mut scan.found), std::mem::take(&mut scan.secrets));
     let worktrees = std::mem::take(&mut scan.worktrees);
     let (folders, reported) = (std::mem::take(&mut scan.folders), std::mem::take(&mut scan.reported));
+    let (folder_cache, unwatched) = scan.plain_folders.take().map(PlainFolders::finish).unwrap_or_default();
     drop(scan);
     (guards.existing_secrets, guards.existing_folders, guards.reported) = (secrets, folders, reported);
     guards.existing_worktrees = worktrees.into_iter().filter(|root| !host_env.real_home.starts_with(root)).collect();
@@ -137,7 +142,7 @@ pub fn add(
         .for_each(|(path, _)| protect_worktree(builder, path));
     files.extend(found.keys().cloned());
     guards.existing.extend(found.keys().cloned());
-    Ok(GuardedFiles { guards, found, read_only, files, crashes, unswept })
+    Ok(GuardedFiles { guards, found, read_only, files, crashes, unswept, folder_cache, unwatched })
 }
 
 /// Refuses the run if the box could write a guarded file through a hard link, since a guard protects only one name of a

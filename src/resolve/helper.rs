@@ -161,6 +161,8 @@ pub(super) fn resolve(
         warnings: Vec::new(),
         new_in_path_history: PathHistory::default(),
         index_cache: None,
+        folder_cache: None,
+        unwatched: Default::default(),
         crashes: survey.crashes,
         unswept: survey.unswept,
         unfetched: Vec::new(),
@@ -171,6 +173,7 @@ pub(super) fn resolve(
         binary_copy: builder.binary_copy,
         host_files: host_files.into(),
         copy_update: None,
+        nss_modules: None,
     })
 }
 

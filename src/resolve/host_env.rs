@@ -156,6 +156,13 @@ impl HostEnv {
         Some(value)
     }
 
+    /// If `path` starts with an XDG variable, returns where it would be were that not set.
+    pub fn default_place(&self, path: &Path) -> Option<PathBuf> {
+        XDG_DEFAULTS.iter().find_map(|(name, default)| {
+            Some(self.real_home.join(default).join(path.strip_prefix(format!("${name}")).ok()?))
+        })
+    }
+
     /// Formats `path` for a message, as the user would type it in the current folder.
     pub fn typed(&self, path: &Path) -> String {
         report::typed(path, &self.folder)

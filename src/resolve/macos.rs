@@ -24,17 +24,14 @@ pub fn add(builder: &mut PolicyBuilder<'_>, network: &Network, specs: &[ServiceS
     }
     let own_ports: BTreeSet<u16> = specs.iter().map(|spec| spec.port).chain(network.publish.iter().copied()).collect();
     let opens_all = services.contains(&Service::Localhost);
-    let mut closed_ports = if opens_all { blocked_ports(network)? } else { BTreeSet::new() };
-    if opens_all || !own_ports.is_empty() {
-        closed_ports.extend(listening_ports(builder)?.into_iter().filter(|port| opens_all || own_ports.contains(port)));
-    }
-    if opens_all {
-        builder.agent.one_time_notices.push(
-            "with --macos-allow localhost, the box can reach each server that you start on this Mac during a run, and \
-             other machines can reach the box's servers"
-                .into(),
-        );
-    }
+    let (cause, risk) = match own_ports.first() {
+        _ if opens_all => (flag_for(Service::Localhost), "the box can reach each server that you start later, and "),
+        Some(port) => (format!("a server on port {port}"), ""),
+        None => return Ok(MacosRules { services, ..MacosRules::default() }),
+    };
+    let mut closed_ports = blocked_ports(network, &cause)?;
+    closed_ports.extend(listening_ports(builder)?.into_iter().filter(|port| opens_all || own_ports.contains(port)));
+    builder.agent.one_time_notices.push(format!("with {cause} on macOS, {risk}other machines can reach the box"));
     Ok(MacosRules { services, own_ports, closed_ports })
 }
 
@@ -53,16 +50,15 @@ pub fn flag_for(service: Service) -> String {
 }
 
 /// Returns the loopback's blocked ports. Connections there bypass the proxy, so Seatbelt must refuse each of them.
-fn blocked_ports(network: &Network) -> Result<BTreeSet<u16>, Error> {
+/// A box that may listen can exchange data with any machine, so this fails if the hosts are limited. `cause` is why it may.
+fn blocked_ports(network: &Network, cause: &str) -> Result<BTreeSet<u16>, Error> {
     let addresses = [Ipv4Addr::LOCALHOST.into(), std::net::Ipv6Addr::LOCALHOST.into()];
     let hosts = [Host::Address(addresses[0]), Host::Address(addresses[1]), Host::Name("localhost".into())];
     let closes = |rule: &HostPattern, port| hosts.iter().any(|host| rule.closes(host, port));
     let by_rule = network.block.iter().find(|(rule, _)| closes(rule, None)).map(|(_, origin)| *origin);
     let by_range = network.block_ranges.iter().find(|(range, _)| addresses.iter().any(|it| range.contains(it)));
     match by_rule.or(by_range.map(|(_, origin)| *origin)).or(network.ceilings.first().map(|ceiling| ceiling.origin)) {
-        Some(ceiling) => {
-            Err(Error::Ceiling { rule: flag_for(Service::Localhost), ceiling, says: "limits the hosts".into() })
-        }
+        Some(ceiling) => Err(Error::Ceiling { rule: cause.into(), ceiling, says: "limits the hosts".into() }),
         None => {
             Ok(network.block.iter().filter_map(|(rule, _)| rule.port.filter(|_| closes(rule, rule.port))).collect())
         }

@@ -15,6 +15,7 @@ mod git_conditions;
 mod globs;
 mod guards;
 mod helper;
+mod home_settings;
 mod host_command;
 mod host_env;
 mod leftovers;
@@ -57,7 +58,9 @@ pub use project_secrets::first_hidden;
 
 use self::builder::PolicyBuilder;
 use self::copy::CopyRules;
+pub use self::tools::NSS_MODULES;
 use self::tools::Tools;
+use self::tools::own_hosts::OwnHosts;
 use self::tools::without_mounts::{self, WithoutMounts};
 use crate::config::{Config, PROJECT_FILE};
 use crate::launch::agent::AgentSetup;
@@ -141,8 +144,8 @@ pub struct RunRequest {
     pub trace: bool,
     /// Whether to start the configuration's services first.
     pub with_services: bool,
-    /// Whether guarded files are read-only and have no private copies, as under srt.
-    pub has_read_only_guards: bool,
+    /// Whether the box stands in for srt's. Guarded files are then read-only, and refusals have srt's text.
+    pub is_srt: bool,
     /// Whether the backend can't mount. The launch sets this, once it has chosen one.
     pub lacks_mounts: bool,
     /// Set for the checkpoint helper's box, which ignores the other fields except `command`, `timeout` and `lacks_mounts`.
@@ -166,6 +169,8 @@ pub struct Resolution {
     /// The new entries of the path history, which must be stored before the box starts.
     pub new_in_path_history: PathHistory,
     pub index_cache: Option<IndexCache>,
+    pub folder_cache: Option<guard::FolderCache>,
+    pub unwatched: guard::Unwatched,
     /// The crashed runs whose folders have been checked.
     pub crashes: Vec<Crash>,
     /// The dangerous guarded files that those runs may have left.
@@ -182,6 +187,8 @@ pub struct Resolution {
     /// The rules for the host's own files, which the guards go by. With a private copy they differ from the policy's.
     pub host_files: Arc<Files>,
     pub copy_update: Option<CopyUpdate>,
+    /// The text for [`NSS_MODULES`] in the private home, by which Chromium trusts the run's CA.
+    pub nss_modules: Option<String>,
 }
 
 impl Resolution {
@@ -224,6 +231,7 @@ pub fn resolve(
         git_conditions::rewrite(&mut builder);
     }
     toolchains::add(&mut builder, &command);
+    home_settings::add(&mut builder);
     registry_settings::add(&mut builder);
     if request.lacks_mounts {
         without_mounts::grant_searched(&mut builder);
@@ -250,7 +258,7 @@ pub fn resolve(
     guards::refuse_hard_links(&builder, &guarded)?;
     // Seatbelt can neither give the box a private copy of a file nor report a change at once, so guarded files stay
     // read-only there.
-    guarded.guards.are_read_only = request.has_read_only_guards || config.is_for_macos();
+    guarded.guards.are_read_only = request.is_srt || config.is_for_macos();
     if !guarded.guards.are_read_only {
         writable_guards::choose(&mut builder, &mut guarded);
     }
@@ -270,11 +278,19 @@ pub fn resolve(
     builder.agent.menu = agents::menu(&builder);
     let (bundles, interception) =
         if network.inspects_any() { ca_bundles::find(&builder, &env)? } else { Default::default() };
-    let mut git = git::setup(&builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
+    let mut git = git::setup(&mut builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
-    let mut tools = Tools { git, bundles, without_mounts: request.lacks_mounts.then(|| WithoutMounts::new(&builder)) };
-    let system_files =
-        if request.lacks_mounts { Vec::new() } else { tools::system_files::find(&builder, &network, &env) };
+    let mut java_stores = tools::java_trust::find(&builder, &env, &bundles);
+    let own_hosts = OwnHosts::find(&network);
+    let mut tools = Tools { git, bundles, own_hosts, java_store: None, without_mounts: None };
+    let (mut system_files, mut nss_modules) = (Vec::new(), None);
+    if request.lacks_mounts {
+        tools.java_store = java_stores.pop().map(|(_, content)| content);
+        tools.without_mounts = Some(WithoutMounts::new(&builder));
+    } else {
+        system_files = [tools::system_files::find(&builder, &network, &env, &tools.own_hosts), java_stores].concat();
+        nss_modules = tools.nss_modules(config);
+    }
     let macos = macos::add(&mut builder, &network, &services)?;
 
     let policies = config.files.iter().filter(|file| !file.ends_with(PROJECT_FILE) && builder.is_box_made(file));
@@ -314,18 +330,28 @@ pub fn resolve(
         host_files: host_files.unwrap_or_else(|| policy.files.clone()),
         policy,
         project,
-        repository: repository.filter(|_| !request.has_read_only_guards && copy_update.is_none()),
+        repository: repository.filter(|_| !request.is_srt && copy_update.is_none()),
         copy_update,
+        nss_modules,
         warnings,
         new_in_path_history,
         index_cache,
+        folder_cache: guarded.folder_cache,
+        unwatched: guarded.unwatched,
         crashes: guarded.crashes,
         unswept: guarded.unswept,
         unfetched,
         agent,
         root,
         stand_in_files,
-        proxy: ProxySettings { interception, renewables, model_hosts, asks, published: Vec::new() },
+        proxy: ProxySettings {
+            interception,
+            renewables,
+            model_hosts,
+            asks,
+            answers_as_srt: request.is_srt,
+            published: Vec::new(),
+        },
         binary_copy,
     })
 }

@@ -14,6 +14,11 @@ pub fn add(
     env: &mut BTreeMap<OsString, OsString>,
 ) -> Result<(Network, Vec<Unfetched>), Error> {
     let mut network = builder.config.network();
+    // A registry that the user has set may be a part of a forge, as GitLab's is.
+    let public = builder.config.layers.iter().filter(|(_, layer)| layer.is_public_registry);
+    let public: Vec<_> = public.map(|(origin, _)| *origin).collect();
+    let allowed = builder.config.allowed().enumerate();
+    network.without_git = allowed.filter(|(_, (_, origin))| public.contains(origin)).map(|(index, _)| index).collect();
     let unfetched = credentials::add(builder, &mut network, env)?;
     network.upstream = upstream::find(builder, &network)?;
     check_ports(builder, &network)?;

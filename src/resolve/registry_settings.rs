@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use policy::{Target, Wildcard};
+use quick_xml::events::Event;
 use sys::disk;
 use toml::Value;
 
@@ -58,10 +59,41 @@ fn filter(text: &str, settings: &SettingsFile) -> String {
             pairs(&table, "", &settings.keys).iter().map(|pair| format!("{pair}\n")).collect()
         }
         Format::Yaml => {
-            let entries = text.lines().filter_map(|line| line.split_once(": "));
+            let entries = text.lines().filter_map(|line| line.split_once(": ").or(line.split_once(' ')));
             let kept =
                 entries.filter(|(key, _)| Wildcard::any(&settings.keys, key) && without_credentials(key) == *key);
             kept.map(|(key, value)| format!("{key}: {}\n", quoted(&without_credentials(bare_value(value))))).collect()
+        }
+        Format::Xml => filter_xml(text, &settings.keys).unwrap_or_default(),
+    }
+}
+
+/// Returns `None` if the text is malformed, or has none of the keys.
+fn filter_xml(text: &str, keys: &[Wildcard]) -> Option<String> {
+    let keys: Vec<String> = keys.iter().map(|key| format!(".{key}.")).collect();
+    let (mut reader, mut kept, mut open) = (quick_xml::Reader::from_str(text), String::new(), Vec::new());
+    let mut has_value = false;
+    loop {
+        match reader.read_event().ok()? {
+            Event::Start(tag) => {
+                let name = tag.name().as_ref().to_owned();
+                let path = format!("{}.{name}.", open.iter().map(|name| format!(".{name}")).collect::<String>());
+                if keys.contains(&path) {
+                    let value = reader.read_text(tag.name()).ok()?;
+                    // What follows a `<` may be a comment.
+                    let value = without_credentials(value.split('<').next()?);
+                    kept += &format!("<{name}>{value}</{name}>\n");
+                    has_value = true;
+                } else if keys.iter().any(|key| key.starts_with(&path)) {
+                    kept += &format!("<{name}>\n");
+                    open.push(name);
+                } else {
+                    reader.read_to_end(tag.name()).ok()?;
+                }
+            }
+            Event::End(_) => kept += &format!("</{}>\n", open.pop()?),
+            Event::Eof => return (open.is_empty() && has_value).then_some(kept),
+            _ => {}
         }
     }
 }
@@ -164,6 +196,13 @@ mod tests {
             ),
             (Format::Ini, "url = https://u:k;k@a.test", "url=https://a.test\n"),
             (Format::Toml, "url = 'k", ""),
+            (Format::Yaml, "url \"https://k@a.test\"\nkey k", "url: \"https://a.test\"\n"),
+            (
+                Format::Xml,
+                "<?xml version='1.0'?><a k='k'><key><url>k</url></key><url> https://k@a.test <!-- k --></url></a>",
+                "<a>\n<url>https://a.test</url>\n</a>\n",
+            ),
+            (Format::Xml, "<a><url>k</url>", ""),
             (Format::Yaml, "---\nurl: 'https://k@a.test'\nkey: k\nb:\n  url: k", "url: \"https://a.test\"\n"),
         ] {
             let keys = ["url", "a.url"].map(|key| key.to_owned().into()).into();

@@ -1,8 +1,8 @@
 //! The state folder, which keeps what has to last between runs. No box can see it. docs/state.md describes the formats.
 
 mod binary;
+mod caches;
 mod copies;
-mod index_cache;
 pub mod live;
 pub mod log;
 mod login;

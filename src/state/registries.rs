@@ -1,6 +1,7 @@
 //! Caches the package registries that the user's tools have reported, and copies those tools' settings into the private
 //! home.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -13,7 +14,7 @@ use super::{Error, Project, State, failed, make_folder, open_folder, stored};
 
 const MAX_ANSWERS: usize = 100;
 /// The first line of each copied file. It distinguishes a copy from a file that a box wrote for itself.
-const HEADER: &str = "# ralph-box copies this from the host's settings at each launch.\n";
+const HEADER: &str = "ralph-box copies this from the host's settings at each launch.";
 
 #[derive(Default, Serialize, Deserialize)]
 struct Answers {
@@ -26,14 +27,14 @@ struct Answers {
 struct Answer {
     /// A digest of everything that the answer depends on.
     key: String,
-    hosts: Vec<String>,
+    hosts: BTreeSet<String>,
 }
 
 impl State {
-    /// Returns the cached hosts for `key`, if there are any.
-    pub fn registries(&self, key: &str) -> Result<Option<Vec<String>>, Error> {
+    /// Returns the cached hosts for one of the `keys`, if there are any.
+    pub fn registries(&self, keys: &[String]) -> Result<Option<BTreeSet<String>>, Error> {
         let Answers { answers } = stored::load(&self.root.join("registries/answers.json"))?;
-        Ok(answers.into_iter().find(|answer| answer.key == key).map(|answer| answer.hosts))
+        Ok(answers.into_iter().find(|answer| keys.contains(&answer.key)).map(|answer| answer.hosts))
     }
 
     /// Keeps other launchers from asking a tool until the result is dropped. This is a separate lock because the tool
@@ -46,7 +47,7 @@ impl State {
     }
 
     /// Caches the hosts for `key`. The caller must hold the lock from [`Self::lock_registries`].
-    pub fn save_registries(&self, key: String, hosts: Vec<String>) -> Result<(), Error> {
+    pub fn save_registries(&self, key: String, hosts: BTreeSet<String>) -> Result<(), Error> {
         let record = self.root.join("registries/answers.json");
         let Answers { mut answers } = stored::load(&record)?;
         answers.insert(0, Answer { key, hosts });
@@ -58,9 +59,11 @@ impl State {
 impl Project {
     /// Writes `text` at the path `relative` in the private home, or removes an earlier copy if `text` is `None`.
     pub fn copy_settings(&self, relative: &Path, text: Option<&str>) -> Result<(), Error> {
-        let (home, wanted) = (self.home(), text.map(|text| format!("{HEADER}{text}").into_bytes()));
+        let is_xml = relative.extension().is_some_and(|extension| extension == "xml");
+        let header = if is_xml { format!("<!-- {HEADER} -->\n") } else { format!("# {HEADER}\n") };
+        let (home, wanted) = (self.home(), text.map(|text| format!("{header}{text}").into_bytes()));
         let path = home.join(relative);
-        let present = disk::read(&path, disk::SMALL_FILE).ok().filter(|bytes| bytes.starts_with(HEADER.as_bytes()));
+        let present = disk::read(&path, disk::SMALL_FILE).ok().filter(|bytes| bytes.starts_with(header.as_bytes()));
         match wanted {
             _ if wanted == present => Ok(()),
             None => disk::remove(&path).map_err(failed(&path)),
@@ -73,7 +76,7 @@ impl Project {
 }
 
 /// Creates the folders above `relative`. It follows no link, because a box can plant links in the home.
-fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
+pub(super) fn make_parents(home: &Path, relative: &Path) -> io::Result<()> {
     let flags = disk::HANDLE | OFlags::DIRECTORY;
     let mut folder = disk::open(home, flags)?;
     for name in relative.parent().into_iter().flatten() {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use sys::disk;
 
+use super::registries::make_parents;
 use super::{Error, failed, make_folder};
 
 /// The box can write its file, which takes many times its size once it is parsed. A larger one is replaced.
@@ -28,7 +29,7 @@ pub fn copy(folder: &Path, name: &Path, content: &[u8]) -> Result<(), Error> {
         serde_json::to_vec(&own).ok()
     });
     // Ignore a failure to copy. A box may have put a folder in the file's place, which harms only its own work.
-    if disk::replace(&file, merged.as_deref().unwrap_or(content)).is_err() {
+    if make_parents(folder, name).and_then(|()| disk::replace(&file, merged.as_deref().unwrap_or(content))).is_err() {
         return Ok(());
     }
     make_folder(record.parent().unwrap_or(folder))?;

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 use sys::{Caught, Signals};
 
+use super::host_updates::HostUpdates;
 use super::listening;
 use super::monitor::FileMonitor;
 use super::offers::Offer;
@@ -45,6 +46,7 @@ pub struct Supervisor<'a> {
     pub record: &'a RunLog,
     pub traffic: &'a TrafficLog,
     pub proxy: &'a mut ProxyProcess,
+    pub updates: Option<&'a HostUpdates<'a>>,
     pub seen: &'a mut RunState,
     pub init: Pid,
     /// When to look for new servers and links, if a user is there to hear of them.
@@ -81,6 +83,7 @@ impl Supervisor<'_> {
                 self.parent.as_ref().map(Parent::as_fd),
                 monitor.fd(),
                 Some(self.record.control_socket.as_fd()),
+                self.updates.and_then(HostUpdates::fd),
             ];
             let mut fds: Vec<PollFd<'_>> =
                 watched.iter().flatten().map(|&fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -90,10 +93,22 @@ impl Supervisor<'_> {
                 Err(cause) => return Err(failed("wait for the box")(cause)),
             }
             let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
-            let [has_event, _, orphaned, _, asked] = watched.map(|fd| fd.is_some() && ready.next() == Some(true));
+            let [has_event, _, orphaned, _, asked, has_update] =
+                watched.map(|fd| fd.is_some() && ready.next() == Some(true));
             // The remaining descriptors are the proxy's listeners. The proxy starts with the first connection.
             if ready.any(|is_ready| is_ready) {
                 self.proxy.start().map_err(failed("start the proxy"))?;
+            }
+            for update in self.updates.filter(|_| has_update).map(HostUpdates::read).unwrap_or_default() {
+                match update {
+                    // The box must not go on with hosts that the new rules take away.
+                    Ok(hosts) => {
+                        self.proxy.replace_hosts(hosts).map_err(failed("apply the rules from --control-fd"))?
+                    }
+                    Err(problem) => {
+                        self.reporter.say(Level::Warning, format_args!("{problem}; the rules are unchanged"))
+                    }
+                }
             }
 
             monitor.read_events().map_err(failed("start the guards"))?;
@@ -108,10 +123,6 @@ impl Supervisor<'_> {
                     Event::Ended(status) => return Ok(Some(status)),
                     Event::Stopped(signal) => self.stop(signal),
                     Event::Refused(what) => self.traffic.note_refusal(&what),
-                    Event::NoTempFolder { folder, path } => self.traffic.print_once(&format!(
-                        "refused {path}, as the landlock backend has no private {folder}; use $TMPDIR, or to share the \
-                         host's: --rw {folder}"
-                    )),
                     Event::PathAccessed(look) => self.seen.looks.push(look),
                     Event::Call(number, call) => {
                         monitor.forward_call(number, call).map_err(failed("start the guards"))?

@@ -4,6 +4,7 @@
 pub mod agent_files;
 pub mod crash;
 mod event_loop;
+mod host_updates;
 mod listening;
 mod logins;
 mod menu;
@@ -23,6 +24,7 @@ use std::io;
 use project::guard;
 
 pub use self::event_loop::{OFFER_INTERVAL, RunState, Supervisor};
+pub use self::host_updates::HostUpdates;
 pub use self::menu::{Menu, MenuSettings};
 pub use self::monitor::{Covered, IdleMonitor};
 pub use self::offers::Offers;

@@ -170,14 +170,11 @@ impl IdleMonitor {
         let Self { mut sweeper, run, covered, logins, login_names, watcher } = self;
         sweeper.report_to(Box::new(GuardOutput { reporter, log }));
         let shared = Arc::new(Shared { inbox: Mutex::default(), covered, watcher, running });
-        FileMonitor {
-            guarded_names: sweeper.watched_names(),
-            login_names,
-            sweeping: Worker::new(SweepJob { shared: shared.clone(), sweeper }),
-            logins: Worker::new(logins),
-            run,
-            shared,
-        }
+        let (guarded_names, is_due) = (sweeper.watched_names(), sweeper.has_unwatched_folders());
+        let mut sweeping = Worker::new(SweepJob { shared: shared.clone(), sweeper });
+        // If its thread can't start, the next event tries again, and the last sweep needs none.
+        let _ = is_due.then(|| sweeping.wake());
+        FileMonitor { guarded_names, login_names, sweeping, logins: Worker::new(logins), run, shared }
     }
 }
 

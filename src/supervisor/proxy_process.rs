@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use policy::{Host, HostPattern, Network, Refusal, Target};
 use proxy::ModelHosts;
-use proxy::messages::{self, Command, Config, MAX_LOOKUPS, RenewalError, Report, Sockets};
+use proxy::messages::{self, Command, Config, HostRules, MAX_LOOKUPS, RenewalError, Report, Sockets};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sandbox::{InitRequest, Running};
 use sys::{Channel, disk};
@@ -38,6 +38,7 @@ pub struct ProxySettings {
     pub renewables: Vec<Renewable>,
     pub model_hosts: ModelHosts,
     pub asks: bool,
+    pub answers_as_srt: bool,
     /// The host's listeners, each with the port of the box to which it leads.
     pub published: Vec<(TcpListener, u16)>,
 }
@@ -120,15 +121,24 @@ impl ProxyProcess {
             .stderr(Stdio::null())
             .spawn()?;
         tracing::debug!(pid = child.id(), "started the proxy");
-        let ProxySettings { interception, renewables, model_hosts, asks, published } =
+        let ProxySettings { interception, renewables, model_hosts, asks, answers_as_srt, published } =
             std::mem::take(&mut self.settings);
         let (ca, roots) = interception.map_or((None, Vec::new()), |it| (Some(it.ca), it.roots));
         let (network, password) = (self.network.clone(), self.password.take());
         let (listeners, published) = published.into_iter().unzip();
         self.sockets.published = listeners;
         let expiries = renewables.iter().map(|secret| (secret.name.clone(), secret.expires)).collect();
-        let config =
-            Config { network, expiries, model_hosts, asks, published, ca, roots: read_roots(&roots), password };
+        let config = Config {
+            network,
+            expiries,
+            model_hosts,
+            asks,
+            answers_as_srt,
+            published,
+            ca,
+            roots: read_roots(&roots),
+            password,
+        };
         // If this fails, the proxy has ended or does so now, and the thread below says why.
         if messages::send_setup(&commands, &config, &self.sockets).is_err() {
             let _ = rustix::net::shutdown(&commands, rustix::net::Shutdown::Write);
@@ -164,6 +174,20 @@ impl ProxyProcess {
         self.settings.model_hosts.hosts.retain(|host| !rule.covers(host));
         if self.started.is_some() {
             let _ = self.command(&Command::Allow(rule), None);
+        }
+    }
+
+    /// Returns once the proxy has the rules.
+    pub fn replace_hosts(&mut self, hosts: HostRules) -> io::Result<()> {
+        let reachable = self.network.loopback();
+        hosts.clone().put_in(&mut self.network);
+        if self.sockets.inside.is_none() && !reachable.is_subset(&self.network.loopback()) {
+            return Err(io::Error::other("without full isolation, a port of this machine can't be closed again"));
+        }
+        if self.started.is_some() {
+            self.command(&Command::Replace(hosts), None).map_err(io::Error::other)
+        } else {
+            Ok(())
         }
     }
 

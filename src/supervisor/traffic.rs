@@ -26,6 +26,9 @@ const MAX_REFUSED: usize = 10;
 pub struct Traffic {
     /// The hosts that the box connected to, each written as the rule that would allow it.
     pub reached: BTreeSet<String>,
+    /// The names that were refused only because no rule allows them, written in the same way.
+    #[serde(default)]
+    pub unlisted: BTreeSet<String>,
     /// How many refusals there have been.
     pub refusals: u64,
     /// The messages of the latest distinct refusals, oldest first.
@@ -96,6 +99,8 @@ impl TrafficLog {
                 if !self.offers.can_offer(&target) {
                     self.count_refusal(&notice, "");
                 } else if !self.offers.is_quiet(&target) {
+                    let has_room = self.traffic().unlisted.len() < MAX_REFUSED;
+                    self.traffic().unlisted.extend(has_room.then(|| target.rule()));
                     self.count_refusal(&notice, &format!(", or with no restart: ralph-box allow {}", target.rule()));
                     self.offers.add(Offer::Host { target, is_waiting: false });
                 }

@@ -8,6 +8,7 @@ pub const TESTS: &[Group] = tests! {
     [] => {
         a_normal_launch_has_full_isolation_and_only_names_a_secret_once,
         a_quota_of_zero_falls_back,
+        a_failed_run_in_the_fallback_names_the_flags_for_the_temp_folders,
         a_refused_fresh_proc_falls_back,
         the_fallback_names_exposed_secrets_unless_it_works_in_a_copy,
         a_rule_that_the_fallback_cannot_enforce_refuses_the_run,
@@ -29,7 +30,7 @@ pub const TESTS: &[Group] = tests! {
 fn assert_falls_back(forbid: fn(Launch) -> Launch, cause: &str, fix: &str) {
     plant(&["/home/outside/file"]);
     for flags in ["", "-q", "--isolation auto"] {
-        let run = forbid(ralph(flags)).sh("echo once >>runs; cat /home/outside/file 2>&1").fails().leaks_nothing();
+        let run = forbid(ralph(flags)).sh("echo once >>runs; ! cat /home/outside/file 2>&1").ok().leaks_nothing();
         let run = run.notes(&["landlock backend", fix]).notes(&["can read the project's secrets", "--copy"]);
         assert_eq!(run.stderr.lines().count(), 2);
     }
@@ -49,6 +50,16 @@ fn a_quota_of_zero_falls_back() {
     let no_network = ralph("").in_nested_namespace("echo 0 >/proc/sys/user/max_net_namespaces");
     no_network.sh("true").ok().notes(&["user.max_net_namespaces"]);
     ralph("--isolation landlock").with_no_namespace_quota().sh("true").ok().notes_nothing();
+}
+
+fn a_failed_run_in_the_fallback_names_the_flags_for_the_temp_folders() {
+    let fallback = |flags: &str| ralph(flags).with_no_namespace_quota();
+    for (flag, attempt) in [("--rw /tmp", "touch /tmp/a"), ("--rw /dev/shm", "mkdir /dev/shm/a")] {
+        fallback("").sh(attempt).fails().notes(&[flag]);
+        fallback("--trace").sh(attempt).fails().notes(&[flag]);
+        assert_eq!(fallback(flag).sh(attempt).ok().notices().len(), 2);
+    }
+    assert_eq!(fallback("--rw /tmp --rw /dev/shm").sh("false").fails().notices().len(), 2);
 }
 
 fn a_refused_clone_falls_back() {

@@ -4,6 +4,7 @@ use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
     [] => {
+        a_huge_key_or_value_is_cut_in_the_message,
         lists_add_up_and_single_values_are_replaced,
         a_widening_project_file_needs_trust_for_its_exact_content_and_place,
         a_tightening_project_file_needs_no_trust_and_can_loosen_nothing,
@@ -240,5 +241,13 @@ fn an_unreadable_file_refuses_the_run() {
         host(&format!("chmod 0 {file}"));
         launch.refuses(&[file.trim_start_matches('~'), "ermission denied"]);
         host(&format!("rm -f {file}"));
+    }
+}
+
+fn a_huge_key_or_value_is_cut_in_the_message() {
+    let huge = "k".repeat(900_000);
+    for text in [format!("{huge} = 1"), format!("isolation = '{huge}'"), format!("[secrets.{huge}]\nhost = 1")] {
+        write("~/.config/ralph-box/config.toml", &text);
+        assert!(ralph("").exec(&["true"]).exits(125).notes(&["config.toml:", "k…k"]).stderr.len() < 1000);
     }
 }

@@ -6,6 +6,8 @@ pub const TESTS: &[Group] = tests! {
     [] => {
         why_agrees_with_the_box_on_paths_and_gives_the_flag,
         why_names_the_rule_for_a_host,
+        why_takes_a_word_for_a_program_unless_a_file_has_that_name,
+        policy_starts_with_a_summary,
         why_says_how_to_ask_about_a_missing_file_that_it_takes_for_a_host,
         why_names_the_rule_for_a_variable_and_never_prints_a_passed_value,
         trace_lists_what_was_hidden_and_its_flags_work,
@@ -109,4 +111,20 @@ fn trace_never_suggests_a_built_in_secret_or_a_folder_above_one() {
 fn trace_keeps_the_status_and_the_confinement() {
     ralph("--trace").sh("touch made; touch /home/outside/made || exit 7").exits(7);
     assert!(exists("made") && !exists("/home/outside/made"));
+}
+
+fn why_takes_a_word_for_a_program_unless_a_file_has_that_name() {
+    ralph("why env").run().ok().shows("env is the program /usr/bin/env").shows("read-only");
+    ralph("why --deny /usr/bin/env env").run().exits(1).shows("denied");
+    write("env", "");
+    ralph("why env").run().ok().shows("read-write").lacks("program");
+}
+
+fn policy_starts_with_a_summary() {
+    let text =
+        ralph("policy --ro /home/outside --secret KEY=a.test").env("KEY", CANARY).run().ok().leaks_nothing().stdout;
+    let summary: Vec<&str> = text.lines().take_while(|line| !line.is_empty()).collect();
+    let expected = ["can write ./", "can also read /home/outside", "can use, but not see, KEY", "can reach a.test"];
+    assert_eq!(summary[..4], expected.map(|rest| format!("The box {rest}")));
+    assert_eq!(summary.len(), 5);
 }

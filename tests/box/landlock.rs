@@ -33,7 +33,6 @@ pub const TESTS: &[Group] = tests! {
         the_command_lines_of_outside_processes_are_visible,
         the_commands_parent_shows_nothing_of_the_launcher,
         the_device_folder_cannot_be_listed,
-        a_refused_temp_folder_is_named_once_with_its_flag,
     }
     [Hosts] => {
         the_proxy_wants_its_password_only_from_programs_outside,
@@ -190,6 +189,11 @@ fn the_proxy_wants_its_password_only_from_programs_outside() {
     let outside =
         |case| host(&format!("HTTPS_PROXY={} python3 /home/outside/wire.py {case} example.com:80", url.trim()));
     outside("log_in").prints("407\n407\n200");
+    let socks = |login: &str| {
+        format!("curl -fsS -x socks5h://{login}{} https://example.com", url.trim().split('@').next_back().unwrap())
+    };
+    host(&format!("! {}; ! {}", socks(""), socks("me:wrong@"))).lacks(mocks::HELLO);
+    host(&format!("curl -fsS -x {} http://example.com", url.trim().replace("http:", "socks5h:"))).prints(mocks::HELLO);
     outside("forge_preamble").prints("closed");
     inside.finish();
     let password = || boxed("echo ${HTTPS_PROXY%@127.0.0.1:*}").ok().lacks("127.0.0.1").stdout;
@@ -419,7 +423,7 @@ fn postgres_fails_with_a_notice_and_redis_runs_in_one_box_at_a_time() {
     launch.clone().flag("--no-service=postgress").exec(&["true"]).exits(125).notes(&["no service of that name"]);
     services::configure(&redis_alone);
     let mut first = launch.session();
-    launch.refuses(&["service redis", "port 6379", "private loopback"]);
+    services::assert_refused(&launch, &["service redis", "port 6379", "private loopback"]);
     first.sh("redis-cli ping").prints("PONG");
     first.finish();
     launch.sh("redis-cli ping").prints("PONG");
@@ -431,22 +435,6 @@ fn cargo_builds_inside_the_home_unless_its_settings_there_hold_a_token() {
     host("cp -r /home/outside/app/* .");
     ralph("--profile rust").sh("cargo fetch").fails().leaks_nothing().notes(&["seems to hold a token", "--ro"]);
     ralph("--profile rust --ro ~/.cargo/config.toml").env("CARGO_HTTP_CAINFO", mocks::CA).sh("cargo fetch").ok();
-}
-
-fn a_refused_temp_folder_is_named_once_with_its_flag() {
-    for (folder, attempt) in
-        [("/tmp", "touch /tmp/a /tmp/b"), ("/dev/shm", "mkdir /dev/shm/a"), ("/var/tmp", ": >/var/tmp/a")]
-    {
-        let flag = format!("--rw {folder}");
-        assert_eq!(boxed(attempt).fails().notes(&["$TMPDIR", &flag]).notices().len(), 1);
-        ralph(&flag).sh(attempt).ok().notes_nothing();
-    }
-    host("mkdir /tmp/project");
-    ralph("")
-        .in_folder("/tmp/project")
-        .sh("mkdir -p /tmp/project/a; touch /tmp/project/a/b $TMPDIR/c")
-        .ok()
-        .notes_nothing();
 }
 
 fn node_uses_the_proxy_with_no_warning_and_still_prints_others() {

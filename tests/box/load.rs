@@ -8,6 +8,12 @@ use crate::support::mocks::HELLO;
 use crate::support::*;
 
 pub const TESTS: &[Group] = tests! {
+    [Curl, Hosts] => {
+        abandoned_connections_give_up_their_slots_when_the_table_is_full,
+    }
+    [Hosts] full_only => {
+        a_connection_whose_client_is_gone_is_closed,
+    }
     [Hosts] => {
         two_thousand_connections_are_open_at_once,
         a_burst_of_connections_waits_for_the_proxy_to_start,
@@ -90,4 +96,23 @@ fn a_flood_of_refusals_prints_a_bounded_number_of_lines() {
     assert!(peak_memory() < before + (8 << 10));
     assert_eq!(inside.finish().notes(&["more connections were refused"]).notices().len(), 101);
     mocks::never_saw("example.org");
+}
+
+fn abandoned_connections_give_up_their_slots_when_the_table_is_full() {
+    write("abandon.py", include_str!("fixtures/abandon.py"));
+    let launch = ralph("--allow example.com --allow example.com:7001").under(&["prlimit", "--nofile=1024"]);
+    launch.sh("python3 abandon.py 100").ok().notes_nothing();
+    let run = launch.sh("python3 abandon.py 300; curl -fsS https://example.com").prints(mocks::HELLO);
+    run.notes(&["204 connections", "ended those"]);
+}
+
+fn a_connection_whose_client_is_gone_is_closed() {
+    write("abandon.py", include_str!("fixtures/abandon.py"));
+    let mut inside = ralph("--allow example.com:7001").session();
+    inside.sh("python3 abandon.py 3").ok();
+    let closed = || ralph("log --json").run().stdout.matches(r#""closed""#).count();
+    assert_eq!(closed(), 0);
+    // One sweep turns the probes on, the first probe is as long after that, and the next sweep sees its answer.
+    std::thread::sleep(std::time::Duration::from_secs(12));
+    eventually("the connections' ends", || closed() == 3);
 }

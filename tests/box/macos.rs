@@ -80,6 +80,7 @@ fn ports_stay_closed_if_the_hosts_servers_cannot_be_told_from_the_boxs() {
     make_mac();
     print_profile("--macos-allow localhost --block 127.0.0.1")
         .refused(&["--macos-allow localhost", "limits the hosts"]);
+    print_profile("--publish 3000 --policy offline").refused(&["a server on port 3000", "limits the hosts"]);
     write_program("/home/outside/sbin/netstat", "echo 'tcp6 0 0 ::1.5432 *.* LISTEN'");
     print_profile("--macos-allow localhost").refused(&["netstat does not list"]);
     print_profile("").ok();

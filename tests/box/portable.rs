@@ -64,8 +64,7 @@ fn every_switch_and_many_hidden_files_compile() {
 }
 
 fn a_failed_run_names_the_flag() {
-    // The log takes a moment to get a denial.
-    let stderr = run(&["-c", "touch /tmp/ralph-box-test; sleep 2; exit 1"], 1).stderr;
+    let stderr = run(&["-c", "touch /tmp/ralph-box-test"], 1).stderr;
     assert!(String::from_utf8_lossy(&stderr).contains("--rw /tmp"));
 }
 

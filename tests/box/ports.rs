@@ -109,11 +109,6 @@ fn socks_reaches_what_is_allowed_and_is_held_to_the_same_rules() {
     let mut inside = with_key("--allow www.example.com").session();
     inside.sh(&format!("{curl} https://example.org")).fails();
     inside.sh(&format!("{curl} http://{}", mocks::PUBLIC)).fails();
-    if on_landlock() {
-        for login in ["", "me:wrong@"] {
-            inside.sh(&format!("curl -fsS -x socks5h://{login}${{HTTPS_PROXY#*@}} https://example.com")).fails();
-        }
-    }
     mocks::saw_nothing();
     inside.sh(&format!("{curl} http://www.example.com")).prints("hello from www.example.com");
     inside.sh(&format!("{curl} https://example.com")).prints("hello from example.com");

@@ -13,6 +13,7 @@ pub const TESTS: &[Group] = tests! {
     }
     [Curl, Git, Hosts] => {
         a_push_that_the_guard_cannot_read_is_refused,
+        a_registry_is_not_intercepted_unless_it_could_take_a_push,
     }
 };
 
@@ -50,11 +51,13 @@ fn git_pushes_a_listed_branch_with_a_token_that_it_never_holds() {
 
 fn every_other_push_is_refused_and_git_prints_why() {
     let mut inside = github("").session();
+    host(&format!("git -C {OUTSIDE}/me/app.git config receive.advertisePushOptions true"));
     inside.sh("git push origin HEAD:ralph/x; git tag v1; git ls-remote https://github.com/me/other.git").ok();
     for (arguments, reason) in [
         ("origin main", "allows only these branches: ralph/*"),
         ("origin HEAD:ralph/y main", "another ref of this push is refused"),
         ("origin v1", "branches only"),
+        ("-o merge_request.auto_merge origin HEAD:ralph/y", "no push options"),
         ("origin :ralph/x", "no deletion"),
         ("https://github.com/me/other.git HEAD:ralph/x", "github.com/me/other is not listed"),
     ] {
@@ -63,7 +66,7 @@ fn every_other_push_is_refused_and_git_prints_why() {
     assert_eq!([refs("app"), refs("other")], ["ralph/x", ""]);
     inside.finish().notes(&["refused github.com:443", "refs/heads/main"]);
     configure("version = 1");
-    ralph("--profile github").env("GITHUB_TOKEN", TOKEN).sh("git push origin main v1 :ralph/x").ok();
+    ralph("--profile github").env("GITHUB_TOKEN", TOKEN).sh("git push -o any origin main v1 :ralph/x").ok();
     assert_eq!(refs("app"), "main\nv1");
 }
 
@@ -113,4 +116,17 @@ fn a_push_that_the_guard_cannot_read_is_refused() {
     inside.sh(&format!("{post} -d 0000 https://github.com/me/other.git/git-receive-pack")).shows("is not listed");
     mocks::never_saw("request");
     inside.sh(&format!("{post} -f -d 0000 {url}")).ok();
+}
+
+fn a_registry_is_not_intercepted_unless_it_could_take_a_push() {
+    configure(GUARD);
+    write_program("~/tools/npm", "echo registry = https://registry.example.com");
+    let issuer = |flags: &str| {
+        let launch = ralph(&format!("--profile node {flags}")).env("PATH", &in_real_home("~/tools:/usr/bin:/bin"));
+        launch.sh("curl -fsSv https://registry.example.com 2>&1 | grep issuer:").ok()
+    };
+    issuer("").shows("mock-ca");
+    issuer("--allow *.example.com").shows("ralph-box");
+    write("~/.npmrc", "registry=https://registry.example.com/api/v4/packages/npm/");
+    issuer("").shows("ralph-box");
 }

@@ -21,6 +21,7 @@ pub const TESTS: &[Group] = tests! {
     [Git] => {
         examples_tracked_files_and_dependencies_stay_readable,
         a_large_index_is_read_again_only_when_it_has_changed,
+        a_large_folder_is_listed_again_when_it_or_the_names_have_changed,
     }
     [Git] full_only => {
         a_glob_denies_in_a_project_with_a_backslash_in_its_path,
@@ -217,6 +218,28 @@ fn a_large_index_is_read_again_only_when_it_has_changed() {
     let look = boxed("cat .env").ok();
     assert_eq!(look.stdout.contains(CANARY), on_landlock());
     look.notes(&[if on_landlock() { "can't hide .env" } else { "hid .env" }]);
+}
+
+fn a_large_folder_is_listed_again_when_it_or_the_names_have_changed() {
+    plant(&["one/file", "two/notes", "three/file", "four/vault"]);
+    host("for folder in */; do (cd $folder; seq 1500 | xargs touch); done; sleep 4");
+    let inode = || host("stat -c %i ~/.local/state/ralph-box/projects/*/folders.json").ok().stdout;
+    boxed("cat four/vault").prints(CANARY);
+    let first = inode();
+    boxed("cat four/vault").prints(CANARY);
+    assert_eq!(inode(), first);
+    // A skipped folder is still guarded, whether the box ends at once or goes on.
+    boxed("echo x >one/.envrc").ok().notes(&["one/.envrc"]);
+    assert!(!exists("one/.envrc"));
+    let mut inside = ralph("").session();
+    inside.sh("sleep 0.5; echo x >three/.envrc").ok();
+    eventually("the guard", || exists("three/.envrc.quarantined"));
+    inside.finish();
+    // The folder's mtime is put back, as a box that wanted to hide the change would do.
+    host("touch -r two time; mv two/notes two/.env; touch -r time two");
+    boxed("cat two/.env").notes(&["two/.env"]);
+    write("~/.config/ralph-box/config.toml", "[project]\nsecrets = ['vault']\n");
+    boxed("cat four/vault").notes(&["four/vault"]);
 }
 
 fn a_glob_denies_in_a_project_with_a_backslash_in_its_path() {

@@ -94,13 +94,20 @@ fn a_service_that_never_answers_gives_125_and_its_last_lines() {
     fails_to_start("", &["service a did not answer on port 4000", "`timeout`"]).notes(&["a: waiting"]);
 }
 
+/// Asserts that the run says why a service can't start, and how to go without it, and nothing else.
+#[track_caller]
+pub fn assert_refused(launch: &Launch, words: &[&str]) {
+    let run = launch.exec(&["echo", "ran"]).exits(125).notes(words).notes(&["--no-service"]);
+    assert_eq!((run.stdout.as_str(), run.stderr.lines().count()), ("", 2));
+}
+
 fn a_port_that_is_not_the_services_own_is_refused() {
     let one = "services.a = { run = 'touch made; exit 1', port = 4000 }\n";
     configure(&format!("{one}services.b = {{ run = 'true', port = 4000 }}"));
-    ralph("").refuses(&["service b", "port 4000", "another service"]);
+    assert_refused(&ralph(""), &["service b", "port 4000", "another service"]);
     configure(one);
     let _hosts = TcpListener::bind("127.0.0.1:4000").unwrap();
-    ralph("--host-port 4000").refuses(&["service a", "port 4000"]);
+    assert_refused(&ralph("--host-port 4000"), &["the service a", "port 4000"]);
     assert!(!exists("made"));
     fails_to_start("", &[if on_landlock() { "private loopback" } else { "service a ended" }]);
     assert_eq!(exists("made"), !on_landlock());

@@ -10,6 +10,9 @@ pub const TESTS: &[Group] = tests! {
         verdicts_in_a_hidden_home_are_the_real_srts,
         verdicts_on_hosts_and_variables_are_the_real_srts,
         verdicts_with_no_settings_are_the_real_srts,
+        verdicts_on_links_and_deep_files_are_the_real_srts,
+        the_command_line_and_a_refusals_text_are_the_real_srts,
+        the_control_fd_replaces_the_hosts_as_the_real_srts_does,
     }
     [Curl, Hosts] => {
         a_masked_variable_is_a_secret_for_its_inject_hosts,
@@ -120,6 +123,50 @@ fn verdicts_with_no_settings_are_the_real_srts() {
     compare("read:a read:~/notes env:TOKEN", "write:a write:~/notes get:http://example.com");
 }
 
+fn verdicts_on_links_and_deep_files_are_the_real_srts() {
+    host("mkdir /home/outside/target; ln -s /home/outside/target ~/link");
+    settle(json!({"filesystem": {"allowWrite": [".", "~/link"]}, "mandatoryDenySearchDepth": 5}));
+    compare("write:a/b/c/d/e/.mcp.json", "write:/home/outside/target/a write:a/b/c/d/.mcp.json");
+    settle(json!({"filesystem": {"allowWrite": [".", "/home/outside/target"]}}));
+    compare("write:/home/outside/target/a write:a/b/c/d/.mcp.json", "write:a/b/.mcp.json");
+}
+
+/// Runs `script` in bash with each tool as `$srt`, and returns the output, which must be the same.
+#[track_caller]
+fn same_output(script: &str) -> Outcome {
+    write("/home/outside/script", script);
+    let [real, own] =
+        ["srt", &format!("{BINARY} srt")].map(|srt| host(&format!("srt='{srt}' bash /home/outside/script")));
+    assert_eq!(own.stdout, real.stdout);
+    own
+}
+
+fn the_command_line_and_a_refusals_text_are_the_real_srts() {
+    let reasons = json!({"github.com": "ask the team first"});
+    settle(json!({"network": {"deniedDomains": ["github.com", "example.org"], "deniedDomainReasons": reasons}}));
+    same_output(r#"$srt --version; $srt A=1 printenv A; $srt type cd; $srt -- printf '%s|' "it's" '' =a '$A' '*'"#);
+    same_output("$srt -s <(sed 's/allowWrite.: ./&\".\"/' ~/.srt-settings.json) touch made; ls; rm made")
+        .prints("made");
+    let refusals = "for url in http://example.com https://{example.com,example.org,github.com}; do
+        $srt -- curl -si $url | grep -i '^HTTP/1.1\\|x-proxy-error\\|blocked' | tr A-Z a-z; done";
+    same_output(refusals).shows("blocked by network allowlist").shows("403 ask the team first");
+}
+
+fn the_control_fd_replaces_the_hosts_as_the_real_srts_does() {
+    for (name, host) in [("second", "example.org"), ("first", "example.com")] {
+        settle(json!({"network": {"allowedDomains": [host]}, "filesystem": {"allowWrite": ["."]}}));
+        write(name, &format!("{}\n", read(SETTINGS).replace('\n', "")));
+    }
+    write(
+        "steps",
+        "get() { curl -fs http://$1 || echo refused $1; }; get example.com; get example.org; touch asked
+        until curl -fs http://example.org; do sleep 0.1; done; get example.com",
+    );
+    let updates = "until [ -e asked ]; do sleep 0.1; done; echo '{'; echo; cat second";
+    let run = same_output(&format!("$srt --control-fd 7 sh steps 7< <({updates}); rm asked"));
+    run.prints("hello from example.com\nrefused example.org\nhello from example.org\nrefused example.com");
+}
+
 fn the_command_line_is_srts_under_either_name() {
     host(&format!("ln -s {BINARY} {OUTSIDE}/srt"));
     settle(json!({"filesystem": {"allowWrite": ["."]}}));
@@ -130,13 +177,13 @@ fn the_command_line_is_srts_under_either_name() {
         host(&format!("{srt} no-such-program || echo $?")).prints("127");
         host(&format!("{srt} || echo $?")).prints("1").notes(&["no command"]);
         host(&format!("! {srt} touch made; ! test -e made; {srt} -s ~/mine.json touch made; rm made"));
-        host(&format!("{srt} --help; {srt} -V")).shows("--settings").shows(env!("CARGO_PKG_VERSION"));
+        host(&format!("{srt} --help; {srt} -V")).shows("--settings").shows("0.0.84");
         host(&format!("{srt} -ds ~/mine.json true")).notes(&["--rw", PROJECT]);
     }
 }
 
 fn a_restriction_that_we_lack_is_refused_by_name() {
-    stops(ralph("srt --control-fd 3"), &["--control-fd"]);
+    stops(ralph("srt --control-fd 99"), &["--control-fd"]);
     stops(ralph("srt proxy"), &["srt proxy"]);
     for (tables, key) in [
         (json!({"network": {"tlsTerminate": {"caCertPath": "ca.pem"}}}), "network.tlsTerminate.caCertPath"),
@@ -145,7 +192,7 @@ fn a_restriction_that_we_lack_is_refused_by_name() {
         (json!({"credentials": {"files": [{"path": "a", "mode": "mask"}]}}), "credentials.files[0].mode"),
         (json!({"credentials": {"envVars": [{"name": "A", "mode": "mask", "extract": "(a)"}]}}), "[0].extract"),
         (json!({"credentials": {"envVar": []}}), "`envVars`"),
-        (json!({"mandatoryDenySearchDepth": 5}), "mandatoryDenySearchDepth"),
+        (json!({"mandatoryDenySearchDepth": 11}), "mandatoryDenySearchDepth"),
     ] {
         settle(tables);
         stops(ralph("srt"), &[key]);
@@ -228,6 +275,13 @@ fn a_masked_variable_is_a_secret_for_its_inject_hosts() {
     narrow.sh(&send("example.com")).ok().leaks_nothing();
     mocks::saw(CANARY);
     mask(json!({"name": "KEY", "mode": "mask"})).sh(&send("example.org")).ok().leaks_nothing();
+    assert_eq!(mocks::log().matches(CANARY).count(), 2);
+    let launch = mask(json!({"name": "KEY", "mode": "mask"}));
+    write(
+        SETTINGS,
+        &read(SETTINGS).replace(r#""tlsTerminate": {}"#, r#""tlsTerminate": {"excludeDomains": ["example.org"]}"#),
+    );
+    launch.sh(&send("example.org")).ok();
     assert_eq!(mocks::log().matches(CANARY).count(), 2);
     stops(mask(json!({"name": "KEY", "mode": "mask", "injectHosts": ["github.com"]})), &["allowedDomains"]);
 }

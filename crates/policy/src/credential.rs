@@ -37,6 +37,8 @@ impl fmt::Debug for Secret {
 pub struct Credential {
     pub name: String,
     pub hosts: Vec<HostPattern>,
+    /// The hosts among those that never get it.
+    pub except: Vec<HostPattern>,
     pub origin: Origin,
     /// This is `None` if the command that prints the secret has not been run, as in `ralph-box why`.
     #[serde(serialize_with = "reveal")]
@@ -51,5 +53,6 @@ fn reveal<S: Serializer>(value: &Option<Secret>, out: S) -> Result<S::Ok, S::Err
 impl Credential {
     pub fn is_for(&self, target: &Target) -> bool {
         self.hosts.iter().any(|host| host.opens(target))
+            && !self.except.iter().any(|host| host.closes(&target.host, Some(target.port)))
     }
 }

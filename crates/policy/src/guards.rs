@@ -44,6 +44,8 @@ pub type RelativeHooks = BTreeSet<(Option<PathBuf>, PathBuf)>;
 pub struct Guards {
     /// The folders in which the scan for guarded files and secrets starts.
     pub roots: BTreeSet<PathBuf>,
+    /// How many levels it lists beyond [`LEVELS`].
+    pub extra_levels: usize,
     /// The names of folders that the scan does not enter.
     pub skip: Vec<Wildcard>,
     pub secrets: SecretNames,
@@ -92,7 +94,10 @@ impl Guards {
             let is_skipped = folder.file_name().is_none_or(|name| name == ".git" || Wildcard::any(&self.skip, name));
             !is_skipped && files.readable(folder)
         };
-        let last = folder.ancestors().take(LEVELS).find(|above| self.roots.contains(*above) || !is_entered(above));
+        let last = folder
+            .ancestors()
+            .take(LEVELS + self.extra_levels)
+            .find(|above| self.roots.contains(*above) || !is_entered(above));
         last.is_some_and(|root| self.roots.contains(root))
     }
 

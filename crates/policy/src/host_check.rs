@@ -24,6 +24,8 @@ pub struct Network {
     pub credentials: Vec<Credential>,
     pub rules: Vec<RequestRule>,
     pub push: Option<PushGuard>,
+    /// The indexes in `allow` of the rules for the public package registries, which take no push.
+    pub without_git: BTreeSet<usize>,
     /// The box's ports that can be reached on the host's loopback.
     pub publish: BTreeSet<u16>,
     pub upstream: Upstream,
@@ -141,10 +143,16 @@ impl Network {
 
     /// Whether the proxy must inspect the requests to `target`, and so intercept its TLS.
     pub fn inspects(&self, target: &Target) -> bool {
-        self.push.is_some()
+        self.may_push_to(target)
             || self.has_rules_for(target)
             || self.credentials.iter().any(|secret| secret.is_for(target))
             || self.meter_for(target).is_some()
+    }
+
+    /// Whether the push guard needs to see the requests to `target`.
+    pub fn may_push_to(&self, target: &Target) -> bool {
+        let mut rules = self.allow.iter().enumerate().filter(|(index, _)| !self.without_git.contains(index));
+        self.push.as_ref().is_some_and(|guard| guard.names(target) || rules.any(|(_, rule)| rule.opens(target)))
     }
 
     pub fn meter_for(&self, target: &Target) -> Option<Meter> {

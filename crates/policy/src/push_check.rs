@@ -25,6 +25,10 @@ fn branch_names<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<Wildca
 }
 
 impl PushGuard {
+    pub fn names(&self, target: &Target) -> bool {
+        self.push.iter().any(|remote| remote.target.host == target.host)
+    }
+
     /// Checks the repository at the URL path `repository`. The error is a message for git to print.
     pub fn check_repository(&self, target: &Target, repository: &str) -> Result<(), String> {
         let remote = Remote { target: target.clone(), path: normalize(repository) };

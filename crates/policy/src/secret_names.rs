@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::Wildcard;
 
 /// The prefix and suffix that an editor adds to name a backup. It is written with `*` for the file's name, like `#*#`.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct CopyName {
     pub before: String,
@@ -25,7 +25,7 @@ impl TryFrom<String> for CopyName {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Hash)]
 pub struct SecretNames {
     pub files: Vec<Wildcard>,
     pub folders: Vec<Wildcard>,

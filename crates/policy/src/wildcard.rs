@@ -12,7 +12,7 @@ pub fn split_glob(path: &Path) -> (PathBuf, PathBuf) {
 }
 
 /// A pattern in which `*` matches any text. Unlike a glob, it takes no time to compile at each launch.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Hash, Deserialize)]
 #[serde(from = "String")]
 pub struct Wildcard {
     parts: Vec<String>,

@@ -20,6 +20,10 @@ use time::{Duration, OffsetDateTime};
 /// The cache of server configs needs a limit, because a wildcard rule lets a box name any number of hosts.
 const MAX_CACHED_CONFIGS: usize = 256;
 
+/// The names of the protocols in TLS's negotiation (ALPN).
+pub const HTTP1: &[u8] = b"http/1.1";
+pub const HTTP2: &[u8] = b"h2";
+
 /// The CA's private key, in PKCS #8. The launcher makes it, and sends it to the proxy and nowhere else.
 #[derive(Serialize, Deserialize)]
 pub struct CaKey(Vec<u8>);
@@ -27,7 +31,7 @@ pub struct CaKey(Vec<u8>);
 impl CaKey {
     /// Generates a key. Also returns the CA's certificate in PEM, for the box to trust.
     pub fn generate() -> io::Result<(Self, String)> {
-        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let key = new_key()?;
         let certificate = ca_params()?.self_signed(&key).map_err(io::Error::other)?;
         Ok((Self(key.serialize_der()), certificate.pem()))
     }
@@ -38,7 +42,7 @@ pub struct Ca {
     /// The root certificates, in PEM, against which the real servers are verified.
     roots: Vec<String>,
     client_config: OnceLock<Arc<ClientConfig>>,
-    server_configs: Mutex<HashMap<Host, Arc<ServerConfig>>>,
+    server_configs: Mutex<HashMap<(Host, bool), Arc<ServerConfig>>>,
 }
 
 impl Ca {
@@ -48,9 +52,9 @@ impl Ca {
     }
 
     /// A TLS server config with a leaf certificate for `host`.
-    pub fn server_config(&self, host: &Host) -> io::Result<Arc<ServerConfig>> {
+    pub fn server_config(&self, host: &Host, is_http2: bool) -> io::Result<Arc<ServerConfig>> {
         let mut cache = self.server_configs.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(config) = cache.get(host) {
+        if let Some(config) = cache.get(&(host.clone(), is_http2)) {
             return Ok(config.clone());
         }
         let mut params = params(
@@ -59,7 +63,7 @@ impl Ca {
         )?;
         params.use_authority_key_identifier_extension = true;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let key = new_key()?;
         let certificate = params.signed_by(&key, &self.issuer).map_err(io::Error::other)?;
         let mut config = ServerConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()
@@ -67,11 +71,11 @@ impl Ca {
             .with_no_client_auth()
             .with_single_cert(vec![certificate.der().clone()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())
             .map_err(io::Error::other)?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![if is_http2 { HTTP2 } else { HTTP1 }.into()];
         if cache.len() == MAX_CACHED_CONFIGS {
             cache.clear();
         }
-        Ok(cache.entry(host.clone()).or_insert(Arc::new(config)).clone())
+        Ok(cache.entry((host.clone(), is_http2)).or_insert(Arc::new(config)).clone())
     }
 
     /// A TLS client config for the real servers. The run's own CA is not among their roots.
@@ -95,6 +99,11 @@ pub fn client_config(roots: &[String]) -> io::Result<Arc<ClientConfig>> {
 /// The host as TLS writes it: an IPv6 address has no brackets.
 pub fn tls_name(host: &Host) -> String {
     host.to_string().trim_matches(['[', ']']).to_owned()
+}
+
+/// A key on P-256 is made and used many times faster than one on P-384, which is rcgen's default.
+fn new_key() -> io::Result<KeyPair> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(io::Error::other)
 }
 
 fn ca_params() -> io::Result<CertificateParams> {

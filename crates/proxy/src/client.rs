@@ -12,9 +12,9 @@ use tokio_rustls::TlsConnector;
 
 use crate::ca;
 use crate::connector::{Payload, check_and_dial};
-use crate::forwarder::http_handshake;
 use crate::host_check::ConnectError;
 use crate::messages::RenewalError;
+use crate::server_connection::http1_handshake;
 use crate::upstream::UpstreamProxies;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ pub fn post(
     let exchange = async |stream| -> io::Result<(u16, Vec<u8>)> {
         let name = ServerName::try_from(ca::tls_name(&target.host)).map_err(io::Error::other)?;
         let mut sender =
-            http_handshake(TlsConnector::from(ca::client_config(roots)?).connect(name, stream).await?).await?;
+            http1_handshake(TlsConnector::from(ca::client_config(roots)?).connect(name, stream).await?).await?;
         let request = Request::post(url.path())
             .header(header::HOST, authority)
             .header(header::CONTENT_TYPE, kind)

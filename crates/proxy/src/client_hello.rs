@@ -6,15 +6,18 @@ use policy::Host;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::CLIENT_TIMEOUT;
+use crate::{CLIENT_TIMEOUT, ca};
 
 const MAX_HELLO_SIZE: usize = 128 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ClientHello {
     NotTls,
-    /// Holds the server name (SNI), if there is one.
-    Valid(Option<Host>),
+    Valid {
+        /// The server name (SNI), if there is one.
+        name: Option<Host>,
+        offers_http2: bool,
+    },
     Malformed,
 }
 
@@ -41,8 +44,10 @@ pub async fn read_client_hello(client: &mut (impl AsyncRead + Unpin), seen: &mut
             match acceptor.accept() {
                 Ok(None) => {}
                 Ok(Some(accepted)) => {
-                    let name = accepted.client_hello().server_name().map(str::parse).transpose();
-                    return Ok(name.map_or(ClientHello::Malformed, ClientHello::Valid));
+                    let hello = accepted.client_hello();
+                    let offers_http2 = hello.alpn().into_iter().flatten().any(|protocol| protocol == ca::HTTP2);
+                    let name = hello.server_name().map(str::parse).transpose();
+                    return Ok(name.map_or(ClientHello::Malformed, |name| ClientHello::Valid { name, offers_http2 }));
                 }
                 Err(_) => return Ok(ClientHello::Malformed),
             }
@@ -80,7 +85,10 @@ mod tests {
     #[tokio::test]
     async fn a_hello_is_read_however_it_is_cut_up() {
         for record in [1000, 7] {
-            assert_eq!(parsed(&hello("A.test", record)).await, ClientHello::Valid(Some(Host::Name("a.test".into()))));
+            assert_eq!(
+                parsed(&hello("A.test", record)).await,
+                ClientHello::Valid { name: Some(Host::Name("a.test".into())), offers_http2: false }
+            );
         }
     }
 

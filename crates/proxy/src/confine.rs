@@ -22,7 +22,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_getsockname, libc::SYS_getpeername, libc::SYS_getsockopt, libc::SYS_setsockopt,
     // Waiting.
     libc::SYS_epoll_ctl, libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2, libc::SYS_futex, libc::SYS_sched_yield,
-    libc::SYS_restart_syscall,
+    libc::SYS_restart_syscall, libc::SYS_ppoll,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_epoll_wait,
     // Memory, time and random numbers.

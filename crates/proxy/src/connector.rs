@@ -15,7 +15,7 @@ use crate::ca::Ca;
 use crate::dial::dial;
 use crate::host_check::{ConnectError, checked_addresses, own_addresses};
 use crate::launcher::{Launcher, cut};
-use crate::messages::Report;
+use crate::messages::{HostRules, Report};
 use crate::own_credential::OwnCredentials;
 use crate::questions::Questions;
 use crate::renewal::Renewals;
@@ -47,6 +47,7 @@ pub struct Connector {
     pub own_credentials: Arc<OwnCredentials>,
     pub questions: Questions,
     pub launcher: Arc<Launcher>,
+    pub answers_as_srt: bool,
 }
 
 impl Connector {
@@ -57,6 +58,7 @@ impl Connector {
         own_credentials: Arc<OwnCredentials>,
         questions: Questions,
         launcher: Arc<Launcher>,
+        answers_as_srt: bool,
     ) -> Self {
         let (upstream, network) = (UpstreamProxies::new(&network.upstream), Mutex::new(Arc::new(network)));
         Self {
@@ -69,6 +71,7 @@ impl Connector {
             own_credentials,
             questions,
             launcher,
+            answers_as_srt,
         }
     }
 
@@ -81,6 +84,11 @@ impl Connector {
         self.own_credentials.lift(&rule);
         Arc::make_mut(&mut lock(&self.network)).allow.push(rule);
         self.questions.note_new_rule();
+        self.launcher.report(&Report::Done(Ok(())));
+    }
+
+    pub fn replace_hosts(&self, hosts: HostRules) {
+        hosts.put_in(Arc::make_mut(&mut lock(&self.network)));
         self.launcher.report(&Report::Done(Ok(())));
     }
 

@@ -60,9 +60,11 @@ pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
 /// If a tunnel's ClientHello does not fit `host`, says what is wrong with it.
 pub fn client_hello_problem(hello: &ClientHello, host: &Host) -> Option<String> {
     match (hello, host) {
-        (ClientHello::NotTls, _) | (ClientHello::Valid(None), Host::Address(_)) => None,
-        (ClientHello::Valid(Some(named)), _) => (!named.is_same_as(host)).then(|| format!("names {named}")),
-        (ClientHello::Valid(None), Host::Name(_)) => Some("names no host".into()),
+        (ClientHello::NotTls, _) | (ClientHello::Valid { name: None, .. }, Host::Address(_)) => None,
+        (ClientHello::Valid { name: Some(named), .. }, _) => {
+            (!named.is_same_as(host)).then(|| format!("names {named}"))
+        }
+        (ClientHello::Valid { name: None, .. }, Host::Name(_)) => Some("names no host".into()),
         (ClientHello::Malformed, _) => Some("is malformed".into()),
     }
 }

@@ -16,7 +16,8 @@ use crate::connection_pool::ConnectionPermit;
 use crate::connector::{Connector, Payload};
 use crate::forwarder::Forwarder;
 use crate::http_util::{self, Reply, error_reply};
-use crate::{CLIENT_TIMEOUT, tunnel};
+use crate::server_connection::{ServerConnection, Transport};
+use crate::{CLIENT_TIMEOUT, srt_reply, tunnel};
 
 /// The `user:password` that a client must present when programs outside the box can reach the proxy too. It is kept as
 /// a digest, so that the time that a comparison takes reveals nothing about it.
@@ -66,13 +67,15 @@ async fn answer(
     if !is_tunnel {
         // A client waits for its reply, so the box can't end with a request that is still to be delivered.
         permit.has_sent_all();
-        return Forwarder::new(connector, target, false, None, permit).forward(request).await;
+        let server = ServerConnection::new(connector.clone(), target.clone(), Transport::Plain, None);
+        return Forwarder::new(connector, target, server, permit).forward(request).await;
     }
     let server = match connector.connect(&target, Payload::Tunnel).await {
         Ok(server) => server,
-        Err(failure) => return http_util::connect_error_reply(&failure),
+        Err(failure) if connector.answers_as_srt => return srt_reply::for_tunnel(&failure, &connector),
+        Err(failure) => return http_util::connect_error_reply(&failure, &connector),
     };
-    tokio::spawn(async move {
+    permit.clone().spawn(async move {
         if let Ok(Ok(client)) = hyper::upgrade::on(request).await.map(Upgraded::downcast::<TokioIo<TcpStream>>) {
             tunnel::serve(client.io.into_inner(), client.read_buf, server, target, connector, permit).await;
         }

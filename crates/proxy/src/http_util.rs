@@ -1,4 +1,4 @@
-//! What the modules that speak HTTP/1 share: the server loop, hop-by-hop headers, and the proxy's own replies.
+//! What the modules that speak HTTP share: the server loop, hop-by-hop headers, and the proxy's own replies.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -9,20 +9,40 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Request, Response, StatusCode};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::Stream;
+use crate::connector::Connector;
 use crate::host_check::ConnectError;
+use crate::{Stream, srt_reply};
 
 pub type Body = BoxBody<Bytes, hyper::Error>;
 pub type Reply = Response<Body>;
 
 /// The limit on a request's head, and on how much of a body is buffered.
-const MAX_BUFFER_SIZE: usize = 128 << 10;
+pub const MAX_BUFFER_SIZE: usize = 128 << 10;
+const MAX_STREAMS: u32 = 100;
 
 /// Hop-by-hop headers, which a proxy must not forward. hyper deals with the framing headers itself.
 const HOP_HEADERS: [&str; 6] =
     ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "proxy-authenticate", "upgrade"];
+
+/// How much an HTTP/2 peer may send ahead on one stream, and on all those of a connection. The proxy may have to hold
+/// that much, so only a few connections at a time get the large windows that a fast transfer needs.
+pub struct Windows {
+    pub stream: u32,
+    pub connection: u32,
+    _permit: Option<SemaphorePermit<'static>>,
+}
+
+impl Windows {
+    pub fn take() -> Self {
+        static LARGE: Semaphore = Semaphore::const_new(16);
+        let _permit = LARGE.try_acquire().ok();
+        let stream = if _permit.is_some() { 2 << 20 } else { 64 << 10 };
+        Self { stream, connection: 8 * stream, _permit }
+    }
+}
 
 /// Why a request is not forwarded.
 pub struct Refused {
@@ -37,7 +57,7 @@ impl From<String> for Refused {
     }
 }
 
-/// Serves the requests on one connection. `head_timeout` is how long the head of each may take to arrive.
+/// Serves the HTTP/1 requests on one connection. `head_timeout` is how long the head of each may take to arrive.
 pub async fn serve<F: Future<Output = Reply>>(
     client: impl Stream,
     head_timeout: Duration,
@@ -57,6 +77,23 @@ pub async fn serve<F: Future<Output = Reply>>(
     server.half_close(true).preserve_header_case(true).auto_date_header(false).max_buf_size(MAX_BUFFER_SIZE);
     server.timer(TokioTimer::new()).header_read_timeout(head_timeout);
     let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
+}
+
+/// Serves the streams of one HTTP/2 connection, each in a task of its own.
+pub async fn serve_http2<F: Future<Output = Reply> + Send + 'static>(
+    client: impl Stream,
+    answer: impl Fn(Request<Incoming>) -> F,
+) {
+    let service = hyper::service::service_fn(move |request| {
+        let answering = answer(request);
+        async { Ok::<_, Infallible>(answering.await) }
+    });
+    let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    server.max_concurrent_streams(MAX_STREAMS).auto_date_header(false);
+    let windows = Windows::take();
+    server.initial_stream_window_size(windows.stream).initial_connection_window_size(windows.connection);
+    server.max_send_buf_size(MAX_BUFFER_SIZE).max_header_list_size(MAX_BUFFER_SIZE as u32);
+    let _ = server.serve_connection(TokioIo::new(client), service).await;
 }
 
 /// Removes the hop-by-hop headers. Returns the value of `Upgrade`, if the message had one.
@@ -90,8 +127,9 @@ pub fn error_reply(status: StatusCode, problem: impl Display) -> Reply {
     full_reply(status, "text/plain; charset=utf-8", format!("ralph-box: {problem}\n"))
 }
 
-pub fn connect_error_reply(failure: &ConnectError) -> Reply {
+pub fn connect_error_reply(failure: &ConnectError, connector: &Connector) -> Reply {
     match failure {
+        ConnectError::Refused(..) if connector.answers_as_srt => srt_reply::for_request(),
         ConnectError::Refused(_, policy::Refusal::Unlisted(rule)) => {
             error_reply(StatusCode::FORBIDDEN, format_args!("{failure}, or with no restart: ralph-box allow {rule}"))
         }

@@ -13,7 +13,8 @@ use crate::connection_pool::ConnectionPermit;
 use crate::connector::Connector;
 use crate::forwarder::Forwarder;
 use crate::host_check::other_host_named;
-use crate::http_util::{self, Reply, error_reply};
+use crate::http_util::{self, MAX_BUFFER_SIZE, Reply, error_reply};
+use crate::server_connection::{ServerConnection, Transport};
 use crate::server_stream::ServerStream;
 use crate::{CLIENT_TIMEOUT, Stream};
 
@@ -23,23 +24,29 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 pub async fn serve(
     client: impl Stream,
     server: ServerStream,
-    is_tls: bool,
+    transport: Transport,
     target: Target,
     connector: Arc<Connector>,
     permit: ConnectionPermit,
 ) {
     // A client waits for each reply, so the box can't end with a request that is still to be delivered.
     permit.has_sent_all();
-    let forwarder = Arc::new(Forwarder::new(connector.clone(), target.clone(), is_tls, Some(server), permit));
+    let mut server = ServerConnection::new(connector.clone(), target.clone(), transport, Some(server));
+    // The client gets the version that the server has chosen, as it would with no proxy between them.
+    let is_http2 = transport == Transport::Tls { offers_http2: true } && !server.chooses_http1().await;
+    let forwarder = Arc::new(Forwarder::new(connector.clone(), target.clone(), server, permit));
     let answer = move |request| answer(forwarder.clone(), request);
-    if !is_tls {
+    if transport == Transport::Plain {
         return http_util::serve(client, IDLE_TIMEOUT, answer).await;
     }
-    let Some(Ok(config)) = connector.ca.as_ref().map(|ca| ca.server_config(&target.host)) else { return };
-    match tokio::time::timeout(CLIENT_TIMEOUT, TlsAcceptor::from(config).accept(client)).await {
+    let Some(Ok(config)) = connector.ca.as_ref().map(|ca| ca.server_config(&target.host, is_http2)) else { return };
+    let accepting =
+        TlsAcceptor::from(config).accept_with(client, |tls| tls.set_buffer_limit(Some(2 * MAX_BUFFER_SIZE)));
+    match tokio::time::timeout(CLIENT_TIMEOUT, accepting).await {
+        Ok(Ok(client)) if is_http2 => http_util::serve_http2(client, answer).await,
         Ok(Ok(client)) => http_util::serve(client, IDLE_TIMEOUT, answer).await,
         Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => connector.report_notice(format_args!(
-            "cannot intercept TLS to {target} to apply its secret or rules ({cause}); the client must speak HTTP/1.1 and trust the CA in $SSL_CERT_FILE"
+            "cannot intercept TLS to {target} to apply its secret or rules ({cause}); the client must speak HTTP and trust the CA in $SSL_CERT_FILE"
         )),
         _ => {}
     }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sys::Channel;
 use tokio::io::Interest;
@@ -18,6 +18,8 @@ use crate::messages::{Command, MAX_LOOKUPS, Renewal, RenewalError, Report};
 
 /// The log keeps no more of any text, and a message has room for a few of this length.
 const LONGEST_TEXT: usize = 4096;
+/// A burst of connections to one name shares a lookup for this long. The addresses are checked for each.
+const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 /// A refresh may have to wait for the lock of the user's own agent, and then for the server.
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(150);
 
@@ -29,6 +31,7 @@ pub struct Launcher {
     reports: Channel,
     lookups: Mutex<HashMap<u64, Lookup>>,
     lookup_count: AtomicU64,
+    recent_lookups: Mutex<HashMap<String, (Instant, Vec<IpAddr>)>>,
     free_lookups: Arc<Semaphore>,
     /// Whoever waits for a secret's new value, by its name.
     renewals: Mutex<HashMap<String, oneshot::Sender<Result<Renewal, RenewalError>>>>,
@@ -41,6 +44,7 @@ impl Launcher {
             reports,
             lookups: Mutex::default(),
             lookup_count: AtomicU64::new(0),
+            recent_lookups: Mutex::default(),
             free_lookups,
             renewals: Mutex::default(),
         }
@@ -52,6 +56,17 @@ impl Launcher {
     }
 
     pub async fn look_up(&self, name: String) -> io::Result<Vec<IpAddr>> {
+        let recent = || self.recent_lookups.lock().unwrap_or_else(PoisonError::into_inner);
+        recent().retain(|_, (time, _)| time.elapsed() < LOOKUP_LIFETIME);
+        if let Some((_, addresses)) = recent().get(&name) {
+            return Ok(addresses.clone());
+        }
+        let addresses = self.ask_resolver(name.clone()).await?;
+        recent().insert(name, (Instant::now(), addresses.clone()));
+        Ok(addresses)
+    }
+
+    async fn ask_resolver(&self, name: String) -> io::Result<Vec<IpAddr>> {
         let permit = self.free_lookups.clone().acquire_owned().await.map_err(io::Error::other)?;
         // A loop's launcher is a fork that has executed nothing, and the resolver of macOS can crash in such a process.
         if cfg!(target_os = "macos") {

@@ -4,7 +4,8 @@
 //!
 //! - **Clients arrive** at `http`, `socks`, or `dns` and its `listeners`.
 //! - **A host is judged** in `host_check`. Only `connector` opens a connection out of the box, and it asks there first.
-//! - **Bytes pass** through `tunnel` to `relay`, or through `intercept` to `forwarder` if the requests must be read.
+//! - **Bytes pass** through `tunnel` to `relay`, or through `intercept` to `forwarder` and `server_connection` if the
+//!   requests must be read.
 //! - **A request is judged** in `request_check` and `push_check`, and its tokens are counted in `meter`.
 //! - **Keys are held** in `ca`, which has the CA's private key, and in `connector`'s copy of the policy, which has the
 //!   user's secrets. Only `secret_injection` puts one into a request, and `renewal` has it replaced.
@@ -38,13 +39,16 @@ mod own_credential;
 mod process;
 mod push_check;
 mod questions;
+mod redaction;
 mod relay;
 mod renewal;
 mod request_check;
 mod secret_injection;
+mod server_connection;
 mod server_stream;
 mod socket_broker;
 mod socks;
+mod srt_reply;
 mod tunnel;
 mod upstream;
 pub mod usage;

@@ -127,9 +127,12 @@ pub async fn accept<F>(
     loop {
         match listener.accept().await {
             Ok((client, _)) => {
-                let Some(permit) = connection_pool.take().await else { return };
+                let Ok(permit) = connection_pool.take(&client).await else { continue };
                 let _ = client.set_nodelay(true);
-                tokio::spawn(serve(client, permit));
+                // The loopback has no congestion, and where BBR is the default, its pacing slows a download.
+                #[cfg(target_os = "linux")]
+                let _ = rustix::net::sockopt::set_tcp_congestion(&client, "reno");
+                permit.spawn(serve(client, permit.clone()));
             }
             Err(_) => tokio::time::sleep(RETRY_DELAY).await,
         }

@@ -26,6 +26,8 @@ pub struct Config {
     pub model_hosts: ModelHosts,
     /// Whether a connection to an unlisted host waits for the user's answer.
     pub asks: bool,
+    /// Whether a refusal has the text that srt's proxy gives it.
+    pub answers_as_srt: bool,
     /// The box's port for each of [`Sockets::published`].
     pub published: Vec<u16>,
     /// `None` unless TLS is intercepted.
@@ -52,6 +54,8 @@ pub struct Sockets {
 pub enum Command {
     /// The proxy answers with [`Report::Done`].
     Allow(HostPattern),
+    /// The answer is the same.
+    Replace(HostRules),
     /// Comes with a listener on the host, which is to lead to this port of the box. The answer is the same.
     Publish(u16),
     /// Leads this port of the box's loopback to the host's. The answer is the same.
@@ -64,6 +68,17 @@ pub enum Command {
     Renewed(String, Result<Renewal, RenewalError>),
     /// The box has ended. The proxy passes on what it has sent, and exits.
     Finish,
+}
+
+/// The rules that srt's `--control-fd` can replace during a run, in a [`Network`] whose other fields are not used.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HostRules(pub Box<Network>);
+
+impl HostRules {
+    pub fn put_in(self, network: &mut Network) {
+        let Network { allow, block, block_ranges, reasons, .. } = *self.0;
+        (network.allow, network.block, network.block_ranges, network.reasons) = (allow, block, block_ranges, reasons);
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -53,11 +53,11 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
     // Before it has the secrets, or a socket that the box can write to.
     #[cfg(target_os = "linux")]
     crate::confine::apply()?;
-    let (Config { network, expiries, model_hosts, asks, published, ca, roots, password }, sockets) =
+    let (Config { network, expiries, model_hosts, asks, answers_as_srt, published, ca, roots, password }, sockets) =
         messages::receive_setup(commands)?;
     let ca = ca.map(|key| Ca::new(&key, roots)).transpose()?;
     let (renewals, own, questions) = (Renewals::new(expiries), OwnCredentials::new(model_hosts), Questions::new(asks));
-    let connector = Arc::new(Connector::new(network, ca, renewals, own, questions, launcher.clone()));
+    let connector = Arc::new(Connector::new(network, ca, renewals, own, questions, launcher.clone(), answers_as_srt));
     runtime.block_on(async {
         let (connection_pool, broker) =
             listen(sockets, &published, password.as_deref().map(http::Password::new), &connector)?;
@@ -65,6 +65,7 @@ fn run(commands: &Channel, launcher: &Arc<Launcher>) -> io::Result<()> {
             let done = match (command, socket, &broker) {
                 (Command::Refuse(target), ..) => return connector.questions.refuse(&target),
                 (Command::Allow(rule), ..) => return connector.allow(rule),
+                (Command::Replace(hosts), ..) => return connector.replace_hosts(hosts),
                 (Command::Publish(port), Some(socket), Some(broker)) => register(socket.into())
                     .map(|listener| listeners::publish(listener, port, broker.clone(), connection_pool.clone())),
                 (Command::HostPort(port), _, Some(broker)) => broker
@@ -90,9 +91,9 @@ fn listen(
     password: Option<http::Password>,
     connector: &Arc<Connector>,
 ) -> io::Result<(ConnectionPool, Option<Arc<SocketBroker>>)> {
-    // A connection takes two descriptors, and a third while it tries two addresses at once.
+    // A connection takes three descriptors, and a fourth while it tries two addresses at once.
     let open_files = getrlimit(Resource::Nofile).current.map_or(1 << 16, |limit| limit.min(1 << 16) as usize);
-    let connection_pool = ConnectionPool::new(open_files / 4);
+    let connection_pool = ConnectionPool::new(open_files / 5, connector.launcher.clone());
     for listener in sockets.direct {
         forward_to_host(listener, connector, &connection_pool)?;
     }

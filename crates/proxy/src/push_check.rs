@@ -24,6 +24,8 @@ pub struct Commands {
     /// Each ref's name, and whether it is to be deleted.
     pub(super) changes: Vec<(String, bool)>,
     has_side_band: bool,
+    /// Push options follow the commands. A forge can take them as orders, such as to merge or to skip its checks.
+    has_options: bool,
 }
 
 /// Returns the request unchanged, unless it is part of a push that `guard` forbids or that can't be parsed.
@@ -70,8 +72,9 @@ pub async fn check(
         }
     };
     let commands = tokio::time::timeout(CLIENT_TIMEOUT, read).await.ok().flatten().ok_or_else(unreadable)?;
-    let verdicts: Vec<_> =
-        commands.changes.iter().map(|(name, deletes)| (name, guard.check_change(name, *deletes).err())).collect();
+    let options = commands.has_options.then(|| "[git] allows no push options; leave out -o".to_owned());
+    let verdict = |name, deletes| guard.check_change(name, deletes).err().or(options.clone());
+    let verdicts: Vec<_> = commands.changes.iter().map(|(name, deletes)| (name, verdict(name, *deletes))).collect();
     let Some((name, Some(why))) = verdicts.iter().find(|(_, refusal)| refusal.is_some()) else {
         return Ok(Request::from_parts(head, ReplayedBody { seen: Some(seen.into()), rest: body }.boxed()));
     };
@@ -106,6 +109,7 @@ pub fn parse(mut bytes: &[u8]) -> Result<Option<Commands>, ()> {
         let (command, capabilities) =
             text.strip_suffix('\n').unwrap_or(text).split_once('\0').unwrap_or((text.trim_end_matches('\n'), ""));
         commands.has_side_band |= capabilities.contains("side-band");
+        commands.has_options |= capabilities.contains("push-options");
         let is_id = |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
         match command.split(' ').collect::<Vec<_>>()[..] {
             ["shallow", id] if is_id(id) => {}
@@ -154,7 +158,7 @@ mod tests {
         ];
         let bytes: Vec<u8> = lines.iter().flat_map(|line| pkt_line(line.as_bytes())).chain(*b"0000PACK").collect();
         let changes = vec![("refs/heads/a".into(), false), ("refs/heads/b".into(), true)];
-        assert_eq!(parse(&bytes), Ok(Some(Commands { changes, has_side_band: true })));
+        assert_eq!(parse(&bytes), Ok(Some(Commands { changes, has_side_band: true, has_options: false })));
         assert_eq!(parse(&bytes[..bytes.len() - 6]), Ok(None));
         for line in ["push-cert\0".to_owned(), format!("{id} {id} a b"), format!("{id} 0 a"), format!("{id} {id} a\nb")]
         {

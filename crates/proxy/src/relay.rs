@@ -42,7 +42,7 @@ pub fn shutdown_write(socket: &TcpStream) -> io::Result<()> {
 }
 
 /// Makes closing the socket send a TCP reset, so that the client does not take a truncated reply for a complete one.
-pub fn reset_on_close(socket: &TcpStream) {
+pub fn reset_on_close(socket: impl std::os::fd::AsFd) {
     let _ = rustix::net::sockopt::set_socket_linger(socket, Some(std::time::Duration::ZERO));
 }
 
@@ -60,6 +60,12 @@ mod spliced {
 
     const PIPE_SIZE: usize = 1 << 20;
     const PAUSE: Duration = Duration::from_millis(100);
+    /// Once a burst has moved this much, the kernel wakes us for a batch, and not for each packet.
+    const BULK: u64 = 4 << 20;
+    const BATCH: i32 = 256 << 10;
+    /// The last bytes of a burst wait for this long. It also ends the batching for a sender that is slow.
+    const BATCH_PAUSE: Duration = Duration::from_millis(4);
+
     /// Limits the number of pipes, because the connection limit does not account for their file descriptors.
     static PIPES: Semaphore = Semaphore::const_new(8);
 
@@ -69,16 +75,19 @@ mod spliced {
         let Some(_permit) = PIPES.try_acquire().ok().filter(|_| has_room()) else { return Ok(()) };
         let Ok((pipe_reader, pipe_writer)) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC) else { return Ok(()) };
         let _ = rustix::pipe::fcntl_setpipe_size(&pipe_writer, PIPE_SIZE);
+        let (start, mut is_batching) = (*count, false);
         loop {
+            is_batching = is_batching || *count - start >= BULK && sys::set_receive_low_water(from, BATCH).is_ok();
+            let pause = if is_batching { BATCH_PAUSE } else { PAUSE };
             let fill = || Ok(splice(from, None, &pipe_writer, None, PIPE_SIZE, SpliceFlags::NONBLOCK)?);
-            let filled = tokio::time::timeout(PAUSE, from.async_io(Interest::READABLE, fill)).await;
+            let filled = tokio::time::timeout(pause, from.async_io(Interest::READABLE, fill)).await;
             // If ralph-box itself runs under a seccomp filter, that may forbid splice.
             let is_refused =
                 |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::ENOSYS | libc::EPERM | libc::EINVAL));
             let mut in_pipe =
                 filled.unwrap_or(Ok(0)).or_else(|cause| if is_refused(&cause) { Ok(0) } else { Err(cause) })?;
             if in_pipe == 0 {
-                return Ok(());
+                return if is_batching { sys::set_receive_low_water(from, 1) } else { Ok(()) };
             }
             while in_pipe > 0 {
                 let empty = || Ok(splice(&pipe_reader, None, to, None, in_pipe, SpliceFlags::NONBLOCK)?);

@@ -1,17 +1,12 @@
 //! The box holds only a stand-in for each secret. This module replaces the stand-in with the real secret in a request's
-//! headers, and redacts the secret from the reply.
-
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+//! headers, and notes what to redact from the reply.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http_body_util::BodyExt;
-use hyper::body::{Bytes, Frame};
 use hyper::header::{self, HeaderMap, HeaderValue};
-use memchr::memmem;
 use policy::Credential;
 
-use crate::http_util::{Body, Reply};
+use crate::http_util::Reply;
+use crate::redaction;
 
 /// No secret is put in a header whose name starts with one of these. They never carry a credential, and a server may
 /// store or echo them, which could show the secret to the box.
@@ -75,6 +70,7 @@ pub fn inject<'a>(headers: &mut HeaderMap, credentials: impl Iterator<Item = &'a
     if !injected.patterns.is_empty() {
         // Ask for no compression, since a compressed reply could not be searched for the secrets.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.remove("grpc-accept-encoding");
     }
     injected
 }
@@ -87,95 +83,8 @@ impl InjectedSecrets {
         headers.insert(header::PROXY_AUTHORIZATION, value.clone());
     }
 
-    /// Redacts the secrets from the reply's headers and body. An API's error message often quotes the key.
-    pub fn redact(self, mut reply: Reply) -> Reply {
-        if self.patterns.is_empty() {
-            return reply;
-        }
-        self.redact_headers(reply.headers_mut());
-        reply.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
-        reply.map(|body| RedactedBody { body: Some(body), injected: self, pending: Vec::new() }.boxed())
-    }
-
-    fn redact_headers(&self, headers: &mut HeaderMap) {
-        for value in headers.values_mut() {
-            let mut bytes = value.as_bytes().to_vec();
-            self.redact_bytes(&mut bytes);
-            *value = HeaderValue::from_bytes(&bytes).unwrap_or(HeaderValue::from_static(""));
-        }
-    }
-
-    /// Overwrites each secret with as many asterisks, so that the reply's `Content-Length` stays correct.
-    fn redact_bytes(&self, bytes: &mut [u8]) {
-        for text in &self.patterns {
-            memmem::find_iter(bytes, text)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|at| bytes[at..at + text.len()].fill(b'*'));
-        }
-    }
-
-    /// How many of the last bytes may be the start of a secret.
-    fn partial_match_length(&self, bytes: &[u8]) -> usize {
-        let started = |text: &Vec<u8>| (1..text.len()).rev().find(|&length| bytes.ends_with(&text[..length]));
-        self.patterns.iter().filter_map(started).max().unwrap_or(0)
-    }
-}
-
-/// A body that is redacted as it streams. Bytes that may be the start of a secret wait in `pending` for the next piece.
-struct RedactedBody {
-    body: Option<Body>,
-    injected: InjectedSecrets,
-    pending: Vec<u8>,
-}
-
-impl hyper::body::Body for RedactedBody {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body, injected, pending } = &mut *self;
-        while let Some(source) = body {
-            // Trailers are dropped, so they need no redaction.
-            match ready!(Pin::new(source).poll_frame(context)).transpose()?.and_then(|frame| frame.into_data().ok()) {
-                Some(data) => pending.extend_from_slice(&data),
-                None => *body = None,
-            }
-            injected.redact_bytes(pending);
-            let rest =
-                pending.split_off(pending.len() - body.as_ref().map_or(0, |_| injected.partial_match_length(pending)));
-            let ready_bytes = std::mem::replace(pending, rest);
-            if !ready_bytes.is_empty() {
-                return Poll::Ready(Some(Ok(Frame::data(ready_bytes.into()))));
-            }
-        }
-        Poll::Ready(None)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    struct Pieces(std::vec::IntoIter<Bytes>);
-
-    impl hyper::body::Body for Pieces {
-        type Data = Bytes;
-        type Error = hyper::Error;
-
-        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-            Poll::Ready(self.0.next().map(Frame::data).map(Ok))
-        }
-    }
-
-    #[tokio::test]
-    async fn a_secret_is_redacted_however_the_reply_is_cut_up() {
-        let text = b"a sesesame12 ses";
-        for size in 1..=text.len() {
-            let injected = InjectedSecrets { names: Vec::new(), patterns: vec![b"sesame12".into()] };
-            let pieces: Vec<Bytes> = text.chunks(size).map(Bytes::copy_from_slice).collect();
-            let reply = injected.redact(Reply::new(Pieces(pieces.into_iter()).boxed()));
-            assert_eq!(reply.into_body().collect().await.unwrap().to_bytes(), "a se******** ses");
-        }
+    /// Redacts the secrets from the reply. An API's error message often quotes the key.
+    pub fn redact(self, reply: Reply) -> Reply {
+        if self.patterns.is_empty() { reply } else { redaction::redact(reply, &self.patterns) }
     }
 }

@@ -15,6 +15,7 @@ use crate::connector::Connector;
 use crate::host_check::client_hello_problem;
 use crate::intercept;
 use crate::relay::{relay, reset_on_close, shutdown_write};
+use crate::server_connection::Transport;
 use crate::server_stream::ServerStream;
 
 /// `early_bytes` is what the client sent before the tunnel was set up. Each direction ends independently, so a client
@@ -28,7 +29,7 @@ pub async fn serve(
     permit: ConnectionPermit,
 ) {
     let (network, mut first) = (connector.network(), Vec::new());
-    let is_tls = {
+    let transport = {
         let ((from_client, to_client), (server_socket, sent, received)) = (client.split(), server.parts());
         let mut from_client = AsyncReadExt::chain(&early_bytes[..], from_client);
         let mut download = std::pin::pin!(relay(Vec::new(), server_socket, to_client.as_ref(), received));
@@ -51,7 +52,7 @@ pub async fn serve(
         }
         let is_tls = hello != ClientHello::NotTls;
         // On ports other than 80 and 443, the push guard lets through traffic that is clearly not HTTP.
-        let may_push = network.push.is_some() && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
+        let may_push = network.may_push_to(&target) && (WEB_PORTS.contains(&target.port) || may_be_http(&first));
         let must_intercept = network.has_rules_for(&target) || network.meter_for(&target).is_some() || may_push;
         first.extend_from_slice(from_client.get_ref().0);
         if !(must_intercept || (is_tls && network.inspects(&target))) {
@@ -68,19 +69,22 @@ pub async fn serve(
             }
             return;
         }
-        is_tls
+        match hello {
+            ClientHello::Valid { offers_http2, .. } => Transport::Tls { offers_http2 },
+            ClientHello::NotTls | ClientHello::Malformed => Transport::Plain,
+        }
     };
     let (from_client, to_client) = client.into_split();
     let client = tokio::io::join(Cursor::new(first).chain(from_client), to_client);
-    Box::pin(intercept::serve(client, server, is_tls, target, connector, permit)).await;
+    Box::pin(intercept::serve(client, server, transport, target, connector, permit)).await;
 }
 
 /// Whether a server could take these first bytes for an HTTP request. Any printable text could be a method, so the only
-/// text that is ruled out is a complete ssh version line.
+/// text that is ruled out is a whole line with no slash, as ssh, SMTP and Redis send. Servers skip an empty line.
 fn may_be_http(first: &[u8]) -> bool {
     let line = first.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
-    let is_ssh = line.starts_with(b"SSH-2.0-") && line.ends_with(b"\n") && !line.contains(&b'/');
-    !is_ssh && first.first().is_some_and(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
+    let is_other = line.ends_with(b"\n") && !line.trim_ascii().is_empty() && !line.contains(&b'/');
+    !is_other && first.first().is_some_and(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace())
 }
 
 #[cfg(test)]
@@ -93,5 +97,6 @@ mod tests {
             assert!(may_be_http(first.as_bytes()), "{first}");
         }
         assert!(!may_be_http(b"SSH-2.0-OpenSSH_9.2p1 Debian-2\r\n\0\0/") && !may_be_http(b"\0\0\0\x08"));
+        assert!(!may_be_http(b"*2\r\n$3\r\nGET\r\n$2\r\n/a\r\n") && !may_be_http(b"EHLO a.test\r\n"));
     }
 }

@@ -53,6 +53,8 @@ pub use self::userns_error::UsernsError;
 pub const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 /// The box sees the host's version of these only if a rule names them.
 pub const TEMP_FOLDERS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+/// Where a box under full isolation has the files that ralph-box generates. /dev is never the host's folder.
+pub const GENERATED: &str = "/dev/ralph-box";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]

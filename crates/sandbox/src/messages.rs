@@ -44,11 +44,6 @@ pub enum Event {
     },
     /// Init refused the box something. The text says what it was and how to allow it.
     Refused(String),
-    /// The box has tried to create this file in a temp folder that it lacks.
-    NoTempFolder {
-        folder: String,
-        path: String,
-    },
     PathAccessed(PathAccess),
     /// A system call of the box is suspended until the launcher sends an answer with this number.
     Call(u64, FileCall),

@@ -62,7 +62,9 @@ impl Channel {
     /// Sends a value of any size, encoded with postcard. No other thread may send at the same time.
     pub fn send_packed(&self, content: &impl Serialize) -> io::Result<()> {
         let bytes = postcard::to_allocvec(content).map_err(io::Error::other)?;
-        io::Write::write_all(&mut &self.0, &[bytes.len().to_ne_bytes().as_slice(), &bytes].concat())
+        [bytes.len().to_ne_bytes().as_slice(), &bytes]
+            .iter()
+            .try_for_each(|part| io::Write::write_all(&mut &self.0, part))
     }
 
     pub fn receive_packed<T: DeserializeOwned>(&self) -> io::Result<T> {

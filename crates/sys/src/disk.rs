@@ -195,20 +195,18 @@ pub fn remove(path: &Path) -> Result<(), Errno> {
 /// Renames a file, and fails if the parent folder of either path is reached through a symlink.
 pub fn rename(from: &Path, to: &Path, flags: RenameFlags) -> Result<(), Errno> {
     let ((from, old), (to, new)) = (open_parent(from)?, open_parent(to)?);
-    let attempt = || match flags.is_empty() {
+    match flags.is_empty() {
         true => rustix::fs::renameat(&from, old, &to, new),
         false => rustix::fs::renameat_with(&from, old, &to, new, flags),
-    };
-    let outcome = attempt();
-    // A box may have locked the file or a folder with `chflags`, to keep it from being quarantined.
-    #[cfg(target_os = "macos")]
-    if outcome == Err(Errno::PERM) {
-        for (folder, name) in [(&from, old), (&from, ".".as_ref()), (&to, ".".as_ref())] {
-            crate::macos::clear_flags(folder, name);
-        }
-        return attempt();
     }
-    outcome
+}
+
+/// Takes away the lock that `chflags` can put on a file and on its folder.
+#[cfg(target_os = "macos")]
+pub fn unlock(path: &Path) {
+    if let Ok((folder, name)) = open_parent(path) {
+        [name, ".".as_ref()].into_iter().for_each(|name| crate::macos::unlock(&folder, name));
+    }
 }
 
 /// Removes a folder that nobody is using, even if a box has made parts of it unreadable or read-only.

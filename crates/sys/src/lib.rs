@@ -24,7 +24,8 @@ pub use channel::Channel;
 pub use linux::use_built_in_name_services;
 #[cfg(target_os = "linux")]
 pub use linux::{
-    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags, unshare_namespaces,
+    MountFlags, bind_to_loopback, bring_up_loopback, erase_arguments, landlock_abi, set_mount_flags,
+    set_receive_low_water, unshare_namespaces,
 };
 #[cfg(target_os = "macos")]
 pub use macos::{all_processes, may_look_up, memory_and_threads, parent_and_group};
@@ -32,7 +33,7 @@ pub use macos::{all_processes, may_look_up, memory_and_threads, parent_and_group
 pub use notify::{Listener, Notification, Response};
 #[cfg(target_os = "linux")]
 pub use process::fork_into_namespaces;
-pub use process::{close_all_but, fork, note_start, own_binary};
+pub use process::{close_all_but, duplicate_inherited, fork, note_start, own_binary};
 pub use signals::{Caught, Signals, ignore, is_ignored, take_default_action};
 
 fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {

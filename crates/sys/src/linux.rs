@@ -55,6 +55,13 @@ pub fn bind_to_loopback(socket: impl AsFd) -> Result<(), rustix::io::Errno> {
     checked(result.into()).map(drop).map_err(|_| rustix::io::Errno::PERM)
 }
 
+/// Sets how many bytes a TCP socket must hold before it is reported as readable (`SO_RCVLOWAT`).
+pub fn set_receive_low_water(socket: impl AsFd, bytes: i32) -> std::io::Result<()> {
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw const bytes).cast());
+    // SAFETY: the kernel reads the four bytes of the number, which outlive the call.
+    checked(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, 4) }.into()).map(drop)
+}
+
 /// Returns the kernel's Landlock ABI version, or 0 if it has no Landlock. A process and its forks get one answer.
 pub fn landlock_abi() -> i32 {
     const ASK_VERSION: u32 = 1;

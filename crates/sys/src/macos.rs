@@ -49,12 +49,14 @@ pub fn may_look_up(pid: i32, service: &str) -> Option<bool> {
     parent_and_group(pid).filter(|_| verdict >= 0).map(|_| verdict == 0)
 }
 
-/// Clears the flags of `name` in `folder`, such as the one that `chflags uchg` sets. It follows no symlink.
-pub(crate) fn clear_flags(folder: &OwnedFd, name: &OsStr) {
+/// Clears the flags that `chflags uchg` and `uappnd` set on `name` in `folder`. It follows no symlink.
+pub(crate) fn unlock(folder: &OwnedFd, name: &OsStr) {
+    let Ok(stat) = rustix::fs::statat(folder, name, rustix::fs::AtFlags::SYMLINK_NOFOLLOW) else { return };
+    let mut flags: u32 = stat.st_flags & !(libc::UF_IMMUTABLE | libc::UF_APPEND);
     let Ok(name) = std::ffi::CString::new(name.as_encoded_bytes()) else { return };
     // SAFETY: all zeros is a valid `attrlist`. It then names one attribute of four bytes, which the buffer holds.
     unsafe {
-        let (mut list, mut flags) = (std::mem::zeroed::<libc::attrlist>(), 0u32);
+        let mut list = std::mem::zeroed::<libc::attrlist>();
         (list.bitmapcount, list.commonattr) = (libc::ATTR_BIT_MAP_COUNT, libc::ATTR_CMN_FLAGS);
         let (list, flags) = ((&raw mut list).cast(), (&raw mut flags).cast());
         libc::setattrlistat(folder.as_raw_fd(), name.as_ptr(), list, flags, size_of::<u32>(), libc::FSOPT_NOFOLLOW);

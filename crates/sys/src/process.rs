@@ -99,6 +99,16 @@ fn run_child(pid: libc::c_long, child: impl FnOnce() -> i32) -> io::Result<Pid> 
     unsafe { libc::_exit(status) }
 }
 
+/// Returns a copy of the descriptor with this number, which the parent process has left open for us.
+pub fn duplicate_inherited(number: i32) -> io::Result<std::os::fd::OwnedFd> {
+    // SAFETY: the call fails if the number is not open. Otherwise it makes a new descriptor, which nothing else owns.
+    match unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 3) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: see above.
+        copy => Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(copy) }),
+    }
+}
+
 /// Closes every descriptor above 2 except `kept`. Call it only at the start of `main`, or of a child of [`fork`].
 #[cfg(target_os = "linux")]
 pub fn close_all_but(kept: &[BorrowedFd<'_>]) -> io::Result<()> {

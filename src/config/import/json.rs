@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::config::{Error, read_text};
+use crate::config::{Error, read_text, shorten};
 
 pub struct JsonFile {
     pub path: PathBuf,
@@ -26,7 +26,11 @@ pub struct Node<'a> {
 
 impl JsonFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let text = read_text(path)?;
+        Self::parse(path, read_text(path)?)
+    }
+
+    /// `path` is only for messages.
+    pub fn parse(path: &Path, text: String) -> Result<Self, Error> {
         match KeyFinder::run(&text, None).and_then(|()| serde_json::from_str(&text)) {
             Ok(root) => Ok(Self { path: path.to_owned(), text, root }),
             Err(cause) => {
@@ -46,7 +50,7 @@ impl JsonFile {
 impl<'a> Node<'a> {
     pub fn error(&self, problem: impl Display) -> Error {
         let line = KeyFinder::run(&self.file.text, Some(&self.key)).err().map_or(1, |found| found.line().max(1));
-        let subject = if self.key.is_empty() { "the file".into() } else { format!("`{}`", self.key) };
+        let subject = if self.key.is_empty() { "the file".into() } else { format!("`{}`", shorten(&self.key)) };
         Error::InvalidAtLine { path: self.file.path.clone(), line, problem: format!("{subject} {problem}") }
     }
 

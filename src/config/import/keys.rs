@@ -61,8 +61,9 @@ const TABLES: [KeyTable; 9] = [
     KeyTable { name: "network.parentProxy", implemented: "http https noProxy", ..NONE },
     KeyTable {
         name: "network.tlsTerminate",
+        implemented: "excludeDomains",
         ignored: "maxTunnels handshakeTimeoutMs",
-        unsupported: "caCertPath caKeyPath excludeDomains extraCaCertPaths",
+        unsupported: "caCertPath caKeyPath extraCaCertPaths",
         ..NONE
     },
     KeyTable { name: "git", implemented: "safeDirectories", ..NONE },

@@ -22,6 +22,12 @@ impl ListedPath {
         &self.1.real
     }
 
+    /// Whether a link leads the path elsewhere. Those with which macOS leads `/tmp` and `/var` to `/private` don't count.
+    pub fn is_redirected(&self) -> bool {
+        let is_systems = |link: &Path| cfg!(target_os = "macos") && link.parent() == Some("/".as_ref());
+        self.1.kind.is_some() && self.1.links.iter().any(|(link, _)| !is_systems(link))
+    }
+
     /// Whether this is in a kernel file system that the box mounts for itself, and that therefore can't be granted.
     pub fn is_kernel_path(&self) -> bool {
         let real = self.real();

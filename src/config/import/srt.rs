@@ -1,20 +1,21 @@
 //! Converts srt's settings into the layers of a run.
 
 use std::net::IpAddr;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
-use policy::{Service, Tier, Upstream};
+use policy::{LEVELS, Network, Service, Tier, Upstream};
 
 use super::entries::{self, PathEntry};
 use super::json::{JsonFile, Node};
 use super::keys;
 use super::paths::{ListedPath, Paths};
 use crate::config::schema::{GitSettings, SecretSource};
-use crate::config::{Config, Error, Layer, built_in, embedded, source};
+use crate::config::{Config, Error, Layer, built_in, embedded, read_pipe, source};
 
-/// How many levels deep ralph-box searches for guarded files.
-const SEARCH_DEPTH: u64 = 3;
+/// The highest `mandatoryDenySearchDepth` that srt takes.
+const MAX_SEARCH_DEPTH: u64 = 10;
 
 /// Expands the paths and globs of the settings. `resolve` implements this for the real file system.
 pub trait PathExpander {
@@ -40,8 +41,10 @@ pub fn load(path: Option<&Path>, expander: &dyn PathExpander) -> Result<(Config,
         defaults.repository.inert = default.repository.inert;
     }
     let mut reader = Reader { expander, layer: Layer::default(), paths: Paths::default(), warnings: Vec::new() };
+    let is_pipe = |path: &Path| path.metadata().is_ok_and(|file| file.file_type().is_fifo());
     if let Some(path) = path {
-        reader.read(&JsonFile::read(path)?.root())?;
+        let file = if is_pipe(path) { JsonFile::parse(path, read_pipe(path)?) } else { JsonFile::read(path) };
+        reader.read(&file?.root())?;
     }
     let Reader { mut layer, mut paths, warnings, .. } = reader;
     defaults.filesystem.rules().for_each(|(tier, path)| paths.add_default(tier, expander.absolute(path).into()));
@@ -49,8 +52,22 @@ pub fn load(path: Option<&Path>, expander: &dyn PathExpander) -> Result<(Config,
     defaults.filesystem.read_write.clear();
     paths.add_to(&mut layer);
     let layers = vec![(origin, defaults), source(path.unwrap_or("srt".as_ref()), None, layer)];
-    let files = path.map(|path| expander.absolute(&Path::new(".").join(path)).components().collect());
+    let files = path
+        .filter(|path| !is_pipe(path))
+        .map(|path| expander.absolute(&Path::new(".").join(path)).components().collect());
     Ok((Config::from_layers(layers, files.into_iter().collect())?, warnings))
+}
+
+/// Reads the rules for hosts from one line of `--control-fd`. As in srt, the line must hold whole settings, but their
+/// paths don't apply to a box that runs already.
+pub fn load_update(line: String, expander: &dyn PathExpander) -> Result<Network, Error> {
+    let (name, layer) = (Path::new("--control-fd"), Layer::default());
+    let (file, mut reader) =
+        (JsonFile::parse(name, line)?, Reader { expander, layer, paths: Paths::default(), warnings: Vec::new() });
+    keys::check(&file.root(), &mut reader.warnings)?;
+    file.root().require("filesystem")?;
+    reader.network(&file.root().require("network")?)?;
+    Ok(Config::from_layers(vec![source(name, None, reader.layer)], Vec::new())?.network())
 }
 
 fn optional<'a>(table: &Node<'a>, name: &str) -> Result<Vec<Node<'a>>, Error> {
@@ -71,6 +88,11 @@ impl Reader<'_> {
         if let Some(credentials) = top.get("credentials") {
             self.credentials(&credentials)?;
         }
+        let terminate = top.require("network")?.get("tlsTerminate");
+        for entry in terminate.map_or(Ok(Vec::new()), |table| optional(&table, "excludeDomains"))? {
+            let host = entries::blocked(&entry)?;
+            self.layer.secrets.values_mut().for_each(|secret| secret.except.push(host.clone()));
+        }
         self.filesystem(&top.require("filesystem")?)?;
         for folder in top.get("git").map_or(Ok(Vec::new()), |git| optional(&git, "safeDirectories"))? {
             let set = [("safe.directory".into(), folder.text()?.into())].into();
@@ -78,11 +100,13 @@ impl Reader<'_> {
         }
         self.layer.macos_allow.extend(is_on(top, "enableWeakerNetworkIsolation")?.then_some(Service::Trustd));
         match top.get("mandatoryDenySearchDepth").map(|depth| (depth.value.as_u64(), depth)) {
-            None | Some((Some(1..=SEARCH_DEPTH), _)) => Ok(()),
-            Some((_, depth)) => Err(depth.error(format!(
-                "must be a number from 1 to {SEARCH_DEPTH} here; name deeper files in `denyWrite`, as in **/.mcp.json"
-            ))),
+            None => {}
+            Some((Some(depth @ 1..=MAX_SEARCH_DEPTH), _)) => {
+                self.layer.project.extra_levels = (depth as usize).saturating_sub(LEVELS);
+            }
+            Some((_, depth)) => return Err(depth.error(format!("must be a number from 1 to {MAX_SEARCH_DEPTH}"))),
         }
+        Ok(())
     }
 
     fn network(&mut self, table: &Node<'_>) -> Result<(), Error> {
@@ -127,7 +151,16 @@ impl Reader<'_> {
         self.paths.deny_read.extend(hidden);
         let shown = self.listed_paths(&optional(table, "allowRead")?, Tier::ReadOnly, true)?;
         self.paths.allow_read.extend(shown);
-        self.paths.allow_write = self.listed_paths(&table.require("allowWrite")?.items()?, Tier::ReadWrite, false)?;
+        for entry in table.require("allowWrite")?.items()? {
+            for listed in self.listed_paths(std::slice::from_ref(&entry), Tier::ReadWrite, false)? {
+                if listed.is_redirected() {
+                    self.warnings
+                        .push(entry.error("leads through a link, so it opens nothing; name the link's target"));
+                } else {
+                    self.paths.allow_write.push(listed);
+                }
+            }
+        }
         // Expand these as denials, so that a folder which can't be listed stops the run.
         self.paths.deny_write = self.listed_paths(&table.require("denyWrite")?.items()?, Tier::Denied, true)?;
         let config = ListedPath::from(self.expander.absolute(".git/config".as_ref()));

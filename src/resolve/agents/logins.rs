@@ -153,6 +153,7 @@ fn stand_ins(
             source: Source::Login(login.into()),
         });
         network.credentials.push(Credential {
+            except: Vec::new(),
             name,
             hosts: token.hosts.clone(),
             origin,

@@ -49,7 +49,14 @@ pub fn choose(builder: &PolicyBuilder<'_>, network: &mut Network, env: &BTreeMap
     unread.retain(|host| !network.credentials.iter().any(|credential| credential.hosts.contains(host)));
     if !unread.is_empty() {
         let (origin, stand_in) = (Origin::BuiltIn("agent profile"), crate::stand_in::make("none", None));
-        network.credentials.push(Credential { name: "none".into(), hosts: unread, origin, value: None, stand_in });
+        network.credentials.push(Credential {
+            name: "none".into(),
+            hosts: unread,
+            except: Vec::new(),
+            origin,
+            value: None,
+            stand_in,
+        });
     }
     ModelHosts { hosts, own: own.into_iter().collect(), closed_paths }
 }

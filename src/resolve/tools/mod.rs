@@ -2,6 +2,8 @@
 //! authority and its temp folder. Nothing here confines the box.
 
 mod git_config;
+pub mod java_trust;
+pub mod own_hosts;
 pub mod system_files;
 pub mod without_mounts;
 
@@ -12,22 +14,35 @@ use std::path::{Path, PathBuf};
 use policy::{BackendPaths, ToolSetup};
 
 pub use self::git_config::{GitMasks, GitSetup};
+use self::own_hosts::OwnHosts;
 use self::without_mounts::WithoutMounts;
 use super::ca_bundles::Bundle;
+use crate::config::Config;
 
 type Variables = BTreeMap<OsString, OsString>;
 
-/// The names and addresses that mean the box itself, for which a program must not use the proxy.
-const OWN_HOSTS: [&str; 4] = ["localhost", "127.0.0.1", "::1", "0.0.0.0"];
+/// NSS's list of modules, relative to the home.
+pub const NSS_MODULES: &str = ".pki/nssdb/pkcs11.txt";
+const JAVA_STORE: &str = "cacerts";
 
 pub struct Tools {
     pub git: GitSetup,
     /// There are none unless the proxy intercepts TLS.
     pub bundles: Vec<Bundle>,
+    pub own_hosts: OwnHosts,
+    /// Java's trust store with the run's CA, where it can't be mounted over the real one.
+    pub java_store: Option<Vec<u8>>,
     pub without_mounts: Option<WithoutMounts>,
 }
 
 impl Tools {
+    /// Returns the text for [`NSS_MODULES`] under full isolation, where a bundle has the same path in every run.
+    pub fn nss_modules(&self, config: &Config) -> Option<String> {
+        let (bundle, _) = self.bundle_files(sandbox::GENERATED.as_ref()).next()?;
+        let module = config.list(|layer| &layer.authorities.nss_module).find(|module| module.exists())?;
+        Some(format!("\nlibrary={}\nname=ralph-box\nparameters=paths={}\n\n", module.display(), bundle.display()))
+    }
+
     fn bundle_files(&self, folder: &Path) -> impl Iterator<Item = (PathBuf, &Bundle)> {
         self.bundles.iter().enumerate().map(move |(number, bundle)| (folder.join(format!("ca-{number}.pem")), bundle))
     }
@@ -35,7 +50,7 @@ impl Tools {
 
 impl ToolSetup for Tools {
     fn add_variables(&self, env: &mut Variables, places: &BackendPaths<'_>) {
-        let (proxy, direct) = (places.proxy, OWN_HOSTS.join(","));
+        let (proxy, direct) = (places.proxy, self.own_hosts.list());
         let proxies = [("HTTP_PROXY", proxy), ("HTTPS_PROXY", proxy), ("ALL_PROXY", proxy), ("NO_PROXY", &direct)];
         let proxies = proxies.into_iter().flat_map(|(name, value)| {
             [name.to_owned(), name.to_lowercase()].map(|name| (OsString::from(name), OsString::from(value)))
@@ -43,7 +58,8 @@ impl ToolSetup for Tools {
         for (name, value) in proxies.chain(GitSetup::variables(places.generated)) {
             env.entry(name).or_insert(value);
         }
-        self.without_mounts.iter().for_each(|setup| setup.add_variables(env, places));
+        let java_store = self.java_store.as_ref().map(|_| places.generated.join(JAVA_STORE));
+        self.without_mounts.iter().for_each(|setup| setup.add_variables(env, places, java_store.as_deref()));
         for (file, bundle) in self.bundle_files(places.generated) {
             env.extend(bundle.variables.iter().map(|name| (name.into(), file.clone().into())));
         }
@@ -52,6 +68,7 @@ impl ToolSetup for Tools {
     fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
         let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
         let others = self.without_mounts.iter().map(|_| without_mounts::node_preload(folder));
+        let others = others.chain(self.java_store.clone().map(|content| (folder.join(JAVA_STORE), content)));
         self.git.files(folder).into_iter().chain(bundles).chain(others).collect()
     }
 }

@@ -8,15 +8,22 @@ use policy::{HostPattern, Network, Wildcard};
 use sys::disk;
 
 use super::Variables;
+use super::own_hosts::OwnHosts;
 use crate::resolve::builder::PolicyBuilder;
 
 const SSH_FOLDER: &str = "/etc/ssh";
 const MAX_SSH_FILES: usize = 100;
 
-pub fn find(builder: &PolicyBuilder<'_>, network: &Network, env: &Variables) -> Vec<(PathBuf, Vec<u8>)> {
+pub fn find(
+    builder: &PolicyBuilder<'_>,
+    network: &Network,
+    env: &Variables,
+    own: &OwnHosts,
+) -> Vec<(PathBuf, Vec<u8>)> {
     let may_use_ssh = network.allow.iter().any(HostPattern::is_beyond_web);
     let mut files = if may_use_ssh { ssh_includes(builder) } else { BTreeMap::new() };
     files.extend(passwd(env).map(|text| ("/etc/passwd".into(), text.into_bytes())));
+    files.insert("/etc/hosts".into(), own.hosts_file().into_bytes());
     files.into_iter().collect()
 }
 

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use policy::BackendPaths;
+use policy::{BackendPaths, Origin};
 use sys::disk;
 
-use super::{OWN_HOSTS, Variables};
-use crate::resolve::agents::settings_tokens;
+use super::{Variables, own_hosts};
 use crate::resolve::builder::PolicyBuilder;
+use crate::resolve::home_settings;
 
 pub struct WithoutMounts {
-    /// The variables of the layers' `[without_mounts]` tables.
+    /// The variables of the built-in layers' `[without_mounts]` tables.
     defaults: BTreeMap<String, String>,
     home: Option<PathBuf>,
     is_macos: bool,
@@ -20,28 +20,31 @@ pub struct WithoutMounts {
 
 impl WithoutMounts {
     pub fn new(builder: &PolicyBuilder<'_>) -> Self {
-        let defaults = builder.config.layers.iter().flat_map(|(_, layer)| layer.without_mounts.env.clone()).collect();
+        // Others could use the table to set a variable that the managed file forbids.
+        let built_in = builder.config.layers.iter().filter(|(origin, _)| matches!(origin, Origin::BuiltIn(_)));
+        let defaults = built_in.flat_map(|(_, layer)| layer.without_mounts.env.clone()).collect();
         let home = builder.private.iter().find(|private| private.variable.as_deref() == Some("HOME"));
         Self { defaults, home: home.map(|home| home.stored.clone()), is_macos: builder.config.is_for_macos() }
     }
 
-    pub fn add_variables(&self, env: &mut Variables, places: &BackendPaths<'_>) {
+    pub fn add_variables(&self, env: &mut Variables, places: &BackendPaths<'_>, trust_store: Option<&Path>) {
         for (name, value) in &self.defaults {
             let in_temp = value.strip_prefix("$TMPDIR").map(|rest| disk::with_suffix(places.temp.as_os_str(), rest));
             env.entry(name.into()).or_insert(in_temp.unwrap_or_else(|| value.into()));
         }
         let preload = node_preload(places.generated).0.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"");
         prepend(env, "NODE_OPTIONS", &format!("--require \"{preload}\""));
-        prepend(env, "JAVA_TOOL_OPTIONS", &self.java_options(places));
+        prepend(env, "JAVA_TOOL_OPTIONS", &self.java_options(places, trust_store));
     }
 
     /// The JVM reads none of the usual variables, and takes its home from the account database.
-    fn java_options(&self, places: &BackendPaths<'_>) -> String {
+    fn java_options(&self, places: &BackendPaths<'_>, trust_store: Option<&Path>) -> String {
         let port = places.proxy.rsplit(':').next().unwrap_or_default();
         // Its statistics would go to /tmp, whatever its temp folder is.
         let mut options = vec!["-XX:+PerfDisableSharedMem".to_owned(), path_property("java.io.tmpdir", places.temp)];
         options.extend(self.home.iter().map(|home| path_property("user.home", home)));
-        options.push(format!("-Dhttp.nonProxyHosts={}|[::1]", OWN_HOSTS.join("|")));
+        options.extend(trust_store.map(|file| path_property("javax.net.ssl.trustStore", file)));
+        options.push(format!("-Dhttp.nonProxyHosts={}|[::1]", own_hosts::ALWAYS.join("|")));
         let login = places.proxy.trim_start_matches("http://").split_once('@').and_then(|(it, _)| it.split_once(':'));
         for scheme in ["http", "https"] {
             options.push(format!("-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={port}"));
@@ -83,15 +86,7 @@ pub fn grant_searched(builder: &mut PolicyBuilder<'_>) {
         return;
     }
     for (path, origin) in config.sourced(|layer| &layer.without_mounts.searched) {
-        let Some(path) = host_env.expand(path).filter(|path| builder.files.unlisted(path)) else { continue };
-        let Ok(text) = disk::read(&disk::resolve(&path).real, disk::SMALL_FILE) else { continue };
-        if settings_tokens::within(&String::from_utf8_lossy(&text)).is_empty() {
-            builder.grant_read(&path, origin);
-        } else {
-            let path = host_env.typed(&path);
-            builder.agent.one_time_notices.push(format!(
-                "hid {path}, as it seems to hold a token, and its tool will fail here; move the token out, or add: --ro {path}"
-            ));
-        }
+        let Some(path) = host_env.expand(path) else { continue };
+        home_settings::grant_unless_token(builder, &path, origin, ", and its tool will fail here");
     }
 }

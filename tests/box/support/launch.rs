@@ -150,15 +150,19 @@ impl Launch {
     /// Starts `sh -e` on a script, and returns once the box runs.
     #[track_caller]
     pub fn start(&self, script: &str) -> Running {
-        let script = format!("echo {STARTED}{script}");
-        let running = self.spawn(&["sh", "-ec", &script]);
+        let running = self.spawn_script(script);
         running.wait_for_stdout(STARTED);
         running
     }
 
+    fn spawn_script(&self, script: &str) -> Running {
+        self.spawn(&["sh", "-ec", &format!("echo {STARTED}{script}")])
+    }
+
     #[track_caller]
     pub fn sh(&self, script: &str) -> Outcome {
-        let mut outcome = self.start(script).finish();
+        let mut outcome = self.spawn_script(script).finish();
+        assert!(outcome.stdout.contains(STARTED), "the box did not start");
         outcome.stdout = outcome.stdout.replacen(STARTED, "", 1);
         outcome
     }

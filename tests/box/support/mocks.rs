@@ -53,6 +53,7 @@ pub fn start() {
     write(&format!("{FOLDER}/models.py"), include_str!("../fixtures/models.py"));
     write(&format!("{FOLDER}/oauth.py"), include_str!("../fixtures/oauth.py"));
     write(&format!("{FOLDER}/flows.py"), include_str!("../fixtures/flows.py"));
+    write(&format!("{FOLDER}/grpc.js"), include_str!("../fixtures/grpc.js"));
     let names = NAMES.iter().chain(&[(PUBLIC, UNCERTIFIED)]);
     replace_in_etc("hosts", &names.map(|(address, name)| format!("{address} {name}\n")).collect::<String>());
     replace_in_etc("resolv.conf", &format!("nameserver {PUBLIC}\n"));

@@ -20,6 +20,7 @@ impl Sweeper {
         self.context.overmounts = None;
         self.has_failed = false;
         self.follow_renames();
+        self.changes.has_events |= std::mem::take(&mut self.unwatched).has_changed();
         self.changes.needs_scan |= self.changes.has_events || !self.context.judge.guards.reported_names.is_empty();
         // Sweep until no more guarded paths are added. A link that passes adds its target, which may be another link.
         for _ in 0..=disk::MAX_SYMLINKS {

@@ -17,6 +17,9 @@ const EXCLUDES: &str = "\n# Set aside by ralph-box.\n*.quarantined\n*.quarantine
 
 /// Renames `path` to the first free quarantined name of `destination`, and returns that name.
 pub fn rename(path: &Path, destination: &Path) -> Result<PathBuf, Errno> {
+    // A box may have locked the file, to keep it from being quarantined.
+    #[cfg(target_os = "macos")]
+    disk::unlock(path);
     for new in candidates(destination).filter(|new| disk::kind(new).is_none()) {
         match disk::rename(path, &new, RenameFlags::NOREPLACE) {
             Err(Errno::EXIST) => {}

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use sys::disk::{self, FileType};
 
 use super::unlock::Unlocker;
-use super::{Error, Watcher};
+use super::{Error, PlainFolders, Watcher};
 use crate::git::{self, Indexes, Repository};
 
 /// How many levels of `.git/modules` are searched. A submodule's name can have slashes, and each makes a level.
@@ -63,6 +63,8 @@ pub struct Scan<'a> {
     pub reported: BTreeSet<PathBuf>,
     /// The folders that the walk has visited and that are not empty.
     pub folders: BTreeSet<PathBuf>,
+    /// Only a launch has these.
+    pub plain_folders: Option<PlainFolders>,
 }
 
 /// For each worktree, a stamp of its index file and the submodule folders that the index listed at that time.
@@ -72,6 +74,16 @@ impl<'a> Scan<'a> {
     /// Scans all the places that `guards` names. Each folder is watched before it is read, so no later change is
     /// missed.
     pub fn run(files: &'a Files, guards: &'a Guards, watcher: &'a Watcher) -> Self {
+        Self::run_skipping(files, guards, watcher, None)
+    }
+
+    /// Like [`Self::run`], but neither lists nor watches the `plain_folders`.
+    pub fn run_skipping(
+        files: &'a Files,
+        guards: &'a Guards,
+        watcher: &'a Watcher,
+        plain_folders: Option<PlainFolders>,
+    ) -> Self {
         // The order matters, because the first kind found for a path is kept. A folder that is both a guarded name and
         // a settings folder is thus guarded as a whole.
         let lists = [
@@ -107,8 +119,9 @@ impl<'a> Scan<'a> {
             secrets: BTreeSet::new(),
             reported: BTreeSet::new(),
             folders: BTreeSet::new(),
+            plain_folders,
         };
-        guards.roots.iter().for_each(|root| scan.walk(root, LEVELS));
+        guards.roots.iter().for_each(|root| scan.walk(root, LEVELS + guards.extra_levels));
         guards.git_dirs.iter().for_each(|git_dir| scan.git_dir(git_dir));
         guards.paths.iter().for_each(|(path, what)| scan.look_for(path, *what));
         scan.look_for_relative_hooks();
@@ -208,6 +221,10 @@ impl<'a> Scan<'a> {
 
     /// Scans `folder`, and the folders beneath it down to a depth of `levels`.
     fn walk(&mut self, folder: &Path, levels: usize) {
+        if self.plain_folders.as_mut().is_some_and(|plain| plain.skip(folder, levels > 1)) {
+            self.folders.insert(folder.to_owned());
+            return;
+        }
         let entries = self.list(folder);
         self.folders.extend((!entries.is_empty()).then(|| folder.to_owned()));
         // Names are compared without case, because a tool on a case-insensitive file system would find any spelling.
@@ -217,6 +234,7 @@ impl<'a> Scan<'a> {
             let wanted = as_compared(OsStr::from_bytes(wanted));
             likely.iter().any(|name| name.eq_ignore_ascii_case(&wanted))
         };
+        let mut is_plain = !has(b"HEAD") && !has(b".git");
         // Git treats any folder with these names in it as a git directory, whatever the folder is called.
         if has(b"HEAD") && (has(b"commondir") || has(b"objects") && has(b"refs")) {
             self.git_dir(folder);
@@ -227,6 +245,7 @@ impl<'a> Scan<'a> {
         }
         let wanted = if likely.is_empty() { [].iter() } else { self.names.iter() };
         for (_, name, what) in wanted.filter(|(first, ..)| has(first)).copied().collect::<Vec<_>>() {
+            is_plain = false;
             match what {
                 Some(what) => self.probe(folder, name, what),
                 None => self.reported.extend(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
@@ -235,14 +254,19 @@ impl<'a> Scan<'a> {
         for (name, kind) in &entries {
             let is_folder = *kind == FileType::Directory;
             if self.guards.secrets.matches(name, is_folder) {
+                is_plain = false;
                 self.secrets.insert(folder.join(name));
             }
             if is_folder && levels > 1 && name != ".git" && !Wildcard::any(&self.guards.skip, name) {
+                is_plain = false;
                 let below = folder.join(name);
                 if self.files.readable(&below) && !self.guards.roots.contains(&below) {
                     self.walk(&below, levels - 1);
                 }
             }
+        }
+        if let Some(plain) = self.plain_folders.as_mut().filter(|_| is_plain) {
+            plain.add(folder, levels > 1, entries.len());
         }
     }
 

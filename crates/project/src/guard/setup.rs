@@ -16,7 +16,7 @@ use super::judge::{Judge, TrustCheck};
 use super::notices::Notices;
 use super::scan::GitlinkCache;
 use super::symlink::{self, Symlink};
-use super::{Changes, Error, Sweeper, WatchedNames, Watcher, originals};
+use super::{Changes, Error, Sweeper, Unwatched, WatchedNames, Watcher, originals};
 use crate::git::{History, Indexes, Repository};
 use crate::records::Records;
 use crate::records::copies::GuardedPath;
@@ -37,6 +37,7 @@ pub struct Setup<'a> {
     pub records: &'a Records,
     pub is_trusted_since: TrustCheck,
     pub watcher: Arc<Watcher>,
+    pub unwatched: Unwatched,
     /// Asks init to make mounts in the box. It is `None` if the backend has no mounts.
     pub overmounts: Option<Box<dyn Mounter>>,
 }
@@ -45,8 +46,18 @@ impl Sweeper {
     /// Sets up the guards before the box starts. With mounts, it brings the copies up to date and has init mount them.
     /// Without mounts, it reads the host's files so that it can put them back.
     pub fn begin(setup: Setup<'_>) -> Result<Self, Error> {
-        let Setup { policy, mut files, undone, covered, repository, records, is_trusted_since, watcher, overmounts } =
-            setup;
+        let Setup {
+            policy,
+            mut files,
+            undone,
+            covered,
+            repository,
+            records,
+            is_trusted_since,
+            watcher,
+            unwatched,
+            overmounts,
+        } = setup;
         // These are shared with the policy. `Arc::make_mut` copies them before any change, so the policy stays as it
         // is.
         let guards = policy.guards.clone();
@@ -110,6 +121,7 @@ impl Sweeper {
             changes: Changes::default(),
             next_scan: Instant::now(),
             gitlinks: GitlinkCache::new(),
+            unwatched,
             already_noted: BTreeSet::new(),
             back_pointers: BTreeSet::new(),
             has_failed: false,

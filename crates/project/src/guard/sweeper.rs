@@ -18,6 +18,7 @@ use tracing::debug;
 use super::entry::{Context, Entry, SAVE_TIME};
 use super::judge::Judge;
 use super::notices::{Outcome, Output};
+use super::plain_folders::Unwatched;
 use super::scan::GitlinkCache;
 use super::symlink::Symlink;
 use super::tree::Tree;
@@ -46,6 +47,7 @@ pub struct Sweeper {
     /// The earliest time for the next scan.
     pub(super) next_scan: Instant,
     pub(super) gitlinks: GitlinkCache,
+    pub(super) unwatched: Unwatched,
     /// The new repositories and secrets that have already been recorded or reported.
     pub(super) already_noted: BTreeSet<PathBuf>,
     /// The `gitdir` files of the worktrees that have been added during the run.
@@ -81,6 +83,11 @@ impl Sweeper {
         self.has_failed || self.has_moved
     }
 
+    /// Returns whether a sweep is due even if nothing changes.
+    pub fn has_unwatched_folders(&self) -> bool {
+        !self.unwatched.is_empty()
+    }
+
     /// Adds `changes` to the work for the next [`Self::sweep`].
     pub fn note(&mut self, changes: Changes) {
         let pending = &mut self.changes;
@@ -101,6 +108,7 @@ impl Sweeper {
         if self.follow_renames() {
             return (None, false);
         }
+        self.changes.needs_scan |= self.unwatched.watch_some(&self.context.watcher);
         let mut unlocker = Unlocker::new(&files);
         self.due_entries().iter().for_each(|path| self.check(path, &mut unlocker));
         self.changes.needs_scan |= !self.context.judge.new_links.is_empty();
@@ -113,7 +121,12 @@ impl Sweeper {
         let is_waiting =
             std::mem::take(&mut self.context.judge.history_timed_out) || self.entries.values().any(|it| it.is_due);
         let rest = self.changes.needs_scan.then(|| self.next_scan.saturating_duration_since(Instant::now()));
-        let again = [is_waiting.then_some(SAVE_TIME / 4), rest, self.context.notices.tick()];
+        let again = [
+            self.has_unwatched_folders().then_some(Duration::ZERO),
+            is_waiting.then_some(SAVE_TIME / 4),
+            rest,
+            self.context.notices.tick(),
+        ];
         (again.into_iter().flatten().min(), scans)
     }
 

@@ -140,6 +140,10 @@ impl hyper::body::Body for MeteredBody {
         Poll::Ready(frame)
     }
 
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
     fn size_hint(&self) -> hyper::body::SizeHint {
         self.body.size_hint()
     }

@@ -34,8 +34,7 @@ use super::{
 pub fn plan(policy: &Policy) -> impl Plan + use<> {
     let abi = sys::landlock_abi();
     let sockets = if abi < ruleset::ABI_UNIX_SOCKETS { bound_sockets(policy) } else { Vec::new() };
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets, name })
+    FullPlan::new(policy, HostInfo { has_landlock: abi >= ruleset::ABI_MINIMUM, sockets })
 }
 
 /// Whether this machine allows full isolation. It tries the steps that could be forbidden in a child process.

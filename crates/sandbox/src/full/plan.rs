@@ -9,13 +9,11 @@ use policy::{BackendPaths, Origin, Policy, Tier};
 
 use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
-use crate::{DEVICES, PlanSummary, TEMP_FOLDERS};
+use crate::{DEVICES, GENERATED, PlanSummary, TEMP_FOLDERS};
 
 /// The proxy's address in the box. The port is above the ephemeral range, and no well-known server uses it.
 pub const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 61080));
 pub const RESOLVER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53));
-/// The folder for generated files. It is under /dev, which is the one place that is never the host's folder.
-const GENERATED: &str = "/dev/ralph-box";
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -33,7 +31,6 @@ pub struct HostInfo {
     pub has_landlock: bool,
     /// The host's socket files, which must be masked if this kernel's Landlock can't block them.
     pub sockets: Vec<PathBuf>,
-    pub name: String,
 }
 
 pub struct FullPlan {
@@ -125,7 +122,6 @@ fn own_sources(policy: &Policy, host: &HostInfo) -> BTreeMap<PathBuf, Source> {
     sources.extend(devices());
     // The box can't reach the host's name servers and directory services.
     let name_services = [
-        ("/etc/hosts", format!("127.0.0.1 localhost {}\n::1 localhost ip6-localhost\n", host.name)),
         // Without a search list, the C library would derive one from the host name, and send each query twice.
         ("/etc/resolv.conf", format!("nameserver {}\nsearch .\n", RESOLVER.ip())),
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),

@@ -99,8 +99,7 @@ mod tests {
 
     #[test]
     fn a_trace_lets_through_no_call_that_init_must_decide() {
-        let mut traced = trace::calls();
-        traced.extend(super::super::temp_calls::calls().unwrap());
+        let traced = trace::calls();
         for abi in ABI_MINIMUM..=ABI_UNIX_SOCKETS {
             let shared: Vec<_> =
                 notified_calls(abi).unwrap().into_keys().filter(|call| traced.contains_key(call)).collect();

@@ -8,7 +8,6 @@ mod plan;
 mod process_calls;
 mod pty_calls;
 mod socket_calls;
-mod temp_calls;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,7 +19,6 @@ use sys::{Listener, Response};
 
 use self::plan::EnforcedRules;
 use self::socket_calls::SocketBroker;
-use self::temp_calls::TempWatch;
 use super::init::{Init, InitHooks};
 use super::linux::caller::Caller;
 use super::linux::listener_passing::ListenerPassing;
@@ -78,9 +76,8 @@ impl Plan for LandlockPlan {
             let reports = || channel.try_clone().map_err(failed("talk to the launcher"));
             let sockets = Arc::new(SocketBroker::new(&policy.network, &self.setup, self.enforced.clone(), reports()?));
             let tracer = policy.trace.then(reports).transpose()?.map(Tracer::new);
-            let temp = Some(TempWatch { reports: reports()?, reported: Default::default() });
             let mut hooks =
-                LandlockHooks { plan: self, rules, sockets, tracer, temp, listener_passing: ListenerPassing::new()? };
+                LandlockHooks { plan: self, rules, sockets, tracer, listener_passing: ListenerPassing::new()? };
             init.report_ready()?;
             let child = init.start(|| Ok((self.setup.command.clone(), || hooks.confine())))?;
             init.run_until_exit(child, &mut hooks)
@@ -93,7 +90,6 @@ struct LandlockHooks<'a> {
     rules: Vec<(PathBuf, Access)>,
     sockets: Arc<SocketBroker>,
     tracer: Option<Tracer>,
-    temp: Option<TempWatch>,
     listener_passing: ListenerPassing,
 }
 
@@ -106,7 +102,6 @@ impl LandlockHooks<'_> {
         drop_capabilities()?;
         ruleset::restrict(&self.rules, Tcp::NoConnecting)?;
         let mut calls = filter::notified_calls(self.plan.abi).map_err(seccomp::failure)?;
-        calls.extend(temp_calls::calls().map_err(seccomp::failure)?);
         calls.extend(self.tracer.iter().flat_map(|_| trace::calls()));
         self.listener_passing.install_for(calls)?;
         self.listener_passing.await_init()?;
@@ -120,13 +115,8 @@ impl InitHooks for LandlockHooks<'_> {
         // Init makes calls on the box's behalf, so it must have no more privileges than the box.
         sys::capabilities::keep_only(&[]).map_err(failed("drop init's capabilities"))?;
         let (enforced, sockets, tracer) = (self.plan.enforced.clone(), self.sockets.clone(), self.tracer.take());
-        let mut observers = (tracer, self.temp.take());
-        let observe = move |caller: &Caller, enforced: &EnforcedRules| {
-            observers.0.iter_mut().any(|it| it.handle(caller))
-                || observers.1.iter_mut().any(|it| it.handle(caller, enforced))
-        };
         let Some(listener) = self.listener_passing.take()? else { return Ok(()) };
-        self.listener_passing.serve(move || serve(&listener, &enforced, &sockets, observe))
+        self.listener_passing.serve(move || serve(&listener, &enforced, &sockets, tracer))
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -134,13 +124,7 @@ impl InitHooks for LandlockHooks<'_> {
     }
 }
 
-/// `observe` returns whether it has answered a call, which it does for those that are only looked at.
-fn serve(
-    listener: &Arc<Listener>,
-    enforced: &EnforcedRules,
-    sockets: &Arc<SocketBroker>,
-    mut observe: impl FnMut(&Caller, &EnforcedRules) -> bool,
-) {
+fn serve(listener: &Arc<Listener>, enforced: &EnforcedRules, sockets: &Arc<SocketBroker>, mut tracer: Option<Tracer>) {
     loop {
         let mut fds = [PollFd::new(listener, PollFlags::IN)];
         match poll(&mut fds, sockets.holds_any().then_some(&PRUNE_AFTER)) {
@@ -149,7 +133,7 @@ fn serve(
             Ok(_) => {
                 // The caller may have been interrupted or killed meanwhile.
                 if let Ok(caller) = listener.receive().map(|call| Caller { listener: listener.clone(), call })
-                    && !observe(&caller, enforced)
+                    && !tracer.as_mut().is_some_and(|tracer| tracer.handle(&caller))
                 {
                     dispatch(caller, enforced, sockets);
                 }

@@ -23,4 +23,4 @@
 
 ; The test binds each parameter's name, so one that is missing is an error too.
 (define (param key)
-  (eval (string->symbol (string-append "value-" (if (string=? key "RUN") "un" (substring key 1 (string-length key))))) here))
+  (eval (string->symbol (string-append "value-" (if (equal? key "RUN") "un" (substring key 1 (string-length key))))) here))
