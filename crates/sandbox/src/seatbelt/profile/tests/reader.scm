@@ -22,5 +22,6 @@
 (name-each '(allow deny version) (lambda (name) `(lambda parts (write (cons ',name parts)) (newline))))
 
 ; The test binds each parameter's name, so one that is missing is an error too.
-(define (param key)
-  (eval (string->symbol (string-append "value-" (if (equal? key "RUN") "un" (substring key 1 (string-length key))))) here))
+(define (name-of key) (string->symbol (string-append "value-" key)))
+(define (bind key) (eval (list 'define (name-of key) (string-append "/" key)) here))
+(define (param key) (eval (name-of key) here))

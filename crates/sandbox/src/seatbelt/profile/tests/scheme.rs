@@ -8,8 +8,7 @@ use super::*;
 
 /// Evaluates the printed profile. The result has one rule on each line, with `/KEY` as each parameter's value.
 fn evaluate(profile: &Profile) -> Option<Result<String, String>> {
-    let values =
-        profile.parameters.iter().map(|(key, _)| format!("(define value-{} \"/{key}\")\n", key[1..].to_lowercase()));
+    let values = profile.parameters.iter().map(|(key, _)| format!("(bind \"{key}\")\n"));
     let mut file = tempfile::NamedTempFile::new().unwrap();
     // TinyScheme does not report a missing parenthesis, but it would then not print the final "end".
     write!(file, "{}{}{profile}(display \"end\")", include_str!("reader.scm"), values.collect::<String>()).unwrap();
