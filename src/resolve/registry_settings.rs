@@ -52,6 +52,8 @@ impl HostEnv {
 
 /// Rebuilds the file from the listed keys alone, so that not even a token in a comment is copied.
 fn filter(text: &str, settings: &SettingsFile) -> String {
+    // npm and pip end a line at a lone CR too. Otherwise the next line's token would be copied as a part of the value.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     match settings.format {
         Format::Ini => filter_ini(text, &settings.keys),
         Format::Toml => {
@@ -195,6 +197,7 @@ mod tests {
                 "\"a\" = [{ \"url\" = \"https://a.test\" }]\n",
             ),
             (Format::Ini, "url = https://u:k;k@a.test", "url=https://a.test\n"),
+            (Format::Ini, "url=https://a.test\rkey=k", "url=https://a.test\n"),
             (Format::Toml, "url = 'k", ""),
             (Format::Yaml, "url \"https://k@a.test\"\nkey k", "url: \"https://a.test\"\n"),
             (
