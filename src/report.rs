@@ -50,7 +50,9 @@ impl StatusLine {
 
     pub fn show(&mut self, message: impl Display) {
         if io::stderr().is_terminal() && !is_quiet() {
-            let _ = write!(io::stderr(), "{}ralph-box: {}", Self::ERASE, printable(&message.to_string()));
+            // Wrapping is switched off around the text, because only one row can be erased.
+            let text = printable(&message.to_string());
+            let _ = write!(io::stderr(), "{}\x1b[?7lralph-box: {text}\x1b[?7h", Self::ERASE);
             self.is_shown = true;
         }
     }

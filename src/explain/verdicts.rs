@@ -82,6 +82,9 @@ impl Explained<'_> {
                     "{subject}: {how}, since the landlock backend can't hide it {by}; move it out of the project"
                 ))
             }
+            (Tier::Denied, Origin::Private) if self.backend != Kind::Full && top.ends_with("tmp") => {
+                no(format!("{subject}: denied, since the box has only its own $TMPDIR; to read it: --ro {shown}"))
+            }
             (Tier::Denied, Origin::Private) => no(format!(
                 "{subject}: denied, since the box sees a private {} instead of yours; to read yours: --ro {shown}",
                 top.display()

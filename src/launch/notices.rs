@@ -62,7 +62,7 @@ pub fn name_closed_temp_folders(ending: ExitStatus, policy: &Policy) {
     let closed: Vec<&str> = ["/tmp", "/dev/shm"].into_iter().filter(is_closed).collect();
     if matches!(ending, ExitStatus::Exited(1..124)) && !closed.is_empty() {
         let (folders, flags) = (closed.join(" or "), closed.join(" or --rw "));
-        report::notice(format_args!("the box could not use {folders}; if the command needs that, add: --rw {flags}"));
+        report::notice(format_args!("if the command failed for want of {folders}, add: --rw {flags}"));
     }
 }
 

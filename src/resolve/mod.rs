@@ -281,8 +281,8 @@ pub fn resolve(
     let mut git = git::setup(&mut builder, &user_git, &mut indexes, !guarded.guards.are_read_only || copy.is_some());
     git.settings.extend(git::ssh_through_proxy(&mut builder, &user_git, &network, &mut env));
     let mut java_stores = tools::java_trust::find(&builder, &env, &bundles);
-    let own_hosts = OwnHosts::find(&network);
-    let mut tools = Tools { git, bundles, own_hosts, java_store: None, without_mounts: None };
+    let (own_hosts, has_pyenv) = (OwnHosts::find(&network), tools::has_pyenv(&env));
+    let mut tools = Tools { git, bundles, own_hosts, java_store: None, without_mounts: None, has_pyenv };
     let (mut system_files, mut nss_modules) = (Vec::new(), None);
     if request.lacks_mounts {
         tools.java_store = java_stores.pop().map(|(_, content)| content);

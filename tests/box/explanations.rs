@@ -26,7 +26,7 @@ fn why_agrees_with_the_box_on_paths_and_gives_the_flag() {
         ("", "/home/outside/file", "no rule lists it; to read it: --ro /home/outside/file"),
         ("", "link", "link -> /home/outside/file: denied"),
         ("--ro /home/outside", "link", "(a flag)"),
-        ("", "/tmp/file", "a private /tmp instead of yours"),
+        ("", "/tmp/file", if on_landlock() { "its own $TMPDIR" } else { "a private /tmp instead of yours" }),
         ("", "~/data/file", "--ro /home/tester/data/file"),
         ("--ro ~", "~/.ssh/key", "(a built-in secret); to read it: --auth /home/tester/.ssh/key"),
         ("--auth ~/.ssh/key", "~/.ssh/key", "auth, read-only"),

@@ -5,6 +5,7 @@ use crate::support::*;
 pub const TESTS: &[Group] = tests! {
     [] => {
         settings_are_readable_unless_they_hold_a_token,
+        pyenv_runs_its_hooks_but_for_the_one_that_rewrites_its_shims,
     }
     [] full_only => {
         a_link_that_leads_to_the_project_exists_inside,
@@ -34,6 +35,18 @@ fn settings_are_readable_unless_they_hold_a_token() {
     launch.sh(read_all).prints("mine\nmine\nmine\nmine").notes_nothing();
     launch.sh("echo >>~/.nvm/nvm.sh").fails();
     ralph("--deny ~/.inputrc").sh("cat ~/.inputrc").lacks("mine");
+}
+
+fn pyenv_runs_its_hooks_but_for_the_one_that_rewrites_its_shims() {
+    write("~/.pyenv/pyenv.d/exec/other.bash", "echo other");
+    write("~/.pyenv/pyenv.d/exec/pip-rehash.bash", "echo rehash");
+    // It stands in for `pyenv exec`, which reads the hooks in the order of their folders.
+    let hooks = r#"for hook in {$PYENV_HOOK_PATH,$PYENV_ROOT/pyenv.d}/exec/*.bash; do source "$hook"; done"#;
+    write_program("~/.pyenv/shims/pip", &format!("exec bash -O nullglob -c '{hooks}'"));
+    let root = in_real_home("~/.pyenv");
+    let launch = ralph("").env("PYENV_ROOT", &root).env("PATH", &format!("{root}/shims:/usr/bin:/bin"));
+    launch.sh("pip").prints("other");
+    launch.sh("PYENV_HOOK_PATH= pip").prints("other\nrehash");
 }
 
 fn a_link_that_leads_to_the_project_exists_inside() {

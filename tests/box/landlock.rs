@@ -441,5 +441,7 @@ fn node_uses_the_proxy_with_no_warning_and_still_prints_others() {
     let in_box = |script| ralph("--allow example.com").sh(script);
     assert_eq!(in_box(network::NODE_FETCH).ok().shows(mocks::HELLO).stderr, "");
     assert!(in_box("node -e 'process.emitWarning(\"mine\")'").ok().stderr.contains("mine"));
+    let worker = r#"node -e 'new worker_threads.Worker("setTimeout(console.error, 99, `mine`)", { eval: true })'"#;
+    assert_eq!(in_box(worker).ok().stderr.trim(), "mine");
     assert!(in_box("NODE_OPTIONS= node -e 0").ok().stderr.contains("experimental"));
 }

@@ -48,7 +48,7 @@ pub enum Error {
     Write { path: String, cause: io::Error },
     #[error("found no lockfile or manifest, so there is no install command to learn from; leave out --learn")]
     NothingToLearn,
-    #[error("`{0}` failed in the box, so nothing was written; fix it, or leave out --learn")]
+    #[error("`{0}` failed in the box, so no configuration was written; fix it, or leave out --learn")]
     Install(String),
 }
 

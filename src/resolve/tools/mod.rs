@@ -8,7 +8,7 @@ pub mod system_files;
 pub mod without_mounts;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use policy::{BackendPaths, ToolSetup};
@@ -24,6 +24,7 @@ type Variables = BTreeMap<OsString, OsString>;
 /// NSS's list of modules, relative to the home.
 pub const NSS_MODULES: &str = ".pki/nssdb/pkcs11.txt";
 const JAVA_STORE: &str = "cacerts";
+const PYENV_HOOKS: &str = "pyenv.d";
 
 pub struct Tools {
     pub git: GitSetup,
@@ -33,6 +34,13 @@ pub struct Tools {
     /// Java's trust store with the run's CA, where it can't be mounted over the real one.
     pub java_store: Option<Vec<u8>>,
     pub without_mounts: Option<WithoutMounts>,
+    pub has_pyenv: bool,
+}
+
+/// Whether pyenv's shims are on the box's PATH.
+pub fn has_pyenv(env: &Variables) -> bool {
+    let mut folders = env.get(OsStr::new("PATH")).into_iter().flat_map(std::env::split_paths);
+    folders.any(|folder| folder.ends_with("shims") && folder.to_string_lossy().contains("pyenv"))
 }
 
 impl Tools {
@@ -55,7 +63,8 @@ impl ToolSetup for Tools {
         let proxies = proxies.into_iter().flat_map(|(name, value)| {
             [name.to_owned(), name.to_lowercase()].map(|name| (OsString::from(name), OsString::from(value)))
         });
-        for (name, value) in proxies.chain(GitSetup::variables(places.generated)) {
+        let pyenv = self.has_pyenv.then(|| ("PYENV_HOOK_PATH".into(), places.generated.join(PYENV_HOOKS).into()));
+        for (name, value) in proxies.chain(GitSetup::variables(places.generated)).chain(pyenv) {
             env.entry(name).or_insert(value);
         }
         let java_store = self.java_store.as_ref().map(|_| places.generated.join(JAVA_STORE));
@@ -69,6 +78,7 @@ impl ToolSetup for Tools {
         let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
         let others = self.without_mounts.iter().map(|_| without_mounts::node_preload(folder));
         let others = others.chain(self.java_store.clone().map(|content| (folder.join(JAVA_STORE), content)));
-        self.git.files(folder).into_iter().chain(bundles).chain(others).collect()
+        let hook = || (folder.join(PYENV_HOOKS).join("exec/ralph-box.bash"), include_bytes!("pyenv-hook.bash").into());
+        self.git.files(folder).into_iter().chain(bundles).chain(others).chain(self.has_pyenv.then(hook)).collect()
     }
 }

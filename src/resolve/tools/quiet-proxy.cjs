@@ -4,3 +4,9 @@ const emit = process.emit;
 process.emit = function (event, warning) {
   return event === "warning" && warning && warning.code === "UNDICI-EHPA" ? true : emit.apply(this, arguments);
 };
+
+// A worker thread warns before it loads this file. It prints through its parent, so the warning is dropped there.
+process.on("worker", ({ stderr }) => {
+  const push = stderr.push;
+  stderr.push = (chunk, ...rest) => push.call(stderr, String(chunk).includes("[UNDICI-EHPA]") ? "" : chunk, ...rest);
+});
