@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
+use policy::Part;
 use proxy::CaKey;
+use rustix::fs::OFlags;
 use sys::disk;
 
 use super::Error;
@@ -17,7 +19,7 @@ const MAX_BUNDLE_SIZE: u64 = 8 << 20;
 pub struct Bundle {
     /// The environment variables that are set to the file's path.
     pub variables: Vec<String>,
-    pub pem: Vec<u8>,
+    pub pem: Vec<Part>,
 }
 
 /// What the proxy needs to intercept TLS.
@@ -58,14 +60,14 @@ pub fn find(
         .collect();
 
     // Copy only files that the box may read anyway.
-    let read = |path: &PathBuf| {
-        Some(disk::resolve(path).real)
-            .filter(|real| builder.files.readable(real))
-            .and_then(|real| disk::read(&real, MAX_BUNDLE_SIZE).ok())
+    let copied = |path: &PathBuf| {
+        let real = Some(disk::resolve(path).real).filter(|real| builder.files.readable(real))?;
+        let size = disk::open_file(&real, OFlags::RDONLY).and_then(|file| file.metadata()).ok()?.len();
+        (size <= MAX_BUNDLE_SIZE).then(|| [Part::Copied(real.into(), 0..size), Part::Bytes(b"\n".into())])
     };
     let (ca, certificate) = CaKey::generate().map_err(Error::Authority)?;
     let pem = |files: Vec<PathBuf>| {
-        files.iter().filter_map(read).chain([certificate.clone().into_bytes()]).collect::<Vec<_>>().join(&b'\n')
+        files.iter().filter_map(copied).flatten().chain([Part::Bytes(certificate.clone().into())]).collect()
     };
     let bundles = by_files.into_iter().map(|(files, variables)| Bundle { variables, pem: pem(files) });
     Ok((bundles.collect(), Some(Interception { ca, roots })))

@@ -61,7 +61,7 @@ pub struct Policy {
     pub network: Network,
     pub tools: Option<Box<dyn ToolSetup>>,
     /// The text that the box sees in place of some of the system's files, if the backend has mounts.
-    pub system_files: Vec<(PathBuf, Vec<u8>)>,
+    pub system_files: Vec<(PathBuf, Vec<Part>)>,
     /// The environment variables that are the same on every backend.
     pub env: BTreeMap<OsString, OsString>,
     pub private: Vec<Private>,
@@ -117,7 +117,15 @@ pub enum Service {
 /// Fits the user's tools to a box, by pointing them at its proxy, for example. Nothing here confines the box.
 pub trait ToolSetup: Send + Sync {
     fn add_variables(&self, env: &mut BTreeMap<OsString, OsString>, places: &BackendPaths<'_>);
-    fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)>;
+    fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<Part>)>;
+}
+
+/// A part of a generated file.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Part {
+    Bytes(Vec<u8>),
+    /// A range of a host's file that the box may read. The kernel copies it, which is quicker than passing it to init.
+    Copied(OsString, std::ops::Range<u64>),
 }
 
 /// A private folder that lasts between runs, such as the box's home or an agent's state.
@@ -181,7 +189,7 @@ impl Policy {
     }
 
     /// Returns the path and content of each file that the backend must create in `folder`.
-    pub fn generated(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
+    pub fn generated(&self, folder: &Path) -> Vec<(PathBuf, Vec<Part>)> {
         self.tools.iter().flat_map(|tools| tools.files(folder)).collect()
     }
 }

@@ -11,6 +11,7 @@
 mod error;
 #[cfg(target_os = "linux")]
 mod full;
+mod generated_file;
 mod init;
 #[cfg(target_os = "linux")]
 mod landlock;
@@ -39,6 +40,7 @@ use self::error::failed;
 pub use self::error::{Error, ProfileError};
 #[cfg(target_os = "linux")]
 pub use self::full::{affinity::move_to_other_cpu, can_mount};
+pub use self::generated_file::write_parts;
 pub use self::limits::{ResourceLimits, memory_beneath, prepare_limits};
 pub use self::messages::{AccessKind, Event, ExitStatus, InitRequest, LimitExceeded, PathAccess};
 use self::messages::{channel_pair, ignore_disconnect};

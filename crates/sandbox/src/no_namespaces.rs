@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 
@@ -99,9 +99,9 @@ impl RunSetup {
     fn create_files(&self, policy: &Policy) -> io::Result<()> {
         disk::private_folders().create(&self.temp)?;
         let folder = disk::open(&self.folder, disk::HANDLE)?;
-        for (path, text) in policy.generated(&self.generated) {
+        for (path, parts) in policy.generated(&self.generated) {
             let place = path.strip_prefix(&self.folder).unwrap_or(&path);
-            File::from(MountPoints::default().prepare(&folder, place)?.open_file()?).write_all(&text)?;
+            crate::write_parts(&mut File::from(MountPoints::default().prepare(&folder, place)?.open_file()?), &parts)?;
         }
         for (private, place, content) in &self.links {
             // An earlier box may have removed the permissions from its own home.

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use policy::{BackendPaths, ToolSetup};
+use policy::{BackendPaths, Part, ToolSetup};
 
 pub use self::git_config::{GitMasks, GitSetup};
 use self::own_hosts::OwnHosts;
@@ -32,7 +32,7 @@ pub struct Tools {
     pub bundles: Vec<Bundle>,
     pub own_hosts: OwnHosts,
     /// Java's trust store with the run's CA, where it can't be mounted over the real one.
-    pub java_store: Option<Vec<u8>>,
+    pub java_store: Option<Vec<Part>>,
     pub without_mounts: Option<WithoutMounts>,
     pub has_pyenv: bool,
 }
@@ -74,11 +74,12 @@ impl ToolSetup for Tools {
         }
     }
 
-    fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<u8>)> {
-        let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
-        let others = self.without_mounts.iter().map(|_| without_mounts::node_preload(folder));
-        let others = others.chain(self.java_store.clone().map(|content| (folder.join(JAVA_STORE), content)));
+    fn files(&self, folder: &Path) -> Vec<(PathBuf, Vec<Part>)> {
+        let preload = self.without_mounts.iter().map(|_| without_mounts::node_preload(folder));
         let hook = || (folder.join(PYENV_HOOKS).join("exec/ralph-box.bash"), include_bytes!("pyenv-hook.bash").into());
-        self.git.files(folder).into_iter().chain(bundles).chain(others).chain(self.has_pyenv.then(hook)).collect()
+        let texts = self.git.files(folder).into_iter().chain(preload).chain(self.has_pyenv.then(hook));
+        let bundles = self.bundle_files(folder).map(|(file, bundle)| (file, bundle.pem.clone()));
+        let java_store = self.java_store.clone().map(|parts| (folder.join(JAVA_STORE), parts));
+        texts.map(|(file, text)| (file, vec![Part::Bytes(text)])).chain(bundles).chain(java_store).collect()
     }
 }

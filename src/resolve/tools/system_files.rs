@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use policy::{HostPattern, Network, Wildcard};
+use policy::{HostPattern, Network, Part, Wildcard};
 use sys::disk;
 
 use super::Variables;
@@ -19,12 +19,12 @@ pub fn find(
     network: &Network,
     env: &Variables,
     own: &OwnHosts,
-) -> Vec<(PathBuf, Vec<u8>)> {
+) -> Vec<(PathBuf, Vec<Part>)> {
     let may_use_ssh = network.allow.iter().any(HostPattern::is_beyond_web);
     let mut files = if may_use_ssh { ssh_includes(builder) } else { BTreeMap::new() };
     files.extend(passwd(env).map(|text| ("/etc/passwd".into(), text.into_bytes())));
     files.insert("/etc/hosts".into(), own.hosts_file().into_bytes());
-    files.into_iter().collect()
+    files.into_iter().map(|(path, text)| (path, vec![Part::Bytes(text)])).collect()
 }
 
 /// Copies the files that ssh's system-wide configuration includes, at any depth. In a user namespace root's files belong

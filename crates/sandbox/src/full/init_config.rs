@@ -41,7 +41,7 @@ pub enum Source {
     Proc,
     Devpts,
     Link(#[serde(with = "raw_path")] PathBuf),
-    GeneratedFile(#[serde(with = "raw")] Vec<u8>),
+    GeneratedFile(Vec<policy::Part>),
     /// A file or folder that can't be opened. A `passable` folder can be traversed, to reach the mounts beneath it.
     Mask {
         passable: bool,
@@ -101,30 +101,17 @@ impl Mount {
     }
 }
 
-/// Serializes bytes as one block. By default, serde would handle them one at a time, which is slow.
-mod raw {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_bytes(bytes)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<u8>, D::Error> {
-        <&[u8]>::deserialize(input).map(Vec::from)
-    }
-}
-
 /// Serializes a path as bytes. By default, serde would refuse a path that is not UTF-8.
 mod raw_path {
-    use std::os::unix::ffi::OsStringExt;
+    use std::os::unix::ffi::OsStrExt;
 
     use super::*;
 
     pub fn serialize<S: serde::Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
-        raw::serialize(path.as_os_str().as_encoded_bytes(), out)
+        out.serialize_bytes(path.as_os_str().as_bytes())
     }
 
     pub fn deserialize<'de, D: serde::Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
-        raw::deserialize(input).map(|bytes| OsString::from_vec(bytes).into())
+        <&[u8]>::deserialize(input).map(|bytes| std::ffi::OsStr::from_bytes(bytes).into())
     }
 }

@@ -22,7 +22,7 @@ pub const NO_SETUID: MountFlags = MountFlags::MOUNT_ATTR_NOSUID;
 pub fn fill(file: OwnedFd, source: &Source) -> io::Result<File> {
     let mut file = File::from(file);
     let mode = match source {
-        Source::GeneratedFile(text) => file.write_all(text).map(|()| 0o444)?,
+        Source::GeneratedFile(parts) => crate::write_parts(&mut file, parts).map(|()| 0o444)?,
         Source::StandIn(StandIn { text, tracked: None }) => file.write_all(text.as_bytes()).map(|()| 0o444)?,
         Source::StandIn(StandIn { text, tracked: Some(tracked) }) => {
             let mut text = text.clone().into_bytes();

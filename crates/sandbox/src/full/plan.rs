@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
-use policy::{BackendPaths, Origin, Policy, Tier};
+use policy::{BackendPaths, Origin, Part, Policy, Tier};
 
 use super::init_config::{InitConfig, Mount, Source};
 use crate::init::Command;
@@ -126,7 +126,7 @@ fn own_sources(policy: &Policy, host: &HostInfo) -> BTreeMap<PathBuf, Source> {
         ("/etc/resolv.conf", format!("nameserver {}\nsearch .\n", RESOLVER.ip())),
         ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
     ];
-    let texts = name_services.map(|(path, text)| (path.into(), text.into_bytes())).into_iter();
+    let texts = name_services.map(|(path, text)| (path.into(), vec![Part::Bytes(text.into())])).into_iter();
     let texts = texts.chain(policy.system_files.clone()).chain(policy.generated(GENERATED.as_ref()));
     sources.extend(texts.map(|(at, text)| (at, Source::GeneratedFile(text))));
     sources.extend(host.sockets.iter().map(|at| (at.clone(), Source::Mask { passable: false })));
