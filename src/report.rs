@@ -51,8 +51,8 @@ impl StatusLine {
     pub fn show(&mut self, message: impl Display) {
         if io::stderr().is_terminal() && !is_quiet() {
             // Wrapping is switched off around the text, because only one row can be erased.
-            let text = printable(&message.to_string());
-            let _ = write!(io::stderr(), "{}\x1b[?7lralph-box: {text}\x1b[?7h", Self::ERASE);
+            let line = format!("{}\x1b[?7lralph-box: {}\x1b[?7h", Self::ERASE, printable(&message.to_string()));
+            let _ = io::stderr().write_all(line.as_bytes());
             self.is_shown = true;
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use policy::Part;
+use policy::{Part, Tier};
 use proxy::CaKey;
 use rustix::fs::OFlags;
 use sys::disk;
@@ -61,9 +61,18 @@ pub fn find(
 
     // Copy only files that the box may read anyway.
     let copied = |path: &PathBuf| {
-        let real = Some(disk::resolve(path).real).filter(|real| builder.files.readable(real))?;
-        let size = disk::open_file(&real, OFlags::RDONLY).and_then(|file| file.metadata()).ok()?.len();
-        (size <= MAX_BUNDLE_SIZE).then(|| [Part::Copied(real.into(), 0..size), Part::Bytes(b"\n".into())])
+        let in_copy = host_env.copy.as_ref().and_then(|_| path.strip_prefix(host_env.project_root()).ok());
+        let real = disk::resolve(&in_copy.map_or(path.clone(), |rest| builder.root.join(rest))).real;
+        let part = match builder.files.tier(&real) {
+            Tier::Denied => return None,
+            Tier::ReadOnly => {
+                let size = disk::open_file(&real, OFlags::RDONLY).and_then(|file| file.metadata()).ok()?.len();
+                (size <= MAX_BUNDLE_SIZE).then(|| Part::Copied(real.into(), 0..MAX_BUNDLE_SIZE))?
+            }
+            // Another box could remove it before init reads it.
+            _ => Part::Bytes(disk::read(&real, MAX_BUNDLE_SIZE).ok()?),
+        };
+        Some([part, Part::Bytes(b"\n".into())])
     };
     let (ca, certificate) = CaKey::generate().map_err(Error::Authority)?;
     let pem = |files: Vec<PathBuf>| {

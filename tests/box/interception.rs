@@ -19,6 +19,10 @@ pub const TESTS: &[Group] = tests! {
     }
     [Hosts, Program("javac")] full_only => {
         a_store_in_pkcs12_keeps_the_users_own_ca,
+        javas_store_stays_whole_when_the_host_replaces_it,
+    }
+    [Curl, Git, Hosts] => {
+        a_ca_file_in_the_project_is_trusted_in_place_and_in_a_copy,
     }
     [Hosts, Program("chromium"), Program("trust"), Tool("node", "bin", "node"), Tool("playwright", "node_modules/.bin", "playwright-core")] full_only => {
         playwright_runs_its_downloaded_chromium_which_trusts_the_runs_ca,
@@ -139,4 +143,23 @@ fn playwright_runs_its_downloaded_chromium_which_trusts_the_runs_ca() {
     run.shows(mocks::HELLO).shows("ERR_CERT_AUTHORITY_INVALID");
     plant(&["~/.cache/ms-playwright/mcp-chrome/Default/Cookies"]);
     ralph("--profile browser").sh("cat ~/.cache/ms-playwright/mcp-chrome/Default/Cookies").fails().leaks_nothing();
+}
+
+fn javas_store_stays_whole_when_the_host_replaces_it() {
+    let jdk = format!("{OUTSIDE}/jdk");
+    host(&format!("mkdir -p {jdk}/lib/security; cp /etc/ssl/certs/java/cacerts {jdk}/lib/security"));
+    let mut inside = with_key(&format!("--ro {jdk}")).env("JAVA_HOME", &jdk).session();
+    let digest = "md5sum <$JAVA_HOME/lib/security/cacerts";
+    let before = inside.sh(digest).ok().stdout;
+    host(&format!("cd {jdk}/lib/security; echo other >new; mv new cacerts"));
+    eventually("the same store", || inside.sh(digest).stdout == before);
+}
+
+fn a_ca_file_in_the_project_is_trusted_in_place_and_in_a_copy() {
+    host(&format!("cp {} ca.crt", mocks::CA));
+    commit_project();
+    for flags in ["--allow example.org", "--allow example.org --copy"] {
+        let launch = with_key(flags).env("CURL_CA_BUNDLE", &format!("{PROJECT}/ca.crt"));
+        launch.sh("curl -fsS https://example.org").prints("hello from example.org");
+    }
 }

@@ -16,8 +16,8 @@ use super::plan::FEW_PINS;
 pub struct Staging {
     pub root: OwnedFd,
     count: u64,
-    /// The empty file that is the source of every file mask.
-    mask: Option<OwnedFd>,
+    /// The files that are made only once. One serves all masks, and a generated one must outlast what it was copied from.
+    reused: Vec<(Source, OwnedFd)>,
     /// A separate mount for the pins, once there are many. Cloning from a mount gets slower with each mount on it.
     pins: Option<OwnedFd>,
     pinned: HashSet<(u64, u64)>,
@@ -26,7 +26,7 @@ pub struct Staging {
 
 impl Staging {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { root: tmpfs("0700")?, count: 0, mask: None, pins: None, pinned: HashSet::new(), store: None })
+        Ok(Self { root: tmpfs("0700")?, count: 0, reused: Vec::new(), pins: None, pinned: HashSet::new(), store: None })
     }
 
     /// Keeps the box from renaming `folder`. The kernel refuses to rename a folder that is a mount point anywhere in
@@ -65,18 +65,16 @@ impl Staging {
 
     /// Returns a detached, read-only mount of a file with the content that `source` describes.
     pub fn file(&mut self, source: &Source) -> io::Result<OwnedFd> {
-        let is_mask = matches!(source, Source::Mask { .. });
-        let file = match self.mask.take_if(|_| is_mask) {
-            Some(mask) => mask,
+        let tree = match self.reused.iter().find(|(made, _)| made == source) {
+            Some((_, file)) => clone_tree(file)?,
             None => {
                 let name = self.name();
-                fill(disk::open_at(&self.root, &name, OFlags::WRONLY | OFlags::CREATE)?, source)?.into()
+                let file = fill(disk::open_at(&self.root, &name, OFlags::WRONLY | OFlags::CREATE)?, source)?;
+                let tree = clone_tree(&file)?;
+                self.reused.extend((!matches!(source, Source::StandIn(_))).then(|| (source.clone(), file.into())));
+                tree
             }
         };
-        let tree = clone_tree(&file)?;
-        if is_mask {
-            self.mask = Some(file);
-        }
         sys::set_mount_flags(&tree, READ_ONLY, false).map(|()| tree)
     }
 
