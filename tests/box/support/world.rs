@@ -35,9 +35,11 @@ pub fn init(test: &str, needs: &[Need], backend: &str, role: &str, binary: &str)
     assert_eq!(process::id(), 1, "--init is for the runner's use only");
     // Detach from the terminal that the suite was started from.
     setsid().unwrap();
-    thread::spawn(|| {
+    // Gradle is started several times, and takes many seconds each time on a busy machine.
+    let seconds = if needs.iter().any(|need| matches!(need, Need::Tool("gradle", ..))) { 300 } else { 90 };
+    thread::spawn(move || {
         let is_long_search = [SEEDS, SWEEP].iter().any(|name| env::var_os(name).is_some());
-        let limit = time_limit(if is_long_search { 3600 } else { 90 });
+        let limit = time_limit(if is_long_search { 3600 } else { seconds });
         thread::sleep(limit);
         eprintln!("timed out after {limit:?}");
         process::exit(1);
